@@ -1,0 +1,1 @@
+"""Settings: the dataclasses, and TOML laid over a TorchTitan recipe."""

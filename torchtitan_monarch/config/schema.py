@@ -1,0 +1,205 @@
+"""The tables that this plugin adds to a TorchTitan config."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchtitan_monarch.errors import ConfigError
+
+FaultKind = Literal[
+    "kill", "segfault", "exception", "oom", "comm_abort", "hang",
+    "freeze", "slow", "nan", "bit_flip", "host_loss", "lighthouse",
+]  # fmt: skip
+FaultPhase = Literal[
+    "startup", "compute", "quorum", "configure", "reduce", "commit", "heal", "donate", "save"
+]
+
+# Deltas are summed as 8-bit integers, so each replica gets a share of 127 levels.
+MAX_INT8_REPLICAS = 32
+
+
+def require_at_least(table: str, config: object, **bounds: float) -> None:
+    """Refuse any of the named fields that is set and below its bound, or not a number."""
+    for key, bound in bounds.items():
+        value = getattr(config, key)
+        if value is not None and not bound <= value < float("inf"):
+            raise ConfigError(f"{table}.{key} is {value}; set it to {bound} or more.")
+
+
+@dataclass(kw_only=True, slots=True)
+class MonarchConfig:
+    enable: bool = False
+    """Make this process the controller, which launches and supervises the replicas.
+    It implies `fault_tolerance.enable`."""
+
+    scheduler: Literal["local"] = "local"
+    """Where the replicas run."""
+
+    hosts_per_replica: int = 1
+    """Hosts that one replica spans."""
+
+    procs_per_host: int = 1
+    """Ranks of one replica on each of its hosts, one per GPU."""
+
+    num_standbys: int = 0
+    """Spare replicas, built and compiled ahead, that take the slot of a failed one."""
+
+    max_restarts: int = 5
+    """Restarts of one slot in a row, with no healthy stretch between them, before it is given up."""
+
+    restart_backoff_seconds: float = 1.0
+    """Wait before the second restart in a row. It doubles each time, up to a minute."""
+
+    max_host_failures: int = 3
+    """Failures on one host within an hour that retire the host."""
+
+    startup_timeout_seconds: float = 1800.0
+    """Time that a replica may take to import, build and compile."""
+
+    def __post_init__(self) -> None:
+        require_at_least(
+            "monarch", self, hosts_per_replica=1, procs_per_host=1, num_standbys=0, max_restarts=0,
+            restart_backoff_seconds=0, max_host_failures=1, startup_timeout_seconds=1,
+        )  # fmt: skip
+        if self.scheduler == "local" and self.hosts_per_replica > 1:
+            raise ConfigError(
+                "monarch.hosts_per_replica is above 1, but the local scheduler has one host; "
+                "set monarch.procs_per_host instead."
+            )
+
+
+@dataclass(kw_only=True, slots=True)
+class FaultToleranceConfig:
+    enable: bool = False
+    """Train as one of several replicas that survive each other's failures."""
+
+    num_replicas: int = 2
+    """Slots in the job. Each has its own shard of the data."""
+
+    min_replica_size: int = 1
+    """Replicas needed for a commit. With fewer, the job waits."""
+
+    replica_id: int = 0
+    """This replica's slot under torchrun. The controller assigns slots itself."""
+
+    semi_sync_method: Literal["diloco", "local_sgd", "none"] = "diloco"
+    """`diloco` steps an outer optimizer on the replicas' average change, `local_sgd` averages
+    their weights, and `none` averages their gradients at every step."""
+
+    sync_steps: int = 20
+    """Steps in a round. Each fragment is synced once a round. With `none`, steps between digests."""
+
+    num_fragments: int = 1
+    """Parts of the model, balanced by bytes, that sync at evenly spaced steps of a round."""
+
+    sync_delay_steps: int | None = None
+    """Steps that run while a sync is in flight; 0 waits for it. Unset, it is a quarter of the
+    steps between two syncs."""
+
+    delta_dtype: Literal["float32", "bfloat16", "int8"] = "bfloat16"
+    """What the deltas travel as. The rounding error is fed back into the next round."""
+
+    outer_lr: float = 0.7
+    """Learning rate of DiLoCo's outer SGD."""
+
+    outer_momentum: float = 0.9
+    """Momentum of the outer SGD. 0 saves its buffer."""
+
+    outer_nesterov: bool = True
+    """Use Nesterov momentum in the outer SGD."""
+
+    enable_host_offload: bool = False
+    """Keep anchors, outer momentum and deltas in host memory. Syncs are slower."""
+
+    outlier_factor: float = 10.0
+    """An update is left out when its norm is this many times both the other replicas' and the last
+    round's. Gradients (`none`) get 100 times this margin. 0 leaves out only non-finite updates."""
+
+    process_group: Literal["auto", "gloo", "nccl", "rccl"] = "auto"
+    """Library for the all-reduce between replicas. `auto` is NCCL or RCCL on GPUs, else Gloo."""
+
+    collective_timeout_seconds: float = 120.0
+    """Time after which connecting a group, or one all-reduce, is aborted and the sync retried."""
+
+    transport: Literal["auto", "tcp"] = "auto"
+    """How state moves from a donor to a joiner."""
+
+    interface: str | None = None
+    """Network interface for traffic between replicas, such as `eth1`. Unset, local jobs use
+    loopback and others the interface that reaches the Lighthouse."""
+
+    num_streams: int = 8
+    """Parallel connections of a state transfer. Each stages 32 MiB on both ends."""
+
+    hang_timeout_seconds: float | None = None
+    """Time without progress after which a replica is killed. Unset, it is learned from the run."""
+
+    def __post_init__(self) -> None:
+        require_at_least(
+            "fault_tolerance", self, num_replicas=1, min_replica_size=1, replica_id=0, sync_steps=1,
+            num_fragments=1, sync_delay_steps=0, outer_lr=0, outer_momentum=0, outlier_factor=0,
+            collective_timeout_seconds=1, num_streams=1, hang_timeout_seconds=1,
+        )  # fmt: skip
+        interval = self.sync_steps // self.num_fragments
+        for key, limit, reason in (
+            ("min_replica_size", self.num_replicas, "num_replicas"),
+            ("replica_id", self.num_replicas - 1, "num_replicas - 1"),
+            ("num_fragments", self.sync_steps, "sync_steps"),
+            ("sync_delay_steps", interval - 1, "one less than sync_steps / num_fragments"),
+            ("outer_momentum", 0.999, "beyond that the outer step diverges"),
+        ):
+            value = getattr(self, key)
+            if value is not None and value > limit:
+                raise ConfigError(f"fault_tolerance.{key} is {value}; set it to {limit} ({reason}) or less.")
+        if self.delta_dtype == "int8" and self.num_replicas > MAX_INT8_REPLICAS:
+            raise ConfigError(
+                f'fault_tolerance.delta_dtype "int8" is too coarse for more than {MAX_INT8_REPLICAS} '
+                'replicas; use "bfloat16".'
+            )
+
+
+@dataclass(kw_only=True, slots=True)
+class Fault:
+    kind: FaultKind
+    """What goes wrong."""
+
+    replica: int = 0
+    """The slot that it strikes."""
+
+    step: int = 0
+    """It strikes once, the first time that the replica is in `phase` at this step or a later one."""
+
+    phase: FaultPhase = "compute"
+    """Where in the protocol it strikes. `heal` is a joiner's fetch and `donate` the donor's side."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ChaosConfig:
+    enable: bool = False
+    """Inject faults, to rehearse recovery. It needs `monarch.enable`."""
+
+    interval_seconds: float | None = None
+    """Strike a random replica this often. Unset, it is 180, or never if `faults` lists any."""
+
+    kinds: list[FaultKind] = field(default_factory=lambda: ["kill"])
+    """The kinds that the interval draws from."""
+
+    phases: list[FaultPhase] = field(default_factory=lambda: ["compute"])
+    """The phases that the interval draws from."""
+
+    seed: int = 0
+    """Seeds the choice of replica, kind and phase."""
+
+    max_faults: int | None = None
+    """End the interval after this many faults."""
+
+    slow_seconds: float = 5.0
+    """How long a `slow` fault lasts. Steps take about four times as long meanwhile."""
+
+    faults: list[Fault] = field(default_factory=list)
+    """Faults at named steps and phases, as `[[chaos.faults]]` tables."""
+
+    def __post_init__(self) -> None:
+        require_at_least("chaos", self, interval_seconds=0.1, max_faults=0, slow_seconds=0)
+        for key in ("kinds", "phases"):
+            if not getattr(self, key):
+                raise ConfigError(f"chaos.{key} is empty; name at least one, or leave it out.")

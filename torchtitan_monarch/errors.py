@@ -1,0 +1,14 @@
+"""Errors that end a job with a message instead of a traceback, and the exit statuses."""
+
+EXIT_COMPLETED = 0
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+
+
+class ConfigError(ValueError):
+    """Bad input. The message names the cause and the fix. A restart cannot help."""
+
+
+class NoMajorityError(RuntimeError):
+    """The replicas' shared state differs and nothing says which copy is right."""

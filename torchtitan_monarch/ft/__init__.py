@@ -1,0 +1,1 @@
+"""The fault-tolerance protocol, as one replica runs it."""

@@ -1,0 +1,1 @@
+"""The controller: starts, watches and replaces replicas through Monarch."""

@@ -1,0 +1,1 @@
+"""Moves state from a donor to a joiner."""
