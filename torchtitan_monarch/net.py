@@ -1,0 +1,50 @@
+"""Choosing the address to listen on, and listening only there."""
+
+import socket
+from urllib.parse import urlsplit
+
+import psutil
+
+from torchtitan_monarch.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+
+
+def _interfaces() -> dict[str, list[str]]:
+    return {
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+
+
+def interface_address(interface: str) -> str:
+    """The IPv4 address of a network interface of this host."""
+    interfaces = _interfaces()
+    if not interfaces.get(interface):
+        names = ", ".join(sorted(name for name, addresses in interfaces.items() if addresses))
+        raise ConfigError(
+            f"fault_tolerance.interface is {interface!r}, which has no IPv4 address on "
+            f"{socket.gethostname()}; use one of {names}."
+        )
+    return interfaces[interface][0]
+
+
+def interface_of(address: str) -> str | None:
+    return next((name for name, addresses in _interfaces().items() if address in addresses), None)
+
+
+def address_towards(peer: str) -> str:
+    """The local address that traffic to `peer`, a host or a URL, leaves from. Nothing is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((urlsplit(peer).hostname or peer, 1))
+        return probe.getsockname()[0]
+
+
+def listen(address: str) -> socket.socket:
+    """A listening socket on a free port of `address`."""
+    return socket.create_server((address, 0), backlog=1024)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host, int(port)

@@ -1,0 +1,164 @@
+"""The public API: a TorchTitan config in, a fault-tolerant one out."""
+
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from torchtitan_monarch import compat
+from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
+
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
+
+__all__ = ["ChaosConfig", "FaultToleranceConfig", "MonarchConfig", "run", "with_fault_tolerance"]
+
+_TABLES = {"monarch": MonarchConfig, "fault_tolerance": FaultToleranceConfig, "chaos": ChaosConfig}
+
+
+def with_fault_tolerance(
+    config: "Trainer.Config",
+    *,
+    monarch: MonarchConfig | None = None,
+    fault_tolerance: FaultToleranceConfig | None = None,
+    chaos: ChaosConfig | None = None,
+    recipes: Sequence[tuple[str, str]] = (),
+) -> "Trainer.Config":
+    """Add the `monarch`, `fault_tolerance` and `chaos` tables to any `Trainer.Config`.
+
+    The result's `build().train()` runs the controller if `monarch.enable` is set, one replica if
+    only `fault_tolerance.enable` is, and otherwise the recipe's own trainer, unchanged.
+
+    `recipes` names (module, function) pairs that each replica calls first, for side effects such
+    as registering a dataset. The recipe given by `--module` and `--config` needs no mention.
+    """
+    compat.install()
+    from torchtitan.config.override import derive
+
+    given = {"monarch": monarch, "fault_tolerance": fault_tolerance, "chaos": chaos}
+    changes: dict[str, Any] = {name: table for name, table in given.items() if table is not None}
+    changes["recipes"] = (*getattr(config, "recipes", ()), *recipes)
+    return derive(config, _extend(getattr(config, "recipe_type", type(config))), **changes)
+
+
+def run(config: "Trainer.Config") -> int:
+    """Train with a config from `with_fault_tolerance`, and return the exit status."""
+    validate(config)
+    if config.monarch.enable:
+        from torchtitan_monarch.launcher.controller import run_controller
+
+        return run_controller(_job(config))
+    from torchtitan_monarch.ft.process import run_in_process
+
+    return run_in_process(functools.partial(_build_trainer, config))
+
+
+def validate(config: "Trainer.Config") -> None:
+    """Raise `ConfigError` if the job cannot work."""
+    from torchtitan_monarch.ft.checks import check_replica_config
+
+    monarch, num_replicas = config.monarch, config.fault_tolerance.num_replicas
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    if monarch.enable and world_size > 1:
+        raise ConfigError(
+            f"monarch.enable makes this process the controller, but torchrun started {world_size} of them. "
+            "Start one (--nproc-per-node 1) and set monarch.procs_per_host, or pass --monarch.no-enable "
+            "--fault_tolerance.enable to make this torchrun one replica."
+        )
+    if config.chaos.enable and not monarch.enable:
+        raise ConfigError("chaos.enable needs the controller; set monarch.enable = true.")
+    for fault in config.chaos.faults if config.chaos.enable else ():
+        if not 0 <= fault.replica < num_replicas:
+            raise ConfigError(f"chaos.faults names replica {fault.replica}; use 0 to {num_replicas - 1}.")
+    if monarch.enable or config.fault_tolerance.enable:
+        ranks = monarch.hosts_per_replica * monarch.procs_per_host if monarch.enable else world_size
+        check_replica_config(config, config.fault_tolerance, ranks)
+    if check := getattr(config.dataloader, "check", None):
+        check()
+
+
+def describe_launch(config: "Trainer.Config") -> str:
+    """What would be started, for `--dry-run`."""
+    if not config.monarch.enable:
+        return "This process trains " + ("one replica." if config.fault_tolerance.enable else "alone.")
+    from torchtitan_monarch.launcher.schedulers import open_scheduler
+
+    return open_scheduler(_job(config)).describe()
+
+
+@functools.cache
+def _extend(recipe_type: type) -> type:
+    import tyro
+
+    if taken := _TABLES.keys() & {field.name for field in dataclasses.fields(recipe_type)}:
+        raise ConfigError(
+            f"{recipe_type.__qualname__} already has a {taken.pop()} table; "
+            "start from a recipe without TorchFT, such as llama3's."
+        )
+    fields: list[Any] = [(name, cls, dataclasses.field(default_factory=cls)) for name, cls in _TABLES.items()]
+    fields.append(("recipes", Annotated[tuple, tyro.conf.Suppress], dataclasses.field(default=())))
+    namespace = {"recipe_type": recipe_type, "build": _build}
+    return dataclasses.make_dataclass(
+        "Config", fields, bases=(recipe_type,), namespace=namespace, kw_only=True, slots=True
+    )
+
+
+def _recipe_config(config: "Trainer.Config") -> "Trainer.Config":
+    from torchtitan.config.override import derive
+
+    return derive(config, config.recipe_type)
+
+
+def _job(config: "Trainer.Config") -> Any:
+    from torchtitan_monarch.launcher.job import Job
+
+    tables = {name: getattr(config, name) for name in _TABLES}
+    return Job.create(_recipe_config(config), recipes=config.recipes, **tables)
+
+
+def _build_trainer(config: "Trainer.Config") -> "Trainer":
+    recipe = _recipe_config(config)
+    compat.adapt(recipe)
+    if not config.fault_tolerance.enable:
+        return recipe.build()
+    from torchtitan_monarch.ft.standalone import StandaloneSupervisor
+    from torchtitan_monarch.ft.trainer import build_trainer
+
+    supervisor = StandaloneSupervisor(recipe, config.fault_tolerance)
+    return build_trainer(recipe, config.fault_tolerance, supervisor)
+
+
+class _Controller:
+    """Stands where `torchtitan.train` expects a trainer."""
+
+    def __init__(self, config: "Trainer.Config") -> None:
+        self._config = config
+
+    def train(self) -> None:
+        try:
+            status = run(self._config)
+        except ConfigError as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = EXIT_BAD_INPUT
+        if status != EXIT_COMPLETED:
+            sys.exit(status)
+
+    def close(self) -> None:
+        """The controller has released everything by the time that `train` returns."""
+
+
+def _build(config: "Trainer.Config") -> Any:
+    if config.monarch.enable:
+        return _Controller(config)
+    from torchtitan_monarch.ft.process import default_to_one_rank
+
+    try:
+        validate(config)
+        default_to_one_rank()
+        return _build_trainer(config)
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)

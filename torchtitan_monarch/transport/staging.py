@@ -1,0 +1,61 @@
+"""The host buffer that a chunk passes through, pinned when the state is on a GPU."""
+
+import contextlib
+import time
+
+import torch
+import xxhash
+
+from torchtitan_monarch.transport import blocks
+from torchtitan_monarch.transport.blocks import Chunk, TransferError
+
+_READ_TIMEOUT_SECONDS = 20.0
+
+
+class Staging:
+    """One chunk's worth of host memory, with a device stream apart from training's."""
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type != "cpu"
+        self._stream = torch.cuda.Stream(device) if on_gpu else None
+        self._buffer = torch.empty(blocks.CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
+        self._counts = torch.zeros(2, dtype=torch.int64, pin_memory=on_gpu)
+        self.memory = self._buffer.numpy().data
+
+    def checksum(self, size: int) -> str:
+        return xxhash.xxh3_64_hexdigest(self.memory[:size])
+
+    def read(self, chunk: Chunk, write_count: torch.Tensor | None) -> None:
+        """Copy a chunk in, at a moment when it is not being written."""
+        deadline = time.monotonic() + _READ_TIMEOUT_SECONDS
+        while True:
+            with self._on_stream():
+                if write_count is not None:
+                    self._counts[0].copy_(write_count, non_blocking=True)
+                for view, staged in zip(chunk, self._split(chunk), strict=True):
+                    staged.copy_(view, non_blocking=True)
+                if write_count is not None:
+                    self._counts[1].copy_(write_count, non_blocking=True)
+            before, after = self._counts.tolist()
+            if write_count is None or (before == after and before % 2 == 0):
+                return
+            if time.monotonic() > deadline:
+                raise TransferError("the state never stood still for long enough to read a chunk")
+            time.sleep(0.002)
+
+    def write(self, chunk: Chunk) -> None:
+        """Copy the staged bytes into place."""
+        with self._on_stream():
+            for view, staged in zip(chunk, self._split(chunk), strict=True):
+                view.copy_(staged, non_blocking=True)
+
+    def _split(self, chunk: Chunk) -> list[torch.Tensor]:
+        sizes = [view.numel() for view in chunk]
+        return list(self._buffer[: sum(sizes)].split(sizes))
+
+    def _on_stream(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if self._stream is not None:
+            stack.callback(self._stream.synchronize)
+            stack.enter_context(torch.cuda.stream(self._stream))
+        return stack

@@ -1,0 +1,79 @@
+"""A connection that has proved the job's token, and carries JSON headers and raw bytes."""
+
+import contextlib
+import hmac
+import json
+import secrets
+import socket
+import struct
+from typing import Any
+
+from torchtitan_monarch.transport.blocks import TransferError
+
+TIMEOUT_SECONDS = 30
+_GREETING = b"ttmstate1"
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
+_MAX_HEADER_BYTES = 256 << 20
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        # The kernel keeps the time limit, so a whole chunk moves in one call, outside the GIL.
+        sock.settimeout(None)
+        limit = struct.pack("ll", TIMEOUT_SECONDS, 0)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+
+    def authenticate(self, token: str, *, as_donor: bool) -> None:
+        """Each end signs the other's nonce, so the token itself is never sent."""
+        mine = secrets.token_bytes(_NONCE_BYTES)
+        self.send_bytes(_GREETING + mine)
+        if self._receive(len(_GREETING)) != _GREETING:
+            raise TransferError("the peer does not speak this version of the state protocol")
+        theirs = self._receive(_NONCE_BYTES)
+        self.send_bytes(hmac.digest(token.encode(), bytes([as_donor]) + theirs + mine, "sha256"))
+        expected = hmac.digest(token.encode(), bytes([not as_donor]) + mine + theirs, "sha256")
+        if not hmac.compare_digest(self._receive(_PROOF_BYTES), expected):
+            raise TransferError("the peer holds another job's token")
+
+    def send(self, header: dict[str, Any]) -> None:
+        data = json.dumps(header).encode()
+        self.send_bytes(struct.pack("!I", len(data)) + data)
+
+    def receive(self) -> dict[str, Any]:
+        (size,) = struct.unpack("!I", self._receive(4))
+        if size > _MAX_HEADER_BYTES:
+            raise TransferError(f"the peer announced a header of {size} bytes")
+        try:
+            header = json.loads(self._receive(size))
+        except ValueError as error:
+            raise TransferError("the peer sent a corrupt header") from error
+        if "error" in header:
+            raise TransferError(header["error"])
+        return header
+
+    def send_bytes(self, data: bytes | memoryview) -> None:
+        self._socket.sendall(data)
+
+    def receive_into(self, memory: memoryview) -> None:
+        while memory:
+            count = self._socket.recv_into(memory, 0, socket.MSG_WAITALL)
+            if not count:
+                raise TransferError("the peer closed the connection")
+            memory = memory[count:]
+
+    def interrupt(self) -> None:
+        """Fail any call in progress on another thread."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _receive(self, size: int) -> bytes:
+        data = bytearray(size)
+        self.receive_into(memoryview(data))
+        return bytes(data)
