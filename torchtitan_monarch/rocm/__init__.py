@@ -1,0 +1,15 @@
+"""Everything that differs by GPU vendor. Importing it loads neither torch nor a driver."""
+
+from torchtitan_monarch.rocm.checks import preflight
+from torchtitan_monarch.rocm.detect import count_devices, detect_platform, device_environment
+from torchtitan_monarch.rocm.probe import probe_devices
+from torchtitan_monarch.rocm.worker import prepare_worker
+
+__all__ = [
+    "count_devices",
+    "detect_platform",
+    "device_environment",
+    "preflight",
+    "prepare_worker",
+    "probe_devices",
+]
