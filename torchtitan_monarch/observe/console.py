@@ -1,0 +1,206 @@
+"""The controller's console: one progress line, and a line for everything that a person should know."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TextIO
+
+from torchtitan_monarch.observe.events import Event, integer, text
+from torchtitan_monarch.observe.facts import Fact, Failure, Recovery, Rewind
+from torchtitan_monarch.observe.state import JobState
+from torchtitan_monarch.observe.wording import count, duration, gist, one_line, percent
+
+REDRAW_SECONDS = 0.25
+# Off a terminal, the time between progress lines grows with the age of the job, between these bounds.
+MIN_PLAIN_SECONDS = 5.0
+MAX_PLAIN_SECONDS = 60.0
+
+# Each is followed by the event's detail, if it has one.
+NOTICES = {
+    "warning": "warning",
+    "waiting": "waiting",
+    "straggler": "replica {replica} is slow",
+    "fault_injected": "injecting {kind} into replica {replica} at step {step} ({phase})",
+    "update_rejected": "replica {replica}'s update at step {step} was left out",
+    "state_corrupt": "replica {replica}'s state was corrupt at step {step}",
+    "sync_retried": "retrying the sync at step {step}",
+    "replica_given_up": "gave up on replica {replica}",
+    "host_retired": "retired host {host}",
+    "job_restarted": "restarting every replica from disk",
+    "checkpoint": "saved step {step} to {path}",
+    "checkpoint_failed": "could not save step {step}",
+    "checkpoint_skipped": "skipped checkpoint {path}",
+    "stop_requested": "stopping",
+}
+
+
+class _Fields(dict[str, object]):
+    def __missing__(self, key: str) -> str:
+        return "?"
+
+
+def notice(event: Event) -> str | None:
+    """One line about an event of `NOTICES`, or None for any other."""
+    template = NOTICES.get(text(event, "event"))
+    if template is None:
+        return None
+    return _with_detail(template.format_map(_Fields(event)), text(event, "detail"))
+
+
+def _with_detail(line: str, detail: str) -> str:
+    detail = gist(detail) if "\n" in detail.strip() else detail
+    return one_line(f"{line}: {detail}" if detail else line)
+
+
+class Console:
+    """Shows a job's events. A thread does the writing, so a stalled or closed stream holds nobody up."""
+
+    def __init__(self, stream: TextIO | None = None, clock: Callable[[], float] = time.time) -> None:
+        self._screen = _Screen(stream or sys.stdout)
+        self._clock = clock
+        self._state = JobState()
+        self._opened_at = self._shown_at = clock()
+        self._lines: list[str] = []
+        self._retried_step: int | None = None
+        self._restored: tuple[int | None, str] | None = None
+        self._lock = threading.RLock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="console", daemon=True)
+        self._thread.start()
+
+    def on_event(self, event: Event) -> None:
+        with self._lock:
+            facts = self._state.apply(event)
+            for line in (self._describe_event(event), *map(_describe_fact, facts)):
+                if line:
+                    self._say(line)
+            # These pile up only while the stream is stalled, and the event log has them all.
+            del self._lines[:-1000]
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(timeout=5)
+
+    def _run(self) -> None:
+        while not self._closing.wait(REDRAW_SECONDS):
+            self._draw(last=False)
+        self._draw(last=True)
+
+    def _draw(self, *, last: bool) -> None:
+        with self._lock:
+            now = self._clock()
+            progress = "" if last or self._state.finished else self._progress(now)
+            if progress and not self._screen.is_terminal:
+                interval = min(max((now - self._opened_at) / 10, MIN_PLAIN_SECONDS), MAX_PLAIN_SECONDS)
+                if now - self._shown_at >= interval:
+                    self._shown_at = now
+                    self._say(progress)
+                progress = ""
+            lines, self._lines = self._lines, []
+        self._screen.show(lines, progress)
+
+    def _say(self, line: str) -> None:
+        self._lines.append(f"{time.strftime('%H:%M:%S', time.localtime(self._clock()))}  {one_line(line)}")
+
+    def _progress(self, now: float) -> str:
+        state = self._state
+        replicas = f"{state.num_up}/{state.num_replicas} replicas"
+        if state.status == "starting":
+            ready = f"{replicas} ready" if state.launch else "launching"
+            return f"starting | {ready} | {max(now - self._opened_at, 0):.0f} s"
+        parts = [f"step {state.step}" + (f"/{state.total_steps}" if state.total_steps else "")]
+        if state.loss:
+            parts.append(f"loss {state.loss.loss:.4f}")
+        parts.append(f"{replicas} up")
+        if state.status != "running":
+            parts.append(state.status)
+        elif (seconds := state.seconds_left) is not None:
+            parts.append(f"{duration(seconds)} left")
+        return " | ".join(parts)
+
+    def _describe_event(self, event: Event) -> str | None:
+        state, name, step = self._state, event.get("event"), integer(event, "step")
+        if name == "job_started":
+            platform = text(event, "platform")
+            return f"starting {count(state.num_replicas, 'replica')}" + (
+                f" on {platform}" if platform else ""
+            )
+        if name == "job_finished":
+            return _with_detail(self._outcome(), state.detail)
+        if name == "replica_rejoined" and text(event, "reason") not in ("", "restart"):
+            return "replica {replica} refetched its {reason} state from replica {donor}".format_map(
+                _Fields(event)
+            )
+        # Every replica reports these two, and one line says it for all.
+        if name == "restored" and (path := text(event, "path")) and (step, path) != self._restored:
+            self._restored = (step, path)
+            return f"resuming at step {step} from {path}"
+        if name == "sync_retried":
+            if step == self._retried_step:
+                return None
+            self._retried_step = step
+        return notice(event)
+
+    def _outcome(self) -> str:
+        state = self._state
+        parts = [f"{state.status} at step {state.step} after {duration(self._clock() - self._opened_at)}"]
+        if state.loss:
+            parts.append(f"loss {state.loss.loss:.4f}")
+        parts.append(count(state.failures_by_cause.total(), "failure"))
+        if (goodput := state.time_spent.goodput) is not None:
+            parts.append(f"goodput {percent(goodput)}")
+        return ", ".join(parts)
+
+
+def _describe_fact(fact: Fact) -> str | None:
+    if isinstance(fact, Failure):
+        where = f" on {', '.join(fact.hosts)}" if fact.hosts else ""
+        line = _with_detail(f"{fact.who} failed{where} ({fact.cause})", gist(fact.detail))
+        return line + (f"; see {fact.log}" if fact.log else "")
+    if isinstance(fact, Recovery) and fact.seconds is not None:
+        source = "" if fact.donor is None else f", with state from replica {fact.donor}"
+        return f"{fact.failure.who} is back after {duration(fact.seconds)}{source}"
+    if isinstance(fact, Rewind):
+        return f"the job goes back to step {fact.step}"
+    return None
+
+
+class _Screen:
+    """Lines that stay, above a progress line that a terminal rewrites in place."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self._progress = ""
+        try:
+            self.is_terminal = stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+        except ValueError:
+            self.is_terminal = False
+
+    def show(self, lines: list[str], progress: str) -> None:
+        if self._stream is None or (not lines and progress == self._progress):
+            return
+        try:
+            output = "".join(f"{line}\n" for line in lines)
+            if self.is_terminal:
+                # A line that wraps cannot be rewritten. The cursor is left at its start, so that
+                # anything else that prints overwrites it.
+                columns = os.get_terminal_size(self._stream.fileno()).columns or 80
+                output = f"\r\x1b[K{output}{progress[: columns - 1]}\r"
+            self._progress = progress
+            self._write(self._stream, output)
+        except (OSError, ValueError):
+            pass  # The reader left or the disk is full. The event log has everything.
+
+    @staticmethod
+    def _write(stream: TextIO, output: str) -> None:
+        try:
+            fd = stream.fileno()
+        except OSError:
+            stream.write(output)
+            return
+        # Past the stream's buffer: bytes stuck there would fail the flush at exit, and change the status.
+        data = output.encode(stream.encoding or "utf-8", "replace")
+        while data:
+            data = data[os.write(fd, data) :]

@@ -1,0 +1,95 @@
+"""What the fold in `state.py` derives from events. Times are Unix seconds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+ReplicaState = Literal["starting", "training", "restarting", "fetching", "regrouping", "given_up", "ended"]
+
+PHASES = ("detect", "promote", "fetch", "regroup")
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """The mean over the replicas that reported a loss at one step."""
+
+    step: int
+    loss: float
+    time: float
+    held_out: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """One commit of the job, as the first of its participants reported it."""
+
+    step: int
+    time: float
+    participants: tuple[int, ...]
+    blocked_seconds: float | None
+    total_tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """The job went back to a checkpoint, so the steps after `step` no longer count."""
+
+    step: int
+    time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch that a slot spent in one state."""
+
+    replica: int
+    state: ReplicaState
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The death of a replica, a standby or the Lighthouse."""
+
+    who: str
+    replica: int | None
+    time: float
+    step: int
+    cause: str
+    detail: str
+    hosts: tuple[str, ...]
+    log: str
+
+
+@dataclass(slots=True)
+class Recovery:
+    """A slot's outage, from a failure to its next commit. Further failures on the way extend it."""
+
+    failure: Failure
+    injected_at: float | None = None
+    ready_at: float | None = None
+    fetched_at: float | None = None
+    committed_at: float | None = None
+    donor: int | None = None
+    fetched_bytes: int | None = None
+
+    @property
+    def phases(self) -> dict[str, float]:
+        """Seconds in each of `PHASES`. One whose event is missing is left out, and the next takes its time."""
+        seconds = {}
+        previous = self.failure.time
+        if self.injected_at is not None:
+            seconds["detect"] = max(previous - self.injected_at, 0.0)
+        for phase, end in zip(PHASES[1:], (self.ready_at, self.fetched_at, self.committed_at), strict=True):
+            if end is not None:
+                seconds[phase] = max(end - previous, 0.0)
+                previous = max(end, previous)
+        return seconds
+
+    @property
+    def seconds(self) -> float | None:
+        """The whole outage, or None if the slot has not committed since."""
+        return None if self.committed_at is None else sum(self.phases.values())
+
+
+Fact = Loss | Commit | Rewind | Span | Failure | Recovery

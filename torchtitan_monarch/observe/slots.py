@@ -1,0 +1,137 @@
+"""Follows one slot through its events: its state, its outages and the use of its time."""
+
+from dataclasses import dataclass, field
+
+from torchtitan_monarch.observe.events import Event, finite, integer, items, number, text
+from torchtitan_monarch.observe.facts import Fact, Failure, Recovery, ReplicaState, Span
+from torchtitan_monarch.observe.goodput import TimeSpent
+
+# What a stretch in each state counts as. Training counts as lost unless a commit ends it.
+_USE = {
+    "starting": "startup",
+    "training": "lost",
+    "restarting": "recovery",
+    "fetching": "recovery",
+    "regrouping": "recovery",
+    "given_up": "vacant",
+}
+
+
+def hosts_of(event: Event) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(str, items(event, "hosts"))))
+
+
+@dataclass(slots=True)
+class Slot:
+    replica: int
+    spent: TimeSpent
+    facts: list[Fact]
+    """Shared with the job, which hands out what its slots append."""
+
+    state: ReplicaState = "ended"
+    hosts: tuple[str, ...] = ()
+    log: str = ""
+    step: int | None = None
+    loss: float | None = None
+    num_restarts: int = 0
+    num_failures: int = 0
+    last_cause: str | None = None
+    recovery: Recovery | None = None
+
+    _entered_at: float = field(default=0.0, init=False)
+    _counted_to: float = field(default=0.0, init=False)
+    _injected_at: float | None = field(default=None, init=False)
+    _failed_attempt: int = field(default=-1, init=False)
+    _rejected: bool = field(default=False, init=False)
+
+    def apply(self, name: str, event: Event, now: float) -> None:
+        if name in ("step", "commit"):
+            self._progress(name, event, now)
+        elif name == "replica_started":
+            self.hosts, self.log = hosts_of(event), text(event, "log")
+            self.num_restarts += self.recovery is not None
+        elif name == "replica_ready" and self.recovery:
+            self.recovery.ready_at = now
+            self.enter("fetching", now)
+        elif name in ("replica_ready", "restored") and self.state == "starting":
+            self.enter("training", now)
+        elif name == "restored" and self.recovery:
+            # With state from disk, the slot trains a whole round before it commits.
+            self.recovery.fetched_at = now
+            self.enter("training", now)
+        elif name == "replica_rejoined":
+            self._rejoined(event, now)
+        elif name == "replica_given_up":
+            self.leave("given_up", now)
+        elif name == "fault_injected":
+            self._injected_at = now
+        elif name == "update_rejected":
+            self._rejected = True
+
+    def fail(self, failure: Failure, attempt: int | None) -> None:
+        self._failed_attempt = -1 if attempt is None else attempt
+        self.num_failures += 1
+        self.last_cause = failure.cause
+        if self.recovery:
+            self.recovery.ready_at = self.recovery.fetched_at = None
+        else:
+            self.recovery = Recovery(failure, injected_at=self._injected_at)
+        self._injected_at = None
+        self.enter("restarting", failure.time)
+
+    def leave(self, state: ReplicaState, now: float, *, kept: bool = False) -> None:
+        """Stop following the current attempt. With `kept`, the time since its last commit is no loss."""
+        if kept and self.state == "training":
+            self._counted_to = now
+        if self.recovery:
+            self.facts.append(self.recovery)
+        self.recovery = self._injected_at = None
+        self.enter(state, now)
+
+    def enter(self, state: ReplicaState, now: float) -> None:
+        now = max(now, self._counted_to)
+        if self.state != "ended":
+            self.spent.add(_USE[self.state], now - self._counted_to)
+            if now > self._entered_at:
+                self.facts.append(Span(self.replica, self.state, self._entered_at, now))
+        self.state, self._rejected = state, False
+        self._entered_at = self._counted_to = now
+
+    def add_open_time(self, spent: TimeSpent, now: float) -> None:
+        """Add the stretch in progress, unless it is training, whose fate the next commit decides."""
+        if self.state not in ("training", "ended"):
+            spent.add(_USE[self.state], max(now - self._counted_to, 0.0))
+
+    def _rejoined(self, event: Event, now: float) -> None:
+        if self.recovery:
+            self.recovery.fetched_at = now
+            self.recovery.donor = integer(event, "donor")
+            self.recovery.fetched_bytes = integer(event, "bytes")
+        if self.state != "fetching":
+            self.enter("fetching", now - (finite(event, "seconds") or 0.0))
+        self.enter("regrouping", now)
+
+    def _progress(self, name: str, event: Event, now: float) -> None:
+        step = integer(event, "step")
+        if step is not None:
+            self.step = step if name == "step" or self.state != "training" else max(step, self.step or 0)
+        if name == "step":
+            self.loss = number(event, "loss")
+            if self.state == "starting":
+                self.enter("training", now)
+            return
+        if self.state == "restarting" and integer(event, "attempt") == self._failed_attempt:
+            return  # This commit was on its way when the replica died.
+        if self.state == "training":
+            seconds = max(now - self._counted_to, 0.0)
+            blocked = min(max(finite(event, "blocked_seconds") or 0.0, 0.0), seconds)
+            self.spent.sync += blocked
+            self.spent.add("lost" if self._rejected else "training", seconds - blocked)
+            self._counted_to += seconds
+        elif self.state not in ("given_up", "ended"):
+            self.enter("training", now)
+        self._injected_at, self._rejected = None, False
+        if self.recovery:
+            self.recovery.committed_at = now
+            self.facts.append(self.recovery)
+            self.recovery = None

@@ -1,0 +1,268 @@
+"""The fold over events that the console, the exporters, `status` and `report` share."""
+
+from collections import Counter, deque
+from dataclasses import replace
+
+from torchtitan_monarch.observe.events import Event, finite, integer, items, number, text
+from torchtitan_monarch.observe.facts import Commit, Fact, Failure, Loss, Rewind
+from torchtitan_monarch.observe.goodput import TimeSpent
+from torchtitan_monarch.observe.slots import Slot, hosts_of
+
+# Replicas are never more than a round apart, so these bound memory and change no result.
+_MAX_OPEN_STEPS = 4096
+_MAX_RECENT_COMMITS = 64
+
+
+class JobState:
+    """A job as its events so far describe it. Its size does not grow with the length of the run."""
+
+    def __init__(self) -> None:
+        self.status = "starting"
+        self.detail = ""
+        self.launch: Event = {}
+        """The latest `job_started`."""
+        self.time = 0.0
+        self.started_at: float | None = None
+        self.step = 0
+        self.committed_step = 0
+        self.checkpoint_step: int | None = None
+        self.loss: Loss | None = None
+        self.held_out_loss: Loss | None = None
+        self.commit: Commit | None = None
+        self.slots: dict[int, Slot] = {}
+        self.counts: Counter[str] = Counter()
+        """Events seen, by name."""
+        self.num_commits = 0
+        self.num_forks = 0
+        """Commit events whose digest differs from another participant's."""
+        self.failures_by_cause: Counter[str] = Counter()
+        self.failures_by_host: Counter[str] = Counter()
+        self.retired_hosts: set[str] = set()
+
+        self._spent = TimeSpent()
+        self._facts: list[Fact] = []
+        self._first_step: int | None = None
+        self._may_rewind = False
+        self._losses: dict[int, list[float]] = {}
+        self._held_out: tuple[int, list[float]] | None = None
+        self._digests: dict[tuple[int, int | None], str] = {}
+        self._pace: deque[tuple[float, int]] = deque(maxlen=200)
+
+    @property
+    def num_replicas(self) -> int:
+        return integer(self.launch, "num_replicas") or len(self.slots)
+
+    @property
+    def total_steps(self) -> int | None:
+        return integer(self.launch, "total_steps")
+
+    @property
+    def num_up(self) -> int:
+        return sum(slot.state == "training" for slot in self.slots.values())
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in ("starting", "running", "waiting", "stopping")
+
+    @property
+    def time_spent(self) -> TimeSpent:
+        spent = replace(self._spent)
+        for slot in self.slots.values():
+            slot.add_open_time(spent, self.time)
+        return spent
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Time to the last step at the recent pace."""
+        if self.finished or self.total_steps is None or len(self._pace) < 2:
+            return None
+        (start, first), (end, last) = self._pace[0], self._pace[-1]
+        return max(self.total_steps - self.step, 0) * (end - start) / (last - first)
+
+    def apply(self, event: Event) -> list[Fact]:
+        """Take in the next event, and return the facts that it completes."""
+        name = text(event, "event")
+        if name == "job_started":
+            self._end_launch(kept=False)
+        # Under torchrun the hosts' clocks may disagree, and no stretch may be negative.
+        self.time = max(self.time, finite(event, "time") or 0.0)
+        if self.started_at is None:
+            self.started_at = self.time
+        self.counts[name] += 1
+        replica = integer(event, "replica")
+        if replica is not None:
+            self._slot(replica).apply(name, event, self.time)
+        if handler := getattr(self, f"_on_{name}", None):
+            handler(event)
+        return self._take_facts()
+
+    def close(self) -> list[Fact]:
+        """Return the facts that were still open when the record ended."""
+        self._end_launch(kept=True)
+        return self._take_facts()
+
+    def _take_facts(self) -> list[Fact]:
+        facts = self._facts.copy()
+        self._facts.clear()
+        return facts
+
+    def _slot(self, replica: int) -> Slot:
+        if replica not in self.slots:
+            self.slots[replica] = Slot(replica, self._spent, self._facts)
+            self.slots[replica].enter("starting", self.time)
+        return self.slots[replica]
+
+    def _end_launch(self, *, kept: bool) -> None:
+        self._close_losses(self.step)
+        self._close_held_out()
+        for slot in self.slots.values():
+            slot.leave("ended", self.time, kept=kept)
+
+    def _on_job_started(self, event: Event) -> None:
+        self.launch, self.status, self.detail = event, "starting", ""
+        self.retired_hosts.clear()
+        self._may_rewind = True
+        for replica in range(self.num_replicas):
+            self._slot(replica).enter("starting", self.time)
+
+    def _on_job_restarted(self, event: Event) -> None:
+        self._may_rewind = True
+
+    def _on_restored(self, event: Event) -> None:
+        step = integer(event, "step")
+        if step is not None and self._may_rewind:
+            self._start_from(step)
+
+    def _start_from(self, step: int) -> None:
+        self._close_losses(self.step)
+        self._close_held_out()
+        if self._first_step is None:
+            self._first_step = step
+        if step < self.committed_step:
+            kept = max(step - self._first_step, 0)
+            self._spent.discard(1 - kept / max(self.committed_step - self._first_step, 1))
+            self._first_step = min(self._first_step, step)
+        if step < self.step:
+            self._facts.append(Rewind(step, self.time))
+            self.loss = self.commit = None
+        self.step = self.committed_step = step
+        self._may_rewind = False
+        self._digests.clear()
+        self._pace.clear()
+
+    def _advance(self, step: int) -> None:
+        if self._may_rewind:  # No `restored` event said where this launch begins.
+            self._start_from(min(integer(self.launch, "step") or 0, step))
+        if self.status == "starting":
+            self.status = "running"
+        if step > self.step:
+            self.step = step
+            self._pace.append((self.time, step))
+
+    def _on_step(self, event: Event) -> None:
+        step, loss = integer(event, "step"), number(event, "loss")
+        if step is None:
+            return
+        self._advance(step)
+        if loss is None or (self.loss and step <= self.loss.step):
+            return
+        losses = self._losses.setdefault(step, [])
+        losses.append(loss)
+        if len(losses) >= self.num_up:
+            self._close_losses(step)
+        elif len(self._losses) > _MAX_OPEN_STEPS:
+            self._close_losses(min(self._losses))
+
+    def _close_losses(self, last_step: int) -> None:
+        for step in sorted(step for step in self._losses if step <= last_step):
+            losses = self._losses.pop(step)
+            self.loss = Loss(step, sum(losses) / len(losses), self.time)
+            self._facts.append(self.loss)
+
+    def _on_validation(self, event: Event) -> None:
+        step, loss = integer(event, "step"), number(event, "loss")
+        if step is None or loss is None:
+            return
+        if self._held_out and self._held_out[0] != step:
+            self._close_held_out()
+        self._held_out = self._held_out or (step, [])
+        self._held_out[1].append(loss)
+        if len(self._held_out[1]) >= self.num_up:
+            self._close_held_out()
+
+    def _close_held_out(self) -> None:
+        if self._held_out:
+            step, losses = self._held_out
+            self.held_out_loss = Loss(step, sum(losses) / len(losses), self.time, held_out=True)
+            self._facts.append(self.held_out_loss)
+            self._held_out = None
+
+    def _on_commit(self, event: Event) -> None:
+        step = integer(event, "step")
+        if step is None:
+            return
+        self._advance(step)
+        key, digest = (step, integer(event, "index")), text(event, "digest")
+        if key in self._digests:
+            self.num_forks += bool(digest) and self._digests[key] not in ("", digest)
+            self._digests[key] = self._digests[key] or digest
+            return
+        self._digests[key] = digest
+        if len(self._digests) > _MAX_RECENT_COMMITS:
+            del self._digests[next(iter(self._digests))]
+        if self.status == "waiting":
+            self.status, self.detail = "running", ""
+        self.num_commits += 1
+        self.committed_step = max(self.committed_step, step)
+        participants = tuple(items(event, "participants"))
+        blocked = finite(event, "blocked_seconds")
+        self.commit = Commit(step, self.time, participants, blocked, integer(event, "total_tokens"))
+        self._facts.append(self.commit)
+
+    def _on_replica_failed(self, event: Event) -> None:
+        replica = integer(event, "replica")
+        if replica is not None:
+            slot = self.slots[replica]
+            slot.fail(self._fail(f"replica {replica}", event, slot), integer(event, "attempt"))
+
+    def _on_standby_failed(self, event: Event) -> None:
+        name = text(event, "name")
+        self._fail(name if name.startswith("standby") else f"standby {name}".strip(), event)
+
+    def _on_lighthouse_failed(self, event: Event) -> None:
+        self._fail("the Lighthouse", {"cause": "lighthouse", **event})
+
+    def _fail(self, who: str, event: Event, slot: Slot | None = None) -> Failure:
+        failure = Failure(
+            who=who,
+            replica=slot.replica if slot else None,
+            time=self.time,
+            step=self.step,
+            cause=text(event, "cause") or "unknown",
+            detail=text(event, "detail"),
+            hosts=hosts_of(event) or (slot.hosts if slot else ()),
+            log=text(event, "log") or (slot.log if slot else ""),
+        )
+        self.failures_by_cause[failure.cause] += 1
+        self.failures_by_host.update(failure.hosts)
+        self._facts.append(failure)
+        return failure
+
+    def _on_host_retired(self, event: Event) -> None:
+        self.retired_hosts.add(text(event, "host"))
+
+    def _on_checkpoint(self, event: Event) -> None:
+        self.checkpoint_step = integer(event, "step")
+
+    def _on_waiting(self, event: Event) -> None:
+        if self.status in ("starting", "running", "waiting"):
+            self.status, self.detail = "waiting", text(event, "detail")
+
+    def _on_stop_requested(self, event: Event) -> None:
+        self.status, self.detail = "stopping", text(event, "detail")
+
+    def _on_job_finished(self, event: Event) -> None:
+        self.status, self.detail = text(event, "status") or "completed", text(event, "detail")
+        self._end_launch(kept=self.status != "failed")
+        step = integer(event, "step")
+        self.step = self.step if step is None else step

@@ -1,0 +1,45 @@
+"""Turns figures and log text into what a person reads."""
+
+import re
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
+
+
+def printable(text: str) -> str:
+    """The text without escape sequences, and with a space for each control character but newline."""
+    text = _ESCAPE_SEQUENCE.sub("", text)
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+
+
+def one_line(text: str, limit: int = 2000) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def gist(detail: str) -> str:
+    """The line of a failure's detail that says most: a traceback's exception, or else the first."""
+    lines = [line for line in printable(detail).splitlines() if line.strip()]
+    if lines and lines[0].startswith("Traceback"):
+        last_frame = max((i for i, line in enumerate(lines) if line.startswith('  File "')), default=0)
+        lines = [line for line in lines[last_frame + 1 :] if not line.startswith(" ")] or lines
+    return one_line(lines[0], 200) if lines else ""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.995:
+        return f"{seconds:.2f} s"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
