@@ -1,0 +1,181 @@
+"""The `torchtitan-monarch` command. Each subcommand imports only what it needs."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
+
+_TRAIN_HELP = """\
+Any setting of the file can be a flag, which wins over the file:
+  --training.steps 100   --monarch.enable   --monarch.no-enable   --chaos.kinds kill,hang
+
+Exit status: 0 finished, 2 bad input, 75 stopped with its state saved (run it again to resume), 1 failed."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["train"] and not {"-h", "--help"} & set(words):
+            return _train(words[1:])
+        arguments = _parser().parse_args(words)
+        return arguments.run(arguments)
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torchtitan-monarch", description="Fault-tolerant TorchTitan training."
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    # Only for --help: the settings of `train` depend on the recipe, so `_train` reads them itself.
+    train = commands.add_parser(
+        "train",
+        help="run a training job",
+        usage="%(prog)s CONFIG [--section.key VALUE ...] [--dry-run]",
+        epilog=_TRAIN_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    train.add_argument("config", metavar="CONFIG", help="a TOML file, or a shipped one such as quickstart")
+    train.add_argument("--dry-run", action="store_true", help="print the resolved job and start nothing")
+
+    status = commands.add_parser("status", help="show the state of a run")
+    status.add_argument("run_dir", metavar="RUN_DIR", help="the run's dump_folder")
+    status.add_argument("--json", action="store_true", help="print one JSON object")
+    status.set_defaults(run=_status)
+
+    report = commands.add_parser("report", help="write RUN_DIR/report.html")
+    report.add_argument("run_dir", metavar="RUN_DIR", help="the run's dump_folder")
+    report.add_argument("--baseline", metavar="RUN_DIR", help="another run to compare with")
+    report.set_defaults(run=_report)
+
+    doctor = commands.add_parser("doctor", help="check this host's GPUs, NICs and libraries")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    doctor.add_argument("--sysfs-root", metavar="DIR", help="read a captured /sys tree instead")
+    doctor.set_defaults(run=_doctor)
+
+    lighthouse = commands.add_parser("lighthouse", help="serve the quorum for replicas under torchrun")
+    lighthouse.add_argument(
+        "--bind", metavar="HOST:PORT", default="127.0.0.1:29510", help="default %(default)s"
+    )
+    lighthouse.set_defaults(run=_lighthouse)
+
+    migrate = commands.add_parser("migrate", help="print a TorchTitan 0.2 TOML file in the native form")
+    migrate.add_argument("file", metavar="OLD.toml", help="the file to translate; it is not changed")
+    migrate.set_defaults(run=_migrate)
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
+        print(metadata.version("torchtitan-monarch"))
+        parser.exit()
+
+
+@contextmanager
+def _notes_only(print_notes: bool = True) -> Iterator[None]:
+    """Show this package's warnings as notes, and hide TorchTitan's, which go to the root logger."""
+    handler = logging.StreamHandler(sys.stderr) if print_notes else logging.NullHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    root, ours = logging.getLogger(), logging.getLogger(__package__)
+
+    def only_errors(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    root.addFilter(only_errors)
+    ours.addHandler(handler)
+    try:
+        yield
+    finally:
+        root.removeFilter(only_errors)
+        ours.removeHandler(handler)
+
+
+def _split_config(words: list[str]) -> tuple[str, list[str]]:
+    """CONFIG, which comes first or as 0.2's `--job.config_file`, and the flags."""
+    for index, word in enumerate(words):
+        option, equals, value = word.partition("=")
+        if option in ("--job.config_file", "--job.config-file"):
+            if equals:
+                return value, words[:index] + words[index + 1 :]
+            if words[index + 1 :]:
+                return words[index + 1], words[:index] + words[index + 2 :]
+    if not words or words[0].startswith("--"):
+        raise ConfigError("train needs a config before any flag, as in: torchtitan-monarch train quickstart")
+    return words[0], words[1:]
+
+
+def _train(words: list[str]) -> int:
+    name, flags = _split_config([word for word in words if word != "--dry-run"])
+
+    from torchtitan_monarch import config_registry, plugin
+
+    with _notes_only():
+        config = config_registry.load(name, flags)
+        if "--dry-run" in words:
+            from torchtitan_monarch.config import render
+
+            plugin.validate(config)
+            print(render.resolved_job(config))
+            print("\n".join(f"# {line}".rstrip() for line in plugin.describe_launch(config).splitlines()))
+            try:
+                config_registry.check_files(config)
+            except ConfigError as error:
+                print(f"note: before it can run here: {error}", file=sys.stderr)
+            return EXIT_COMPLETED
+        config_registry.check_files(config)
+    return plugin.run(config)
+
+
+def _migrate(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch import config_registry
+    from torchtitan_monarch.config import files, legacy, overlay, render
+
+    path = files.find(arguments.file)
+    table = files.read(path)
+    with overlay.naming(str(path)):
+        if not legacy.is_legacy(table):
+            raise ConfigError("this is not a TorchTitan 0.2 file, which has [model] name and no [base].")
+        native, notes = legacy.translate(table)
+    # Only TorchTitan knows the keys of the tables that are carried over whole.
+    with _notes_only(print_notes=False):
+        config_registry.load(str(path))
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    print(render.dumps(native), end="")
+    return EXIT_COMPLETED
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch.observe import status
+
+    return status.main(arguments.run_dir, arguments.json)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch.observe import report
+
+    return report.main(arguments.run_dir, arguments.baseline)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch.rocm import doctor
+
+    return doctor.main(arguments.json, arguments.sysfs_root)
+
+
+def _lighthouse(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch.ft import lighthouse
+
+    return lighthouse.serve(arguments.bind)

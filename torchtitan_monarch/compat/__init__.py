@@ -1,0 +1,40 @@
+"""What it takes to run TorchTitan on this torch and this host. Importing it does not import torch."""
+
+import functools
+import logging
+from typing import Any
+
+from torchtitan_monarch.compat import versions
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def install() -> None:
+    """Check the versions and apply the shims, before or after TorchTitan is imported."""
+    versions.check()
+
+    from torchtitan_monarch.compat import cpu, no_triton, old_torch
+
+    cpu.hide_gpus_if_asked()
+    no_triton.install()
+    old_torch.install()
+    if cpu.is_selected():
+        cpu.install()
+
+
+def adapt(config: Any) -> Any:
+    """Change, in place, the settings of a `Trainer.Config` that cannot work here, and return it."""
+    install()
+
+    from torchtitan_monarch.compat import cpu, old_torch
+
+    required = old_torch.required_settings(config)
+    if cpu.is_selected():
+        required += cpu.required_settings(config)
+    for name, value, reason in required:
+        table, key = name.split(".")
+        if getattr(getattr(config, table), key) != value:
+            setattr(getattr(config, table), key, value)
+            logger.info("%s is set to %r: %s.", name, value, reason)
+    return config

@@ -1,0 +1,72 @@
+"""Flex attention on the CPU, as dense masked attention with nothing to compile.
+
+Remove when flex attention has a backward pass on the CPU and needs no C++ compiler there.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def _index_grid(*sizes: int) -> list[Tensor]:
+    """Batch, head, query and key indices that broadcast against each other."""
+    return [
+        torch.arange(size).view([-1 if other == axis else 1 for other in range(len(sizes))])
+        for axis, size in enumerate(sizes)
+    ]
+
+
+def create_block_mask(
+    mask_mod: Callable[..., Tensor], B: int | None, H: int | None, Q_LEN: int, KV_LEN: int, **_: Any
+) -> BlockMask:
+    """One block that covers everything, so that `mask_mod` alone decides. It is evaluated once."""
+    shape = (B or 1, H or 1, Q_LEN, KV_LEN)
+    dense = mask_mod(*_index_grid(*shape)).expand(shape)
+
+    def lookup(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return dense
+
+    return BlockMask.from_kv_blocks(
+        torch.ones(*shape[:2], 1, dtype=torch.int32),
+        torch.zeros(*shape[:2], 1, 1, dtype=torch.int32),
+        BLOCK_SIZE=(Q_LEN, KV_LEN),
+        mask_mod=lookup,
+        seq_lengths=(Q_LEN, KV_LEN),
+    )
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    score_mod: Callable[..., Tensor] | None,
+    block_mask: BlockMask,
+    scale: float | None,
+    enable_gqa: bool,
+    return_aux: AuxRequest,
+    kernel_options: object = None,
+) -> tuple[Tensor, AuxOutput]:
+    """Stands in for `FlexAttention.compiled_flex_attn`. Tensors are (batch, head, position, dim)."""
+    grid = _index_grid(*q.shape[:3], k.shape[2])
+    mask = block_mask.mask_mod(*grid)
+    if score_mod is None and not return_aux.lse:
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa), AuxOutput()
+
+    k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
+    scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if score_mod is not None:
+        scores = score_mod(scores, *grid)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1).to(v.dtype) @ v, AuxOutput(lse=scores.logsumexp(-1))
+
+
+def install() -> None:
+    from torchtitan.models.common import attention
+
+    attention._compiled_create_block_mask = create_block_mask
+    attention.FlexAttention.compiled_flex_attn = staticmethod(attend)

@@ -1,0 +1,57 @@
+"""The parts of torch 2.14 that TorchTitan 0.3 uses and older releases lack."""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+from torch.nn.attention import flex_attention
+
+from torchtitan_monarch.compat.rebind import rebind
+
+
+@dataclass(frozen=True)
+class DataParallelMeshDims:
+    """Lets TorchTitan import. Only the backends that `required_settings` turns off make one."""
+
+    shard: Any = None
+    replicate: Any = None
+
+
+def install() -> None:
+    # Remove when the oldest supported torch is 2.14.
+    if not hasattr(dist, "set_timeout"):
+        dist.set_timeout = dist.distributed_c10d._set_pg_timeout  # type: ignore[attr-defined]
+
+    # Remove these two when the oldest supported torch is 2.13.
+    if not hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):
+        torch.distributed.fsdp.DataParallelMeshDims = DataParallelMeshDims  # type: ignore
+    if "separate_full_blocks" not in inspect.signature(flex_attention.create_block_mask).parameters:
+        _accept_separate_full_blocks()
+
+
+def _accept_separate_full_blocks() -> None:
+    from torchtitan.models.common import attention
+
+    create = attention.create_attention_mask
+
+    # Older releases always separate them. Only batch-invariant mode, which the trainer refuses, does not.
+    @functools.wraps(create)
+    def create_attention_mask(*args: Any, separate_full_blocks: bool = True, **kwargs: Any) -> Any:
+        return create(*args, **kwargs)
+
+    rebind("create_attention_mask", create, create_attention_mask)
+
+
+def required_settings(config: Any) -> list[tuple[str, object, str]]:
+    """Name, value and reason of each setting that this torch forces. Remove with the shims above."""
+    if torch.distributed.fsdp.DataParallelMeshDims is not DataParallelMeshDims:
+        return []
+    release = f"torch {torch.__version__}"
+    return [
+        ("parallelism.spmd_backend", "partial_dtensor", f"FSDP in {release} supports no other"),
+        ("training.disable_cuda_graphs", True, f"{release} cannot replay flex attention's masks"),
+    ]

@@ -1,0 +1,32 @@
+"""The releases of the libraries underneath that this package works with."""
+
+import re
+from collections.abc import Callable
+from importlib import metadata
+
+from torchtitan_monarch.errors import ConfigError
+
+# The oldest and the newest supported minor release. pyproject.toml has the same ranges.
+SUPPORTED = {
+    "torch": ((2, 11), (2, 14)),
+    "torchtitan": ((0, 3), (0, 3)),
+    "torchft": ((0, 2), (0, 2)),
+    "torchmonarch": ((0, 7), (0, 7)),
+}
+
+
+def minor_release(version: str) -> tuple[int, ...]:
+    """(2, 13) for `2.13.0+rocm7.2` and for `2.13.0a0`."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def check(version_of: Callable[[str], str] = metadata.version) -> None:
+    """Refuse a library that is missing or unsupported, without importing any."""
+    for name, (oldest, newest) in SUPPORTED.items():
+        fix = f"pip install '{name}>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}'"
+        try:
+            version = version_of(name)
+        except metadata.PackageNotFoundError:
+            raise ConfigError(f"{name} is not installed; run {fix}.") from None
+        if not oldest <= minor_release(version) <= newest:
+            raise ConfigError(f"{name} {version} is not supported; run {fix}.")

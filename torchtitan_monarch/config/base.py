@@ -1,0 +1,136 @@
+"""`[base]`: the Python recipe under a TOML file."""
+
+import importlib
+import inspect
+import os
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torchtitan_monarch.config.values import suggest
+from torchtitan_monarch.errors import ConfigError
+
+PACKAGE = "torchtitan_monarch"
+OUR_RECIPES = f"{PACKAGE}.recipes.quickstart"
+
+
+@dataclass(kw_only=True, slots=True)
+class BaseConfig:
+    module: str | None = None
+    """Where the recipe is: a TorchTitan model such as `llama3`, `torchtitan_monarch`, or a module
+    of your own, importable from the working directory. Leave it out to build on a TOML file."""
+
+    config: str | None = None
+    """The recipe's function. With no `module`, a TOML file, by its path from this one or its
+    shipped name. Leave it out to start from TorchTitan's defaults and `flavor`."""
+
+    flavor: str | None = None
+    """Replace the recipe's model with another size of it, such as `1B`."""
+
+
+def build(base: BaseConfig) -> tuple[Any, tuple[tuple[str, str], ...]]:
+    """The `Trainer.Config`, and the module and function of the recipe that was called for it."""
+    from torchtitan.trainer import Trainer
+
+    if base.module is None or not (base.config or base.flavor):
+        raise ConfigError(
+            '[base] names no recipe; add, for example, module = "llama3" and config = "llama3_8b".'
+        )
+    module = _import_recipes(base.module)
+    if base.config is None:
+        config, recipes = _torchtitan_defaults(), []
+    else:
+        config, recipes = _recipe(module, base.config)(), [(module.__name__, base.config)]
+    if not isinstance(config, Trainer.Config):
+        raise ConfigError(f"base.config {base.config} returns {type(config).__name__}, not a Trainer.Config.")
+    if base.flavor is not None:
+        _set_flavor(config, module, base.flavor)
+    return config, tuple(recipes)
+
+
+def _import_recipes(name: str) -> ModuleType:
+    from torchtitan.experiments import _supported_experiments
+    from torchtitan.models import _supported_models
+
+    if name == PACKAGE:
+        return importlib.import_module(OUR_RECIPES)
+    if not all(name.split(".")) or "/" in name or name.endswith(".py"):
+        raise ConfigError(f'base.module is "{name}"; write it as for `import`, such as "recipes.mine".')
+    # `python -m` puts the working directory on the path, and a console script does not.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    packages = {model: f"torchtitan.models.{model}" for model in _supported_models}
+    packages |= {experiment: f"torchtitan.experiments.{experiment}" for experiment in _supported_experiments}
+    package = packages.get(name, name)
+    for candidate in (f"{package}.config_registry", package):
+        try:
+            return importlib.import_module(candidate)
+        except (ImportError, SyntaxError) as error:
+            is_absent = isinstance(error, ModuleNotFoundError) and f"{candidate}.".startswith(
+                f"{error.name}."
+            )
+            if not is_absent:
+                raise ConfigError(f"base.module {name} fails to import: {error}.") from None
+    advice = suggest(name, [*_supported_models, PACKAGE])
+    raise ConfigError(f"base.module {name} is not in TorchTitan or importable from {os.getcwd()}; {advice}")
+
+
+def _recipe(module: ModuleType, name: str) -> Any:
+    recipe = getattr(module, name, None)
+    if not callable(recipe):
+        names = [
+            name
+            for name, function in inspect.getmembers(module, inspect.isfunction)
+            if function.__module__ == module.__name__ and not name.startswith("_")
+        ]
+        raise ConfigError(f"base.config {name} is not in {module.__name__}; {suggest(name, names)}")
+    try:
+        inspect.signature(recipe).bind()
+    except TypeError:
+        raise ConfigError(f"base.config {name} takes arguments; name a function that takes none.") from None
+    return recipe
+
+
+def _torchtitan_defaults() -> Any:
+    """`Trainer.Config()`, with the three components whose defaults are abstract or empty."""
+    from torchtitan.components.loss import CrossEntropyLoss
+    from torchtitan.components.optimizer import default_adamw
+    from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataLoader
+    from torchtitan.trainer import Trainer
+
+    return Trainer.Config(
+        loss=CrossEntropyLoss.Config(),
+        optimizer=default_adamw(),
+        dataloader=HuggingFaceTextDataLoader.Config(),
+    )
+
+
+def _set_flavor(config: Any, module: ModuleType, flavor: str) -> None:
+    """Ask the recipe's own `model_registry` for the flavor, and then that of its TorchTitan model."""
+    owners = [module, sys.modules.get(module.__package__ or "")]
+    if config.model_spec is not None:
+        owners.append(sys.modules.get(f"torchtitan.models.{config.model_spec.name}"))
+    known: list[str] = []
+    for registry in (owner.model_registry for owner in owners if hasattr(owner, "model_registry")):  # type: ignore[union-attr]
+        try:
+            config.model_spec = registry(flavor)
+        except KeyError:
+            for name, flavors in getattr(registry, "__globals__", {}).items():
+                if isinstance(flavors, dict) and name.lower().endswith(("_configs", "flavors")):
+                    known += flavors
+        else:
+            return
+    if not known:
+        raise ConfigError(f"base.flavor {flavor} needs a model_registry in {module.__name__} that knows it.")
+    raise ConfigError(f"base.flavor {flavor} is not a size of this model; {suggest(flavor, known)}")
+
+
+def match_loss_to_model(config: Any) -> None:
+    """Give the loss the size of the model's vocabulary, which it needs under tensor parallelism."""
+    vocab_size = getattr(config.model_spec.model, "vocab_size", None)
+    loss = config.loss
+    while loss is not None and vocab_size is not None:
+        if hasattr(loss, "global_vocab_size"):
+            loss.global_vocab_size = vocab_size
+        loss = getattr(loss, "loss_fn", None)

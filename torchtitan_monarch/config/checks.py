@@ -1,0 +1,91 @@
+"""Mistakes in TorchTitan's own settings that it would meet only in a running replica."""
+
+import inspect
+import os
+import re
+from typing import Any
+
+from torchtitan_monarch.config.schema import require_at_least
+from torchtitan_monarch.config.values import suggest
+from torchtitan_monarch.errors import ConfigError
+
+_DEGREES = (
+    "data_parallel_replicate",
+    "tensor_parallel",
+    "pipeline_parallel",
+    "context_parallel",
+    "expert_parallel",
+)
+
+
+def check_values(config: Any) -> None:
+    """Refuse values that are wrong on any host."""
+    require_at_least("training", config.training, steps=1, seq_len=1, local_batch_size=1, gc_freq=1)
+    require_at_least("metrics", config.metrics, log_freq=1)
+    require_at_least("validator", config.validator, freq=1)
+    require_at_least("lr_scheduler", config.lr_scheduler, warmup_steps=0, decay_ratio=0, min_lr_factor=0)
+    require_at_least("parallelism", config.parallelism, **{f"{name}_degree": 1 for name in _DEGREES})
+    if not config.dump_folder.strip():
+        raise ConfigError("dump_folder is empty; name a folder for the run's output.")
+    if config.model_spec is None:
+        raise ConfigError("the recipe sets no model_spec; set one there, or set base.flavor.")
+    for index, group in enumerate(getattr(config.optimizer, "param_groups", ())):
+        _check_param_group(f"optimizer.param_groups.{index}", group)
+
+
+def _check_param_group(key: str, group: Any) -> None:
+    import torch
+
+    try:
+        re.compile(group.pattern)
+    except re.error as error:
+        raise ConfigError(f'{key}.pattern is not a regular expression ({error}); ".*" matches all.') from None
+    if group.optimizer_name not in ("Adam", "AdamW"):
+        return
+    optimizer = getattr(torch.optim, group.optimizer_name)
+    accepted = inspect.signature(optimizer).parameters.keys() - {"params"}
+    for name in group.optimizer_kwargs.keys() - accepted:
+        raise ConfigError(f"{key}.optimizer_kwargs.{name} is not a setting; {suggest(name, accepted)}")
+    try:
+        optimizer([torch.zeros(1)], **group.optimizer_kwargs)
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise ConfigError(f"{key}.optimizer_kwargs do not suit {group.optimizer_name}: {error}.") from None
+
+
+def check_local_files(config: Any) -> None:
+    """Refuse a tokenizer or a dataset that TorchTitan would not find on this host."""
+    from torchtitan.components.tokenizer import HuggingFaceTokenizer
+    from torchtitan.hf_datasets.text_datasets import DATASETS, HuggingFaceTextDataLoader
+
+    if type(config.tokenizer) is HuggingFaceTokenizer.Config:
+        try:
+            vocab_size = config.tokenizer.build(tokenizer_path=config.hf_assets_path).get_vocab_size()
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise ConfigError(
+                f"hf_assets_path {config.hf_assets_path} has no usable tokenizer ({error}); "
+                'point it at a folder with tokenizer.json, or set tokenizer.type = "bytes".'
+            ) from None
+        if vocab_size > getattr(config.model_spec.model, "vocab_size", vocab_size):
+            raise ConfigError(
+                f"The tokenizer in {config.hf_assets_path} has {vocab_size} tokens and the model only "
+                f"{config.model_spec.model.vocab_size}; change hf_assets_path or base.flavor."
+            )
+
+    loaders = {"dataloader": config.dataloader}
+    if config.validator.enable and hasattr(config.validator, "dataloader"):
+        loaders["validator.dataloader"] = config.validator.dataloader
+    for key, loader in loaders.items():
+        if type(loader) is not HuggingFaceTextDataLoader.Config:
+            continue
+        dataset = loader.dataset.lower()
+        if dataset not in DATASETS:
+            raise ConfigError(f'{key}.dataset is "{loader.dataset}"; {suggest(dataset, DATASETS)}')
+        if (
+            dataset == "c4_test"
+            and loader.dataset_path is None
+            and not os.path.exists(DATASETS[dataset].path)
+        ):
+            raise ConfigError(
+                f'{key}.dataset "c4_test" is only in a checkout of TorchTitan; set {key}.dataset_path '
+                f'to a folder of JSON lines, or {key}.type = "local_text".'
+            )

@@ -1,0 +1,93 @@
+"""From a TOML file and flags to a config: the recipe, then each file, then the flags."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchtitan_monarch import compat
+from torchtitan_monarch.config import base, checks, files, legacy, overlay
+from torchtitan_monarch.config import flags as flag_syntax
+from torchtitan_monarch.config.overlay import Table
+from torchtitan_monarch.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+FLAGS = "command line"
+MAX_FILES = 16
+
+
+def resolve(name_or_path: str, flags: list[str], extend: Callable[..., Any]) -> Any:
+    """`extend(config, recipes=...)` adds the plugin's tables to the recipe's config."""
+    with overlay.naming(FLAGS):
+        flag_table = flag_syntax.parse(flags)
+    layers, base_config = _read_layers(files.find(name_or_path), flag_table)
+
+    # Up to here nothing has imported torch, so a broken file is refused at once.
+    compat.install()
+    from torchtitan_monarch.recipes.dataloader import hold_out_for_validation
+
+    with overlay.naming(layers[0][0]):
+        recipe, recipes = base.build(base_config)
+        config = extend(recipe, recipes=recipes)
+    config = overlay.apply(config, layers)
+    with overlay.naming(overlay.sources(layers)):
+        checks.check_values(config)
+    if base_config.flavor or any("loss" in table for _, table in layers):
+        base.match_loss_to_model(config)
+    hold_out_for_validation(config)
+    return config
+
+
+def _read_layers(path: Path, flag_table: Table) -> tuple[list[tuple[str, Table]], base.BaseConfig]:
+    """Every (source, table), lowest precedence first, and the recipe under them."""
+    layers = [(FLAGS, flag_table)]
+    bases = [(FLAGS, _take_base(FLAGS, flag_table))]
+    chain: list[Path] = []
+    while True:
+        if path.resolve() in [seen.resolve() for seen in chain]:
+            cycle = " -> ".join(map(str, [*chain, path]))
+            raise ConfigError(f"[base] goes in a circle ({cycle}); make one of them name a recipe.")
+        if len(chain) == MAX_FILES:
+            raise ConfigError(f"{chain[0]}: [base] chains more than {MAX_FILES} files; merge some.")
+        chain.append(path)
+        table = files.read(path)
+        if legacy.is_legacy(table):
+            with overlay.naming(str(path)):
+                table, notes = legacy.translate(table, flag_table)
+            for note in notes:
+                logger.warning("%s: %s", path, note)
+        own = _take_base(str(path), table)
+        layers.insert(0, (str(path), table))
+        with overlay.naming(str(path)):
+            parent = _parent_file(own, path)
+        if parent is None:
+            bases.insert(0, (str(path), own))
+            return layers, overlay.apply(base.BaseConfig(), bases)
+        bases.insert(0, (str(path), {key: own[key] for key in own.keys() - {"module", "config"}}))
+        path = parent
+
+
+def _take_base(source: str, table: Table) -> Table:
+    own = table.pop("base", {})
+    if not isinstance(own, dict):
+        raise ConfigError(
+            f'{source}: base is not a table; write [base], then module = "..." and config = "...".'
+        )
+    overlay.apply(base.BaseConfig(), [(source, own)], "base")
+    return own
+
+
+def _parent_file(own: Table, path: Path) -> Path | None:
+    """The TOML file that a `[base]` table names, if it names one and not a Python recipe."""
+    module, name = own.get("module"), own.get("config")
+    if name is None:
+        return None
+    if module is None:
+        try:
+            return files.find(name, path.parent)
+        except ConfigError as error:
+            raise ConfigError(f"base.config: {error} For a Python recipe, add base.module.") from None
+    if module == base.PACKAGE and name != "quickstart":
+        return files.find(name, path.parent) if name.endswith(".toml") else files.shipped().get(name)
+    return None

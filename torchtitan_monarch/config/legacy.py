@@ -1,0 +1,215 @@
+"""TorchTitan 0.2.x TOML files, translated to the native tables."""
+
+import copy
+from typing import Any
+
+from torchtitan_monarch.config import values
+from torchtitan_monarch.config.legacy_keys import DEFAULTS, DROPPED, MOVED, UNCHANGED_TABLES
+from torchtitan_monarch.config.overlay import Table
+from torchtitan_monarch.errors import ConfigError
+
+_OPTIMIZER_KEYS = ("name", "lr", "beta1", "beta2", "eps", "weight_decay")
+# Flavors that differed only in their attention, which is now flex attention in all of them.
+_ATTENTION_SUFFIXES = ("_flex_attn", "_varlen_attn", "_flex", "_varlen")
+
+
+def is_legacy(table: Table) -> bool:
+    model = table.get("model")
+    return "base" not in table and isinstance(model, dict) and bool(model.keys() & {"name", "flavor"})
+
+
+def translate(table: Table, flags: Table | None = None) -> tuple[Table, list[str]]:
+    """The native form of a 0.2.x file, and a note for each key that is dropped or changes meaning.
+
+    Settings in `flags` that have a 0.2.x name are taken out of it and applied first.
+    """
+    given = _flatten(table)
+    given |= _take_legacy_flags(flags or {})
+    old = DEFAULTS | given
+    new: dict[str, Any] = {}
+    notes: list[str] = []
+
+    for key, default in DEFAULTS.items():
+        if default is not None:
+            old[key] = values.convert(old[key], _hint(default), key, lambda item, *_: str(item))
+    _model(old, new, notes)
+    _optimizer(old, new)
+    _activation_checkpoint(old, new, notes)
+    _fault_tolerance(old, new, notes)
+    new["training.disable_cuda_graphs"] = True
+    if old.get("validation.enable") is True:
+        notes += [
+            f"validation.{name} is dropped: validation now uses training.{name}."
+            for name in ("local_batch_size", "seq_len")
+            if f"validation.{name}" in given
+        ]
+
+    for key, value in old.items():
+        if key in DROPPED:
+            reason = DROPPED[key]
+            if reason and key in given:
+                notes.append(f"{key} is dropped: {reason}.")
+        elif not key.startswith("quantize."):
+            new[_new_name(key)] = value
+    if quantize := [key for key in given if key.startswith("quantize.")]:
+        notes.append(f"{', '.join(quantize)}: dropped, as they did nothing without model.converters.")
+    return _nest(new), notes
+
+
+def _hint(default: object) -> Any:
+    return list if isinstance(default, list) else type(default)
+
+
+def _new_name(key: str) -> str:
+    for old, new in MOVED.items():
+        if key == old or key.startswith(f"{old}."):
+            return new + key.removeprefix(old)
+    if key.partition(".")[0] in UNCHANGED_TABLES or key == "optimizer.implementation":
+        return key
+    known = [*DEFAULTS, *DROPPED, *MOVED, *UNCHANGED_TABLES]
+    section = key.partition(".")[0]
+    sections = {name.partition(".")[0] for name in known}
+    if section in sections:
+        advice = values.suggest(key, [name for name in known if name.startswith(f"{section}.")])
+    else:
+        advice = values.suggest(section, sections)
+    raise ConfigError(f"{key} is not a TorchTitan 0.2 setting; {advice}")
+
+
+def _model(old: Table, new: Table, notes: list[str]) -> None:
+    name, flavor = old.pop("model.name"), old.pop("model.flavor")
+    if name == "llama4":
+        raise ConfigError(
+            "model.name is llama4, which TorchTitan 0.3 no longer has; use deepseek_v3 or qwen3."
+        )
+    if name == "flux":
+        raise ConfigError('model.name is flux, whose settings have changed; use [base] module = "flux".')
+    if converters := old.pop("model.converters"):
+        raise ConfigError(
+            f"model.converters {converters} are now part of a Python recipe; name one in [base], "
+            "such as llama3_debugmodel_float8, or remove the key to train without them."
+        )
+    if name == "llama3_ft":
+        name = "llama3"
+        notes.append("model.name llama3_ft is now llama3: any model can be fault tolerant.")
+    plain = next((flavor.removesuffix(end) for end in _ATTENTION_SUFFIXES if flavor.endswith(end)), flavor)
+    if plain != flavor:
+        notes.append(f"model.flavor {flavor} is now {plain}, with flex attention.")
+    else:
+        notes.append(
+            "model.flavor changes meaning: causal SDPA is gone, so attention now stops at document "
+            "boundaries and losses differ a little from 0.2."
+        )
+    new["base.module"], new["base.flavor"] = name, plain
+    if "model.tokenizer_path" in old:
+        old["model.hf_assets_path"] = old.pop("model.tokenizer_path")
+    if old.pop("parallelism.expert_tensor_parallel_degree") != 1:
+        raise ConfigError(
+            "parallelism.expert_tensor_parallel_degree is gone from TorchTitan 0.3; set it to 1."
+        )
+
+
+def _optimizer(old: Table, new: Table) -> None:
+    name, lr, beta1, beta2, eps, weight_decay = (old.pop(f"optimizer.{key}") for key in _OPTIMIZER_KEYS)
+    if name not in ("Adam", "AdamW"):
+        raise ConfigError(f'optimizer.name is "{name}"; {values.suggest(name, ["Adam", "AdamW"])}')
+    kwargs = {"lr": lr, "betas": [beta1, beta2], "eps": eps, "weight_decay": weight_decay}
+    new["optimizer.param_groups"] = [{"pattern": ".*", "optimizer_name": name, "optimizer_kwargs": kwargs}]
+
+
+def _activation_checkpoint(old: Table, new: Table, notes: list[str]) -> None:
+    prefix = "activation_checkpoint."
+    settings = {key.removeprefix(prefix): old.pop(key) for key in list(old) if key.startswith(prefix)}
+    mode, option = settings.pop("mode"), str(settings.pop("selective_ac_option", "2"))
+    shared = {name: name for name in ("preserve_rng_state", "determinism_check")}
+    fqns = "force_recompute_mm_shapes_by_fqns"
+    kept = {
+        "none": {},
+        "full": shared,
+        "selective": shared | {f"per_op_sac_{fqns}": fqns},
+        "memory_budget": shared
+        | {name: name for name in ("memory_budget", "visualize_memory_budget_pareto")},
+    }
+    if mode not in kept:
+        raise ConfigError(f'{prefix}mode is "{mode}"; {values.suggest(mode, kept)}')
+    new[f"{prefix}type"] = mode.replace("_", "-")
+    if mode == "selective" and option != "op":
+        notes.append(
+            f'{prefix}selective_ac_option "{option}" changes meaning: selective checkpointing is now '
+            "always by operator, not by layer."
+        )
+    known = {"early_stop", "debug"}.union(*kept.values())
+    for name, value in settings.items():
+        if name not in known:
+            advice = values.suggest(name, [*known, "mode", "selective_ac_option"])
+            raise ConfigError(f"{prefix}{name} is not a TorchTitan 0.2 setting; {advice}")
+        if name in kept[mode]:
+            new[prefix + kept[mode][name]] = value
+        else:
+            notes.append(f'{prefix}{name} is dropped: mode "{mode}" has no such setting.')
+
+
+def _fault_tolerance(old: Table, new: Table, notes: list[str]) -> None:
+    prefix = "fault_tolerance."
+    group_size = values.convert(old.pop(f"{prefix}group_size", 0), int, f"{prefix}group_size", _unchanged)
+    if group_size:
+        new[f"{prefix}num_replicas"] = group_size
+    if f"{prefix}process_group_timeout_ms" in old:
+        key = f"{prefix}process_group_timeout_ms"
+        new[f"{prefix}collective_timeout_seconds"] = values.convert(old.pop(key), int, key, _unchanged) / 1000
+    if old.pop(f"{prefix}should_quantize", False):
+        new[f"{prefix}delta_dtype"] = "int8"
+        notes.append(f'{prefix}should_quantize changes meaning: it is now delta_dtype = "int8", not fp8.')
+    if old.get(f"{prefix}enable") is not True:
+        return
+    # 0.2 averaged gradients unless told otherwise, and had rounds of five steps.
+    old.setdefault(f"{prefix}semi_sync_method", "none")
+    if old[f"{prefix}semi_sync_method"] != "none":
+        old.setdefault(f"{prefix}sync_steps", 5)
+        old.setdefault(f"{prefix}fragment_sync_delay", 0)
+    if not group_size and f"{prefix}num_replicas" not in old:
+        notes.append(f"{prefix}group_size is not set: it is now num_replicas, which is 2 by default.")
+
+
+def _unchanged(item: Any, *_: object) -> Any:
+    return item
+
+
+def _take_legacy_flags(flags: Table) -> Table:
+    flat = _flatten(flags)
+    taken = {
+        key: value
+        for key, value in flat.items()
+        if key in DEFAULTS
+        or key in DROPPED
+        or key.startswith(("model.", "quantize.", "activation_checkpoint.selective_ac_option"))
+        or key in ("fault_tolerance.enable", "fault_tolerance.group_size", "fault_tolerance.semi_sync_method")
+        or key in ("fault_tolerance.process_group_timeout_ms", "fault_tolerance.should_quantize")
+        or any(key == moved or key.startswith(f"{moved}.") for moved in MOVED)
+    }
+    flags.clear()
+    flags.update(_nest({key: value for key, value in flat.items() if key not in taken}))
+    for key in ("fault_tolerance.enable", "fault_tolerance.should_quantize", "validation.enable"):
+        if key in taken:
+            taken[key] = values.convert(taken[key], bool, key, _unchanged)
+    return taken
+
+
+def _flatten(table: Table, prefix: str = "") -> Table:
+    flat: Table = {}
+    for name, value in table.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def _nest(flat: Table) -> Table:
+    table: Table = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        node = table
+        for parent in parents:
+            node = node.setdefault(parent, {})
+            if not isinstance(node, dict):
+                raise ConfigError(f"{key} treats {parent} as a table, and it is not one; remove the key.")
+        node[name] = copy.deepcopy(value)
+    return table

@@ -1,0 +1,244 @@
+"""Lay tables of settings over a tree of config dataclasses."""
+
+import copy
+import dataclasses
+import importlib
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from torchtitan_monarch.config import values
+from torchtitan_monarch.errors import ConfigError
+
+Table = dict[str, Any]
+
+# The key that chooses a table's class.
+TYPE_KEY = "type"
+# Short names for it. A union's names come from its annotation, and `module.Class` works anywhere.
+COMPONENTS = {
+    "dataloader": {
+        "local_text": "torchtitan_monarch.recipes.dataloader.LocalTextLoader",
+        "huggingface": "torchtitan.hf_datasets.text_datasets.HuggingFaceTextDataLoader",
+    },
+    "tokenizer": {
+        "bytes": "torchtitan_monarch.recipes.tokenizer.ByteTokenizer",
+        "huggingface": "torchtitan.components.tokenizer.HuggingFaceTokenizer",
+    },
+    "loss": {
+        "cross_entropy": "torchtitan.components.loss.CrossEntropyLoss",
+        "chunked": "torchtitan.components.loss.ChunkedLossWrapper",
+    },
+}
+# Fields that only Python can set.
+HIDDEN = ("model_spec", "recipes")
+
+
+def field_hints(config_class: type) -> dict[str, Any]:
+    """The annotation of each field that a table can set."""
+    hints = {}
+    for field in dataclasses.fields(config_class):
+        if not field.init or field.name.startswith("_") or field.name in HIDDEN:
+            continue
+        owner = next(c for c in config_class.__mro__ if field.name in getattr(c, "__annotations__", {}))
+        # One at a time, since a name imported only for type checkers must not spoil the others.
+        holder = types.SimpleNamespace(__annotations__={field.name: field.type})
+        try:
+            scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+            hints |= get_type_hints(holder, scope, dict(vars(owner)), include_extras=True)
+        except (NameError, AttributeError, TypeError):
+            hints[field.name] = Any
+    return hints
+
+
+def union_members(hint: Any) -> dict[str, type]:
+    """The classes of a union by the names that TorchTitan's command line gives them."""
+    return {
+        mark.name: get_args(member)[0]
+        for member in get_args(hint)
+        if get_origin(member) is Annotated
+        for mark in member.__metadata__
+        if getattr(mark, "name", None)
+    }
+
+
+def apply(config: Any, layers: list[tuple[str, Table]], path: str = "") -> Any:
+    """A copy of `config` with each (source, table) laid over it in turn.
+
+    The checks in `__post_init__` run after the last layer, since a later one may repair an earlier.
+    """
+    overlay = _Overlay(config, path)
+    for source, table in layers:
+        with naming(source):
+            config = overlay.table(config, table, path)
+    with naming(sources(layers)):
+        overlay.check(config, path)
+    return config
+
+
+def sources(layers: list[tuple[str, Table]]) -> str:
+    """What to blame for a mistake that no one layer made."""
+    return " with ".join(source for source, table in layers if table)
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Say where the input behind a `ConfigError` came from."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}" if source else str(error)) from None
+
+
+class _Overlay:
+    def __init__(self, root: Any, path: str) -> None:
+        self._root = (root, path)
+        # By id. Holding the objects keeps their ids from being reused.
+        self._changed: dict[int, Any] = {}
+
+    def table(self, config: Any, table: Table, path: str) -> Any:
+        config = copy.copy(config)
+        self._changed[id(config)] = config
+        hints = field_hints(type(config))
+        for name, value in table.items():
+            key = _join(path, name)
+            if name not in hints:
+                raise self._unknown(key, name, hints)
+            object.__setattr__(
+                config, name, self._value(getattr(config, name, None), value, hints[name], key)
+            )
+        return config
+
+    def check(self, node: Any, path: str) -> None:
+        if isinstance(node, list):
+            for index, item in enumerate(node):
+                self.check(item, _join(path, str(index)))
+        if id(node) not in self._changed:
+            return
+        for name in field_hints(type(node)):
+            if not hasattr(node, name):
+                raise ConfigError(f"{_join(path, name)} is missing; it has no default.")
+            self.check(getattr(node, name), _join(path, name))
+        try:
+            if hasattr(node, "__post_init__"):
+                node.__post_init__()
+        except ConfigError:
+            raise
+        except (ValueError, AssertionError, NotImplementedError) as error:
+            raise ConfigError(f"[{path}] {error}" if path else str(error)) from None
+
+    def _value(self, current: Any, value: Any, hint: Any, key: str) -> Any:
+        options = values.alternatives(hint)
+        classes = [option for option in options if dataclasses.is_dataclass(option)]
+        if classes or dataclasses.is_dataclass(current):
+            return self._component(current, value, hint, classes, key)
+        if isinstance(value, dict):
+            for option in options:
+                origin, args = get_origin(option) or option, get_args(option)
+                if origin in (dict, Any):
+                    return self._mapping(current, value, args[1] if args else Any, key)
+                if origin is list and current:
+                    return self._items(current, value, args[0] if args else Any, key)
+        converted = values.convert(value, hint, key, lambda *item: self._value(None, *item))
+        return tuple(converted) if isinstance(current, tuple) and isinstance(converted, list) else converted
+
+    def _mapping(self, current: Any, table: Table, hint: Any, key: str) -> Table:
+        merged = dict(current) if isinstance(current, dict) else {}
+        for name, value in table.items():
+            merged[name] = self._value(merged.get(name), value, hint, f"{key}.{name}")
+        return merged
+
+    def _items(self, current: list[Any], table: Table, hint: Any, key: str) -> list[Any]:
+        """Edit items by index, as in `optimizer.param_groups.0.pattern`."""
+        items = list(current)
+        for index, value in table.items():
+            if index not in map(str, range(len(items))):
+                raise ConfigError(
+                    f"{key} is a list, with no item {index}; use an index from 0 to {len(items) - 1}, "
+                    f"as in {key}.0, or give the whole list."
+                )
+            items[int(index)] = self._value(items[int(index)], value, hint, f"{key}.{index}")
+        return items
+
+    def _component(self, current: Any, value: Any, hint: Any, classes: list[Any], key: str) -> Any:
+        is_optional = types.NoneType in values.alternatives(hint)
+        if is_optional and value in ("none", "None"):
+            return None
+        if isinstance(value, str) and value in union_members(hint):
+            value = {TYPE_KEY: value}
+        if isinstance(value, values.FlagText):
+            value = values.parse_flag(value)
+        if not isinstance(value, dict):
+            raise values.mismatch(key, value, hint)
+
+        table = dict(value)
+        chosen = classes[0] if current is None else type(current)
+        if TYPE_KEY in table and TYPE_KEY not in field_hints(chosen):
+            chosen = _choose(table.pop(TYPE_KEY), hint, classes, key)
+        elif current is None and len(classes) > 1:
+            raise ConfigError(
+                f"{key} is off; set {key}.{TYPE_KEY} to one of: {', '.join(union_members(hint))}."
+            )
+        if chosen is types.NoneType:
+            if table:
+                raise ConfigError(f'{key}.{next(iter(table))} has no meaning with type "none"; remove it.')
+            return None
+        return self.table(current if type(current) is chosen else _defaults(chosen), table, key)
+
+    def _unknown(self, key: str, name: str, hints: dict[str, Any]) -> ConfigError:
+        parent = key.removesuffix(name)
+        advice = values.suggest(name, hints)
+        if advice.startswith("did you mean"):
+            advice = advice.replace("mean ", f"mean {parent}", 1)
+        elsewhere = [path for path in _paths(*self._root) if path.rpartition(".")[2] == name]
+        if len(elsewhere) == 1 and elsewhere != [key]:
+            advice = f"did you mean {elsewhere[0]}?"
+        return ConfigError(f"{key} is not a setting; {advice}")
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _paths(node: Any, path: str) -> Iterator[str]:
+    """The full name of every setting below `node`."""
+    if dataclasses.is_dataclass(node):
+        children = {name: getattr(node, name, None) for name in field_hints(type(node))}
+    elif isinstance(node, list):
+        children = {str(index): item for index, item in enumerate(node[:1])}
+    else:
+        children = node if isinstance(node, dict) else {}
+    for name, child in children.items():
+        yield _join(path, str(name))
+        yield from _paths(child, _join(path, str(name)))
+
+
+def _defaults(config_class: Any) -> Any:
+    """An instance that is not checked yet, and lacks the fields that have no default."""
+    config = object.__new__(config_class)
+    for field in dataclasses.fields(config_class):
+        if field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(config, field.name, field.default_factory())
+        elif field.default is not dataclasses.MISSING:
+            object.__setattr__(config, field.name, field.default)
+    return config
+
+
+def _choose(name: object, hint: Any, classes: list[Any], key: str) -> type:
+    members = union_members(hint)
+    short_names = COMPONENTS.get(key.rpartition(".")[2], {})
+    name = str(name)
+    if name in members:
+        return members[name]
+    module, _, attribute = short_names.get(name, name).rpartition(".")
+    if not module or module.startswith("."):
+        raise ConfigError(f'{key}.{TYPE_KEY} is "{name}"; {values.suggest(name, [*members, *short_names])}')
+    try:
+        component = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f'{key}.{TYPE_KEY} "{name}" cannot be imported ({error}).') from None
+    chosen = getattr(component, "Config", component)
+    if not (isinstance(chosen, type) and issubclass(chosen, tuple(classes))):
+        raise ConfigError(f'{key}.{TYPE_KEY} "{name}" is another kind of class; name one that fits {key}.')
+    return chosen

@@ -1,0 +1,59 @@
+"""What `--module torchtitan_monarch` finds: `--config` is a TOML path or the name of a shipped file."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchtitan_monarch import plugin
+from torchtitan_monarch.config import checks, job
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
+
+
+def load(name_or_path: str, flags: Sequence[str] = ()) -> Any:
+    """The `Trainer.Config` of a TOML file: its recipe, then its tables, then `flags`.
+
+    It is the same on any host. `plugin.validate` and `check_files` say whether it can run on this one.
+    """
+    return job.resolve(name_or_path, list(flags), plugin.with_fault_tolerance)
+
+
+def check_files(config: Any) -> None:
+    """Refuse a tokenizer or dataset that is missing, if this is the host that will read it."""
+    if not config.monarch.enable or config.monarch.scheduler == "local":
+        checks.check_local_files(config)
+
+
+def _flags_for(name: str) -> list[str]:
+    """This process's other flags, if it was started with `--config name`.
+
+    TorchTitan applies them again afterwards. Seeing them first lets a flag repair a file.
+    """
+    flags: list[str] = []
+    chosen = {}
+    words = iter(sys.argv[1:])
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option in ("--module", "--config"):
+            chosen[option] = value if equals else next(words, "")
+        else:
+            flags.append(word)
+    return flags if chosen.get("--config") == name and not {"-h", "--help"} & set(flags) else []
+
+
+def __getattr__(name: str) -> Callable[[], Any]:
+    # Tools probe modules for names like these.
+    if name.startswith("_") and not name.endswith(".toml"):
+        raise AttributeError(name)
+
+    # The work happens in the call, since TorchTitan hides what goes wrong during the import.
+    def recipe() -> Any:
+        try:
+            config = load(name, _flags_for(name))
+            if not {"-h", "--help"} & set(sys.argv):
+                check_files(config)
+        except ConfigError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(EXIT_BAD_INPUT)
+        return config
+
+    return recipe

@@ -1,0 +1,31 @@
+"""A tokenizer that needs no files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torchtitan.components.tokenizer import BaseTokenizer
+
+BOS_ID = 256
+EOS_ID = 257
+
+
+class ByteTokenizer(BaseTokenizer):
+    """One token for each byte of UTF-8, and two that mark a document's start and end."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(BaseTokenizer.Config):
+        pass
+
+    def __init__(self, config: Config | None = None, *, tokenizer_path: str | None = None) -> None:
+        super().__init__()
+        self.bos_id = BOS_ID
+        self.eos_id = EOS_ID
+
+    def encode(self, text: str, *, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        return [BOS_ID] * add_bos + list(text.encode()) + [EOS_ID] * add_eos
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return bytes(token for token in token_ids if token < BOS_ID).decode(errors="replace")
+
+    def get_vocab_size(self) -> int:
+        return EOS_ID + 1
