@@ -55,6 +55,9 @@ class MonarchConfig:
     startup_timeout_seconds: float = 1800.0
     """Time that a replica may take to import, build and compile."""
 
+    prometheus_bind: str | None = None
+    """Serve metrics for Prometheus at this `HOST:PORT`, such as `127.0.0.1:9464`. Unset, nothing listens."""
+
     def __post_init__(self) -> None:
         require_at_least(
             "monarch", self, hosts_per_replica=1, procs_per_host=1, num_standbys=0, max_restarts=0,

@@ -8,50 +8,14 @@ from collections.abc import Callable
 from typing import TextIO
 
 from torchtitan_monarch.observe.events import Event, integer, text
-from torchtitan_monarch.observe.facts import Fact, Failure, Recovery, Rewind
+from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
-from torchtitan_monarch.observe.wording import count, duration, gist, one_line, percent
+from torchtitan_monarch.observe.wording import count, duration, one_line, percent
 
 REDRAW_SECONDS = 0.25
 # Off a terminal, the time between progress lines grows with the age of the job, between these bounds.
 MIN_PLAIN_SECONDS = 5.0
 MAX_PLAIN_SECONDS = 60.0
-
-# Each is followed by the event's detail, if it has one.
-NOTICES = {
-    "warning": "warning",
-    "waiting": "waiting",
-    "straggler": "replica {replica} is slow",
-    "fault_injected": "injecting {kind} into replica {replica} at step {step} ({phase})",
-    "update_rejected": "replica {replica}'s update at step {step} was left out",
-    "state_corrupt": "replica {replica}'s state was corrupt at step {step}",
-    "sync_retried": "retrying the sync at step {step}",
-    "replica_given_up": "gave up on replica {replica}",
-    "host_retired": "retired host {host}",
-    "job_restarted": "restarting every replica from disk",
-    "checkpoint": "saved step {step} to {path}",
-    "checkpoint_failed": "could not save step {step}",
-    "checkpoint_skipped": "skipped checkpoint {path}",
-    "stop_requested": "stopping",
-}
-
-
-class _Fields(dict[str, object]):
-    def __missing__(self, key: str) -> str:
-        return "?"
-
-
-def notice(event: Event) -> str | None:
-    """One line about an event of `NOTICES`, or None for any other."""
-    template = NOTICES.get(text(event, "event"))
-    if template is None:
-        return None
-    return _with_detail(template.format_map(_Fields(event)), text(event, "detail"))
-
-
-def _with_detail(line: str, detail: str) -> str:
-    detail = gist(detail) if "\n" in detail.strip() else detail
-    return one_line(f"{line}: {detail}" if detail else line)
 
 
 class Console:
@@ -73,7 +37,7 @@ class Console:
     def on_event(self, event: Event) -> None:
         with self._lock:
             facts = self._state.apply(event)
-            for line in (self._describe_event(event), *map(_describe_fact, facts)):
+            for line in (self._describe(event), *map(describe_fact, facts)):
                 if line:
                     self._say(line)
             # These pile up only while the stream is stalled, and the event log has them all.
@@ -120,7 +84,7 @@ class Console:
             parts.append(f"{duration(seconds)} left")
         return " | ".join(parts)
 
-    def _describe_event(self, event: Event) -> str | None:
+    def _describe(self, event: Event) -> str | None:
         state, name, step = self._state, event.get("event"), integer(event, "step")
         if name == "job_started":
             platform = text(event, "platform")
@@ -128,11 +92,7 @@ class Console:
                 f" on {platform}" if platform else ""
             )
         if name == "job_finished":
-            return _with_detail(self._outcome(), state.detail)
-        if name == "replica_rejoined" and text(event, "reason") not in ("", "restart"):
-            return "replica {replica} refetched its {reason} state from replica {donor}".format_map(
-                _Fields(event)
-            )
+            return with_detail(self._outcome(), state.detail)
         # Every replica reports these two, and one line says it for all.
         if name == "restored" and (path := text(event, "path")) and (step, path) != self._restored:
             self._restored = (step, path)
@@ -141,7 +101,7 @@ class Console:
             if step == self._retried_step:
                 return None
             self._retried_step = step
-        return notice(event)
+        return describe_event(event)
 
     def _outcome(self) -> str:
         state = self._state
@@ -152,19 +112,6 @@ class Console:
         if (goodput := state.time_spent.goodput) is not None:
             parts.append(f"goodput {percent(goodput)}")
         return ", ".join(parts)
-
-
-def _describe_fact(fact: Fact) -> str | None:
-    if isinstance(fact, Failure):
-        where = f" on {', '.join(fact.hosts)}" if fact.hosts else ""
-        line = _with_detail(f"{fact.who} failed{where} ({fact.cause})", gist(fact.detail))
-        return line + (f"; see {fact.log}" if fact.log else "")
-    if isinstance(fact, Recovery) and fact.seconds is not None:
-        source = "" if fact.donor is None else f", with state from replica {fact.donor}"
-        return f"{fact.failure.who} is back after {duration(fact.seconds)}{source}"
-    if isinstance(fact, Rewind):
-        return f"the job goes back to step {fact.step}"
-    return None
 
 
 class _Screen:

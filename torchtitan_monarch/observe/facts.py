@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ReplicaState = Literal["starting", "training", "restarting", "fetching", "regrouping", "given_up", "ended"]
+ReplicaState = Literal[
+    "starting", "training", "restarting", "fetching", "regrouping", "absent", "given_up", "ended"
+]
 
 PHASES = ("detect", "promote", "fetch", "regroup")
 
@@ -75,7 +77,7 @@ class Recovery:
 
     @property
     def phases(self) -> dict[str, float]:
-        """Seconds in each of `PHASES`. One whose event is missing is left out, and the next takes its time."""
+        """Seconds in each of `PHASES`. The time of one whose event is missing goes to the next."""
         seconds = {}
         previous = self.failure.time
         if self.injected_at is not None:

@@ -1,6 +1,6 @@
 """Where the slots' time went, and the one definition of goodput."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 
 @dataclass(slots=True)
@@ -26,10 +26,15 @@ class TimeSpent:
     """From a launch until the slot first holds the model."""
 
     @property
+    def after_startup(self) -> float:
+        return self.training + self.sync + self.lost + self.recovery + self.vacant
+
+    @property
     def goodput(self) -> float | None:
         """The share of slot time after start-up that went into steps which the model kept."""
-        total = sum(astuple(self)) - self.startup
-        return self.training / total if self.training > 0 else None
+        if self.training + self.sync + self.lost == 0:
+            return None
+        return self.training / self.after_startup
 
     def add(self, use: str, seconds: float) -> None:
         setattr(self, use, getattr(self, use) + seconds)

@@ -13,6 +13,7 @@ _USE = {
     "restarting": "recovery",
     "fetching": "recovery",
     "regrouping": "recovery",
+    "absent": "recovery",
     "given_up": "vacant",
 }
 
@@ -34,17 +35,23 @@ class Slot:
     step: int | None = None
     loss: float | None = None
     num_restarts: int = 0
-    num_failures: int = 0
     last_cause: str | None = None
+    given_up: bool = False
     recovery: Recovery | None = None
 
     _entered_at: float = field(default=0.0, init=False)
     _counted_to: float = field(default=0.0, init=False)
+    _heard_at: float = field(default=0.0, init=False)
     _injected_at: float | None = field(default=None, init=False)
     _failed_attempt: int = field(default=-1, init=False)
     _rejected: bool = field(default=False, init=False)
 
+    def launch(self, now: float) -> None:
+        self.given_up = False
+        self.enter("starting", now)
+
     def apply(self, name: str, event: Event, now: float) -> None:
+        self._heard_at = now
         if name in ("step", "commit"):
             self._progress(name, event, now)
         elif name == "replica_started":
@@ -62,6 +69,7 @@ class Slot:
         elif name == "replica_rejoined":
             self._rejoined(event, now)
         elif name == "replica_given_up":
+            self.given_up = True
             self.leave("given_up", now)
         elif name == "fault_injected":
             self._injected_at = now
@@ -70,7 +78,6 @@ class Slot:
 
     def fail(self, failure: Failure, attempt: int | None) -> None:
         self._failed_attempt = -1 if attempt is None else attempt
-        self.num_failures += 1
         self.last_cause = failure.cause
         if self.recovery:
             self.recovery.ready_at = self.recovery.fetched_at = None
@@ -78,6 +85,17 @@ class Slot:
             self.recovery = Recovery(failure, injected_at=self._injected_at)
         self._injected_at = None
         self.enter("restarting", failure.time)
+
+    def miss_commit(self, previous_commit_at: float, now: float) -> None:
+        """Under torchrun nobody reports a death. It shows as a commit that the slot had no part in."""
+        if self.state == "training" and self._heard_at < previous_commit_at:
+            self.enter("absent", now)
+
+    def flush(self, now: float) -> None:
+        if self.recovery:
+            self.facts.append(self.recovery)
+        if self.state != "ended":
+            self.facts.append(Span(self.replica, self.state, self._entered_at, now))
 
     def leave(self, state: ReplicaState, now: float, *, kept: bool = False) -> None:
         """Stop following the current attempt. With `kept`, the time since its last commit is no loss."""
@@ -117,7 +135,7 @@ class Slot:
             self.step = step if name == "step" or self.state != "training" else max(step, self.step or 0)
         if name == "step":
             self.loss = number(event, "loss")
-            if self.state == "starting":
+            if self.state in ("starting", "absent"):
                 self.enter("training", now)
             return
         if self.state == "restarting" and integer(event, "attempt") == self._failed_attempt:

@@ -96,9 +96,12 @@ class JobState:
             handler(event)
         return self._take_facts()
 
-    def close(self) -> list[Fact]:
-        """Return the facts that were still open when the record ended."""
-        self._end_launch(kept=True)
+    def flush(self) -> list[Fact]:
+        """Return the facts that are still open where the record ends. Apply no event afterwards."""
+        self._close_losses(self.step)
+        self._close_held_out()
+        for slot in self.slots.values():
+            slot.flush(self.time)
         return self._take_facts()
 
     def _take_facts(self) -> list[Fact]:
@@ -109,7 +112,7 @@ class JobState:
     def _slot(self, replica: int) -> Slot:
         if replica not in self.slots:
             self.slots[replica] = Slot(replica, self._spent, self._facts)
-            self.slots[replica].enter("starting", self.time)
+            self.slots[replica].launch(self.time)
         return self.slots[replica]
 
     def _end_launch(self, *, kept: bool) -> None:
@@ -123,7 +126,7 @@ class JobState:
         self.retired_hosts.clear()
         self._may_rewind = True
         for replica in range(self.num_replicas):
-            self._slot(replica).enter("starting", self.time)
+            self._slot(replica).launch(self.time)
 
     def _on_job_restarted(self, event: Event) -> None:
         self._may_rewind = True
@@ -212,9 +215,14 @@ class JobState:
             del self._digests[next(iter(self._digests))]
         if self.status == "waiting":
             self.status, self.detail = "running", ""
+        participants = tuple(items(event, "participants"))
+        if self.commit and participants:
+            for slot in self.slots.values():
+                if slot.replica not in participants:
+                    slot.miss_commit(self.commit.time, self.time)
+        self._close_losses(self.committed_step)
         self.num_commits += 1
         self.committed_step = max(self.committed_step, step)
-        participants = tuple(items(event, "participants"))
         blocked = finite(event, "blocked_seconds")
         self.commit = Commit(step, self.time, participants, blocked, integer(event, "total_tokens"))
         self._facts.append(self.commit)

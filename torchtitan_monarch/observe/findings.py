@@ -1,0 +1,41 @@
+"""What an operator should read first about a run. `status` and `report` both open with it."""
+
+import math
+
+from torchtitan_monarch.observe.summary import RunSummary
+from torchtitan_monarch.observe.wording import count, gist, one_line
+
+# Counted events that mean trouble even when the job goes on.
+_TROUBLE = {
+    "job_restarted": "Every replica restarted from disk {times}.",
+    "state_corrupt": "A replica's state was found corrupt {times}.",
+    "update_rejected": "A replica's update was left out of a sync {times}.",
+    "checkpoint_failed": "Saving a checkpoint failed {times}.",
+}
+
+
+def findings(summary: RunSummary) -> list[str]:
+    """One sentence for each thing that needs a look, the gravest first."""
+    state, found = summary.state, []
+    if summary.status == "crashed":
+        saved = (
+            "" if state.checkpoint_step is None else f" Its last checkpoint is step {state.checkpoint_step}."
+        )
+        found.append(f"The job's process is gone and recorded no end.{saved}")
+    elif summary.status == "silent":
+        found.append("The job has gone quiet and recorded no end. Check whether it still runs.")
+    elif summary.status in ("failed", "waiting"):
+        verb = "failed" if summary.status == "failed" else "is waiting"
+        found.append(f"The job {verb}: {gist(state.detail) or 'no reason was recorded'}")
+    if state.loss and not math.isfinite(state.loss.loss):
+        found.append(f"The loss is {state.loss.loss} at step {state.loss.step}.")
+    if state.num_forks:
+        found.append(f"Replicas disagreed on the committed state {count(state.num_forks, 'time')}.")
+    if given_up := [str(slot.replica) for slot in state.slots.values() if slot.given_up]:
+        found.append(f"The job gave up on replica{'s' * (len(given_up) > 1)} {', '.join(given_up)}.")
+    for host in sorted(state.retired_hosts):
+        found.append(f"Host {host} was retired after {count(state.failures_by_host[host], 'failure')}.")
+    for name, sentence in _TROUBLE.items():
+        if state.counts[name]:
+            found.append(sentence.format(times=count(state.counts[name], "time")))
+    return [one_line(sentence) for sentence in found]

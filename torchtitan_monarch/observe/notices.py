@@ -1,0 +1,57 @@
+"""One line for each thing in a run that a person should know."""
+
+from torchtitan_monarch.observe.events import Event, text
+from torchtitan_monarch.observe.facts import Fact, Failure, Recovery, Rewind
+from torchtitan_monarch.observe.wording import duration, gist, one_line
+
+# Each is followed by the event's detail, if it has one.
+_TEMPLATES = {
+    "warning": "warning",
+    "waiting": "waiting",
+    "straggler": "replica {replica} is slow",
+    "fault_injected": "injecting {kind} into replica {replica} at step {step} ({phase})",
+    "update_rejected": "replica {replica}'s update at step {step} was left out",
+    "state_corrupt": "replica {replica}'s state was corrupt at step {step}",
+    "sync_retried": "retrying the sync at step {step}",
+    "replica_given_up": "gave up on replica {replica}",
+    "host_retired": "retired host {host}",
+    "job_restarted": "restarting every replica from disk",
+    "checkpoint": "saved step {step} to {path}",
+    "checkpoint_failed": "could not save step {step}",
+    "checkpoint_skipped": "skipped checkpoint {path}",
+    "stop_requested": "stopping",
+}
+
+
+class _Fields(dict[str, object]):
+    def __missing__(self, key: str) -> str:
+        return "?"
+
+
+def describe_event(event: Event) -> str | None:
+    """One line about the event, or None if it is routine or `describe_fact` covers it."""
+    name = text(event, "event")
+    template = _TEMPLATES.get(name)
+    if name == "replica_rejoined" and text(event, "reason") not in ("", "restart"):
+        template = "replica {replica} refetched its {reason} state from replica {donor}"
+    if template is None:
+        return None
+    return with_detail(template.format_map(_Fields(event)), text(event, "detail"))
+
+
+def with_detail(line: str, detail: str) -> str:
+    detail = gist(detail) if "\n" in detail.strip() else detail
+    return one_line(f"{line}: {detail}" if detail else line)
+
+
+def describe_fact(fact: Fact) -> str | None:
+    if isinstance(fact, Failure):
+        where = f" on {', '.join(fact.hosts)}" if fact.hosts else ""
+        line = with_detail(f"{fact.who} failed{where} ({fact.cause})", gist(fact.detail))
+        return line + (f"; see {fact.log}" if fact.log else "")
+    if isinstance(fact, Recovery) and fact.seconds is not None:
+        source = "" if fact.donor is None else f", with state from replica {fact.donor}"
+        return f"{fact.failure.who} is back after {duration(fact.seconds)}{source}"
+    if isinstance(fact, Rewind):
+        return f"the job goes back to step {fact.step}"
+    return None

@@ -1,0 +1,122 @@
+"""The `status` command: where a run stands."""
+
+import os
+import statistics
+import time
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from torchtitan_monarch.errors import EXIT_COMPLETED
+from torchtitan_monarch.observe.events import to_json
+from torchtitan_monarch.observe.findings import findings
+from torchtitan_monarch.observe.summary import RunSummary, summarize
+from torchtitan_monarch.observe.wording import count, duration, one_line, percent
+
+MAX_LISTED = 5
+
+
+def main(run_dir: str | os.PathLike[str], as_json: bool) -> int:
+    """Print the run's status. The exit status says only that the run could be read."""
+    status = snapshot(summarize(run_dir))
+    print(to_json(status, indent=2) if as_json else _as_text(status))
+    return EXIT_COMPLETED
+
+
+def snapshot(summary: RunSummary) -> dict[str, Any]:
+    """The object that `status --json` prints."""
+    state, recoveries = summary.state, summary.recovery_seconds
+    is_dead = summary.status in ("crashed", "silent")
+    return {
+        "status": summary.status,
+        "detail": state.detail,
+        "findings": findings(summary),
+        "step": state.step,
+        "committed_step": state.committed_step,
+        "checkpoint_step": state.checkpoint_step,
+        "total_steps": state.total_steps,
+        "tokens": state.commit and state.commit.total_tokens,
+        "loss": state.loss and state.loss.loss,
+        "validation_loss": state.held_out_loss and state.held_out_loss.loss,
+        "goodput": summary.goodput,
+        "slot_seconds": asdict(state.time_spent),
+        "elapsed_seconds": state.time - (state.started_at or state.time),
+        "seconds_left": None if is_dead else state.seconds_left,
+        "last_event_age_seconds": max(time.time() - state.time, 0.0),
+        "num_replicas": state.num_replicas,
+        "num_up": 0 if is_dead else state.num_up,
+        "num_failures": len(summary.failures),
+        "failures_by_cause": dict(state.failures_by_cause.most_common()),
+        "failures_by_host": dict(state.failures_by_host.most_common()),
+        "retired_hosts": sorted(state.retired_hosts),
+        "num_recoveries": len(recoveries),
+        "median_recovery_seconds": statistics.median(recoveries) if recoveries else None,
+        "max_recovery_seconds": max(recoveries, default=None),
+        "replicas": [
+            {
+                "replica": replica,
+                "state": "given_up" if slot.given_up else "unknown" if is_dead else slot.state,
+                "hosts": list(slot.hosts),
+                "step": slot.step,
+                "loss": slot.loss,
+                "restarts": slot.num_restarts,
+                "last_cause": slot.last_cause,
+                "log": slot.log or None,
+            }
+            for replica, slot in sorted(state.slots.items())
+        ],
+    }
+
+
+def _as_text(status: dict[str, Any]) -> str:
+    lines = _columns(_overview(status))
+    if status["findings"]:
+        lines += ["", *(f"! {finding}" for finding in status["findings"])]
+    rows = [["replica", "state", "step", "restarts", "last cause", "hosts"]]
+    for slot in status["replicas"]:
+        cells = [slot[key] for key in ("replica", "state", "step", "restarts", "last_cause")]
+        rows.append(
+            ["-" if cell is None else str(cell) for cell in (*cells, ",".join(slot["hosts"]) or None)]
+        )
+    return "\n".join([*lines, "", *_columns(rows)])
+
+
+def _overview(status: dict[str, Any]) -> list[list[str]]:
+    step = f"{status['step']}" + (f"/{status['total_steps']}" if status["total_steps"] else "")
+    if status["checkpoint_step"] is not None:
+        step += f", last checkpoint at {status['checkpoint_step']}"
+    if status["seconds_left"] is not None:
+        step += f", {duration(status['seconds_left'])} left"
+    loss = "-" if status["loss"] is None else f"{status['loss']:.4f}"
+    if status["validation_loss"] is not None:
+        loss += f", held-out {status['validation_loss']:.4f}"
+    age, elapsed = duration(status["last_event_age_seconds"]), duration(status["elapsed_seconds"])
+    rows = [
+        ["status", f"{status['status']}, {elapsed} in, last event {age} ago"],
+        ["step", step],
+        ["loss", loss],
+        ["goodput", percent(status["goodput"])],
+        ["failures", _tally(status["failures_by_cause"]) or "none"],
+    ]
+    if status["failures_by_host"]:
+        rows.append(["by host", _tally(status["failures_by_host"])])
+    if status["num_recoveries"]:
+        median, longest = (
+            duration(status["median_recovery_seconds"]),
+            duration(status["max_recovery_seconds"]),
+        )
+        rows.append(
+            ["recovery", f"{count(status['num_recoveries'], 'time')}, median {median}, longest {longest}"]
+        )
+    return rows
+
+
+def _tally(counts: dict[str, int]) -> str:
+    listed = [f"{number} {name}" for name, number in Counter(counts).most_common(MAX_LISTED)]
+    return ", ".join(listed) + (f" and {len(counts) - MAX_LISTED} more" if len(counts) > MAX_LISTED else "")
+
+
+def _columns(rows: list[list[str]]) -> list[str]:
+    rows = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
