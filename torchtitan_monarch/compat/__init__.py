@@ -24,11 +24,16 @@ def install() -> None:
 
 
 def adapt(config: Any) -> Any:
-    """Change, in place, the settings of a `Trainer.Config` that cannot work here, and return it."""
+    """Change, in place, the settings of a `Trainer.Config` that cannot work here, and return it.
+
+    Call it in the process that trains, whose host may differ from the controller's. It raises
+    `ConfigError` for what no change can make work.
+    """
     install()
 
     from torchtitan_monarch.compat import cpu, old_torch
 
+    old_torch.check(config)
     required = old_torch.required_settings(config)
     if cpu.is_selected():
         required += cpu.required_settings(config)

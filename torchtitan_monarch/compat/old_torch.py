@@ -10,7 +10,11 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 from torch.nn.attention import flex_attention
 
+from torchtitan_monarch.compat import old_pipelining, versions
 from torchtitan_monarch.compat.rebind import rebind
+from torchtitan_monarch.errors import ConfigError
+
+RELEASE = versions.minor_release(torch.__version__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ def install() -> None:
     if "separate_full_blocks" not in inspect.signature(flex_attention.create_block_mask).parameters:
         _accept_separate_full_blocks()
 
+    old_pipelining.install()
+
 
 def _accept_separate_full_blocks() -> None:
     from torchtitan.models.common import attention
@@ -48,10 +54,30 @@ def _accept_separate_full_blocks() -> None:
 
 def required_settings(config: Any) -> list[tuple[str, object, str]]:
     """Name, value and reason of each setting that this torch forces. Remove with the shims above."""
-    if torch.distributed.fsdp.DataParallelMeshDims is not DataParallelMeshDims:
-        return []
     release = f"torch {torch.__version__}"
-    return [
-        ("parallelism.spmd_backend", "partial_dtensor", f"FSDP in {release} supports no other"),
-        ("training.disable_cuda_graphs", True, f"{release} cannot replay flex attention's masks"),
-    ]
+    has_mesh_dims = torch.distributed.fsdp.DataParallelMeshDims is not DataParallelMeshDims
+    needs_newer_fsdp = config.parallelism.spmd_backend == "spmd_types" and RELEASE < (2, 14)
+    settings: list[tuple[str, object, str]] = []
+    if needs_newer_fsdp or not has_mesh_dims:
+        reason = f"FSDP in {release} cannot shard for {config.parallelism.spmd_backend}"
+        settings.append(("parallelism.spmd_backend", "partial_dtensor", reason))
+    if not has_mesh_dims:
+        settings.append(("training.disable_cuda_graphs", True, f"{release} cannot replay attention masks"))
+    return settings
+
+
+def check(config: Any) -> None:
+    """Refuse the parallelisms that no shim can give this torch."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common
+
+    degrees = config.parallelism
+    if degrees.expert_parallel_degree > 1 and not hasattr(_fsdp_common, "ShardPlacementResult"):
+        missing = "parallelism.expert_parallel_degree above 1"
+    elif (
+        min(degrees.pipeline_parallel_degree, degrees.tensor_parallel_degree) > 1
+        and not old_pipelining.has_mesh_argument()
+    ):
+        missing = "Pipeline parallelism together with tensor parallelism"
+    else:
+        return
+    raise ConfigError(f"{missing} does not work on torch {torch.__version__}; install torch 2.13 or newer.")
