@@ -3,12 +3,14 @@
 from torchtitan_monarch.rocm.checks import preflight
 from torchtitan_monarch.rocm.detect import count_devices, detect_platform, device_environment
 from torchtitan_monarch.rocm.probe import probe_devices
+from torchtitan_monarch.rocm.rdma import find_rdma_path
 from torchtitan_monarch.rocm.worker import prepare_worker
 
 __all__ = [
     "count_devices",
     "detect_platform",
     "device_environment",
+    "find_rdma_path",
     "preflight",
     "prepare_worker",
     "probe_devices",

@@ -1,9 +1,157 @@
-"""The checks that run before a launch."""
+"""What is wrong with a host, and the fix. `doctor` prints these, and a launch stops on a fatal one."""
 
-from torchtitan_monarch.rocm import collectives, detect
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.rocm import collectives, masks, rdma, topology
+from torchtitan_monarch.rocm.host import Host, read_this_host
+
+MIN_ROCM_MAJOR = 7
+
+
+@dataclass(frozen=True)
+class Problem:
+    check: str
+    fatal: bool
+    message: str
+    """The cause, and then the fix."""
+
+
+def _access(host: Host) -> Iterator[Problem]:
+    if host.torch is None:
+        return
+    if host.torch.platform == "rocm" and host.amd_gpus and not host.gpus:
+        yield Problem(
+            "kfd",
+            True,
+            "This host has AMD GPUs, but /dev/kfd or /dev/dri/renderD* cannot be opened; join the groups "
+            "render and video, or start the container with `--device /dev/kfd --device /dev/dri`. "
+            "To train on the CPU, set GPU_PLATFORM=cpu.",
+        )
+    elif host.torch.platform == "rocm" and not host.amd_gpus:
+        yield Problem(
+            "kfd",
+            False,
+            "torch is a ROCm build, but the kernel lists no AMD GPU, so training runs on the CPU; "
+            "load the amdgpu module, or set GPU_PLATFORM=cpu.",
+        )
+    elif host.torch.platform == "cuda" and not host.gpus and not host.amd_gpus:
+        yield Problem(
+            "driver",
+            False,
+            "torch is a CUDA build, but the driver lists no NVIDIA GPU, so training runs on the CPU; "
+            "check `nvidia-smi`, start the container with `--gpus all`, or set GPU_PLATFORM=cpu.",
+        )
+    if host.platform == "cpu" and host.torch.platform != "rocm" and host.amd_gpus:
+        wanted = "ROCm"
+    elif host.torch.platform == "cpu" and host.gpus:
+        wanted = "CUDA"
+    else:
+        return
+    yield Problem(
+        "torch",
+        False,
+        f"torch {host.torch.version} cannot use this host's GPUs, so training runs on the CPU; "
+        f"install a {wanted} build of torch, or set GPU_PLATFORM=cpu.",
+    )
+
+
+def _masks(host: Host) -> Iterator[Problem]:
+    if host.torch is None or host.torch.platform == "cpu" or not host.gpus:
+        return
+    platform, environ, shown = host.torch.platform, host.environ, masks.describe(host.environ)
+    names = [masks.inner_variable(environ), masks.ROCR] if platform == "rocm" else [masks.CUDA]
+    deciding = next((masks.entries(environ[name]) for name in names if name in environ), None)
+    count = len(masks.visible(platform, environ, [gpu.uuid for gpu in host.gpus]))
+    if deciding is not None and count < len(deciding) and deciding != ["-1"]:
+        advice = "list each GPU once, by an index that exists or by a UUID that only it has"
+        if platform == "rocm":
+            advice += f", and set only {masks.ROCR}: the other masks index what it leaves"
+        message = f"The masks name {len(deciding)} GPUs but leave {count} ({shown}); {advice}."
+        yield Problem("masks", count == 0, message)
+    elif count == 0:
+        message = f"The masks hide every GPU ({shown}); unset them, or set GPU_PLATFORM=cpu."
+        yield Problem("masks", False, message)
+    if platform != "rocm":
+        return
+    if masks.HIP in environ and environ.get(masks.CUDA, environ[masks.HIP]) != environ[masks.HIP]:
+        message = f"{masks.CUDA} is ignored because {masks.HIP} is set ({shown}); unset one of them."
+        yield Problem("masks", False, message)
+    if masks.ORDINAL in environ and deciding is None:
+        message = f"{masks.ORDINAL} alone does not limit the workers' GPUs; set {masks.ROCR} instead."
+        yield Problem("masks", False, message)
+
+
+def _versions(host: Host, process_group: str) -> Iterator[Problem]:
+    if host.torch is None or host.platform == "cpu":
+        return
+    built = [int(part) for part in str(host.torch.toolkit).split(".")[:2]]
+    if host.platform == "rocm" and built[0] < MIN_ROCM_MAJOR:
+        message = f"torch was built for HIP {host.torch.toolkit}; install a build for ROCm 7.0 or later."
+        yield Problem("versions", True, message)
+        return
+    driver, library = host.versions.get("driver"), host.versions.get("collectives")
+    if isinstance(driver, str):
+        yield Problem("versions", True, driver)
+    elif driver and (driver != built if host.platform == "rocm" else driver[0] < built[0]):
+        fix = "correct LD_LIBRARY_PATH and ROCM_PATH" if host.platform == "rocm" else "upgrade the driver"
+        yield Problem(
+            "versions",
+            False,
+            f"torch was built for version {host.torch.toolkit}, but the GPU runtime is "
+            f"{driver[0]}.{driver[1]}; {fix}, or install the matching build of torch.",
+        )
+    # A library that does not load here may be linked into torch, so each worker asks torch as well.
+    if isinstance(library, list) and process_group != "gloo":
+        try:
+            collectives.require_abortable(host.platform, tuple(library))
+        except ConfigError as error:
+            yield Problem("versions", True, str(error))
+
+
+def _kernel(host: Host) -> Iterator[Problem]:
+    if host.platform != "rocm":
+        return
+    devices = host.sysfs / "bus/pci/devices"
+    modes = {topology.read_text(devices / gpu.pci_address / "iommu_group/type") for gpu in host.gpus}
+    if any(mode.startswith("DMA") for mode in modes):
+        yield Problem(
+            "iommu",
+            False,
+            "The IOMMU translates the GPUs' DMA, which can slow or hang peer-to-peer transfers; "
+            "add iommu=pt to the kernel's command line.",
+        )
+    if host.numa_balancing:
+        message = "Automatic NUMA balancing can stall AMD GPUs; run `sysctl kernel.numa_balancing=0`."
+        yield Problem("numa", False, message)
+
+
+def _transport(host: Host, transport: str) -> Iterator[Problem]:
+    if transport == "rdma" and host.rdma_obstacle:
+        yield Problem(
+            "rdma",
+            True,
+            f'fault_tolerance.transport is "rdma", but {host.rdma_obstacle}. "auto" falls back to TCP.',
+        )
+    elif transport == "auto" and host.rdma_obstacle not in (None, rdma.NO_NIC):
+        yield Problem("rdma", False, f"State will move over TCP because {host.rdma_obstacle}.")
+
+
+def find_problems(host: Host, process_group: str, transport: str) -> list[Problem]:
+    problems = [Problem("platform", True, host.platform_error)] if host.platform_error else []
+    if not host.cpu_requested:
+        problems += [*_access(host), *_masks(host), *_versions(host, process_group), *_kernel(host)]
+    try:
+        collectives.choose_backend(host.platform, process_group)
+    except ConfigError as error:
+        problems.append(Problem("process_group", True, str(error)))
+    return [*problems, *_transport(host, transport)]
 
 
 def preflight(process_group: str, transport: str) -> list[str]:
-    """Raise ConfigError for what would stop the job on this host, and return warnings."""
-    collectives.choose_backend(detect.detect_platform(), process_group)
-    return []
+    """Raise ConfigError for what would stop training on this host, and return the warnings."""
+    problems = find_problems(read_this_host(), process_group, transport)
+    if fatal := [problem.message for problem in problems if problem.fatal]:
+        raise ConfigError("\n".join(fatal))
+    return [problem.message for problem in problems]

@@ -1,4 +1,4 @@
-"""Whether each visible GPU can take a new replica. It runs in the probe's own process."""
+"""Questions for the GPU libraries themselves. They are asked in a child process."""
 
 import ctypes
 import os
@@ -50,15 +50,31 @@ def check_device(driver: Driver, index: int, shared: bool, seconds: float = RELE
         return str(error)
 
 
-def main(platform: str, path: str, sharing: str, *names: str) -> int:
-    """Print the first problem. `names` are the caller's indices for the GPUs that this process sees."""
+def first_problem(platform: str, library: str, indices: list[int], shared: bool) -> str | None:
+    """Check the GPUs that this process sees, which its parent knows as `indices`."""
     try:
-        driver = Driver(platform, path)
+        driver = Driver(platform, library)
     except DriverError as error:
-        print(error)
-        return 1
-    for index, name in enumerate(names):
-        if problem := check_device(driver, index, sharing == "shared"):
-            print(f"GPU {name}: {problem}")
-            return 1
-    return 0
+        return str(error)
+    for local, index in enumerate(indices):
+        if problem := check_device(driver, local, shared):
+            return f"GPU {index}: {problem}"
+    return None
+
+
+def library_versions(
+    platform: str, driver_library: str, collective_library: str
+) -> dict[str, list[int] | str]:
+    """For the driver and for NCCL or RCCL, the version, or why it does not load."""
+    versions: dict[str, list[int] | str] = {}
+    try:
+        versions["driver"] = list(Driver(platform, driver_library).version())
+    except DriverError as error:
+        versions["driver"] = str(error)
+    try:
+        number = ctypes.c_int()
+        ctypes.CDLL(collective_library).ncclGetVersion(byref(number))
+        versions["collectives"] = [number.value // 10000, number.value // 100 % 100, number.value % 100]
+    except OSError as error:
+        versions["collectives"] = str(error)
+    return versions

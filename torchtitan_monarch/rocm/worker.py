@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.rocm import collectives, detect, masks
@@ -13,10 +13,6 @@ ROCM_DEFAULTS = {
     "HIP_FORCE_DEV_KERNARG": "1",
     "TORCH_NCCL_HIGH_PRIORITY": "1",
 }
-
-
-def apply_changes(environ: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
-    return {name: value for name, value in {**environ, **changes}.items() if value is not None}
 
 
 def worker_environment(

@@ -1,0 +1,54 @@
+"""Calls into GPU libraries from a short-lived process.
+
+Such a call can hang or crash its caller, and it fixes the caller's device mask for good.
+"""
+
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+# No site-packages, so it starts in milliseconds. It leaves through _exit to skip the runtime's teardown.
+_MAIN = """
+import importlib, json, os, sys
+root, module, name, arguments = sys.argv[1:]
+sys.path.append(root)
+answer = os.dup(1)
+os.dup2(2, 1)
+result = getattr(importlib.import_module(module), name)(*json.loads(arguments))
+os.write(answer, json.dumps(result).encode())
+os._exit(0)
+"""
+
+
+class ChildError(RuntimeError):
+    """The child hung or crashed."""
+
+
+def call(function: Callable[..., Any], *arguments: object, environ: Mapping[str, str], seconds: float) -> Any:
+    """Call a function that needs only this package and the standard library. Values travel as JSON."""
+    root = Path(__file__).parents[__name__.count(".")]
+    target = [str(root), function.__module__, function.__name__, json.dumps(arguments)]
+    child = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _MAIN, *target],
+        env=environ,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+    try:
+        answer, errors = child.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        # A process that is stuck in the kernel driver does not die when killed.
+        threading.Thread(target=child.communicate, daemon=True).start()
+        raise ChildError(f"no answer within {seconds:g} s") from None
+    if child.returncode:
+        ending = f"signal {-child.returncode}" if child.returncode < 0 else f"status {child.returncode}"
+        raise ChildError(f"it ended with {ending} {errors[-500:]}".strip())
+    return json.loads(answer)
