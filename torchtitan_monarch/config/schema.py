@@ -123,8 +123,8 @@ class FaultToleranceConfig:
     collective_timeout_seconds: float = 120.0
     """Time after which connecting a group, or one all-reduce, is aborted and the sync retried."""
 
-    transport: Literal["auto", "tcp"] = "auto"
-    """How state moves from a donor to a joiner."""
+    transport: Literal["auto", "tcp", "rdma"] = "auto"
+    """How state moves from a donor to a joiner. `auto` is RDMA when both have it, else TCP."""
 
     interface: str | None = None
     """Network interface for traffic between replicas, such as `eth1`. Unset, local jobs use

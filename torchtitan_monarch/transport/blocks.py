@@ -13,10 +13,6 @@ Chunk = list[torch.Tensor]
 """Byte views of live tensors that travel as one message."""
 
 
-class TransferError(ConnectionError):
-    """The donor is gone, refused us, or sent something else than it should."""
-
-
 @dataclass(frozen=True)
 class Block:
     """Named state that both ends hold in contiguous tensors of the same sizes."""

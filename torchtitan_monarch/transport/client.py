@@ -1,6 +1,7 @@
 """The joiner's end: fetches a block over parallel streams, straight into its tensors."""
 
 import contextlib
+import logging
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,25 +11,48 @@ from typing import Any
 import torch
 
 from torchtitan_monarch import net
-from torchtitan_monarch.transport.blocks import Block, Chunk, TransferError, chunk_bytes
+from torchtitan_monarch.transport.blocks import Block, Chunk, chunk_bytes
+from torchtitan_monarch.transport.errors import RdmaError, TransferError
+from torchtitan_monarch.transport.rdma import Endpoint, Reader
 from torchtitan_monarch.transport.staging import Staging
 from torchtitan_monarch.transport.wire import Connection
+
+logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
 class StateClient:
-    transport = "tcp"
-    """What the last fetch went over."""
-
-    def __init__(self, address: str, *, token: str, device: torch.device, num_streams: int) -> None:
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str,
+        device: torch.device,
+        num_streams: int,
+        endpoint: Endpoint | str,
+        may_fall_back: bool,
+    ) -> None:
+        """`endpoint` is how to read over RDMA, or the reason for TCP."""
+        self._endpoint = endpoint
+        self._may_fall_back = may_fall_back
         self.address = address
         self.bytes_received = 0
         self._token = token
         self._device = device
         self._num_streams = num_streams
         self._connections: set[Connection] = set()
+
+    @property
+    def transport(self) -> str:
+        """What the last fetch went over, "rdma" or "tcp"."""
+        return "tcp" if isinstance(self._endpoint, str) else "rdma"
+
+    @property
+    def reason(self) -> str:
+        """Why the transport is TCP, or which NIC and memory RDMA uses."""
+        return self._endpoint if isinstance(self._endpoint, str) else self._endpoint.description
 
     def manifest(self) -> dict[str, Any]:
         with self._connect() as connection:
@@ -49,6 +73,18 @@ class StateClient:
         `TransferError`, pass the same set to another donor's client to resume. Nothing writes
         to the block after this returns or raises.
         """
+        try:
+            self._fetch(block, done, cancelled, after_chunk)
+        except RdmaError as error:
+            if not self._may_fall_back:
+                raise
+            logger.warning("Fetching over TCP instead of RDMA: %s", error)
+            self._endpoint = str(error)
+            self._fetch(block, done, cancelled, after_chunk)
+
+    def _fetch(
+        self, block: Block, done: set[int], cancelled: Callable[[], bool], after_chunk: Callable[[], None]
+    ) -> None:
         chunks = block.chunks()
         missing = [index for index in range(len(chunks)) if index not in done]
         if not missing:
@@ -85,8 +121,8 @@ class StateClient:
         done: set[int],
         after_chunk: Callable[[], None],
     ) -> None:
-        staging = Staging(self._device)
-        with self._connect() as connection:
+        with self._open_reader() as reader, self._connect() as connection:
+            staging = Staging(self._device) if reader is None else reader.window
 
             def request() -> int | None:
                 try:
@@ -96,20 +132,34 @@ class StateClient:
                 connection.send({"chunk": index})
                 return index
 
-            connection.send({"block": block.name, "layout": block.layout()})
+            opening = {"block": block.name, "layout": block.layout()}
+            if reader is None:
+                connection.send(opening)
+            else:
+                connection.send({**opening, "verbs": reader.pair.address})
+                reader.pair.connect(connection.receive()["verbs"], readable=False)
             index = request()
             while index is not None:
                 size = chunk_bytes(chunks[index])
-                checksum = connection.receive().get("checksum")
-                connection.receive_into(staging.memory[:size])
+                header = connection.receive()
+                if reader is None:
+                    connection.receive_into(staging.memory[:size])
+                else:
+                    reader.read(connection, header, size)
                 # The donor reads the next chunk while we check this one.
                 following = request()
-                if staging.checksum(size) != checksum:
-                    raise TransferError(f"chunk {index} of {block.name} failed its checksum")
+                if staging.checksum(size) != header.get("checksum"):
+                    failure = TransferError if reader is None else RdmaError
+                    raise failure(f"chunk {index} of {block.name} failed its checksum")
                 staging.write(chunks[index])
                 done.add(index)
                 after_chunk()
                 index = following
+
+    def _open_reader(self) -> contextlib.AbstractContextManager[Reader | None]:
+        if isinstance(self._endpoint, str):
+            return contextlib.nullcontext()
+        return contextlib.closing(Reader(self._endpoint))
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[Connection]:
@@ -124,4 +174,5 @@ class StateClient:
                 self._connections.discard(connection)
                 connection.close()
         except OSError as error:
-            raise TransferError(f"donor at {self.address}: {error}") from error
+            failure = RdmaError if isinstance(error, RdmaError) else TransferError
+            raise failure(f"donor at {self.address}: {error}") from error

@@ -5,11 +5,14 @@ import logging
 import queue
 import socket
 import threading
+from typing import Any
 
 import torch
 
 from torchtitan_monarch import net
-from torchtitan_monarch.transport.blocks import Block, Chunk, Source, TransferError, chunk_bytes
+from torchtitan_monarch.transport.blocks import Block, Chunk, Source, chunk_bytes
+from torchtitan_monarch.transport.errors import RdmaError, TransferError
+from torchtitan_monarch.transport.rdma import Lender
 from torchtitan_monarch.transport.staging import Staging
 from torchtitan_monarch.transport.wire import Connection
 
@@ -20,8 +23,17 @@ _MAX_CONNECTIONS = 256
 
 class StateServer:
     def __init__(
-        self, source: Source, *, host: str, token: str, device: torch.device, num_streams: int
+        self,
+        source: Source,
+        *,
+        host: str,
+        token: str,
+        device: torch.device,
+        num_streams: int,
+        lender: Lender | str,
     ) -> None:
+        """`lender` serves the joiners that ask for RDMA, or is the reason that they are given."""
+        self._lender = lender
         self._source = source
         self._token = token
         # All joiners share these, which bounds the donor's memory. Pinning stalls the device, so do it now.
@@ -61,7 +73,7 @@ class StateServer:
             try:
                 self._answer(connection)
             except TransferError as error:
-                connection.send({"error": str(error)})
+                connection.send({"error": str(error), "rdma": isinstance(error, RdmaError)})
         except OSError as error:
             logger.debug("A joiner's connection ended: %s", error)
         finally:
@@ -76,9 +88,26 @@ class StateServer:
         block = self._source.block(request["block"])
         if block.layout() != request["layout"]:
             raise TransferError(f"the donor's {block.name} has other shapes; both need the same config")
+        if "verbs" in request:
+            self._lend_chunks(connection, block, request["verbs"])
+            return
         chunks = block.chunks()
         while True:
             self._send_chunk(connection, block, chunks[connection.receive()["chunk"]])
+
+    def _lend_chunks(self, connection: Connection, block: Block, peer: dict[str, Any]) -> None:
+        if isinstance(self._lender, str):
+            raise RdmaError(f"the donor has no RDMA: {self._lender}")
+        chunks = block.chunks()
+        with self._lender.admit(peer) as address:
+            connection.send({"verbs": address})
+            request = connection.receive()
+            while True:
+                self._source.before_chunk()
+                with self._lender.offer(chunks[request["chunk"]], block.write_count) as header:
+                    connection.send(header)
+                    # The next request, or the connection's end, says that the window has been read.
+                    request = connection.receive()
 
     def _send_chunk(self, connection: Connection, block: Block, chunk: Chunk) -> None:
         self._source.before_chunk()

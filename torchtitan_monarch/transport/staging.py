@@ -1,13 +1,15 @@
 """The host buffer that a chunk passes through, pinned when the state is on a GPU."""
 
 import contextlib
+import functools
 import time
 
 import torch
 import xxhash
 
 from torchtitan_monarch.transport import blocks
-from torchtitan_monarch.transport.blocks import Chunk, TransferError
+from torchtitan_monarch.transport.blocks import Chunk
+from torchtitan_monarch.transport.errors import TransferError
 
 _READ_TIMEOUT_SECONDS = 20.0
 
@@ -18,9 +20,15 @@ class Staging:
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type != "cpu"
         self._stream = torch.cuda.Stream(device) if on_gpu else None
-        self._buffer = torch.empty(blocks.CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
+        self._buffer = self._allocate(device)
         self._counts = torch.zeros(2, dtype=torch.int64, pin_memory=on_gpu)
-        self.memory = self._buffer.numpy().data
+
+    def _allocate(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(blocks.CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type != "cpu")
+
+    @functools.cached_property
+    def memory(self) -> memoryview:
+        return self._buffer.numpy().data
 
     def checksum(self, size: int) -> str:
         return xxhash.xxh3_64_hexdigest(self.memory[:size])
@@ -33,7 +41,8 @@ class Staging:
                 if write_count is not None:
                     self._counts[0].copy_(write_count, non_blocking=True)
                 for view, staged in zip(chunk, self._split(chunk), strict=True):
-                    staged.copy_(view, non_blocking=True)
+                    # Host state must be copied before its count is read again, not queued.
+                    staged.copy_(view, non_blocking=view.device.type != "cpu")
                 if write_count is not None:
                     self._counts[1].copy_(write_count, non_blocking=True)
             before, after = self._counts.tolist()

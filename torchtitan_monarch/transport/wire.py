@@ -8,7 +8,7 @@ import socket
 import struct
 from typing import Any
 
-from torchtitan_monarch.transport.blocks import TransferError
+from torchtitan_monarch.transport.errors import RdmaError, TransferError
 
 TIMEOUT_SECONDS = 30
 _GREETING = b"ttmstate1"
@@ -52,7 +52,7 @@ class Connection:
         except ValueError as error:
             raise TransferError("the peer sent a corrupt header") from error
         if "error" in header:
-            raise TransferError(header["error"])
+            raise (RdmaError if header.get("rdma") else TransferError)(header["error"])
         return header
 
     def send_bytes(self, data: bytes | memoryview) -> None:
@@ -64,6 +64,12 @@ class Connection:
             if not count:
                 raise TransferError("the peer closed the connection")
             memory = memory[count:]
+
+    def require_open(self) -> None:
+        """Raise if either end has closed the connection. It does not wait."""
+        with contextlib.suppress(BlockingIOError):
+            if not self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                raise TransferError("the peer closed the connection")
 
     def interrupt(self) -> None:
         """Fail any call in progress on another thread."""
