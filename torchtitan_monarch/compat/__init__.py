@@ -36,6 +36,7 @@ def adapt(config: Any) -> Any:
     old_torch.check(config)
     required = old_torch.required_settings(config)
     if cpu.is_selected():
+        cpu.check(config)
         required += cpu.required_settings(config)
     for name, value, reason in required:
         table, key = name.split(".")

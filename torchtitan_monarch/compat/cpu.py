@@ -12,8 +12,10 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_monarch.compat.rebind import rebind
+from torchtitan_monarch.errors import ConfigError
 
 
 def _is_asked_for() -> bool:
@@ -63,6 +65,7 @@ def install() -> None:
     rebind("device_module", utils.device_module, CpuDeviceModule())
     rebind("get_local_device", utils.get_local_device, lambda: torch.device("cpu"))
     _ignore_barrier_devices()
+    _reduce_with_plain_sums()
     cpu_attention.install()
 
 
@@ -75,6 +78,28 @@ def _ignore_barrier_devices() -> None:
         return barrier(*args, **kwargs)
 
     dist.barrier = barrier_on_cpu  # type: ignore[assignment]
+
+
+def _reduce_with_plain_sums() -> None:
+    """Given a divide factor, FSDP reduces with a scaled sum, which Gloo does not have."""
+    set_factor = FSDPModule.set_gradient_divide_factor
+
+    @functools.wraps(set_factor)
+    def set_gradient_divide_factor(self: FSDPModule, factor: float) -> None:
+        set_factor(self, factor)
+        self.set_force_sum_reduction_for_comms(True)
+
+    FSDPModule.set_gradient_divide_factor = set_gradient_divide_factor  # type: ignore
+
+
+def check(config: Any) -> None:
+    """Refuse what needs attention kernels that only GPUs have."""
+    from torchtitan.models.common.attention import VarlenAttention
+
+    if config.parallelism.context_parallel_degree > 1:
+        raise ConfigError("Context parallelism needs GPUs; set parallelism.context_parallel_degree to 1.")
+    if any(config.model_spec.model.traverse(VarlenAttention.Config)):
+        raise ConfigError('Varlen attention needs a GPU; use a recipe with attn_backend="flex".')
 
 
 def required_settings(config: Any) -> list[tuple[str, object, str]]:

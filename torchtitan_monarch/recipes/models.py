@@ -1,15 +1,15 @@
-"""Llama 3 at sizes that train on a CPU core, with a vocabulary for `ByteTokenizer`."""
+"""Models that train on a CPU core, with a vocabulary for `ByteTokenizer`."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import nn
-from torchtitan.models import llama3
-from torchtitan.models.common import ComplexRoPE, Embedding, Linear, RMSNorm
-from torchtitan.models.common.config_utils import get_attention_config, make_ffn_config, make_gqa_config
+from torchtitan.models import llama3, qwen3
+from torchtitan.models.common import ComplexRoPE, Embedding, Linear, RMSNorm, config_utils
 from torchtitan.models.common.param_init import skip_param_init
 from torchtitan.models.llama3.model import Llama3Model, Llama3TransformerBlock
+from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 from torchtitan.protocols.model_spec import ModelSpec
 
 # The tokenizer's 258, rounded up so that tensor parallelism divides it.
@@ -25,12 +25,15 @@ class Shape:
     hidden_dim: int
     num_layers: int
     tied: bool = False
+    num_experts: int = 0
+    """With experts it is a Qwen3, since Llama 3 has none."""
 
 
 FLAVORS = {
     "small": Shape(dim=128, hidden_dim=384, num_layers=4),
     "tiny": Shape(dim=64, hidden_dim=96, num_layers=2),
     "tiny_tied": Shape(dim=64, hidden_dim=96, num_layers=2, tied=True),
+    "tiny_moe": Shape(dim=64, hidden_dim=32, num_layers=2, num_experts=4),
 }
 
 
@@ -42,32 +45,46 @@ def _norm(shape: Shape) -> RMSNorm.Config:
     return RMSNorm.Config(normalized_shape=shape.dim, param_init={"weight": nn.init.ones_})
 
 
-def _block(shape: Shape) -> Llama3TransformerBlock.Config:
+def _block(shape: Shape) -> Any:
     inward = _normal(shape.dim**-0.5)
     outward = _normal(0.02)
-    attention = make_gqa_config(
+    attention = config_utils.make_gqa_config(
         dim=shape.dim,
         n_heads=shape.dim // HEAD_DIM,
+        n_kv_heads=shape.dim // HEAD_DIM,
+        head_dim=HEAD_DIM,
         rope=ComplexRoPE.Config(dim=HEAD_DIM, max_seq_len=MAX_SEQ_LEN, theta=10_000),
-        inner_attention=get_attention_config("flex"),
+        inner_attention=config_utils.get_attention_config("flex"),
         fuse_qkv=True,
         wqkv_param_init=inward,
         wo_param_init=outward,
     )
-    feed_forward = make_ffn_config(
-        dim=shape.dim, hidden_dim=shape.hidden_dim, w1_param_init=inward, w2w3_param_init=outward
+    common = {"attention": attention, "attention_norm": _norm(shape), "ffn_norm": _norm(shape)}
+    if not shape.num_experts:
+        feed_forward = config_utils.make_ffn_config(
+            dim=shape.dim, hidden_dim=shape.hidden_dim, w1_param_init=inward, w2w3_param_init=outward
+        )
+        return Llama3TransformerBlock.Config(feed_forward=feed_forward, **common)
+
+    routing = {"dim": shape.dim, "num_experts": shape.num_experts, "top_k": 2}
+    experts = config_utils.make_routed_experts_config(
+        hidden_dim=shape.hidden_dim,
+        param_init=dict.fromkeys(("w1_EFD", "w2_EDF", "w3_EFD"), inward["weight"]),
+        comm_backend="standard",
+        **routing,
     )
-    return Llama3TransformerBlock.Config(
-        attention=attention, feed_forward=feed_forward, attention_norm=_norm(shape), ffn_norm=_norm(shape)
-    )
+    router = config_utils.make_router_config(gate_param_init=inward, **routing)
+    moe = config_utils.make_moe_config(num_experts=shape.num_experts, router=router, routed_experts=experts)
+    return Qwen3TransformerBlock.Config(moe=moe, **common)
 
 
 def model_registry(flavor: str) -> ModelSpec:
-    """One of `FLAVORS`, parallelized and exported as any other Llama 3."""
+    """One of `FLAVORS`, parallelized as any other model of its family."""
     shape = FLAVORS[flavor]
+    family, model_class = (qwen3, Qwen3Model) if shape.num_experts else (llama3, Llama3Model)
     # A tied embedding is initialised through the output layer.
     embedding_init = {"weight": skip_param_init} if shape.tied else _normal(0.1)
-    model = Llama3Model.Config(
+    model = model_class.Config(
         vocab_size=VOCAB_SIZE,
         dim=shape.dim,
         layers=[_block(shape) for _ in range(shape.num_layers)],
@@ -78,4 +95,4 @@ def model_registry(flavor: str) -> ModelSpec:
         lm_head=Linear.Config(in_features=shape.dim, out_features=VOCAB_SIZE, param_init=_normal(0.02)),
         enable_weight_tying=shape.tied,
     )
-    return replace(llama3.model_registry("debugmodel"), flavor=flavor, model=model)
+    return replace(family.model_registry("debugmodel"), flavor=flavor, model=model)
