@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtitan_monarch.observe.events import EVENTS_FILE, Event, read_events
 from torchtitan_monarch.observe.prometheus import PrometheusServer
-from torchtitan_monarch.observe.scalars import BackgroundLogger, WandBRun, open_tensorboard, scalars_of
+from torchtitan_monarch.observe.scalars import BackgroundLogger, TensorBoardRun, WandBRun, scalars_of
 from torchtitan_monarch.observe.state import JobState
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Exporter:
         folder = run_dir / config.metrics.save_tb_folder
         self._loggers: list[BackgroundLogger] = []
         if config.metrics.enable_tensorboard:
-            self._loggers.append(BackgroundLogger("TensorBoard", lambda: open_tensorboard(folder)))
+            self._loggers.append(BackgroundLogger("TensorBoard", lambda: TensorBoardRun(folder)))
         if config.metrics.enable_wandb:
             self._loggers.append(BackgroundLogger("W&B", lambda: WandBRun(folder, config.to_dict())))
 

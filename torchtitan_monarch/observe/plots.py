@@ -54,12 +54,13 @@ def loss_chart(run: RunSummary, baseline: RunSummary | None, *, by_tokens: bool 
             axes.plot(x, y, color=color, linewidth=1.3, marker="." if len(x) < 20 else "", label=label)
         x, y = _points(summary, summary.held_out_losses, by_tokens)
         if len(x):
-            x, y, _, _ = _binned(x, y, 100)
+            x, y, _, _ = _binned(x, y, 40)
             axes.plot(
                 x, y, "o", color=color, markerfacecolor="white", markersize=5, label=f"{label}, held-out"
             )
     if not axes.lines:
         return None
+    axes.margins(x=0.015, y=0.1)
     if by_tokens:
         axes.xaxis.set_major_formatter(EngFormatter())
     else:

@@ -54,17 +54,17 @@ class PrometheusServer:
 
 
 def _metrics(state: JobState) -> Iterator[Metric]:
-    commit, spent = state.commit, state.time_spent
+    commit, loss, held_out, spent = state.commit, state.loss, state.held_out_loss, state.time_spent
     for name, about, value in (
         ("step", "Furthest step of any replica.", state.step),
         ("total_steps", "Step at which training ends.", state.total_steps),
-        ("loss", "Training loss, averaged over replicas.", state.loss and state.loss.loss),
-        ("validation_loss", "Latest held-out loss.", state.held_out_loss and state.held_out_loss.loss),
+        ("loss", "Training loss, averaged over replicas.", loss.loss if loss else None),
+        ("validation_loss", "Latest held-out loss.", held_out.loss if held_out else None),
         ("replicas", "Slots in the job.", state.num_replicas),
         ("replicas_up", "Replicas that are training.", state.num_up),
-        ("participants", "Replicas in the latest commit.", commit and len(commit.participants)),
-        ("committed_tokens", "Tokens behind the latest commit.", commit and commit.total_tokens),
-        ("last_commit_timestamp_seconds", "Unix time of the latest commit.", commit and commit.time),
+        ("participants", "Replicas in the latest commit.", len(commit.participants) if commit else None),
+        ("committed_tokens", "Tokens behind the latest commit.", commit.total_tokens if commit else None),
+        ("last_commit_timestamp_seconds", "Unix time of the latest commit.", commit.time if commit else None),
         ("checkpoint_step", "Step of the latest checkpoint.", state.checkpoint_step),
         ("goodput_ratio", "Share of slot time after start-up that went into kept steps.", spent.goodput),
     ):

@@ -12,6 +12,10 @@ from typing import Any, Protocol
 from torchtitan_monarch.observe.facts import Commit, Fact, Loss, Recovery
 from torchtitan_monarch.observe.state import JobState
 
+# TorchTitan's names, so that a stock run's curves share a chart with these.
+LOSS = "loss_metrics/global_avg_loss"
+HELD_OUT_LOSS = "validation_metrics/loss"
+
 MAX_QUEUED_ROWS = 10_000
 CLOSE_TIMEOUT_SECONDS = 30.0
 
@@ -27,10 +31,9 @@ class ScalarLogger(Protocol):
 
 
 def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
-    """The scalars that a fact adds, and their step. The losses keep TorchTitan's names."""
+    """The scalars that a fact adds, and their step."""
     if isinstance(fact, Loss):
-        name = "validation_metrics/loss" if fact.held_out else "loss_metrics/global_avg_loss"
-        return {name: fact.loss}, fact.step
+        return {HELD_OUT_LOSS if fact.held_out else LOSS: fact.loss}, fact.step
     if isinstance(fact, Commit):
         values = {
             "participants": len(fact.participants),
@@ -47,11 +50,31 @@ def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
     return None
 
 
-def open_tensorboard(folder: Path) -> ScalarLogger:
+class TensorBoardRun:
     """Every launch writes to the same folder, which TensorBoard shows as one run."""
-    from torchtitan.components.metrics import TensorBoardLogger
 
-    return TensorBoardLogger(str(folder / "job"))
+    def __init__(self, folder: Path) -> None:
+        from torchtitan.components.metrics import TensorBoardLogger
+
+        self._logger = TensorBoardLogger(str(folder / "job"))
+        self._loss_step: int | None = None
+
+    def log(self, metrics: Scalars, step: int) -> None:
+        if LOSS in metrics:
+            if self._loss_step is None or step <= self._loss_step:
+                self._drop_from(step)
+            self._loss_step = step
+        self._logger.log(metrics, step)
+
+    def close(self) -> None:
+        self._logger.close()
+
+    def _drop_from(self, step: int) -> None:
+        """Tell readers that what was logged for this step and later ones has been undone."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        marker = Event(session_log=SessionLog(status=SessionLog.START))
+        self._logger.writer.file_writer.add_event(marker, step)
 
 
 class WandBRun:
