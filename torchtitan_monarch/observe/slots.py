@@ -135,7 +135,7 @@ class Slot:
             self.step = step if name == "step" or self.state != "training" else max(step, self.step or 0)
         if name == "step":
             self.loss = number(event, "loss")
-            if self.state in ("starting", "absent"):
+            if self.state in ("starting", "regrouping", "absent"):
                 self.enter("training", now)
             return
         if self.state == "restarting" and integer(event, "attempt") == self._failed_attempt:
