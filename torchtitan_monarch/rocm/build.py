@@ -54,8 +54,8 @@ def find_library(soname: str) -> str:
     for folder in _WHEEL_FOLDERS:
         if bundled := sorted(site.glob(f"{folder}/{name}.so*")):
             return str(bundled[0])
-    on_path = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    for folder in (*on_path, os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
+    for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
         if os.path.exists(path := os.path.join(folder, soname)):
             return path
-    return soname
+    installed = sorted(Path(os.environ.get("ROCM_PATH", "/opt/rocm")).glob(f"lib/{name}.so*"))
+    return str(installed[0]) if installed else soname

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t
 
 from torchtitan_monarch.rocm.driver import Driver, DriverError
@@ -56,10 +57,10 @@ def first_problem(platform: str, library: str, indices: list[int], shared: bool)
         driver = Driver(platform, library)
     except DriverError as error:
         return str(error)
-    for local, index in enumerate(indices):
-        if problem := check_device(driver, local, shared):
-            return f"GPU {index}: {problem}"
-    return None
+    with ThreadPoolExecutor(len(indices)) as pool:
+        problems = list(pool.map(lambda local: check_device(driver, local, shared), range(len(indices))))
+    named = (f"GPU {index}: {problem}" for index, problem in zip(indices, problems, strict=True) if problem)
+    return next(named, None)
 
 
 def library_versions(

@@ -63,7 +63,7 @@ def read_this_host() -> Host:
         platform_error=platform_error,
         cpu_requested=cpu_requested,
         versions={} if torch.platform == "cpu" or cpu_requested else library_versions(torch.platform),
-        numa_balancing=topology.read_text(Path("/proc/sys/kernel/numa_balancing")) == "1",
+        numa_balancing=topology.read_text(topology.PROC / "sys/kernel/numa_balancing") == "1",
     )
 
 

@@ -12,7 +12,6 @@ import resource
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.rocm import detect, nics, topology
@@ -95,7 +94,7 @@ def pyverbs_obstacle() -> str | None:
 
 def memlock_obstacle() -> str | None:
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    capabilities = re.search(r"CapEff:\s*(\w+)", topology.read_text(Path("/proc/self/status")))
+    capabilities = re.search(r"CapEff:\s*(\w+)", topology.read_text(topology.PROC / "self/status"))
     exempt = capabilities is not None and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1
     if exempt or limit == resource.RLIM_INFINITY or limit >= MIN_MEMLOCK_BYTES:
         return None

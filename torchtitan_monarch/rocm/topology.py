@@ -11,6 +11,7 @@ from pathlib import Path
 
 SYSFS = Path("/sys")
 DEV = Path("/dev")
+PROC = Path("/proc")
 KFD_NODES = "class/kfd/kfd/topology/nodes"
 
 
