@@ -1,119 +1,74 @@
-import socket
+"""What every transport promises. It runs on TCP here, and on RDMA in the Soft-RoCE lab."""
+
+import contextlib
+import functools
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import state_donors
 import torch
+from state_donors import Donor, make_block, same
 
-from torchtitan_monarch import net
-from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.transport import Block, TransferError, blocks, open_client, open_server
+from torchtitan_monarch.transport import Block, TransferError, blocks, rdma
+from torchtitan_monarch.transport.staging import Staging
+from torchtitan_monarch.transport.window import Window
 
-CPU = torch.device("cpu")
-SETTINGS = FaultToleranceConfig(transport="tcp", num_streams=3)
+TRANSPORT = os.environ.get("CONTRACT_TRANSPORT", "tcp")
+client = functools.partial(state_donors.joiner, transport=TRANSPORT)
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(blocks, "CHUNK_BYTES", 4096)
-
-
-def make_block(seed, write_count=None):
-    generator = torch.Generator().manual_seed(seed)
-
-    def random(*shape):
-        return torch.randn(shape, generator=generator)
-
-    groups = [[random(5000), random(5000).bfloat16()], [random()], [random(0)], [random(33, 77)]]
-    return Block("state", groups, write_count)
-
-
-def same(left, right):
-    return all(
-        torch.equal(a, b)
-        for x, y in zip(left.groups, right.groups, strict=True)
-        for a, b in zip(x, y, strict=True)
-    )
-
-
-class Donor:
-    def __init__(self, block):
-        self._block = block
-        self.chunks_read = 0
-        self.on_chunk = lambda: None
-        self.server = open_server(self, host=net.LOOPBACK, token="secret", device=CPU, settings=SETTINGS)
-
-    def manifest(self):
-        return {"step": 7}
-
-    def block(self, name):
-        return self._block
-
-    def before_chunk(self):
-        self.chunks_read += 1
-        self.on_chunk()
+    yield
+    rdma.open_endpoint.cache_clear()  # It keeps windows of that size.
 
 
 @pytest.fixture
 def donors():
-    started = []
-
-    def start(block):
-        started.append(Donor(block))
-        return started[-1]
-
-    yield start
-    for donor in started:
-        donor.server.close()
-
-
-def client(address, token="secret"):
-    return open_client(address, token=token, device=CPU, settings=SETTINGS)
+    with contextlib.ExitStack() as stack:
+        yield lambda block: stack.enter_context(Donor(block, transport=TRANSPORT))
 
 
 def test_state_arrives_in_the_joiners_own_tensors(donors):
     source, target = make_block(0), make_block(1)
-    joiner = client(donors(source).server.address)
+    joiner = client(donors(source).address)
     assert joiner.manifest() == {"step": 7}
     joiner.fetch(target, set())
     assert same(source, target)
+    assert joiner.transport == TRANSPORT
     assert joiner.bytes_received == sum(t.nbytes for group in source.groups for t in group)
 
 
 def test_a_wrong_token_is_refused_and_gets_nothing(donors):
     donor, target = donors(make_block(0)), make_block(1)
     with pytest.raises(TransferError, match="token"):
-        client(donor.server.address, "guess").fetch(target, set())
+        client(donor.address, token="guess").fetch(target, set())
     assert donor.chunks_read == 0
     assert same(target, make_block(1))
 
 
 def test_other_shapes_are_refused(donors):
     with pytest.raises(TransferError, match="other shapes"):
-        client(donors(make_block(0)).server.address).fetch(Block("state", [[torch.zeros(3)]]), set())
+        client(donors(make_block(0)).address).fetch(Block("state", [[torch.zeros(3)]]), set())
 
 
-def test_a_corrupt_chunk_is_refused_before_it_is_written(donors):
-    donor = donors(Block("state", [[torch.ones(1000)]]))
-    listener = net.listen(net.LOOPBACK)
+def test_a_corrupt_chunk_is_refused_before_it_is_written(donors, monkeypatch):
+    kind = Window if TRANSPORT == "rdma" else Staging
+    checksum = kind.checksum
 
-    def pump(source, sink, flip_at):
-        position = 0
-        while data := bytearray(source.recv(512)):
-            if position <= flip_at < position + len(data):
-                data[flip_at - position] ^= 1
-            position += len(data)
-            sink.sendall(data)
+    def flip_a_bit_after_the_donors_checksum(self, size):
+        result = checksum(self, size)
+        if threading.current_thread().name == "state-stream":
+            self.memory[2000] ^= 1
+        return result
 
-    def faulty_wire():
-        near, _ = listener.accept()
-        far = socket.create_connection(net.split_address(donor.server.address))
-        threading.Thread(target=pump, args=(far, near, 2000), daemon=True).start()
-        pump(near, far, -1)
-
-    threading.Thread(target=faulty_wire, daemon=True).start()
-    target = torch.zeros(1000)
-    with listener, pytest.raises(TransferError, match="checksum"):
-        client(f"{net.LOOPBACK}:{listener.getsockname()[1]}").fetch(Block("state", [[target]]), set())
+    monkeypatch.setattr(kind, "checksum", flip_a_bit_after_the_donors_checksum)
+    donor, target = donors(Block("state", [[torch.ones(1000)]])), torch.zeros(1000)
+    with pytest.raises(TransferError, match="checksum"):
+        client(donor.address).fetch(Block("state", [[target]]), set())
     assert not target.any()
 
 
@@ -121,10 +76,10 @@ def test_a_fetch_resumes_from_another_donor(donors):
     source, target, done = make_block(0), make_block(1), set()
     first, second = donors(source), donors(source)
     with pytest.raises(TransferError):
-        client(first.server.address).fetch(target, done, after_chunk=first.server.close)
+        client(first.address).fetch(target, done, after_chunk=first.server.close)
     kept = len(done)
     assert 0 < kept < len(source.chunks())
-    client(second.server.address).fetch(target, done)
+    client(second.address).fetch(target, done)
     assert same(source, target)
     assert second.chunks_read == len(source.chunks()) - kept
 
@@ -133,7 +88,7 @@ def test_a_fetch_from_a_frozen_donor_can_be_cancelled(donors):
     donor, thaw = donors(make_block(0)), threading.Event()
     donor.on_chunk = thaw.wait
     with pytest.raises(TransferError, match="gone"):
-        client(donor.server.address).fetch(make_block(1), set(), cancelled=lambda: donor.chunks_read > 0)
+        client(donor.address).fetch(make_block(1), set(), cancelled=lambda: donor.chunks_read > 0)
     thaw.set()
 
 
@@ -147,5 +102,25 @@ def test_a_chunk_is_never_read_in_the_middle_of_a_change(donors):
 
     donor.on_chunk = threading.Timer(0.05, finish_the_change).start
     target = [torch.zeros(100), torch.zeros(100)]
-    client(donor.server.address).fetch(Block("state", [target]), set())
+    client(donor.address).fetch(Block("state", [target]), set())
     assert target[0].all() and target[1].all()
+
+
+def test_an_offer_that_ends_stops_the_fetch_with_its_reason(donors):
+    donor = donors(make_block(0))
+
+    def withdraw():
+        if donor.chunks_read > 4:
+            raise TransferError("no longer on offer")
+
+    donor.on_chunk = withdraw
+    with pytest.raises(TransferError, match="no longer on offer"):
+        client(donor.address, num_streams=1).fetch(make_block(1), set())
+
+
+def test_joiners_share_a_donor_that_has_fewer_buffers_than_they_have_streams(donors):
+    source, targets = make_block(0), [make_block(seed) for seed in (1, 2, 3)]
+    address = donors(source).address
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda target: client(address).fetch(target, set()), targets))
+    assert all(same(source, target) for target in targets)
