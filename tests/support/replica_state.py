@@ -1,0 +1,51 @@
+"""Trains a replica for a few steps, then saves its state or overwrites it, and prints its digests.
+
+Usage: replica_state.py save|load FILE SEED
+"""
+
+import json
+import sys
+
+from torchtitan_monarch import compat, config_registry
+
+
+def main(action: str, path: str, seed: str) -> None:
+    compat.install()
+    import torch
+    from torchtitan.trainer import Trainer
+
+    from torchtitan_monarch.config.schema import FaultToleranceConfig
+    from torchtitan_monarch.ft import tensors
+    from torchtitan_monarch.ft.part import Share
+    from torchtitan_monarch.ft.state import SharedState
+
+    flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
+    trainer = Trainer(compat.adapt(config_registry.load("quickstart", flags)))
+    state = SharedState(trainer, FaultToleranceConfig(num_fragments=2))
+    trainer.train()
+    for part in state.parts:
+        part.apply(
+            part.reduce(part.take_update()[0], Share(1.0, 1, lambda tensor: None)), keep_progress=False
+        )
+    live = {block.name: block.groups for block in [state.inner.block(), *(p.block() for p in state.parts)]}
+
+    def flat(groups):
+        return [tensor for group in groups for tensor in group]
+
+    def digests():
+        inner = tensors.digest(flat(live["inner"]), state.device)
+        return {"inner": inner, **{part.name: part.digest() for part in state.parts}}
+
+    before = digests()
+    if action == "save":
+        torch.save({name: [list(group) for group in groups] for name, groups in live.items()}, path)
+    else:
+        for name, groups in torch.load(path).items():
+            for target, source in zip(flat(live[name]), flat(groups), strict=True):
+                target.copy_(source)
+    print(json.dumps({"before": before, "after": digests()}))
+    trainer.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
