@@ -23,11 +23,8 @@ def check_files(config: Any) -> None:
         checks.check_local_files(config)
 
 
-def _flags_for(name: str) -> list[str]:
-    """This process's other flags, if it was started with `--config name`.
-
-    TorchTitan applies them again afterwards. Seeing them first lets a flag repair a file.
-    """
+def _flags_for(name: str) -> list[str] | None:
+    """This process's other flags, if it was started with `--config name` and not for `--help`."""
     flags: list[str] = []
     chosen = {}
     words = iter(sys.argv[1:])
@@ -37,7 +34,7 @@ def _flags_for(name: str) -> list[str]:
             chosen[option] = value if equals else next(words, "")
         else:
             flags.append(word)
-    return flags if chosen.get("--config") == name and not {"-h", "--help"} & set(flags) else []
+    return flags if chosen.get("--config") == name and not {"-h", "--help"} & set(flags) else None
 
 
 def __getattr__(name: str) -> Callable[[], Any]:
@@ -48,9 +45,13 @@ def __getattr__(name: str) -> Callable[[], Any]:
     # The work happens in the call, since TorchTitan hides what goes wrong during the import.
     def recipe() -> Any:
         try:
-            config = load(name, _flags_for(name))
-            if not {"-h", "--help"} & set(sys.argv):
+            flags = _flags_for(name)
+            config = load(name, flags or ())
+            if flags is not None:
+                from torchtitan_monarch.compat import parsed_flags
+
                 check_files(config)
+                parsed_flags.mark_as_final(config)
         except ConfigError as error:
             print(f"error: {error}", file=sys.stderr)
             sys.exit(EXIT_BAD_INPUT)

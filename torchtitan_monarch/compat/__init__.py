@@ -39,8 +39,9 @@ def adapt(config: Any) -> Any:
         cpu.check(config)
         required += cpu.required_settings(config)
     for name, value, reason in required:
-        table, key = name.split(".")
-        if getattr(getattr(config, table), key) != value:
-            setattr(getattr(config, table), key, value)
+        *tables, key = name.split(".")
+        table = functools.reduce(getattr, tables, config)
+        if getattr(table, key) != value:
+            setattr(table, key, value)
             logger.info("%s is set to %r: %s.", name, value, reason)
     return config

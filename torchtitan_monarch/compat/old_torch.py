@@ -54,6 +54,8 @@ def _accept_separate_full_blocks() -> None:
 
 def required_settings(config: Any) -> list[tuple[str, object, str]]:
     """Name, value and reason of each setting that this torch forces. Remove with the shims above."""
+    from torchtitan.components.loss import ChunkedLossWrapper
+
     release = f"torch {torch.__version__}"
     has_mesh_dims = torch.distributed.fsdp.DataParallelMeshDims is not DataParallelMeshDims
     needs_newer_fsdp = config.parallelism.spmd_backend == "spmd_types" and RELEASE < (2, 14)
@@ -63,6 +65,9 @@ def required_settings(config: Any) -> list[tuple[str, object, str]]:
         settings.append(("parallelism.spmd_backend", "partial_dtensor", reason))
     if not has_mesh_dims:
         settings.append(("training.disable_cuda_graphs", True, f"{release} cannot replay attention masks"))
+    if RELEASE < (2, 13) and isinstance(config.loss, ChunkedLossWrapper.Config):
+        reason = f"with a chunked loss, FSDP in {release} crashes in the backward pass"
+        settings.append(("loss", config.loss.loss_fn, reason))
     return settings
 
 

@@ -74,6 +74,8 @@ def check_local_files(config: Any) -> None:
     loaders = {"dataloader": config.dataloader}
     if config.validator.enable and hasattr(config.validator, "dataloader"):
         loaders["validator.dataloader"] = config.validator.dataloader
+        if check := getattr(config.validator.dataloader, "check", None):
+            check()
     for key, loader in loaders.items():
         if type(loader) is not HuggingFaceTextDataLoader.Config:
             continue

@@ -48,12 +48,15 @@ def read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is over 1 MiB, too large for a config; check that it is the right file.")
 
     too_deep = ConfigError(f"{path} nests more than {MAX_DEPTH} levels deep; no setting does.")
+    text = _decode(path, data)
     try:
-        table = tomli.loads(_decode(path, data))
+        table = tomli.loads(text)
     except RecursionError:
         raise too_deep from None
-    except ConfigError:
-        raise
+    except tomli.TOMLDecodeError as error:
+        # Escaped, so that a no-break space or a curly quote shows.
+        line = ascii(text.split("\n")[error.lineno - 1].rstrip("\r")[:120])
+        raise ConfigError(f"{path}, line {error.lineno}, is not valid TOML ({error.msg}): {line}") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from None
     level: list[Any] = [table]

@@ -52,19 +52,21 @@ def _read_layers(path: Path, flag_table: Table) -> tuple[list[tuple[str, Table]]
             raise ConfigError(f"{chain[0]}: [base] chains more than {MAX_FILES} files; merge some.")
         chain.append(path)
         table = files.read(path)
+        source = str(path)
         if legacy.is_legacy(table):
+            source += " (in its native form)"
             with overlay.naming(str(path)):
-                table, notes = legacy.translate(table, flag_table)
+                table, notes = legacy.translate(table, flag_table if len(chain) == 1 else None)
             for note in notes:
                 logger.warning("%s: %s", path, note)
-        own = _take_base(str(path), table)
-        layers.insert(0, (str(path), table))
+        own = _take_base(source, table)
+        layers.insert(0, (source, table))
         with overlay.naming(str(path)):
             parent = _parent_file(own, path)
         if parent is None:
-            bases.insert(0, (str(path), own))
+            bases.insert(0, (source, own))
             return layers, overlay.apply(base.BaseConfig(), bases)
-        bases.insert(0, (str(path), {key: own[key] for key in own.keys() - {"module", "config"}}))
+        bases.insert(0, (source, {key: own[key] for key in own.keys() - {"module", "config"}}))
         path = parent
 
 

@@ -1,6 +1,5 @@
 """TorchTitan 0.2.x TOML files, translated to the native tables."""
 
-import copy
 from typing import Any
 
 from torchtitan_monarch.config import values
@@ -30,8 +29,7 @@ def translate(table: Table, flags: Table | None = None) -> tuple[Table, list[str
     notes: list[str] = []
 
     for key, default in DEFAULTS.items():
-        if default is not None:
-            old[key] = values.convert(old[key], _hint(default), key, lambda item, *_: str(item))
+        old[key] = values.convert(old[key], type(default), key, lambda item, *_: str(item))
     _model(old, new, notes)
     _optimizer(old, new)
     _activation_checkpoint(old, new, notes)
@@ -54,10 +52,6 @@ def translate(table: Table, flags: Table | None = None) -> tuple[Table, list[str
     if quantize := [key for key in given if key.startswith("quantize.")]:
         notes.append(f"{', '.join(quantize)}: dropped, as they did nothing without model.converters.")
     return _nest(new), notes
-
-
-def _hint(default: object) -> Any:
-    return list if isinstance(default, list) else type(default)
 
 
 def _new_name(key: str) -> str:
@@ -97,8 +91,8 @@ def _model(old: Table, new: Table, notes: list[str]) -> None:
         notes.append(f"model.flavor {flavor} is now {plain}, with flex attention.")
     else:
         notes.append(
-            "model.flavor changes meaning: causal SDPA is gone, so attention now stops at document "
-            "boundaries and losses differ a little from 0.2."
+            "model.flavor may change meaning: causal SDPA, which most flavors used, is gone, so "
+            "attention stops at document boundaries and losses differ from 0.2."
         )
     new["base.module"], new["base.flavor"] = name, plain
     if "model.tokenizer_path" in old:
@@ -162,11 +156,13 @@ def _fault_tolerance(old: Table, new: Table, notes: list[str]) -> None:
         notes.append(f'{prefix}should_quantize changes meaning: it is now delta_dtype = "int8", not fp8.')
     if old.get(f"{prefix}enable") is not True:
         return
-    # 0.2 averaged gradients unless told otherwise, and had rounds of five steps.
+    # 0.2 averaged gradients unless told otherwise, and waited for float32 deltas every five steps.
     old.setdefault(f"{prefix}semi_sync_method", "none")
     if old[f"{prefix}semi_sync_method"] != "none":
         old.setdefault(f"{prefix}sync_steps", 5)
-        old.setdefault(f"{prefix}fragment_sync_delay", 0)
+        if f"{prefix}sync_delay_steps" not in old:
+            old.setdefault(f"{prefix}fragment_sync_delay", 0)
+        new.setdefault(f"{prefix}delta_dtype", "float32")
     if not group_size and f"{prefix}num_replicas" not in old:
         notes.append(f"{prefix}group_size is not set: it is now num_replicas, which is 2 by default.")
 
@@ -211,5 +207,5 @@ def _nest(flat: Table) -> Table:
             node = node.setdefault(parent, {})
             if not isinstance(node, dict):
                 raise ConfigError(f"{key} treats {parent} as a table, and it is not one; remove the key.")
-        node[name] = copy.deepcopy(value)
+        node[name] = value
     return table

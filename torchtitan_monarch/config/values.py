@@ -59,7 +59,14 @@ def describe(hint: Any) -> str:
 def mismatch(key: str, value: object, hint: Any) -> ConfigError:
     shown = json.dumps(value, default=str, ensure_ascii=False)
     shown = shown if len(shown) <= 60 else shown[:57] + "..."
-    return ConfigError(f"{key} is {shown}; set it to {describe(hint)}.")
+    advice = f"set it to {describe(hint)}"
+    if type(value) is str and type(parse_flag(value)) in {bool, int, float} & set(_scalars(hint)):
+        advice += ", without quotes"
+    return ConfigError(f"{key} is {shown}; {advice}.")
+
+
+def _scalars(hint: Any) -> list[type]:
+    return [option for option in alternatives(hint) if isinstance(option, type)]
 
 
 def parse_flag(text: str) -> Any:

@@ -1,5 +1,6 @@
 """A dataloader for local text that can resume at any batch."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -15,7 +16,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.recipes import documents
 
 # `check` reads this much in full, and then only the first document of each file.
-CHECKED_CHARS = 64 * 2**20
+CHECKED_CHARS = 32 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +97,8 @@ class LocalTextLoader(BaseDataLoader):
         self._shape = (local_batch_size, seq_len)
         self._files = _files(config)
         self._cursor = Cursor()
+        # Sizes and not names, so that the files can move between a stop and a resume.
+        self._fingerprint = zlib.crc32(str([file.stat().st_size for file in self._files if file]).encode())
 
     def __iter__(self) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
         num_rows, seq_len = self._shape
@@ -153,7 +156,11 @@ class LocalTextLoader(BaseDataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         # A checkpoint keeps one rank's copy of each key, so the key names the rank.
-        return {f"dp_rank_{self.dp_rank}": asdict(self._cursor), "world_size": self.dp_world_size}
+        return {
+            f"dp_rank_{self.dp_rank}": asdict(self._cursor),
+            "world_size": self.dp_world_size,
+            "fingerprint": self._fingerprint,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
@@ -162,6 +169,11 @@ class LocalTextLoader(BaseDataLoader):
             raise ConfigError(
                 f"The data was saved as {state_dict['world_size']} shards and is now {self.dp_world_size}; "
                 'restore the layout, or set checkpoint.exclude_from_loading = ["dataloader"].'
+            )
+        if state_dict["fingerprint"] != self._fingerprint:
+            raise ConfigError(
+                f"{self.config.dataset_path or 'The built-in text'} is not the data that this run was saved "
+                'with; choose a new dump_folder, or set checkpoint.exclude_from_loading = ["dataloader"].'
             )
         self._cursor = Cursor(**state_dict[f"dp_rank_{self.dp_rank}"])
 

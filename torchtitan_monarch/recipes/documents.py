@@ -140,6 +140,8 @@ def _record_text(line: str, text_field: str) -> str:
     expected = f'write one object on each line, as in {{"{text_field}": "..."}}'
     if len(line) >= MAX_RECORD_CHARS:
         raise ConfigError(f"the line is over {MAX_RECORD_CHARS >> 20} MiB; {expected}.")
+    if line.lstrip().startswith("["):
+        raise ConfigError(f"this is a JSON array; {expected}, which `jq -c '.[]'` does.")
     try:
         # Files joined with `cat` have a byte order mark at each seam.
         record = json.loads(line.lstrip("\ufeff"))

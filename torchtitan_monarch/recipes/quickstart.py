@@ -30,6 +30,6 @@ def quickstart() -> Trainer.Config:
         checkpoint=CheckpointManager.Config(
             interval=100, keep_latest_k=2, last_save_model_only=False, initial_load_model_only=False
         ),
-        validator=Validator.Config(freq=100, steps=8, dataloader=LocalTextLoader.Config(split="validation")),
+        validator=Validator.Config(freq=100, steps=8, dataloader=LocalTextLoader.Config()),
         debug=DebugConfig(seed=0, enable_structured_logging=False),
     )

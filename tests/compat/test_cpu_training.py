@@ -1,0 +1,75 @@
+"""The stock trainer, really training on two Gloo ranks."""
+
+import json
+import os
+import subprocess
+import sys
+
+import cpu_trainer
+import pytest
+from config_files import TINY, write
+
+from torchtitan_monarch.compat import old_torch
+
+ENVIRONMENT = {"GPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+SHORT = """
+[training]
+steps = 4
+seq_len = 32
+local_batch_size = 2
+disable_cuda_graphs = true
+[lr_scheduler]
+warmup_steps = 1
+[metrics]
+log_freq = 1
+[validator]
+enable = true
+steps = 1
+"""
+JOBS = {
+    "fsdp": "",
+    "replicated": "--parallelism.data_parallel_replicate_degree 2",
+    "tensor parallel": "--parallelism.tensor_parallel_degree 2",
+    "pipeline": "--parallelism.pipeline_parallel_degree 2",
+    "tied": "--base.flavor tiny_tied",
+    "recomputed": "--activation_checkpoint.type selective --loss.type chunked",
+    "experts": "--base.flavor tiny_moe",
+}
+if old_torch.RELEASE >= (2, 13):
+    JOBS["expert parallel"] = "--base.flavor tiny_moe --parallelism.expert_parallel_degree 2"
+SAVING = "--checkpoint.enable --checkpoint.interval 2"
+
+
+@pytest.fixture(scope="module")
+def losses(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cpu_training")
+    path = write(folder, TINY + SHORT)
+    flags = JOBS | {"saved": SAVING, "resumed": f"{SAVING} --checkpoint.load_step 2"}
+    jobs = {name: [path, *words.split()] for name, words in flags.items()}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = subprocess.run(
+        [*torchrun, *loopback, cpu_trainer.__file__, json.dumps(jobs)],
+        cwd=folder,
+        env=os.environ | ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_loss_falls(losses, name):
+    first, *_, last = losses[name]["train"]
+    (validation,) = losses[name]["validation"]
+    assert last < first - 0.2
+    assert 4 < validation < 6
+
+
+def test_recomputing_and_chunking_change_nothing(losses):
+    assert losses["recomputed"]["train"] == pytest.approx(losses["fsdp"]["train"], rel=1e-5)
+
+
+def test_a_checkpoint_resumes_each_ranks_data(losses):
+    assert losses["resumed"]["train"] == losses["saved"]["train"][2:]

@@ -1,0 +1,96 @@
+import subprocess
+import sys
+
+import pytest
+import tomli
+from config_files import TINY, write
+
+from torchtitan_monarch import compat, plugin
+from torchtitan_monarch.cli import main
+from torchtitan_monarch.config import reference
+
+
+def test_help_and_a_broken_file_import_no_torch(tmp_path):
+    script = f"""
+import contextlib, sys
+from torchtitan_monarch.cli import main
+for words in (["--help"], ["train", "--help"], ["status", {str(tmp_path)!r}], ["report", {str(tmp_path)!r}]):
+    with contextlib.suppress(SystemExit):
+        main(words)
+assert main(["train", {write(tmp_path, "[broken")!r}]) == 2
+assert "torch" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "lighthouse" in result.stdout and "--dry-run" in result.stdout
+
+
+@pytest.mark.parametrize("words", [["train"], ["train", "absent"], ["train", "quickstart", "--steps", "1"]])
+def test_bad_input_is_one_line_and_status_2(words, capsys):
+    assert main(words) == 2
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert printed.err.startswith("error: ") and printed.err.count("\n") == 1
+
+
+def test_dry_run_prints_the_resolved_job_and_writes_nothing(tmp_path, capsys):
+    run_dir = tmp_path / "run"
+    path = write(tmp_path, TINY + "[training]\nsteps = 7\n")
+    assert main(["train", path, "--dry-run", "--dump_folder", str(run_dir)]) == 0
+    printed = capsys.readouterr()
+    job = tomli.loads(printed.out)
+    assert (job["training"]["steps"], job["dataloader"]["type"]) == (7, "local_text")
+    assert printed.err == ""
+    assert not run_dir.exists()
+    # Under the same [base], what it printed is the same job.
+    again = write(tmp_path, printed.out + TINY, "again.toml")
+    assert main(["train", again, "--dry-run"]) == 0
+    assert capsys.readouterr().out == printed.out
+
+
+@pytest.mark.parametrize("spelling", ["{}", "--job.config_file {}", "--job.config-file={}"])
+def test_train_runs_the_job_and_returns_its_status(tmp_path, monkeypatch, spelling):
+    monkeypatch.setattr(plugin, "run", lambda config: config.training.steps)
+    words = [word.format(write(tmp_path, TINY)) for word in spelling.split()]
+    assert main(["train", *words, "--training.steps", "75"]) == 75
+
+
+@pytest.fixture
+def parse_as_torchtitan(monkeypatch):
+    compat.install()
+    from torchtitan.config import ConfigManager
+
+    def parse(*words):
+        monkeypatch.setattr(sys, "argv", ["train.py", "--module", "torchtitan_monarch", "--config", *words])
+        return ConfigManager().parse_args()
+
+    return parse
+
+
+def test_torchtitans_entry_point_takes_the_same_flags(parse_as_torchtitan):
+    config = parse_as_torchtitan("quickstart", "--base.flavor", "tiny", "--monarch.enable", "false")
+    assert (config.model_spec.flavor, config.monarch.enable) == ("tiny", False)
+
+
+def test_torchtitans_entry_point_exits_2_with_one_line(parse_as_torchtitan, tmp_path, capsys):
+    path = write(tmp_path, TINY + "[training]\nstep = 1")
+    with pytest.raises(SystemExit) as caught:
+        parse_as_torchtitan(path)
+    assert caught.value.code == 2
+    expected = f"error: {path}: training.step is not a setting; did you mean training.steps?\n"
+    assert capsys.readouterr().err == expected
+
+
+def test_torchtitans_own_parser_accepts_the_config():
+    compat.install()
+    from torchtitan.config import ConfigManager
+
+    words = ["--module", "torchtitan_monarch", "--config", "quickstart", "--fault_tolerance.sync_steps", "4"]
+    config = ConfigManager().parse_args(words)
+    assert (config.fault_tolerance.sync_steps, config.monarch.enable) == (4, True)
+
+
+def test_the_reference_is_current():
+    page = reference.PAGE.read_text(encoding="utf-8")
+    assert page == reference.updated(page), "Run python -m torchtitan_monarch.config.reference"
+    assert "`[[chaos.faults]]`" in page

@@ -1,0 +1,119 @@
+import pytest
+import tomli
+from config_files import refusal, write
+
+from torchtitan_monarch.cli import main
+from torchtitan_monarch.config import legacy, render
+from torchtitan_monarch.config_registry import load
+
+MODEL = '[model]\nname = "llama3"\nflavor = "debugmodel"\n'
+OLD = f"""{MODEL}hf_assets_path = "assets/mine"
+[job]
+dump_folder = "runs/old"
+description = "an old job"
+[profiling]
+profile_freq = 40
+[optimizer]
+lr = 2e-4
+beta2 = 0.99
+implementation = "foreach"
+[training]
+steps = 60
+dataset = "c4"
+dataloader = {{ num_workers = 3 }}
+[parallelism]
+disable_loss_parallel = true
+[activation_checkpoint]
+mode = "full"
+early_stop = true
+[quantize.linear.float8]
+emulate = true
+[validation]
+enable = true
+seq_len = 64
+freq = 30
+dataset_path = "held"
+[fault_tolerance]
+enable = true
+group_size = 4
+process_group_timeout_ms = 2500
+"""
+
+
+def test_an_old_file_loads_as_it_is(tmp_path):
+    config = load(write(tmp_path, OLD))
+    assert (config.dump_folder, config.hf_assets_path) == ("runs/old", "assets/mine")
+    assert (config.model_spec.name, config.model_spec.flavor) == ("llama3", "debugmodel")
+    assert config.loss.global_vocab_size == config.model_spec.model.vocab_size
+    (group,) = config.optimizer.param_groups
+    assert group.optimizer_kwargs == {"lr": 2e-4, "betas": [0.9, 0.99], "eps": 1e-8, "weight_decay": 0.1}
+    assert config.optimizer.implementation == "foreach"
+    assert (config.dataloader.dataset, config.dataloader.num_workers) == ("c4", 3)
+    assert (config.validator.freq, config.validator.dataloader.dataset_path) == (30, "held")
+    assert type(config.activation_checkpoint).__qualname__ == "FullAC.Config"
+    assert config.profiler.profile_freq == 40
+    assert config.training.disable_cuda_graphs
+    ft = config.fault_tolerance
+    assert (ft.num_replicas, ft.collective_timeout_seconds, ft.semi_sync_method) == (4, 2.5, "none")
+
+
+def test_unset_keys_have_the_old_defaults_and_not_a_recipes(tmp_path):
+    config = load(write(tmp_path, MODEL))
+    assert (config.training.steps, config.lr_scheduler.warmup_steps) == (10000, 200)
+    assert (config.checkpoint.interval, config.metrics.log_freq) == (500, 10)
+    assert config.profiler.save_traces_folder == "profile_traces"
+    assert not config.fault_tolerance.enable
+
+
+def test_every_dropped_or_changed_key_is_named(tmp_path, caplog):
+    load(write(tmp_path, OLD))
+    for key in (
+        "job.description",
+        "model.flavor",
+        "parallelism.disable_loss_parallel",
+        "activation_checkpoint.early_stop",
+        "quantize.linear.float8.emulate",
+        "validation.seq_len",
+    ):
+        assert key in caplog.text
+    assert "selective_ac_option" in " ".join(legacy.translate(tomli.loads(MODEL))[1])
+
+
+def test_old_and_new_flags_both_apply(tmp_path):
+    flags = "--optimizer.lr 0.01 --model.flavor 1B --job.dump_folder here --fault_tolerance.group_size 3"
+    flags += " --validation.no-enable --activation_checkpoint.mode none --training.steps 4 --monarch.enable"
+    config = load(write(tmp_path, OLD), flags.split())
+    assert config.optimizer.param_groups[0].optimizer_kwargs["lr"] == 0.01
+    assert (config.model_spec.flavor, config.dump_folder, config.training.steps) == ("1B", "here", 4)
+    assert (config.fault_tolerance.num_replicas, config.monarch.enable) == (3, True)
+    assert (config.validator.enable, config.activation_checkpoint) == (False, None)
+
+
+def test_migrate_prints_the_same_job(tmp_path, capsys):
+    old = write(tmp_path, OLD)
+    assert main(["migrate", old]) == 0
+    printed = capsys.readouterr()
+    assert "job.description is dropped" in printed.err
+    assert not legacy.is_legacy(tomli.loads(printed.out))
+    new = write(tmp_path, printed.out, "new.toml")
+    assert render.resolved_job(load(new)) == render.resolved_job(load(old))
+    assert main(["migrate", new]) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('[model]\nname = "llama4"', "llama4, which TorchTitan 0.3 no longer has"),
+        (MODEL + 'converters = ["float8"]', "model.converters"),
+        (MODEL + "[parallelism]\nexpert_tensor_parallel_degree = 2", "expert_tensor_parallel_degree"),
+        (MODEL + "[optimizer]\nbeta = 0.9", "did you mean optimizer.beta"),
+        (MODEL + '[optimizer]\nlr = "fast"', 'optimizer.lr is "fast"'),
+        (MODEL + "[trainig]\nsteps = 1", "did you mean training?"),
+        (MODEL + "[training]\nstep = 1", "did you mean training.steps?"),
+        (MODEL + '[activation_checkpoint]\nmode = "ful"', "did you mean full?"),
+    ],
+)
+def test_what_cannot_be_translated_is_refused(tmp_path, text, expected):
+    path = write(tmp_path, text)
+    assert path in refusal(path)
+    assert expected in refusal(path)

@@ -1,0 +1,36 @@
+"""Trains with the stock trainer, once for each job in a JSON argument, and prints the losses as JSON.
+
+One process serves every job, since importing TorchTitan takes longer than training these models.
+"""
+
+import json
+import sys
+from unittest import mock
+
+from torchtitan_monarch import compat, config_registry
+
+
+def train(config_name: str, flags: list[str]) -> dict[str, list[float]]:
+    config = compat.adapt(config_registry.load(config_name, flags))
+
+    from torchtitan.trainer import Trainer
+
+    trainer = Trainer(config)
+    losses: dict[str, list[float]] = {"train": [], "validation": []}
+    trainer.metrics_processor.log = lambda step, loss, *_, **__: losses["train"].append(loss)
+    trainer.metrics_processor.log_validation = lambda loss, step: losses["validation"].append(loss)
+    with mock.patch("torchtitan.trainer.time.sleep"):
+        trainer.train()
+    trainer.close()
+    return losses
+
+
+if __name__ == "__main__":
+    results = {name: train(job[0], job[1:]) for name, job in json.loads(sys.argv[1]).items()}
+
+    import torch.distributed as dist
+
+    # With a pipeline, only the last rank has the loss.
+    if dist.get_rank() == dist.get_world_size() - 1:
+        print(json.dumps(results))
+    dist.destroy_process_group()
