@@ -67,9 +67,10 @@ def test_a_slot_that_is_given_up_stays_in_the_denominator(tmp_path):
 
 def test_a_rejected_update_is_lost_work(tmp_path):
     run = ScriptedRun(tmp_path).launch().round()
-    run.emit("update_rejected", replica=1, step=20)
-    run.round().round()
-    assert time_spent(run) == {"startup": 10, "training": 50, "lost": 10}
+    run.up.remove(1)
+    run.emit("update_rejected", 4, replica=1, step=14)
+    run.round(joiners=(1,))
+    assert time_spent(run) == {"startup": 10, "training": 34, "lost": 4, "recovery": 10}
 
 
 def test_a_resumed_run_drops_the_steps_after_its_checkpoint(tmp_path):

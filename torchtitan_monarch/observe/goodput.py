@@ -17,7 +17,7 @@ class TimeSpent:
     """Steps that a failure, a rejected update or a return to a checkpoint threw away."""
 
     recovery: float = 0.0
-    """From a failure, or the start of a refetch, to the slot's next commit."""
+    """From a failure, a rejected update or the start of a refetch, to the slot's next commit."""
 
     vacant: float = 0.0
     """After the slot was given up."""

@@ -40,7 +40,7 @@ def describe_event(event: Event) -> str | None:
 
 
 def with_detail(line: str, detail: str) -> str:
-    detail = gist(detail) if "\n" in detail.strip() else detail
+    detail = gist(detail) if detail.startswith("Traceback") else detail.strip()
     return one_line(f"{line}: {detail}" if detail else line)
 
 

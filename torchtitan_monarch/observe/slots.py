@@ -44,7 +44,6 @@ class Slot:
     _heard_at: float = field(default=0.0, init=False)
     _injected_at: float | None = field(default=None, init=False)
     _failed_attempt: int = field(default=-1, init=False)
-    _rejected: bool = field(default=False, init=False)
 
     def launch(self, now: float) -> None:
         self.given_up = False
@@ -73,8 +72,8 @@ class Slot:
             self.leave("given_up", now)
         elif name == "fault_injected":
             self._injected_at = now
-        elif name == "update_rejected":
-            self._rejected = True
+        elif name in ("update_rejected", "state_corrupt") and self.state == "training":
+            self.enter("regrouping", now)
 
     def fail(self, failure: Failure, attempt: int | None) -> None:
         self._failed_attempt = -1 if attempt is None else attempt
@@ -112,7 +111,7 @@ class Slot:
             self.spent.add(_USE[self.state], now - self._counted_to)
             if now > self._entered_at:
                 self.facts.append(Span(self.replica, self.state, self._entered_at, now))
-        self.state, self._rejected = state, False
+        self.state = state
         self._entered_at = self._counted_to = now
 
     def add_open_time(self, spent: TimeSpent, now: float) -> None:
@@ -144,11 +143,11 @@ class Slot:
             seconds = max(now - self._counted_to, 0.0)
             blocked = min(max(finite(event, "blocked_seconds") or 0.0, 0.0), seconds)
             self.spent.sync += blocked
-            self.spent.add("lost" if self._rejected else "training", seconds - blocked)
+            self.spent.training += seconds - blocked
             self._counted_to += seconds
         elif self.state not in ("given_up", "ended"):
             self.enter("training", now)
-        self._injected_at, self._rejected = None, False
+        self._injected_at = None
         if self.recovery:
             self.recovery.committed_at = now
             self.facts.append(self.recovery)
