@@ -37,6 +37,9 @@ def build(base: BaseConfig) -> tuple[Any, tuple[tuple[str, str], ...]]:
         raise ConfigError(
             '[base] names no recipe; add, for example, module = "llama3" and config = "llama3_8b".'
         )
+    # `python -m` puts the working directory on the path, and a console script does not.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     module = _import_recipes(base.module)
     if base.config is None:
         config, recipes = _torchtitan_defaults(), []
@@ -50,19 +53,13 @@ def build(base: BaseConfig) -> tuple[Any, tuple[tuple[str, str], ...]]:
 
 
 def _import_recipes(name: str) -> ModuleType:
-    from torchtitan.experiments import _supported_experiments
-    from torchtitan.models import _supported_models
+    from torchtitan_monarch.compat.registries import EXPERIMENTS, MODELS
 
     if name == PACKAGE:
         return importlib.import_module(OUR_RECIPES)
     if not all(name.split(".")) or "/" in name or name.endswith(".py"):
         raise ConfigError(f'base.module is "{name}"; write it as for `import`, such as "recipes.mine".')
-    # `python -m` puts the working directory on the path, and a console script does not.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    packages = {model: f"torchtitan.models.{model}" for model in _supported_models}
-    packages |= {experiment: f"torchtitan.experiments.{experiment}" for experiment in _supported_experiments}
-    package = packages.get(name, name)
+    package = (EXPERIMENTS | MODELS).get(name, name)
     for candidate in (f"{package}.config_registry", package):
         try:
             return importlib.import_module(candidate)
@@ -72,7 +69,7 @@ def _import_recipes(name: str) -> ModuleType:
             )
             if not is_absent:
                 raise ConfigError(f"base.module {name} fails to import: {error}.") from None
-    advice = suggest(name, [*_supported_models, PACKAGE])
+    advice = suggest(name, [*MODELS, PACKAGE])
     raise ConfigError(f"base.module {name} is not in TorchTitan or importable from {os.getcwd()}; {advice}")
 
 

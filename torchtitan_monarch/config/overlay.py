@@ -37,7 +37,7 @@ HIDDEN = ("model_spec", "recipes")
 
 def field_hints(config_class: type) -> dict[str, Any]:
     """The annotation of each field that a table can set."""
-    hints = {}
+    hints: dict[str, Any] = {}
     for field in dataclasses.fields(config_class):
         if not field.init or field.name.startswith("_") or field.name in HIDDEN:
             continue
