@@ -12,3 +12,7 @@ class ConfigError(ValueError):
 
 class NoMajorityError(RuntimeError):
     """The replicas' shared state differs and nothing says which copy is right."""
+
+
+class FatalError(RuntimeError):
+    """The input was good, but the job cannot go on and a restart cannot help."""

@@ -1,5 +1,6 @@
 """Choosing the address to listen on, and listening only there."""
 
+import os
 import socket
 from urllib.parse import urlsplit
 
@@ -29,7 +30,7 @@ def interface_address(interface: str) -> str:
     return interfaces[interface][0]
 
 
-def interface_of(address: str) -> str | None:
+def _interface_of(address: str) -> str | None:
     return next((name for name, addresses in _interfaces().items() if address in addresses), None)
 
 
@@ -38,6 +39,18 @@ def address_towards(peer: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(peer).hostname or peer, 1))
         return probe.getsockname()[0]
+
+
+def choose_address(interface: str | None, peer: str) -> str:
+    """The address on which to meet other replicas. Gloo and NCCL are told to use its interface too.
+
+    The hostname is never used, because it often resolves to a management network.
+    """
+    address = interface_address(interface) if interface else address_towards(peer)
+    if interface := interface or _interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    return address
 
 
 def listen(address: str) -> socket.socket:

@@ -13,6 +13,8 @@ FaultPhase = Literal[
     "startup", "compute", "quorum", "configure", "reduce", "commit", "heal", "donate", "save"
 ]
 
+KINDS_NEEDING_A_MODEL = ("comm_abort", "nan", "bit_flip")
+
 # Deltas are summed as 8-bit integers, so each replica gets a share of 127 levels.
 MAX_INT8_REPLICAS = 32
 
@@ -173,6 +175,12 @@ class Fault:
 
     phase: FaultPhase = "compute"
     """Where in the protocol it strikes. `heal` is a joiner's fetch and `donate` the donor's side."""
+
+    def __post_init__(self) -> None:
+        if self.phase == "startup" and self.kind in KINDS_NEEDING_A_MODEL:
+            raise ConfigError(
+                f"A {self.kind} fault has nothing to strike during startup; name a later phase."
+            )
 
 
 @dataclass(kw_only=True, slots=True)

@@ -1,0 +1,40 @@
+"""The interface between the protocol and a piece of shared state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from torchtitan_monarch.transport import Block
+
+
+@dataclass(frozen=True)
+class Share:
+    """One member's place in a weighted average."""
+
+    weight: float
+    num_members: int
+    all_reduce: Callable[[torch.Tensor], None]
+
+
+class Part(Protocol):
+    """State that is equal on all replicas and changes only at a commit.
+
+    An update and a reduced update are opaque to the protocol. A joiner's update is None.
+    """
+
+    name: str
+
+    def block(self) -> Block: ...
+
+    def digest(self) -> str: ...
+
+    def take_update(self) -> tuple[Any, torch.Tensor]:
+        """This replica's update, and the square of its norm."""
+
+    def reduce(self, update: Any, share: Share) -> Any:
+        """Average copies of the update. It changes nothing else, so it can be abandoned and retried."""
+
+    def apply(self, reduced: Any, *, keep_progress: bool) -> None:
+        """Commit. With `keep_progress`, local weights keep what the update did not carry."""

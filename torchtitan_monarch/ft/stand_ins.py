@@ -1,0 +1,76 @@
+"""Wrappers for the trainer's components, through which TorchTitan's own loop drives the protocol."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchtitan.components.metrics import BaseLogger, LoggerContainer
+
+from torchtitan_monarch.ft.replica import Replica
+from torchtitan_monarch.supervision import Supervisor
+
+
+class _Wrapper:
+    def __init__(self, inner: Any, replica: Replica) -> None:
+        self._inner = inner
+        self._replica = replica
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class JoiningCheckpointer(_Wrapper):
+    def load(self, step: int = -1) -> bool:
+        """Where TorchTitan would load a checkpoint, join the job."""
+        self._replica.start()
+        return True
+
+    def save(self, curr_step: int, last_step: bool = False) -> bool:
+        """One replica saves for all, at a commit."""
+        return False
+
+
+class GlobalValidator(_Wrapper):
+    """Scores the weights of the last commit, and not this replica's own."""
+
+    def __init__(self, inner: Any, replica: Replica, supervisor: Supervisor) -> None:
+        super().__init__(inner, replica)
+        self._supervisor = supervisor
+
+    def should_validate(self, step: int) -> bool:
+        is_training = self._replica.ending is None and not self._replica.is_joining
+        return is_training and self._inner.should_validate(step)
+
+    def validate(self, model_parts: Any, step: int) -> None:
+        self._supervisor.report_activity("validate", step)
+        with self._replica.state.global_weights():
+            self._inner.validate(model_parts, step)
+
+
+class _EventLogger(BaseLogger):
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def log(self, metrics: dict[str, Any], step: int) -> None:
+        if (loss := metrics.get("validation_metrics/loss")) is not None:
+            self._supervisor.emit("validation", step=step, loss=loss)
+        elif (loss := metrics.get("loss_metrics/global_avg_loss")) is not None:
+            peak_gib = metrics.get("memory/max_reserved(GiB)", 0)
+            self._supervisor.emit(
+                "step",
+                step=step,
+                loss=loss,
+                tokens=metrics.get("n_tokens_seen"),
+                lr=next((value for name, value in metrics.items() if name.startswith("lr/")), None),
+                peak_memory_bytes=round(peak_gib * 2**30) if peak_gib > 0 else None,
+            )
+
+
+def report_metrics(processor: Any, supervisor: Supervisor | None, is_throwaway: Callable[[], bool]) -> None:
+    """Send the metrics to `supervisor` too, and log none for steps that are thrown away."""
+    should_log = processor.should_log
+    processor.should_log = lambda step: not is_throwaway() and should_log(step)
+    if supervisor is not None:
+        loggers = LoggerContainer()
+        loggers.add_logger(processor.logger)
+        loggers.add_logger(_EventLogger(supervisor))
+        processor.logger = loggers

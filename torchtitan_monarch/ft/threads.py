@@ -1,0 +1,52 @@
+"""Running calls that cannot be interrupted on threads that can be left behind."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02
+
+
+class AbandonedError(RuntimeError):
+    """We stopped waiting. The call may still be running."""
+
+
+def in_background(name: str, call: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread never holds up the process's exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            # TorchTitan turns the garbage collector off, and these frames may hold gigabytes.
+            traceback.clear_frames(error.__traceback__)
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def result_unless(future: Future[T], reason_to_abandon: Callable[[], str | None]) -> T:
+    while not wait([future], _POLL_SECONDS).done:
+        if reason := reason_to_abandon():
+            raise AbandonedError(reason)
+    return future.result()
+
+
+class Stopwatch:
+    """Adds up the time spent inside its `with` blocks."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._started = time.monotonic()
+
+    def __exit__(self, *exception: object) -> None:
+        self.seconds += time.monotonic() - self._started
