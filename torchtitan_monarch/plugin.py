@@ -50,7 +50,7 @@ def run(config: "Trainer.Config") -> int:
     if config.monarch.enable:
         from torchtitan_monarch.launcher.controller import run_controller
 
-        return run_controller(_job(config))
+        return run_controller(_job(config), config)
     from torchtitan_monarch.ft.process import run_in_process
 
     return run_in_process(functools.partial(_build_trainer, config))

@@ -1,0 +1,82 @@
+"""The faults themselves, as they happen inside a replica's process. None of them is simulated."""
+
+import ctypes
+import os
+import signal
+import time
+from typing import Any
+
+from torchtitan_monarch.config.schema import FaultKind
+
+_SLOWDOWN = 4
+_FLIPPED_BIT = 1 << 6
+
+
+class InjectedError(Exception):
+    pass
+
+
+class Injector:
+    def __init__(self, slow_seconds: float) -> None:
+        self.trainer: Any = None
+        self._slow_seconds = slow_seconds
+        self._slow_until = 0.0
+        self._drag_seconds = 0.0
+
+    def drag(self, last_step_seconds: float) -> None:
+        """Called at the start of each step, with the time of the last one, its drag included."""
+        wanted = (last_step_seconds - self._drag_seconds) * (_SLOWDOWN - 1)
+        self._drag_seconds = max(0.0, min(wanted, self._slow_until - time.monotonic()))
+        if self._drag_seconds:
+            time.sleep(self._drag_seconds)
+
+    def inject(self, kind: FaultKind) -> None:
+        """`lighthouse` is the controller's to carry out."""
+        replica = self.trainer.replica if self.trainer else None
+        match kind:
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "segfault":
+                ctypes.string_at(0)
+            case "exception":
+                raise InjectedError("injected by [chaos]")
+            case "oom":
+                _exhaust_memory(replica.state.device if replica else "cpu")
+            case "hang":
+                while True:
+                    ctypes.PyDLL(None).sleep(3600)  # PyDLL keeps the GIL.
+            case "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            case "slow":
+                self._slow_until = time.monotonic() + self._slow_seconds
+            case "host_loss":
+                # The parent is this host's Monarch worker, and all its processes end with it.
+                os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "comm_abort" if replica and replica.syncer.group:
+                replica.syncer.group.abort()
+            case "nan" if replica:
+                _first_shard(replica.state.model.trained.values()).fill_(float("nan"))
+            case "bit_flip" if replica:
+                import torch
+
+                shared = _first_shard(
+                    group[0] for part in replica.state.parts for group in part.block().groups
+                )
+                shared.view(torch.uint8)[1] ^= _FLIPPED_BIT
+
+
+def _first_shard(tensors: Any) -> Any:
+    shards = (tensor.detach() for tensor in tensors)
+    return next(s for s in (t.to_local() if hasattr(t, "to_local") else t for t in shards) if s.numel()).view(
+        -1
+    )
+
+
+def _exhaust_memory(device: Any) -> None:
+    import torch
+
+    try:
+        torch.empty(1 << 50, dtype=torch.uint8, device=device)
+    except RuntimeError as error:
+        raise MemoryError("out of memory, injected by [chaos]") from error

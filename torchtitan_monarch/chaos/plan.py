@@ -1,0 +1,49 @@
+"""Which faults are due. The controller keeps the plan, so a fault outlives the replica that it is for."""
+
+import itertools
+import random
+
+from torchtitan_monarch.config.schema import KINDS_NEEDING_A_MODEL, ChaosConfig, Fault
+
+_DEFAULT_INTERVAL_SECONDS = 180.0
+
+
+class FaultPlan:
+    def __init__(self, config: ChaosConfig, num_replicas: int) -> None:
+        self._config = config
+        self._num_replicas = num_replicas
+        self._random = random.Random(config.seed)
+        self._ids = itertools.count()
+        self._armed = {next(self._ids): fault for fault in config.faults if config.enable}
+        self._interval_seconds = config.interval_seconds or (
+            None if config.faults else _DEFAULT_INTERVAL_SECONDS
+        )
+        self._next_at: float | None = None
+        self._num_drawn = 0
+
+    def tick(self, now: float) -> bool:
+        """Arm the interval's next fault if it is due. The first call starts the clock."""
+        config = self._config
+        if not config.enable or self._interval_seconds is None or self._num_drawn == config.max_faults:
+            return False
+        is_due = self._next_at is not None and now >= self._next_at
+        if is_due or self._next_at is None:
+            self._next_at = now + self._interval_seconds
+        if is_due:
+            self._num_drawn += 1
+            self._armed[next(self._ids)] = self.draw()
+        return is_due
+
+    def draw(self) -> Fault:
+        """The same seed gives the same sequence, whatever becomes of the replicas."""
+        replica = self._random.randrange(self._num_replicas)
+        kind, phase = self._random.choice(self._config.kinds), self._random.choice(self._config.phases)
+        if phase == "startup" and kind in KINDS_NEEDING_A_MODEL:
+            phase = "compute"
+        return Fault(kind=kind, replica=replica, phase=phase)
+
+    def armed_for(self, slot: int) -> dict[int, Fault]:
+        return {number: fault for number, fault in self._armed.items() if fault.replica == slot}
+
+    def strike(self, number: int) -> Fault | None:
+        return self._armed.pop(number, None)

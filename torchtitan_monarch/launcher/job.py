@@ -1,0 +1,61 @@
+"""Everything that a replica's processes need to know about the job."""
+
+import contextlib
+import importlib
+import os
+import secrets
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
+
+
+@dataclass(frozen=True)
+class Job:
+    monarch: MonarchConfig
+    fault_tolerance: FaultToleranceConfig
+    chaos: ChaosConfig
+    run_dir: Path
+
+    pickled_config: bytes = field(repr=False)
+    """The recipe's config as the controller resolved it, so editing the TOML cannot change a restart."""
+
+    recipes: tuple[tuple[str, str], ...]
+    cwd: str = field(default_factory=os.getcwd)
+    python_path: tuple[str, ...] = field(default_factory=lambda: tuple(map(os.path.abspath, sys.path)))
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    token: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+
+    @classmethod
+    def create(cls, config: Any, recipes: tuple[tuple[str, str], ...], **tables: Any) -> "Job":
+        run_dir = Path(config.dump_folder).absolute()
+        recipes = recipes or _recipe_on_command_line()
+        return cls(run_dir=run_dir, pickled_config=cloudpickle.dumps(config), recipes=recipes, **tables)
+
+    @property
+    def num_seats(self) -> int:
+        return self.fault_tolerance.num_replicas + self.monarch.num_standbys
+
+    def enter(self) -> None:
+        """Give this process the controller's folder and import path."""
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(self.cwd)
+        sys.path += [path for path in self.python_path if path not in sys.path]
+
+    def load_config(self) -> Any:
+        for module, function in self.recipes:
+            getattr(importlib.import_module(module), function)()
+        return cloudpickle.loads(self.pickled_config)
+
+
+def _recipe_on_command_line() -> tuple[tuple[str, str], ...]:
+    """The user's function that `torchtitan.train --module M --config F` called, if any."""
+    words = [word for argument in sys.argv[1:] for word in argument.split("=", 1)]
+    flags = dict(zip(words, words[1:], strict=False))
+    module, function = flags.get("--module", ""), flags.get("--config", "")
+    names = (name for name in (f"{module}.config_registry", module) if name in sys.modules)
+    return tuple((name, function) for name in names if function in vars(sys.modules[name]))[:1]

@@ -1,0 +1,37 @@
+"""What the controller and its actors tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtitan_monarch.config.schema import Fault
+from torchtitan_monarch.supervision import Member, View
+
+PULSE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Report:
+    """From an actor. The sender's name is never reused, so a stale process is easily refused."""
+
+    sender: str
+    rank: int
+    kind: str
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Orders:
+    """To a replica's ranks, whenever something changes. They also renew its lease."""
+
+    view: View = field(default_factory=View)
+    member: Member | None = None
+    faults: dict[int, Fault] = field(default_factory=dict)
+    job_step: int = 0
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """The start time tells a process from a later one with the same pid."""
+
+    pid: int
+    started: float

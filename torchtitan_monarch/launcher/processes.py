@@ -1,0 +1,66 @@
+"""Ending the job's own processes, by id."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from torchtitan_monarch.launcher.messages import ProcessId
+
+_EXIT_TIMEOUT_SECONDS = 30.0
+
+
+def identify(pid: int) -> ProcessId:
+    # Counted from boot, because the wall clock can be stepped.
+    return ProcessId(pid, psutil.Process(pid).create_time() - psutil.boot_time())
+
+
+def is_alive(process: ProcessId) -> bool:
+    try:
+        is_same = abs(identify(process.pid).started - process.started) < 1.5
+        found = psutil.Process(process.pid)
+        # The main thread is a zombie while the others are still letting go of the GPU.
+        return is_same and (found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill_tree(process: ProcessId) -> list[ProcessId]:
+    """SIGKILL a process and what it started, such as dataloader workers. Returns those to wait for."""
+    victims = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if is_alive(process):
+            victims.append(process)
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    victims.append(identify(child.pid))
+    for victim in sorted(victims, key=lambda victim: victim.pid == os.getpid()):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(victim.pid, signal.SIGKILL)
+    if not psutil.pid_exists(process.pid):
+        # It led a process group, which keeps its number for as long as any orphan is left in it.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return victims
+
+
+def wait_for_exit(processes: list[ProcessId]) -> bool:
+    deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
+    while any(map(is_alive, processes)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def redirect_output(path: Path) -> None:
+    """Send this process's standard output and error, native libraries' too, to a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sys.stdout.flush()
+    with path.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)

@@ -1,0 +1,43 @@
+"""One controller to a run folder."""
+
+import fcntl
+import os
+import socket
+from pathlib import Path
+
+from torchtitan_monarch.errors import ConfigError
+
+_FILE = "controller.lock"
+
+
+class RunLock:
+    """The kernel drops the lock when its holder dies. The file names the job that may write here."""
+
+    def __init__(self, run_dir: Path, job: str) -> None:
+        try:
+            run_dir.mkdir(parents=True, exist_ok=True)
+            self._file = (run_dir / _FILE).open("a+")
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._file.truncate(0)
+            self._file.write(f"{job} pid {os.getpid()} on {socket.gethostname()}\n")
+            self._file.flush()
+        except BlockingIOError:
+            holder = (run_dir / _FILE).read_text().partition(" ")[2].strip()
+            raise ConfigError(
+                f"A controller ({holder}) is already running in {run_dir}; stop it or choose another dump_folder."
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write in {run_dir} ({error.strerror}); choose another dump_folder."
+            ) from error
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def is_superseded(run_dir: Path, job: str) -> bool:
+    try:
+        words = (run_dir / _FILE).read_text().split()
+    except OSError:
+        return False
+    return bool(words) and words[0] != job

@@ -1,0 +1,58 @@
+"""The interface that every scheduler implements."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a replica's processes use each of its hosts."""
+
+    devices: tuple[int, ...] | None = None
+    """Indices among the GPUs that the host's worker sees. None is all of them."""
+
+    shares_devices: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+    """Defaults. The worker's own environment wins."""
+
+
+@dataclass(eq=False)
+class Allocation:
+    """The hosts of one replica."""
+
+    name: str
+    mesh: Any
+    """A Monarch `HostMesh` that is attached and ready."""
+
+    hosts: list[str]
+    placement: Placement = field(default_factory=Placement)
+
+
+class Scheduler(Protocol):
+    def describe(self) -> str:
+        """What `acquire` would submit, for `--dry-run`."""
+
+    def start(self) -> str:
+        """Check the set-up, choose Monarch's transport, and clear what a killed controller left.
+
+        Called once, with the run folder's lock held and before any other use of Monarch. Returns
+        the address of this host that the replicas can reach.
+        """
+
+    def acquire(self, name: str) -> Allocation:
+        """Get hosts for one replica. Called on a thread of its own, and may wait in a queue for days.
+
+        `name` is unique in the job. Raises `ConfigError` if asking again cannot help.
+        """
+
+    def why_lost(self, allocation: Allocation) -> str | None:
+        """Set once the scheduler knows that the hosts are gone. Called often, so it must not block."""
+
+    def retire(self, host: str) -> bool:
+        """Never allocate this host again. False if the job cannot do without it."""
+
+    def release(self, allocation: Allocation) -> None:
+        """End everything that runs there. Called on a thread of its own."""
+
+    def close(self) -> None:
+        """Release all allocations, queued ones too."""

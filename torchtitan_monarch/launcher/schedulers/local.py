@@ -1,0 +1,146 @@
+"""Replicas on this machine. Each gets a share of it, with a Monarch worker of its own as its host."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from torchtitan_monarch import net, rocm
+from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.messages import ProcessId
+from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
+
+
+def place(share: int, num_shares: int, procs: int, num_gpus: int, num_cores: int) -> Placement:
+    """Shares take the GPUs in order, and go round again when there are too few."""
+    environment = {"OMP_NUM_THREADS": str(max(1, num_cores // (num_shares * procs)))}
+    if num_gpus == 0:
+        return Placement(environment=environment)
+    devices = tuple(dict.fromkeys((share * procs + rank) % num_gpus for rank in range(procs)))
+    return Placement(devices, num_shares * procs > num_gpus, environment)
+
+
+class LocalScheduler:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._num_gpus = rocm.count_devices()
+        self._record = job.run_dir / "local_hosts.json"
+        self._sockets = ""
+        self._lock = threading.Lock()
+        self._hosts: dict[str, tuple[int, subprocess.Popen[bytes], ProcessId]] = {}
+        self._retired: set[str] = set()
+        self._is_closed = False
+
+    def describe(self) -> str:
+        procs = self._job.monarch.procs_per_host
+        lines = [f"On this machine, {self._job.num_seats} process mesh(es) of {procs} rank(s):"]
+        for share in range(self._job.num_seats):
+            placement = self._place(share)
+            where = f"GPUs {list(placement.devices)}" if placement.devices else "the CPU"
+            lines.append(f"  {self._name(share)}: {where}{', shared' if placement.shares_devices else ''}")
+        return "\n".join(lines)
+
+    def start(self) -> str:
+        settings = self._job.fault_tolerance
+        if settings.interface:
+            net.interface_address(settings.interface)
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            record = json.loads(self._record.read_text())
+            if record["machine"] == _machine():
+                self._end([ProcessId(*process) for process in record["processes"]], record["sockets"])
+        self._sockets = tempfile.mkdtemp(prefix="ttm-")
+        return net.LOOPBACK
+
+    def acquire(self, name: str) -> Allocation:
+        from monarch.actor import attach_to_workers
+
+        address = f"ipc://{self._sockets}/{name}"
+        log = self._job.run_dir / "logs" / self._job.id / "hosts.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with self._lock, log.open("ab") as output:
+            if self._is_closed:
+                raise RuntimeError("the job has ended")
+            taken = {share for share, _, _ in self._hosts.values()}
+            share = next(
+                n for n in itertools.count() if n not in taken and self._name(n) not in self._retired
+            )
+            # Its own session keeps Ctrl-C from it, and the pipe ends it however the controller ends.
+            host = subprocess.Popen(
+                [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            self._hosts[name] = (share, host, processes.identify(host.pid))
+            self._write_record()
+        allocation = Allocation(name, None, [self._name(share)], self._place(share))
+        try:
+            allocation.mesh = attach_to_workers(name=name, ca="trust_all_connections", workers=[address])
+            allocation.mesh.initialized.get()
+        except BaseException:
+            self.release(allocation)
+            raise
+        return allocation
+
+    def why_lost(self, allocation: Allocation) -> str | None:
+        status = self._hosts[allocation.name][1].poll()
+        return None if status is None else f"its Monarch worker ended with status {status}"
+
+    def retire(self, host: str) -> bool:
+        procs = self._job.monarch.procs_per_host
+        num_left = self._num_gpus // procs - len(self._retired) - 1
+        if self._num_gpus and num_left < self._job.num_seats:
+            return False
+        self._retired.add(host)
+        return True
+
+    def release(self, allocation: Allocation) -> None:
+        with self._lock:
+            entry = self._hosts.pop(allocation.name, None)
+        if entry is not None:
+            _, host, process = entry
+            processes.wait_for_exit(processes.kill_tree(process))
+            host.communicate()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._end([process for _, _, process in self._hosts.values()], self._sockets)
+            for _, host, _ in self._hosts.values():
+                host.communicate()
+        self._record.unlink(missing_ok=True)
+
+    def _end(self, hosts: list[ProcessId], sockets: str) -> None:
+        processes.wait_for_exit([victim for host in hosts for victim in processes.kill_tree(host)])
+        if Path(sockets).name.startswith("ttm-"):
+            shutil.rmtree(sockets, ignore_errors=True)
+
+    def _write_record(self) -> None:
+        hosts = [(process.pid, process.started) for _, _, process in self._hosts.values()]
+        with contextlib.suppress(OSError):
+            self._record.write_text(
+                json.dumps({"machine": _machine(), "processes": hosts, "sockets": self._sockets})
+            )
+
+    def _name(self, share: int) -> str:
+        return f"{socket.gethostname()}/{share}"
+
+    def _place(self, share: int) -> Placement:
+        job = self._job
+        return place(
+            share, job.num_seats, job.monarch.procs_per_host, self._num_gpus, len(os.sched_getaffinity(0))
+        )
+
+
+def _machine() -> str:
+    """A pid means something only on one boot of one machine, in one namespace."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")

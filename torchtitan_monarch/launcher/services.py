@@ -1,0 +1,80 @@
+"""The job's small actors: an agent on each host, and the Lighthouse."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from monarch.actor import Actor, current_rank, endpoint
+
+from torchtitan_monarch import rocm
+from torchtitan_monarch.ft import lighthouse
+from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.messages import ProcessId, Report
+from torchtitan_monarch.launcher.schedulers.base import Placement
+from torchtitan_monarch.launcher.worker import STACK_SIGNAL, stack_path
+
+_PULSE_SECONDS = 1.0
+_DUMP_SECONDS = 0.2
+_MAX_STACK_CHARACTERS = 20_000
+
+
+def _keep_pulsing(name: str, reports: Any) -> None:
+    report = Report(name, current_rank().rank, "pulse")
+
+    def pulse() -> None:
+        while True:
+            reports.send(report)
+            time.sleep(_PULSE_SECONDS)
+
+    threading.Thread(target=pulse, name="pulse", daemon=True).start()
+
+
+class AgentActor(Actor):
+    """Does on its host what a hung or dead rank cannot. It never imports torch."""
+
+    def __init__(self, name: str, reports: Any) -> None:
+        _keep_pulsing(name, reports)
+        self._dying: list[ProcessId] = []
+
+    @endpoint
+    def put_down(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
+        """Kill this host's ranks. Returns each one's stacks, as it crashed or as it is now."""
+        ranks = ranks_by_host[current_rank().rank]
+        for process in filter(processes.is_alive, ranks if dump_stacks else []):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, STACK_SIGNAL)
+                os.kill(process.pid, signal.SIGCONT)
+        time.sleep(_DUMP_SECONDS if dump_stacks else 0)
+        self._dying = [victim for process in ranks for victim in processes.kill_tree(process)]
+        return [_take(stack_path(process)) for process in ranks]
+
+    @endpoint
+    def check(self, placement: Placement) -> str | None:
+        """What would keep a replica from starting here again, if anything."""
+        if not processes.wait_for_exit(self._dying):
+            return "a killed process does not exit"
+        return rocm.probe_devices(placement.devices, placement.shares_devices)
+
+
+def _take(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")[-_MAX_STACK_CHARACTERS:]
+    except OSError:
+        return ""
+    finally:
+        path.unlink(missing_ok=True)
+
+
+class LighthouseActor(Actor):
+    def __init__(self, name: str, log: Path, reports: Any) -> None:
+        processes.redirect_output(log)
+        _keep_pulsing(name, reports)
+
+    @endpoint
+    def serve(self, host: str) -> tuple[ProcessId, str]:
+        self._server, url = lighthouse.start(f"{host}:0")
+        return processes.identify(os.getpid()), url
