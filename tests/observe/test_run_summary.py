@@ -84,11 +84,14 @@ def test_a_resumed_run_drops_the_steps_after_its_checkpoint(tmp_path):
     assert summary.state.num_forks == 0
 
 
-def test_a_restart_from_disk_goes_back_but_a_late_starter_does_not(tmp_path):
+@pytest.mark.parametrize("is_announced", [True, False])
+def test_a_restart_from_disk_goes_back_but_a_late_starter_does_not(tmp_path, is_announced):
     run = ScriptedRun(tmp_path).launch().round().round()
     run.emit("restored", replica=1, step=0, path=None)
     assert summarize(tmp_path).state.step == 20
-    run.fail(0).fail(1).emit("job_restarted")
+    run.fail(0).fail(1)
+    if is_announced:
+        run.emit("job_restarted")
     run.emit("restored", replica=0, step=10, path="checkpoint/step-10")
     summary = summarize(tmp_path)
     assert (summary.state.step, [rewind.step for rewind in summary.rewinds]) == (10, [10])

@@ -59,7 +59,7 @@ class Slot:
         elif name == "replica_ready" and self.recovery:
             self.recovery.ready_at = now
             self.enter("fetching", now)
-        elif name in ("replica_ready", "restored") and self.state == "starting":
+        elif name == "restored" and self.state == "starting":
             self.enter("training", now)
         elif name == "restored" and self.recovery:
             # With state from disk, the slot trains a whole round before it commits.

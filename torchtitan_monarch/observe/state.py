@@ -43,6 +43,7 @@ class JobState:
         self._facts: list[Fact] = []
         self._first_step: int | None = None
         self._may_rewind = False
+        self._restored_at = 0.0
         self._losses: dict[int, list[float]] = {}
         self._held_out: tuple[int, list[float]] | None = None
         self._digests: dict[tuple[int, int | None], str] = {}
@@ -132,8 +133,11 @@ class JobState:
         self._may_rewind = True
 
     def _on_restored(self, event: Event) -> None:
-        step = integer(event, "step")
-        if step is not None and self._may_rewind:
+        step, replica = integer(event, "step"), integer(event, "replica")
+        slot = None if replica is None else self.slots[replica]
+        # Under torchrun, a replacement that reads the disk is the only sign that all replicas died.
+        is_replacement = slot and slot.recovery and slot.recovery.failure.time > self._restored_at
+        if step is not None and (self._may_rewind or is_replacement):
             self._start_from(step)
 
     def _start_from(self, step: int) -> None:
@@ -149,7 +153,7 @@ class JobState:
             self._facts.append(Rewind(step, self.time))
             self.loss = self.commit = None
         self.step = self.committed_step = step
-        self._may_rewind = False
+        self._may_rewind, self._restored_at = False, self.time
         self._digests.clear()
         self._pace.clear()
 
