@@ -13,8 +13,11 @@ from torchtitan_monarch import compat, config_registry
 def train(config_name: str, flags: list[str]) -> dict[str, list[float]]:
     config = compat.adapt(config_registry.load(config_name, flags))
 
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torchtitan.trainer import Trainer
 
+    # The cache would hand this trainer the last one's mesh, which FSDP in torch 2.14 refuses.
+    _clear_sharding_prop_cache()
     trainer = Trainer(config)
     losses: dict[str, list[float]] = {"train": [], "validation": []}
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses["train"].append(loss)
