@@ -1,0 +1,91 @@
+"""Checks a finished run's record: equal digests and learning rates, and each sample committed once."""
+
+from collections import defaultdict
+
+import xxhash
+
+from torchtitan_monarch import config_registry
+
+
+def audit(job, *flags, dp_degree=1):
+    """Returns the commits that the final weights descend from, each as its events by replica."""
+    config = config_registry.load(str(job.config), list(flags))
+    commits = lineage(job.events())
+    check_samples(commits, lambda slot: shard_digests(config, slot, dp_degree))
+    return commits
+
+
+def lineage(events):
+    versions = defaultdict(dict)
+    # A replica whose state was found corrupt reported its last digest in good faith.
+    wrong, last_commit = [], {}
+    for event in events:
+        if event["event"] == "commit":
+            last_commit[event["replica"]] = event
+        elif event["event"] == "state_corrupt" or event.get("cause") == "no_majority":
+            wrong.append(last_commit.get(event["replica"]))
+
+    for event in events:
+        if event["event"] == "restored":
+            for index in [i for i, by_members in versions.items() if _step(by_members) > event["step"]]:
+                del versions[index]
+        elif event["event"] == "commit":
+            # A replica can commit and die while the others retry without it. Theirs is the later version.
+            versions[event["index"]].setdefault(tuple(event["participants"]), {})[event["replica"]] = event
+
+    commits = [list(versions[index].values())[-1] for index in sorted(versions)]
+    assert commits, "nothing was committed"
+    for commit in commits:
+        trusted = [event for event in commit.values() if not any(event is other for other in wrong)]
+        assert len({event["digest"] for event in trusted}) <= 1, f"digests differ: {trusted}"
+        for key in ("step", "lr", "total_tokens"):
+            assert len({event[key] for event in commit.values()}) == 1, f"{key} differs: {commit}"
+    assert all(event["digest"] for event in commits[-1].values()), "the last commit has no digest"
+    return commits
+
+
+def _step(by_members):
+    return next(iter(next(iter(by_members.values())).values()))["step"]
+
+
+def check_samples(commits, digests_of):
+    """Each slot's commits must tile the start of its shard, and hash to what a fresh loader reads."""
+    ends, unreported = defaultdict(int), set()
+    streams, digests, previous_index = {}, defaultdict(lambda: [0]), 0
+    for commit in commits:
+        first = next(iter(commit.values()))
+        if first["index"] != previous_index + 1:  # Every member died before it could report.
+            unreported |= set(ends) | set(first["participants"])
+        previous_index = first["index"]
+        for slot in first["participants"]:
+            if slot not in commit:
+                unreported.add(slot)
+                continue
+            start, end = commit[slot]["batches"]
+            assert start >= ends[slot], f"slot {slot} committed batches {start} to {ends[slot]} twice"
+            assert start == ends[slot] or slot in unreported, f"slot {slot} skipped {ends[slot]} to {start}"
+            stream = streams.setdefault(slot, digests_of(slot))
+            while len(digests[slot]) <= end:
+                digests[slot].append(next(stream))
+            assert commit[slot]["data_digest"] == f"{digests[slot][end]:016x}", f"slot {slot} read other samples"
+            ends[slot] = end
+            unreported.discard(slot)
+
+
+def shard_digests(config, slot, dp_degree):
+    """The running hash of the labels that the slot's first rank should read."""
+    parallelism = config.parallelism
+    is_pipelined = parallelism.pipeline_parallel_degree > 1
+    loader = config.dataloader.build(
+        dp_world_size=config.fault_tolerance.num_replicas * dp_degree,
+        dp_rank=slot * dp_degree,
+        tokenizer=config.tokenizer.build(tokenizer_path=config.hf_assets_path),
+        seq_len=config.training.seq_len,
+        local_batch_size=parallelism.pipeline_parallel_microbatch_size
+        if is_pipelined
+        else config.training.local_batch_size,
+    )
+    digest = 0
+    for _, labels in loader:
+        digest = xxhash.xxh3_64_intdigest(labels.numpy().tobytes(), seed=digest)
+        yield digest

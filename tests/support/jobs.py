@@ -1,0 +1,155 @@
+"""Runs real jobs as a user would, and follows them through `events.jsonl`."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from torchtitan_monarch.observe.events import read_events
+
+SUPPORT = Path(__file__).parent
+CLI = [sys.executable, "-m", "torchtitan_monarch", "train"]
+TORCHTITAN = [sys.executable, "-m", "torchtitan.train", "--module", "torchtitan_monarch", "--config"]
+_MARK = "TORCHTITAN_MONARCH_TEST_JOB"
+
+DEFAULTS = {
+    "base": {"module": "paced_recipe", "config": "tiny"},
+    "training": {"steps": 60},
+    "monarch": {"enable": True},
+    "fault_tolerance": {"enable": True, "num_replicas": 2, "sync_steps": 4},
+}
+
+
+def to_toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {to_toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(to_toml, value)) + "]"
+    return json.dumps(value)
+
+
+class Job:
+    """One run folder. It can be started again, to resume."""
+
+    def __init__(self, folder, **tables):
+        self.folder = Path(folder)
+        self.run_dir = self.folder / "run"
+        self.config = self.folder / "job.toml"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        settings = {"dump_folder": str(self.run_dir), **DEFAULTS}
+        for name, table in tables.items():
+            settings[name] = {**settings.get(name, {}), **table} if isinstance(table, dict) else table
+        self.config.write_text("".join(f"{key} = {to_toml(value)}\n" for key, value in settings.items()))
+        self.environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
+            "GPU_PLATFORM": "cpu",
+            "OMP_NUM_THREADS": "1",
+            _MARK: uuid.uuid4().hex,
+        }
+        self.process = None
+        self._children = []
+
+    def spawn(self, command, **environment):
+        with (self.folder / "output").open("ab") as output:
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                env={**self.environment, **environment},
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._children.append(process)
+        return process
+
+    def start(self, *flags, command=CLI):
+        self.process = self.spawn([*command, self.config, *flags])
+        return self
+
+    def finish(self, status=0):
+        """Wait for the controller, and check its exit status and that nothing outlives it."""
+        assert self.process.wait() == status, self.output
+        assert not self.processes()
+        return self
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def events(self, name=None, **fields):
+        if not (self.run_dir / "events.jsonl").exists():
+            return []
+        wanted = {**fields, "event": name} if name else fields
+        return [event for event in read_events(self.run_dir) if all(event.get(k) == v for k, v in wanted.items())]
+
+    def wait_for(self, name, where=lambda event: True, **fields):
+        """The first such event. Fails if the job ends without one."""
+        while True:
+            has_ended = all(process.poll() is not None for process in self._children)
+            if found := [event for event in self.events(name, **fields) if where(event)]:
+                return found[0]
+            assert not has_ended, f"no {name} event with {fields}:\n{self.output}"
+            time.sleep(0.05)
+
+    def signal_replica(self, replica, number=signal.SIGKILL, rank=0):
+        os.kill(self.events("replica_started", replica=replica)[-1]["pids"][rank], number)
+
+    def open_gate(self, step):
+        (self.run_dir / f"gate-{step}").touch()
+
+    def processes(self):
+        """Every live process that descends from this job, found by the environment that it inherited."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == self.environment[_MARK]:
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for process in self._children:
+            process.wait()
+
+
+def mean_loss(events):
+    return sum(event["loss"] for event in events) / len(events)
+
+
+def assert_loss_fell(job):
+    steps = job.events("step")
+    assert mean_loss(steps[-4:]) < mean_loss(steps[:2]) - 1
+
+
+def read_weights(checkpoint):
+    """A checkpoint's model tensors, read with torch's own DCP."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    others = ("outer.", "optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
+    weights = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in stored.items()
+        if not key.startswith(others)
+    }
+    dcp.load(weights, checkpoint_id=checkpoint, no_dist=True)
+    assert weights
+    return weights
+
+
+def assert_same_weights(left, right):
+    import torch
+
+    torch.testing.assert_close(read_weights(left), read_weights(right), rtol=0, atol=0)

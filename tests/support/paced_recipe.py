@@ -1,0 +1,118 @@
+"""A user's own recipe and trainer, for tests whose outcome must not depend on the machine's speed.
+
+A tiny model would finish before a replacement had imported torch. So once this trainer has committed
+without a replica, it waits for the replacement to be built, and then steps ever more slowly until it
+is back. The protocol does none of this waiting.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchtitan.config.override import derive
+from torchtitan.trainer import Trainer
+
+from torchtitan_monarch.observe.events import read_events
+from torchtitan_monarch.recipes.models import model_registry
+from torchtitan_monarch.recipes.quickstart import quickstart
+
+
+def absent_slots(run_dir, num_replicas):
+    """Slots that no built replica holds, other than those that were given up."""
+    absent = set(range(num_replicas))
+    for event in read_events(run_dir):
+        if event["event"] in ("replica_ready", "replica_given_up"):
+            absent.discard(event["replica"])
+        elif event["event"] in ("replica_failed", "replica_started"):
+            absent.add(event["replica"])
+        elif event["event"] == "stop_requested":
+            absent.clear()
+    return absent
+
+
+class PacedTrainer(Trainer):
+    @dataclass(kw_only=True, slots=True)
+    class Config(Trainer.Config):
+        gates: tuple[int, ...] = ()
+        """After each of these steps, wait until the test makes the file RUN_DIR/gate-STEP."""
+
+        crashing_slot: int = -1
+        """This slot raises in every step from `crash_step` on. -2 is every slot."""
+
+        crash_step: int = 0
+
+        step_seconds: float = 0.0
+        """Added to each step, so that its time depends little on the machine's load."""
+
+        commits_during_fetch: int = 0
+        """A joiner's transfer stalls after its first chunk until the others have committed this often."""
+
+    steps_short_handed = 0
+
+    def train(self):
+        if self.config.commits_during_fetch:
+            self._stall_transfers()
+        super().train()
+
+    def should_continue_training(self):
+        if replica := getattr(self, "replica", None):
+            self._supervisor.report_activity("wait", self.step)
+            while self.step in self.config.gates and not Path(self.run_dir, f"gate-{self.step}").exists():
+                time.sleep(0.02)
+            self._wait_for_replacements(replica.state.ledger.participants)
+        return super().should_continue_training()
+
+    def train_step(self, data_iterator):
+        replica = getattr(self, "replica", None)
+        if replica and self.config.crashing_slot in (replica.slot, -2) and self.step >= self.config.crash_step:
+            raise ZeroDivisionError("the recipe's own bug")
+        time.sleep(self.config.step_seconds)
+        super().train_step(data_iterator)
+
+    def _stall_transfers(self):
+        reach, goal = self._supervisor.reach, []
+
+        def count_commits():
+            return sum(event["event"] == "commit" for event in read_events(self.run_dir))
+
+        def reach_slowly(phase, step):
+            if phase == "heal":
+                goal.append(count_commits() + self.config.commits_during_fetch)
+                while count_commits() < goal[0]:
+                    time.sleep(0.05)
+            reach(phase, step)
+
+        self._supervisor.reach = reach_slowly
+
+    def _wait_for_replacements(self, participants):
+        num_replicas = self._settings.num_replicas
+        if len(participants) in (0, num_replicas) or self._is_given_up():
+            self.steps_short_handed = 0
+            return
+        while absent_slots(self.run_dir, num_replicas):
+            time.sleep(0.1)
+        self.steps_short_handed += 1
+        time.sleep(0.05 * self.steps_short_handed)
+
+    def _is_given_up(self):
+        return any(event["event"] == "replica_given_up" for event in read_events(self.run_dir))
+
+
+def _paced(flavor):
+    config = derive(quickstart(), PacedTrainer.Config, model_spec=model_registry(flavor))
+    config.training.local_batch_size, config.training.seq_len = 4, 32
+    config.metrics.log_freq = 10
+    config.checkpoint.enable = False
+    return config
+
+
+def tiny():
+    return _paced("tiny")
+
+
+def tiny_tied():
+    return _paced("tiny_tied")
+
+
+def tiny_moe():
+    return _paced("tiny_moe")
