@@ -41,7 +41,8 @@ def with_fault_tolerance(
     given = {"monarch": monarch, "fault_tolerance": fault_tolerance, "chaos": chaos}
     changes: dict[str, Any] = {name: table for name, table in given.items() if table is not None}
     changes["recipes"] = (*getattr(config, "recipes", ()), *recipes)
-    return derive(config, _extend(getattr(config, "recipe_type", type(config))), **changes)
+    recipe_type: Any = config.recipe_type if hasattr(config, "recipe_type") else type(config)
+    return derive(config, _extend(recipe_type), **changes)
 
 
 def run(config: "Trainer.Config") -> int:
@@ -68,16 +69,21 @@ def validate(config: "Trainer.Config") -> None:
             "Start one (--nproc-per-node 1) and set monarch.procs_per_host, or pass --monarch.no-enable "
             "--fault_tolerance.enable to make this torchrun one replica."
         )
+    if monarch.prometheus_bind is not None:
+        from torchtitan_monarch.observe.prometheus import parse_bind
+
+        parse_bind(monarch.prometheus_bind)
     if config.chaos.enable and not monarch.enable:
         raise ConfigError("chaos.enable needs the controller; set monarch.enable = true.")
     for fault in config.chaos.faults if config.chaos.enable else ():
         if not 0 <= fault.replica < num_replicas:
             raise ConfigError(f"chaos.faults names replica {fault.replica}; use 0 to {num_replicas - 1}.")
+    num_shards = 1
     if monarch.enable or config.fault_tolerance.enable:
         ranks = monarch.hosts_per_replica * monarch.procs_per_host if monarch.enable else world_size
-        check_replica_config(config, config.fault_tolerance, ranks)
+        num_shards = check_replica_config(config, config.fault_tolerance, ranks)
     if check := getattr(config.dataloader, "check", None):
-        check()
+        check(num_shards)
 
 
 def describe_launch(config: "Trainer.Config") -> str:

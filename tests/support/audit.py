@@ -67,7 +67,9 @@ def check_samples(commits, digests_of):
             stream = streams.setdefault(slot, digests_of(slot))
             while len(digests[slot]) <= end:
                 digests[slot].append(next(stream))
-            assert commit[slot]["data_digest"] == f"{digests[slot][end]:016x}", f"slot {slot} read other samples"
+            assert commit[slot]["data_digest"] == f"{digests[slot][end]:016x}", (
+                f"slot {slot} read other samples"
+            )
             ends[slot] = end
             unreported.discard(slot)
 

@@ -89,7 +89,9 @@ class Job:
         if not (self.run_dir / "events.jsonl").exists():
             return []
         wanted = {**fields, "event": name} if name else fields
-        return [event for event in read_events(self.run_dir) if all(event.get(k) == v for k, v in wanted.items())]
+        return [
+            event for event in read_events(self.run_dir) if all(event.get(k) == v for k, v in wanted.items())
+        ]
 
     def wait_for(self, name, where=lambda event: True, **fields):
         """The first such event. Fails if the job ends without one."""

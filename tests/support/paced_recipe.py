@@ -64,7 +64,11 @@ class PacedTrainer(Trainer):
 
     def train_step(self, data_iterator):
         replica = getattr(self, "replica", None)
-        if replica and self.config.crashing_slot in (replica.slot, -2) and self.step >= self.config.crash_step:
+        if (
+            replica
+            and self.config.crashing_slot in (replica.slot, -2)
+            and self.step >= self.config.crash_step
+        ):
             raise ZeroDivisionError("the recipe's own bug")
         time.sleep(self.config.step_seconds)
         super().train_step(data_iterator)

@@ -1,11 +1,30 @@
 """Private upstream names that have no public equivalent. Remove each when it gets one."""
 
+import importlib.machinery
+import importlib.util
+import sys
 from typing import Any
 
 
 def owner_of(config: Any) -> type:
     """The class that a TorchTitan config builds."""
     return config._owner
+
+
+def lighthouse_server_class() -> Any:
+    """`torchft.coordination.LighthouseServer` without importing `torchft`, which imports torch.
+
+    That would add seconds to each restart of the Lighthouse, during which no sync can start.
+    """
+    name = "torchft._torchft"
+    if name not in sys.modules:
+        package = importlib.util.find_spec("torchft")
+        assert package is not None
+        spec = importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name].LighthouseServer
 
 
 def forget_proc_mesh(host_mesh: Any, proc_mesh: Any) -> None:

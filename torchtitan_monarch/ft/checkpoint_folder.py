@@ -121,7 +121,7 @@ class CheckpointFolder:
         _sync_folder(self.root)
 
     def tidy(self, step: int, keep: int) -> None:
-        """After publishing `step`: delete all but `keep` checkpoints (0 keeps all), and dead writers' files."""
+        """After publishing `step`: keep `keep` checkpoints (0 keeps all), and delete dead writers' files."""
         for old in [old for old in self.steps() if old <= step][keep:] if keep else []:
             self.path(old).rename(self.new_partial(old))
         for partial in self.root.glob(f"{_PARTIAL}*"):

@@ -9,7 +9,8 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint_folder import CheckpointFolder
 
 
-def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks: int) -> None:
+def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks: int) -> int:
+    """Returns the number of shards that the job cuts its data into."""
     training, checkpoint = config.training, config.checkpoint
     try:
         dims = ParallelDims.from_config(config.parallelism, num_ranks)
@@ -19,7 +20,8 @@ def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks:
             "replica, which has monarch.hosts_per_replica x monarch.procs_per_host ranks."
         ) from error
 
-    unit = training.local_batch_size * dims.dp_replicate * dims.dp_shard * settings.num_replicas
+    num_shards = dims.dp_replicate * dims.dp_shard * settings.num_replicas
+    unit = training.local_batch_size * num_shards
     if training.global_batch_size > 0 and training.global_batch_size % unit:
         raise ConfigError(
             f"training.global_batch_size ({training.global_batch_size}) is shared by all "
@@ -47,3 +49,4 @@ def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks:
         raise ConfigError(
             f"checkpoint.load_step is {checkpoint.load_step}, but {folder.root} has steps {folder.steps()}."
         )
+    return num_shards

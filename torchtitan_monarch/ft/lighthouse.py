@@ -5,6 +5,7 @@ import signal
 from typing import Any
 
 from torchtitan_monarch import net
+from torchtitan_monarch.compat import private
 from torchtitan_monarch.errors import EXIT_COMPLETED, ConfigError
 
 # Heartbeats remove the dead and the watchdog removes the hung, so the slow are waited for.
@@ -15,13 +16,11 @@ HEARTBEAT_TIMEOUT_MS = 2000
 
 
 def start(bind: str) -> tuple[Any, str]:
-    """The server and its URL. `min_replica_size` is the replicas' to enforce, so they can say what is missing."""
+    """The server and its URL. The replicas enforce `min_replica_size`, so they can say what is missing."""
     os.environ.setdefault("RUST_LOG", "WARN")  # At INFO it prints every ballot.
-    from torchft.coordination import LighthouseServer
-
     host, _ = net.split_address(bind)
     timeout_ms = ONE_HOST_HEARTBEAT_TIMEOUT_MS if host == net.LOOPBACK else HEARTBEAT_TIMEOUT_MS
-    server = LighthouseServer(
+    server = private.lighthouse_server_class()(
         bind,
         min_replicas=1,
         join_timeout_ms=_JOIN_TIMEOUT_MS,

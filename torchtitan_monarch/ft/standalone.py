@@ -37,8 +37,8 @@ class StandaloneSupervisor:
         self._lighthouse = os.environ.get("TORCHFT_LIGHTHOUSE")
         if not self._lighthouse or "://" not in self._lighthouse:
             raise ConfigError(
-                "A replica needs TORCHFT_LIGHTHOUSE=http://HOST:PORT. Start `torchtitan-monarch lighthouse` and "
-                "export what it prints, or set monarch.enable = true to have everything started for you."
+                "A replica needs TORCHFT_LIGHTHOUSE=http://HOST:PORT. Start `torchtitan-monarch lighthouse` "
+                "and export what it prints, or set monarch.enable = true to have everything started for you."
             )
         self._config, self._settings = config, settings
         self._run_dir = Path(config.dump_folder)

@@ -77,7 +77,7 @@ class Syncer:
         self._quorum = QuorumClient(supervisor)
         self._store = open_store(supervisor.host) if ranks.rank == 0 else None
         self._stream = None if state.device.type == "cpu" else torch.cuda.Stream(state.device)
-        self._excused: set[Member] = set()
+        self._excused: dict[int, Member] = {}
         self.group: Group | None = None
 
     def join(self) -> None:
@@ -126,7 +126,7 @@ class Syncer:
             patient_since = (patient_since or time.monotonic()) if lapsed else patient_since
             if verdict.action == "split":
                 raise NoMajorityError(verdict.detail)
-            self._excused = (self._excused | verdict.excluded.keys()) - {b.member for b in verdict.members}
+            self._excuse(verdict)
             self._on_verdict(verdict)
             if verdict.action != "wait" or self.member in verdict.excluded:
                 return verdict
@@ -135,6 +135,12 @@ class Syncer:
                 announced = verdict.detail
                 self._supervisor.emit("waiting", detail=verdict.detail)
             time.sleep(_ASK_AGAIN_SECONDS)
+
+    def _excuse(self, verdict: Verdict) -> None:
+        """An excluded replica leaves the quorum to heal, so it is not waited for."""
+        self._excused |= {member.slot: member for member in verdict.excluded}
+        for ballot in verdict.members:
+            self._excused.pop(ballot.member.slot, None)
 
     def _ask(self, ballot: Ballot, is_leaving: bool, patient_since: float | None) -> tuple[Verdict, bool]:
         """Also says whether a member was missed."""
@@ -150,7 +156,9 @@ class Syncer:
             dataclasses.replace(
                 ballot,
                 job=self._supervisor.job,
-                awaited=tuple(m for m in participants if not view.is_dead(m) and m not in self._excused),
+                awaited=tuple(
+                    m for m in participants if not view.is_dead(m) and m != self._excused.get(m.slot)
+                ),
                 wants_stop=view.stop,
                 is_leaving=is_leaving,
                 group=self.group.name if self.group else None,

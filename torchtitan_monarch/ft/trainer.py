@@ -37,11 +37,14 @@ def build_trainer(
 
 class FaultTolerantTrainer(Trainer):
     replica: Replica | None = None
+    checkpointer: Any
+    validator: Any
 
     def __init__(self, config: Any, settings: FaultToleranceConfig, supervisor: Supervisor) -> None:
         self._settings = settings
         self._supervisor = supervisor
         self._is_throwaway = False
+        self._wants_end = False
         self._passes_left = 0
         self.run_dir = config.dump_folder
         config.dump_folder = os.path.join(self.run_dir, "replicas", supervisor.name)
@@ -82,7 +85,11 @@ class FaultTolerantTrainer(Trainer):
 
     def should_continue_training(self) -> bool:
         assert self.replica is not None
-        return self.replica.should_continue()
+        if not self.replica.should_continue():
+            return False
+        # A recipe's own reason to stop ends the job as running out of data does.
+        self._wants_end = not super().should_continue_training()
+        return True
 
     def train_step(self, data_iterator: Iterator[data.Batch]) -> None:
         """Reads its own iterator, because the one given is finished once the data has run out."""
@@ -96,7 +103,7 @@ class FaultTolerantTrainer(Trainer):
         self._passes_left = self.gradient_accumulation_steps if replica.state.is_per_step else 0
         position = self.dataloader.position
         try:
-            if not replica.is_joining and not self._all_ranks_have_data():
+            if not replica.is_joining and (self._wants_end or not self._all_ranks_have_data()):
                 raise DataloaderExhaustedError
             super().train_step(data.repeat(self._sample) if replica.is_joining else self._batches)
         except _StepDropped:

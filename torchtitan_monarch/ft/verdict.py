@@ -68,7 +68,7 @@ class Ballot:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Ballot":
-        values = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
         values["member"] = Member(*data["member"])
         values["awaited"] = tuple(Member(*member) for member in data["awaited"])
         values["norm"] = float(data["norm"])

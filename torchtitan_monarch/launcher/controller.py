@@ -101,10 +101,9 @@ def run_controller(job: Job, config: Any) -> int:
 def _recording(job: Job, config: Any) -> Iterator[Callable[..., None]]:
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(EventLog(job.run_dir)))
-        sinks = [
-            stack.enter_context(contextlib.closing(s))
-            for s in (Console(), *open_exporters(config, job.run_dir))
-        ]
+        sinks: list[Any] = [Console(), *open_exporters(config, job.run_dir)]
+        for sink in sinks:
+            stack.callback(sink.close)
 
         def emit(event: str, **fields: Any) -> None:
             record = log.emit(event, **fields)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import secrets
 import sys
@@ -55,7 +56,7 @@ class Job:
 def _recipe_on_command_line() -> tuple[tuple[str, str], ...]:
     """The user's function that `torchtitan.train --module M --config F` called, if any."""
     words = [word for argument in sys.argv[1:] for word in argument.split("=", 1)]
-    flags = dict(zip(words, words[1:], strict=False))
+    flags = dict(itertools.pairwise(words))
     module, function = flags.get("--module", ""), flags.get("--config", "")
     names = (name for name in (f"{module}.config_registry", module) if name in sys.modules)
     return tuple((name, function) for name in names if function in vars(sys.modules[name]))[:1]

@@ -119,9 +119,7 @@ class Link:
                 self._struck.add(number)
                 # The controller must know first, or it would hand the fault to the replacement too.
                 self.report("fault", number=number, step=step)
-                self._orders_changed.wait_for(
-                    lambda n=number: n not in self._orders.faults, _FAULT_ACK_SECONDS
-                )  # type: ignore[misc]
+                self._orders_changed.wait_for(lambda: number not in self._orders.faults, _FAULT_ACK_SECONDS)  # noqa: B023
             self.injector.inject(fault.kind)
 
     def _pulse(self) -> None:

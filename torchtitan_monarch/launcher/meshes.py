@@ -18,7 +18,7 @@ from torchtitan_monarch.launcher.worker import WorkerActor
 from torchtitan_monarch.supervision import Holding, Member
 
 _SPAWN_TIMEOUT_SECONDS = 120.0
-_AGENT_TIMEOUT_SECONDS = 3.0
+_AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
 _STOP_TIMEOUT_SECONDS = 10.0
 
@@ -42,14 +42,14 @@ class Hosts:
         self._agents.initialized.get(timeout=_SPAWN_TIMEOUT_SECONDS)
         self.heard_at = [time.monotonic()] * len(allocation.hosts)
 
+    def watch(self, worker: str, ranks: list[ProcessId]) -> None:
+        with contextlib.suppress(Exception):  # Hosts that have just died refuse, and their silence tells.
+            self._agents.watch.broadcast(worker, self._by_host(ranks))
+
     def put_down(self, ranks: list[ProcessId], *, dump_stacks: bool) -> list[str]:
         """Each rank's stacks. Raises if a host does not answer."""
-        per_host = len(ranks) // len(self.allocation.hosts)
-        by_host = [
-            ranks[host * per_host : (host + 1) * per_host] for host in range(len(self.allocation.hosts))
-        ]
-        replies = self._agents.put_down.call(by_host, dump_stacks).get(timeout=_AGENT_TIMEOUT_SECONDS)
-        return [stack for stacks in replies.values() for stack in stacks]
+        call = self._agents.put_down.call(self._by_host(ranks), dump_stacks)
+        return [stack for stacks in call.get(timeout=_AGENT_TIMEOUT_SECONDS).values() for stack in stacks]
 
     def check(self) -> dict[str, str]:
         """The hosts that are unfit for a restart, and why."""
@@ -62,6 +62,11 @@ class Hosts:
 
     def stop(self) -> None:
         _stop(self.allocation.mesh, self._procs)
+
+    def _by_host(self, ranks: list[ProcessId]) -> list[list[ProcessId]]:
+        num_hosts = len(self.allocation.hosts)
+        per_host = len(ranks) // num_hosts
+        return [ranks[host * per_host : (host + 1) * per_host] for host in range(num_hosts)]
 
 
 @dataclass(eq=False)
@@ -79,7 +84,6 @@ class Worker:
     holding: Holding = "nothing"
     addresses: tuple[str, ...] = ()
     may_restore: bool = False
-    has_ended: bool = False
     is_struck: bool = False
     """By [chaos], so its failure counts against neither its slot nor its host."""
 

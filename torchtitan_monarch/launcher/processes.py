@@ -12,6 +12,7 @@ import psutil
 from torchtitan_monarch.launcher.messages import ProcessId
 
 _EXIT_TIMEOUT_SECONDS = 30.0
+UNKNOWN_END = "its process ended"
 
 
 def identify(pid: int) -> ProcessId:
@@ -27,6 +28,23 @@ def is_alive(process: ProcessId) -> bool:
         return is_same and (found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
+
+
+def describe_signal(number: int) -> str:
+    names = {known.value: known.name for known in signal.Signals}
+    return f"killed by {names.get(number, f'signal {number}')}"
+
+
+def how_ended(process: ProcessId) -> str | None:
+    """None while its main thread runs. That ends seconds before a GPU process has wholly exited."""
+    try:
+        fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return UNKNOWN_END
+    if fields[0] not in "ZX":
+        return None
+    status = int(fields[-1])
+    return describe_signal(os.WTERMSIG(status)) if os.WIFSIGNALED(status) else UNKNOWN_END
 
 
 def kill_tree(process: ProcessId) -> list[ProcessId]:

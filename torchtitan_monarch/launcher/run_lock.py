@@ -24,7 +24,8 @@ class RunLock:
         except BlockingIOError:
             holder = (run_dir / _FILE).read_text().partition(" ")[2].strip()
             raise ConfigError(
-                f"A controller ({holder}) is already running in {run_dir}; stop it or choose another dump_folder."
+                f"A controller ({holder}) is already running in {run_dir}; "
+                "stop it or choose another dump_folder."
             ) from None
         except OSError as error:
             raise ConfigError(

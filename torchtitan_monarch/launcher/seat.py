@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.loop import Loop
 from torchtitan_monarch.launcher.meshes import Hosts, Worker
@@ -22,8 +23,7 @@ from torchtitan_monarch.launcher.schedulers.base import Scheduler
 from torchtitan_monarch.launcher.watchdog import Pulse
 
 _HOST_SILENCE_SECONDS = 15.0
-# When one rank is killed, its peers' exceptions can arrive before Monarch's word on the real cause.
-_CAUSE_SECONDS = 0.5
+_CAUSE_SECONDS = 1.0
 
 
 @dataclass
@@ -31,6 +31,11 @@ class Failure:
     cause: str
     detail: str
     rank: int | None = None
+
+    @property
+    def is_provisional(self) -> bool:
+        """Monarch may yet name a signal: a killed rank's peers raise, and an agent can miss the status."""
+        return self.cause == "exception" or self.detail == processes.UNKNOWN_END
 
 
 @dataclass
@@ -86,8 +91,10 @@ class Seat:
             self.lose_hosts(f"its agent failed: {detail}")
         elif self.worker is not None and name == self.worker.name:
             self.fail(Failure("signal", detail))
-        elif self._dying and name == self._dying[0].name and self._dying[1].cause == "exception":
-            self._dying[1].cause, self._dying[1].detail, self._dying[1].rank = "signal", detail, None
+        elif self._dying and name == self._dying[0].name and self._dying[1].is_provisional:
+            failure = self._dying[1]
+            failure.rank = failure.rank if failure.cause == "signal" else None
+            failure.cause, failure.detail = "signal", detail
 
     def lose_hosts(self, why: str) -> None:
         self._is_lost = True
@@ -101,8 +108,10 @@ class Seat:
         self._site.on_death(worker)
 
         def put_down() -> list[str]:
-            if failure.cause == "exception" and len(worker.ranks) > 1:
-                time.sleep(_CAUSE_SECONDS)
+            deadline = time.monotonic() + _CAUSE_SECONDS
+            is_plain = failure.cause == "exception" and len(worker.ranks) == 1
+            while failure.is_provisional and not is_plain and time.monotonic() < deadline:
+                time.sleep(0.01)
             self._dying = None  # Monarch's reports from here on are of our own doing.
             return worker.hosts.put_down(worker.ranks, dump_stacks=failure.cause in ("hang", "startup"))
 
@@ -195,6 +204,7 @@ class Seat:
             elif (error := ranks.exception()) is None:
                 worker.ranks = ranks.result()
                 worker.pulses = [(Pulse(), time.monotonic())] * len(worker.ranks)
+                hosts.watch(worker.name, worker.ranks)
             else:
                 cause = getattr(error, "exception", error)  # Monarch wraps what an endpoint raised.
                 is_config = isinstance(cause, ConfigError)

@@ -18,6 +18,7 @@ from torchtitan_monarch.launcher.schedulers.base import Placement
 from torchtitan_monarch.launcher.worker import STACK_SIGNAL, stack_path
 
 _PULSE_SECONDS = 1.0
+_WATCH_SECONDS = 0.05
 _DUMP_SECONDS = 0.2
 _MAX_STACK_CHARACTERS = 20_000
 
@@ -38,12 +39,32 @@ class AgentActor(Actor):
 
     def __init__(self, name: str, reports: Any) -> None:
         _keep_pulsing(name, reports)
+        self._reports = reports
         self._dying: list[ProcessId] = []
+        self._watched = ""
+
+    @endpoint
+    def watch(self, worker: str, ranks_by_host: list[list[ProcessId]]) -> None:
+        """Report the first of this host's ranks to die. Monarch's own report is later, and can go missing."""
+        host = current_rank().rank
+        ranks, self._watched = ranks_by_host[host], worker
+
+        def keep_watching() -> None:
+            while True:
+                ended = {rank: processes.how_ended(p) for rank, p in enumerate(ranks, host * len(ranks))}
+                if self._watched != worker:
+                    return
+                for rank, detail in ended.items():
+                    if detail is not None:
+                        return self._reports.send(Report(worker, rank, "died", {"detail": detail}))
+                time.sleep(_WATCH_SECONDS)
+
+        threading.Thread(target=keep_watching, name="watch", daemon=True).start()
 
     @endpoint
     def put_down(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
         """Kill this host's ranks. Returns each one's stacks, as it crashed or as it is now."""
-        ranks = ranks_by_host[current_rank().rank]
+        ranks, self._watched = ranks_by_host[current_rank().rank], ""
         for process in filter(processes.is_alive, ranks if dump_stacks else []):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, STACK_SIGNAL)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torchtitan_monarch.launcher.lighthouse_keeper import LighthouseKeeper
 from torchtitan_monarch.launcher.loop import Loop
 from torchtitan_monarch.launcher.meshes import Worker
 from torchtitan_monarch.launcher.messages import Orders, Report
+from torchtitan_monarch.launcher.processes import describe_signal
 from torchtitan_monarch.launcher.restart_policy import HostRecord, RestartBudget
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
 from torchtitan_monarch.launcher.seat import Failure, Seat, Site
@@ -166,6 +166,8 @@ class Supervisor:
                 self._on_ending(seat, worker, fields["ending"], fields["step"], now)
             case "done":
                 worker.done_ranks.add(report.rank)
+            case "died":
+                seat.fail(Failure("signal", fields["detail"], report.rank))
             case "failed":
                 seat.fail(Failure(fields["cause"], fields["detail"], report.rank))
 
@@ -184,11 +186,11 @@ class Supervisor:
 
     def _on_ending(self, seat: Seat, worker: Worker, ending: str, step: int, now: float) -> None:
         if self._ending is not None:
-            worker.has_ended = True
-        elif ending == "completed" or (
+            return
+        if ending == "completed" or (
             self._stop is not None and step == self._saved_step and worker.holding == "offer"
         ):
-            worker.has_ended, self.step = True, step
+            self.step = step
             result = self._stop if ending == "stopped" and self._stop else Result(EXIT_COMPLETED)
             self._ending = (result, now + _WIND_DOWN_SECONDS)
         else:
@@ -259,7 +261,7 @@ class Supervisor:
         if self._has_state:
             self._has_state, self._enough_ready_at = False, None
             if self._saved_step is None and self._furthest_step and not self._saves_checkpoints:
-                detail = "No replica holds the model any more, and checkpoint.enable is off, so there is nothing to go on from."
+                detail = "No replica holds the model any more, and checkpoint.enable is off."
                 self.result = Result(EXIT_FAILED, detail)
                 return
             self._emit(
@@ -330,7 +332,9 @@ class Supervisor:
 
         usable = min(sum(not s.is_given_up for s in self._slots), sum(not s.is_given_up for s in self._seats))
         if self.result is None and usable < self._job.fault_tolerance.min_replica_size:
-            detail = f"Only {usable} replicas can still be started, fewer than min_replica_size. Last error: {last_line}"
+            detail = (
+                f"{usable} replicas can still start, fewer than min_replica_size. Last error: {last_line}"
+            )
             self.request_stop(Result(EXIT_FAILED, detail))
             if not has_holder:
                 self.result = self._stop
@@ -353,6 +357,5 @@ class Supervisor:
 
 def _describe_crash(report: str) -> str:
     if found := re.search(r"Killed\(sig=(\d+)", report):
-        number = int(found[1])
-        return f"killed by {signal.Signals(number).name if number in signal.Signals.__members__.values() else number}"
+        return describe_signal(int(found[1]))
     return report

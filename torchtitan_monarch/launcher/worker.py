@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -23,7 +24,7 @@ from torchtitan_monarch.launcher.schedulers.base import Placement
 from torchtitan_monarch.supervision import Member
 
 STACK_SIGNAL = signal.SIGUSR2
-_CAUSES = {ConfigError: "config", FatalError: "fatal", NoMajorityError: "no_majority"}
+_CAUSES: dict[type, str] = {ConfigError: "config", FatalError: "fatal", NoMajorityError: "no_majority"}
 
 
 def log_path(job: Job, name: str, member: Member | None, rank: int = 0) -> Path:
@@ -97,6 +98,7 @@ class WorkerActor(Actor):
 
     def _train(self, rendezvous: str) -> None:
         job, link, placement = self._job, self._link, self._placement
+        gc.disable()  # As TorchTitan will. Collections are a fifth of the time that imports take.
         shares_device_as = f"{link.name}-{self._rank}" if placement.shares_devices else None
         link.backend = rocm.prepare_worker(
             placement.devices, job.fault_tolerance.process_group, shares_device_as
@@ -107,6 +109,7 @@ class WorkerActor(Actor):
         from torchtitan_monarch.ft import process
         from torchtitan_monarch.ft.trainer import build_trainer
 
+        gc.freeze()
         init_logger()
         config = compat.adapt(job.load_config())
         config.metrics.disable_color_printing = True
