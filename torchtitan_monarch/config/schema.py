@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torchtitan_monarch.config.clusters import HostsConfig, KubernetesConfig, SkyPilotConfig, SlurmConfig
 from torchtitan_monarch.errors import ConfigError
 
 FaultKind = Literal[
@@ -33,8 +34,8 @@ class MonarchConfig:
     """Make this process the controller, which launches and supervises the replicas.
     It implies `fault_tolerance.enable`."""
 
-    scheduler: Literal["local"] = "local"
-    """Where the replicas run."""
+    scheduler: Literal["local", "slurm", "kubernetes", "skypilot", "hosts"] = "local"
+    """Where the replicas run. See [clusters.md](clusters.md)."""
 
     hosts_per_replica: int = 1
     """Hosts that one replica spans."""
@@ -59,6 +60,18 @@ class MonarchConfig:
 
     prometheus_bind: str | None = None
     """Serve metrics for Prometheus at this `HOST:PORT`, such as `127.0.0.1:9464`. Unset, nothing listens."""
+
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    """For the `slurm` scheduler."""
+
+    kubernetes: KubernetesConfig = field(default_factory=KubernetesConfig)
+    """For the `kubernetes` scheduler."""
+
+    skypilot: SkyPilotConfig = field(default_factory=SkyPilotConfig)
+    """For the `skypilot` scheduler."""
+
+    hosts: HostsConfig = field(default_factory=HostsConfig)
+    """For the `hosts` scheduler."""
 
     def __post_init__(self) -> None:
         require_at_least(

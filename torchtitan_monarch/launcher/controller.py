@@ -39,7 +39,8 @@ def run_controller(job: Job, config: Any) -> int:
 
     with contextlib.ExitStack() as stack:
         stack.callback(RunLock(job.run_dir, job.id).release)
-        scheduler = open_scheduler(job)
+        loop = Loop()
+        scheduler = open_scheduler(job, lambda why: loop.post(lambda: emit("queued", detail=why)))
         stack.callback(scheduler.close)
         address = scheduler.start()
         emit = stack.enter_context(_recording(job, config))
@@ -59,8 +60,8 @@ def run_controller(job: Job, config: Any) -> int:
         for warning in warnings:
             emit("warning", detail=warning)
 
-        loop = Loop()
-        reports, receiver = monarch.actor.Channel.open()
+        with monarch_settings.quiet_start():
+            reports, receiver = monarch.actor.Channel.open()
         saves = config.checkpoint.enable and not config.checkpoint.load_only
         supervisor = Supervisor(
             job, loop, scheduler, address, reports, emit, saved_step=saved_step, saves_checkpoints=saves

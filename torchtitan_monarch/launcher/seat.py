@@ -23,7 +23,7 @@ from torchtitan_monarch.launcher.schedulers.base import Scheduler
 from torchtitan_monarch.launcher.watchdog import Pulse
 
 _HOST_SILENCE_SECONDS = 15.0
-_CAUSE_SECONDS = 1.0
+_CAUSE_SECONDS = 0.3
 
 
 @dataclass
@@ -77,6 +77,10 @@ class Seat:
             elif now - min(self.hosts.heard_at) > _HOST_SILENCE_SECONDS:
                 host = self.hosts.allocation.hosts[self.hosts.heard_at.index(min(self.hosts.heard_at))]
                 self.lose_hosts(f"{host} has been silent for {_HOST_SILENCE_SECONDS:.0f} s")
+            elif self.hosts.allocation.has_notice and not self._is_busy:
+                is_training = self.worker and self.worker.member and self.worker.is_ready
+                if not is_training:  # One that is leaves by itself, at its next commit.
+                    self.lose_hosts("the scheduler is taking its hosts back")
         if self.worker is not None and self.worker.is_ready:
             self._budget.failures_in_a_row = 0
         if self._is_busy or self.worker is not None or self.is_given_up:
@@ -131,6 +135,8 @@ class Seat:
             failure.cause, failure.detail = "host_lost", f"its host does not answer\n{failure.detail}"
         elif failure.cause in ("signal", "hang", "startup"):
             dumps = [(rank, stack) for rank, stack in enumerate(stacks.result()) if stack]
+            if dumps and failure.detail == processes.UNKNOWN_END:
+                failure.detail = "it crashed"
             dumps.sort(key=lambda dump: dump[0] != failure.rank)
             failure.detail += "".join(f"\n\nrank {rank}:\n{stack}" for rank, stack in dumps[:4])
         site.on_failure(worker, failure)

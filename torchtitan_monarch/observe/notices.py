@@ -8,6 +8,7 @@ from torchtitan_monarch.observe.wording import duration, gist, one_line
 _TEMPLATES = {
     "warning": "warning",
     "waiting": "waiting",
+    "queued": "waiting for hosts",
     "straggler": "replica {replica} is slow",
     "fault_injected": "injecting {kind} into replica {replica} at step {step} ({phase})",
     "update_rejected": "replica {replica}'s update at step {step} was left out",

@@ -26,6 +26,8 @@ class Allocation:
 
     hosts: list[str]
     placement: Placement = field(default_factory=Placement)
+    has_notice: bool = False
+    """The hosts will soon be taken back, and their ranks have been told. `why_lost` keeps it current."""
 
 
 class Scheduler(Protocol):

@@ -1,0 +1,149 @@
+"""A host's end of a lease: it runs one Monarch worker, and afterwards ends all that the worker started."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+from torchtitan_monarch import net
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, WORKER_START_SECONDS, Wire, software
+
+_POLL_SECONDS = 0.1
+_CALL_SECONDS = 30.0
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _say(line: str) -> None:
+    print(time.strftime("%F %T"), line, flush=True)
+
+
+class Daemon:
+    def __init__(self) -> None:
+        self._has_notice = False
+        self._listener: socket.socket | None = None
+        # Orphans then stay its descendants, so that none can keep a GPU.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_has_notice", True))
+
+    def listen(self, address: tuple[str, int], idle_seconds: float | None) -> None:
+        try:
+            self._listener = socket.create_server(address)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot listen on {address[0]}:{address[1]} ({error.strerror}); "
+                "pass an address of this host, with a free port."
+            ) from None
+        _say("Listening on {}:{}".format(*self._listener.getsockname()))
+        used_at = time.monotonic()
+        while not self._has_notice and (idle_seconds is None or time.monotonic() - used_at < idle_seconds):
+            if (wire := self._accept(_POLL_SECONDS)) is None:
+                continue
+            with contextlib.suppress(OSError), contextlib.closing(wire):
+                request = wire.receive(CONNECT_SECONDS)
+                if "dismiss" in request and idle_seconds is not None:
+                    return
+                self._serve(wire, request)
+            used_at = time.monotonic()
+
+    def call(self, address: tuple[str, int], ticket: str, name: str) -> None:
+        deadline = time.monotonic() + _CALL_SECONDS
+        while True:
+            try:
+                wire = Wire.dial(address)
+                break
+            except OSError as error:
+                if isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"{name} cannot reach the controller at {address[0]}:{address[1]} ({error}). If "
+                        "it is running, open the firewall or give it an address that this host can reach."
+                    ) from None
+                time.sleep(1)
+        with contextlib.suppress(OSError), contextlib.closing(wire):
+            wire.send(ticket=ticket, host=name)
+            while not self._has_notice:  # The allocation's other hosts may be slower to start.
+                if (request := wire.poll(_POLL_SECONDS)) is not None:
+                    return self._serve(wire, request)
+
+    def _accept(self, seconds: float) -> Wire | None:
+        if self._listener is not None:
+            self._listener.settimeout(seconds)
+            with contextlib.suppress(OSError):
+                return Wire(self._listener.accept()[0])
+        return None
+
+    def _serve(self, wire: Wire, request: dict[str, object]) -> None:
+        if request.get("software") != software():
+            theirs = request.get("software")
+            return wire.send(unfit=f"has {software()}, and the controller {theirs}; install the same.")
+        if not os.path.exists(marker := str(request.get("marker"))):
+            return wire.send(
+                unfit=f"does not see {marker}; put dump_folder on a file system that all hosts share."
+            )
+        host = wire.socket.getsockname()[0]
+        with net.listen(host) as probe:
+            port = probe.getsockname()[1]
+        address = f"{request.get('identity')}@tcp://{host}:{port}"
+        _say(f"Leased to the controller at {wire.socket.getpeername()[0]}")
+        module = "torchtitan_monarch.launcher.host"
+        worker = subprocess.Popen(
+            [sys.executable, "-m", module, "--lifeline", "--outlast-sigterm", "--", address],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            if self._await_port(worker, (host, port)):
+                wire.send(worker=address, num_cores=len(os.sched_getaffinity(0)))
+                self._hold(wire, worker)
+            wire.send(ended=f"its Monarch worker ended with status {worker.poll()}")
+        finally:
+            self._clear(worker)
+            _say("The lease is over")
+
+    def _await_port(self, worker: subprocess.Popen[bytes], address: tuple[str, int]) -> bool:
+        deadline = time.monotonic() + WORKER_START_SECONDS
+        while worker.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), socket.create_connection(address, CONNECT_SECONDS):
+                return True
+            time.sleep(_POLL_SECONDS)
+        return False
+
+    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes]) -> None:
+        """Returns when the worker ends, and raises when the connection does."""
+        noticed_at = 0.0
+        while worker.poll() is None:
+            wire.poll(_POLL_SECONDS)
+            if (rival := self._accept(0)) is not None:
+                with contextlib.suppress(OSError), contextlib.closing(rival):
+                    rival.poll(_POLL_SECONDS)
+                    rival.send(busy=f"it is leased to the controller at {wire.socket.getpeername()[0]}")
+            # Repeated, because a rank ignores SIGTERM until it has a slot.
+            if self._has_notice and time.monotonic() - noticed_at > 1:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for rank in psutil.Process(worker.pid).children():
+                        rank.terminate()
+                if not noticed_at:
+                    wire.send(notice=True)
+                    _say("SIGTERM: the replica is to leave at its next commit")
+                noticed_at = time.monotonic()
+            orphan = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if orphan is not None and orphan.si_pid != worker.pid:
+                os.waitpid(orphan.si_pid, 0)
+
+    def _clear(self, worker: subprocess.Popen[bytes]) -> None:
+        victims = []
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victims += processes.kill_tree(processes.identify(child.pid))
+        processes.wait_for_exit(victims)
+        worker.communicate()
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass

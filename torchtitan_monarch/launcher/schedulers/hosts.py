@@ -1,0 +1,87 @@
+"""A fixed pool of hosts, on each of which the user has started a daemon."""
+
+import shlex
+import time
+from collections.abc import Callable
+
+from torchtitan_monarch.config.clusters import split_host
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler
+from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire, end_leases
+
+_REST_SECONDS = 2.0
+
+
+class HostsScheduler(ClusterScheduler):
+    def __init__(self, job: Job, report_wait: Callable[[str], None], addresses: list[str]) -> None:
+        super().__init__(job, report_wait)
+        self._addresses = addresses
+        self._num_needed = job.num_seats * job.monarch.hosts_per_replica
+        if len(addresses) < self._num_needed:
+            raise ConfigError(
+                f"{job.num_seats} replicas and standbys of {job.monarch.hosts_per_replica} host(s) need "
+                f"{self._num_needed} hosts, but monarch.{job.monarch.scheduler} has {len(addresses)}; "
+                "add hosts, or lower fault_tolerance.num_replicas or monarch.num_standbys."
+            )
+        # When each free host may be tried. One that has just failed comes last.
+        self._free = dict.fromkeys(addresses, 0.0)
+
+    def describe(self) -> str:
+        num_spares = len(self._addresses) - self._num_needed
+        lines = [f"{self._num_needed} host(s) and {num_spares} spare(s). On each, start its daemon:"]
+        lines += [f"  python -m {HOST_MODULE} --listen {shlex.quote(host)}" for host in self._addresses]
+        return "\n".join(lines)
+
+    def retire(self, host: str) -> bool:
+        with self._lock:
+            if len(self._addresses) - len(self._retired | {host}) < self._num_needed:
+                return False
+            self._retired.add(host)
+        return True
+
+    def _prepare(self) -> str:
+        return self._own_address([split_host(address)[0] for address in self._addresses])
+
+    def _find_hosts(self, name: str, leases: list[Lease]) -> None:
+        while not leases:
+            if not (hosts := self._take()):
+                self._pause(0.2)
+                continue
+            try:
+                for host in hosts:
+                    leases.append(self._lease(Wire.dial(split_host(host)), host))
+            except OSError as error:
+                self._say_waiting(f"no lease from the daemon at {host}: {error.strerror or error}")
+            finally:
+                if len(leases) < len(hosts):
+                    end_leases(leases)
+                    self._put_back(hosts, failed=[hosts[len(leases)]])
+                    leases.clear()
+
+    def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
+        failed = [lease.host for lease in leases if lease in silent or lease.has_notice]
+        self._put_back([lease.host for lease in leases], failed)
+
+    def _give_back_all(self) -> None:
+        """The daemons stay, for the next controller."""
+
+    def _take(self) -> list[str]:
+        """All of a replica's hosts or none, so that two replicas never hold half each."""
+        count, now = self._job.monarch.hosts_per_replica, time.monotonic()
+        with self._lock:
+            usable = [
+                host for host, since in self._free.items() if since <= now and host not in self._retired
+            ]
+            if len(usable) < count:
+                return []
+            hosts = sorted(usable, key=self._free.__getitem__)[:count]
+            for host in hosts:
+                del self._free[host]
+        return hosts
+
+    def _put_back(self, hosts: list[str], failed: list[str]) -> None:
+        with self._lock:
+            self._free |= {
+                host: time.monotonic() + _REST_SECONDS if host in failed else 0.0 for host in hosts
+            }
