@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _HEARTBEAT_INTERVAL = timedelta(milliseconds=100)
 _CONNECT_TIMEOUT = timedelta(seconds=2)
-_RECONNECT_SECONDS = 0.2
+_RECONNECT_SECONDS = 0.05
 # A request that timed out still counts towards the next quorum, which would then wait for us in vain.
 _QUORUM_TIMEOUT = timedelta(days=20)
 
@@ -70,8 +70,9 @@ class QuorumClient:
     def _connect(self, lighthouse: str, member: Member) -> bool:
         host = self._supervisor.host
         self._id = f"replica{member.slot}.{member.attempt}:{secrets.token_hex(4)}"
-        try:
-            self._heartbeats = ManagerServer(
+
+        def connect() -> tuple[Any, Any]:
+            heartbeats = ManagerServer(
                 replica_id=self._id,
                 lighthouse_addr=lighthouse,
                 hostname=host,
@@ -82,7 +83,10 @@ class QuorumClient:
                 connect_timeout=_CONNECT_TIMEOUT,
                 quorum_retries=0,
             )
-            self._client = LighthouseClient(lighthouse, _CONNECT_TIMEOUT)
+            return heartbeats, LighthouseClient(lighthouse, _CONNECT_TIMEOUT)
+
+        try:
+            self._heartbeats, self._client = result_unless(in_background("join", connect), self._is_replaced)
         except (RuntimeError, TimeoutError) as error:
             logger.warning("Waiting for the Lighthouse at %s: %s", lighthouse, error)
             return False

@@ -188,6 +188,7 @@ class Syncer:
             self._drop_group()
             self.group = Group(verdict.group, self._supervisor.backend, timeout_seconds)
         group, progress_at = self.group, time.monotonic()
+        all_have_heard = False  # Of this quorum. A Lighthouse can die having told only some.
 
         def reason_to_abandon() -> str | None:
             view = self._supervisor.view()
@@ -195,7 +196,7 @@ class Syncer:
                 return f"replica {dead[0]} died"
             if group.name in view.broken_groups:
                 return "another replica's collective failed"
-            if view.lighthouse != lighthouse:  # Some members may never have heard of this quorum.
+            if view.lighthouse != lighthouse and not all_have_heard:
                 return "the Lighthouse was replaced"
             if time.monotonic() - progress_at > timeout_seconds:
                 return f"no progress for {timeout_seconds:g} s (fault_tolerance.collective_timeout_seconds)"
@@ -208,10 +209,10 @@ class Syncer:
                 )
 
         def all_reduce(tensor: torch.Tensor) -> None:
-            nonlocal progress_at
+            nonlocal progress_at, all_have_heard
             if len(members) > 1:
                 group.all_reduce(tensor)
-            progress_at = time.monotonic()
+            progress_at, all_have_heard = time.monotonic(), True
 
         try:
             self._supervisor.reach("configure", request.step)

@@ -17,7 +17,7 @@ from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.loop import Loop
 from torchtitan_monarch.launcher.run_lock import RunLock
-from torchtitan_monarch.launcher.schedulers import open_scheduler
+from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
 from torchtitan_monarch.observe.console import Console
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.exporters import open_exporters
@@ -29,6 +29,8 @@ _STATUSES = {EXIT_COMPLETED: "completed", EXIT_STOPPED: "stopped"}
 
 def run_controller(job: Job, config: Any) -> int:
     """Run the job to its end, and return the exit status. `config` has the plugin's tables."""
+    if (exit_status := hand_over(job)) is not None:
+        return exit_status
     settings = job.fault_tolerance
     is_local = job.monarch.scheduler == "local"
     warnings = rocm.preflight(settings.process_group, settings.transport) if is_local else []

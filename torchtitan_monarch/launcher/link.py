@@ -17,6 +17,7 @@ from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.launcher import run_lock
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.messages import PULSE_SECONDS, Orders, Report
+from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.launcher.watchdog import Pulse
 from torchtitan_monarch.supervision import Activity, Ending, Holding, Member, View
 
@@ -39,7 +40,8 @@ class Link:
         self.host = ""
         self.backend = ""
         self.injector = Injector(job.chaos.slow_seconds)
-        self.training_thread: int | None = None
+        self._training_thread = 0
+        self._stacks = StackWriter()
         self._run_dir: Path = job.run_dir
         self._sender, self._rank, self._num_ranks, self._send = name, rank, num_ranks, send
         self._orders = Orders()
@@ -56,12 +58,17 @@ class Link:
     def report(self, kind: str, **fields: Any) -> None:
         self._send(Report(self._sender, self._rank, kind, fields))
 
+    def watch_this_thread(self) -> None:
+        self._training_thread = threading.get_ident()
+        self._stacks.name_training_thread()
+
     def obey(self, orders: Orders) -> None:
         with self._orders_changed:
             self._orders, self._lease_from = orders, time.monotonic()
             self._orders_changed.notify_all()
 
     def wait_for_slot(self) -> Member:
+        self._stacks.catch_crashes()  # TorchTitan's `train` has pointed them at the log.
         self.report_activity("wait", 0)
         self.report("ready")
         with self._orders_changed:
@@ -142,7 +149,7 @@ class Link:
             time.sleep(PULSE_SECONDS)
 
     def _is_compiling(self) -> bool:
-        frame = sys._current_frames().get(self.training_thread or 0)
+        frame = sys._current_frames().get(self._training_thread)
         while frame is not None:
             if any(folder in frame.f_code.co_filename for folder in _COMPILER_FOLDERS):
                 return True

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from monarch.actor import this_host
+from monarch.actor import context, this_host
 
 from torchtitan_monarch.compat import private
 from torchtitan_monarch.launcher import processes
@@ -28,7 +28,7 @@ def _stop(hosts: Any, procs: Any) -> None:
     if procs is not None:
         with contextlib.suppress(Exception):
             procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
-        private.forget_proc_mesh(hosts, procs)
+        private.forget_proc_mesh(context().actor_instance, hosts, procs)
 
 
 class Hosts:

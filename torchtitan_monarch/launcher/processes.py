@@ -12,7 +12,7 @@ import psutil
 from torchtitan_monarch.launcher.messages import ProcessId
 
 _EXIT_TIMEOUT_SECONDS = 30.0
-UNKNOWN_END = "its process ended"
+UNKNOWN_END = "its process vanished, as after a SIGKILL"
 
 
 def identify(pid: int) -> ProcessId:

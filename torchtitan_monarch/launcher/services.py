@@ -1,8 +1,6 @@
 """The job's small actors: an agent on each host, and the Lighthouse."""
 
-import contextlib
 import os
-import signal
 import threading
 import time
 from pathlib import Path
@@ -12,15 +10,12 @@ from monarch.actor import Actor, current_rank, endpoint
 
 from torchtitan_monarch import rocm
 from torchtitan_monarch.ft import lighthouse
-from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher import processes, stacks
 from torchtitan_monarch.launcher.messages import ProcessId, Report
 from torchtitan_monarch.launcher.schedulers.base import Placement
-from torchtitan_monarch.launcher.worker import STACK_SIGNAL, stack_path
 
 _PULSE_SECONDS = 1.0
 _WATCH_SECONDS = 0.05
-_DUMP_SECONDS = 0.2
-_MAX_STACK_CHARACTERS = 20_000
 
 
 def _keep_pulsing(name: str, reports: Any) -> None:
@@ -41,13 +36,15 @@ class AgentActor(Actor):
         _keep_pulsing(name, reports)
         self._reports = reports
         self._dying: list[ProcessId] = []
+        self._stacks: list[stacks.StackReader] = []
         self._watched = ""
 
     @endpoint
     def watch(self, worker: str, ranks_by_host: list[list[ProcessId]]) -> None:
-        """Report the first of this host's ranks to die. Monarch's own report is later, and can go missing."""
+        """Report the first of this host's ranks to die. Monarch's report can be half a minute late."""
         host = current_rank().rank
         ranks, self._watched = ranks_by_host[host], worker
+        self._stacks = [stacks.StackReader(process) for process in ranks]
 
         def keep_watching() -> None:
             while True:
@@ -65,13 +62,11 @@ class AgentActor(Actor):
     def put_down(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
         """Kill this host's ranks. Returns each one's stacks, as it crashed or as it is now."""
         ranks, self._watched = ranks_by_host[current_rank().rank], ""
-        for process in filter(processes.is_alive, ranks if dump_stacks else []):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, STACK_SIGNAL)
-                os.kill(process.pid, signal.SIGCONT)
-        time.sleep(_DUMP_SECONDS if dump_stacks else 0)
+        readers, self._stacks = self._stacks, []
+        if dump_stacks:
+            stacks.request(readers)
         self._dying = [victim for process in ranks for victim in processes.kill_tree(process)]
-        return [_take(stack_path(process)) for process in ranks]
+        return [reader.take() for reader in readers]
 
     @endpoint
     def check(self, placement: Placement) -> str | None:
@@ -79,15 +74,6 @@ class AgentActor(Actor):
         if not processes.wait_for_exit(self._dying):
             return "a killed process does not exit"
         return rocm.probe_devices(placement.devices, placement.shares_devices)
-
-
-def _take(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")[-_MAX_STACK_CHARACTERS:]
-    except OSError:
-        return ""
-    finally:
-        path.unlink(missing_ok=True)
 
 
 class LighthouseActor(Actor):

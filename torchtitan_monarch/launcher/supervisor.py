@@ -277,7 +277,7 @@ class Supervisor:
 
     def _end_unsaved(self, how: str) -> None:
         assert self._stop is not None
-        if self.step == (self._saved_step or 0):
+        if self.step == (self._saved_step or 0) or self._stop.exit_status == EXIT_FAILED:
             self.result = self._stop
         else:
             self.result = Result(

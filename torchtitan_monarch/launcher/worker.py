@@ -1,12 +1,9 @@
 """The actor in each rank's process. Training runs on a thread, so that the actor can always be reached."""
 
 import contextlib
-import faulthandler
 import gc
 import os
-import signal
 import sys
-import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -23,7 +20,6 @@ from torchtitan_monarch.launcher.messages import Orders, ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Placement
 from torchtitan_monarch.supervision import Member
 
-STACK_SIGNAL = signal.SIGUSR2
 _CAUSES: dict[type, str] = {ConfigError: "config", FatalError: "fatal", NoMajorityError: "no_majority"}
 
 
@@ -31,11 +27,6 @@ def log_path(job: Job, name: str, member: Member | None, rank: int = 0) -> Path:
     """Relative to the run folder. A standby's log is renamed when it takes a slot."""
     stem = name if member is None else f"replica-{member.slot}-attempt-{member.attempt}"
     return Path("logs", job.id, f"{stem}.log" if rank == 0 else f"{stem}.rank-{rank}.log")
-
-
-def stack_path(process: ProcessId) -> Path:
-    """On the process's own host, where its agent can read it."""
-    return Path(tempfile.gettempdir(), f"torchtitan-monarch-{os.getuid()}-{process.pid}.stack")
 
 
 class WorkerActor(Actor):
@@ -46,10 +37,6 @@ class WorkerActor(Actor):
         self._log = job.run_dir / log_path(job, name, None, self._rank)
         processes.redirect_output(self._log)
         self._process = processes.identify(os.getpid())
-        stack_path(self._process).unlink(missing_ok=True)
-        stacks = os.open(stack_path(self._process), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        faulthandler.enable(stacks)
-        faulthandler.register(STACK_SIGNAL, stacks)
         self._link = Link(job, name, self._rank, self._num_ranks, reports.send)
         self._rendezvous = -1
 
@@ -84,7 +71,7 @@ class WorkerActor(Actor):
         self._link.obey(orders)
 
     def _run(self, rendezvous: str) -> None:
-        self._link.training_thread = threading.get_ident()
+        self._link.watch_this_thread()
         try:
             self._train(rendezvous)
         except BaseException as error:

@@ -1,0 +1,82 @@
+"""A rank's Python stacks, as it crashes or when its agent asks. Writing them needs no GIL."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.messages import ProcessId
+
+_SIGNAL = signal.SIGUSR2
+_DUMP_SECONDS = 0.2
+_MAX_CHARACTERS = 20_000
+
+
+def _path(pid: int) -> Path:
+    return Path(tempfile.gettempdir(), f"torchtitan-monarch-{os.getuid()}-{pid}.stack")
+
+
+class StackWriter:
+    """In the rank's process. The file's first line is the id of the training thread."""
+
+    def __init__(self) -> None:
+        path = _path(os.getpid())
+        path.unlink(missing_ok=True)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        faulthandler.register(_SIGNAL, self._file)
+        self.catch_crashes()
+
+    def catch_crashes(self) -> None:
+        faulthandler.enable(self._file)
+
+    def name_training_thread(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._file, b"%d\n" % threading.get_native_id())
+
+
+class StackReader:
+    """In the agent on the same host. Once both have the file open, it needs no name to be left behind."""
+
+    def __init__(self, process: ProcessId) -> None:
+        self.process = process
+        try:
+            self._file = _path(process.pid).open("rb")
+        except OSError:
+            self._file = Path(os.devnull).open("rb")  # noqa: SIM115
+        _path(process.pid).unlink(missing_ok=True)
+
+    def read(self) -> tuple[int, str]:
+        """The training thread, and what has been dumped."""
+        self._file.seek(0)
+        text = self._file.read().decode(errors="replace")
+        first, _, rest = text.partition("\n")
+        return (int(first), rest) if first.isdigit() else (self.process.pid, text)
+
+    def take(self) -> str:
+        """The cause of a crash, then the thread that crashed or trains, then the others."""
+        with self._file:
+            threads = self.read()[1].strip().split("\n\n")
+        threads.sort(key=lambda text: not text.startswith(("Fatal", "Current thread")))
+        return "\n\n".join(threads)[:_MAX_CHARACTERS]
+
+
+def request(readers: list[StackReader]) -> None:
+    """Have live ranks dump their stacks, frozen ones too."""
+    live = [reader for reader in readers if processes.is_alive(reader.process)]
+    for reader in live:
+        # Sent to the training thread itself, so that it cannot move on while its stack is written.
+        ctypes.CDLL(None).tgkill(reader.process.pid, reader.read()[0], _SIGNAL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(reader.process.pid, signal.SIGCONT)
+    time.sleep(_DUMP_SECONDS)
+    # A thread that is stuck in a driver takes no signal.
+    for reader in (silent := [reader for reader in live if not reader.read()[1]]):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(reader.process.pid, _SIGNAL)
+    time.sleep(_DUMP_SECONDS if silent else 0)
