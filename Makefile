@@ -1,0 +1,40 @@
+# Every target sets up .venv first. A torch that $(PYTHON) already has is used, never replaced.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+SEED ?= 0
+COUNT ?= 300
+
+BIN := .venv/bin
+READY := .venv/.ready
+
+# With no bytecode cache, each of the many processes that a job starts compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint test-labs soak upstream-patch
+
+demo: $(READY)
+	rm -rf outputs/demo
+	$(BIN)/torchtitan-monarch train demo
+	$(BIN)/torchtitan-monarch status outputs/demo
+
+test: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --durations 10
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-labs: $(READY)
+	$(BIN)/python -m pytest -m lab tests/labs
+
+soak: $(READY)
+	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT)
+
+upstream-patch: $(READY)
+	$(BIN)/python tools/upstream_patch.py build/torchtitan-monarch.patch
+
+$(READY): pyproject.toml
+	$(PYTHON) tools/make_venv.py .venv "$(TORCH)"
+	touch $@
