@@ -17,6 +17,7 @@ from torchtitan_monarch.observe.events import read_events
 SUPPORT = Path(__file__).parent
 CLI = [sys.executable, "-m", "torchtitan_monarch", "train"]
 TORCHTITAN = [sys.executable, "-m", "torchtitan.train", "--module", "torchtitan_monarch", "--config"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 _MARK = "TORCHTITAN_MONARCH_TEST_JOB"
 
 DEFAULTS = {
@@ -25,6 +26,16 @@ DEFAULTS = {
     "monarch": {"enable": True},
     "fault_tolerance": {"enable": True, "num_replicas": 2, "sync_steps": 4},
 }
+
+
+def torchrun(num_ranks, *options):
+    """Its store is on a port of its own, so that jobs can run side by side."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
+    return [*TORCHRUN, f"--nproc-per-node={num_ranks}", *rendezvous, *options]
+
+
+def fault(kind, replica, step, phase="compute"):
+    return {"kind": kind, "replica": replica, "step": step, "phase": phase}
 
 
 def to_toml(value):
@@ -52,6 +63,7 @@ class Job:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
             "GPU_PLATFORM": "cpu",
             "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
             _MARK: uuid.uuid4().hex,
         }
         self.process = None
@@ -105,6 +117,17 @@ class Job:
     def signal_replica(self, replica, number=signal.SIGKILL, rank=0):
         os.kill(self.events("replica_started", replica=replica)[-1]["pids"][rank], number)
 
+    def checkpoint(self, step):
+        return self.run_dir / "checkpoint" / f"step-{step}"
+
+    def stop_at_gate(self, step, number=signal.SIGTERM):
+        """As a terminal does, to the controller's whole process group."""
+        self.wait_for("commit", step=step)
+        os.killpg(self.process.pid, number)
+        self.wait_for("stop_requested")
+        self.open_gate(step)
+        return self.finish(75)
+
     def open_gate(self, step):
         (self.run_dir / f"gate-{step}").touch()
 
@@ -151,7 +174,7 @@ def read_weights(checkpoint):
     return weights
 
 
-def assert_same_weights(left, right):
+def assert_same_weights(left, right, tolerance=0.0):
     import torch
 
-    torch.testing.assert_close(read_weights(left), read_weights(right), rtol=0, atol=0)
+    torch.testing.assert_close(read_weights(left), read_weights(right), rtol=0, atol=tolerance)

@@ -33,6 +33,8 @@ def absent_slots(run_dir, num_replicas):
 class PacedTrainer(Trainer):
     @dataclass(kw_only=True, slots=True)
     class Config(Trainer.Config):
+        is_paced: bool = True
+
         gates: tuple[int, ...] = ()
         """After each of these steps, wait until the test makes the file RUN_DIR/gate-STEP."""
 
@@ -55,7 +57,7 @@ class PacedTrainer(Trainer):
         super().train()
 
     def should_continue_training(self):
-        if replica := getattr(self, "replica", None):
+        if self.config.is_paced and (replica := getattr(self, "replica", None)):
             self._supervisor.report_activity("wait", self.step)
             while self.step in self.config.gates and not Path(self.run_dir, f"gate-{self.step}").exists():
                 time.sleep(0.02)
@@ -105,6 +107,7 @@ class PacedTrainer(Trainer):
 def _paced(flavor):
     config = derive(quickstart(), PacedTrainer.Config, model_spec=model_registry(flavor))
     config.training.local_batch_size, config.training.seq_len = 4, 32
+    config.training.disable_cuda_graphs = True
     config.metrics.log_freq = 10
     config.checkpoint.enable = False
     return config

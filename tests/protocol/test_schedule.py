@@ -1,0 +1,29 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchtitan_monarch.ft.schedule import Schedule, balance
+
+seeded = settings(derandomize=True, max_examples=300, deadline=None)
+
+
+@seeded
+@given(st.integers(1, 8), st.integers(1, 5), st.integers(0, 4), st.integers(0, 3), st.integers(1, 200))
+def test_each_fragment_syncs_once_a_round_and_all_at_the_end(fragments, interval, delay, spare, end):
+    round_steps = fragments * interval + spare
+    schedule, committed, last_sync = Schedule(round_steps, fragments, min(delay, interval - 1)), 0, {}
+    while not (sync := schedule.next_sync(committed, end)).is_last:
+        assert committed < sync.start <= sync.step < end
+        (fragment,) = sync.fragments
+        assert sync.step - last_sync.get(fragment, sync.step - round_steps) == round_steps
+        committed = last_sync[fragment] = sync.step
+    assert (sync.start, sync.step, sync.fragments) == (end, end, tuple(range(fragments)))
+    assert end - committed <= -(-round_steps // fragments)
+
+
+@seeded
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=50), st.integers(1, 8))
+def test_fragments_hold_everything_once_and_differ_by_one_item_at_most(sizes, count):
+    fragments = balance(sizes, count)
+    assert sorted(index for fragment in fragments for index in fragment) == list(range(len(sizes)))
+    totals = [sum(sizes[index] for index in fragment) for fragment in fragments]
+    assert len(totals) == count and max(totals) - min(totals) <= max(sizes)

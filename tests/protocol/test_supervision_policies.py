@@ -1,0 +1,85 @@
+"""The controller's pure decisions: hangs, stragglers, restarts, retirements and the chaos plan."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchtitan_monarch.chaos.plan import FaultPlan
+from torchtitan_monarch.config.schema import ChaosConfig
+from torchtitan_monarch.launcher.restart_policy import HostRecord, RestartBudget
+from torchtitan_monarch.launcher.watchdog import Pulse, Watchdog, find_hang
+
+seeded = settings(derandomize=True, max_examples=200, deadline=None)
+
+
+@seeded
+@given(st.lists(st.sampled_from(["startup", "wait", "validate", "save"]), min_size=1), st.floats(0, 1e7))
+def test_a_replica_that_pulses_is_never_blamed_for_anything_but_compute(activities, seconds):
+    assert find_hang([(Pulse(activity, 5, seconds), 100.0) for activity in activities], 100.5, 10) is None
+
+
+def test_a_step_that_never_ends_is_a_hang_unless_a_rank_is_compiling():
+    stuck, compiling = Pulse("compute", 7, 11.0), Pulse("compute", 7, 0.0, is_compiling=True)
+    assert find_hang([(stuck, 0.0), (stuck, 0.0)], 0.0, 10)[1] == "step 7 has not finished in 10 s"
+    assert find_hang([(stuck, 0.0), (compiling, 0.0)], 0.0, 10) is None
+
+
+@pytest.mark.parametrize(
+    ("activity", "limit"), [("compute", 10), ("wait", 10), ("save", 30), ("startup", 120)]
+)
+def test_the_silent_rank_is_the_culprit(activity, limit):
+    def hang_at(now):
+        return find_hang([(Pulse("wait"), now), (Pulse(activity), 0.0)], now, 10)
+
+    assert hang_at(limit - 1) is None
+    assert hang_at(limit + 1)[0] == 1
+
+
+def test_the_timeout_is_learned_from_the_slowest_step_unless_it_is_set():
+    learned, fixed = Watchdog(None), Watchdog(7)
+    assert learned.timeout_seconds == 300
+    for seconds, expected in [(0.1, 20), (45.0, 450), (0.1, 450)]:
+        for watchdog in (learned, fixed):
+            watchdog.observe(0, Pulse(step_seconds=(seconds,)))
+        assert (learned.timeout_seconds, fixed.timeout_seconds) == (expected, 7)
+
+
+def test_only_a_persistent_straggler_is_named_and_only_once():
+    watchdog, named = Watchdog(None), []
+    for pulse in range(30):
+        for slot, seconds in enumerate([1.0, 9.0 if pulse % 5 else 1.0, 3.0, 1.0, 1.0]):
+            watchdog.observe(slot, Pulse(step_seconds=(seconds,)))
+        named += watchdog.new_stragglers()
+    assert named == [2]
+
+
+def test_restarts_back_off_until_the_budget_is_spent_and_only_new_ground_renews_it():
+    budget = RestartBudget(max_restarts=4, backoff_seconds=20)
+    waits = []
+    for _ in range(5):
+        waits.append(budget.record_failure(100))
+        budget.record_progress(100)
+    assert waits == [0, 20, 40, 60, None]
+    budget.record_progress(101)
+    assert budget.record_failure(101) == 0
+
+
+def test_a_host_is_retired_for_failures_within_an_hour():
+    record = HostRecord(3)
+    times = [("a", 0), ("a", 3000), ("b", 3001), ("a", 3700), ("a", 3800)]
+    assert [record.record_failure(host, now) for host, now in times] == [False] * 4 + [True]
+
+
+@seeded
+@given(st.integers())
+def test_chaos_is_seeded_and_protects_no_replica(seed):
+    config = ChaosConfig(enable=True, interval_seconds=1, kinds=["kill", "nan"], seed=seed, max_faults=200)
+
+    def faults():
+        plan = FaultPlan(config, 4)
+        for now in range(300):
+            plan.tick(now)
+        return [plan.armed_for(slot) for slot in range(4)]
+
+    assert faults() == faults()
+    assert all(faults()) and sum(map(len, faults())) == 200

@@ -1,0 +1,127 @@
+"""Mixed faults on a real job, one after another, and then an audit of everything that it committed."""
+
+import argparse
+import shutil
+import signal
+import statistics
+import sys
+import time
+import typing
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+
+from audit import audit
+from jobs import Job
+
+from torchtitan_monarch.config.schema import FaultKind
+
+STALL_SECONDS = 180
+MAX_MEMORY_GROWTH = 1.05
+MAX_NEW_DESCRIPTORS = 4
+
+
+def follow(job, count):
+    """Sample the controller after each fault, until the last one is over."""
+    controller, samples, last_commit = psutil.Process(job.process.pid), [], time.time()
+    while len(samples) < count:
+        time.sleep(2)
+        assert job.process.poll() is None, f"the job ended:\n{job.output[-3000:]}"
+        events = job.events()
+        last_commit = max([last_commit, *(e["time"] for e in events[-500:] if e["event"] == "commit")])
+        assert time.time() - last_commit < STALL_SECONDS, f"nothing was committed for {STALL_SECONDS} s"
+        while len(samples) < sum(event["event"] == "fault_injected" for event in events):
+            samples.append((controller.memory_info().rss, controller.num_fds(), len(job.processes())))
+            if len(samples) % 10 == 0:
+                memory, descriptors, processes = samples[-1]
+                print(f"{len(samples)} faults: {memory >> 20} MiB, {descriptors} fds, {processes} processes")
+    return samples
+
+
+def unexplained_restarts(job, num_replicas):
+    """A full restart is in order only if every replica was out because of an injected fault."""
+    out, unexplained = set(), []
+    for event in job.events():
+        if event["event"] == "fault_injected" and event["kind"] not in ("comm_abort", "lighthouse", "slow"):
+            out.add(event["replica"])
+        elif event["event"] in ("replica_rejoined", "restored"):
+            out.discard(event["replica"])
+        elif event["event"] == "job_restarted":
+            lost_majority = any(e["time"] > event["time"] - 5 for e in no_majority(job, event["time"]))
+            if not (len(out) == num_replicas or (lost_majority and out)):
+                unexplained.append(event)
+            out = set(range(num_replicas))
+    return unexplained
+
+
+def no_majority(job, before):
+    return [event for event in job.events("replica_failed", cause="no_majority") if event["time"] <= before]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--interval", type=float, default=4.0, help="seconds between faults")
+    parser.add_argument("--method", default="diloco")
+    options = parser.parse_args()
+    folder, num_replicas = Path(f"outputs/soak-{options.seed}").absolute(), 4
+    shutil.rmtree(folder, ignore_errors=True)
+    job = Job(
+        folder,
+        is_paced=False,
+        step_seconds=0.2,  # Leaves the cores to the replicas that are starting.
+        training={"steps": 10**6},
+        checkpoint={"enable": True, "interval": 40},
+        fault_tolerance={
+            "num_replicas": num_replicas,
+            "semi_sync_method": options.method,
+            "hang_timeout_seconds": 8,
+        },
+        chaos={
+            "enable": True,
+            "seed": options.seed,
+            "max_faults": options.count,
+            "interval_seconds": options.interval,
+            "kinds": list(typing.get_args(FaultKind)),
+            "phases": ["compute", "compute", "quorum", "configure", "reduce", "commit"],
+            "slow_seconds": 2,
+        },
+    ).start()
+    try:
+        samples = follow(job, options.count)
+        struck_at = job.events("fault_injected")[-1]["time"]
+        job.wait_for(
+            "commit", lambda e: e["time"] > struck_at + 15 and len(e["participants"]) == num_replicas
+        )
+        job.process.send_signal(signal.SIGTERM)
+        job.finish(75)
+    finally:
+        job.close()
+
+    commits = audit(job)
+    print(dict(Counter(event["kind"] for event in job.events("fault_injected"))))
+    print(dict(Counter(event["cause"] for event in job.events("replica_failed"))))
+    print(f"{len(commits)} commits audited, {len(job.events('job_restarted'))} full restarts")
+    assert not unexplained_restarts(job, num_replicas)
+    assert not job.events("replica_given_up")
+
+    # The first fifth warms up. Medians, because a sample can fall in the middle of a restart.
+    fifth = max(1, len(samples) // 5)
+    early, late = (
+        [statistics.median(column) for column in zip(*part, strict=True)]
+        for part in (samples[fifth : 2 * fifth] or samples, samples[-fifth:])
+    )
+    print(f"controller: {early[0] / 2**20:.0f} to {late[0] / 2**20:.0f} MiB, {early[1]} to {late[1]} fds")
+    print(f"processes: {early[2]} to {late[2]}")
+    assert late[0] <= early[0] * MAX_MEMORY_GROWTH, "the controller's memory grew"
+    assert late[1] <= early[1] + MAX_NEW_DESCRIPTORS, "the controller leaks file descriptors"
+    assert late[2] <= early[2] + 1, "processes leak"
+    print("The soak passed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The Triton outer step against the plain one. As a script it uses the CPU, for Triton's interpreter."""
+
+import itertools
+
+import torch
+
+from torchtitan_monarch.ft.outer_step import AVERAGE, OuterSGD, outer_step
+
+
+def check(device):
+    from torchtitan_monarch.ft.outer_kernel import fused_outer_step
+
+    optimizers = [OuterSGD(0.7, 0.9, True), OuterSGD(0.5, 0.8, False), AVERAGE]
+    for sgd, dtype, keeps_progress in itertools.product(
+        optimizers, [torch.float32, torch.bfloat16], [True, False]
+    ):
+        anchor, momentum, weights, average, sent = torch.randn(
+            5, 5000, generator=torch.Generator().manual_seed(0)
+        )
+        sent = sent.to(dtype) if keeps_progress else None
+        expected = [anchor, momentum if sgd.momentum else None, weights, average.to(dtype), sent]
+        found = [None if tensor is None else tensor.to(device, copy=True) for tensor in expected]
+        outer_step(sgd, *expected)
+        fused_outer_step(sgd.lr, sgd.momentum, sgd.nesterov, *found)
+        torch.testing.assert_close(found, expected, check_device=False)
+
+
+if __name__ == "__main__":
+    check("cpu")

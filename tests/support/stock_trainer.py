@@ -1,0 +1,17 @@
+"""`stock_trainer.py JOB.toml [flags]`: the recipe's own trainer, with the CPU shims and no plugin."""
+
+import sys
+
+from torchtitan_monarch import compat, config_registry
+
+if __name__ == "__main__":
+    compat.install()
+    from torchtitan.config.override import derive
+    from torchtitan.tools.logging import init_logger
+
+    init_logger()
+    config = config_registry.load(sys.argv[1], sys.argv[2:])
+    trainer = compat.adapt(derive(config, config.recipe_type)).build()
+    assert not hasattr(trainer, "replica")
+    trainer.train()
+    trainer.close()

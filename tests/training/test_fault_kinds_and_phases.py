@@ -1,0 +1,117 @@
+"""Every kind of fault, and a kill in every phase, in real processes."""
+
+from audit import audit
+from jobs import assert_loss_fell, fault
+
+
+def run(new_job, faults, steps, **tables):
+    tables["chaos"] = {"enable": True, "faults": faults, **tables.get("chaos", {})}
+    job = new_job(training={"steps": steps}, **tables).start().finish()
+    assert len(job.events("fault_injected")) == len(faults)
+    assert_loss_fell(job)
+    return job, audit(job)
+
+
+def test_faults_that_end_a_process(new_job):
+    kinds = ["segfault", "exception", "oom", "hang", "freeze", "host_loss"]
+    faults = [fault(kind, number % 2, 10 + 40 * number) for number, kind in enumerate(kinds)]
+    job, commits = run(new_job, faults, 260, fault_tolerance={"hang_timeout_seconds": 6})
+
+    failures = dict(zip(kinds, job.events("replica_failed"), strict=True))
+    assert [failure["replica"] for failure in failures.values()] == [0, 1] * 3
+    for kind, cause, evidence in [
+        ("segfault", "signal", "Segmentation fault"),
+        ("segfault", "signal", "in train_step"),
+        ("exception", "exception", "InjectedError"),
+        ("oom", "exception", "MemoryError"),
+        ("hang", "hang", "in inject"),
+        ("freeze", "hang", "frozen"),
+        ("freeze", "hang", "in train_step"),
+        ("host_loss", "host_lost", ""),
+    ]:
+        assert failures[kind]["cause"] == cause and evidence in failures[kind]["detail"], failures[kind]
+    assert not job.events("job_restarted")
+    assert commits[-1].keys() == {0, 1}
+
+
+def test_faults_that_cost_no_restart(new_job):
+    faults = [
+        fault("comm_abort", 0, 8, "reduce"),
+        fault("comm_abort", 1, 17),
+        fault("lighthouse", 0, 28, "quorum"),
+        fault("lighthouse", 0, 48, "reduce"),
+        fault("nan", 0, 63),  # The step whose deltas are sent, and not one that TorchTitan checks.
+        fault("bit_flip", 1, 101),  # Found by the replica's own digest.
+        fault("bit_flip", 2, 140, "commit"),  # In its digest too, so only the majority can tell.
+        fault("slow", 1, 180),
+    ]
+    job, commits = run(
+        new_job,
+        faults,
+        260,
+        step_seconds=0.04,
+        fault_tolerance={"num_replicas": 3},
+        chaos={"slow_seconds": 600},
+    )
+    assert not job.events("replica_failed")
+    assert len(job.events("lighthouse_started")) == 3
+    assert {8, 20} <= {event["step"] for event in job.events("sync_retried")}
+    assert all(commit.keys() == {0, 1, 2} for commit in commits[:15]), (
+        "an abort or a new Lighthouse cost work"
+    )
+    assert [event["replica"] for event in job.events("update_rejected")] == [0]
+    assert [event["replica"] for event in job.events("state_corrupt")] == [1, 2]
+    assert [event["reason"] for event in job.events("replica_rejoined")] == ["rejected", "corrupt", "corrupt"]
+    assert 1 in [event["replica"] for event in job.events("straggler")]
+    assert commits[-1].keys() == {0, 1, 2}
+
+
+def test_a_kill_in_each_phase_of_a_sync(new_job):
+    faults = [
+        fault("kill", 1, 0, "startup"),
+        fault("kill", 0, 12, "quorum"),
+        fault("kill", 1, 52, "configure"),
+        fault("kill", 1, 52, "heal"),
+        fault("kill", 0, 92, "reduce"),
+        fault("kill", 1, 132, "commit"),
+        fault("kill", 0, 180, "save"),
+        fault("kill", 1, 220, "compute"),  # The last step.
+    ]
+    job, commits = run(new_job, faults, 220, checkpoint={"enable": True, "interval": 60})
+    assert len(job.events("replica_failed")) == len(faults)
+    assert not job.events("job_restarted")
+    assert commits[-1][0]["step"] == 220
+    assert [event["step"] for event in job.events("checkpoint")] == [60, 120, 220]
+    assert sorted(path.name for path in (job.run_dir / "checkpoint").iterdir()) == ["step-120", "step-220"]
+
+
+def test_a_dying_donor_two_at_once_all_at_once_and_the_last_writer(new_job):
+    faults = [
+        fault("kill", 0, 10),
+        fault("kill", 1, 10, "donate"),
+        *(fault("kill", replica, 70) for replica in (0, 2)),
+        *(fault("kill", replica, 130) for replica in (0, 1, 2)),
+        fault("kill", 0, 140, "save"),
+    ]
+    job, commits = run(
+        new_job,
+        faults,
+        140,
+        fault_tolerance={"num_replicas": 3},
+        checkpoint={"enable": True, "interval": 120},
+    )
+    assert job.events("replica_rejoined", replica=0, attempt=1)[0]["donor"] == 2
+    assert len(job.events("job_restarted")) == 1
+    saved = job.events("commit", step=120)[0]["digest"]
+    assert [event["digest"] for event in job.events("restored", step=120)] == [saved] * 3
+    assert commits[-1].keys() == {0, 1, 2}
+    assert job.events("checkpoint")[-1].items() >= {"step": 140, "replica": 1}.items()
+
+
+def test_with_no_majority_the_job_rolls_back_and_says_so(new_job):
+    faults = [fault("bit_flip", 0, 40, "commit")]
+    job, _ = run(new_job, faults, 60, checkpoint={"enable": True, "interval": 20})
+    assert {failure["cause"] for failure in job.events("replica_failed")} == {"no_majority"}
+    assert "no majority" in job.output
+    # Replica 0 wrote step 40 from its corrupt state, and that was never published.
+    assert [event["step"] for event in job.events("restored")] == [0, 0, 20, 20]
