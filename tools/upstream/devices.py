@@ -1,0 +1,42 @@
+"""What the launcher needs to know about accelerators, through torch alone."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+_MASK = "CUDA_VISIBLE_DEVICES"
+
+
+def count_devices() -> int:
+    return torch.accelerator.device_count()
+
+
+def detect_platform() -> str:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator.type if accelerator is not None and count_devices() else "cpu"
+
+
+def prepare_worker(indices: Sequence[int] | None, process_group: str, shares_device_as: str | None) -> str:
+    """Mask this process to `indices` of its devices (None: all), and return the backend between replicas."""
+    if indices is not None:
+        visible = os.environ[_MASK].split(",") if _MASK in os.environ else None
+        os.environ[_MASK] = ",".join(visible[index] if visible else str(index) for index in indices)
+    if shares_device_as is not None:
+        os.environ["NCCL_HOSTID"] = shares_device_as  # Otherwise two ranks on one device are refused.
+    return "gloo" if process_group == "gloo" or not count_devices() else "nccl"
+
+
+def preflight(process_group: str, transport: str) -> list[str]:
+    """Warnings about this host. Torch offers no check that would give any."""
+    return []
+
+
+def probe_devices(indices: Sequence[int] | None, shares_devices: bool) -> str | None:
+    """Why a restart here would fail. With no driver to ask, only repeated failures retire a host."""
+    return None
+
+
+def find_rdma_path(index: int | None) -> str:
+    """Why state goes over TCP."""
+    return "finding the NIC of a device needs its vendor's driver"
