@@ -102,10 +102,13 @@ class Daemon:
             if self._await_port(worker, (host, port)):
                 wire.send(worker=address, num_cores=len(os.sched_getaffinity(0)))
                 self._hold(wire, worker)
-            wire.send(ended=f"its Monarch worker ended with status {worker.poll()}")
+            why = f"its Monarch worker ended with status {worker.poll()}"
+            wire.send(ended=why)
+        except OSError as error:
+            why = error.strerror or str(error)
         finally:
             self._clear(worker)
-            _say("The lease is over")
+        _say(f"The lease is over: {why}")
 
     def _await_port(self, worker: subprocess.Popen[bytes], address: tuple[str, int]) -> bool:
         deadline = time.monotonic() + WORKER_START_SECONDS

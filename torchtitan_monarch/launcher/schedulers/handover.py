@@ -1,0 +1,53 @@
+"""What it takes to run this same command inside a cluster: its words, and documents that carry them."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_CONFIG_FOLLOWS = ("train", "--config", "--job.config_file", "--job.config-file")
+_PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./-]*", re.IGNORECASE | re.ASCII)
+
+
+def own_command(python: str, relocate: Callable[[Path], str]) -> list[str]:
+    """This process's command, for `python`. `relocate` says where a config file or script is there."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    if spec is not None:
+        command = [python, "-m", spec.name.removesuffix(".__main__")]
+    elif Path(sys.argv[0]).name == "torchtitan-monarch":
+        command = [python, "-m", "torchtitan_monarch"]
+    else:
+        command = [python, relocate(Path(sys.argv[0]))]
+    for word in (word for word in sys.argv[1:] if word != "--dry-run"):
+        option, equals, value = word.partition("=")
+        if command[-1] in _CONFIG_FOLLOWS and os.path.isfile(word):
+            word = relocate(Path(word))
+        elif equals and option in _CONFIG_FOLLOWS and os.path.isfile(value):
+            word = f"{option}={relocate(Path(value))}"
+        command.append(word)
+    return command
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # YAML readers disagree on what `n`, `1e3` and `0o7` are, so only plain words go unquoted.
+        style = None if _PLAIN.fullmatch(text) else "|" if "\n" in text else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(*documents: dict[str, Any]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=1 << 30)
+
+
+def without_blanks(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value not in (None, "", [], {})}

@@ -1,0 +1,167 @@
+"""A pod for each host, made by a controller that runs in the cluster and talks to each directly."""
+
+import contextlib
+import http.client
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchtitan_monarch.config.clusters import DAEMON_PORT
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
+from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
+from torchtitan_monarch.launcher.schedulers.handover import to_yaml
+from torchtitan_monarch.launcher.schedulers.kubernetes_api import Pods, RefusedError
+from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire
+
+_POLL_SECONDS = 1.0
+_RECREATE_SECONDS = 10.0
+_UNANSWERED_SECONDS = 60.0
+
+
+class KubernetesScheduler(ClusterScheduler):
+    """Its hosts are named by their nodes. A sound pod is leased again, so it keeps its GPUs."""
+
+    def __init__(self, job: Job, report_wait: Callable[[str], None]) -> None:
+        super().__init__(job, report_wait)
+        manifests.check(job)
+        self._api = Pods(job.monarch.kubernetes.namespace)
+        self._selector = manifests.selector(job, "host")
+        self._listing = SharedPoll(lambda: self._api.list(self._selector), _POLL_SECONDS)
+        self._owner = (
+            os.environ.get(manifests.POD_NAME, "CONTROLLER"),
+            os.environ.get(manifests.POD_UID, "UID"),
+        )
+        self._numbers = itertools.count()
+        self._pods: dict[str, list[str]] = {}
+        self._idle_pods: list[str] = []
+        self._seen: set[str] = set()
+        self._suspect: set[str] = set()
+
+    def describe(self) -> str:
+        job = self._job
+        pod = to_yaml(self._manifest(self._pod_name())).splitlines()[1:]
+        lines = [
+            to_yaml(*manifests.controller_objects(job)),
+            f"# The controller then makes {job.num_seats * job.monarch.hosts_per_replica} pod(s) like this:",
+        ]
+        return "\n".join([*lines, *(f"# {line}" for line in pod)])
+
+    def retire(self, host: str) -> bool:
+        with self._lock:
+            self._retired.add(host)
+        return True
+
+    def _prepare(self) -> str:
+        try:
+            for name in self._api.list(self._selector):
+                self._api.delete(name)
+            self._api.create(self._manifest(self._pod_name()), dry_run=True)
+        except RefusedError as error:
+            if error.status < http.client.TOO_MANY_REQUESTS and "exceeded quota" not in str(error):
+                raise ConfigError(
+                    f"Kubernetes refuses a replica's pod: {error}. Check [monarch.kubernetes]."
+                ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"The controller's pod cannot reach the API server ({error}); allow that."
+            ) from None
+        return os.environ[manifests.POD_IP]
+
+    def _find_hosts(self, name: str, leases: list[Lease]) -> None:
+        pods = self._pods[name] = []
+        for _ in range(self._job.monarch.hosts_per_replica):
+            self._add_pod(pods)
+        while len(leases) < self._job.monarch.hosts_per_replica:
+            if (lease := self._await_lease(pods[len(leases)])) is not None:
+                leases.append(lease)
+            else:
+                self._delete(pods.pop(len(leases)))
+                self._add_pod(pods)
+
+    def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
+        pods = self._pods.pop(name, [])
+        with self._lock:
+            self._suspect |= {lease.host for lease in silent}
+            sound = [
+                pod
+                for pod, lease in zip(pods, leases, strict=False)
+                if not (lease in silent or lease.has_notice or lease.host in self._retired)
+            ]
+            self._idle_pods += sound
+        for pod in set(pods) - set(sound):
+            self._delete(pod)
+
+    def _give_back_all(self) -> None:
+        with contextlib.suppress(OSError):  # Whatever is missed goes with the controller's pod, its owner.
+            for name in self._api.list(self._selector):
+                self._api.delete(name)
+
+    def _add_pod(self, pods: list[str]) -> None:
+        with self._lock:
+            if self._idle_pods:
+                return pods.append(self._idle_pods.pop())
+        pods.append(self._pod_name())
+        while True:
+            self._pause(0)
+            try:
+                return self._api.create(self._manifest(pods[-1]))
+            except OSError as error:
+                if isinstance(error, RefusedError) and error.status == http.client.CONFLICT:
+                    return None  # The last try worked, and its answer was lost.
+                self._say_waiting(f"Kubernetes made no pod: {str(error).replace(pods[-1], 'for a replica')}")
+            self._pause(_RECREATE_SECONDS)
+
+    def _await_lease(self, name: str) -> Lease | None:
+        """None if the pod has been taken away. Raises if it does not work."""
+        running_since = None
+        while True:
+            self._pause(0)
+            try:
+                pod = self._listing.next().get(name)
+            except OSError as error:
+                self._say_waiting(f"the API server does not answer: {error}")
+                continue
+            if pod is None or "deletionTimestamp" in pod["metadata"] or pod["status"]["phase"] == "Succeeded":
+                return None
+            status, node = pod["status"], pod["spec"].get("nodeName", "")
+            if status["phase"] == "Pending":
+                if why := explain(status):
+                    self._say_waiting(f"a replica's pod is pending: {why}")
+                continue
+            running_since = running_since or time.monotonic()
+            with contextlib.suppress(OSError, KeyError):
+                lease = self._lease(Wire.dial((status["podIP"], DAEMON_PORT)), node)
+                with self._lock:
+                    self._seen.add(node)
+                    self._suspect.discard(node)
+                return lease
+            if status["phase"] == "Failed" or time.monotonic() - running_since > _UNANSWERED_SECONDS:
+                with self._lock:
+                    self._suspect.add(node)
+                raise RuntimeError(f"pod {name} on {node} does not answer: {explain(status) or 'no route'}")
+
+    def _delete(self, pod: str) -> None:
+        with contextlib.suppress(OSError):  # With no lease, its daemon soon exits and frees the GPUs.
+            self._api.delete(pod)
+
+    def _pod_name(self) -> str:
+        return f"{manifests.name_of(self._job)}-{self._job.id}-{next(self._numbers)}"
+
+    def _manifest(self, name: str) -> dict[str, Any]:
+        """The controller may not list nodes, so it bars retired ones only while it knows of enough others."""
+        job = self._job
+        num_needed = job.fault_tolerance.min_replica_size * job.monarch.hosts_per_replica
+        with self._lock:
+            barred = sorted(self._retired) if len(self._seen - self._retired) >= num_needed else []
+            return manifests.host_pod(job, name, self._owner, barred, sorted(self._retired | self._suspect))
+
+
+def explain(status: dict[str, Any]) -> str:
+    """What keeps a pod from running, unless it is only starting."""
+    states = [status, *(c for c in status.get("conditions", []) if c.get("reason") == "Unschedulable")]
+    states += [c["state"].get("waiting", {}) for c in status.get("containerStatuses", [])]
+    return "; ".join(f"{state.get('reason')}: {state['message']}" for state in states if state.get("message"))

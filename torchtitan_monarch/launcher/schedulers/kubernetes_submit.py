@@ -1,0 +1,152 @@
+"""From outside the cluster: start the controller's Job with kubectl, follow it, and clear it away."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import time
+from typing import Any
+
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
+from torchtitan_monarch.launcher.schedulers.kubernetes import explain
+
+_POLL_SECONDS = 1.0
+_KINDS = ("job,pod", "configmap,rolebinding,role,serviceaccount,networkpolicy")
+
+
+class Submission:
+    def __init__(self, job: Job) -> None:
+        manifests.check(job)
+        self._job = job
+        self._name = manifests.name_of(job)
+        self._kubectl = ["kubectl", f"--namespace={job.monarch.kubernetes.namespace}"]
+        self._last_note = ""
+
+    def run(self) -> int:
+        """Returns the controller's exit status. If this process is killed, the run goes on without it."""
+        if shutil.which("kubectl") is None:
+            raise ConfigError('monarch.scheduler is "kubernetes", but kubectl is not on PATH; install it.')
+        try:
+            self._create()
+        except OSError as error:
+            raise ConfigError(
+                f"kubectl failed: {error}. Check its context and [monarch.kubernetes]."
+            ) from None
+        try:
+            status = self._follow()
+        except KeyboardInterrupt:
+            status = self._stop()
+        try:
+            self._clear()
+        except OSError as error:
+            self._note(f"objects labelled {manifests.selector(self._job)} may be left: {error}")
+        return status
+
+    def _create(self) -> None:
+        if (found := self._get_job()) and not _outcome(found) and not found["spec"].get("suspend"):
+            return self._note(f"Job {self._name} is running, with the settings it began with; following it.")
+        objects = {"apiVersion": "v1", "kind": "List", "items": manifests.controller_objects(self._job)}
+        self._clear()
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self._clear)
+            self._run("create", "--filename=-", text=json.dumps(objects))
+            on_error.pop_all()
+        self._note(f"Started Job {self._name}. Ctrl-C saves and stops it.")
+
+    def _follow(self) -> int:
+        shown: set[str] = set()
+        while True:
+            try:
+                job, pod = self._get_job(), self._get_pod()
+            except OSError as error:
+                self._note(f"kubectl failed, and is tried again: {error}")
+                time.sleep(_POLL_SECONDS)
+                continue
+            if job is None:
+                self._note(f"Job {self._name} was deleted.")
+                return EXIT_FAILED
+            if pod is None:
+                self._note("" if _outcome(job) else self._why_no_pod(job))
+            elif pod["status"]["phase"] == "Pending":
+                self._note(explain(pod["status"]))
+            elif (name := pod["metadata"]["name"]) not in shown or pod["status"]["phase"] == "Running":
+                tail = "--tail=0" if name in shown else "--tail=-1"
+                shown.add(name)
+                subprocess.run([*self._kubectl, "logs", "--follow", tail, name], stdin=subprocess.DEVNULL)
+            if _outcome(job) == "Complete":
+                return EXIT_COMPLETED
+            if _outcome(job) == "Failed":
+                end = _termination(pod)
+                self._note(f"The controller exited {end.get('exitCode')}. {end.get('message', '')}".strip())
+                return EXIT_BAD_INPUT if end.get("exitCode") == EXIT_BAD_INPUT else EXIT_FAILED
+            time.sleep(_POLL_SECONDS)
+
+    def _stop(self) -> int:
+        """Suspending the Job deletes its pod, so the exit status is caught by a watch."""
+        with contextlib.suppress(OSError, KeyboardInterrupt):
+            if (pod := self._get_pod()) is None or pod["status"]["phase"] != "Running":
+                return EXIT_STOPPED  # No controller runs, so there is nothing unsaved.
+            self._note("Saving, then stopping.")
+            fields = '{.status.phase} {.status.containerStatuses[0].state.terminated.exitCode}{"\\n"}'
+            words = ["get", "pod", pod["metadata"]["name"], "--watch", f"--output=jsonpath={fields}"]
+            words.append(f"--request-timeout={self._job.monarch.kubernetes.grace_seconds + 30}s")
+            with subprocess.Popen([*self._kubectl, *words], stdout=subprocess.PIPE, text=True) as watch:
+                try:
+                    for number, line in enumerate(watch.stdout or ()):
+                        if number == 0:
+                            self._run("patch", "job", self._name, '--patch={"spec": {"suspend": true}}')
+                        if codes := line.split()[1:]:
+                            code = int(codes[0])
+                            return code if code in (EXIT_COMPLETED, EXIT_STOPPED) else EXIT_FAILED
+                finally:
+                    watch.kill()
+        return EXIT_FAILED
+
+    def _clear(self) -> None:
+        """The pods go first, so that none is ever without its NetworkPolicy."""
+        for kinds in _KINDS:
+            seconds = self._job.monarch.kubernetes.grace_seconds + 30
+            self._run("delete", kinds, f"--selector={manifests.selector(self._job)}", f"--timeout={seconds}s")
+
+    def _get_job(self) -> dict[str, Any] | None:
+        return json.loads(
+            self._run("get", "job", self._name, "--ignore-not-found", "--output=json") or "null"
+        )
+
+    def _get_pod(self) -> dict[str, Any] | None:
+        """The newest controller."""
+        selector = manifests.selector(self._job, "controller")
+        pods = json.loads(self._run("get", "pod", f"--selector={selector}", "--output=json"))["items"]
+        return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+
+    def _why_no_pod(self, job: dict[str, Any]) -> str:
+        """A quota or an admission rule shows only in the Job's events."""
+        selector = f"--field-selector=involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
+        with contextlib.suppress(OSError):
+            events = json.loads(self._run("get", "event", selector, "--output=json"))["items"]
+            return events[0]["message"] if events else ""
+        return ""
+
+    def _run(self, *words: str, text: str = "") -> str:
+        result = subprocess.run([*self._kubectl, *words], input=text, capture_output=True, text=True)
+        if result.returncode:
+            raise OSError(result.stderr.strip().rpartition("\n")[2].rstrip("."))
+        return result.stdout
+
+    def _note(self, note: str) -> None:
+        if note and note != self._last_note:
+            print(f"note: {note}", file=sys.stderr, flush=True)
+            self._last_note = note
+
+
+def _outcome(job: dict[str, Any]) -> str | None:
+    holding = (c["type"] for c in job["status"].get("conditions", []) if c["status"] == "True")
+    return next((kind for kind in holding if kind in ("Complete", "Failed")), None)
+
+
+def _termination(pod: dict[str, Any] | None) -> dict[str, Any]:
+    containers = pod["status"].get("containerStatuses", []) if pod else []
+    return containers[0]["state"].get("terminated", {}) if containers else {}

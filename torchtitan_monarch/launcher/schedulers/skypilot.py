@@ -1,0 +1,106 @@
+"""A SkyPilot task: the controller on the first node, and the others as its hosts."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchtitan_monarch.config.clusters import split_host
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, ConfigError
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
+from torchtitan_monarch.launcher.schedulers.handover import own_command, to_yaml, without_blanks
+from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
+from torchtitan_monarch.launcher.schedulers.lease import Wire
+
+NODE_IPS = "SKYPILOT_NODE_IPS"
+_IDLE_SECONDS = 600
+
+
+class SkyPilotScheduler(HostsScheduler):
+    def __init__(self, job: Job, report_wait: Callable[[str], None]) -> None:
+        nodes = os.environ.get(NODE_IPS, "").split() or [f"node{n}" for n in range(_count_nodes(job))]
+        super().__init__(job, report_wait, nodes[1:])
+
+    def describe(self) -> str:
+        return f"# {shlex.join(_launch_words(self._job, 'TASK.yaml'))}\n{to_yaml(task(self._job))}"
+
+    def _give_back_all(self) -> None:
+        """The task ends when every node's command has."""
+        for address in self._addresses:
+            with contextlib.suppress(OSError), contextlib.closing(Wire.dial(split_host(address))) as wire:
+                wire.send(dismiss=True)
+
+
+def task(job: Job) -> dict[str, Any]:
+    settings = job.monarch.skypilot
+    if job.run_dir.is_relative_to(job.cwd):
+        raise ConfigError(
+            f"dump_folder ({job.run_dir}) is in the working folder, of which each node has its own copy; "
+            "make it an absolute path on storage that all nodes mount (monarch.skypilot.volumes)."
+        )
+
+    def in_workdir(path: Path) -> str:
+        if not (path := Path(os.path.abspath(path))).is_relative_to(job.cwd):
+            raise ConfigError(f"SkyPilot copies only the working folder to the nodes; move {path} into it.")
+        return f"./{path.relative_to(job.cwd)}"
+
+    daemon = shlex.join([settings.python, "-m", HOST_MODULE, "--idle-seconds", str(_IDLE_SECONDS)])
+    run = [
+        'if [ "$SKYPILOT_NODE_RANK" = 0 ]; then',
+        f"  {shlex.join(own_command(settings.python, in_workdir))}",
+        "else",
+        f"  nodes=(${NODE_IPS})",
+        "  # SkyPilot ends the whole task if one node's command fails.",
+        f'  until {daemon} --listen "${{nodes[$SKYPILOT_NODE_RANK]}}"; do sleep 1; done',
+        "fi\n",
+    ]
+    fields = {
+        "name": _name(job),
+        "num_nodes": _count_nodes(job),
+        "resources": settings.resources,
+        "workdir": ".",
+        "file_mounts": settings.file_mounts,
+        "volumes": settings.volumes,
+        "envs": settings.environment,
+        "setup": settings.setup,
+        "run": "\n".join(run),
+    }
+    return without_blanks(fields)
+
+
+def submit(job: Job) -> int:
+    """Launch the task. SkyPilot shows the price and asks first, and takes the cluster down afterwards."""
+    text = to_yaml(task(job))
+    if shutil.which("sky") is None:
+        raise ConfigError('monarch.scheduler is "skypilot", but sky is not on PATH; install SkyPilot.')
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        try:
+            return EXIT_FAILED if subprocess.run(_launch_words(job, file.name)).returncode else EXIT_COMPLETED
+        except KeyboardInterrupt:  # On its own, `sky launch` would only stop showing the log.
+            print(
+                "note: taking the cluster down; a new launch resumes from the last checkpoint.",
+                file=sys.stderr,
+            )
+            subprocess.run(["sky", "down", "--yes", _name(job)])
+            return EXIT_FAILED
+
+
+def _launch_words(job: Job, path: str) -> list[str]:
+    return ["sky", "launch", "--down", "--cluster", _name(job), path]
+
+
+def _name(job: Job) -> str:
+    return job.monarch.skypilot.name or run_name(job.run_dir)
+
+
+def _count_nodes(job: Job) -> int:
+    return 1 + job.num_seats * job.monarch.hosts_per_replica + job.monarch.skypilot.num_spare_nodes
