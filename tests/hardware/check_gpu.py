@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import outer_kernel_check
 import pytest
 import torch
 from state_donors import Donor, joiner, same
@@ -142,6 +143,10 @@ def test_gpu_memory_exports_as_a_dma_buf_or_is_refused_cleanly(driver):
         print("\ndma-buf: exported")
         assert 4096 <= offset <= os.lseek(descriptor, 0, os.SEEK_END) - tensor[4096:].numel()
         os.close(descriptor)
+
+
+def test_the_outer_step_kernel_matches_the_reference():
+    outer_kernel_check.check(GPU)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto"])

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch.nn.attention.flex_attention import create_block_mask
 from torchtitan.config.override import derive
 from torchtitan.trainer import Trainer
 
@@ -123,3 +124,22 @@ def tiny_tied():
 
 def tiny_moe():
     return _paced("tiny_moe")
+
+
+class GraphedTrainer(PacedTrainer):
+    """Uses CUDA graphs on any torch. Old ones cannot replay a mask that depends on the batch."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(PacedTrainer.Config):
+        pass
+
+    def __init__(self, config):
+        config.training.disable_cuda_graphs = False
+        super().__init__(config)
+        length = config.training.seq_len
+        causal = create_block_mask(lambda b, h, q, kv: q >= kv, None, None, length, length, self.device)
+        self.model_parts[0].get_attention_masks = lambda *args, **kwargs: causal
+
+
+def graphed():
+    return derive(tiny(), GraphedTrainer.Config)

@@ -1,0 +1,58 @@
+"""Training through faults on a real GPU, with NCCL or RCCL between replicas. One GPU is enough:
+
+    python -m pytest -v tests/hardware/check_training.py
+
+Its name keeps it out of the ordinary test run.
+"""
+
+import pytest
+from audit import audit
+from jobs import assert_loss_fell, fault
+
+ABORT_AND_KILL = [fault("comm_abort", 1, 8, "reduce"), fault("kill", 0, 20)]
+CASES = {
+    "faults": {
+        "faults": [
+            fault("comm_abort", 0, 8, "reduce"),
+            fault("comm_abort", 1, 17),
+            fault("nan", 0, 23),
+            fault("bit_flip", 1, 49),
+            fault("kill", 0, 80, "reduce"),
+            fault("hang", 1, 120, "reduce"),
+        ],
+        "training": {"steps": 160},
+        "fault_tolerance": {"hang_timeout_seconds": 15},
+    },
+    "per_step": {"fault_tolerance": {"semi_sync_method": "none"}},
+    "offload_int8": {
+        "fault_tolerance": {"enable_host_offload": True, "delta_dtype": "int8", "num_fragments": 2}
+    },
+    "compile": {"compile": {"enable": True}},
+    "cuda_graphs": {"base": {"config": "graphed"}},
+    "cuda_graphs_per_step": {"base": {"config": "graphed"}, "fault_tolerance": {"semi_sync_method": "none"}},
+    "fsdp": {"monarch": {"procs_per_host": 2}, "dp_degree": 2},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_job_heals_on_the_gpu(new_job, case):
+    tables = {"faults": ABORT_AND_KILL, "dp_degree": 1, "training": {}, **CASES[case]}
+    faults, dp_degree = tables.pop("faults"), tables.pop("dp_degree")
+    tables["training"] = {"seq_len": 128, **tables["training"]}
+    job = new_job(
+        chaos={"enable": True, "faults": faults}, checkpoint={"enable": True, "interval": 40}, **tables
+    )
+    del job.environment["GPU_PLATFORM"]
+    job.start().finish()
+
+    assert job.events("job_started")[0]["platform"] != "cpu"
+    commits = audit(job, dp_degree=dp_degree)
+    assert_loss_fell(job)
+    assert len(job.events("fault_injected")) == len(faults)
+    expected = [each["replica"] for each in faults if each["kind"] in ("kill", "hang")]
+    assert [event["replica"] for event in job.events("replica_failed")] == expected
+    assert job.events("sync_retried", step=8) and not job.events("job_restarted")
+    assert commits[-1].keys() == {0, 1}
+    assert job.events("checkpoint")[-1]["step"] == commits[-1][0]["step"]
+    if case.startswith("cuda_graphs"):
+        assert "Recorded CUDA graph" in (job.run_dir / job.events("replica_started")[-1]["log"]).read_text()
