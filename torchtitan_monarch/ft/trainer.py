@@ -97,8 +97,7 @@ class FaultTolerantTrainer(Trainer):
         assert replica is not None
         self._supervisor.report_activity("compute", self.step)
         self._supervisor.reach("compute", self.step)
-        # Dropout then differs between replicas, and is the same after a resume.
-        torch.manual_seed(xxhash.xxh64_intdigest(f"{self._seed} {replica.slot} {self.step}".encode()) >> 1)
+        self._reseed(replica.slot)
         self._is_throwaway = replica.is_joining
         self._passes_left = self.gradient_accumulation_steps if replica.state.is_per_step else 0
         position = self.dataloader.position
@@ -138,6 +137,14 @@ class FaultTolerantTrainer(Trainer):
     @property
     def _batches_per_step(self) -> int:
         return self.gradient_accumulation_steps * self.num_pipeline_parallel_microbatches
+
+    def _reseed(self, slot: int) -> None:
+        """Dropout then differs between replicas, and is the same after a resume."""
+        seed = xxhash.xxh64_intdigest(f"{self._seed} {slot} {self.step}".encode()) >> 1
+        # `torch.manual_seed` would also record a stack trace for each kind of device that is absent.
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.cuda.manual_seed(seed)
 
     def _all_ranks_have_data(self) -> bool:
         """A rank that ran out alone would leave the others waiting in a collective."""

@@ -1,0 +1,33 @@
+"""What is not exact must still end within 1% of plain DiLoCo's held-out loss."""
+
+import signal
+
+import pytest
+from audit import audit
+
+STEPS = 400
+PLAIN = {"sync_steps": 10, "sync_delay_steps": 0, "delta_dtype": "float32"}
+STREAMING = {"sync_steps": 10, "sync_delay_steps": 1, "delta_dtype": "int8", "num_fragments": 2}
+
+
+def test_streaming_compression_and_a_resume_of_several_replicas(new_job):
+    def start(settings, **tables):
+        return new_job(
+            training={"steps": STEPS, "local_batch_size": 8},
+            validator={"enable": True, "freq": STEPS, "steps": 64},
+            fault_tolerance=settings,
+            **tables,
+        ).start()
+
+    def loss(job):
+        audit(job)
+        return job.events("validation", step=STEPS)[0]["loss"]
+
+    plain = loss(start(PLAIN).finish())
+    assert loss(start(STREAMING).finish()) == pytest.approx(plain, rel=0.01)
+
+    job = start(PLAIN, gates=[200]).stop_at_gate(200, signal.SIGUSR1).start().finish()
+    step = job.events("job_finished", status="stopped")[0]["step"]
+    saved = job.events("commit", step=step)[0]["digest"]
+    assert [event["digest"] for event in job.events("restored", step=step)] == [saved] * 2
+    assert loss(job) == pytest.approx(plain, rel=0.01)
