@@ -1,0 +1,137 @@
+"""The `hosts` scheduler: real training on daemons in network namespaces."""
+
+import signal
+
+import psutil
+import pytest
+from audit import audit
+from cluster_drills import (
+    assert_fenced,
+    assert_healed_each_time,
+    causes,
+    cut_and_reconnect,
+    is_running,
+    reach_gate,
+    start_daemon,
+)
+from jobs import CLI
+from lab_network import HOSTS, NODES, Network, address, wait_until
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
+
+
+@pytest.fixture
+def network(tmp_path):
+    with Network(tmp_path) as network:
+        yield network
+
+
+def start(network, job):
+    return job.start(command=[*network.on("ctl", job.folder), *CLI])
+
+
+def on_hosts(addresses, **settings):
+    return {"scheduler": "hosts", "hosts": {"addresses": list(addresses)}, **settings}
+
+
+def children(daemons):
+    return [child for daemon in daemons for child in psutil.Process(daemon.pid).children()]
+
+
+def test_a_replica_on_two_hosts_recovers_over_the_configured_interface(network, new_job):
+    daemons = {host: start_daemon(network, host) for host in HOSTS}
+    job = new_job(
+        gates=[20, 60],
+        training={"steps": 100},
+        monarch=on_hosts(HOSTS, hosts_per_replica=2),
+        fault_tolerance={"interface": "eth1"},
+    )
+    start(network, job)
+
+    first, second = reach_gate(job, 20)
+    assert sorted(first["hosts"] + second["hosts"]) == sorted(HOSTS)
+    job.signal_replica(1, rank=1)
+    job.open_gate(20)
+    _, restarted = reach_gate(job, 60)
+    assert restarted["hosts"] == second["hosts"]
+    for replica in (first, restarted):
+        for host, pid in zip(replica["hosts"], replica["pids"], strict=True):
+            assert network.run(host, "hostname", "--ip-address").strip() == address(host, "eth0")
+            assert local_addresses(network, host, pid) == {address(host, "eth1")}
+
+    rebooted = first["hosts"][0]
+    daemons[rebooted].kill()
+    daemons[rebooted].wait()
+    job.open_gate(60)
+    job.wait_for("queued", lambda event: rebooted in event["detail"] and event["time"] > restarted["time"])
+    daemons[rebooted] = start_daemon(network, rebooted)
+    job.finish()
+
+    assert causes(job) == [(1, "signal"), (0, "host_lost")]
+    assert_healed_each_time(job, dp_degree=2)
+    assert not children(daemons.values())
+
+
+def local_addresses(network, host, pid):
+    """Of all the process's TCP sockets: its state server, its collectives and its heartbeats."""
+    rows = network.run(host, "ss", "--all", "--tcp", "--numeric", "--processes").splitlines()
+    ends = (row.split()[3].rpartition(":")[0] for row in rows if f"pid={pid}," in row)
+    return {end.strip("[]").removeprefix("::ffff:") for end in ends}
+
+
+def test_a_late_host_joins_a_bad_one_is_retired_and_a_killed_controller_frees_them(network, new_job):
+    daemons = [start_daemon(network, "n1")]
+    job = new_job(
+        gates=[20, 60],
+        training={"steps": 100},
+        checkpoint={"enable": True, "interval": 40},
+        monarch=on_hosts(NODES, max_host_failures=1),
+    )
+    start(network, job)
+    job.wait_for("commit", participants=[0])
+    daemons += [start_daemon(network, host) for host in ("n2", "n3")]
+    job.wait_for("replica_ready", replica=1)
+    job.open_gate(20)
+
+    first, _ = reach_gate(job, 60)
+    job.signal_replica(0)
+    assert job.wait_for("host_retired")["host"] == first["hosts"][0] == "n1"
+    assert job.wait_for("replica_started", replica=0, attempt=1)["hosts"] != ["n1"]
+
+    job.process.send_signal(signal.SIGKILL)
+    wait_until(lambda: not children(daemons) and not job.processes(), 10)
+    job.open_gate(60)
+    start(network, job).finish()
+    assert job.events("job_started")[1]["step"] == 40
+    assert audit(job)[-1].keys() == {0, 1}
+    assert not children(daemons)
+
+
+def test_a_stale_replica_that_nothing_can_kill_neither_rejoins_nor_writes(network, new_job):
+    daemons = {host: start_daemon(network, host) for host in NODES}
+    job = new_job(
+        gates=[20],
+        checkpoint={"enable": True, "interval": 4, "keep_latest_k": 0},
+        monarch=on_hosts(NODES),
+    )
+    stale, _ = reach_gate(start(network, job), 20)  # Replica 0 is the one that writes checkpoints.
+    daemon = psutil.Process(daemons[stale["hosts"][0]].pid)
+    for process in (daemon, *daemon.children(recursive=True)):
+        if process.pid not in stale["pids"]:
+            process.suspend()
+
+    cut_and_reconnect(job, network, stale, 20)
+    job.finish()
+    wait_until(lambda: not is_running(stale["pids"][0]), 90)
+
+    assert causes(job) == [(0, "host_lost")]
+    assert_healed_each_time(job)
+    assert_fenced(job, stale, 20)
+
+
+def test_a_host_that_does_not_share_the_run_folder_is_bad_input(network, new_job):
+    job = new_job(monarch=on_hosts(["n1"]), fault_tolerance={"num_replicas": 1})
+    network.run("n1", "mount", "-t", "tmpfs", "own-disk", job.folder)
+    start_daemon(network, "n1")
+    start(network, job).finish(2)
+    assert "put dump_folder on a file system that all hosts share" in job.output

@@ -1,0 +1,176 @@
+"""The `slurm` scheduler: real training on a real SLURM of three nodes."""
+
+import signal
+import sys
+
+import pytest
+from audit import audit
+from cluster_drills import assert_fenced, assert_healed_each_time, causes, cut_and_reconnect, reach_gate
+from jobs import CLI
+from lab_network import CHECKOUT, NODES, Network, wait_until
+from slurm_cluster import Slurm
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(1200)]
+
+CONTROLLER_SCRIPT = CHECKOUT / "deploy/controller.sbatch"
+
+
+@pytest.fixture
+def network(tmp_path):
+    with Network(tmp_path) as network:
+        yield network
+
+
+@pytest.fixture
+def slurm(network):
+    return Slurm(network)
+
+
+def start(slurm, job, *flags):
+    return job.start(*flags, command=[*slurm.on("ctl", job.folder), *CLI])
+
+
+def on_slurm(**settings):
+    return {"scheduler": "slurm", "slurm": settings}
+
+
+def test_training_survives_a_kill_an_scancel_and_a_cut_link(network, slurm, new_job):
+    job = new_job(
+        gates=[20, 60, 100],
+        training={"steps": 140},
+        checkpoint={"enable": True, "interval": 4, "keep_latest_k": 0},
+        monarch=on_slurm(partition="train", time_limit="1:00:00", gpu_type="fake"),
+    )
+    start(slurm, job)
+
+    first, _ = reach_gate(job, 20)
+    jobs = slurm.queue()
+    job.signal_replica(0)
+    job.open_gate(20)
+    restarted, second = reach_gate(job, 60)
+    assert restarted["hosts"] == first["hosts"] and slurm.queue() == jobs
+
+    slurm.run("scancel", slurm.job_on(second["hosts"][0]))
+    wait_for_notice(job, 1)
+    job.open_gate(60)
+    stale, _ = reach_gate(job, 100)  # Replica 0 is the one that writes checkpoints.
+
+    cut_and_reconnect(job, network, stale, 100)
+    job.finish()
+
+    assert causes(job) == [(0, "signal"), (1, "preempted"), (0, "host_lost")]
+    assert_healed_each_time(job)
+    assert_fenced(job, stale, 100)
+    assert not slurm.queue()
+
+
+def test_preemption_the_time_limit_and_a_failed_node_cost_no_committed_work(slurm, new_job):
+    job = new_job(gates=[20, 60, 100], training={"steps": 140}, monarch=on_slurm(time_limit="1:00:00"))
+    start(slurm, job)
+
+    first, _ = reach_gate(job, 20)
+    urgent = ["--partition=urgent", "--exclusive", f"--nodelist={first['hosts'][0]}", "--output=/dev/null"]
+    slurm.run("sbatch", *urgent, "--wrap=true")
+    wait_for_notice(job, 1)
+    job.open_gate(20)
+
+    _, second = reach_gate(job, 60)
+    slurm.run("scontrol", "update", f"JobId={slurm.job_on(second['hosts'][0])}", "TimeLimit=5")
+    wait_for_notice(job, 2)
+    job.open_gate(60)
+
+    third, _ = reach_gate(job, 100)
+    slurm.run("scontrol", "update", f"NodeName={third['hosts'][0]}", "State=DOWN", "Reason=test")
+    wait_for_notice(job, 3)
+    job.open_gate(100)
+    job.finish()
+
+    assert causes(job) == [(0, "preempted"), (1, "preempted"), (0, "preempted")]
+    assert_healed_each_time(job)
+    assert job.events("replica_started", replica=0)[-1]["hosts"] != third["hosts"]
+    assert not slurm.queue()
+
+
+def wait_for_notice(job, count):
+    logs = job.run_dir / "logs"
+    wait_until(lambda: sum("SIGTERM" in log.read_text() for log in logs.glob("*/hosts*.log")) == count, 120)
+
+
+def test_a_queued_replica_joins_late_and_no_way_of_ending_leaves_a_job(slurm, new_job):
+    job = new_job(gates=[60], training={"steps": 100}, checkpoint={"enable": True}, monarch=on_slurm())
+    slurm.run("scontrol", "update", "NodeName=n[2-3]", "State=DRAIN", "Reason=test")
+    start(slurm, job)
+    job.wait_for("commit", participants=[0])
+    assert "pending" in job.wait_for("queued")["detail"]
+
+    # With n1 drained too, the queued job can neither run nor end by itself.
+    slurm.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
+    job.process.send_signal(signal.SIGKILL)
+    wait_until(lambda: list(slurm.queue().values()) == ["PENDING"] and not job.processes())
+    (orphan,) = slurm.queue()
+
+    start(slurm, job)
+    wait_until(lambda: len(slurm.queue().keys() - {orphan}) == 2)
+    assert orphan not in slurm.queue()
+    slurm.run("scontrol", "update", "NodeName=n1", "State=RESUME")
+    wait_until(lambda: len(job.events("commit", step=4)) == 2)
+    slurm.run("scontrol", "update", "NodeName=n2", "State=RESUME")
+    reach_gate(job, 60)
+    assert job.events("replica_rejoined", replica=1, donor=0)
+
+    job.process.send_signal(signal.SIGINT)
+    job.wait_for("stop_requested")
+    job.open_gate(60)
+    job.finish(75)
+    assert not slurm.queue()
+
+
+def test_the_controller_under_sbatch_resumes_past_its_own_time_limit(slurm, new_job):
+    job = new_job(
+        gates=[20],
+        checkpoint={"enable": True},
+        monarch={**on_slurm(), "hosts_per_replica": 2},
+        fault_tolerance={"num_replicas": 1},
+    )
+    submit = ["sbatch", "--parsable", "--time=60", "--mem=100", f"--output={job.folder}/output"]
+    environment = {**job.environment, "PYTHON": sys.executable}
+    controller = slurm.run(*submit, CONTROLLER_SCRIPT, job.config, cwd=job.folder, env=environment).strip()
+    wait_until(lambda: job.events("commit", step=20), 180)
+    assert {job.events("job_started")[0]["host"], *job.events("replica_started")[0]["hosts"]} == set(NODES)
+
+    slurm.run("scontrol", "update", f"JobId={controller}", "TimeLimit=10")
+    wait_until(lambda: job.events("stop_requested"), 120)
+    job.open_gate(20)
+    wait_until(lambda: slurm.queue() == {controller: "PENDING"})
+    slurm.run("scontrol", "update", f"JobId={controller}", "TimeLimit=60", "StartTime=now")
+    wait_until(lambda: not slurm.queue(), 300)
+
+    stopped, completed = job.events("job_finished")
+    assert (stopped["status"], completed["status"]) == ("stopped", "completed")
+    assert job.events("job_started")[1]["step"] == stopped["step"] > 20
+    assert audit(job, dp_degree=2)[-1][0]["step"] == 60
+    assert not job.processes()
+
+
+def test_slurm_22_05_works_too(network, new_job):
+    slurm = Slurm(network, "bookworm")
+    assert "22.05" in slurm.run("sbatch", "--version")
+    job = start(slurm, new_job(gates=[20], monarch=on_slurm()))
+    _, second = reach_gate(job, 20)
+    slurm.run("scancel", slurm.job_on(second["hosts"][0]))
+    wait_for_notice(job, 1)
+    job.open_gate(20)
+    job.finish()
+    assert causes(job) == [(1, "preempted")]
+    assert_healed_each_time(job)
+    assert not slurm.queue()
+
+
+def test_bad_settings_are_refused_before_anything_is_queued(slurm, new_job):
+    job = new_job(monarch=on_slurm())
+    start(slurm, job, "--monarch.slurm.partition", "$(touch owned); x").finish(2)
+    assert "invalid partition" in job.output.lower() and not (job.folder / "owned").exists()
+    start(slurm, job, "--monarch.slurm.gpus_per_node", "8").finish(2)
+    start(slurm, job, "--monarch.slurm.setup", "module load rocm", "--monarch.max_restarts", "0").finish(1)
+    assert "module: command not found" in job.output
+    assert not slurm.queue()
