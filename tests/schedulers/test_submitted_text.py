@@ -156,6 +156,22 @@ def test_skypilots_first_node_runs_the_command_and_the_others_listen(cluster_job
     assert third[-2:] == ["--listen", "c"]
 
 
+def test_a_skypilot_node_restarts_a_killed_daemon_but_not_one_that_cannot_listen(cluster_job, fake_program):
+    fake_program(
+        "python3", "sys.exit(2) if os.path.exists('ran') else (open('ran', 'w'), os.kill(os.getpid(), 9))"
+    )
+    script = skypilot.task(cluster_job(scheduler="skypilot"))["run"]
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        bash(script, SKYPILOT_NODE_IPS="a\nb\nc", SKYPILOT_NODE_RANK="1")
+    assert (failure.value.returncode, len(failure.value.stdout.splitlines())) == (2, 2)
+
+
+def test_a_failed_skypilot_launch_says_how_to_end_its_cluster(cluster_job, fake_program, capfd):
+    fake_program("sky", "sys.exit(1)")
+    assert hand_over(cluster_job(scheduler="skypilot", skypilot={"name": "mine"})) == 1
+    assert "sky down mine" in capfd.readouterr().err
+
+
 def test_skypilot_refuses_what_the_nodes_would_not_have(cluster_job, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="each node has its own copy"):
         skypilot.task(cluster_job(Path.cwd() / "outputs"))

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ class KubernetesScheduler(ClusterScheduler):
             os.environ.get(manifests.POD_UID, "UID"),
         )
         self._numbers = itertools.count()
+        self._creating = threading.Lock()
         self._pods: dict[str, list[str]] = {}
         self._idle_pods: list[str] = []
         self._seen: set[str] = set()
@@ -73,8 +75,10 @@ class KubernetesScheduler(ClusterScheduler):
 
     def _find_hosts(self, name: str, leases: list[Lease]) -> None:
         pods = self._pods[name] = []
-        for _ in range(self._job.monarch.hosts_per_replica):
-            self._add_pod(pods)
+        # Pods are placed one by one, oldest first. Interleaved, every replica could get only some of its own.
+        with self._creating:
+            for _ in range(self._job.monarch.hosts_per_replica):
+                self._add_pod(pods)
         while len(leases) < self._job.monarch.hosts_per_replica:
             if (lease := self._await_lease(pods[len(leases)])) is not None:
                 leases.append(lease)
@@ -101,18 +105,21 @@ class KubernetesScheduler(ClusterScheduler):
                 self._api.delete(name)
 
     def _add_pod(self, pods: list[str]) -> None:
-        with self._lock:
-            if self._idle_pods:
-                return pods.append(self._idle_pods.pop())
-        pods.append(self._pod_name())
+        name, may_exist = self._pod_name(), False
         while True:
             self._pause(0)
+            with self._lock:
+                if self._idle_pods and not may_exist:  # Under a quota, no other may ever come.
+                    return pods.append(self._idle_pods.pop())
             try:
-                return self._api.create(self._manifest(pods[-1]))
+                self._api.create(self._manifest(name))
+                return pods.append(name)
             except OSError as error:
-                if isinstance(error, RefusedError) and error.status == http.client.CONFLICT:
-                    return None  # The last try worked, and its answer was lost.
-                self._say_waiting(f"Kubernetes made no pod: {str(error).replace(pods[-1], 'for a replica')}")
+                status = error.status if isinstance(error, RefusedError) else None
+                if status == http.client.CONFLICT:
+                    return pods.append(name)  # An earlier try worked, and its answer was lost.
+                may_exist |= status is None or status >= http.client.INTERNAL_SERVER_ERROR
+                self._say_waiting(f"Kubernetes made no pod: {str(error).replace(name, 'for a replica')}")
             self._pause(_RECREATE_SECONDS)
 
     def _await_lease(self, name: str) -> Lease | None:

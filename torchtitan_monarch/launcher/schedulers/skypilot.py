@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torchtitan_monarch.config.clusters import split_host
-from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, ConfigError
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
 from torchtitan_monarch.launcher.schedulers.handover import own_command, to_yaml, without_blanks
@@ -20,7 +21,9 @@ from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Wire
 
 NODE_IPS = "SKYPILOT_NODE_IPS"
+# A daemon that the controller cannot dismiss must end by itself, or the cluster would stay up.
 _IDLE_SECONDS = 600
+_VISIT_SECONDS = 60.0
 
 
 class SkyPilotScheduler(HostsScheduler):
@@ -30,6 +33,20 @@ class SkyPilotScheduler(HostsScheduler):
 
     def describe(self) -> str:
         return f"# {shlex.join(_launch_words(self._job, 'TASK.yaml'))}\n{to_yaml(task(self._job))}"
+
+    def _prepare(self) -> str:
+        address = super()._prepare()
+        threading.Thread(target=self._keep_spares, name="spares", daemon=True).start()
+        return address
+
+    def _keep_spares(self) -> None:
+        """A connection restarts a daemon's idle time."""
+        while not self._closed.wait(_VISIT_SECONDS):
+            with self._lock:
+                spares = self._free.keys() - self._retired
+            for address in spares:
+                with contextlib.suppress(OSError):
+                    Wire.dial(split_host(address)).close()
 
     def _give_back_all(self) -> None:
         """The task ends when every node's command has."""
@@ -57,8 +74,10 @@ def task(job: Job) -> dict[str, Any]:
         f"  {shlex.join(own_command(settings.python, in_workdir))}",
         "else",
         f"  nodes=(${NODE_IPS})",
-        "  # SkyPilot ends the whole task if one node's command fails.",
-        f'  until {daemon} --listen "${{nodes[$SKYPILOT_NODE_RANK]}}"; do sleep 1; done',
+        "  # SkyPilot ends the whole task if one node's command fails, so only a bad set-up may.",
+        f'  until {daemon} --listen "${{nodes[$SKYPILOT_NODE_RANK]}}"; do',
+        f"    case $? in {EXIT_BAD_INPUT} | 126 | 127) exit {EXIT_BAD_INPUT} ;; *) sleep 1 ;; esac",
+        "  done",
         "fi\n",
     ]
     fields = {
@@ -84,7 +103,7 @@ def submit(job: Job) -> int:
         file.write(text)
         file.flush()
         try:
-            return EXIT_FAILED if subprocess.run(_launch_words(job, file.name)).returncode else EXIT_COMPLETED
+            status = subprocess.run(_launch_words(job, file.name)).returncode
         except KeyboardInterrupt:  # On its own, `sky launch` would only stop showing the log.
             print(
                 "note: taking the cluster down; a new launch resumes from the last checkpoint.",
@@ -92,6 +111,9 @@ def submit(job: Job) -> int:
             )
             subprocess.run(["sky", "down", "--yes", _name(job)])
             return EXIT_FAILED
+    if status:  # It may only have lost the log of a task that still trains, so the cluster is left alone.
+        print(f"note: the cluster may still be up; `sky down {_name(job)}` ends it.", file=sys.stderr)
+    return EXIT_FAILED if status else EXIT_COMPLETED
 
 
 def _launch_words(job: Job, path: str) -> list[str]:
