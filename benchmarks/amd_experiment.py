@@ -1,5 +1,10 @@
 """AMD's experiment on one host's cores: DiLoCo under communicator aborts, beside a fault-free run."""
 
+import importlib.util
+import itertools
+import json
+import random
+import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,7 +15,23 @@ from torchtitan_monarch.observe.summary import RunSummary, summarize
 
 _MIN_FAULTS = 20
 # The interval is set from the fault-free run's length, and aims this much above the minimum.
-_MARGIN = 1.2
+_MARGIN = 1.3
+_DOCUMENT_CHARACTERS = 2048
+
+
+def write_corpus(path: Path) -> None:
+    """PyTorch's Python sources, shuffled. At about 40 MB, no run reads a byte of them twice."""
+    torch = importlib.util.find_spec("torch")
+    assert torch is not None and torch.origin is not None
+    documents = [
+        text[start : start + _DOCUMENT_CHARACTERS]
+        for file in sorted(Path(torch.origin).parent.rglob("*.py"))
+        for text in [file.read_text("utf-8", errors="replace")]
+        for start in range(0, len(text), _DOCUMENT_CHARACTERS)
+    ]
+    random.Random(0).shuffle(documents)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
 
 
 def train(folder: Path, flags: list[object]) -> RunSummary:
@@ -46,13 +67,13 @@ def describe(num_replicas: int, calm: RunSummary, faulty: RunSummary) -> dict[st
         "Tokens": f"{tokens / 1e6:.1f} million",
         "Held-out loss, no faults": f"{expected:.4f}",
         "Held-out loss, with aborts": f"{found:.4f} ({found / expected - 1:+.2%})",
-        "Training time, no faults": f"{training_seconds(calm):.0f} s",
-        "Training time, with aborts": f"{training_seconds(faulty):.0f} s",
     }
 
 
-def training_seconds(run: RunSummary) -> float:
-    return run.commits[-1].time - run.commits[0].time
+def abort_interval_seconds(calm: RunSummary) -> float:
+    """From the quicker rounds, so that a slow spell of the host cannot make the aborts too few."""
+    rounds = [after.time - before.time for before, after in itertools.pairwise(calm.commits)]
+    return statistics.quantiles(rounds)[0] * len(rounds) / (_MIN_FAULTS * _MARGIN)
 
 
 def draw(runs: dict[int, tuple[RunSummary, RunSummary]], aborts: dict[int, list[int]], path: Path) -> None:
@@ -67,7 +88,7 @@ def draw(runs: dict[int, tuple[RunSummary, RunSummary]], aborts: dict[int, list[
         members.step([commit.step for commit in faulty.commits], faulty.participants, where="pre", color="C1")
         steps_struck = aborts[num_replicas]
         members.plot(steps_struck, [num_replicas / 8] * len(steps_struck), "|", color="C3", label="abort")
-        members.set(xlabel="Step", ylabel="Replicas in commit", ylim=(0, num_replicas * 1.15))
+        members.set(xlabel="Step", ylabel="Replicas", ylim=(0, num_replicas * 1.15))
         members.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=110)
 
@@ -75,26 +96,19 @@ def draw(runs: dict[int, tuple[RunSummary, RunSummary]], aborts: dict[int, list[
 def main() -> None:
     arguments = parser(__doc__, "amd_experiment")
     arguments.add_argument("--replicas", type=int, nargs="+", default=[16, 32])
-    arguments.add_argument("--steps", type=int, default=500)
+    arguments.add_argument("--steps", type=int, default=400)
     options, extra = arguments.parse_known_args()
+    corpus = options.out / "corpus.jsonl"
+    write_corpus(corpus)
+    common = [f"--dataloader.dataset_path={corpus}", f"--training.steps={options.steps}"]
+    common += ["--training.local_batch_size=4", "--validator.enable", "--validator.steps=32"]
+    common += [f"--validator.freq={options.steps // 2}", *extra]
     runs, aborts = {}, {}
     for num_replicas in options.replicas:
-        flags: list[object] = [
-            "--fault_tolerance.num_replicas",
-            num_replicas,
-            "--training.steps",
-            options.steps,
-        ]
-        flags += ["--validator.enable", "--validator.freq", options.steps // 5, *extra]
+        flags: list[object] = [f"--fault_tolerance.num_replicas={num_replicas}", *common]
         calm = train(options.out / f"{num_replicas}-calm", flags)
-        interval = training_seconds(calm) / (_MIN_FAULTS * _MARGIN)
-        chaos = [
-            "--chaos.enable",
-            "--chaos.kinds",
-            "comm_abort",
-            "--chaos.interval_seconds",
-            f"{interval:.2f}",
-        ]
+        interval = abort_interval_seconds(calm)
+        chaos = ["--chaos.enable", "--chaos.kinds=comm_abort", f"--chaos.interval_seconds={interval:.2f}"]
         faulty = train(options.out / f"{num_replicas}-aborts", [*flags, *chaos])
         runs[num_replicas] = calm, faulty
         events = read_events(faulty.run_dir)

@@ -60,6 +60,16 @@ def lost_seconds(syncs: list[Event], start: float, end: float) -> float:
     )
 
 
+def slowed_seconds(steps: list[Event], alone_since: float, fetch: Event) -> float:
+    """What the steps beside a fetch took, beyond those before it. Steps that end in a sync are left out."""
+    spans = [(a["time"], b["time"]) for a, b in itertools.pairwise(steps) if b["step"] % SYNC_STEPS > 1]
+    fetch_start = fetch["time"] - fetch["seconds"]
+    usual = [end - start for start, end in spans if alone_since < start and end < fetch_start]
+    usual = usual or [end - start for start, end in spans if end < fetch_start]  # A standby is there at once.
+    beside = [end - start for start, end in spans if fetch_start < end and start < fetch["time"]]
+    return max(0.0, sum(beside) - len(beside) * statistics.median(usual))
+
+
 def measure_kills(system: System, kills: list[tuple[int, int]]) -> dict[str, str]:
     run = system.run
     system.start()
@@ -86,11 +96,14 @@ def describe_failures(run: Run, failures: list[tuple[Event, Event]]) -> dict[str
         fetches = run.select("replica_rejoined", **successor) or run.select("restored", **successor)
         fetch, total = sum(event["seconds"] for event in fetches), recovered["time"] - kill["time"]
         if fetches[0]["event"] == "restored":  # It loads before its first step, and nobody trains meanwhile.
-            ready, lost = ready - fetch, total
+            ready, blocked, lost = ready - fetch, total, total
         else:
-            lost = lost_seconds(syncs_of(1 - kill["replica"]), kill["time"], recovered["time"])
+            survivor = 1 - kill["replica"]
+            blocked = lost_seconds(syncs_of(survivor), kill["time"], recovered["time"])
+            lost = blocked + slowed_seconds(run.select("step", replica=survivor), kill["time"], fetches[0])
         for label, seconds in {
             "Survivor's lost time": lost,
+            "  blocked": blocked,
             "Kill to recovery": total,
             "  detect": detected - kill["time"],
             "  promote": ready - detected,

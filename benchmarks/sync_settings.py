@@ -7,9 +7,9 @@ from runs import CONFIGS, ON_CPU, Run, parser, print_table
 
 SETTINGS = {  # Fragments, delay in steps, and the deltas' type.
     "plain DiLoCo": (1, 0, "float32"),
-    "bfloat16": (1, 0, "bfloat16"),
-    "int8": (1, 0, "int8"),
     "bfloat16, delay 5": (1, 5, "bfloat16"),
+    "bfloat16, delay 2": (1, 2, "bfloat16"),
+    "int8": (1, 0, "int8"),
     "bfloat16, 4 fragments, delay 1": (4, 1, "bfloat16"),
 }
 

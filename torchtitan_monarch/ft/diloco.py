@@ -47,6 +47,8 @@ class _Span:
     places: list[tuple[Slice, slice]]
     anchor: torch.Tensor
     momentum: torch.Tensor | None
+    delta: torch.Tensor
+    """Kept for good. Made anew at each sync, it would split the blocks that the next steps reuse."""
 
 
 def _pack(slices: Sequence[Slice]) -> Iterator[tuple[list[tuple[Slice, slice]], int]]:
@@ -83,7 +85,12 @@ class Fragment:
         self._dtype = torch.float32 if delta_dtype == "float32" else torch.bfloat16
         self._average = average_int8 if delta_dtype == "int8" else average_floats
         self._spans = [
-            _Span(places, self._zeros(size), self._zeros(size) if sgd.momentum else None)
+            _Span(
+                places,
+                anchor=self._zeros(size),
+                momentum=self._zeros(size) if sgd.momentum else None,
+                delta=self._zeros(size, self._dtype),
+            )
             for places, size in _pack(slices)
         ]
         self.anchor_to_weights()
@@ -95,17 +102,16 @@ class Fragment:
         return tensors.digest(self._buffers(), self._device)
 
     def take_update(self) -> tuple[list[torch.Tensor], torch.Tensor]:
-        deltas = []
         squared_norm = torch.zeros((), device=self._device)
         for span in self._spans:
             anchor = self._on_device(span.anchor)
-            has_gaps = sum(piece.count for piece, _ in span.places) < anchor.numel()
-            delta = (torch.zeros_like if has_gaps else torch.empty_like)(anchor, dtype=self._dtype)
+            delta = torch.zeros_like(anchor, dtype=self._dtype) if self._on_host else span.delta
             for piece, place in span.places:
                 torch.sub(anchor[place], piece.weights, out=delta[place])
             squared_norm += torch.linalg.vector_norm(delta, dtype=torch.float32).square()
-            deltas.append(self._at_home(delta))
-        return deltas, squared_norm
+            if self._on_host:
+                span.delta.copy_(delta, non_blocking=True)
+        return [span.delta for span in self._spans], squared_norm
 
     def reduce(self, update: list[torch.Tensor] | None, share: Share) -> Reduced:
         if update is not None and share.num_members == 1:
@@ -162,8 +168,10 @@ class Fragment:
             buffer for span in self._spans for buffer in (span.anchor, span.momentum) if buffer is not None
         ]
 
-    def _zeros(self, size: int) -> torch.Tensor:
-        return torch.zeros(size, pin_memory=True) if self._on_host else torch.zeros(size, device=self._device)
+    def _zeros(self, size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if self._on_host:
+            return torch.zeros(size, dtype=dtype, pin_memory=True)
+        return torch.zeros(size, dtype=dtype, device=self._device)
 
     def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)

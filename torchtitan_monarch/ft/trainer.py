@@ -178,3 +178,5 @@ class FaultTolerantTrainer(Trainer):
         for buffer, saved in zip(buffers, saved_buffers, strict=True):
             tensors.local(buffer).copy_(saved)
         self.load_state_dict(trainer_state)
+        if self.device.type != "cpu":
+            torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.

@@ -31,7 +31,10 @@ class Staging:
         return self._buffer.numpy().data
 
     def checksum(self, size: int) -> str:
-        return xxhash.xxh3_64_hexdigest(self.memory[:size])
+        # In xxhash 3, only `update` lets go of the GIL, which the donor's training thread needs.
+        hasher = xxhash.xxh3_64()
+        hasher.update(self.memory[:size])
+        return hasher.hexdigest()
 
     def read(self, chunk: Chunk, write_count: torch.Tensor | None) -> None:
         """Copy a chunk in, at a moment when it is not being written."""
