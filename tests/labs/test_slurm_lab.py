@@ -81,11 +81,11 @@ def test_preemption_the_time_limit_and_a_failed_node_cost_no_committed_work(slur
 
     third, _ = reach_gate(job, 100)
     slurm.run("scontrol", "update", f"NodeName={third['hosts'][0]}", "State=DOWN", "Reason=test")
-    wait_for_notice(job, 3)
+    job.wait_for("replica_failed", replica=0, attempt=1)  # Held at its gate, it cannot use a notice.
     job.open_gate(100)
     job.finish()
 
-    assert causes(job) == [(0, "preempted"), (1, "preempted"), (0, "preempted")]
+    assert causes(job) == [(0, "preempted"), (1, "preempted"), (0, "host_lost")]
     assert_healed_each_time(job)
     assert job.events("replica_started", replica=0)[-1]["hosts"] != third["hosts"]
     assert not slurm.queue()
@@ -142,7 +142,8 @@ def test_the_controller_under_sbatch_resumes_past_its_own_time_limit(slurm, new_
     wait_until(lambda: job.events("stop_requested"), 120)
     job.open_gate(20)
     wait_until(lambda: slurm.queue() == {controller: "PENDING"})
-    slurm.run("scontrol", "update", f"JobId={controller}", "TimeLimit=60", "StartTime=now")
+    # SLURM would wait two minutes. It refuses a start in the same second as the last end.
+    slurm.run("scontrol", "update", f"JobId={controller}", "TimeLimit=60", "StartTime=now+3")
     wait_until(lambda: not slurm.queue(), 300)
 
     stopped, completed = job.events("job_finished")
@@ -171,6 +172,7 @@ def test_bad_settings_are_refused_before_anything_is_queued(slurm, new_job):
     start(slurm, job, "--monarch.slurm.partition", "$(touch owned); x").finish(2)
     assert "invalid partition" in job.output.lower() and not (job.folder / "owned").exists()
     start(slurm, job, "--monarch.slurm.gpus_per_node", "8").finish(2)
+    assert "node configuration is not available" in job.output
     start(slurm, job, "--monarch.slurm.setup", "module load rocm", "--monarch.max_restarts", "0").finish(1)
     assert "module: command not found" in job.output
     assert not slurm.queue()

@@ -47,10 +47,11 @@ def assert_healed_each_time(job, *flags, dp_degree=1):
 
 
 def cut_and_reconnect(job, network, stale, step):
-    """Cut off a replica that waits at a gate, until the other has committed without it."""
+    """Cut off a replica that waits at a gate, until it is written off and the other has gone on."""
     network.set_link(stale["hosts"][0], "down")
     job.open_gate(step)
     job.wait_for("commit", lambda commit: commit["step"] > step)
+    job.wait_for("replica_failed", replica=stale["replica"], attempt=stale["attempt"])
     assert all(map(is_running, stale["pids"])), "it ended before the link returned, which proves nothing"
     network.set_link(stale["hosts"][0], "up")
 

@@ -21,7 +21,7 @@ def slurm_root(release: str) -> Path:
         install("debootstrap", "debian-archive-keyring")
         mirror = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()[0]
         daemons = ["slurmctld", "slurmd", "slurm-client", "munge"]
-        for_python = ["libffi8", "libsqlite3-0", "libexpat1", "libstdc++6", "libgomp1"]
+        for_python = ["libffi8", "libsqlite3-0", "libexpat1", "libstdc++6", "libgomp1", "openssl"]
         options = ["--variant=minbase", f"--include={','.join(daemons + for_python)}"]
         run("unshare", "--mount", "debootstrap", *options, release, folder / "root", mirror.rstrip("/"))
 

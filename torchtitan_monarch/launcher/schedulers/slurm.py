@@ -58,7 +58,9 @@ class SlurmScheduler(ClusterScheduler):
             commands.check_version(commands.run("sbatch", "--version"))
             # Before the trial submission, which a killed controller's jobs could put over a quota.
             commands.run("scancel", *commands.own_jobs(job))
-            commands.run(*commands.sbatch_words(job), "--test-only", script=self._script("hosts0"))
+            # --test-only would also refuse a job that only has to wait for drained nodes.
+            commands.run(*commands.sbatch_words(job), "--begin=now+120", script="#!/bin/sh\n")
+            commands.run("scancel", *commands.own_jobs(job))
             self._nodes = commands.nodes(job)
         except OSError as error:
             raise ConfigError(
