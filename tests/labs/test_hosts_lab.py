@@ -8,6 +8,7 @@ from audit import audit
 from cluster_drills import (
     assert_fenced,
     assert_healed_each_time,
+    assert_no_stale_checkpoint,
     causes,
     cut_and_reconnect,
     is_running,
@@ -107,26 +108,42 @@ def test_a_late_host_joins_a_bad_one_is_retired_and_a_killed_controller_frees_th
     assert not children(daemons)
 
 
-def test_a_stale_replica_that_nothing_can_kill_neither_rejoins_nor_writes(network, new_job):
+def make_stale(network, new_job, tables, **monarch):
+    """Replica 0, which writes the checkpoints, returns from a cut link to a host that cannot kill it."""
     daemons = {host: start_daemon(network, host) for host in NODES}
-    job = new_job(
-        gates=[20],
-        checkpoint={"enable": True, "interval": 4, "keep_latest_k": 0},
-        monarch=on_hosts(NODES),
-    )
-    stale, _ = reach_gate(start(network, job), 20)  # Replica 0 is the one that writes checkpoints.
+    checkpoint = {"enable": True, "interval": 4, "keep_latest_k": 0}
+    job = new_job(gates=[20], checkpoint=checkpoint, monarch=on_hosts(NODES, **monarch), **tables)
+    stale, _ = reach_gate(start(network, job), 20)
     daemon = psutil.Process(daemons[stale["hosts"][0]].pid)
     for process in (daemon, *daemon.children(recursive=True)):
         if process.pid not in stale["pids"]:
             process.suspend()
-
     cut_and_reconnect(job, network, stale, 20)
+    return job, stale
+
+
+def test_a_stale_replica_that_nothing_can_kill_neither_rejoins_nor_writes(network, new_job):
+    job, stale = make_stale(network, new_job, {})
     job.finish()
     wait_until(lambda: not is_running(stale["pids"][0]), 90)
 
     assert causes(job) == [(0, "host_lost")]
     assert_healed_each_time(job)
     assert_fenced(job, stale, 20)
+
+
+def test_a_stale_replica_is_refused_while_its_slot_has_no_successor(network, new_job):
+    endless = {"step_seconds": 0.2, "training": {"steps": 10_000}}
+    job, stale = make_stale(network, new_job, endless, max_restarts=0)
+    wait_until(lambda: not is_running(stale["pids"][0]), 90)
+    job.process.send_signal(signal.SIGINT)
+    job.finish(75)
+
+    assert causes(job) == [(0, "host_lost")]
+    assert not job.events("sync_retried")
+    assert {tuple(commit["participants"]) for commit in job.events("commit") if commit["step"] > 20} == {(1,)}
+    assert_no_stale_checkpoint(job, 20)
+    audit(job)
 
 
 def test_a_host_that_does_not_share_the_run_folder_is_bad_input(network, new_job):

@@ -63,7 +63,11 @@ def assert_fenced(job, stale, step):
     back = job.events("replica_rejoined", **{**own, "attempt": own["attempt"] + 1})[0]["step"]
     between = [commit for commit in job.events("commit") if step < commit["step"] <= back]
     assert between and not any(stale["replica"] in commit["participants"] for commit in between[:-1])
-    # Only the controller hears of a checkpoint, and it does not listen to the stale.
+    assert_no_stale_checkpoint(job, step)
+
+
+def assert_no_stale_checkpoint(job, step):
+    """Only the controller hears of a checkpoint, and it does not listen to the stale."""
     on_disk = {int(path.name.removeprefix("step-")) for path in job.run_dir.glob("checkpoint/step-*")}
     assert {saved for saved in on_disk if saved > step} == {
         event["step"] for event in job.events("checkpoint") if event["step"] > step
