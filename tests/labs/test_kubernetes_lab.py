@@ -8,7 +8,7 @@ import psutil
 import pytest
 from audit import audit
 from cluster_drills import assert_healed_each_time, causes, reach_gate
-from jobs import CLI, to_toml
+from jobs import CLI
 from kubernetes_cluster import Kubernetes, removing_new_cgroups
 from lab_network import Network, wait_until
 
@@ -42,16 +42,16 @@ def submit(cluster, new_job, tmp_path):
         shared.mkdir(exist_ok=True)
         settings = cluster.settings(shared) | dict(kubernetes)
         settings["environment"]["AWKWARD"] = AWKWARD
-        job = new_job(dump_folder=str(shared / "run"), monarch={"scheduler": "kubernetes"}, **tables)
+        monarch = {"scheduler": "kubernetes", "kubernetes": settings}
+        job = new_job(dump_folder=str(shared / "run"), monarch=monarch, **tables)
         job.run_dir = shared / "run"
-        job.flags = ["--monarch.kubernetes", to_toml(settings)]
         return start(cluster, job)
 
     return make
 
 
 def start(cluster, job):
-    return job.start(*job.flags, command=[*cluster.on(job.folder), *CLI])
+    return job.start(command=[*cluster.on(job.folder), *CLI])
 
 
 def names(objects):
@@ -98,13 +98,14 @@ def test_training_survives_deleted_pods_and_a_container_that_restarts(network, c
     job.finish()
 
     assert [cause for _, cause in causes(job)] == ["preempted", "host_lost", "host_lost"]
-    assert_healed_each_time(job, *job.flags)
+    assert_healed_each_time(job)
     assert "completed at step 140" in job.output
 
 
 def test_the_run_outlives_its_controller_and_its_terminal_and_stops_on_ctrl_c(network, cluster, submit):
     cluster.set_gpus(1)
-    job = submit(gates=[60, 100, 140], training={"steps": 200}, checkpoint={"enable": True})
+    only_on_stop = {"enable": True, "interval": 1000}
+    job = submit(gates=[60, 100, 140], training={"steps": 200}, checkpoint=only_on_stop)
     job.wait_for("commit", participants=[0])
     assert "amd.com/gpu" in job.wait_for("queued")["detail"]
     cluster.set_gpus(2)
@@ -140,7 +141,7 @@ def test_the_run_outlives_its_controller_and_its_terminal_and_stops_on_ctrl_c(ne
     first_stop, last_stop = (event["step"] for event in job.events("job_finished", status="stopped"))
     assert [event["step"] for event in job.events("job_started")] == [0, first_stop, first_stop]
     assert first_stop > 60 and job.events("checkpoint")[-1]["step"] == last_stop > 140
-    assert audit(job, *job.flags)[-1].keys() == {0, 1}
+    assert audit(job)[-1].keys() == {0, 1}
 
 
 def test_what_the_cluster_refuses_is_bad_input(submit):

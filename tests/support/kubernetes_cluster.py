@@ -85,7 +85,7 @@ class Kubernetes:
         self._await("kubectl", "wait", "node/ctl", "--for=condition=Ready")
         self._await("kubectl", "get", "serviceaccount/default")
         self.set_gpus(2)
-        self.kubectl("taint", "node/ctl", "accelerator=fake:NoSchedule")
+        self.kubectl("taint", "node", "ctl", "accelerator=fake:NoSchedule")
 
     def set_gpus(self, count):
         devices = {"amd.com/gpu": str(count), "rdma/hca": "8"}
@@ -110,7 +110,7 @@ class Kubernetes:
         return {
             "image": IMAGE,
             "python": sys.executable,
-            "resources": {"rdma/hca": 1},
+            "resources": {'"rdma/hca"': 1},  # TOML needs this key quoted.
             "controller_resources": {"cpu": "100m"},
             "shared_memory": "64Mi",
             "tolerations": [{"key": "accelerator", "operator": "Exists"}],

@@ -61,7 +61,7 @@ class KubernetesScheduler(ClusterScheduler):
         try:
             for name in self._api.list(self._selector):
                 self._api.delete(name)
-            self._api.create(self._manifest(self._pod_name()), dry_run=True)
+            self._api.create(self._manifest(f"{manifests.name_of(self._job)}-trial"), dry_run=True)
         except RefusedError as error:
             if error.status < http.client.TOO_MANY_REQUESTS and "exceeded quota" not in str(error):
                 raise ConfigError(
