@@ -4,6 +4,7 @@ import abc
 import contextlib
 import hashlib
 import re
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -90,6 +91,9 @@ class ClusterScheduler(abc.ABC):
     def start(self) -> str:
         from monarch.actor import enable_transport
 
+        # Every host and rank has connections to this process, and the usual soft limit is 1,024 files.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         address = self._prepare()
         self._is_started = True
         self._logs.mkdir(parents=True, exist_ok=True)
