@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,11 @@ def own_command(python: str, relocate: Callable[[Path], str]) -> list[str]:
             word = f"{option}={relocate(Path(value))}"
         command.append(word)
     return command
+
+
+def heed_ctrl_c() -> None:
+    """As a controller does, even if a script started it in the background, where SIGINT is ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class _Dumper(yaml.SafeDumper):

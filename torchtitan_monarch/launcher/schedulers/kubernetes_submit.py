@@ -11,6 +11,7 @@ from typing import Any
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
+from torchtitan_monarch.launcher.schedulers.handover import heed_ctrl_c
 from torchtitan_monarch.launcher.schedulers.kubernetes import explain
 
 _POLL_SECONDS = 1.0
@@ -29,6 +30,7 @@ class Submission:
         """Returns the controller's exit status. If this process is killed, the run goes on without it."""
         if shutil.which("kubectl") is None:
             raise ConfigError('monarch.scheduler is "kubernetes", but kubectl is not on PATH; install it.')
+        heed_ctrl_c()
         try:
             self._create()
         except OSError as error:

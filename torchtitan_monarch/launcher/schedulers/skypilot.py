@@ -16,7 +16,7 @@ from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
-from torchtitan_monarch.launcher.schedulers.handover import own_command, to_yaml, without_blanks
+from torchtitan_monarch.launcher.schedulers.handover import heed_ctrl_c, own_command, to_yaml, without_blanks
 from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Wire
 
@@ -99,6 +99,7 @@ def submit(job: Job) -> int:
     text = to_yaml(task(job))
     if shutil.which("sky") is None:
         raise ConfigError('monarch.scheduler is "skypilot", but sky is not on PATH; install SkyPilot.')
+    heed_ctrl_c()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
         file.write(text)
         file.flush()
