@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 from cluster_drills import assert_healed_each_time, causes, reach_gate
-from cluster_packages import skypilot_python
+from cluster_packages import IMAGE, skypilot_python
 from jobs import CLI
 from kubernetes_cluster import Kubernetes, removing_new_cgroups
 from lab_network import HOSTS, Network, address
@@ -43,7 +43,8 @@ def sky_environment(tmp_path):
 def job(new_job, tmp_path):
     settings = {
         "python": sys.executable,
-        "resources": {"infra": "kubernetes", "cpus": 1, "memory": 2},
+        # With no image named, SkyPilot would download its catalog of images.
+        "resources": {"infra": "kubernetes", "cpus": 1, "memory": 2, "image_id": f"docker:{IMAGE}"},
         "setup": "touch set-up-on-$(hostname)",
         "environment": {"AWKWARD": "$(touch owned) 'n'", "ANSWER": "no"},
         "num_spare_nodes": 1,
@@ -59,7 +60,7 @@ def test_skypilot_plans_the_launch(network, sky_environment, job, tmp_path):
     install("socat", "netcat-openbsd", "rsync")
     sky = skypilot_python().with_name("sky")
     cluster = Kubernetes(network)
-    cluster.kubectl("taint", "node/ctl", "accelerator-")
+    cluster.kubectl("taint", "node", "ctl", "accelerator-")
     # The real command, turned into a dry run.
     (wrapper := tmp_path / "bin/sky").parent.mkdir()
     wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(str(sky))} "$@" --dryrun --yes\n')
