@@ -142,6 +142,9 @@ def test_a_stale_replica_is_refused_while_its_slot_has_no_successor(network, new
     assert causes(job) == [(0, "host_lost")]
     assert not job.events("sync_retried")
     assert {tuple(commit["participants"]) for commit in job.events("commit") if commit["step"] > 20} == {(1,)}
+    # The stale one lives for 45 s after it is written off, and must not hold the survivor up.
+    failed_at = job.events("replica_failed")[0]["time"]
+    assert any(20 < commit["time"] - failed_at < 40 for commit in job.events("commit"))
     assert_no_stale_checkpoint(job, 20)
     audit(job)
 
