@@ -1,5 +1,7 @@
 """What the controller and its actors tell each other."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +19,17 @@ class Report:
     rank: int
     kind: str
     fields: dict[str, Any] = field(default_factory=dict)
+
+
+def sender(port: Any) -> Callable[[Report], None]:
+    """A `send` for any number of threads. A Monarch port raises if two use it at once."""
+    lock = threading.Lock()
+
+    def send(report: Report) -> None:
+        with lock:
+            port.send(report)
+
+    return send
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,19 @@ from monarch.actor import Actor, current_rank, endpoint
 from torchtitan_monarch import rocm
 from torchtitan_monarch.ft import lighthouse
 from torchtitan_monarch.launcher import processes, stacks
-from torchtitan_monarch.launcher.messages import ProcessId, Report
+from torchtitan_monarch.launcher.messages import ProcessId, Report, sender
 from torchtitan_monarch.launcher.schedulers.base import Placement
 
 _PULSE_SECONDS = 1.0
-_WATCH_SECONDS = 0.05
+_WATCH_SECONDS = 0.02
 
 
-def _keep_pulsing(name: str, reports: Any) -> None:
+def _keep_pulsing(name: str, send: Callable[[Report], None]) -> None:
     report = Report(name, current_rank().rank, "pulse")
 
     def pulse() -> None:
         while True:
-            reports.send(report)
+            send(report)
             time.sleep(_PULSE_SECONDS)
 
     threading.Thread(target=pulse, name="pulse", daemon=True).start()
@@ -33,15 +34,15 @@ class AgentActor(Actor):
     """Does on its host what a hung or dead rank cannot. It never imports torch."""
 
     def __init__(self, name: str, reports: Any) -> None:
-        _keep_pulsing(name, reports)
-        self._reports = reports
+        self._send = sender(reports)
+        _keep_pulsing(name, self._send)
         self._dying: list[ProcessId] = []
         self._stacks: list[stacks.StackReader] = []
         self._watched = ""
 
     @endpoint
     def watch(self, worker: str, ranks_by_host: list[list[ProcessId]]) -> None:
-        """Report the first of this host's ranks to die. Monarch's report can be half a minute late."""
+        """Report the first of this host's ranks to die. Monarch would take minutes."""
         host = current_rank().rank
         ranks, self._watched = ranks_by_host[host], worker
         self._stacks = [stacks.StackReader(process) for process in ranks]
@@ -53,7 +54,7 @@ class AgentActor(Actor):
                     return
                 for rank, detail in ended.items():
                     if detail is not None:
-                        return self._reports.send(Report(worker, rank, "died", {"detail": detail}))
+                        return self._send(Report(worker, rank, "died", {"detail": detail}))
                 time.sleep(_WATCH_SECONDS)
 
         threading.Thread(target=keep_watching, name="watch", daemon=True).start()
@@ -79,7 +80,7 @@ class AgentActor(Actor):
 class LighthouseActor(Actor):
     def __init__(self, name: str, log: Path, reports: Any) -> None:
         processes.redirect_output(log)
-        _keep_pulsing(name, reports)
+        _keep_pulsing(name, sender(reports))
 
     @endpoint
     def serve(self, host: str) -> tuple[ProcessId, str]:

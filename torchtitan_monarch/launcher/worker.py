@@ -16,7 +16,7 @@ from torchtitan_monarch.errors import ConfigError, FatalError, NoMajorityError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.link import Link
-from torchtitan_monarch.launcher.messages import Orders, ProcessId
+from torchtitan_monarch.launcher.messages import Orders, ProcessId, sender
 from torchtitan_monarch.launcher.schedulers.base import Placement
 from torchtitan_monarch.supervision import Member
 
@@ -37,7 +37,7 @@ class WorkerActor(Actor):
         self._log = job.run_dir / log_path(job, name, None, self._rank)
         processes.redirect_output(self._log)
         self._process = processes.identify(os.getpid())
-        self._link = Link(job, name, self._rank, self._num_ranks, reports.send)
+        self._link = Link(job, name, self._rank, self._num_ranks, sender(reports))
         self._rendezvous = -1
 
     @endpoint
