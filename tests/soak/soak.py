@@ -42,23 +42,21 @@ def follow(job, count):
 
 
 def unexplained_restarts(job, num_replicas):
-    """A full restart is in order only if every replica was out because of an injected fault."""
-    out, unexplained = set(), []
+    """A full restart is in order only if injected faults took every replica out, or left no majority."""
+    out, has_flip, unexplained = set(), False, []
+    splits = [event["time"] for event in job.events("replica_failed", cause="no_majority")]
     for event in job.events():
         if event["event"] == "fault_injected" and event["kind"] not in ("comm_abort", "lighthouse", "slow"):
             out.add(event["replica"])
+            has_flip |= event["kind"] == "bit_flip"
         elif event["event"] in ("replica_rejoined", "restored"):
             out.discard(event["replica"])
         elif event["event"] == "job_restarted":
-            lost_majority = any(e["time"] > event["time"] - 5 for e in no_majority(job, event["time"]))
-            if not (len(out) == num_replicas or (lost_majority and out)):
+            is_split = any(abs(time - event["time"]) < 5 for time in splits)
+            if not (len(out) == num_replicas or (is_split and has_flip)):
                 unexplained.append(event)
-            out = set(range(num_replicas))
+            out, has_flip = set(range(num_replicas)), False
     return unexplained
-
-
-def no_majority(job, before):
-    return [event for event in job.events("replica_failed", cause="no_majority") if event["time"] <= before]
 
 
 def main():

@@ -55,6 +55,7 @@ def test_faults_that_cost_no_restart(new_job):
     )
     assert not job.events("replica_failed")
     assert len(job.events("lighthouse_started")) == 3
+    assert all("SIGKILL" in event["detail"] for event in job.events("lighthouse_failed"))
     assert {8, 20} <= {event["step"] for event in job.events("sync_retried")}
     assert all(commit.keys() == {0, 1, 2} for commit in commits[:15]), (
         "an abort or a new Lighthouse cost work"

@@ -89,7 +89,7 @@ def run_controller(job: Job, config: Any) -> int:
         result = Result(EXIT_FAILED, "The controller itself failed.")
         try:
             while supervisor.result is None:
-                loop.run_once(_TICK_SECONDS)
+                loop.run_for(_TICK_SECONDS)
                 supervisor.tick(time.monotonic())
             result = supervisor.result
         finally:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 
+from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.meshes import Lighthouse
 from torchtitan_monarch.launcher.messages import ProcessId, Report
 from torchtitan_monarch.launcher.restart_policy import RestartBudget
@@ -23,6 +24,8 @@ class LighthouseKeeper:
     def tick(self, now: float) -> None:
         if self._current is None:
             self._spawn()
+        elif self._current.process is not None and (end := processes.how_ended(self._current.process)):
+            self._drop(end)
         elif self.url is not None and now - self._current.heard_at > _SILENCE_SECONDS:
             self._drop(f"silent for {_SILENCE_SECONDS:.0f} s")
 

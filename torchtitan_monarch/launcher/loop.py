@@ -25,10 +25,9 @@ class Loop:
         if then is not None:
             future.add_done_callback(lambda done: self.post(lambda: then(done)))
 
-    def run_once(self, seconds: float) -> None:
-        """Wait that long for a call, then make it and those behind it."""
+    def run_for(self, seconds: float) -> None:
+        """Make the calls that come in that time."""
+        deadline = time.monotonic() + seconds
         with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=seconds)()
-            deadline = time.monotonic() + seconds
-            while time.monotonic() < deadline:
-                self._calls.get_nowait()()
+            while (seconds_left := deadline - time.monotonic()) > 0:
+                self._calls.get(timeout=seconds_left)()

@@ -6,17 +6,19 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-# Its other time limits stay long, because short ones misfire on a loaded host. Pulses find the
-# frozen and the lost sooner.
-_DEFAULTS = {
-    "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": "200ms",  # A crash is seen in this time, not in 10 s.
-    "MONARCH_FILE_LOG": "error",  # Otherwise it grows without bound in the temporary folder.
+# Monarch 0.7 leaks about 4 KB of the controller's memory each time that it polls a mesh, so it polls
+# rarely, and our agents, pulses and leases find the dead. Its two timeouts count on those polls.
+_POLLING = {
+    "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": "10m",
+    "HYPERACTOR_MESH_SUPERVISION_WATCHDOG_TIMEOUT": "30m",
+    "HYPERACTOR_MESH_ORPHAN_TIMEOUT": "30m",
 }
 
 
 def apply() -> None:
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    if not _POLLING.keys() & os.environ.keys():
+        os.environ.update(_POLLING)
+    os.environ.setdefault("MONARCH_FILE_LOG", "error")  # Otherwise its log grows without bound.
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from torchtitan_monarch.launcher.schedulers.base import Scheduler
 from torchtitan_monarch.launcher.watchdog import Pulse
 
 _HOST_SILENCE_SECONDS = 15.0
-_CAUSE_SECONDS = 0.3
+_CAUSE_SECONDS = 0.5
 
 
 @dataclass
@@ -34,8 +34,8 @@ class Failure:
 
     @property
     def is_provisional(self) -> bool:
-        """Monarch may yet name a signal: a killed rank's peers raise, and an agent can miss the status."""
-        return self.cause == "exception" or self.detail == processes.UNKNOWN_END
+        """A killed rank's peers raise, and may say so before its agent has seen it die."""
+        return self.cause == "exception"
 
 
 @dataclass
@@ -93,12 +93,15 @@ class Seat:
     def on_mesh_failure(self, name: str, detail: str) -> None:
         if self.hosts is not None and name == self.hosts.name:
             self.lose_hosts(f"its agent failed: {detail}")
-        elif self.worker is not None and name == self.worker.name:
-            self.fail(Failure("signal", detail))
-        elif self._dying and name == self._dying[0].name and self._dying[1].is_provisional:
+        else:
+            self.on_crash(name, detail)
+
+    def on_crash(self, worker_name: str, detail: str, rank: int | None = None) -> None:
+        if self.worker is not None and worker_name == self.worker.name:
+            self.fail(Failure("signal", detail, rank))
+        elif self._dying and worker_name == self._dying[0].name and self._dying[1].is_provisional:
             failure = self._dying[1]
-            failure.rank = failure.rank if failure.cause == "signal" else None
-            failure.cause, failure.detail = "signal", detail
+            failure.cause, failure.detail, failure.rank = "signal", detail, rank
 
     def lose_hosts(self, why: str) -> None:
         self._is_lost = True
@@ -113,10 +116,9 @@ class Seat:
 
         def put_down() -> list[str]:
             deadline = time.monotonic() + _CAUSE_SECONDS
-            is_plain = failure.cause == "exception" and len(worker.ranks) == 1
-            while failure.is_provisional and not is_plain and time.monotonic() < deadline:
+            while failure.is_provisional and len(worker.ranks) > 1 and time.monotonic() < deadline:
                 time.sleep(0.01)
-            self._dying = None  # Monarch's reports from here on are of our own doing.
+            self._dying = None  # Deaths from here on are of our own doing.
             return worker.hosts.put_down(worker.ranks, dump_stacks=failure.cause in ("hang", "startup"))
 
         if failure.cause == "host_lost":

@@ -75,6 +75,7 @@ class Supervisor:
         self._faults = FaultPlan(job.chaos, settings.num_replicas)
         self._dead_attempts: dict[int, int] = {}
         self._broken_groups: deque[str] = deque(maxlen=8)
+        self._view = View()
         self._saved_step = saved_step
         self._saves_checkpoints = saves_checkpoints
         self.step = saved_step or 0
@@ -127,7 +128,9 @@ class Supervisor:
         now = time.monotonic()
         self.lighthouse.on_report(report, now)
         for seat in self._seats:
-            if seat.hosts is not None and report.sender == seat.hosts.name:
+            if report.kind == "died":
+                seat.on_crash(report.sender, report.fields["detail"], report.rank)
+            elif seat.hosts is not None and report.sender == seat.hosts.name:
                 seat.hosts.heard_at[report.rank] = now
             elif seat.worker is not None and report.sender == seat.worker.name:
                 self._on_worker_report(seat, seat.worker, report, now)
@@ -166,8 +169,6 @@ class Supervisor:
                 self._on_ending(seat, worker, fields["ending"], fields["step"], now)
             case "done":
                 worker.done_ranks.add(report.rank)
-            case "died":
-                seat.fail(Failure("signal", fields["detail"], report.rank))
             case "failed":
                 seat.fail(Failure(fields["cause"], fields["detail"], report.rank))
 
@@ -294,6 +295,8 @@ class Supervisor:
             stop=self._stop is not None,
             finished=self._ending is not None,
         )
+        # The same object, if nothing changed, makes each worker's comparison quick.
+        view = self._view = self._view if view == self._view else view
         for worker in workers:
             faults = self._faults.armed_for(worker.member.slot) if worker.member else {}
             own_view = dataclasses.replace(view, may_restore=True) if worker.may_restore else view
