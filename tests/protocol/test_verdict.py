@@ -95,12 +95,25 @@ def test_an_outlier_is_left_out_but_a_short_round_is_no_yardstick():
 
 
 def test_a_live_member_that_is_missing_is_waited_for():
-    assert verdict_of(ballot(0, awaited=(Member(0, 0), Member(1, 0)))).action == "wait"
+    assert verdict_of(ballot(0, awaited=0b11)).action == "wait"
 
 
 def test_a_stale_attempt_and_another_job_have_no_vote():
     verdict = verdict_of(ballot(0, index=9), ballot(0, attempt=1), ballot(1, job="k", index=9))
     assert [b.member for b in verdict.members] == [Member(0, 1)]
+
+
+def test_an_attempt_that_was_written_off_has_no_vote_although_it_has_no_successor():
+    cut_off = ballot(1, index=9)
+    assert slots(verdict_of(ballot(0, written_off=(cut_off.member,)), cut_off).members) == [0]
+    assert slots(verdict_of(ballot(0, written_off=(cut_off.member,)), ballot(1, attempt=1)).members) == [0, 1]
+
+
+def test_the_ballots_of_a_thousand_replicas_fit_in_one_message():
+    large = ballot(999, awaited=2**1000 - 1, addresses=("192.168.100.100:65535",) * 8)
+    text = json.dumps(large.to_json())
+    assert Ballot.from_json(json.loads(text)) == large
+    assert 1000 * len(text) < 4 << 20
 
 
 def test_a_group_is_kept_only_while_all_members_have_it_open():

@@ -22,7 +22,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import SharedState
 from torchtitan_monarch.ft.store import open_store
 from torchtitan_monarch.ft.threads import Stopwatch, in_background, result_unless
-from torchtitan_monarch.ft.verdict import Ballot, Verdict, decide
+from torchtitan_monarch.ft.verdict import Ballot, Verdict, decide, current_attempts, slot_bits
 from torchtitan_monarch.supervision import Member, Supervisor
 
 logger = logging.getLogger(__name__)
@@ -152,12 +152,14 @@ class Syncer:
             or time.monotonic() - max(patient_since, self._quorum.joined_at) < _PATIENCE_SECONDS
         )
         participants = ledger.participants if ledger and is_patient else ()
+        awaited = {m.slot for m in participants if not view.is_dead(m) and m != self._excused.get(m.slot)}
         ballots = self._quorum.ask(
             dataclasses.replace(
                 ballot,
                 job=self._supervisor.job,
-                awaited=tuple(
-                    m for m in participants if not view.is_dead(m) and m != self._excused.get(m.slot)
+                awaited=slot_bits(awaited),
+                written_off=tuple(
+                    Member(*over) for over in view.dead_attempts.items() if over[0] not in awaited
                 ),
                 wants_stop=view.stop,
                 is_leaving=is_leaving,
@@ -168,8 +170,9 @@ class Syncer:
         )
         if ballots is None:
             return Verdict("wait"), False
-        if any(b.member.slot == self.member.slot and b.member > self.member for b in ballots):
-            raise RuntimeError(f"A later attempt has taken slot {self.member.slot}.")
+        if all(b.member != self.member for b in current_attempts(ballots, self._supervisor.job)):
+            self._quorum.leave()  # Nobody may be able to kill it, and its heartbeats hold the others up.
+            raise RuntimeError(f"This attempt at slot {self.member.slot} has been written off or replaced.")
         margin = _GRADIENT_MARGIN if self._state.is_per_step else 1
         verdict = decide(
             ballots,

@@ -7,7 +7,7 @@ so they agree with no further message.
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -49,8 +49,12 @@ class Ballot:
     usual_norm: float = 0.0
     """The largest norm that these fragments' last sync accepted."""
 
-    awaited: tuple[Member, ...] = ()
-    """Members of the last commit that it has no reason to think dead."""
+    awaited: int = 0
+    """A bit for each slot whose member of the last commit it has no reason to think dead. All ballots
+    go to every member, so a list would make a large job's quorum too long for TorchFT."""
+
+    written_off: tuple[Member, ...] = ()
+    """Attempts that are over, in the other slots. One that was cut off does not know it."""
 
     wants_stop: bool = False
     is_leaving: bool = False
@@ -70,12 +74,13 @@ class Ballot:
     def from_json(cls, data: dict[str, Any]) -> "Ballot":
         values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
         values["member"] = Member(*data["member"])
-        values["awaited"] = tuple(Member(*member) for member in data["awaited"])
+        values["awaited"] = int(data["awaited"], 16)
+        values["written_off"] = tuple(Member(*member) for member in data["written_off"])
         values["norm"] = float(data["norm"])
         return cls(**values)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "norm": repr(self.norm)}  # JSON has no NaN
+        return {**vars(self), "norm": repr(self.norm), "awaited": f"{self.awaited:x}"}  # JSON has no NaN
 
 
 @dataclass(frozen=True)
@@ -125,14 +130,25 @@ class Verdict:
         return [count / total if total else 1 / len(tokens) for count, total in shares]
 
 
+def slot_bits(slots: Iterable[int]) -> int:
+    return sum(1 << slot for slot in set(slots))
+
+
+def current_attempts(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
+    """By slot, this job's ballots, less those of attempts that are replaced or known to be over."""
+    ours = [ballot for ballot in ballots if ballot.job == job]
+    last_over = dict(sorted({member for ballot in ours for member in ballot.written_off}))
+    newest = {ballot.member.slot: ballot for ballot in sorted(ours, key=lambda ballot: ballot.member)}
+    return [ballot for slot, ballot in newest.items() if ballot.member.attempt > last_over.get(slot, -1)]
+
+
 def decide(ballots: Sequence[Ballot], *, job: str, min_replicas: int, outlier_factor: float) -> Verdict:
-    newest = {b.member.slot: b for b in sorted(ballots, key=lambda b: b.member) if b.job == job}
-    present = list(newest.values())
+    present = current_attempts(ballots, job)
 
     # Heartbeats lapse on a busy host, and a new Lighthouse knows nobody. Going on without a live
     # member would cost it its round, and could fork the job.
-    missing = {member.slot for ballot in present for member in ballot.awaited} - newest.keys()
-    if missing:
+    came = slot_bits(ballot.member.slot for ballot in present)
+    if any(ballot.awaited & ~came for ballot in present):
         return Verdict("wait")
 
     excluded: dict[Member, Exclusion] = {b.member: "corrupt" for b in present if not b.is_intact}
