@@ -16,8 +16,8 @@ _DIGEST_ROW_BYTES = 1 << 17
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of this rank's shard. `state_dict()` would be a collective, and may copy."""
-    tensor = tensor.detach()
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(-1)
+    with torch.no_grad():  # Any operation on the DTensor itself would take several times as long.
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().view(-1)
 
 
 def reshard(model_parts: Sequence[nn.Module]) -> None:
