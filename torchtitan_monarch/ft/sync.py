@@ -22,7 +22,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import SharedState
 from torchtitan_monarch.ft.store import open_store
 from torchtitan_monarch.ft.threads import Stopwatch, in_background, result_unless
-from torchtitan_monarch.ft.verdict import Ballot, Verdict, decide, current_attempts, slot_bits
+from torchtitan_monarch.ft.verdict import Ballot, Verdict, current_attempts, decide, slot_bits
 from torchtitan_monarch.supervision import Member, Supervisor
 
 logger = logging.getLogger(__name__)
