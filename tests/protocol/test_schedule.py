@@ -1,6 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.schedule import Schedule, balance
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -18,6 +19,14 @@ def test_each_fragment_syncs_once_a_round_and_all_at_the_end(fragments, interval
         committed = last_sync[fragment] = sync.step
     assert (sync.start, sync.step, sync.fragments) == (end, end, tuple(range(fragments)))
     assert end - committed <= -(-round_steps // fragments)
+
+
+def test_the_default_delay_is_a_tenth_of_the_steps_between_syncs():
+    def delay(**settings):
+        return Schedule.of(FaultToleranceConfig(**settings)).delay_steps
+
+    assert [delay(), delay(sync_steps=9), delay(sync_steps=100, num_fragments=2)] == [2, 0, 5]
+    assert delay(sync_delay_steps=7) == 7
 
 
 @seeded

@@ -57,6 +57,10 @@ class Job:
         settings = {"dump_folder": str(self.run_dir), **DEFAULTS}
         for name, table in tables.items():
             settings[name] = {**settings.get(name, {}), **table} if isinstance(table, dict) else table
+        # Rounds this short have no delay by default, and then no sync would overlap a step.
+        rounds = settings["fault_tolerance"] = dict(settings["fault_tolerance"])
+        if rounds["sync_steps"] == 4 and rounds.get("num_fragments", 1) == 1:
+            rounds.setdefault("sync_delay_steps", 1)
         self.config.write_text("".join(f"{key} = {to_toml(value)}\n" for key, value in settings.items()))
         self.environment = {
             **os.environ,

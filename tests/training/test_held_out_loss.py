@@ -5,7 +5,12 @@ import signal
 import pytest
 from audit import audit
 
-STEPS = 400
+STEPS = 600
+# Short sequences, a large batch and a low rate. With the recipe's own, rounding alone moves the loss by 0.5%.
+CALM = {
+    "training": {"steps": STEPS, "local_batch_size": 32, "seq_len": 8},
+    "optimizer": {"param_groups": {"0": {"optimizer_kwargs": {"lr": 1e-3}}}},
+}
 PLAIN = {"sync_steps": 10, "sync_delay_steps": 0, "delta_dtype": "float32"}
 STREAMING = {"sync_steps": 10, "sync_delay_steps": 1, "delta_dtype": "int8", "num_fragments": 2}
 
@@ -13,9 +18,9 @@ STREAMING = {"sync_steps": 10, "sync_delay_steps": 1, "delta_dtype": "int8", "nu
 def test_streaming_compression_and_a_resume_of_several_replicas(new_job):
     def start(settings, **tables):
         return new_job(
-            training={"steps": STEPS, "local_batch_size": 8},
             validator={"enable": True, "freq": STEPS, "steps": 64},
             fault_tolerance=settings,
+            **CALM,
             **tables,
         ).start()
 
@@ -26,7 +31,7 @@ def test_streaming_compression_and_a_resume_of_several_replicas(new_job):
     plain = loss(start(PLAIN).finish())
     assert loss(start(STREAMING).finish()) == pytest.approx(plain, rel=0.01)
 
-    job = start(PLAIN, gates=[200]).stop_at_gate(200, signal.SIGUSR1).start().finish()
+    job = start(PLAIN, gates=[300]).stop_at_gate(300, signal.SIGUSR1).start().finish()
     step = job.events("job_finished", status="stopped")[0]["step"]
     saved = job.events("commit", step=step)[0]["digest"]
     assert [event["digest"] for event in job.events("restored", step=step)] == [saved] * 2

@@ -110,8 +110,8 @@ class FaultToleranceConfig:
     """Parts of the model, balanced by bytes, that sync at evenly spaced steps of a round."""
 
     sync_delay_steps: int | None = None
-    """Steps that run while a sync is in flight; 0 waits for it. Unset, it is a quarter of the
-    steps between two syncs."""
+    """Steps that run while a sync is in flight; 0 waits for it. Unset, it is a tenth of the
+    steps between two syncs, rounded down. More hides a slower network, and costs some loss."""
 
     delta_dtype: Literal["float32", "bfloat16", "int8"] = "bfloat16"
     """What the deltas travel as. The rounding error is fed back into the next round."""

@@ -30,7 +30,7 @@ class Schedule:
             return cls(round_steps=1, num_fragments=1, delay_steps=0)
         delay_steps = settings.sync_delay_steps
         if delay_steps is None:
-            delay_steps = settings.sync_steps // settings.num_fragments // 4
+            delay_steps = settings.sync_steps // settings.num_fragments // 10
         return cls(settings.sync_steps, settings.num_fragments, delay_steps)
 
     def next_sync(self, committed_step: int, end_step: int) -> Sync:
