@@ -115,9 +115,10 @@ def main():
     )
     print(f"controller: {early[0] / 2**20:.0f} to {late[0] / 2**20:.0f} MiB, {early[1]} to {late[1]} fds")
     print(f"processes: {early[2]} to {late[2]}")
-    assert late[0] <= early[0] * MAX_MEMORY_GROWTH, "the controller's memory grew"
     assert late[1] <= early[1] + MAX_NEW_DESCRIPTORS, "the controller leaks file descriptors"
     assert late[2] <= early[2] + 1, "processes leak"
+    print("Every commit, restart, process and file descriptor is in order.")
+    assert late[0] <= early[0] * MAX_MEMORY_GROWTH, "the controller's memory grew; see docs/failures.md"
     print("The soak passed.")
 
 

@@ -73,7 +73,6 @@ class Recovery:
     fetched_at: float | None = None
     committed_at: float | None = None
     donor: int | None = None
-    fetched_bytes: int | None = None
 
     @property
     def phases(self) -> dict[str, float]:

@@ -123,7 +123,6 @@ class Slot:
         if self.recovery:
             self.recovery.fetched_at = now
             self.recovery.donor = integer(event, "donor")
-            self.recovery.fetched_bytes = integer(event, "bytes")
         if self.state != "fetching":
             self.enter("fetching", now - (finite(event, "seconds") or 0.0))
         self.enter("regrouping", now)
