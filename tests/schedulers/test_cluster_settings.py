@@ -83,9 +83,10 @@ def test_a_slurm_that_is_too_old_is_told_the_version_needed():
     ("name", "launch", "capacity"),
     [("llama3_8b_mi300_slurm", "16 job(s)", 192), ("llama3_8b_mi355_kubernetes", "32 pod(s)", 288)],
 )
-def test_the_8b_configs_load_and_their_memory_sums_follow_from_the_model(name, launch, capacity):
+def test_the_8b_configs_load_and_their_memory_sums_follow_from_the_model(monkeypatch, name, launch, capacity):
     import torch
 
+    monkeypatch.setattr("sys.argv", ["torchtitan-monarch", "train", name])
     config = config_registry.load(name)
     plugin.validate(config)
     assert launch in plugin.describe_launch(config)

@@ -102,6 +102,12 @@ def test_the_command_is_the_same_through_torchtitans_entry_point(monkeypatch):
     ]
 
 
+def test_a_command_that_cannot_be_run_again_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["-c"])
+    with pytest.raises(ConfigError, match="Start the job from a script"):
+        own_command("py", str)
+
+
 @pytest.fixture
 def kubernetes_job(cluster_job):
     settings = {

@@ -10,6 +10,8 @@ from typing import Any
 
 import yaml
 
+from torchtitan_monarch.errors import ConfigError
+
 _CONFIG_FOLLOWS = ("train", "--config", "--job.config_file", "--job.config-file")
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./-]*", re.IGNORECASE | re.ASCII)
 
@@ -21,8 +23,13 @@ def own_command(python: str, relocate: Callable[[Path], str]) -> list[str]:
         command = [python, "-m", spec.name.removesuffix(".__main__")]
     elif Path(sys.argv[0]).name == "torchtitan-monarch":
         command = [python, "-m", "torchtitan_monarch"]
-    else:
+    elif os.path.isfile(sys.argv[0]):
         command = [python, relocate(Path(sys.argv[0]))]
+    else:
+        raise ConfigError(
+            "This scheduler runs your command again inside the cluster, which a notebook or `python -c` "
+            "does not allow. Start the job from a script, or with `torchtitan-monarch train`."
+        )
     for word in (word for word in sys.argv[1:] if word != "--dry-run"):
         option, equals, value = word.partition("=")
         if command[-1] in _CONFIG_FOLLOWS and os.path.isfile(word):
