@@ -13,7 +13,7 @@ def main(folder: Path, torch_requirement: str) -> None:
     python = folder / "bin" / "python"
     if not python.exists():
         venv.create(folder, with_pip=True, symlinks=True)
-    pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
     torch = importlib.util.find_spec("torch")
     if torch is not None and torch.origin is not None:
         site = Path(torch.origin).parent.parent
@@ -29,6 +29,9 @@ def main(folder: Path, torch_requirement: str) -> None:
     # TorchTitan's own entry point imports Triton. GPU builds of torch bring theirs, which must stay.
     if subprocess.run([python, "-c", "import triton"], capture_output=True).returncode:
         subprocess.run([*pip, "triton"], check=True)
+    # Compiling only what a job imports takes a fraction of the time that pip would spend on everything.
+    dry_run = [str(python), "-m", "torchtitan_monarch", "train", "quickstart", "--dry-run"]
+    sys.exit(subprocess.run(dry_run, stdout=subprocess.DEVNULL).returncode)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The `torchtitan-monarch` command. Each subcommand imports only what it needs."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -106,6 +107,16 @@ def _notes_only(print_notes: bool = True) -> Iterator[None]:
         ours.removeHandler(handler)
 
 
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Collections of what imports make find nothing, and would add a second to the start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def _split_config(words: list[str]) -> tuple[str, list[str]]:
     """CONFIG, which comes first or as 0.2's `--job.config_file`, and the flags."""
     for index, word in enumerate(words):
@@ -125,7 +136,7 @@ def _train(words: list[str]) -> int:
 
     from torchtitan_monarch import config_registry, plugin
 
-    with _notes_only():
+    with _importing_torch(), _notes_only():
         config = config_registry.load(name, flags)
         if "--dry-run" in words:
             from torchtitan_monarch.config import render

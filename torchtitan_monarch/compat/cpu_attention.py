@@ -5,6 +5,7 @@ Remove when flex attention has a backward pass on the CPU and needs no C++ compi
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -66,7 +67,10 @@ def attend(
 
 
 def install() -> None:
-    from torchtitan.models.common import attention
+    # The module calls `torch.compile` on the two functions that are replaced here. That would import
+    # Inductor, which is a fifth of a replica's start.
+    with mock.patch.object(torch, "compile", lambda function, **_: function):
+        from torchtitan.models.common import attention
 
     attention._compiled_create_block_mask = create_block_mask
     attention.FlexAttention.compiled_flex_attn = staticmethod(attend)
