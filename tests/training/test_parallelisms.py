@@ -9,6 +9,7 @@ CASES = {
     "fsdp-diloco": ("tiny", FSDP, {"num_fragments": 2}, 2),
     "fsdp-local_sgd-tied": ("tiny_tied", FSDP, {"semi_sync_method": "local_sgd"}, 2),
     "fsdp-per_step": ("tiny", FSDP, {"semi_sync_method": "none"}, 2),
+    "replicated": ("tiny", {"data_parallel_replicate_degree": 2}, {}, 2),
     "tp-tied": ("tiny_tied", {"tensor_parallel_degree": 2}, {}, 1),
     "pp-per_step": (
         "tiny",
