@@ -62,7 +62,7 @@ def check_samples(commits, digests_of):
                 unreported.add(slot)
                 continue
             start, end = commit[slot]["batches"]
-            assert start >= ends[slot], f"slot {slot} committed batches {start} to {ends[slot]} twice"
+            assert ends[slot] <= start <= end, f"slot {slot} went back from {ends[slot]} to {start}, {end}"
             assert start == ends[slot] or slot in unreported, f"slot {slot} skipped {ends[slot]} to {start}"
             stream = streams.setdefault(slot, digests_of(slot))
             while len(digests[slot]) <= end:

@@ -42,13 +42,15 @@ class Progress:
         committed = ledger.cursors.get(self.slot)
         cursor = base64.b64decode(saved["cursor"]) if saved else committed
         self._data.seek(self.slot, cursor)
-        self._data.has(
-            1
-        )  # A stream can take long to reach its cursor, and that must not pass for a hung step.
+        # A stream can take long to reach its cursor, and that must not pass for a hung step.
+        self._data.has(1)
         self._trainer.load_state_dict(
             Cursor.decode(cursor).trainer if cursor else self._initial_trainer_state
         )
-        self.committed = Cursor.decode(committed).position if committed else Position()
+        # Read from the loader, so that the next commit records where it really went on from.
+        self.committed = self.position
+        if saved:
+            self.committed = Cursor.decode(committed).position if committed else Position()
         num_fragments = len(self._synced_tokens)
         self._synced_tokens = [self.committed.tokens] * num_fragments
         if saved and len(saved["synced_tokens"]) == num_fragments:
