@@ -7,11 +7,18 @@ from runs import CONFIGS, ON_CPU, Run, parser, print_table
 
 SETTINGS = {  # Fragments, delay in steps, and the deltas' type.
     "plain DiLoCo": (1, 0, "float32"),
-    "bfloat16, delay 5": (1, 5, "bfloat16"),
-    "bfloat16, delay 2": (1, 2, "bfloat16"),
     "int8": (1, 0, "int8"),
+    "bfloat16, delay 2": (1, 2, "bfloat16"),
+    "bfloat16, delay 5": (1, 5, "bfloat16"),
     "bfloat16, 4 fragments, delay 1": (4, 1, "bfloat16"),
 }
+# With the quickstart's own model and rate, rounding alone moves the loss by more than these settings do.
+CALM = [
+    "--base.flavor=tiny",
+    "--training.seq_len=8",
+    "--training.local_batch_size=64",
+    "--optimizer.param_groups.0.optimizer_kwargs.lr=1e-3",
+]
 
 
 def main() -> None:
@@ -27,7 +34,7 @@ def main() -> None:
         flags += [f"--debug.seed={seed}", f"--training.steps={options.steps}", "--validator.enable"]
         flags += [f"--validator.freq={options.steps}", "--validator.steps=64"]
         with Run(options.out / "-".join(map(str, (*SETTINGS[name], seed))), ON_CPU) as run:
-            run.train(CONFIGS / "small.toml", *flags, *extra)
+            run.train(CONFIGS / "small.toml", *CALM, *flags, *extra)
             run.finish()
         return run.select("validation", step=options.steps)[0]["loss"]
 
@@ -36,12 +43,15 @@ def main() -> None:
             name: [pool.submit(held_out_loss, name, s) for s in range(options.seeds)] for name in SETTINGS
         }
     losses = {name: [future.result() for future in seeds] for name, seeds in futures.items()}
-    plain = statistics.mean(losses["plain DiLoCo"])
+    changes = {
+        name: [loss / plain - 1 for loss, plain in zip(values, losses["plain DiLoCo"], strict=True)]
+        for name, values in losses.items()
+    }
     print_table(
         {
             "Held-out loss": {name: f"{statistics.mean(values):.4f}" for name, values in losses.items()},
-            "Range": {name: f"{min(values):.4f} to {max(values):.4f}" for name, values in losses.items()},
-            "Against plain": {name: f"{statistics.mean(v) / plain - 1:+.2%}" for name, v in losses.items()},
+            "Against plain": {name: f"{statistics.mean(values):+.2%}" for name, values in changes.items()},
+            "By seed": {name: ", ".join(f"{v:+.2%}" for v in values) for name, values in changes.items()},
         }
     )
 
