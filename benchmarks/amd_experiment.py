@@ -34,9 +34,10 @@ def write_corpus(path: Path) -> None:
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
 
 
-def train(folder: Path, flags: list[object]) -> RunSummary:
+def train(folder: Path, num_replicas: int, flags: list[str]) -> RunSummary:
     with Run(folder, ON_CPU) as run:
-        run.train(CONFIGS / "small.toml", *flags)
+        run.train(CONFIGS / "small.toml", f"--fault_tolerance.num_replicas={num_replicas}", *flags)
+        run.favour_controller(num_replicas)
         run.finish()
     return summarize(folder)
 
@@ -77,7 +78,7 @@ def abort_interval_seconds(calm: RunSummary) -> float:
 
 
 def draw(runs: dict[int, tuple[RunSummary, RunSummary]], aborts: dict[int, list[int]], path: Path) -> None:
-    figure = Figure(figsize=(4.5 * len(runs), 4.5), layout="constrained")
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
     columns = figure.subplots(2, len(runs), sharex="col", height_ratios=[5, 2], squeeze=False).T
     for (losses, members), (num_replicas, (calm, faulty)) in zip(columns, runs.items(), strict=True):
         for run, label, style in ((calm, "no faults", "-"), (faulty, "with aborts", "--")):
@@ -105,11 +106,10 @@ def main() -> None:
     common += [f"--validator.freq={options.steps // 2}", *extra]
     runs, aborts = {}, {}
     for num_replicas in options.replicas:
-        flags: list[object] = [f"--fault_tolerance.num_replicas={num_replicas}", *common]
-        calm = train(options.out / f"{num_replicas}-calm", flags)
+        calm = train(options.out / f"{num_replicas}-calm", num_replicas, common)
         interval = abort_interval_seconds(calm)
         chaos = ["--chaos.enable", "--chaos.kinds=comm_abort", f"--chaos.interval_seconds={interval:.2f}"]
-        faulty = train(options.out / f"{num_replicas}-aborts", [*flags, *chaos])
+        faulty = train(options.out / f"{num_replicas}-aborts", num_replicas, [*common, *chaos])
         runs[num_replicas] = calm, faulty
         events = read_events(faulty.run_dir)
         aborts[num_replicas] = [event["step"] for event in events if event["event"] == "fault_injected"]

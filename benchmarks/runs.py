@@ -95,6 +95,17 @@ class Run:
                 raise RuntimeError(f"No {name} event came; see {self.folder / 'output.log'}.")
             time.sleep(0.02)
 
+    def favour_controller(self, num_replicas: int) -> None:
+        """Lower the replicas' priority. On a cluster the controller does not share their cores."""
+        self.wait_for("replica_started", replica=num_replicas - 1)
+        for pid in (pid for event in self.select("replica_started") for pid in event["pids"]):
+            with contextlib.suppress(OSError):  # Where the kernel shares the cores out by session.
+                Path(f"/proc/{pid}/autogroup").write_text("10")
+                time.sleep(0.1)  # It lets a user do this ten times a second.
+            for thread in psutil.Process(pid).threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.setpriority(os.PRIO_PROCESS, thread.id, 10)
+
     def finish(self) -> None:
         if any([process.wait() for process in self.processes]):
             raise RuntimeError(f"The job failed; see {self.folder / 'output.log'}.")

@@ -16,6 +16,7 @@ def measure(folder: Path, num_replicas: int, flags: list[str]) -> dict[str, str]
     with Run(folder, ON_CPU) as run:
         settings = ["--base.flavor", "tiny", "--training.steps", 10**6, *flags]
         process = run.train(CONFIGS / "small.toml", "--fault_tolerance.num_replicas", num_replicas, *settings)
+        run.favour_controller(num_replicas)
         controller = psutil.Process(process.pid)
         whole = run.wait_for("commit", lambda event: len(event["participants"]) == num_replicas)
         controller.cpu_percent()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torchtitan_monarch.chaos.plan import FaultPlan
 from torchtitan_monarch.config.schema import ChaosConfig
 from torchtitan_monarch.launcher.restart_policy import HostRecord, RestartBudget
-from torchtitan_monarch.launcher.watchdog import Pulse, Watchdog, find_hang
+from torchtitan_monarch.launcher.watchdog import Pulse, Watchdog, find_hang, pulse_seconds
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 
@@ -16,6 +16,13 @@ seeded = settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.sampled_from(["startup", "wait", "validate", "save"]), min_size=1), st.floats(0, 1e7))
 def test_a_replica_that_pulses_is_never_blamed_for_anything_but_compute(activities, seconds):
     assert find_hang([(Pulse(activity, 5, seconds), 100.0) for activity in activities], 100.5, 10) is None
+
+
+@seeded
+@given(st.integers(1, 10_000), st.none() | st.floats(1, 1000))
+def test_pulses_thin_out_in_a_large_job_but_stay_well_inside_the_timeout(num_ranks, timeout):
+    assert 0.5 <= pulse_seconds(num_ranks, timeout) <= min(timeout or 20, 8) / 2
+    assert min(num_ranks, 800) / pulse_seconds(num_ranks, None) <= 200.001
 
 
 def test_a_step_that_never_ends_is_a_hang_unless_a_rank_is_compiling():

@@ -16,9 +16,9 @@ from torchtitan_monarch.chaos.faults import Injector
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.launcher import run_lock
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.messages import PULSE_SECONDS, Orders, Report
+from torchtitan_monarch.launcher.messages import Orders, Report
 from torchtitan_monarch.launcher.stacks import StackWriter
-from torchtitan_monarch.launcher.watchdog import Pulse
+from torchtitan_monarch.launcher.watchdog import Pulse, pulse_seconds
 from torchtitan_monarch.supervision import Activity, Ending, Holding, Member, View
 
 # With no word from the controller for this long, it is dead or has written this host off.
@@ -53,6 +53,9 @@ class Link:
         self._last_step_seconds = 0.0
         self._struck: set[int] = set()
         self._is_preempted = False
+        self._pulse_seconds = pulse_seconds(
+            job.num_seats * num_ranks, job.fault_tolerance.hang_timeout_seconds
+        )
         threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
 
     def report(self, kind: str, **fields: Any) -> None:
@@ -146,7 +149,7 @@ class Link:
             finished = tuple(self._step_seconds.popleft() for _ in range(len(self._step_seconds)))
             pulse = Pulse(activity, step, now - max(since, self._compiled_at), is_compiling, finished)
             self.report("pulse", **dataclasses.asdict(pulse))
-            time.sleep(PULSE_SECONDS)
+            time.sleep(self._pulse_seconds)
 
     def _is_compiling(self) -> bool:
         frame = sys._current_frames().get(self._training_thread)

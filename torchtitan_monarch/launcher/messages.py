@@ -8,8 +8,6 @@ from typing import Any
 from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.supervision import Member, View
 
-PULSE_SECONDS = 0.5
-
 
 @dataclass(frozen=True)
 class Report:

@@ -14,6 +14,10 @@ _TIMEOUT_IN_STEPS = 10
 _BUSY_SILENCE_SECONDS = 120.0
 _STRAGGLER_RATIO = 2.0
 _STRAGGLER_PULSES = 10
+_MIN_PULSE_SECONDS = 0.5
+# Each costs the controller's one thread a fraction of a millisecond, and news of a death queues behind them.
+_MAX_PULSES_PER_SECOND = 200
+_MIN_PULSES_PER_TIMEOUT = 5
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Pulse:
     is_compiling: bool = False
     step_seconds: tuple[float, ...] = ()
     """Compute time of the steps that finished since the last pulse."""
+
+
+def pulse_seconds(num_ranks: int, timeout_seconds: float | None) -> float:
+    """Time between a rank's pulses. In a job of many ranks they are rarer, as far as the timeout allows."""
+    longest = min(timeout_seconds or _MIN_TIMEOUT_SECONDS, _MIN_TIMEOUT_SECONDS) / _MIN_PULSES_PER_TIMEOUT
+    return max(_MIN_PULSE_SECONDS, min(num_ranks / _MAX_PULSES_PER_SECOND, longest))
 
 
 class Watchdog:
