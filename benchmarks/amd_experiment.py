@@ -90,6 +90,7 @@ def draw(runs: dict[int, tuple[RunSummary, RunSummary]], aborts: dict[int, list[
         steps_struck = aborts[num_replicas]
         members.plot(steps_struck, [num_replicas / 8] * len(steps_struck), "|", color="C3", label="abort")
         members.set(xlabel="Step", ylabel="Replicas", ylim=(0, num_replicas * 1.15))
+        members.set_yticks([0, num_replicas // 2, num_replicas])
         members.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=110)
 
