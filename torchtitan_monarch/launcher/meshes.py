@@ -1,6 +1,8 @@
 """The controller's handles on Monarch meshes. The methods that wait are called off its loop."""
 
 import contextlib
+import queue
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,12 +25,29 @@ _CHECK_TIMEOUT_SECONDS = 90.0
 _STOP_TIMEOUT_SECONDS = 10.0
 
 
-def _stop(hosts: Any, procs: Any) -> None:
-    """Let Monarch forget a mesh whose processes are already dead."""
-    if procs is not None:
-        with contextlib.suppress(Exception):
-            procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
-        private.forget_proc_mesh(context().actor_instance, hosts, procs)
+class _Undertaker:
+    """Lets Monarch forget meshes whose processes are already dead. Nobody waits for it.
+
+    It has one thread, because a stop that times out on a lost host leaks a pipe for each thread that tries.
+    """
+
+    def __init__(self) -> None:
+        self._meshes: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="undertaker", daemon=True).start()
+
+    def stop(self, hosts: Any, procs: Any) -> None:
+        if procs is not None:
+            self._meshes.put((hosts, procs))
+
+    def _run(self) -> None:
+        while True:
+            hosts, procs = self._meshes.get()
+            with contextlib.suppress(Exception):
+                procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
+            private.forget_proc_mesh(context().actor_instance, hosts, procs)
+
+
+_stop = _Undertaker().stop
 
 
 class Hosts:

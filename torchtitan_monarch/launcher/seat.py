@@ -123,7 +123,7 @@ class Seat:
 
         if failure.cause == "host_lost":
             self._site.loop.offload(put_down)  # For the hosts that are left, if any.
-            self._site.loop.offload(worker.stop)
+            worker.stop()
             self._is_busy = False
             self._site.on_failure(worker, failure)
         else:
@@ -131,7 +131,7 @@ class Seat:
 
     def _after_death(self, worker: Worker, failure: Failure, stacks: Future[list[str]]) -> None:
         site = self._site
-        site.loop.offload(worker.stop)
+        worker.stop()
         if stacks.exception() is not None or self._is_lost:
             self._is_lost = True
             failure.cause, failure.detail = "host_lost", f"its host does not answer\n{failure.detail}"
@@ -172,7 +172,7 @@ class Seat:
     def _release(self) -> None:
         hosts, self.hosts, self._is_lost, self._is_busy = self.hosts, None, False, True
         assert hosts is not None
-        self._site.loop.offload(hosts.stop)
+        hosts.stop()
         self._site.loop.offload(
             lambda: self._site.scheduler.release(hosts.allocation), lambda _: setattr(self, "_is_busy", False)
         )
@@ -208,7 +208,7 @@ class Seat:
 
         def settle(ranks: Future[list[ProcessId]]) -> None:
             if worker is not self.worker:
-                site.loop.offload(worker.stop)
+                worker.stop()
             elif (error := ranks.exception()) is None:
                 worker.ranks = ranks.result()
                 worker.pulses = [(Pulse(), time.monotonic())] * len(worker.ranks)
