@@ -1,4 +1,4 @@
-"""Monarch cannot stop a mesh whose host is dead. Trying must not cost the controller a descriptor each time."""
+"""Monarch cannot stop a mesh whose host is dead. Trying must not cost a descriptor each time."""
 
 import subprocess
 import sys
