@@ -15,9 +15,13 @@ def run(new_job, faults, steps, **tables):
 def test_faults_that_end_a_process(new_job):
     kinds = ["segfault", "exception", "oom", "hang", "freeze", "host_loss"]
     faults = [fault(kind, number % 2, 10 + 40 * number) for number, kind in enumerate(kinds)]
+    # A joiner's fetch begins the moment that it is ready, so its last pulse is still from its start-up.
+    faults.append(fault("freeze", 1, 210, "heal"))
     job, commits = run(new_job, faults, 260, fault_tolerance={"hang_timeout_seconds": 6})
 
-    failures = dict(zip(kinds, job.events("replica_failed"), strict=True))
+    *failed, joiner = job.events("replica_failed")
+    assert joiner["cause"] == "hang" and "for 6 s" in joiner["detail"]
+    failures = dict(zip(kinds, failed, strict=True))
     assert [failure["replica"] for failure in failures.values()] == [0, 1] * 3
     for kind, cause, evidence in [
         ("segfault", "signal", "Segmentation fault"),

@@ -114,7 +114,7 @@ class Supervisor:
             self._tend_state(now)
         elif now > self._ending[1] or not any(self._is_winding_down(worker) for worker in self._workers()):
             self.result = self._ending[0]
-        if self._furthest_step and is_open:
+        if self._furthest_step and self._has_state and is_open:  # Or they would pile up and strike together.
             self._faults.tick(now)
         self._give_orders(now)
 
@@ -144,6 +144,7 @@ class Supervisor:
                     self._watchdog.observe(worker.member.slot, Pulse(**fields))
             case "ready":
                 worker.ready_ranks.add(report.rank)
+                worker.pulses[report.rank] = (Pulse("wait"), now)  # Ends start-up's long allowance at once.
                 self._was_ever_ready |= worker.is_ready
                 if worker.is_ready and worker.member is None:
                     self._emit("standby_ready", name=worker.name, **self._whereabouts(worker))
