@@ -1,4 +1,5 @@
 import logging
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -100,3 +101,27 @@ any_kernel()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.endswith("any_kernel needs Triton; run pip install triton.\n"), result.stderr
+
+
+def test_datasets_is_imported_by_the_first_loader_that_needs_it(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "data.json").write_text('{"text": "one two three four"}\n' * 8)
+    script = """
+import sys
+from torchtitan_monarch import compat
+compat.install()
+import torchtitan_monarch.ft.trainer
+from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataset
+from torchtitan_monarch.recipes.quickstart import quickstart
+tokenizer = quickstart().tokenizer.build(tokenizer_path=".")
+assert "datasets" not in sys.modules
+
+dataset = HuggingFaceTextDataset("c4_test", "data", tokenizer, seq_len=8)
+inputs, _ = next(iter(dataset))
+print(tokenizer.decode(inputs["input"].tolist()), dataset.state_dict()["sample_idx"])
+"""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hf")}
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, env=os.environ | offline
+    )
+    assert result.stdout == "one two 1\n", result.stderr

@@ -14,13 +14,14 @@ def install() -> None:
     """Check the versions and apply the shims, before or after TorchTitan is imported."""
     versions.check()
 
-    from torchtitan_monarch.compat import cpu, no_triton, old_torch
+    from torchtitan_monarch.compat import cpu, lazy_datasets, no_triton, old_torch
 
     cpu.hide_gpus_if_asked()
     no_triton.install()
     old_torch.install()
     if cpu.is_selected():
         cpu.install()
+    lazy_datasets.install()
 
 
 def adapt(config: Any) -> Any:
