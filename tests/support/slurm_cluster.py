@@ -29,7 +29,7 @@ _CONFIG = {
     "SlurmdParameters": "config_overrides",
     "PropagateResourceLimits": "NONE",
     "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=2",
-    "ReturnToService": 2,
+    "ReturnToService": 1,  # With 2, a node that a test has set down returns at its next ping.
     "SlurmdTimeout": 40,
     "MessageTimeout": 5,
     "KillWait": 30,
