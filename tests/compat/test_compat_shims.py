@@ -6,6 +6,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from jobs import offline_hub
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from torchtitan_monarch import compat
@@ -120,7 +121,7 @@ dataset = HuggingFaceTextDataset("c4_test", "data", tokenizer, seq_len=8)
 inputs, _ = next(iter(dataset))
 print(tokenizer.decode(inputs["input"].tolist()), dataset.state_dict()["sample_idx"])
 """
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hf")}
+    offline = offline_hub(tmp_path / "hf")
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, env=os.environ | offline
     )

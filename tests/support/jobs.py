@@ -34,6 +34,11 @@ def torchrun(num_ranks, *options):
     return [*TORCHRUN, f"--nproc-per-node={num_ranks}", *rendezvous, *options]
 
 
+def offline_hub(folder):
+    """The environment in which Hugging Face's libraries use no network, and keep their cache in `folder`."""
+    return {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(folder)}
+
+
 def fault(kind, replica, step, phase="compute"):
     return {"kind": kind, "replica": replica, "step": step, "phase": phase}
 

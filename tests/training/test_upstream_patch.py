@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from audit import lineage
+from jobs import offline_hub
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ def test_the_patched_torchtitan_trains_through_a_kill(new_job, tmp_path):
         "fault_tolerance.min_replica_size": 2,  # So that the job cannot end before the replacement is back.
     }
     command = [sys.executable, "-m", "torchtitan.train", "--module=monarch", "--config=llama3_debugmodel"]
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hf")}
+    offline = offline_hub(tmp_path / "hf")
     job.process = job.spawn([*command, *(f"--{k}={v}" for k, v in flags.items())], PYTHONPATH=site, **offline)
     job.wait_for("commit", replica=1)
     job.signal_replica(1)
