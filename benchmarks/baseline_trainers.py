@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchtitan_monarch import compat, config_registry, rocm
+from torchtitan_monarch import config_registry, rocm
+from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.observe.events import EventLog
 
 Emit = Callable[..., object]
@@ -116,15 +117,15 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
         "localhost"
     )  # TorchFT advertises it, and all traffic is to stay on this host.
     backend = rocm.prepare_worker(None, "auto", f"replica{replica}-{attempt}")
-    compat.install()
+    shims.install()
     from torchtitan.config.override import derive
     from torchtitan.tools.logging import init_logger
 
-    from torchtitan_monarch.ft.process import default_to_one_rank
+    from torchtitan_monarch.adapters.titan.process import default_to_one_rank
 
     init_logger()
     config = config_registry.load(config_path, flags)
-    recipe = compat.adapt(derive(config, config.recipe_type))
+    recipe = shims.adapt(derive(config, config.recipe_type))
     emit = functools.partial(EventLog(config.dump_folder).emit, replica=replica, attempt=attempt)
     emit("replica_started", pids=[os.getpid()])
     default_to_one_rank()

@@ -10,7 +10,7 @@ from pathlib import Path
 from runs import HERE, Event, Run
 
 from torchtitan_monarch import rocm
-from torchtitan_monarch.compat import private
+from torchtitan_monarch.adapters.titan.shims import private
 
 
 class System:

@@ -191,6 +191,6 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _lighthouse(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft import lighthouse
+    from torchtitan_monarch.ft.runtime import lighthouse
 
     return lighthouse.serve(arguments.bind)

@@ -48,7 +48,7 @@ def __getattr__(name: str) -> Callable[[], Any]:
             flags = _flags_for(name)
             config = load(name, flags or ())
             if flags is not None:
-                from torchtitan_monarch.compat import parsed_flags
+                from torchtitan_monarch.adapters.titan.shims import parsed_flags
 
                 check_files(config)
                 parsed_flags.mark_as_final(config)

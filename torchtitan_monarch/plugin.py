@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-from torchtitan_monarch import compat
+from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
 
@@ -35,7 +35,7 @@ def with_fault_tolerance(
     `recipes` names (module, function) pairs that each replica calls first, for side effects such
     as registering a dataset. The recipe given by `--module` and `--config` needs no mention.
     """
-    compat.install()
+    shims.install()
     from torchtitan.config.override import derive
 
     given = {"monarch": monarch, "fault_tolerance": fault_tolerance, "chaos": chaos}
@@ -49,17 +49,17 @@ def run(config: "Trainer.Config") -> int:
     """Train with a config from `with_fault_tolerance`, and return the exit status."""
     validate(config)
     if config.monarch.enable:
-        from torchtitan_monarch.launcher.controller import run_controller
+        from torchtitan_monarch.launcher.controller.main import run_controller
 
         return run_controller(_job(config), config)
-    from torchtitan_monarch.ft.process import run_in_process
+    from torchtitan_monarch.adapters.titan.process import run_in_process
 
     return run_in_process(functools.partial(_build_trainer, config))
 
 
 def validate(config: "Trainer.Config") -> None:
     """Raise `ConfigError` if the job cannot work."""
-    from torchtitan_monarch.ft.checks import check_replica_config
+    from torchtitan_monarch.adapters.titan.checks import check_replica_config
 
     monarch, num_replicas = config.monarch, config.fault_tolerance.num_replicas
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -127,11 +127,11 @@ def _job(config: "Trainer.Config") -> Any:
 
 def _build_trainer(config: "Trainer.Config") -> "Trainer":
     recipe = _recipe_config(config)
-    compat.adapt(recipe)
+    shims.adapt(recipe)
     if not config.fault_tolerance.enable:
         return recipe.build()
+    from torchtitan_monarch.adapters.titan.trainer import build_trainer
     from torchtitan_monarch.ft.standalone import StandaloneSupervisor
-    from torchtitan_monarch.ft.trainer import build_trainer
 
     supervisor = StandaloneSupervisor(recipe, config.fault_tolerance)
     return build_trainer(recipe, config.fault_tolerance, supervisor)
@@ -159,7 +159,7 @@ class _Controller:
 def _build(config: "Trainer.Config") -> Any:
     if config.monarch.enable:
         return _Controller(config)
-    from torchtitan_monarch.ft.process import default_to_one_rank
+    from torchtitan_monarch.adapters.titan.process import default_to_one_rank
 
     try:
         validate(config)

@@ -9,8 +9,8 @@ import torch
 from jobs import offline_hub
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from torchtitan_monarch import compat
-from torchtitan_monarch.compat import cpu, cpu_attention, old_torch, versions
+from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan.shims import cpu, cpu_attention, old_torch, versions
 from torchtitan_monarch.config_registry import load
 from torchtitan_monarch.errors import ConfigError
 
@@ -66,12 +66,12 @@ def test_cpu_attention_matches_flex_attention(with_score_mod):
 def test_adapt_logs_each_change_once(monkeypatch, caplog):
     config = load("quickstart")
     monkeypatch.setattr(cpu, "is_selected", lambda: True)
-    with caplog.at_level(logging.INFO, compat.logger.name):
-        compat.adapt(compat.adapt(config))
+    with caplog.at_level(logging.INFO, shims.logger.name):
+        shims.adapt(shims.adapt(config))
     assert config.training.mixed_precision_param == "float32"
     assert caplog.text.count("training.mixed_precision_param is set to 'float32'") == 1
     with pytest.raises(ConfigError, match="Context parallelism needs GPUs"):
-        compat.adapt(load("quickstart", ["--parallelism.context_parallel_degree", "2"]))
+        shims.adapt(load("quickstart", ["--parallelism.context_parallel_degree", "2"]))
 
 
 def test_adapt_on_a_gpu_changes_only_what_the_release_needs(monkeypatch):
@@ -79,12 +79,12 @@ def test_adapt_on_a_gpu_changes_only_what_the_release_needs(monkeypatch):
     monkeypatch.setattr(cpu, "is_selected", lambda: False)
     monkeypatch.setattr(old_torch, "RELEASE", (2, 14))
     monkeypatch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", object)
-    compat.adapt(new)
+    shims.adapt(new)
     assert (new.training, new.parallelism, new.loss) == (old.training, old.parallelism, old.loss)
 
     monkeypatch.setattr(old_torch, "RELEASE", (2, 11))
     monkeypatch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", old_torch.DataParallelMeshDims)
-    compat.adapt(old)
+    shims.adapt(old)
     assert (old.parallelism.spmd_backend, old.training.disable_cuda_graphs) == ("partial_dtensor", True)
     assert old.loss == new.loss.loss_fn
 
@@ -93,9 +93,9 @@ def test_torchtitan_imports_without_triton():
     script = """
 import sys
 sys.modules["triton"] = None
-from torchtitan_monarch import compat
+from torchtitan_monarch.adapters.titan import shims
 assert "torch" not in sys.modules
-compat.install()
+shims.install()
 import torchft, torchtitan.trainer
 from torchtitan.distributed.minimal_async_ep.kernels import any_kernel
 any_kernel()
@@ -109,9 +109,9 @@ def test_datasets_is_imported_by_the_first_loader_that_needs_it(tmp_path):
     (tmp_path / "data" / "data.json").write_text('{"text": "one two three four"}\n' * 8)
     script = """
 import sys
-from torchtitan_monarch import compat
-compat.install()
-import torchtitan_monarch.ft.trainer
+from torchtitan_monarch.adapters.titan import shims
+shims.install()
+import torchtitan_monarch.adapters.titan.trainer
 from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataset
 from torchtitan_monarch.recipes.quickstart import quickstart
 tokenizer = quickstart().tokenizer.build(tokenizer_path=".")

@@ -9,7 +9,7 @@ import cpu_trainer
 import pytest
 from config_files import TINY, write
 
-from torchtitan_monarch.compat import old_torch
+from torchtitan_monarch.adapters.titan.shims import old_torch
 
 ENVIRONMENT = {"GPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 SHORT = """

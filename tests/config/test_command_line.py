@@ -5,7 +5,8 @@ import pytest
 import tomli
 from config_files import TINY, write
 
-from torchtitan_monarch import compat, plugin
+from torchtitan_monarch import plugin
+from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.cli import main
 from torchtitan_monarch.config import reference
 
@@ -57,7 +58,7 @@ def test_train_runs_the_job_and_returns_its_status(tmp_path, monkeypatch, spelli
 
 @pytest.fixture
 def parse_as_torchtitan(monkeypatch):
-    compat.install()
+    shims.install()
     from torchtitan.config import ConfigManager
 
     def parse(*words):
@@ -82,7 +83,7 @@ def test_torchtitans_entry_point_exits_2_with_one_line(parse_as_torchtitan, tmp_
 
 
 def test_torchtitans_own_parser_accepts_the_config():
-    compat.install()
+    shims.install()
     from torchtitan.config import ConfigManager
 
     words = ["--module", "torchtitan_monarch", "--config", "quickstart", "--fault_tolerance.sync_steps", "4"]

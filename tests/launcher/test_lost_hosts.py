@@ -10,9 +10,9 @@ from torchtitan_monarch.launcher import monarch_settings, processes
 
 monarch_settings.apply()
 import monarch.actor
-from torchtitan_monarch.compat import private
-from torchtitan_monarch.ft.threads import in_background
-from torchtitan_monarch.launcher import meshes
+from torchtitan_monarch.adapters.titan.shims import private
+from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.launcher.controller import meshes
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
 
 meshes._STOP_TIMEOUT_SECONDS = 0.5

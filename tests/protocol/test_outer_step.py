@@ -12,12 +12,13 @@ import torch
 import torchft
 from torchft.local_sgd import DiLoCo
 
-from torchtitan_monarch.ft import lighthouse, tensors
-from torchtitan_monarch.ft.diloco import Fragment, slices_of
-from torchtitan_monarch.ft.group import Group
-from torchtitan_monarch.ft.outer_step import AVERAGE, OuterSGD
-from torchtitan_monarch.ft.part import Share
-from torchtitan_monarch.ft.store import open_store
+from torchtitan_monarch.ft.runtime import lighthouse
+from torchtitan_monarch.ft.runtime.group import Group
+from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD
+from torchtitan_monarch.ft.state.part import Share
 
 CPU = torch.device("cpu")
 SYNC_STEPS, ROUNDS = 3, 4

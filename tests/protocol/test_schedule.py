@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.schedule import Schedule, balance
+from torchtitan_monarch.ft.protocol.schedule import Schedule, balance
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 

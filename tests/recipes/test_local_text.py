@@ -9,8 +9,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from torchtitan_monarch.config_registry import check_files, load
+from torchtitan_monarch.data import documents
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.recipes import documents
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.recipes.tokenizer import ByteTokenizer
 

@@ -7,11 +7,12 @@ import json
 import sys
 from unittest import mock
 
-from torchtitan_monarch import compat, config_registry
+from torchtitan_monarch import config_registry
+from torchtitan_monarch.adapters.titan import shims
 
 
 def train(config_name: str, flags: list[str]) -> dict[str, list[float]]:
-    config = compat.adapt(config_registry.load(config_name, flags))
+    config = shims.adapt(config_registry.load(config_name, flags))
 
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torchtitan.trainer import Trainer

@@ -4,11 +4,11 @@ import itertools
 
 import torch
 
-from torchtitan_monarch.ft.outer_step import AVERAGE, OuterSGD, outer_step
+from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD, outer_step
 
 
 def check(device):
-    from torchtitan_monarch.ft.outer_kernel import fused_outer_step
+    from torchtitan_monarch.ft.state.outer_kernel import fused_outer_step
 
     optimizers = [OuterSGD(0.7, 0.9, True), OuterSGD(0.5, 0.8, False), AVERAGE]
     for sgd, dtype, keeps_progress in itertools.product(

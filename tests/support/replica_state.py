@@ -6,21 +6,22 @@ Usage: replica_state.py save|load FILE SEED
 import json
 import sys
 
-from torchtitan_monarch import compat, config_registry
+from torchtitan_monarch import config_registry
+from torchtitan_monarch.adapters.titan import shims
 
 
 def main(action: str, path: str, seed: str) -> None:
-    compat.install()
+    shims.install()
     import torch
     from torchtitan.trainer import Trainer
 
     from torchtitan_monarch.config.schema import FaultToleranceConfig
-    from torchtitan_monarch.ft import tensors
-    from torchtitan_monarch.ft.part import Share
-    from torchtitan_monarch.ft.state import SharedState
+    from torchtitan_monarch.ft.state import tensors
+    from torchtitan_monarch.ft.state.part import Share
+    from torchtitan_monarch.ft.state.shared import SharedState
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
-    trainer = Trainer(compat.adapt(config_registry.load("quickstart", flags)))
+    trainer = Trainer(shims.adapt(config_registry.load("quickstart", flags)))
     state = SharedState(trainer, FaultToleranceConfig(num_fragments=2))
     trainer.train()
     for part in state.parts:

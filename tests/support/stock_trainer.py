@@ -2,16 +2,17 @@
 
 import sys
 
-from torchtitan_monarch import compat, config_registry
+from torchtitan_monarch import config_registry
+from torchtitan_monarch.adapters.titan import shims
 
 if __name__ == "__main__":
-    compat.install()
+    shims.install()
     from torchtitan.config.override import derive
     from torchtitan.tools.logging import init_logger
 
     init_logger()
     config = config_registry.load(sys.argv[1], sys.argv[2:])
-    trainer = compat.adapt(derive(config, config.recipe_type)).build()
+    trainer = shims.adapt(derive(config, config.recipe_type)).build()
     assert not hasattr(trainer, "replica")
     trainer.train()
     trainer.close()

@@ -53,7 +53,7 @@ def build(base: BaseConfig) -> tuple[Any, tuple[tuple[str, str], ...]]:
 
 
 def _import_recipes(name: str) -> ModuleType:
-    from torchtitan_monarch.compat.registries import EXPERIMENTS, MODELS
+    from torchtitan_monarch.adapters.titan.shims.registries import EXPERIMENTS, MODELS
 
     if name == PACKAGE:
         return importlib.import_module(OUR_RECIPES)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchtitan_monarch import compat
+from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.config import base, checks, files, legacy, overlay
 from torchtitan_monarch.config import flags as flag_syntax
 from torchtitan_monarch.config.overlay import Table
@@ -24,7 +24,7 @@ def resolve(name_or_path: str, flags: list[str], extend: Callable[..., Any]) -> 
     layers, base_config = _read_layers(files.find(name_or_path), flag_table)
 
     # Up to here nothing has imported torch, so a broken file is refused at once.
-    compat.install()
+    shims.install()
     from torchtitan_monarch.recipes.dataloader import hold_out_for_validation
 
     with overlay.naming(layers[0][0]):

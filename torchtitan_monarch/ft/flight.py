@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from torchtitan_monarch.ft import tensors
-from torchtitan_monarch.ft.ledger import Ledger
-from torchtitan_monarch.ft.progress import Progress
-from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.schedule import Sync
-from torchtitan_monarch.ft.state import SharedState
+from torchtitan_monarch.ft.protocol.ledger import Ledger
+from torchtitan_monarch.ft.protocol.schedule import Sync
+from torchtitan_monarch.ft.protocol.verdict import Ballot
+from torchtitan_monarch.ft.runtime.progress import Progress
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.threads import Stopwatch
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.ft.sync import Outcome, Request
-from torchtitan_monarch.ft.threads import Stopwatch
-from torchtitan_monarch.ft.verdict import Ballot
 
 
 class Flight:

@@ -8,19 +8,19 @@ from typing import Any
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import FatalError
-from torchtitan_monarch.ft import tensors
-from torchtitan_monarch.ft.checkpoint import Checkpoints
 from torchtitan_monarch.ft.flight import Flight
-from torchtitan_monarch.ft.ledger import Ledger
-from torchtitan_monarch.ft.offer import Offer
-from torchtitan_monarch.ft.progress import Progress
-from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.recovery import Fetcher
-from torchtitan_monarch.ft.schedule import Schedule, Sync
-from torchtitan_monarch.ft.state import SharedState
+from torchtitan_monarch.ft.protocol.ledger import Ledger
+from torchtitan_monarch.ft.protocol.schedule import Schedule, Sync
+from torchtitan_monarch.ft.protocol.verdict import Ballot, Verdict
+from torchtitan_monarch.ft.runtime.checkpoint import Checkpoints
+from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.ft.runtime.progress import Progress
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.recovery import Fetcher
+from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.ft.sync import Outcome, Request, Syncer
-from torchtitan_monarch.ft.threads import in_background
-from torchtitan_monarch.ft.verdict import Ballot, Verdict
 from torchtitan_monarch.supervision import Donor, Ending, Holding, Member, Supervisor, View
 from torchtitan_monarch.transport import open_server
 

@@ -20,7 +20,7 @@ import xxhash
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
-from torchtitan_monarch.ft.checkpoint_folder import CheckpointFolder
+from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.supervision import Activity, Donor, Ending, Holding, Member, View
 

@@ -14,15 +14,15 @@ import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import NoMajorityError
-from torchtitan_monarch.ft import tensors
-from torchtitan_monarch.ft.group import Group
-from torchtitan_monarch.ft.part import Share
-from torchtitan_monarch.ft.quorum import QuorumClient
-from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.state import SharedState
-from torchtitan_monarch.ft.store import open_store
-from torchtitan_monarch.ft.threads import Stopwatch, in_background, result_unless
-from torchtitan_monarch.ft.verdict import Ballot, Verdict, current_attempts, decide, slot_bits
+from torchtitan_monarch.ft.protocol.verdict import Ballot, Verdict, current_attempts, decide, slot_bits
+from torchtitan_monarch.ft.runtime.group import Group
+from torchtitan_monarch.ft.runtime.quorum import QuorumClient
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.runtime.threads import Stopwatch, in_background, result_unless
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.part import Share
+from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.supervision import Member, Supervisor
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.tokenizer import BaseTokenizer
 
 from torchtitan_monarch.config.schema import require_at_least
+from torchtitan_monarch.data import documents
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.recipes import documents
 
 # `check` reads this much in full, and then only the first document of each file.
 CHECKED_CHARS = 32 * 2**20

@@ -1,0 +1,1 @@
+"""TorchTitan as the trainer of a replica."""

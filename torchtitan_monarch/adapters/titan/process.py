@@ -1,0 +1,56 @@
+"""Training in the calling process, under torchrun or alone."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torchtitan.tools.logging import init_logger
+
+from torchtitan_monarch import net
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, FatalError
+from torchtitan_monarch.ft.runtime.store import serve_store
+
+_stores: list[dist.TCPStore] = []
+
+
+def meet_at(address: str, listener: int, rank: int, size: int, local_rank: int) -> None:
+    """Do what torchrun would. Rank 0 serves the rendezvous on `listener`, its socket at `address`."""
+    host, port = net.split_address(address)
+    if rank == 0:
+        _stores.append(serve_store(host, port, listener))
+    else:
+        os.close(listener)
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_RANK=str(local_rank),
+        MASTER_ADDR=host,
+        MASTER_PORT=str(port),
+        # Rank 0 then connects to that store, instead of opening one on every interface.
+        TORCHELASTIC_USE_AGENT_STORE="True",
+    )
+
+
+def default_to_one_rank() -> None:
+    if "WORLD_SIZE" not in os.environ:
+        listener = net.listen(net.LOOPBACK)
+        meet_at(f"{net.LOOPBACK}:{listener.getsockname()[1]}", listener.detach(), 0, 1, 0)
+
+
+def run_in_process(build_trainer: Callable[[], Any]) -> int:
+    init_logger()
+    default_to_one_rank()
+    trainer = build_trainer()
+    try:
+        trainer.train()
+    except FatalError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_FAILED
+    except SystemExit as request:
+        return request.code if isinstance(request.code, int) else EXIT_FAILED
+    finally:
+        trainer.close()
+    dist.destroy_process_group()
+    return EXIT_COMPLETED

@@ -1,0 +1,41 @@
+"""A replica's state as a donor offers it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.transport import Block, TransferError
+
+
+class Offer:
+    """A `transport.Source`. It takes no lock: a joiner checks what it got against the digests."""
+
+    def __init__(self, state: SharedState, on_chunk: Callable[[], None]) -> None:
+        self._state = state
+        self._on_chunk = on_chunk
+        self.is_open = False
+        self.is_committing = False
+        """A sync has its quorum, so what is on offer now will be stale by the next one."""
+
+    def digest_for_joiners(self) -> None:
+        """Ordinary per-step commits skip the digests, which a joiner cannot do without."""
+        state = self._state
+        if self.is_open and state.ledger and not state.ledger.digests:
+            digests = {part.name: part.digest() for part in state.parts}
+            state.ledger = dataclasses.replace(state.ledger, digests=digests)
+
+    def manifest(self) -> dict[str, Any]:
+        is_committing, ledger = self.is_committing, self._state.ledger
+        if not self.is_open or ledger is None:
+            raise TransferError("it is not offering its state")
+        return {"is_committing": is_committing, "ledger": ledger.to_json()}
+
+    def block(self, name: str) -> Block:
+        part = next((part for part in self._state.parts if part.name == name), None)
+        return part.block() if part else self._state.inner.block()
+
+    def before_chunk(self) -> None:
+        if not self.is_open:
+            raise TransferError("it is no longer offering its state")
+        self._on_chunk()

@@ -1,0 +1,1 @@
+"""The tensors that replicas share, and the arithmetic on them."""

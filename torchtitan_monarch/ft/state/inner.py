@@ -1,0 +1,76 @@
+"""The state that a replica trains with besides its weights: inner optimizer and learning rate."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.transport import Block
+
+
+class InnerState:
+    def __init__(
+        self, optimizers: Any, lr_schedulers: Any, copied: list[torch.Tensor], device: torch.device
+    ) -> None:
+        self._optimizers = optimizers
+        self._lr_schedulers = lr_schedulers
+        self._copied = copied
+        # It lives on the device, so that it moves when the optimizer's kernels run, not when they are queued.
+        self._write_count = torch.zeros((), dtype=torch.int64, device=device)
+        optimizers.register_step_pre_hook(self._count_write)
+        optimizers.register_step_post_hook(self._count_write)
+
+    def block(self) -> Block:
+        """A weight's moments travel together.
+
+        Different chunks may come from different steps, which is harmless. But a first moment that
+        is newer than its second can be divided by zero.
+        """
+        groups = [[tensors.local(tensor)] for tensor in self._copied]
+        for moments in self._moments():
+            lengths = dict.fromkeys(moment.numel() for moment in moments)
+            groups += [[moment for moment in moments if moment.numel() == length] for length in lengths]
+        return Block("inner", groups, self._write_count)
+
+    def is_finite(self) -> bool:
+        moments = [moment for moments in self._moments() for moment in moments if moment.numel()]
+        return bool(torch.nn.utils.get_total_norm(moments, float("inf")).isfinite())
+
+    def clear(self) -> None:
+        """Make the optimizer as good as new, in place."""
+        for moments in self._moments():
+            for moment in moments:
+                moment.zero_()
+
+    def seek(self, step: int) -> None:
+        """Set the learning rate to what it is after `step` steps."""
+        with warnings.catch_warnings(action="ignore"):  # Torch warns of reading a rate outside `step()`.
+            self._lr_schedulers.load_state_dict({**self._lr_schedulers.state_dict(), "last_epoch": step})
+        # Loading a scheduler does not reach its optimizer.
+        for scheduler in self._lr_schedulers:
+            for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+                group["lr"] = lr
+
+    @property
+    def lr(self) -> float:
+        """The rate that the first optimizer will use next."""
+        return float(next(iter(self._optimizers)).param_groups[0]["lr"])
+
+    def _moments(self) -> list[list[torch.Tensor]]:
+        states = (
+            optimizer.state.get(parameter, {})
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        )
+        return [[tensors.local(leaf) for leaf in _tensors_in(state)] for state in states]
+
+    def _count_write(self, *_: object) -> None:
+        self._write_count.add_(1)
+
+
+def _tensors_in(state: Any) -> list[torch.Tensor]:
+    if isinstance(state, dict):
+        return [tensor for key in sorted(state) for tensor in _tensors_in(state[key])]
+    return [state] if isinstance(state, torch.Tensor) else []

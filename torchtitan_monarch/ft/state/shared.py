@@ -1,0 +1,111 @@
+"""A replica's copy of the shared state, in the parts that its sync method calls for."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import xxhash
+
+from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.ledger import Ledger
+from torchtitan_monarch.ft.protocol.schedule import balance
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.state.gradients import Gradients
+from torchtitan_monarch.ft.state.inner import InnerState
+from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD
+from torchtitan_monarch.ft.state.part import Part, Share
+
+
+class SharedState:
+    def __init__(self, trainer: Any, settings: FaultToleranceConfig) -> None:
+        self.device: torch.device = trainer.device
+        self.is_per_step = settings.semi_sync_method == "none"
+        self.model_parts = trainer.model_parts
+        self.model = tensors.ModelTensors(self.model_parts)
+        self.inner = InnerState(
+            trainer.optimizers, trainer.lr_schedulers, list(self.model.copied.values()), self.device
+        )
+        self.ledger: Ledger | None = None
+        """None while the tensors are not a whole copy of some commit."""
+
+        self.fragments: list[list[Part]]
+        if self.is_per_step:
+            self.fragments = [[Gradients(list(self.model.trained.values()), self.inner, self.device)]]
+        else:
+            self.fragments = [[fragment] for fragment in self._split(settings)]
+        if self.model.averaged:
+            self.fragments[0].append(
+                Fragment("buffers", slices_of(self.model.averaged), AVERAGE, self.device)
+            )
+        self.parts = self.parts_of(range(len(self.fragments)))
+        self.anchored = [part for part in self.parts if isinstance(part, Fragment)]
+
+    def parts_of(self, fragments: Iterable[int]) -> list[Part]:
+        return [part for fragment in fragments for part in self.fragments[fragment]]
+
+    def is_intact(self, parts: Sequence[Part]) -> bool:
+        """Whether the anchors are still what the last commit made them."""
+        recorded = self.ledger.digests if self.ledger else {}
+        checked = [part for part in parts if isinstance(part, Fragment) and part.name in recorded]
+        return all(part.digest() == recorded[part.name] for part in checked)
+
+    def digest_fields(self, ranks: Ranks, changed: Sequence[Part]) -> dict[str, Any]:
+        """A ledger's `digests` and `digest`, once these parts have changed."""
+        digests = {**(self.ledger.digests if self.ledger else {}), **{p.name: p.digest() for p in changed}}
+        whole = repr(ranks.gather(sorted(digests.items())))
+        return {"digests": digests, "digest": xxhash.xxh3_64_hexdigest(whole.encode())}
+
+    def weights_to_anchors(self) -> None:
+        tensors.reshard(self.model_parts)
+        for fragment in self.anchored:
+            fragment.weights_to_anchor()
+
+    @contextlib.contextmanager
+    def global_weights(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Put the anchors in the model for a while. Yields host copies of the weights that differ."""
+        differing = [
+            (piece, anchor)
+            for fragment in self.anchored
+            for piece, anchor, _ in fragment.views()
+            if not torch.equal(piece.weights, anchor.to(piece.weights))
+        ]
+        local_weights = {piece.name: piece.weights.to("cpu", copy=True) for piece, _ in differing}
+        for piece, anchor in differing:
+            piece.weights.copy_(anchor)
+        try:
+            yield local_weights
+        finally:
+            tensors.reshard(self.model_parts)
+            for piece, _ in differing:
+                piece.weights.copy_(local_weights[piece.name])
+
+    def warm_up(self) -> None:
+        """Commit a zero delta, so that a first sync compiles and allocates no more than any other."""
+        alone = Share(1.0, 1, lambda tensor: None)
+        for fragment in self.anchored:
+            reduced = fragment.reduce(fragment.take_update()[0], alone)
+            for keep_progress in (True, False):
+                fragment.apply(reduced, keep_progress=keep_progress)
+            fragment.digest()
+
+    def _split(self, settings: FaultToleranceConfig) -> list[Fragment]:
+        sgd = AVERAGE
+        if settings.semi_sync_method == "diloco":
+            sgd = OuterSGD(settings.outer_lr, settings.outer_momentum, settings.outer_nesterov)
+        slices = slices_of(self.model.trained)
+        return [
+            Fragment(
+                f"fragment{number}",
+                [slices[index] for index in indices],
+                sgd,
+                self.device,
+                delta_dtype=settings.delta_dtype,
+                on_host=settings.enable_host_offload,
+            )
+            for number, indices in enumerate(
+                balance([piece.count for piece in slices], settings.num_fragments)
+            )
+        ]

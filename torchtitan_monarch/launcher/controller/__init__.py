@@ -1,0 +1,1 @@
+"""The code of the controller's process."""

@@ -1,0 +1,1 @@
+"""The code of the processes that each host runs beside its ranks."""

@@ -1,0 +1,73 @@
+"""`python -m torchtitan_monarch.launcher.host`: offer this host to a controller."""
+
+import argparse
+import os
+import signal
+import socket
+import sys
+import threading
+
+from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
+from torchtitan_monarch.launcher import monarch_settings, processes
+
+
+def _die_with_stdin() -> None:
+    sys.stdin.buffer.read()
+    processes.kill_tree(processes.identify(os.getpid()))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m torchtitan_monarch.launcher.host",
+        description="Offer this host to a controller. Whoever can reach it can run code as you.",
+    )
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument(
+        "--listen", metavar="HOST[:PORT]", help=f"serve one controller at a time; default port {DAEMON_PORT}"
+    )
+    mode.add_argument("--call", metavar="HOST:PORT", help="serve the controller there, once")
+    mode.add_argument("address", nargs="?", help="be a bare Monarch worker at tcp://HOST:PORT or ipc://PATH")
+    parser.add_argument(
+        "--idle-seconds", type=float, help="with --listen: exit when dismissed, or unused for this long"
+    )
+    parser.add_argument("--ticket", default="", help="with --call: the allocation that this host is for")
+    parser.add_argument("--name", default=socket.gethostname(), help="with --call: this host's name")
+    parser.add_argument(
+        "--lifeline", action="store_true", help="as a worker: end every process when standard input closes"
+    )
+    parser.add_argument("--outlast-sigterm", action="store_true", help="as a worker: leave it to the ranks")
+    return parser
+
+
+def _work(arguments: argparse.Namespace) -> None:
+    if arguments.outlast_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Its processes inherit this.
+    monarch_settings.apply()
+    from monarch.actor import run_worker_loop_forever
+
+    if arguments.lifeline:
+        threading.Thread(target=_die_with_stdin, daemon=True).start()
+    run_worker_loop_forever(address=arguments.address, ca="trust_all_connections")
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    if arguments.address:
+        return _work(arguments)
+    from torchtitan_monarch.launcher.host.daemon import Daemon
+
+    try:
+        if arguments.listen is not None:
+            Daemon().listen(split_host(arguments.listen), arguments.idle_seconds)
+        else:
+            Daemon().call(split_host(arguments.call), arguments.ticket, arguments.name)
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()
