@@ -151,11 +151,15 @@ class FaultToleranceConfig:
     hang_timeout_seconds: float | None = None
     """Time without progress after which a replica is killed. Unset, it is learned from the run."""
 
+    outage_timeout_seconds: float = 900.0
+    """Time that the job waits for its controller, its network or its storage before it saves what it
+    can and ends."""
+
     def __post_init__(self) -> None:
         require_at_least(
             "fault_tolerance", self, num_replicas=1, min_replica_size=1, replica_id=0, sync_steps=1,
             num_fragments=1, sync_delay_steps=0, outer_lr=0, outer_momentum=0, outlier_factor=0,
-            collective_timeout_seconds=1, num_streams=1, hang_timeout_seconds=1,
+            collective_timeout_seconds=1, num_streams=1, hang_timeout_seconds=1, outage_timeout_seconds=1,
         )  # fmt: skip
         interval = self.sync_steps // self.num_fragments
         for key, limit, reason in (
