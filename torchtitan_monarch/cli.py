@@ -134,11 +134,29 @@ def _split_config(words: list[str]) -> tuple[str, list[str]]:
 def _train(words: list[str]) -> int:
     name, flags = _split_config([word for word in words if word != "--dry-run"])
 
+    from torchtitan_monarch.config import job
+    from torchtitan_monarch.launcher.host import template
+
+    is_dry_run = "--dry-run" in words
+    # If torch is imported, a script has called `main`, and the template must hold none of its state.
+    if not is_dry_run and "WORLD_SIZE" not in os.environ and "torch" not in sys.modules:
+        with _importing_torch(), _notes_only(print_notes=False):
+            job.check_syntax(name, flags)
+            template.import_for_ranks(["torchtitan.trainer"])
+        template.Template.fork_ahead()
+    try:
+        return _load_and_run(name, flags, is_dry_run=is_dry_run)
+    finally:
+        template.Template.discard_unused()
+
+
+def _load_and_run(name: str, flags: list[str], *, is_dry_run: bool) -> int:
     from torchtitan_monarch import config_registry, plugin
+    from torchtitan_monarch.launcher.host.template import Template
 
     with _importing_torch(), _notes_only():
         config = config_registry.load(name, flags)
-        if "--dry-run" in words:
+        if is_dry_run:
             from torchtitan_monarch.config import render
 
             plugin.validate(config)
@@ -150,6 +168,8 @@ def _train(words: list[str]) -> int:
                 print(f"note: before it can run here: {error}", file=sys.stderr)
             return EXIT_COMPLETED
         config_registry.check_files(config)
+    if not config.monarch.enable or config.monarch.scheduler != "local":
+        Template.discard_unused()
     return plugin.run(config)
 
 

@@ -93,7 +93,7 @@ def test_the_tasks_own_commands_train_through_kills(network, sky_environment, jo
     job.signal_replica(0)
     job.open_gate(20)
     _, second = reach_gate(job, 60)
-    daemon = psutil.Process(second["pids"][0]).parent().parent()
+    daemon = psutil.Process(second["pids"][0]).parents()[2]  # Above its keeper and the template.
     assert "--listen" in daemon.cmdline()
     daemon.kill()
     job.open_gate(60)

@@ -29,6 +29,11 @@ def daemon():
             process.kill()
 
 
+def worker_of(daemon):
+    (worker,) = [child for child in daemon.children() if "--lifeline" in child.cmdline()]
+    return worker
+
+
 def take(daemon, marker):
     return Lease(Wire.dial(daemon.address), "here", marker)
 
@@ -41,7 +46,7 @@ def test_a_host_serves_one_controller_at_a_time_and_keeps_nothing(daemon, tmp_pa
     assert end_leases([first]) == [] and not daemon.children()
 
     second = take(daemon, tmp_path)
-    daemon.children()[0].kill()
+    worker_of(daemon).kill()
     assert "worker ended with status -9" in wait_until(second.why_lost)
     end_leases([second])
 
@@ -51,7 +56,7 @@ def test_a_host_serves_one_controller_at_a_time_and_keeps_nothing(daemon, tmp_pa
 
 def test_sigterm_is_a_notice_and_a_killed_daemon_takes_its_worker_along(daemon, tmp_path):
     lease = take(daemon, tmp_path)
-    (worker,) = daemon.children()
+    worker = worker_of(daemon)
     daemon.terminate()
     wait_until(lambda: lease.why_lost() is None and lease.has_notice)
     daemon.kill()

@@ -8,6 +8,9 @@ from typing import Any
 
 from torchtitan_monarch.config.schema import FaultKind
 
+HOST_PID = "TORCHTITAN_MONARCH_HOST_PID"
+"""The variable in which a host's Monarch worker gives its pid to its ranks."""
+
 _SLOWDOWN = 4
 _FLIPPED_BIT = 1 << 6
 
@@ -50,8 +53,8 @@ class Injector:
             case "slow":
                 self._slow_until = time.monotonic() + self._slow_seconds
             case "host_loss":
-                # The parent is this host's Monarch worker, and all its processes end with it.
-                os.kill(os.getppid(), signal.SIGKILL)
+                # All the host's processes end with its Monarch worker.
+                os.kill(int(os.environ[HOST_PID]), signal.SIGKILL)
                 os.kill(os.getpid(), signal.SIGKILL)
             case "comm_abort" if replica and replica.syncer.group:
                 replica.syncer.group.abort()

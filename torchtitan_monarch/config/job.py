@@ -39,6 +39,13 @@ def resolve(name_or_path: str, flags: list[str], extend: Callable[..., Any]) -> 
     return config
 
 
+def check_syntax(name_or_path: str, flags: list[str]) -> None:
+    """Refuse what `resolve` would before it imports torch."""
+    with overlay.naming(FLAGS):
+        flag_table = flag_syntax.parse(flags)
+    _read_layers(files.find(name_or_path), flag_table)
+
+
 def _read_layers(path: Path, flag_table: Table) -> tuple[list[tuple[str, Table]], base.BaseConfig]:
     """Every (source, table), lowest precedence first, and the recipe under them."""
     layers = [(FLAGS, flag_table)]

@@ -13,6 +13,7 @@ ROCM_DEFAULTS = {
     "HIP_FORCE_DEV_KERNARG": "1",
     "TORCH_NCCL_HIGH_PRIORITY": "1",
 }
+_THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # In torch's order of precedence.
 
 
 def worker_environment(
@@ -50,6 +51,11 @@ def prepare_worker(indices: Sequence[int] | None, process_group: str, shares_dev
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if "torch" in sys.modules:
+        # A forked rank's torch read these variables before they were set.
+        counts = (os.environ.get(name, "").partition(",")[0] for name in _THREAD_VARIABLES)
+        if num_threads := next((int(count) for count in counts if count.isdecimal()), 0):
+            sys.modules["torch"].set_num_threads(num_threads)
     if backend == "nccl":
         # Only now: a runtime may read its variables as it loads.
         import torch.cuda.nccl

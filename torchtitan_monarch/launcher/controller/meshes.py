@@ -12,6 +12,7 @@ from monarch.actor import context, this_host
 from torchtitan_monarch.adapters.titan.shims import private
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.controller.watchdog import Pulse
+from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.agent import AgentActor, LighthouseActor
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.messages import Orders, ProcessId
@@ -118,7 +119,9 @@ class Worker:
 
     def spawn(self, job: Job, controller: str, reports: Any) -> list[ProcessId]:
         allocation = self.hosts.allocation
-        self._procs = allocation.mesh.spawn_procs({"ranks": job.monarch.procs_per_host}, name=self.name)
+        self._procs = allocation.mesh.spawn_procs(
+            {"ranks": job.monarch.procs_per_host}, name=self.name, bootstrap_command=rank_main.command()
+        )
         self._actors = self._procs.spawn(
             self.name, WorkerActor, job, self.name, allocation.placement, reports
         )

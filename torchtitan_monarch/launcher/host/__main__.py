@@ -7,9 +7,11 @@ import socket
 import sys
 import threading
 
+from torchtitan_monarch.chaos.faults import HOST_PID
 from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
 from torchtitan_monarch.launcher import monarch_settings, processes
+from torchtitan_monarch.launcher.host import rank_main
 
 
 def _die_with_stdin() -> None:
@@ -44,6 +46,7 @@ def _work(arguments: argparse.Namespace) -> None:
     if arguments.outlast_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Its processes inherit this.
     monarch_settings.apply()
+    os.environ.update(rank_main.worker_environment(), **{HOST_PID: str(os.getpid())})
     from monarch.actor import run_worker_loop_forever
 
     if arguments.lifeline:

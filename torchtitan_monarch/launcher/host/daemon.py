@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,8 @@ import psutil
 from torchtitan_monarch import net
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.host.roster import Roster, make_private_folder
+from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, WORKER_START_SECONDS, Wire, software
 
 _POLL_SECONDS = 0.1
@@ -93,21 +96,26 @@ class Daemon:
         address = f"{request.get('identity')}@tcp://{host}:{port}"
         _say(f"Leased to the controller at {wire.socket.getpeername()[0]}")
         module = "torchtitan_monarch.launcher.host"
+        ranks, template = Roster(make_private_folder()), Template.start()
         worker = subprocess.Popen(
             [sys.executable, "-m", module, "--lifeline", "--outlast-sigterm", "--", address],
+            env={**os.environ, **ranks.environment, **(template.environment if template else {})},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
         try:
             if self._await_port(worker, (host, port)):
                 wire.send(worker=address, num_cores=len(os.sched_getaffinity(0)))
-                self._hold(wire, worker)
+                self._hold(wire, worker, ranks)
             why = f"its Monarch worker ended with status {worker.poll()}"
             wire.send(ended=why)
         except OSError as error:
             why = error.strerror or str(error)
         finally:
             self._clear(worker)
+            shutil.rmtree(ranks.folder, ignore_errors=True)
+            if template is not None:
+                template.close()
         _say(f"The lease is over: {why}")
 
     def _await_port(self, worker: subprocess.Popen[bytes], address: tuple[str, int]) -> bool:
@@ -118,7 +126,7 @@ class Daemon:
             time.sleep(_POLL_SECONDS)
         return False
 
-    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes]) -> None:
+    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes], ranks: Roster) -> None:
         """Returns when the worker ends, and raises when the connection does."""
         noticed_at = 0.0
         while worker.poll() is None:
@@ -129,9 +137,9 @@ class Daemon:
                     rival.send(busy=f"it is leased to the controller at {wire.socket.getpeername()[0]}")
             # Repeated, because a rank ignores SIGTERM until it has a slot.
             if self._has_notice and time.monotonic() - noticed_at > 1:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    for rank in psutil.Process(worker.pid).children():
-                        rank.terminate()
+                for rank in ranks.alive():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(rank.pid, signal.SIGTERM)
                 if not noticed_at:
                     wire.send(notice=True)
                     _say("SIGTERM: the replica is to leave at its next commit")

@@ -8,12 +8,13 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.host.roster import FOLDER_PREFIX, Roster, make_private_folder
+from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.messages import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
@@ -34,6 +35,7 @@ class LocalScheduler:
         self._num_gpus = rocm.count_devices()
         self._record = job.run_dir / "local_hosts.json"
         self._sockets = ""
+        self._template: Template | None = None
         self._lock = threading.Lock()
         self._hosts: dict[str, tuple[int, subprocess.Popen[bytes], ProcessId]] = {}
         self._retired: set[str] = set()
@@ -56,7 +58,8 @@ class LocalScheduler:
             record = json.loads(self._record.read_text())
             if record["machine"] == _machine():
                 self._end([ProcessId(*process) for process in record["processes"]], record["sockets"])
-        self._sockets = tempfile.mkdtemp(prefix="ttm-")
+        self._sockets = str(make_private_folder())
+        self._template = Template.start()
         return net.LOOPBACK
 
     def acquire(self, name: str) -> Allocation:
@@ -72,9 +75,11 @@ class LocalScheduler:
             share = next(
                 n for n in itertools.count() if n not in taken and self._name(n) not in self._retired
             )
+            template = self._template.environment if self._template else {}
             # Its own session keeps Ctrl-C from it, and the pipe ends it however the controller ends.
             host = subprocess.Popen(
                 [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"],
+                env=os.environ | self._roster(name).environment | template,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -108,7 +113,9 @@ class LocalScheduler:
             entry = self._hosts.pop(allocation.name, None)
         if entry is not None:
             _, host, process = entry
-            processes.wait_for_exit(processes.kill_tree(process))
+            ranks = self._roster(allocation.name)
+            processes.wait_for_exit([*processes.kill_tree(process), *ranks.kill()])
+            shutil.rmtree(ranks.folder, ignore_errors=True)
             host.communicate()
 
     def close(self) -> None:
@@ -117,12 +124,19 @@ class LocalScheduler:
             self._end([process for _, _, process in self._hosts.values()], self._sockets)
             for _, host, _ in self._hosts.values():
                 host.communicate()
+            if self._template is not None:
+                self._template.close()
+                self._template = None
         self._record.unlink(missing_ok=True)
 
     def _end(self, hosts: list[ProcessId], sockets: str) -> None:
-        processes.wait_for_exit([victim for host in hosts for victim in processes.kill_tree(host)])
-        if Path(sockets).name.startswith("ttm-"):
+        victims = [victim for host in hosts for victim in processes.kill_tree(host)]
+        processes.wait_for_exit(victims + [victim for ranks in _rosters(sockets) for victim in ranks.kill()])
+        if Path(sockets).name.startswith(FOLDER_PREFIX):
             shutil.rmtree(sockets, ignore_errors=True)
+
+    def _roster(self, name: str) -> Roster:
+        return Roster(Path(self._sockets, f"{name}.roster"))
 
     def _write_record(self) -> None:
         hosts = [(process.pid, process.started) for _, _, process in self._hosts.values()]
@@ -139,6 +153,11 @@ class LocalScheduler:
         return place(
             share, job.num_seats, job.monarch.procs_per_host, self._num_gpus, len(os.sched_getaffinity(0))
         )
+
+
+def _rosters(sockets: str) -> list[Roster]:
+    is_ours = Path(sockets).name.startswith(FOLDER_PREFIX)
+    return [Roster(folder) for folder in Path(sockets).glob("*.roster")] if is_ours else []
 
 
 def _machine() -> str:

@@ -1,0 +1,62 @@
+"""What Monarch launches for a rank. It has the template fork the rank, and lives as long as the rank does.
+
+Without a template, it becomes the rank itself. It runs as a script without site-packages, to start fast.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+
+TEMPLATE = "TORCHTITAN_MONARCH_TEMPLATE"
+"""The variable that names the template's socket."""
+
+_PR_SET_PDEATHSIG = 1
+# A new template answers when its imports are done. This is half of what the controller waits for a rank.
+_ANSWER_SECONDS = 60.0
+
+
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _ask_for_rank() -> socket.socket:
+    """The connection to the rank's keeper. The rank is killed when it closes."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(_ANSWER_SECONDS)
+    connection.connect(os.environ[TEMPLATE])
+    # The keeper speaks first, so that a template that answers too late gets no request.
+    if not connection.recv(1):
+        raise ConnectionError("it has ended")
+    request = {
+        "environment": dict(os.environ),
+        "cwd": os.getcwd(),
+        "ignores_sigterm": signal.getsignal(signal.SIGTERM) == signal.SIG_IGN,
+    }
+    socket.send_fds(connection, [b"."], [0, 1, 2])
+    connection.sendall(json.dumps(request).encode() + b"\n")
+    connection.settimeout(None)
+    if not connection.recv(1):
+        raise ConnectionError("it could not fork")
+    return connection
+
+
+def main() -> None:
+    die_with_parent(os.getppid())
+    if TEMPLATE in os.environ:
+        try:
+            connection = _ask_for_rank()
+        except OSError as error:
+            print(f"The template gave no rank ({error}), so this one imports for itself.", file=sys.stderr)
+        else:
+            status = connection.recv(1)
+            sys.exit(status[0] if status else 128 + signal.SIGKILL)
+    os.execv(sys.executable, [sys.executable, "-m", "torchtitan_monarch.launcher.host.rank_main"])
+
+
+if __name__ == "__main__":
+    main()
