@@ -18,6 +18,7 @@ import torch
 from state_donors import Donor, joiner, same
 
 from torchtitan_monarch import net, rocm
+from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.rocm import build, doctor, health, host, table, topology
 from torchtitan_monarch.rocm.driver import DriverError, load_driver
 from torchtitan_monarch.rocm.rdma import GpuMemory
@@ -147,6 +148,27 @@ def test_gpu_memory_exports_as_a_dma_buf_or_is_refused_cleanly(driver):
 
 def test_the_outer_step_kernel_matches_the_reference():
     outer_kernel_check.check(GPU)
+
+
+def test_the_digest_is_the_same_on_the_gpu_and_on_the_host():
+    import digest_kernel_check
+
+    digest_kernel_check.check(GPU, [3, 600, 600, *[1, 2] * 200])
+    on_host = [torch.randn(size).bfloat16() for size in (1 << 24, 1, 0, 70_001, 300_001, 5)]
+    on_gpu = [tensor.to(GPU) for tensor in on_host]
+    expected = digest(on_host, torch.device("cpu"))
+    assert digest(on_gpu, GPU) == expected
+    assert digest([tensor.pin_memory() for tensor in on_host], GPU) == expected
+    assert digest([*on_gpu[:1], *on_host[1:4], *on_gpu[4:]], GPU) == expected
+    assert digest([torch.cat([tensor[:1], tensor])[1:] for tensor in on_gpu], GPU) == expected
+
+
+def test_the_digest_reads_gpu_memory_where_it_lies():
+    tensors = [torch.rand(1 << 28, device=GPU), torch.rand(100_001, device=GPU)]
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    digest(tensors, GPU)
+    assert torch.cuda.max_memory_allocated() - held < 1 << 20
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto"])

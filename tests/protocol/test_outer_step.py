@@ -15,7 +15,6 @@ from torchft.local_sgd import DiLoCo
 from torchtitan_monarch.ft.runtime import lighthouse
 from torchtitan_monarch.ft.runtime.group import Group
 from torchtitan_monarch.ft.runtime.store import open_store
-from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state.part import Share
@@ -132,18 +131,6 @@ def test_rounding_errors_are_fed_back_and_anchors_stay_equal(delta_dtype):
     assert len(set(digests)) == 1
     one_level = moves.abs().amax(dim=1).mean() / 125
     torch.testing.assert_close(averages[0], moves.mean(dim=0), rtol=0.02, atol=one_level / 10)
-
-
-@pytest.mark.parametrize("length", [1, 1000, 70_001])
-def test_a_digest_sees_any_flipped_bit(length):
-    values = torch.randn(length, generator=torch.Generator().manual_seed(0))
-    before, raw = tensors.digest([values], CPU), values.view(torch.uint8)
-    for byte in {0, raw.numel() // 2, raw.numel() - 1}:
-        for bit in range(8):
-            raw[byte] ^= 1 << bit
-            assert tensors.digest([values], CPU) != before
-            raw[byte] ^= 1 << bit
-    assert tensors.digest([values.clone()], CPU) == before
 
 
 def test_the_gpu_kernel_matches_the_reference_in_tritons_interpreter():

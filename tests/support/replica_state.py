@@ -16,7 +16,7 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan.trainer import Trainer
 
     from torchtitan_monarch.config.schema import FaultToleranceConfig
-    from torchtitan_monarch.ft.state import tensors
+    from torchtitan_monarch.ft.state.digest import digest
     from torchtitan_monarch.ft.state.part import Share
     from torchtitan_monarch.ft.state.shared import SharedState
 
@@ -34,7 +34,7 @@ def main(action: str, path: str, seed: str) -> None:
         return [tensor for group in groups for tensor in group]
 
     def digests():
-        inner = tensors.digest(flat(live["inner"]), state.device)
+        inner = digest(flat(live["inner"]), state.device)
         return {"inner": inner, **{part.name: part.digest() for part in state.parts}}
 
     before = digests()

@@ -7,6 +7,7 @@ import torch
 
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.compression import SCALE_BLOCK, average_floats, average_int8
+from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.outer_step import OuterSGD, outer_step
 from torchtitan_monarch.ft.state.part import Share
 from torchtitan_monarch.transport import Block
@@ -99,7 +100,7 @@ class Fragment:
         return Block(self.name, [[buffer] for buffer in self._buffers()])
 
     def digest(self) -> str:
-        return tensors.digest(self._buffers(), self._device)
+        return digest(self._buffers(), self._device)
 
     def take_update(self) -> tuple[list[torch.Tensor], torch.Tensor]:
         squared_norm = torch.zeros((), device=self._device)

@@ -3,6 +3,7 @@
 import torch
 
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.part import Share
 from torchtitan_monarch.transport import Block
@@ -26,7 +27,7 @@ class Gradients:
         return Block(self.name, [*weights, *self._inner.block().groups])
 
     def digest(self) -> str:
-        return tensors.digest([tensor for group in self.block().groups for tensor in group], self._device)
+        return digest([tensor for group in self.block().groups for tensor in group], self._device)
 
     def take_update(self) -> tuple[list[torch.Tensor], torch.Tensor]:
         gradients = self._gradients()

@@ -1,17 +1,14 @@
-"""This rank's shards of the model, and digests of tensors."""
+"""This rank's shards of the model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
-import xxhash
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.errors import ConfigError
-
-_DIGEST_ROW_BYTES = 1 << 17
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,25 +53,3 @@ class ModelTensors:
                 local(tensor)
             except RuntimeError as error:
                 raise ConfigError(f"{name} is not contiguous, so it cannot be healed in place.") from error
-
-
-def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
-    """A hash of the tensors' bits that runs at the speed of device memory.
-
-    Rows are summed as integers where they lie, and the sums are hashed. Any one changed word
-    changes the result. It guards against faults, not against an adversary.
-    """
-    pieces = [torch.empty(0, dtype=torch.uint8, device=device)]
-    for tensor in tensors:
-        if not tensor.numel():
-            continue
-        raw = tensor.to(device, non_blocking=True).view(torch.uint8)
-        if raw.storage_offset() % 8:
-            raw = raw.clone()
-        whole = raw.numel() - raw.numel() % _DIGEST_ROW_BYTES
-        if whole:
-            rows = raw[:whole].view(torch.int64).view(-1, _DIGEST_ROW_BYTES // 8)
-            pieces.append(rows.sum(dim=1).view(torch.uint8))
-        if whole < raw.numel():
-            pieces.append(raw[whole:].clone())
-    return xxhash.xxh3_64_hexdigest(torch.cat(pieces).cpu().numpy().data)

@@ -1,0 +1,63 @@
+"""A digest of tensors' bits that is the same on every device, and runs at the speed of its memory."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import xxhash
+
+DIGEST_VERSION = 2
+"""Digests of different versions cannot be compared. Version 1 summed rows, and so missed a swap."""
+
+ROW_BYTES = 1 << 17
+"""Each row is hashed by itself with XXH3, so that a GPU or many threads can share the work."""
+
+# Enough work to pay for a thread.
+_ROWS_PER_TASK = 64
+
+
+def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
+    """A hash of contiguous tensors, computed on `device`. It guards against faults, not an adversary.
+
+    It depends on every bit, on its position, and on where each tensor ends. Empty tensors do not count.
+    """
+    raws = [tensor.detach().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    tables = [raw[: len(raw) - len(raw) % ROW_BYTES] for raw in raws if len(raw) >= ROW_BYTES]
+    tails = [raw[len(raw) - len(raw) % ROW_BYTES :] for raw in raws if len(raw) % ROW_BYTES]
+
+    hasher = xxhash.xxh3_64(repr([len(raw) for raw in raws]).encode())
+    if device.type == "cpu":
+        hasher.update(hash_rows_on_host([table.cpu() for table in tables]))
+    else:
+        from torchtitan_monarch.ft.state.digest_kernel import hash_rows
+
+        hasher.update(hash_rows(tables, device).cpu().numpy().data)
+        # A copy from the GPU into an offloaded tensor must end before the host reads its tail.
+        torch.cuda.current_stream(device).synchronize()
+    for tail in _to_host(tails):
+        hasher.update(tail.numpy().data)
+    return hasher.hexdigest()
+
+
+def hash_rows_on_host(tables: Sequence[torch.Tensor]) -> bytes:
+    """Each row's XXH3, as 8 little-endian bytes. A table is the bytes of a whole number of rows."""
+    views = [table.numpy().data for table in tables]
+    step = _ROWS_PER_TASK * ROW_BYTES
+    tasks = [view[start : start + step] for view in views for start in range(0, len(view), step)]
+    num_threads = min(torch.get_num_threads(), sum(map(len, views)) // step)
+    if num_threads < 2:
+        return b"".join(map(_hash_each_row, tasks))
+    with ThreadPoolExecutor(num_threads, "digest") as pool:
+        return b"".join(pool.map(_hash_each_row, tasks))
+
+
+def _hash_each_row(rows: memoryview) -> bytes:
+    starts = range(0, len(rows), ROW_BYTES)
+    return b"".join(xxhash.xxh3_64_digest(rows[start : start + ROW_BYTES])[::-1] for start in starts)
+
+
+def _to_host(tails: list[torch.Tensor]) -> list[torch.Tensor]:
+    """With one copy for all that are on the GPU, since each copy waits for it."""
+    on_gpu = [tail for tail in tails if not tail.is_cpu]
+    copies = iter(torch.cat(on_gpu).cpu().split([len(tail) for tail in on_gpu]) if on_gpu else ())
+    return [tail if tail.is_cpu else next(copies) for tail in tails]
