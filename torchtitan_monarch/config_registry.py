@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtitan_monarch import plugin
-from torchtitan_monarch.config import checks, job
+from torchtitan_monarch.adapters.titan.config import checks, job
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
 
 

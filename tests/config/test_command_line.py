@@ -7,8 +7,8 @@ from config_files import TINY, write
 
 from torchtitan_monarch import plugin
 from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan.config import reference
 from torchtitan_monarch.cli import main
-from torchtitan_monarch.config import reference
 
 
 def test_help_and_a_broken_file_import_no_torch(tmp_path):
@@ -93,5 +93,5 @@ def test_torchtitans_own_parser_accepts_the_config():
 
 def test_the_reference_is_current():
     page = reference.PAGE.read_text(encoding="utf-8")
-    assert page == reference.updated(page), "Run python -m torchtitan_monarch.config.reference"
+    assert page == reference.updated(page), "Run python -m torchtitan_monarch.adapters.titan.config.reference"
     assert "`[[chaos.faults]]`" in page

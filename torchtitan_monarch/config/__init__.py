@@ -1,1 +1,1 @@
-"""Settings: the dataclasses, and TOML laid over a TorchTitan recipe."""
+"""Settings: our dataclasses, and how TOML and flags are read and laid over any dataclass."""

@@ -1,33 +1,25 @@
-"""Sends job-wide metrics to TensorBoard, Weights & Biases and Prometheus."""
+"""Sends job-wide metrics to scalar loggers and to Prometheus."""
 
 import logging
-import os
 import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from torchtitan_monarch.observe.events import EVENTS_FILE, Event, read_events
 from torchtitan_monarch.observe.prometheus import PrometheusServer
-from torchtitan_monarch.observe.scalars import BackgroundLogger, TensorBoardRun, WandBRun, scalars_of
+from torchtitan_monarch.observe.scalars import BackgroundLogger, ScalarLogger, scalars_of
 from torchtitan_monarch.observe.state import JobState
 
 logger = logging.getLogger(__name__)
 
 
-def open_exporters(config: Any, run_dir: str | os.PathLike[str]) -> list["Exporter"]:
-    """The exporters that a `Trainer.Config` turns on. Feed each of them every event from here on.
-
-    A malformed `monarch.prometheus_bind` raises `ConfigError`. Any other failure is a warning.
-    """
-    if config.metrics.enable_tensorboard or config.metrics.enable_wandb or config.monarch.prometheus_bind:
-        return [Exporter(config, Path(run_dir))]
-    return []
-
-
 class Exporter:
-    """Folds the events once, for all destinations."""
+    """Keeps one `JobState` up to date with the events, and feeds every destination from it."""
 
-    def __init__(self, config: Any, run_dir: Path) -> None:
+    def __init__(
+        self, run_dir: Path, loggers: Mapping[str, Callable[[], ScalarLogger]], prometheus_bind: str | None
+    ) -> None:
+        """`loggers` has, by name, the function that opens each logger."""
         self._lock = threading.RLock()
         self._state = JobState()
         if (run_dir / EVENTS_FILE).exists():
@@ -36,7 +28,7 @@ class Exporter:
                 self._state.apply(event)
 
         self._server: PrometheusServer | None = None
-        if bind := config.monarch.prometheus_bind:
+        if bind := prometheus_bind:
             try:
                 self._server = PrometheusServer(bind, self._state, self._lock)
             except OSError as error:
@@ -44,12 +36,7 @@ class Exporter:
                     "Cannot serve Prometheus at %s, and training goes on without it: %s", bind, error
                 )
 
-        folder = run_dir / config.metrics.save_tb_folder
-        self._loggers: list[BackgroundLogger] = []
-        if config.metrics.enable_tensorboard:
-            self._loggers.append(BackgroundLogger("TensorBoard", lambda: TensorBoardRun(folder)))
-        if config.metrics.enable_wandb:
-            self._loggers.append(BackgroundLogger("W&B", lambda: WandBRun(folder, config.to_dict())))
+        self._loggers = [BackgroundLogger(name, open_logger) for name, open_logger in loggers.items()]
 
     def on_event(self, event: Event) -> None:
         with self._lock:

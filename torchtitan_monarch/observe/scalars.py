@@ -1,13 +1,11 @@
-"""Job-wide curves in TensorBoard and Weights & Biases, through TorchTitan's loggers."""
+"""Job-wide curves, as rows of scalars for a logger such as TensorBoard's."""
 
 import contextlib
 import logging
 import queue
 import threading
-import uuid
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from torchtitan_monarch.observe.facts import Commit, Fact, Loss, Recovery
 from torchtitan_monarch.observe.state import JobState
@@ -50,69 +48,8 @@ def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
     return None
 
 
-class TensorBoardRun:
-    """Every launch writes to the same folder, which TensorBoard shows as one run."""
-
-    def __init__(self, folder: Path) -> None:
-        from torchtitan.components.metrics import TensorBoardLogger
-
-        self._logger = TensorBoardLogger(str(folder / "job"))
-        self._loss_step: int | None = None
-
-    def log(self, metrics: Scalars, step: int) -> None:
-        if LOSS in metrics:
-            if self._loss_step is None or step <= self._loss_step:
-                self._drop_from(step)
-            self._loss_step = step
-        self._logger.log(metrics, step)
-
-    def close(self) -> None:
-        self._logger.close()
-
-    def _drop_from(self, step: int) -> None:
-        """Tell readers that what was logged for this step and later ones has been undone."""
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-
-        marker = Event(session_log=SessionLog(status=SessionLog.START))
-        self._logger.writer.file_writer.add_event(marker, step)
-
-
-class WandBRun:
-    """One W&B run for all launches in a folder."""
-
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        import wandb
-        from torchtitan.components.metrics import WandBLogger
-
-        # TorchTitan's logger passes none of these, so they go in as the defaults of its `wandb.init`.
-        settings = wandb.setup().settings
-        settings.console = "off"
-        if not (settings.resume_from or settings.fork_from):
-            settings.run_id = settings.run_id or _kept_run_id(folder)
-            settings.resume = settings.resume or "allow"
-        self._wandb = wandb
-        self._logger = WandBLogger(str(folder), config_dict=config)
-        wandb.define_metric("*", step_metric="step")
-
-    def log(self, metrics: Scalars, step: int) -> None:
-        # W&B drops a row whose own step goes back, as ours does after a return to a checkpoint.
-        self._logger.log({**metrics, "step": step}, None)
-
-    def close(self) -> None:
-        self._logger.close()
-        self._wandb.teardown()
-
-
-def _kept_run_id(folder: Path) -> str:
-    path = folder / "wandb_run_id"
-    if not path.exists() or not path.read_text().strip():
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(uuid.uuid4().hex[:12])
-    return path.read_text().strip()
-
-
 class BackgroundLogger:
-    """Opens and feeds a logger on its own thread, so that a stall or an error there stays there."""
+    """Opens and feeds a logger on its own thread, so that its stalls and errors cannot stop the job."""
 
     def __init__(self, name: str, open_logger: Callable[[], ScalarLogger]) -> None:
         self._name = name

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtitan_monarch import rocm
+from torchtitan_monarch.adapters.titan.exporters import open_exporters
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
 from torchtitan_monarch.launcher import monarch_settings
@@ -20,7 +21,6 @@ from torchtitan_monarch.launcher.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
 from torchtitan_monarch.observe.console import Console
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
-from torchtitan_monarch.observe.exporters import open_exporters
 
 _TICK_SECONDS = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)

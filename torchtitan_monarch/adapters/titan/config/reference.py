@@ -1,4 +1,4 @@
-"""Write the tables of docs/configuration.md: `python -m torchtitan_monarch.config.reference`."""
+"""Run as a module, it writes the tables of docs/configuration.md from the dataclasses."""
 
 import ast
 import dataclasses
@@ -11,11 +11,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from torchtitan_monarch.adapters.titan.config.base import BaseConfig
 from torchtitan_monarch.config import overlay, schema, values
-from torchtitan_monarch.config.base import BaseConfig
 
-PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
-MARKER = "<!-- Generated from here on by `python -m torchtitan_monarch.config.reference`. -->"
+PAGE = Path(__file__).parents[4] / "docs" / "configuration.md"
+MARKER = "<!-- Generated from here on by `python -m torchtitan_monarch.adapters.titan.config.reference`. -->"
 
 
 def updated(page: str) -> str:

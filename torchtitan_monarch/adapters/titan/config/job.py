@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.config import base, checks, files, legacy, overlay
+from torchtitan_monarch.adapters.titan.config import base, checks
+from torchtitan_monarch.config import files, legacy, overlay
 from torchtitan_monarch.config import flags as flag_syntax
 from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.errors import ConfigError
@@ -88,7 +89,7 @@ def _take_base(source: str, table: Table) -> Table:
 
 
 def _parent_file(own: Table, path: Path) -> Path | None:
-    """The TOML file that a `[base]` table names, if it names one and not a Python recipe."""
+    """The TOML file that a `[base]` table names. None if it names a Python recipe."""
     module, name = own.get("module"), own.get("config")
     if name is None:
         return None

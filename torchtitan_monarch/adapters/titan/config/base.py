@@ -104,7 +104,7 @@ def _torchtitan_defaults() -> Any:
 
 
 def _set_flavor(config: Any, module: ModuleType, flavor: str) -> None:
-    """Ask the recipe's own `model_registry` for the flavor, and then that of its TorchTitan model."""
+    """Take the flavor from the first `model_registry` that has it: the recipe's, then the model's."""
     owners = [module, sys.modules.get(module.__package__ or "")]
     if config.model_spec is not None:
         owners.append(sys.modules.get(f"torchtitan.models.{config.model_spec.name}"))

@@ -1,0 +1,89 @@
+"""The exporters that a TorchTitan config asks for. TensorBoard and W&B go through TorchTitan's loggers."""
+
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchtitan_monarch.observe.exporters import Exporter
+from torchtitan_monarch.observe.scalars import LOSS, ScalarLogger, Scalars
+
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
+
+
+def open_exporters(config: "Trainer.Config", run_dir: str | os.PathLike[str]) -> list[Exporter]:
+    """The exporters that `config` turns on. Feed each of them every event from here on.
+
+    A malformed `monarch.prometheus_bind` raises `ConfigError`. Any other failure is a warning.
+    """
+    folder = Path(run_dir) / config.metrics.save_tb_folder
+    loggers: dict[str, Callable[[], ScalarLogger]] = {}
+    if config.metrics.enable_tensorboard:
+        loggers["TensorBoard"] = lambda: TensorBoardRun(folder)
+    if config.metrics.enable_wandb:
+        loggers["W&B"] = lambda: WandBRun(folder, config.to_dict())
+    bind = config.monarch.prometheus_bind
+    return [Exporter(Path(run_dir), loggers, bind)] if loggers or bind else []
+
+
+class TensorBoardRun:
+    """Every launch writes to the same folder, which TensorBoard shows as one run."""
+
+    def __init__(self, folder: Path) -> None:
+        from torchtitan.components.metrics import TensorBoardLogger
+
+        self._logger = TensorBoardLogger(str(folder / "job"))
+        self._loss_step: int | None = None
+
+    def log(self, metrics: Scalars, step: int) -> None:
+        if LOSS in metrics:
+            if self._loss_step is None or step <= self._loss_step:
+                self._discard_steps_from(step)
+            self._loss_step = step
+        self._logger.log(metrics, step)
+
+    def close(self) -> None:
+        self._logger.close()
+
+    def _discard_steps_from(self, step: int) -> None:
+        """Tell readers that what was logged for this step and later ones has been undone."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        marker = Event(session_log=SessionLog(status=SessionLog.START))
+        self._logger.writer.file_writer.add_event(marker, step)
+
+
+class WandBRun:
+    """One W&B run for all launches in a folder."""
+
+    def __init__(self, folder: Path, config: dict[str, object]) -> None:
+        import wandb
+        from torchtitan.components.metrics import WandBLogger
+
+        # TorchTitan's logger passes none of these, so they go in as the defaults of its `wandb.init`.
+        settings = wandb.setup().settings
+        settings.console = "off"
+        if not (settings.resume_from or settings.fork_from):
+            settings.run_id = settings.run_id or _read_or_create_run_id(folder)
+            settings.resume = settings.resume or "allow"
+        self._wandb = wandb
+        self._logger = WandBLogger(str(folder), config_dict=config)
+        wandb.define_metric("*", step_metric="step")
+
+    def log(self, metrics: Scalars, step: int) -> None:
+        # W&B drops a row whose own step goes back, as ours does after a return to a checkpoint.
+        self._logger.log({**metrics, "step": step}, None)
+
+    def close(self) -> None:
+        self._logger.close()
+        self._wandb.teardown()
+
+
+def _read_or_create_run_id(folder: Path) -> str:
+    path = folder / "wandb_run_id"
+    if not path.exists() or not path.read_text().strip():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(uuid.uuid4().hex[:12])
+    return path.read_text().strip()
