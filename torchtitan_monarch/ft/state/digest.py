@@ -20,6 +20,7 @@ def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
     """A hash of contiguous tensors, computed on `device`. It guards against faults, not an adversary.
 
     It depends on every bit, on its position, and on where each tensor ends. Empty tensors do not count.
+    On a CPU it takes the GIL again after each row, so it is slow beside a thread that runs only Python.
     """
     raws = [tensor.detach().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
     tables = [raw[: len(raw) - len(raw) % ROW_BYTES] for raw in raws if len(raw) >= ROW_BYTES]
