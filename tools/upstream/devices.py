@@ -1,7 +1,7 @@
 """What the launcher needs to know about accelerators, through torch alone."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -15,6 +15,11 @@ def count_devices() -> int:
 def detect_platform() -> str:
     accelerator = torch.accelerator.current_accelerator()
     return accelerator.type if accelerator is not None and count_devices() else "cpu"
+
+
+def requested_platform(environ: Mapping[str, str]) -> tuple[str, str] | None:
+    """The variable that overrides the platform, and its value. Torch has no such variable."""
+    return None
 
 
 def prepare_worker(indices: Sequence[int] | None, process_group: str, shares_device_as: str | None) -> str:

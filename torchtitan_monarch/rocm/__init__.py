@@ -1,7 +1,12 @@
 """Everything that differs by GPU vendor. Importing it loads neither torch nor a driver."""
 
 from torchtitan_monarch.rocm.checks import preflight
-from torchtitan_monarch.rocm.detect import count_devices, detect_platform, device_environment
+from torchtitan_monarch.rocm.detect import (
+    count_devices,
+    detect_platform,
+    device_environment,
+    requested_platform,
+)
 from torchtitan_monarch.rocm.probe import probe_devices
 from torchtitan_monarch.rocm.rdma import find_rdma_path
 from torchtitan_monarch.rocm.worker import prepare_worker
@@ -14,4 +19,5 @@ __all__ = [
     "preflight",
     "prepare_worker",
     "probe_devices",
+    "requested_platform",
 ]

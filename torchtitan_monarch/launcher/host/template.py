@@ -24,7 +24,6 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import keeper, proxy
 from torchtitan_monarch.launcher.host.roster import make_private_folder
-from torchtitan_monarch.rocm import detect
 
 _MODULES = ("torchtitan_monarch.adapters.titan.trainer", "torchtitan_monarch.recipes.quickstart")
 _NAME = "titan-template"
@@ -114,7 +113,7 @@ def import_for_ranks(modules: Sequence[str]) -> None:
     num_gpus: int | None = None
     with contextlib.suppress(ConfigError):  # The checks before a job report a wrong platform.
         # With no GPU found and none ruled out, torch has the last word.
-        num_gpus = rocm.count_devices() or (0 if detect.requested_platform(os.environ) else None)
+        num_gpus = rocm.count_devices() or (0 if rocm.requested_platform(os.environ) else None)
     with forking.assuming_gpus(num_gpus):
         shims.install()
         for module in modules:
