@@ -13,6 +13,7 @@ from monarch.actor import Actor, current_rank, endpoint
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan.shims import no_final_sleep
 from torchtitan_monarch.errors import ConfigError, FatalError, NoMajorityError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.job import Job
@@ -92,6 +93,7 @@ class WorkerActor(Actor):
             placement.devices, job.fault_tolerance.process_group, shares_device_as
         )
         shims.install()
+        no_final_sleep.install()
         from torchtitan.tools.logging import init_logger
 
         from torchtitan_monarch.adapters.titan import process
