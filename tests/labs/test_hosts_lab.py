@@ -87,6 +87,7 @@ def test_a_late_host_joins_a_bad_one_is_retired_and_a_killed_controller_frees_th
         training={"steps": 100},
         checkpoint={"enable": True, "interval": 40},
         monarch=on_hosts(NODES, max_host_failures=1),
+        fault_tolerance={"outage_timeout_seconds": 1},
     )
     start(network, job)
     job.wait_for("commit", participants=[0])

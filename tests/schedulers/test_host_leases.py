@@ -35,7 +35,7 @@ def worker_of(daemon):
 
 
 def take(daemon, marker):
-    return Lease(Wire.dial(daemon.address), "here", marker)
+    return Lease(Wire.dial(daemon.address), "here", marker, outage_seconds=900)
 
 
 def test_a_host_serves_one_controller_at_a_time_and_keeps_nothing(daemon, tmp_path):

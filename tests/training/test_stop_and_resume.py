@@ -28,7 +28,8 @@ def test_ctrl_c_and_a_resume_change_no_bit_with_one_replica(new_job):
 
 
 def test_a_killed_controller_leaves_nothing_and_its_successor_skips_damaged_checkpoints(new_job):
-    job = new_job(gates=[44], checkpoint={"enable": True, "interval": 12, "keep_latest_k": 3}).start()
+    job = new_job(gates=[44], checkpoint={"enable": True, "interval": 12, "keep_latest_k": 3})
+    job.start("--fault_tolerance.outage_timeout_seconds=1")
     job.wait_for("checkpoint", step=36)
     job.wait_for("commit", step=44)
     orphans = [process for process in job.processes() if process.pid != job.process.pid]

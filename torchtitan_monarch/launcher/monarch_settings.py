@@ -8,16 +8,29 @@ from collections.abc import Iterator
 
 # Monarch 0.7 leaks about 4 KB of the controller's memory each time that it polls a mesh, so it polls
 # rarely, and our agents, pulses and leases find the dead. Its two timeouts count on those polls.
-_POLLING = {
-    "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": "10m",
-    "HYPERACTOR_MESH_SUPERVISION_WATCHDOG_TIMEOUT": "30m",
-    "HYPERACTOR_MESH_ORPHAN_TIMEOUT": "30m",
-}
+_POLL_FREQUENCY = "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY"
+_TIMEOUTS = ("HYPERACTOR_MESH_SUPERVISION_WATCHDOG_TIMEOUT", "HYPERACTOR_MESH_ORPHAN_TIMEOUT")
+_TIMEOUT_SECONDS = 1800
+# The path of a Unix socket has at most 107 bytes, and half are kept for what follows this folder.
+_MAX_SOCKET_FOLDER_BYTES = 54
 
 
-def apply() -> None:
-    if not _POLLING.keys() & os.environ.keys():
-        os.environ.update(_POLLING)
+def polling(outage_seconds: float) -> dict[str, str]:
+    """The variables under which a mesh outlasts such an outage. None, if the user has set any of them."""
+    if {_POLL_FREQUENCY, *_TIMEOUTS} & os.environ.keys():
+        return {}
+    return {_POLL_FREQUENCY: "10m", **dict.fromkeys(_TIMEOUTS, f"{_TIMEOUT_SECONDS + int(outage_seconds)}s")}
+
+
+def fits_sockets(folder: str) -> bool:
+    return len(os.fsencode(folder)) <= _MAX_SOCKET_FOLDER_BYTES
+
+
+def apply(outage_seconds: float = 0.0) -> None:
+    os.environ.update(polling(outage_seconds))
+    # Monarch makes a private folder for its sockets in the first of these that is set.
+    if not fits_sockets(os.environ.get("XDG_RUNTIME_DIR", os.environ.get("TMPDIR", ""))):
+        os.environ["XDG_RUNTIME_DIR"] = "/tmp"
     os.environ.setdefault("MONARCH_FILE_LOG", "error")  # Otherwise its log grows without bound.
 
 

@@ -13,14 +13,14 @@ _FILE = "controller.lock"
 class RunLock:
     """The kernel drops the lock when its holder dies. The file names the job that may write here."""
 
-    def __init__(self, run_dir: Path, job: str) -> None:
+    def __init__(self, run_dir: Path) -> None:
+        """A dead controller's ranks may still save until `claim`."""
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
             self._file = (run_dir / _FILE).open("a+")
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._file.truncate(0)
-            self._file.write(f"{job} pid {os.getpid()} on {socket.gethostname()}\n")
-            self._file.flush()
+            self._file.seek(0)
+            self.claim(self._file.read().partition(" ")[0] or "none")
         except BlockingIOError:
             holder = (run_dir / _FILE).read_text().partition(" ")[2].strip()
             raise ConfigError(
@@ -31,6 +31,11 @@ class RunLock:
             raise ConfigError(
                 f"Cannot write in {run_dir} ({error.strerror}); choose another dump_folder."
             ) from error
+
+    def claim(self, job: str) -> None:
+        self._file.truncate(0)
+        self._file.write(f"{job} pid {os.getpid()} on {socket.gethostname()}\n")
+        self._file.flush()
 
     def release(self) -> None:
         self._file.close()

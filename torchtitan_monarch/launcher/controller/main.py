@@ -34,17 +34,18 @@ def run_controller(job: Job, config: Any) -> int:
     settings = job.fault_tolerance
     is_local = job.monarch.scheduler == "local"
     warnings = rocm.preflight(settings.process_group, settings.transport) if is_local else []
-    monarch_settings.apply()
+    monarch_settings.apply(settings.outage_timeout_seconds)
     import monarch.actor
 
     from torchtitan_monarch.launcher.controller.supervisor import Result, Supervisor
 
     with contextlib.ExitStack() as stack:
-        stack.callback(RunLock(job.run_dir, job.id).release)
+        stack.callback((lock := RunLock(job.run_dir)).release)
         loop = Loop()
         scheduler = open_scheduler(job, lambda why: loop.post(lambda: emit("queued", detail=why)))
         stack.callback(scheduler.close)
         address = scheduler.start()
+        lock.claim(job.id)
         emit = stack.enter_context(_recording(job, config))
         saved_step = next(iter(CheckpointFolder(str(job.run_dir), config.checkpoint.folder).steps()), None)
         emit(

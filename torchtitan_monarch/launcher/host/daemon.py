@@ -14,10 +14,16 @@ import psutil
 
 from torchtitan_monarch import net
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.host.roster import Roster, make_private_folder
 from torchtitan_monarch.launcher.host.template import Template
-from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, WORKER_START_SECONDS, Wire, software
+from torchtitan_monarch.launcher.schedulers.lease import (
+    CONNECT_SECONDS,
+    SAVE_SECONDS,
+    WORKER_START_SECONDS,
+    Wire,
+    software,
+)
 
 _POLL_SECONDS = 0.1
 _CALL_SECONDS = 30.0
@@ -31,6 +37,7 @@ def _say(line: str) -> None:
 class Daemon:
     def __init__(self) -> None:
         self._has_notice = False
+        self._noticed_at = 0.0
         self._listener: socket.socket | None = None
         # Orphans then stay its descendants, so that none can keep a GPU.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -90,6 +97,9 @@ class Daemon:
             return wire.send(
                 unfit=f"does not see {marker}; put dump_folder on a file system that all hosts share."
             )
+        outage = request.get("outage")
+        outage_seconds = outage if isinstance(outage, int | float) and outage > 0 else 0.0
+        wire.outlast(outage_seconds + SAVE_SECONDS)
         host = wire.socket.getsockname()[0]
         with net.listen(host) as probe:
             port = probe.getsockname()[1]
@@ -97,22 +107,29 @@ class Daemon:
         _say(f"Leased to the controller at {wire.socket.getpeername()[0]}")
         module = "torchtitan_monarch.launcher.host"
         ranks, template = Roster(make_private_folder()), Template.start()
+        environment = {**os.environ, **monarch_settings.polling(outage_seconds), **ranks.environment}
         worker = subprocess.Popen(
             [sys.executable, "-m", module, "--lifeline", "--outlast-sigterm", "--", address],
-            env={**os.environ, **ranks.environment, **(template.environment if template else {})},
+            env={**environment, **(template.environment if template else {})},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
         try:
+            is_released = False
             if self._await_port(worker, (host, port)):
                 wire.send(worker=address, num_cores=len(os.sched_getaffinity(0)))
-                self._hold(wire, worker, ranks)
-            why = f"its Monarch worker ended with status {worker.poll()}"
-            wire.send(ended=why)
+                is_released = self._hold(wire, worker, ranks)
+            if is_released:
+                why = "the controller released this host"
+            else:
+                why = f"its Monarch worker ended with status {worker.poll()}"
+                wire.send(ended=why)
         except OSError as error:
             why = error.strerror or str(error)
+            if isinstance(error, ConnectionError):  # After a timeout, the ranks have had their time.
+                self._let_ranks_save(worker, ranks, outage_seconds)
         finally:
-            self._clear(worker)
+            self._clear(worker, ranks)
             shutil.rmtree(ranks.folder, ignore_errors=True)
             if template is not None:
                 template.close()
@@ -126,30 +143,46 @@ class Daemon:
             time.sleep(_POLL_SECONDS)
         return False
 
-    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes], ranks: Roster) -> None:
-        """Returns when the worker ends, and raises when the connection does."""
-        noticed_at = 0.0
+    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes], ranks: Roster) -> bool:
+        """True if the controller releases the host, and False if the worker ends. Raises if the wire does."""
+        busy = f"it is leased to the controller at {wire.socket.getpeername()[0]}"
+        has_told = False
         while worker.poll() is None:
-            wire.poll(_POLL_SECONDS)
-            if (rival := self._accept(0)) is not None:
-                with contextlib.suppress(OSError), contextlib.closing(rival):
-                    rival.poll(_POLL_SECONDS)
-                    rival.send(busy=f"it is leased to the controller at {wire.socket.getpeername()[0]}")
-            # Repeated, because a rank ignores SIGTERM until it has a slot.
-            if self._has_notice and time.monotonic() - noticed_at > 1:
-                for rank in ranks.alive():
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(rank.pid, signal.SIGTERM)
-                if not noticed_at:
-                    wire.send(notice=True)
-                    _say("SIGTERM: the replica is to leave at its next commit")
-                noticed_at = time.monotonic()
-            orphan = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if orphan is not None and orphan.si_pid != worker.pid:
-                os.waitpid(orphan.si_pid, 0)
+            if "release" in (wire.poll(_POLL_SECONDS) or {}):
+                return True
+            self._look_after(worker, ranks, busy)
+            if self._has_notice and not has_told:
+                has_told = True
+                wire.send(notice=True)
+                _say("SIGTERM: the replica is to leave at its next commit")
+        return False
 
-    def _clear(self, worker: subprocess.Popen[bytes]) -> None:
-        victims = []
+    def _let_ranks_save(self, worker: subprocess.Popen[bytes], ranks: Roster, seconds: float) -> None:
+        if ranks.alive():
+            _say(f"The controller is gone; waiting up to {seconds:.0f} s for its ranks to save and end")
+        deadline = time.monotonic() + seconds
+        while ranks.alive() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self._look_after(worker, ranks, "the ranks of a dead controller are still saving")
+
+    def _look_after(self, worker: subprocess.Popen[bytes], ranks: Roster, busy: str) -> None:
+        """Turn another controller away, pass a notice on, and reap an orphan."""
+        if (rival := self._accept(0)) is not None:
+            with contextlib.suppress(OSError), contextlib.closing(rival):
+                rival.poll(_POLL_SECONDS)
+                rival.send(busy=busy)
+        # Repeated, because a rank ignores SIGTERM until it has a slot.
+        if self._has_notice and time.monotonic() - self._noticed_at > 1:
+            for rank in ranks.alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(rank.pid, signal.SIGTERM)
+            self._noticed_at = time.monotonic()
+        orphan = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if orphan is not None and orphan.si_pid != worker.pid:
+            os.waitpid(orphan.si_pid, 0)
+
+    def _clear(self, worker: subprocess.Popen[bytes], ranks: Roster) -> None:
+        victims = ranks.kill()
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 victims += processes.kill_tree(processes.identify(child.pid))

@@ -8,22 +8,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.messages import ProcessId
 
 Role = Literal["rank", "keeper"]
 
 FOLDER_PREFIX = "ttm-"
 _VARIABLE = "TORCHTITAN_MONARCH_ROSTER"
-# The path of a Unix socket has at most 107 bytes, and half are kept for what follows the temporary folder.
-_MAX_PARENT_BYTES = 54
 _POLL_SECONDS = 0.05
 
 
 def make_private_folder() -> Path:
     """A new folder that only this user can enter, with a path short enough for sockets."""
     parent = tempfile.gettempdir()
-    is_short = len(os.fsencode(parent)) <= _MAX_PARENT_BYTES
+    is_short = monarch_settings.fits_sockets(parent)
     return Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=parent if is_short else "/tmp"))
 
 

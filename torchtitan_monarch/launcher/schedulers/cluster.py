@@ -142,7 +142,7 @@ class ClusterScheduler(abc.ABC):
         self._give_back_all()
 
     def _lease(self, wire: Wire, host: str) -> Lease:
-        return Lease(wire, host, self._logs)
+        return Lease(wire, host, self._logs, self._job.fault_tolerance.outage_timeout_seconds)
 
     def _pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):

@@ -1,7 +1,8 @@
 """A lease is one TCP connection between the controller and a host's daemon.
 
 The daemon runs a Monarch worker for as long as it is open. So a controller that ends in any way frees
-its hosts, and a host that ends in any way is known to be lost. Messages are lines of JSON.
+its hosts, and a host that ends in any way is known to be lost. A live controller sends "release" first.
+Without that it is taken for dead, and its ranks get time to save. Messages are lines of JSON.
 """
 
 import contextlib
@@ -17,7 +18,11 @@ from torchtitan_monarch.errors import ConfigError
 
 CONNECT_SECONDS = 5.0
 WORKER_START_SECONDS = 120.0
+SAVE_SECONDS = 300.0
+"""What a lease lasts beyond the outage timeout, at which the ranks begin to save."""
+
 _UNREACHABLE_SECONDS = 60
+_MAX_MILLISECONDS = 2**31 - 1
 _MAX_MESSAGE_BYTES = 1 << 16
 
 
@@ -40,7 +45,12 @@ class Wire:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _UNREACHABLE_SECONDS // 5)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_SECONDS * 1000)
+        self.outlast(_UNREACHABLE_SECONDS)
+
+    def outlast(self, seconds: float) -> None:
+        """Stay open until the peer has been unreachable for this long. It overrides the count of probes."""
+        milliseconds = int(min(seconds * 1000, _MAX_MILLISECONDS))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
     @classmethod
     def dial(cls, address: tuple[str, int]) -> "Wire":
@@ -91,7 +101,7 @@ class Wire:
 class Lease:
     """The controller's end. `host` is the name that the scheduler can retire."""
 
-    def __init__(self, wire: Wire, host: str, marker: Path) -> None:
+    def __init__(self, wire: Wire, host: str, marker: Path, outage_seconds: float) -> None:
         """Raises `OSError` if the host may yet come up. `marker` is a file that the host must see."""
         from monarch.job import new_service_proc_id
 
@@ -101,11 +111,13 @@ class Lease:
         with contextlib.ExitStack() as on_error:
             on_error.callback(wire.close)
             # Monarch takes a worker with an old identity at an old address for the dead one.
-            wire.send(identity=str(new_service_proc_id()), marker=str(marker), software=software())
+            identity = str(new_service_proc_id())
+            wire.send(identity=identity, marker=str(marker), software=software(), outage=outage_seconds)
             reply = wire.receive(WORKER_START_SECONDS + CONNECT_SECONDS)
             match reply:
                 case {"worker": str(worker), "num_cores": int(num_cores)}:
                     self.worker, self.num_cores = worker, num_cores
+                    wire.outlast(outage_seconds + SAVE_SECONDS)
                     on_error.pop_all()
                 case {"unfit": why}:
                     raise ConfigError(f"{host} {why}")
@@ -129,6 +141,7 @@ def end_leases(leases: list[Lease], seconds: float = 10.0) -> list[Lease]:
     """Returns those whose hosts did not answer. On the others, every process has ended."""
     for lease in leases:
         with contextlib.suppress(OSError):
+            lease.wire.send(release=True)
             lease.wire.socket.shutdown(socket.SHUT_WR)
     deadline, silent = time.monotonic() + seconds, []
     for lease in leases:

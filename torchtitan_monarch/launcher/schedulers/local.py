@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 from torchtitan_monarch import net, rocm
@@ -57,6 +58,7 @@ class LocalScheduler:
         with contextlib.suppress(OSError, ValueError, LookupError):
             record = json.loads(self._record.read_text())
             if record["machine"] == _machine():
+                self._let_ranks_save(record["sockets"])
                 self._end([ProcessId(*process) for process in record["processes"]], record["sockets"])
         self._sockets = str(make_private_folder())
         self._template = Template.start()
@@ -76,9 +78,10 @@ class LocalScheduler:
                 n for n in itertools.count() if n not in taken and self._name(n) not in self._retired
             )
             template = self._template.environment if self._template else {}
+            grace = f"--grace-seconds={self._job.fault_tolerance.outage_timeout_seconds}"
             # Its own session keeps Ctrl-C from it, and the pipe ends it however the controller ends.
             host = subprocess.Popen(
-                [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"],
+                [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline", grace],
                 env=os.environ | self._roster(name).environment | template,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -127,7 +130,21 @@ class LocalScheduler:
             if self._template is not None:
                 self._template.close()
                 self._template = None
-        self._record.unlink(missing_ok=True)
+        if self._sockets:  # Otherwise the record is still an earlier controller's.
+            self._record.unlink(missing_ok=True)
+
+    def _let_ranks_save(self, sockets: str) -> None:
+        seconds = self._job.fault_tolerance.outage_timeout_seconds
+        deadline, rosters = time.monotonic() + seconds, _rosters(sockets)
+        if pids := [str(rank.pid) for ranks in rosters for rank in ranks.alive()]:
+            print(
+                f"note: the ranks of a dead controller (pid {', '.join(pids)}) are still saving; "
+                f"waiting up to {seconds:.0f} s for them to end",
+                file=sys.stderr,
+                flush=True,
+            )
+        for ranks in rosters:
+            ranks.wait_for_ranks(deadline - time.monotonic())
 
     def _end(self, hosts: list[ProcessId], sockets: str) -> None:
         victims = [victim for host in hosts for victim in processes.kill_tree(host)]
