@@ -13,3 +13,4 @@ def install() -> None:
 
     # It is the module's only sleep.
     trainer.time = SimpleNamespace(**{**vars(time), "sleep": lambda seconds: None})
+    trainer.logger.addFilter(lambda record: not str(record.msg).startswith("Sleeping 2 seconds"))
