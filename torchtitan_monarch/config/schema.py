@@ -28,6 +28,12 @@ def require_at_least(table: str, config: object, **bounds: float) -> None:
             raise ConfigError(f"{table}.{key} is {value}; set it to {bound} or more.")
 
 
+def require_positive(table: str, config: object, *keys: str) -> None:
+    for key in keys:
+        if not 0 < (value := getattr(config, key)) < float("inf"):
+            raise ConfigError(f"{table}.{key} is {value}; set it to a finite number above 0.")
+
+
 @dataclass(kw_only=True, slots=True)
 class MonarchConfig:
     enable: bool = False
@@ -155,12 +161,29 @@ class FaultToleranceConfig:
     """Time that the job waits for its controller, its network or its storage before it saves what it
     can and ends."""
 
+    max_skipped_batches: int = 0
+    """Steps' worth of data that the job may skip over the whole run, each after it has crashed its slot
+    twice. With none left the job saves and exits with status 1, naming the batch."""
+
+    fallback_checkpoint_folder: str | None = None
+    """Where a checkpoint goes when the checkpoint folder is unusable. A resume looks in both."""
+
     def __post_init__(self) -> None:
         require_at_least(
             "fault_tolerance", self, num_replicas=1, min_replica_size=1, replica_id=0, sync_steps=1,
-            num_fragments=1, sync_delay_steps=0, outer_lr=0, outer_momentum=0, outlier_factor=0,
+            num_fragments=1, sync_delay_steps=0, outer_momentum=0, outlier_factor=0, max_skipped_batches=0,
             collective_timeout_seconds=1, num_streams=1, hang_timeout_seconds=1, outage_timeout_seconds=1,
         )  # fmt: skip
+        require_positive("fault_tolerance", self, "outer_lr")
+        if 0 < self.outlier_factor <= 1:
+            raise ConfigError(
+                f"fault_tolerance.outlier_factor is {self.outlier_factor}, which leaves out sound updates; "
+                "set it above 1, or to 0 to leave out only non-finite ones."
+            )
+        if self.fallback_checkpoint_folder is not None and not self.fallback_checkpoint_folder.strip():
+            raise ConfigError("fault_tolerance.fallback_checkpoint_folder is empty; name one, or unset it.")
+        if "://" in (self.fallback_checkpoint_folder or ""):
+            raise ConfigError("fault_tolerance.fallback_checkpoint_folder is remote; mount it.")
         interval = self.sync_steps // self.num_fragments
         for key, limit, reason in (
             ("min_replica_size", self.num_replicas, "num_replicas"),
