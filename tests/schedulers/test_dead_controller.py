@@ -18,8 +18,8 @@ from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
 
 RANK = """
 import os, sys
-from torchtitan_monarch.launcher.host.roster import Roster
-Roster.of(os.environ).add("rank")
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder
+PidFolder.of(os.environ).add("rank")
 print(flush=True)
 sys.stdin.read()
 """
@@ -55,7 +55,7 @@ def start():
 
 
 def add_rank(start, owner):
-    """The Monarch worker that `owner` started, and a new rank on its roster."""
+    """The Monarch worker that `owner` started, and a new rank in its pid folder."""
     (worker,) = [child for child in psutil.Process(owner.pid).children() if "--lifeline" in child.cmdline()]
     return worker, start(sys.executable, "-c", RANK, env=worker.environ())
 
@@ -114,7 +114,7 @@ def test_a_local_host_ends_ranks_that_outlast_the_outage_timeout(start, tmp_path
 def test_a_new_local_controller_waits_for_ranks_that_are_saving(start, tmp_path, cluster_job, capfd):
     controller = start(sys.executable, "-c", CONTROLLER, tmp_path, "900")
     worker, rank = add_rank(start, controller)
-    folder = os.path.dirname(worker.environ()["TORCHTITAN_MONARCH_ROSTER"])
+    folder = os.path.dirname(worker.environ()["TORCHTITAN_MONARCH_PIDS"])
     controller.kill()
     controller.wait()
 

@@ -12,13 +12,13 @@ from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.host import rank_main
-from torchtitan_monarch.launcher.host.roster import Roster
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 
 
 def _die_with_stdin(grace_seconds: float) -> None:
     sys.stdin.buffer.read()
     if grace_seconds:
-        ranks = Roster.of(os.environ)
+        ranks = PidFolder.of(os.environ)
         ranks.wait_for_ranks(grace_seconds)
         ranks.kill()
     processes.kill_tree(processes.identify(os.getpid()))
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--lifeline", action="store_true", help="as a worker: end every process when standard input closes"
     )
-    # The local scheduler's: how long the ranks on its roster may take to end after the lifeline has.
+    # The local scheduler's: how long the ranks in its pid folder may take to end after the lifeline has.
     parser.add_argument("--grace-seconds", type=float, default=0.0, help=argparse.SUPPRESS)
     parser.add_argument("--outlast-sigterm", action="store_true", help="as a worker: leave it to the ranks")
     return parser

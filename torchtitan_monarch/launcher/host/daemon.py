@@ -15,7 +15,7 @@ import psutil
 from torchtitan_monarch import net
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_settings, processes
-from torchtitan_monarch.launcher.host.roster import Roster, make_private_folder
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder, make_private_folder
 from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.schedulers.lease import (
     CONNECT_SECONDS,
@@ -106,7 +106,7 @@ class Daemon:
         address = f"{request.get('identity')}@tcp://{host}:{port}"
         _say(f"Leased to the controller at {wire.socket.getpeername()[0]}")
         module = "torchtitan_monarch.launcher.host"
-        ranks, template = Roster(make_private_folder()), Template.start()
+        ranks, template = PidFolder(make_private_folder()), Template.start()
         environment = {**os.environ, **monarch_settings.polling(outage_seconds), **ranks.environment}
         worker = subprocess.Popen(
             [sys.executable, "-m", module, "--lifeline", "--outlast-sigterm", "--", address],
@@ -143,7 +143,7 @@ class Daemon:
             time.sleep(_POLL_SECONDS)
         return False
 
-    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes], ranks: Roster) -> bool:
+    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes], ranks: PidFolder) -> bool:
         """True if the controller releases the host, and False if the worker ends. Raises if the wire does."""
         busy = f"it is leased to the controller at {wire.socket.getpeername()[0]}"
         has_told = False
@@ -157,7 +157,7 @@ class Daemon:
                 _say("SIGTERM: the replica is to leave at its next commit")
         return False
 
-    def _let_ranks_save(self, worker: subprocess.Popen[bytes], ranks: Roster, seconds: float) -> None:
+    def _let_ranks_save(self, worker: subprocess.Popen[bytes], ranks: PidFolder, seconds: float) -> None:
         if ranks.alive():
             _say(f"The controller is gone; waiting up to {seconds:.0f} s for its ranks to save and end")
         deadline = time.monotonic() + seconds
@@ -165,7 +165,7 @@ class Daemon:
             time.sleep(_POLL_SECONDS)
             self._look_after(worker, ranks, "the ranks of a dead controller are still saving")
 
-    def _look_after(self, worker: subprocess.Popen[bytes], ranks: Roster, busy: str) -> None:
+    def _look_after(self, worker: subprocess.Popen[bytes], ranks: PidFolder, busy: str) -> None:
         """Turn another controller away, pass a notice on, and reap an orphan."""
         if (rival := self._accept(0)) is not None:
             with contextlib.suppress(OSError), contextlib.closing(rival):
@@ -181,7 +181,7 @@ class Daemon:
         if orphan is not None and orphan.si_pid != worker.pid:
             os.waitpid(orphan.si_pid, 0)
 
-    def _clear(self, worker: subprocess.Popen[bytes], ranks: Roster) -> None:
+    def _clear(self, worker: subprocess.Popen[bytes], ranks: PidFolder) -> None:
         victims = ranks.kill()
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.NoSuchProcess):

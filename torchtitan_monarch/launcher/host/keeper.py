@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from torchtitan_monarch.adapters.titan.shims import forking
 from torchtitan_monarch.launcher.host import proxy, rank_main
-from torchtitan_monarch.launcher.host.roster import Roster
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 
 # The host's agent reads how a rank ended from its zombie.
 _ZOMBIE_SECONDS = 0.5
@@ -55,7 +55,7 @@ def keep(connection: socket.socket) -> None:
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["environment"])
-    Roster.of(os.environ).add("keeper")
+    PidFolder.of(os.environ).add("keeper")
     keeper = os.getpid()
 
     def be_rank() -> None:

@@ -1,4 +1,4 @@
-"""A rank's process from its start, forked or not: it joins its host's roster and becomes a Monarch proc."""
+"""A rank's process from its start, forked or not: it records its pid and becomes a Monarch proc."""
 
 import os
 import runpy
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.launcher.host import proxy
-from torchtitan_monarch.launcher.host.roster import Roster
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 
 if TYPE_CHECKING:
     from monarch._rust_bindings.monarch_hyperactor.host_mesh import BootstrapCommand
@@ -28,7 +28,7 @@ def command() -> "BootstrapCommand":
 
 
 def main() -> None:
-    Roster.of(os.environ).add("rank")
+    PidFolder.of(os.environ).add("rank")
     runpy.run_module("monarch._src.actor.bootstrap_main", run_name="__main__", alter_sys=True)
 
 

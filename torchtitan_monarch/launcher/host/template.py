@@ -23,7 +23,7 @@ from torchtitan_monarch.adapters.titan.shims import forking, versions
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import keeper, proxy
-from torchtitan_monarch.launcher.host.roster import make_private_folder
+from torchtitan_monarch.launcher.host.pid_folder import make_private_folder
 
 _MODULES = ("torchtitan_monarch.adapters.titan.trainer", "torchtitan_monarch.recipes.quickstart")
 _NAME = "titan-template"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.host.roster import FOLDER_PREFIX, Roster, make_private_folder
+from torchtitan_monarch.launcher.host.pid_folder import FOLDER_PREFIX, PidFolder, make_private_folder
 from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.messages import ProcessId
@@ -82,7 +82,7 @@ class LocalScheduler:
             # Its own session keeps Ctrl-C from it, and the pipe ends it however the controller ends.
             host = subprocess.Popen(
                 [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline", grace],
-                env=os.environ | self._roster(name).environment | template,
+                env=os.environ | self._pid_folder(name).environment | template,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -116,7 +116,7 @@ class LocalScheduler:
             entry = self._hosts.pop(allocation.name, None)
         if entry is not None:
             _, host, process = entry
-            ranks = self._roster(allocation.name)
+            ranks = self._pid_folder(allocation.name)
             processes.wait_for_exit([*processes.kill_tree(process), *ranks.kill()])
             shutil.rmtree(ranks.folder, ignore_errors=True)
             host.communicate()
@@ -135,25 +135,27 @@ class LocalScheduler:
 
     def _let_ranks_save(self, sockets: str) -> None:
         seconds = self._job.fault_tolerance.outage_timeout_seconds
-        deadline, rosters = time.monotonic() + seconds, _rosters(sockets)
-        if pids := [str(rank.pid) for ranks in rosters for rank in ranks.alive()]:
+        deadline, folders = time.monotonic() + seconds, _pid_folders(sockets)
+        if pids := [str(rank.pid) for ranks in folders for rank in ranks.alive()]:
             print(
                 f"note: the ranks of a dead controller (pid {', '.join(pids)}) are still saving; "
                 f"waiting up to {seconds:.0f} s for them to end",
                 file=sys.stderr,
                 flush=True,
             )
-        for ranks in rosters:
+        for ranks in folders:
             ranks.wait_for_ranks(deadline - time.monotonic())
 
     def _end(self, hosts: list[ProcessId], sockets: str) -> None:
         victims = [victim for host in hosts for victim in processes.kill_tree(host)]
-        processes.wait_for_exit(victims + [victim for ranks in _rosters(sockets) for victim in ranks.kill()])
+        processes.wait_for_exit(
+            victims + [victim for ranks in _pid_folders(sockets) for victim in ranks.kill()]
+        )
         if Path(sockets).name.startswith(FOLDER_PREFIX):
             shutil.rmtree(sockets, ignore_errors=True)
 
-    def _roster(self, name: str) -> Roster:
-        return Roster(Path(self._sockets, f"{name}.roster"))
+    def _pid_folder(self, name: str) -> PidFolder:
+        return PidFolder(Path(self._sockets, f"{name}.pids"))
 
     def _write_record(self) -> None:
         hosts = [(process.pid, process.started) for _, _, process in self._hosts.values()]
@@ -172,9 +174,9 @@ class LocalScheduler:
         )
 
 
-def _rosters(sockets: str) -> list[Roster]:
+def _pid_folders(sockets: str) -> list[PidFolder]:
     is_ours = Path(sockets).name.startswith(FOLDER_PREFIX)
-    return [Roster(folder) for folder in Path(sockets).glob("*.roster")] if is_ours else []
+    return [PidFolder(folder) for folder in Path(sockets).glob("*.pids")] if is_ours else []
 
 
 def _machine() -> str:

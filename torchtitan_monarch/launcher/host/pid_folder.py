@@ -14,7 +14,7 @@ from torchtitan_monarch.launcher.messages import ProcessId
 Role = Literal["rank", "keeper"]
 
 FOLDER_PREFIX = "ttm-"
-_VARIABLE = "TORCHTITAN_MONARCH_ROSTER"
+_VARIABLE = "TORCHTITAN_MONARCH_PIDS"
 _POLL_SECONDS = 0.05
 
 
@@ -25,14 +25,14 @@ def make_private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=parent if is_short else "/tmp"))
 
 
-class Roster:
+class PidFolder:
     """A folder with an empty file for each process, so that it outlasts whoever made it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @classmethod
-    def of(cls, environment: Mapping[str, str]) -> "Roster":
+    def of(cls, environment: Mapping[str, str]) -> "PidFolder":
         return cls(Path(environment[_VARIABLE]))
 
     @property
