@@ -108,7 +108,7 @@ def test_a_taken_port_and_an_unwritable_folder_only_warn(tmp_path, caplog):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         launch_twice(tmp_path, config_with(f"127.0.0.1:{taken.getsockname()[1]}", enable_tensorboard=True))
     assert "Cannot serve Prometheus" in caplog.text
-    assert "TensorBoard failed" in caplog.text
+    assert f"could not be written to {tmp_path / 'tb'}" in caplog.text
 
 
 @pytest.mark.parametrize("bind", ["9464", ":9464", "127.0.0.1:http", "127.0.0.1:70000"])

@@ -6,10 +6,14 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
 from torchtitan_monarch.launcher.messages import ProcessId
+
+if TYPE_CHECKING:
+    from torchtitan_monarch.launcher.log_pipe import LogPipe
 
 _EXIT_TIMEOUT_SECONDS = 30.0
 UNKNOWN_END = "its process vanished, as after a SIGKILL"
@@ -66,8 +70,8 @@ def kill_tree(process: ProcessId) -> list[ProcessId]:
     return victims
 
 
-def wait_for_exit(processes: list[ProcessId]) -> bool:
-    deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
+def wait_for_exit(processes: list[ProcessId], seconds: float = _EXIT_TIMEOUT_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
     while any(map(is_alive, processes)):
         if time.monotonic() > deadline:
             return False
@@ -75,10 +79,16 @@ def wait_for_exit(processes: list[ProcessId]) -> bool:
     return True
 
 
-def redirect_output(path: Path) -> None:
-    """Send this process's standard output and error, native libraries' too, to a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def redirect_output(path: Path) -> "LogPipe":
+    """Send this process's standard output and error, native libraries' too, to a file.
+
+    Neither this call nor any later write waits for the file's storage, or fails with it.
+    """
+    from torchtitan_monarch.launcher.host.pid_folder import PidFolder
+    from torchtitan_monarch.launcher.log_pipe import LogPipe
+
+    log = LogPipe(path, PidFolder.find(os.environ))
     sys.stdout.flush()
-    with path.open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    os.dup2(log.fileno(), 1)
+    os.dup2(log.fileno(), 2)
+    return log

@@ -1,5 +1,6 @@
 """One controller to a run folder."""
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -15,6 +16,7 @@ class RunLock:
 
     def __init__(self, run_dir: Path) -> None:
         """A dead controller's ranks may still save until `claim`."""
+        self._run_dir = run_dir
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
             self._file = (run_dir / _FILE).open("a+")
@@ -28,17 +30,22 @@ class RunLock:
                 "stop it or choose another dump_folder."
             ) from None
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write in {run_dir} ({error.strerror}); choose another dump_folder."
-            ) from error
+            raise self._unwritable(error) from error
 
     def claim(self, job: str) -> None:
-        self._file.truncate(0)
-        self._file.write(f"{job} pid {os.getpid()} on {socket.gethostname()}\n")
-        self._file.flush()
+        try:
+            self._file.truncate(0)
+            self._file.write(f"{job} pid {os.getpid()} on {socket.gethostname()}\n")
+            self._file.flush()
+        except OSError as error:
+            raise self._unwritable(error) from error
 
     def release(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # The lock goes even if the storage has failed.
+            self._file.close()
+
+    def _unwritable(self, error: OSError) -> ConfigError:
+        return ConfigError(f"Cannot write in {self._run_dir} ({error.strerror}); choose another dump_folder.")
 
 
 def is_superseded(run_dir: Path, job: str) -> bool:

@@ -1,70 +1,58 @@
 """Writes and reads `events.jsonl`, the record of a run."""
 
-import contextlib
 import json
-import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.observe.background_file import CLOSE_SECONDS, BackgroundFile
 
 EVENTS_FORMAT = 1
 EVENTS_FILE = "events.jsonl"
 
 Event = dict[str, Any]
 
-logger = logging.getLogger(__name__)
+MAX_UNWRITTEN_BYTES = 256 * 2**20
+# When memory runs out, the events that come all the time go first.
+_PRIORITIES = {"step": -2, "commit": -1}
 
 
 class EventLog:
-    """Appends events to a run's record. Several threads and processes may write to one file."""
+    """Appends events to a run's record. Several threads and processes may write to one file.
 
-    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+    Events are kept in memory, in order, for as long as the storage is frozen, read-only or full.
+    """
+
+    def __init__(self, run_dir: str | os.PathLike[str], max_bytes: int = MAX_UNWRITTEN_BYTES) -> None:
         self.path = Path(run_dir) / EVENTS_FILE
-        # Re-entrant, because a signal handler may emit while its own thread holds the lock.
-        self._lock = threading.RLock()
-        self._fd: int | None = None
-        self._closed = False
-        self._failing = False
+        self._file = BackgroundFile(self.path, max_bytes, _describe_gap, has_lines=True)
 
     def emit(self, event: str, **fields: Any) -> Event:
-        """Append one event and return it. An event that cannot be written is dropped with a warning."""
-        with self._lock:
-            record = {"time": time.time(), "event": event, **fields}
-            if self._closed:
-                return record
-            try:
-                self._append(to_json(record).encode() + b"\n")
-                self._failing = False
-            except OSError as error:
-                if not self._failing:
-                    logger.warning("Cannot write %s (%s); events are lost until it can.", self.path, error)
-                self._failing = True
+        """Queue one event and return it. It never waits for the storage."""
+        record = {"time": time.time(), "event": event, **fields}
+        self._file.write(_line(record), _PRIORITIES.get(event, 0))
         return record
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._fd is not None:
-                with contextlib.suppress(OSError):  # NFS reports a full disk on close.
-                    os.close(self._fd)
-                self._fd = None
+    def flush(self, seconds: float = CLOSE_SECONDS) -> int:
+        """Wait that long at most for the events to be written. Returns the number that are not."""
+        return self._file.flush(seconds)
 
-    def _append(self, line: bytes) -> None:
-        if self._fd is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._fd = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-        # Checked on every write: a full disk or another writer's death can tear a line at any time.
-        size = os.fstat(self._fd).st_size
-        if size and os.pread(self._fd, 1, size - 1) != b"\n":
-            line = b"\n" + line
-        if os.write(self._fd, line) < len(line):
-            raise OSError("short write")
+    def close(self, seconds: float = CLOSE_SECONDS) -> int:
+        """Flush and stop. Returns the number of events that are lost, and warns of them."""
+        return self._file.close(seconds)
+
+
+def _line(event: Event) -> bytes:
+    return to_json(event).encode() + b"\n"
+
+
+def _describe_gap(number: int) -> bytes:
+    detail = f"{number} events, `step` events first, were dropped while the run folder could not be written."
+    return _line({"time": time.time(), "event": "events_dropped", "count": number, "detail": detail})
 
 
 def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Event]:

@@ -2,12 +2,18 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchtitan_monarch.observe.events import EVENTS_FILE, Event, read_events
 from torchtitan_monarch.observe.prometheus import PrometheusServer
-from torchtitan_monarch.observe.scalars import BackgroundLogger, ScalarLogger, scalars_of
+from torchtitan_monarch.observe.scalars import (
+    CLOSE_TIMEOUT_SECONDS,
+    BackgroundLogger,
+    ScalarLogger,
+    scalars_of,
+)
 from torchtitan_monarch.observe.state import JobState
 
 logger = logging.getLogger(__name__)
@@ -47,8 +53,10 @@ class Exporter:
                     for target in self._loggers:
                         target.log(*row)
 
-    def close(self) -> None:
+    def close(self, seconds: float = CLOSE_TIMEOUT_SECONDS) -> None:
+        """Wait that long at most for the loggers to finish."""
+        deadline = time.monotonic() + seconds
         for target in self._loggers:
-            target.close()
+            target.close(max(deadline - time.monotonic(), 0))
         if self._server:
             self._server.close()

@@ -7,6 +7,7 @@ from torchtitan_monarch.observe.wording import duration, gist, one_line
 # Each is followed by the event's detail, if it has one.
 _TEMPLATES = {
     "warning": "warning",
+    "events_dropped": "warning",
     "waiting": "waiting",
     "queued": "waiting for hosts",
     "straggler": "replica {replica} is slow",

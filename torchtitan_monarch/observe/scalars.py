@@ -1,11 +1,14 @@
 """Job-wide curves, as rows of scalars for a logger such as TensorBoard's."""
 
 import contextlib
+import errno
+import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torchtitan_monarch.observe.facts import Commit, Fact, Loss, Recovery
 from torchtitan_monarch.observe.state import JobState
@@ -14,10 +17,13 @@ from torchtitan_monarch.observe.state import JobState
 LOSS = "loss_metrics/global_avg_loss"
 HELD_OUT_LOSS = "validation_metrics/loss"
 
-MAX_QUEUED_ROWS = 10_000
+MAX_QUEUED_ROWS = 200_000
+_RETRY_SECONDS = 1.0
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)
 CLOSE_TIMEOUT_SECONDS = 30.0
 
 Scalars = dict[str, float]
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -49,32 +55,49 @@ def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
 
 
 class BackgroundLogger:
-    """Opens and feeds a logger on its own thread, so that its stalls and errors cannot stop the job."""
+    """Opens and feeds a logger on its own thread, so that its stalls and errors cannot stop the job.
+
+    Rows wait for as long as the storage fails. Any other error ends the logger, with a warning.
+    """
 
     def __init__(self, name: str, open_logger: Callable[[], ScalarLogger]) -> None:
         self._name = name
         self._rows: queue.SimpleQueue[tuple[Scalars, int] | None] = queue.SimpleQueue()
+        self._num_dropped = 0
+        self._is_given_up = False
         self._thread = threading.Thread(target=self._run, args=(open_logger,), name=name, daemon=True)
         self._thread.start()
 
     def log(self, metrics: Scalars, step: int) -> None:
-        if self._thread.is_alive() and self._rows.qsize() < MAX_QUEUED_ROWS:
+        if self._rows.qsize() >= MAX_QUEUED_ROWS:
+            self._num_dropped += 1
+        elif self._thread.is_alive():
             self._rows.put((metrics, step))
 
-    def close(self) -> None:
+    def close(self, seconds: float = CLOSE_TIMEOUT_SECONDS) -> None:
         self._rows.put(None)
-        self._thread.join(CLOSE_TIMEOUT_SECONDS)
+        self._thread.join(seconds)
+        self._is_given_up = True
+        if self._num_dropped:
+            logger.warning("%s fell too far behind, and lacks %d rows.", self._name, self._num_dropped)
         if self._thread.is_alive():
             logger.warning(
-                "%s did not finish within %g s; it may lack the last steps.",
-                self._name,
-                CLOSE_TIMEOUT_SECONDS,
+                "%s did not finish within %.0f s; it may lack the last steps.", self._name, seconds
             )
 
     def _run(self, open_logger: Callable[[], ScalarLogger]) -> None:
         try:
-            with contextlib.closing(open_logger()) as target:
+            with contextlib.closing(self._outlast_storage(open_logger)) as target:
                 while row := self._rows.get():
-                    target.log(*row)
+                    self._outlast_storage(functools.partial(target.log, *row))
         except Exception as error:
             logger.warning("%s failed, and training goes on without it: %r", self._name, error)
+
+    def _outlast_storage(self, action: Callable[[], T]) -> T:
+        while True:
+            try:
+                return action()
+            except OSError as error:
+                if error.errno not in _STORAGE_ERRORS or self._is_given_up:
+                    raise
+                time.sleep(_RETRY_SECONDS)

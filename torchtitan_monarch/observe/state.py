@@ -86,7 +86,8 @@ class JobState:
         if name == "job_started":
             self._end_launch(kept=False)
         # Under torchrun the hosts' clocks may disagree, and no stretch may be negative.
-        self.time = max(self.time, finite(event, "time") or 0.0)
+        if name != "events_dropped":  # It is written ahead of the older events that were kept.
+            self.time = max(self.time, finite(event, "time") or 0.0)
         if self.started_at is None:
             self.started_at = self.time
         self.counts[name] += 1

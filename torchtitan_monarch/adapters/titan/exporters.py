@@ -1,4 +1,4 @@
-"""The exporters that a TorchTitan config asks for. TensorBoard and W&B go through TorchTitan's loggers."""
+"""The exporters that a TorchTitan config asks for. W&B goes through TorchTitan's logger."""
 
 import os
 import uuid
@@ -32,27 +32,20 @@ class TensorBoardRun:
     """Every launch writes to the same folder, which TensorBoard shows as one run."""
 
     def __init__(self, folder: Path) -> None:
-        from torchtitan.components.metrics import TensorBoardLogger
+        from torchtitan_monarch.observe.tensorboard_file import TensorBoardFile
 
-        self._logger = TensorBoardLogger(str(folder / "job"))
+        self._logger = TensorBoardFile(folder / "job")
         self._loss_step: int | None = None
 
     def log(self, metrics: Scalars, step: int) -> None:
         if LOSS in metrics:
             if self._loss_step is None or step <= self._loss_step:
-                self._discard_steps_from(step)
+                self._logger.discard_steps_from(step)
             self._loss_step = step
         self._logger.log(metrics, step)
 
     def close(self) -> None:
         self._logger.close()
-
-    def _discard_steps_from(self, step: int) -> None:
-        """Tell readers that what was logged for this step and later ones has been undone."""
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-
-        marker = Event(session_log=SessionLog(status=SessionLog.START))
-        self._logger.writer.file_writer.add_event(marker, step)
 
 
 class WandBRun:

@@ -4,18 +4,20 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.messages import ProcessId
 
-Role = Literal["rank", "keeper"]
+Role = Literal["rank", "keeper", "relay", "worker"]
 
 FOLDER_PREFIX = "ttm-"
 _VARIABLE = "TORCHTITAN_MONARCH_PIDS"
 _POLL_SECONDS = 0.05
+RELAY_SECONDS = 2.0
+"""At a job's end, how long a relay may take to write a log's last lines."""
 
 
 def make_private_folder() -> Path:
@@ -35,14 +37,18 @@ class PidFolder:
     def of(cls, environment: Mapping[str, str]) -> "PidFolder":
         return cls(Path(environment[_VARIABLE]))
 
+    @classmethod
+    def find(cls, environment: Mapping[str, str]) -> "PidFolder | None":
+        return cls.of(environment) if _VARIABLE in environment else None
+
     @property
     def environment(self) -> dict[str, str]:
         """For the host's Monarch worker."""
         return {_VARIABLE: str(self.folder)}
 
-    def add(self, role: Role) -> None:
-        """Enter the calling process."""
-        process = processes.identify(os.getpid())
+    def add(self, role: Role, pid: int | None = None) -> None:
+        """Enter that process, or the calling one."""
+        process = processes.identify(pid or os.getpid())
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.alive(role)
         (self.folder / f"{role}_{process.pid}_{process.started}").touch()
@@ -66,5 +72,17 @@ class PidFolder:
 
     def kill(self) -> list[ProcessId]:
         """Returns those to wait for."""
-        members = [*self.alive("rank"), *self.alive("keeper")]
-        return [victim for member in members for victim in processes.kill_tree(member)]
+        return kill_all([self])
+
+
+def kill_all(folders: Sequence[PidFolder]) -> list[ProcessId]:
+    """Kill the ranks, and then the relays of their logs. Returns those to wait for."""
+    members = [member for folder in folders for member in (*folder.alive("rank"), *folder.alive("keeper"))]
+    victims = [victim for member in members for victim in processes.kill_tree(member)]
+    relays = [relay for folder in folders for relay in folder.alive("relay")]
+    if not processes.wait_for_exit(relays, RELAY_SECONDS):
+        for relay in relays:
+            processes.kill_tree(relay)
+        # One that is inside a write to frozen storage exits only when that thaws.
+        processes.wait_for_exit(relays, RELAY_SECONDS / 4)
+    return victims

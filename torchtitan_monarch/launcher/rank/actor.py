@@ -1,6 +1,5 @@
 """The actor in each rank's process. Training runs on a thread, so that the actor can always be reached."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -37,7 +36,7 @@ class WorkerActor(Actor):
         self._rank = current_rank().rank
         self._num_ranks = job.monarch.hosts_per_replica * job.monarch.procs_per_host
         self._log = job.run_dir / log_path(job, name, None, self._rank)
-        processes.redirect_output(self._log)
+        self._output = processes.redirect_output(self._log)
         self._process = processes.identify(os.getpid())
         self._link = Link(job, name, self._rank, self._num_ranks, sender(reports))
         self._rendezvous = -1
@@ -66,10 +65,7 @@ class WorkerActor(Actor):
 
     def _obey(self, orders: Orders) -> None:
         log = self._job.run_dir / log_path(self._job, self._name, orders.member, self._rank)
-        if log != self._log:
-            with contextlib.suppress(OSError):
-                self._log.rename(log)
-            self._log = log
+        self._output.rename(log)
         self._link.obey(orders)
 
     def _run(self, rendezvous: str) -> None:

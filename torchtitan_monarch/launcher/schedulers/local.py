@@ -14,9 +14,15 @@ from pathlib import Path
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.host.pid_folder import FOLDER_PREFIX, PidFolder, make_private_folder
+from torchtitan_monarch.launcher.host.pid_folder import (
+    FOLDER_PREFIX,
+    PidFolder,
+    kill_all,
+    make_private_folder,
+)
 from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.log_pipe import LogPipe
 from torchtitan_monarch.launcher.messages import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
 
@@ -37,6 +43,7 @@ class LocalScheduler:
         self._record = job.run_dir / "local_hosts.json"
         self._sockets = ""
         self._template: Template | None = None
+        self._log: LogPipe | None = None
         self._lock = threading.Lock()
         self._hosts: dict[str, tuple[int, subprocess.Popen[bytes], ProcessId]] = {}
         self._retired: set[str] = set()
@@ -59,19 +66,21 @@ class LocalScheduler:
             record = json.loads(self._record.read_text())
             if record["machine"] == _machine():
                 self._let_ranks_save(record["sockets"])
-                self._end([ProcessId(*process) for process in record["processes"]], record["sockets"])
+                _end(record["sockets"], [ProcessId(*process) for process in record.get("processes", [])])
         self._sockets = str(make_private_folder())
+        # The scheduler's only write in the run folder. It tells a later controller what to clear away.
+        with contextlib.suppress(OSError):
+            self._record.write_text(json.dumps({"machine": _machine(), "sockets": self._sockets}))
         self._template = Template.start()
+        self._log = LogPipe(self._job.run_dir / "logs" / self._job.id / "hosts.log")
         return net.LOOPBACK
 
     def acquire(self, name: str) -> Allocation:
         from monarch.actor import attach_to_workers
 
         address = f"ipc://{self._sockets}/{name}"
-        log = self._job.run_dir / "logs" / self._job.id / "hosts.log"
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock, log.open("ab") as output:
-            if self._is_closed:
+        with self._lock:
+            if self._is_closed or self._log is None:
                 raise RuntimeError("the job has ended")
             taken = {share for share, _, _ in self._hosts.values()}
             share = next(
@@ -84,12 +93,12 @@ class LocalScheduler:
                 [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline", grace],
                 env=os.environ | self._pid_folder(name).environment | template,
                 stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
+                stdout=self._log.fileno(),
+                stderr=self._log.fileno(),
                 start_new_session=True,
             )
             self._hosts[name] = (share, host, processes.identify(host.pid))
-            self._write_record()
+            self._pid_folder(name).add("worker", host.pid)
         allocation = Allocation(name, None, [self._name(share)], self._place(share))
         try:
             allocation.mesh = attach_to_workers(name=name, ca="trust_all_connections", workers=[address])
@@ -124,14 +133,14 @@ class LocalScheduler:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._end([process for _, _, process in self._hosts.values()], self._sockets)
+            _end(self._sockets, [process for _, _, process in self._hosts.values()])
             for _, host, _ in self._hosts.values():
                 host.communicate()
             if self._template is not None:
                 self._template.close()
                 self._template = None
-        if self._sockets:  # Otherwise the record is still an earlier controller's.
-            self._record.unlink(missing_ok=True)
+            if self._log is not None:
+                self._log.close()
 
     def _let_ranks_save(self, sockets: str) -> None:
         seconds = self._job.fault_tolerance.outage_timeout_seconds
@@ -146,23 +155,8 @@ class LocalScheduler:
         for ranks in folders:
             ranks.wait_for_ranks(deadline - time.monotonic())
 
-    def _end(self, hosts: list[ProcessId], sockets: str) -> None:
-        victims = [victim for host in hosts for victim in processes.kill_tree(host)]
-        processes.wait_for_exit(
-            victims + [victim for ranks in _pid_folders(sockets) for victim in ranks.kill()]
-        )
-        if Path(sockets).name.startswith(FOLDER_PREFIX):
-            shutil.rmtree(sockets, ignore_errors=True)
-
     def _pid_folder(self, name: str) -> PidFolder:
         return PidFolder(Path(self._sockets, f"{name}.pids"))
-
-    def _write_record(self) -> None:
-        hosts = [(process.pid, process.started) for _, _, process in self._hosts.values()]
-        with contextlib.suppress(OSError):
-            self._record.write_text(
-                json.dumps({"machine": _machine(), "processes": hosts, "sockets": self._sockets})
-            )
 
     def _name(self, share: int) -> str:
         return f"{socket.gethostname()}/{share}"
@@ -172,6 +166,15 @@ class LocalScheduler:
         return place(
             share, job.num_seats, job.monarch.procs_per_host, self._num_gpus, len(os.sched_getaffinity(0))
         )
+
+
+def _end(sockets: str, workers: list[ProcessId]) -> None:
+    folders = _pid_folders(sockets)
+    workers = [*workers, *(worker for folder in folders for worker in folder.alive("worker"))]
+    victims = [victim for worker in workers for victim in processes.kill_tree(worker)]
+    processes.wait_for_exit(victims + kill_all(folders))
+    if Path(sockets).name.startswith(FOLDER_PREFIX):
+        shutil.rmtree(sockets, ignore_errors=True)
 
 
 def _pid_folders(sockets: str) -> list[PidFolder]:
