@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_run import ScriptedRun
 
+from torchtitan_monarch.observe.incidents import Incidents
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import summarize
@@ -123,10 +124,11 @@ NAMES = [
     "job_started", "job_restarted", "job_finished", "replica_started", "replica_ready", "restored", "step",
     "validation", "commit", "replica_failed", "standby_failed", "lighthouse_failed", "replica_rejoined",
     "replica_given_up", "fault_injected", "update_rejected", "waiting", "checkpoint", "from_the_future",
+    "replica_excused", "replica_readmitted", "batch_skipped", "checkpoint_set_aside", "config_changed",
 ]  # fmt: skip
 FIELDS = [
     "time", "step", "loss", "num_replicas", "total_steps", "participants", "hosts", "seconds",
-    "blocked_seconds", "digest", "detail", "status", "reason",
+    "blocked_seconds", "digest", "detail", "status", "reason", "epoch", "index", "steps", "batches", "lr",
 ]  # fmt: skip
 VALUES = st.sampled_from([None, -1, 0, 1, 2, 30, 2.5, "nan", "text", [0], [0, 1], {}])
 EVENTS = st.builds(
@@ -140,9 +142,10 @@ EVENTS = st.builds(
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(EVENTS, min_size=10, max_size=40))
 def test_any_order_of_incomplete_events_gives_sound_figures(events):
-    state = JobState()
+    state, incidents = JobState(), Incidents()
     for event in events:
-        lines = [describe_event(event), *map(describe_fact, state.apply(event))]
+        incidents.apply(event, facts := state.apply(event), state)
+        lines = [describe_event(event), *map(describe_fact, facts)]
         assert all(line.isprintable() for line in lines if line)
         assert min(asdict(state.time_spent).values()) >= 0
         assert 0 <= (state.time_spent.goodput or 0) <= 1

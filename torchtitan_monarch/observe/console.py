@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TextIO
 
+from torchtitan_monarch.observe.error_text import has_traceback, readable
 from torchtitan_monarch.observe.events import Event, integer, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
@@ -16,6 +17,7 @@ REDRAW_SECONDS = 0.25
 # Off a terminal, the time between progress lines grows with the age of the job, between these bounds.
 MIN_PLAIN_SECONDS = 5.0
 MAX_PLAIN_SECONDS = 60.0
+MAX_TRACEBACK_LINES = 200
 
 
 class Console:
@@ -29,6 +31,7 @@ class Console:
         self._lines: list[str] = []
         self._retried_step: int | None = None
         self._restored: tuple[int | None, str] | None = None
+        self._said_once: set[str | None] = set()
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="console", daemon=True)
@@ -40,6 +43,8 @@ class Console:
             for line in (self._describe(event), *map(describe_fact, facts)):
                 if line:
                     self._say(line)
+            if event.get("event") == "job_finished" and has_traceback(self._state.detail):
+                self._lines += readable(self._state.detail).splitlines()[-MAX_TRACEBACK_LINES:]
             # These pile up only while the stream is stalled, and the event log has them all.
             del self._lines[:-1000]
 
@@ -93,10 +98,14 @@ class Console:
             )
         if name == "job_finished":
             return with_detail(self._outcome(), state.detail)
-        # Every replica reports these two, and one line says it for all.
+        # Every replica reports these, and one line says it for all.
         if name == "restored" and (path := text(event, "path")) and (step, path) != self._restored:
             self._restored = (step, path)
             return f"resuming at step {step} from {path}"
+        if name in ("config_changed", "note", "checkpoint_set_aside"):
+            if (line := describe_event(event)) in self._said_once:
+                return None
+            self._said_once.add(line)
         if name == "sync_retried":
             if step == self._retried_step:
                 return None

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 ReplicaState = Literal[
-    "starting", "training", "restarting", "fetching", "regrouping", "absent", "given_up", "ended"
+    "starting", "training", "restarting", "fetching", "regrouping", "absent", "excused", "given_up", "ended"
 ]
 
+CheckpointChange = Literal["saved", "rescued", "exported", "failed", "unusable", "set aside"]
+
 PHASES = ("detect", "promote", "fetch", "regroup")
+BLAMELESS_CAUSES = ("preempted", "restart", "rescue", "outage", "replaced", "storage")
+"""A replica that ends for one of these says nothing about its host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +22,8 @@ class Loss:
     loss: float
     time: float
     held_out: bool = False
+    lr: float | None = None
+    grad_norm: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +67,26 @@ class Failure:
     detail: str
     hosts: tuple[str, ...]
     log: str
+    batch: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """The job cannot commit."""
+
+    since: float
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """Something that happened to a checkpoint."""
+
+    what: CheckpointChange
+    time: float
+    step: int | None
+    path: str
+    detail: str
 
 
 @dataclass(slots=True)
@@ -93,4 +119,4 @@ class Recovery:
         return None if self.committed_at is None else sum(self.phases.values())
 
 
-Fact = Loss | Commit | Rewind | Span | Failure | Recovery
+Fact = Loss | Commit | Rewind | Span | Failure | Recovery | Checkpoint

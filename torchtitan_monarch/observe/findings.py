@@ -2,14 +2,17 @@
 
 import math
 
+from torchtitan_monarch.observe.error_text import brief
 from torchtitan_monarch.observe.summary import RunSummary
-from torchtitan_monarch.observe.wording import count, gist, one_line
+from torchtitan_monarch.observe.wording import count, one_line
 
 # Counted events that mean trouble even when the job goes on.
 _TROUBLE = {
-    "job_restarted": "Every replica restarted from disk {times}.",
+    "job_restarted": "The job went back to a checkpoint or an older copy {times}.",
     "state_corrupt": "A replica's state was found corrupt {times}.",
     "update_rejected": "A replica's update was left out of a sync {times}.",
+    "batch_skipped": "Data that crashed a replica was skipped {times}.",
+    "events_dropped": "The record has gaps: events were dropped {times} while it could not be written.",
     "checkpoint_failed": "Saving a checkpoint failed {times}.",
 }
 
@@ -26,7 +29,8 @@ def findings(summary: RunSummary) -> list[str]:
         found.append("The job has gone quiet and recorded no end. Check whether it still runs.")
     elif summary.status in ("failed", "waiting"):
         verb = "failed" if summary.status == "failed" else "is waiting"
-        found.append(f"The job {verb}: {gist(state.detail) or 'no reason was recorded'}")
+        detail = brief(state.detail) or "no reason was recorded"
+        found.append(f"The job is {detail}" if detail.startswith("waiting ") else f"The job {verb}: {detail}")
     if state.loss and not math.isfinite(state.loss.loss):
         found.append(f"The loss is {state.loss.loss} at step {state.loss.step}.")
     if state.num_forks:

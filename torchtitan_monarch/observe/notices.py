@@ -1,8 +1,9 @@
 """One line for each thing in a run that a person should know."""
 
-from torchtitan_monarch.observe.events import Event, text
-from torchtitan_monarch.observe.facts import Fact, Failure, Recovery, Rewind
-from torchtitan_monarch.observe.wording import duration, gist, one_line
+from torchtitan_monarch.observe.error_text import brief, gist
+from torchtitan_monarch.observe.events import Event, items, text
+from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES, Fact, Failure, Recovery, Rewind
+from torchtitan_monarch.observe.wording import duration, one_line
 
 # Each is followed by the event's detail, if it has one.
 _TEMPLATES = {
@@ -15,12 +16,19 @@ _TEMPLATES = {
     "update_rejected": "replica {replica}'s update at step {step} was left out",
     "state_corrupt": "replica {replica}'s state was corrupt at step {step}",
     "sync_retried": "retrying the sync at step {step}",
+    "replica_excused": "going on without replica {replica} for now",
+    "replica_readmitted": "replica {replica} may rejoin",
     "replica_given_up": "gave up on replica {replica}",
+    "bad_batch": "bad data",
+    "config_changed": "{key} changes from {old} to {new}",
+    "note": "note",
     "host_retired": "retired host {host}",
-    "job_restarted": "restarting every replica from disk",
+    "job_restarted": "restarting the job",
     "checkpoint": "saved step {step} to {path}",
     "checkpoint_failed": "could not save step {step}",
     "checkpoint_skipped": "skipped checkpoint {path}",
+    "checkpoint_set_aside": "set aside checkpoint {path}",
+    "exported": "exported step {step} to {path}",
     "stop_requested": "stopping",
 }
 
@@ -36,19 +44,28 @@ def describe_event(event: Event) -> str | None:
     template = _TEMPLATES.get(name)
     if name == "replica_rejoined" and text(event, "reason") not in ("", "restart"):
         template = "replica {replica} refetched its {reason} state from replica {donor}"
-    if template is None:
-        return None
-    return with_detail(template.format_map(_Fields(event)), text(event, "detail"))
+    elif name == "checkpoint" and event.get("is_rescue") is True:
+        template = "rescued step {step}, the last copy of the model, to {path}"
+    elif name == "batch_skipped":
+        template = "replica {replica} skipped batches " + " up to ".join(
+            str(batch) for batch in items(event, "batches") if isinstance(batch, int)
+        )
+    detail = text(event, "detail")
+    if name == "waiting" and detail.startswith("waiting "):
+        return one_line(detail)
+    return None if template is None else with_detail(template.format_map(_Fields(event)), detail)
 
 
 def with_detail(line: str, detail: str) -> str:
-    detail = gist(detail) if detail.startswith("Traceback") else detail.strip()
+    detail = brief(detail)
     return one_line(f"{line}: {detail}" if detail else line)
 
 
 def describe_fact(fact: Fact) -> str | None:
     if isinstance(fact, Failure):
         where = f" on {', '.join(fact.hosts)}" if fact.hosts else ""
+        if fact.cause in BLAMELESS_CAUSES:
+            return with_detail(f"{fact.who} ended{where} ({fact.cause})", gist(fact.detail))
         line = with_detail(f"{fact.who} failed{where} ({fact.cause})", gist(fact.detail))
         return line + (f"; see {fact.log}" if fact.log else "")
     if isinstance(fact, Recovery) and fact.seconds is not None:

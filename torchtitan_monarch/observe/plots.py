@@ -3,6 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -28,6 +29,7 @@ COLORS = {
     "fetch": "#f2c12e",
     "regroup": "#1b9e77",
     "absent": "#e8a9a9",
+    "excused": "#c9b3dd",
     "given up": "#4b515c",
 }
 _LABEL_OF_STATE = {
@@ -64,13 +66,34 @@ def loss_chart(run: RunSummary, baseline: RunSummary | None, *, by_tokens: bool 
     if by_tokens:
         axes.xaxis.set_major_formatter(EngFormatter())
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        _step_axis(axes)
+        if saved := sorted({c.step for c in run.checkpoints if c.step and c.what in ("saved", "rescued")}):
+            many, green = len(saved) > MAX_VECTOR_SHAPES, COLORS["regroup"]
+            top, transform = [0.975] * len(saved), axes.get_xaxis_transform()
+            axes.plot(saved, top, "v", color=green, transform=transform, rasterized=many, label="checkpoint")
         if steps := sorted({failure.step for failure in run.failures}):
             floor, many = [0.025] * len(steps), len(steps) > MAX_VECTOR_SHAPES
             transform = axes.get_xaxis_transform()
             axes.plot(steps, floor, "|", color=RED, transform=transform, rasterized=many, label="failure")
     _legend(figure)
+    return figure
+
+
+def step_chart(run: RunSummary, series: Literal["lr", "grad_norm"]) -> Figure | None:
+    points = np.array([(loss.step, getattr(loss, series)) for loss in run.losses], dtype=float).reshape(-1, 2)
+    x, y = points[np.isfinite(points[:, 1])].T
+    if not len(x):
+        return None
+    figure, axes = _chart(1.9, "step", "")
+    # A spike is what a reader looks for, so each bin shows its greatest value.
+    x, _, _, y = _binned(x, y)
+    axes.plot(x, y, color=BLUE, linewidth=1.3, marker="." if len(x) < 20 else "")
+    axes.margins(x=0.015, y=0.1)
+    if series == "grad_norm" and y.max() > 100 * y.min() > 0:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(bottom=0)
+    _step_axis(axes)
     return figure
 
 
@@ -167,6 +190,11 @@ def _chart(height_inches: float, x_label: str, y_label: str) -> tuple[Figure, Ax
 
 def _legend(figure: Figure, handles: Sequence[Patch | Line2D] | None = None) -> None:
     figure.legend(handles=handles, loc="upper right", ncols=9, frameon=False, fontsize=9, borderaxespad=0)
+
+
+def _step_axis(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
 def _time_axis(

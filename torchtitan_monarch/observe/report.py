@@ -9,12 +9,14 @@ from typing import Any
 import jinja2
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, ConfigError
-from torchtitan_monarch.observe import plots, wording
-from torchtitan_monarch.observe.status import snapshot
+from torchtitan_monarch.observe import error_text, plots, wording
+from torchtitan_monarch.observe.status import describe_outcome, snapshot
 from torchtitan_monarch.observe.summary import RunSummary, summarize
 
 REPORT_FILE = "report.html"
 MAX_FAILURES = 200
+MAX_INCIDENTS = 20
+MAX_CHECKPOINTS = 50
 MAX_DETAIL_CHARS = 12_000
 
 # The fields of `TimeSpent` that goodput is a share of: their names, meanings and colours on the page.
@@ -49,7 +51,8 @@ def render(run: RunSummary, baseline: RunSummary | None = None) -> str:
     environment.filters.update(
         duration=wording.duration,
         percent=wording.percent,
-        gist=wording.gist,
+        gist=error_text.gist,
+        outcome=describe_outcome,
         one_line=wording.one_line,
         detail=_detail,
         thousands="{:,}".format,
@@ -59,6 +62,8 @@ def render(run: RunSummary, baseline: RunSummary | None = None) -> str:
     figures = {
         "loss": plots.loss_chart(run, baseline),
         "loss_by_tokens": baseline and plots.loss_chart(run, baseline, by_tokens=True),
+        "lr": plots.step_chart(run, "lr"),
+        "grad_norm": plots.step_chart(run, "grad_norm"),
         "participants": plots.participants_chart(run),
         "timeline": plots.timeline_chart(run),
         "recoveries": plots.recovery_chart(run),
@@ -74,6 +79,8 @@ def render(run: RunSummary, baseline: RunSummary | None = None) -> str:
             name: figure and base64.b64encode(plots.to_svg(figure)).decode()
             for name, figure in figures.items()
         },
+        max_incidents=MAX_INCIDENTS,
+        max_checkpoints=MAX_CHECKPOINTS,
         max_bars=plots.MAX_BARS,
         uses=_uses(run),
         failures=[(number, failure, recoveries.get(id(failure))) for number, failure in reversed(numbered)],
@@ -96,7 +103,8 @@ def _uses(run: RunSummary) -> list[dict[str, Any]]:
 
 
 def _detail(text: str) -> str:
+    text = error_text.readable(text)
     if len(text) > MAX_DETAIL_CHARS:
         half = MAX_DETAIL_CHARS // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
-    return wording.printable(text)
+    return text

@@ -37,7 +37,12 @@ class ScalarLogger(Protocol):
 def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
     """The scalars that a fact adds, and their step."""
     if isinstance(fact, Loss):
-        return {HELD_OUT_LOSS if fact.held_out else LOSS: fact.loss}, fact.step
+        row = {
+            HELD_OUT_LOSS if fact.held_out else LOSS: fact.loss,
+            "lr": fact.lr,
+            "grad_norm": fact.grad_norm,
+        }
+        return {name: value for name, value in row.items() if value is not None}, fact.step
     if isinstance(fact, Commit):
         values = {
             "participants": len(fact.participants),

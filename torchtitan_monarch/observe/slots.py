@@ -14,6 +14,7 @@ _USE = {
     "fetching": "recovery",
     "regrouping": "recovery",
     "absent": "recovery",
+    "excused": "recovery",
     "given_up": "vacant",
 }
 
@@ -55,7 +56,14 @@ class Slot:
             self._progress(name, event, now)
         elif name == "replica_started":
             self.hosts, self.log = hosts_of(event), text(event, "log")
-            self.num_restarts += self.recovery is not None
+            self.num_restarts += self.recovery is not None or self.given_up
+            if self.given_up:
+                self.given_up = False
+                self.enter("restarting", now)
+        elif name == "replica_excused" and self.state in ("starting", "training", "fetching", "regrouping"):
+            self.enter("excused", now)
+        elif name == "replica_readmitted" and self.state == "excused":
+            self.enter("fetching", now)
         elif name == "replica_ready" and self.recovery:
             self.recovery.ready_at = now
             self.enter("fetching", now)
@@ -64,6 +72,8 @@ class Slot:
         elif name == "restored" and self.recovery:
             # With state from disk, the slot trains a whole round before it commits.
             self.recovery.fetched_at = now
+            self.enter("training", now)
+        elif name == "restored" and self.state in ("restarting", "fetching", "excused"):
             self.enter("training", now)
         elif name == "replica_rejoined":
             self._rejoined(event, now)
@@ -138,6 +148,8 @@ class Slot:
             return
         if self.state == "restarting" and integer(event, "attempt") == self._failed_attempt:
             return  # This commit was on its way when the replica died.
+        if self.state == "excused":
+            return
         if self.state == "training":
             seconds = max(now - self._counted_to, 0.0)
             blocked = min(max(finite(event, "blocked_seconds") or 0.0, 0.0), seconds)

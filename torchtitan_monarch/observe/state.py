@@ -4,7 +4,17 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from torchtitan_monarch.observe.events import Event, finite, integer, items, number, text
-from torchtitan_monarch.observe.facts import Commit, Fact, Failure, Loss, Rewind
+from torchtitan_monarch.observe.facts import (
+    BLAMELESS_CAUSES,
+    Checkpoint,
+    CheckpointChange,
+    Commit,
+    Fact,
+    Failure,
+    Loss,
+    Rewind,
+    Wait,
+)
 from torchtitan_monarch.observe.goodput import TimeSpent
 from torchtitan_monarch.observe.slots import Slot, hosts_of
 
@@ -19,6 +29,9 @@ class JobState:
     def __init__(self) -> None:
         self.status = "starting"
         self.detail = ""
+        self.wait: Wait | None = None
+        self.queued = ""
+        """Why a replica has no hosts yet."""
         self.launch: Event = {}
         """The latest `job_started`."""
         self.time = 0.0
@@ -44,7 +57,10 @@ class JobState:
         self._first_step: int | None = None
         self._may_rewind = False
         self._restored_at = 0.0
-        self._losses: dict[int, list[float]] = {}
+        self._mark: tuple[int, int] | None = None
+        """The epoch and index of this launch's newest commit, if its commits have them."""
+        self._is_set_aside = False
+        self._losses: dict[int, list[Loss]] = {}
         self._held_out: tuple[int, list[float]] | None = None
         self._digests: dict[tuple[int, int | None], str] = {}
         self._pace: deque[tuple[float, int]] = deque(maxlen=200)
@@ -96,6 +112,8 @@ class JobState:
             self._slot(replica).apply(name, event, self.time)
         if handler := getattr(self, f"_on_{name}", None):
             handler(event)
+        if self.finished and self._mark and replica is not None:
+            self.slots[replica].leave("ended", self.time)
         return self._take_facts()
 
     def flush(self) -> list[Fact]:
@@ -125,6 +143,7 @@ class JobState:
 
     def _on_job_started(self, event: Event) -> None:
         self.launch, self.status, self.detail = event, "starting", ""
+        self.wait, self.queued, self._mark = None, "", None
         self.retired_hosts.clear()
         self._may_rewind = True
         for replica in range(self.num_replicas):
@@ -132,10 +151,14 @@ class JobState:
 
     def _on_job_restarted(self, event: Event) -> None:
         self._may_rewind = True
+        if (step := integer(event, "step")) is not None:
+            self._start_from(step)
 
     def _on_restored(self, event: Event) -> None:
         step, replica = integer(event, "step"), integer(event, "replica")
         slot = None if replica is None else self.slots[replica]
+        if self._is_set_aside and text(event, "path"):
+            self.checkpoint_step, self._is_set_aside = step, False
         # Under torchrun, a replacement that reads the disk is the only sign that all replicas died.
         is_replacement = slot and slot.recovery and slot.recovery.failure.time > self._restored_at
         if step is not None and (self._may_rewind or is_replacement):
@@ -159,7 +182,7 @@ class JobState:
         self._pace.clear()
 
     def _advance(self, step: int) -> None:
-        if self._may_rewind:  # No `restored` event said where this launch begins.
+        if self._may_rewind and self._mark is None:  # No `restored` event said where this launch begins.
             self._start_from(min(integer(self.launch, "step") or 0, step))
         if self.status == "starting":
             self.status = "running"
@@ -175,7 +198,9 @@ class JobState:
         if loss is None or (self.loss and step <= self.loss.step):
             return
         losses = self._losses.setdefault(step, [])
-        losses.append(loss)
+        losses.append(
+            Loss(step, loss, self.time, lr=finite(event, "lr"), grad_norm=number(event, "grad_norm"))
+        )
         if len(losses) >= self.num_up:
             self._close_losses(step)
         elif len(self._losses) > _MAX_OPEN_STEPS:
@@ -184,7 +209,14 @@ class JobState:
     def _close_losses(self, last_step: int) -> None:
         for step in sorted(step for step in self._losses if step <= last_step):
             losses = self._losses.pop(step)
-            self.loss = Loss(step, sum(losses) / len(losses), self.time)
+            norms = [loss.grad_norm for loss in losses if loss.grad_norm is not None]
+            self.loss = Loss(
+                step,
+                sum(loss.loss for loss in losses) / len(losses),
+                self.time,
+                lr=losses[0].lr,
+                grad_norm=sum(norms) / len(norms) if norms else None,
+            )
             self._facts.append(self.loss)
 
     def _on_validation(self, event: Event) -> None:
@@ -209,8 +241,18 @@ class JobState:
         step = integer(event, "step")
         if step is None:
             return
-        self._advance(step)
-        key, digest = (step, integer(event, "index")), text(event, "digest")
+        epoch, index = integer(event, "epoch"), integer(event, "index")
+        key, digest = (step, index), text(event, "digest")
+        if epoch is not None and index is not None:
+            last = self._mark
+            if last and (epoch < last[0] or ((epoch, index) <= last and key not in self._digests)):
+                return  # An outage held it back, and another participant has reported it.
+            if last and epoch > last[0] and self._may_rewind:
+                self._start_from(self._step_before(event, step, index))
+            self._advance(step)
+            self._mark = max(last or (epoch, index), (epoch, index))
+        else:
+            self._advance(step)
         if key in self._digests:
             self.num_forks += bool(digest) and self._digests[key] not in ("", digest)
             self._digests[key] = self._digests[key] or digest
@@ -218,6 +260,7 @@ class JobState:
         self._digests[key] = digest
         if len(self._digests) > _MAX_RECENT_COMMITS:
             del self._digests[next(iter(self._digests))]
+        self.wait = None
         if self.status == "waiting":
             self.status, self.detail = "running", ""
         participants = tuple(items(event, "participants"))
@@ -231,6 +274,17 @@ class JobState:
         blocked = finite(event, "blocked_seconds")
         self.commit = Commit(step, self.time, participants, blocked, integer(event, "total_tokens"))
         self._facts.append(self.commit)
+
+    def _step_before(self, commit: Event, step: int, index: int) -> int:
+        """The step of a commit's parent. When all go back to a live copy, no `restored` event names it."""
+        steps = [earlier for earlier, its_index in self._digests if its_index == index - 1]
+        return steps[-1] if steps else max(step - (integer(commit, "steps") or 1), 0)
+
+    def _on_replica_started(self, event: Event) -> None:
+        self.queued = ""
+
+    def _on_queued(self, event: Event) -> None:
+        self.queued = text(event, "detail")
 
     def _on_replica_failed(self, event: Event) -> None:
         replica = integer(event, "replica")
@@ -250,14 +304,16 @@ class JobState:
             who=who,
             replica=slot.replica if slot else None,
             time=self.time,
-            step=self.step,
+            step=integer(event, "step") or self.step,
             cause=text(event, "cause") or "unknown",
             detail=text(event, "detail"),
             hosts=hosts_of(event) or (slot.hosts if slot else ()),
             log=text(event, "log") or (slot.log if slot else ""),
+            batch=integer(event, "batch"),
         )
         self.failures_by_cause[failure.cause] += 1
-        self.failures_by_host.update(failure.hosts)
+        if failure.cause not in BLAMELESS_CAUSES:
+            self.failures_by_host.update(failure.hosts)
         self._facts.append(failure)
         return failure
 
@@ -265,14 +321,37 @@ class JobState:
         self.retired_hosts.add(text(event, "host"))
 
     def _on_checkpoint(self, event: Event) -> None:
-        self.checkpoint_step = integer(event, "step")
+        self.checkpoint_step, self._is_set_aside = integer(event, "step"), False
+        self._note_checkpoint("rescued" if event.get("is_rescue") is True else "saved", event)
+
+    def _on_exported(self, event: Event) -> None:
+        self._note_checkpoint("exported", event)
+
+    def _on_checkpoint_failed(self, event: Event) -> None:
+        self._note_checkpoint("failed", event)
+
+    def _on_checkpoint_skipped(self, event: Event) -> None:
+        self._note_checkpoint("unusable", event)
+
+    def _on_checkpoint_set_aside(self, event: Event) -> None:
+        self._is_set_aside = True
+        if not self._may_rewind and (self.checkpoint_step or 0) > self.committed_step:
+            self.checkpoint_step = self.committed_step
+        self._note_checkpoint("set aside", event)
+
+    def _note_checkpoint(self, what: CheckpointChange, event: Event) -> None:
+        step, path, detail = integer(event, "step"), text(event, "path"), text(event, "detail")
+        self._facts.append(Checkpoint(what, self.time, step, path, detail))
 
     def _on_waiting(self, event: Event) -> None:
+        if not self.finished:
+            self.wait = Wait(self.wait.since if self.wait else self.time, text(event, "detail"))
         if self.status in ("starting", "running", "waiting"):
             self.status, self.detail = "waiting", text(event, "detail")
 
     def _on_stop_requested(self, event: Event) -> None:
-        self.status, self.detail = "stopping", text(event, "detail")
+        if not self.finished:
+            self.status, self.detail = "stopping", text(event, "detail")
 
     def _on_job_finished(self, event: Event) -> None:
         self.status, self.detail = text(event, "status") or "completed", text(event, "detail")

@@ -9,11 +9,13 @@ from typing import Any
 
 from torchtitan_monarch.errors import EXIT_COMPLETED
 from torchtitan_monarch.observe.events import to_json
+from torchtitan_monarch.observe.explanations import Explanation, advice, explain, waiting_for
 from torchtitan_monarch.observe.findings import findings
 from torchtitan_monarch.observe.summary import RunSummary, summarize
 from torchtitan_monarch.observe.wording import count, duration, one_line, percent
 
 MAX_LISTED = 5
+MAX_INCIDENTS = 200
 
 
 def main(run_dir: str | os.PathLike[str], as_json: bool) -> int:
@@ -31,12 +33,21 @@ def snapshot(summary: RunSummary) -> dict[str, Any]:
         "status": summary.status,
         "detail": state.detail,
         "findings": findings(summary),
+        "waiting_for": waiting_for(summary),
+        "waiting_seconds": max(time.time() - state.wait.since, 0.0)
+        if state.wait and summary.is_alive
+        else None,
+        "advice": advice(summary),
+        "num_incidents": len(summary.incidents),
+        "incidents": [explain(incident, summary) for incident in summary.incidents[-MAX_INCIDENTS:]],
         "step": state.step,
         "committed_step": state.committed_step,
         "checkpoint_step": state.checkpoint_step,
         "total_steps": state.total_steps,
         "tokens": state.commit and state.commit.total_tokens,
         "loss": state.loss and state.loss.loss,
+        "lr": state.loss and state.loss.lr,
+        "grad_norm": state.loss and state.loss.grad_norm,
         "validation_loss": state.held_out_loss and state.held_out_loss.loss,
         "goodput": summary.goodput,
         "slot_seconds": asdict(state.time_spent),
@@ -72,6 +83,15 @@ def _as_text(status: dict[str, Any]) -> str:
     lines = _columns(_overview(status))
     if status["findings"]:
         lines += ["", *(f"! {finding}" for finding in status["findings"])]
+    if status["advice"]:
+        lines += ["", f"What to do: {status['advice']}"]
+    if incidents := status["incidents"][-MAX_LISTED:]:
+        is_all = len(incidents) == status["num_incidents"]
+        lines += [
+            "",
+            "Incidents:" if is_all else f"The last {MAX_LISTED} of {status['num_incidents']:,} incidents:",
+        ]
+        lines += [line for incident in incidents for line in _describe(incident, status["advice"] or "")]
     rows = [["replica", "state", "step", "restarts", "last cause", "hosts"]]
     for slot in status["replicas"]:
         cells = [slot[key] for key in ("replica", "state", "step", "restarts", "last_cause")]
@@ -79,6 +99,29 @@ def _as_text(status: dict[str, Any]) -> str:
             ["-" if cell is None else str(cell) for cell in (*cells, ",".join(slot["hosts"]) or None)]
         )
     return "\n".join([*lines, "", *_columns(rows)])
+
+
+def _describe(incident: Explanation, job_advice: str) -> list[str]:
+    where = f" on {', '.join(incident['hosts'])}" if incident["hosts"] else ""
+    when = time.strftime("%b %d %H:%M:%S", time.localtime(incident["time"]))
+    head = f"{when}, step {incident['step']}: {incident['who']}{where} ({incident['cause']})"
+    details = [
+        incident["error"],
+        incident["raised_at"] and f"raised at {incident['raised_at']}",
+        *incident["effects"],
+        describe_outcome(incident) + (f"; see {incident['log']}" if incident["log"] else ""),
+        "" if incident["advice"] in job_advice else incident["advice"],
+    ]
+    return [f"  {one_line(head)}", *(f"    {one_line(line)}" for line in details if line)]
+
+
+def describe_outcome(incident: Explanation) -> str:
+    outcome = incident["outcome"]
+    if incident["seconds"] is not None:
+        outcome += f" after {duration(incident['seconds'])}"
+    if incident["num_failures"] == 1:
+        return outcome
+    return f"{incident['num_failures']} failures of {count(len(incident['replicas']), 'replica')}, {outcome}"
 
 
 def _overview(status: dict[str, Any]) -> list[list[str]]:
@@ -98,6 +141,11 @@ def _overview(status: dict[str, Any]) -> list[list[str]]:
         ["goodput", percent(status["goodput"])],
         ["failures", _tally(status["failures_by_cause"]) or "none"],
     ]
+    if status["waiting_for"]:
+        since = (
+            "" if status["waiting_seconds"] is None else f" ({duration(status['waiting_seconds'])} so far)"
+        )
+        rows.insert(1, ["waits for", status["waiting_for"] + since])
     if status["failures_by_host"]:
         rows.append(["by host", _tally(status["failures_by_host"])])
     if status["num_recoveries"]:

@@ -5,14 +5,17 @@ import os
 import socket
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.observe.events import EVENTS_FILE, finite, integer, read_events, text
-from torchtitan_monarch.observe.facts import Commit, Fact, Failure, Loss, Recovery, Rewind, Span
+from torchtitan_monarch.observe.events import EVENTS_FILE, Event, finite, integer, read_events, text
+from torchtitan_monarch.observe.facts import Checkpoint, Commit, Fact, Failure, Loss, Recovery, Rewind, Span
+from torchtitan_monarch.observe.incidents import Incident, Incidents
+from torchtitan_monarch.observe.late_events import LateEvents
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
 
@@ -41,6 +44,12 @@ class RunSummary:
     spans: list[Span] = field(default_factory=list)
     notices: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=MAX_NOTICES))
     """The time and text of the latest warnings and the like."""
+    incidents: list[Incident] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.state.finished and self.status not in ("crashed", "silent")
 
     @property
     def goodput(self) -> float | None:
@@ -79,6 +88,8 @@ class RunSummary:
                 (self.held_out_losses if fact.held_out else self.losses).append(fact)
             case Commit():
                 self.commits.append(fact)
+            case Checkpoint():
+                self.checkpoints.append(fact)
             case Span():
                 self.spans.append(fact)
             case Failure():
@@ -95,12 +106,21 @@ class RunSummary:
 
 def summarize(run_dir: str | os.PathLike[str]) -> RunSummary:
     """Read a live, finished or crashed run. Raises `ConfigError` if there is none in `run_dir`."""
-    summary = RunSummary(Path(run_dir))
+    late = LateEvents()
+    summary = _fold(Path(run_dir), late.note(read_events(run_dir)))
+    return _fold(Path(run_dir), late.merge(read_events(run_dir))) if late else summary
+
+
+def _fold(run_dir: Path, events: Iterable[Event]) -> RunSummary:
+    incidents = Incidents()
+    summary = RunSummary(run_dir, incidents=incidents.all)
     state = summary.state
-    for event in read_events(run_dir):
+    for event in events:
         if (line := describe_event(event)) and event["event"] != "checkpoint":
             summary.notices.append((finite(event, "time") or state.time, line))
-        for fact in state.apply(event):
+        facts = state.apply(event)
+        incidents.apply(event, facts, state)
+        for fact in facts:
             summary._add(fact)
     if not state.counts:
         raise ConfigError(

@@ -16,15 +16,6 @@ def one_line(text: str, limit: int = 2000) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
-def gist(detail: str) -> str:
-    """The line of a failure's detail that says most: a traceback's exception, or else the first."""
-    lines = [line for line in printable(detail).splitlines() if line.strip()]
-    if lines and lines[0].startswith("Traceback"):
-        last_frame = max((i for i, line in enumerate(lines) if line.startswith('  File "')), default=0)
-        lines = [line for line in lines[last_frame + 1 :] if not line.startswith(" ")] or lines
-    return one_line(lines[0], 200) if lines else ""
-
-
 def duration(seconds: float) -> str:
     if seconds < 0.995:
         return f"{seconds:.2f} s"

@@ -1,0 +1,140 @@
+"""Groups the failures that belong together, so that a person reads one cause and not its echoes."""
+
+from dataclasses import dataclass, field
+
+from torchtitan_monarch.observe.error_text import gist
+from torchtitan_monarch.observe.events import Event, integer, text
+from torchtitan_monarch.observe.facts import Fact, Failure
+from torchtitan_monarch.observe.notices import describe_event
+from torchtitan_monarch.observe.slots import Slot
+from torchtitan_monarch.observe.state import JobState
+
+# Failures this close together, with no commit between them, have one cause.
+_TOGETHER_SECONDS = 10.0
+_MAX_OPEN = 64
+# The job ends these processes because of something else.
+_ECHOES = ("restart", "rescue", "replaced")
+# With these causes, the same words mean the same fault.
+_TELLING = ("exception", "config", "fatal", "storage", "no_majority", "outage")
+# Events that take a replica out of the commits although it lives, and the causes that they stand for.
+_SETBACKS = {"replica_excused": "excused", "update_rejected": "rejected", "state_corrupt": "corrupt"}
+_EFFECTS = ("job_restarted", "replica_given_up", "host_retired", "bad_batch", "batch_skipped")
+
+
+@dataclass(slots=True)
+class Incident:
+    failures: list[Failure] = field(default_factory=list)
+    """In the order of the record. Those that a replica lived through are here too."""
+    effects: dict[str, str] = field(default_factory=dict)
+    """What the job did about it: the latest line for each kind of event."""
+    is_injected: bool = False
+    ended_at: float | None = None
+    """When the last replica that it struck committed again."""
+    is_current: bool = True
+    """False once another launch has started."""
+
+    absent: set[int] = field(default_factory=set)
+    has_commit: bool = False
+    """Whether the job has committed since the latest failure."""
+    errors: dict[str, set[int | None]] = field(default_factory=dict)
+    """The replicas that met each error."""
+
+    @property
+    def first(self) -> Failure:
+        return next((failure for failure in self.failures if failure.cause not in _ECHOES), self.failures[0])
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether several replicas met the first error."""
+        return len(self.errors.get(gist(self.first.detail), ())) > 1
+
+
+class Incidents:
+    def __init__(self) -> None:
+        self.all: list[Incident] = []
+        self._open: list[Incident] = []
+        self._injected: set[int | None] = set()
+
+    def apply(self, event: Event, facts: list[Fact], state: JobState) -> None:
+        """Call it after `state` has taken in the event, with the facts that came of that."""
+        name, replica = text(event, "event"), integer(event, "replica")
+        if name == "commit":
+            self._on_commit(None if replica is None else state.slots[replica], state.time)
+        elif name == "job_started":
+            for incident in self.all:
+                incident.is_current = False
+            self._open.clear()
+            self._injected.clear()
+        elif name == "fault_injected":
+            self._injected.add(None if event.get("kind") == "lighthouse" else replica)
+        elif name in _SETBACKS and replica is not None:
+            self._add(_setback(event, state.slots[replica], state), state)
+        elif name in _EFFECTS:
+            self._add_effect(name, replica, describe_event(event) or "")
+        for fact in facts:
+            if isinstance(fact, Failure):
+                self._add(fact, state)
+
+    def _on_commit(self, slot: Slot | None, now: float) -> None:
+        if slot is None or slot.state != "training":
+            return
+        self._injected.discard(slot.replica)
+        for incident in self._open:
+            incident.has_commit = True
+            incident.absent.discard(slot.replica)
+            if not incident.absent:
+                incident.ended_at = now
+        self._open = [incident for incident in self._open if incident.absent]
+
+    def _add(self, failure: Failure, state: JobState) -> None:
+        error = gist(failure.detail) if failure.cause in _TELLING else ""
+        incident = self._find(failure, error, integer(state.launch, "sync_steps") or 0)
+        if incident is None:
+            self.all.append(incident := Incident(is_injected=failure.replica in self._injected))
+        self._injected.discard(failure.replica)
+        incident.failures.append(failure)
+        incident.ended_at, incident.has_commit = None, False
+        if error:
+            incident.errors.setdefault(error, set()).add(failure.replica)
+        if failure.replica is not None:
+            incident.absent.add(failure.replica)
+        self._open = [*(other for other in self._open[-_MAX_OPEN:] if other is not incident), incident]
+
+    def _find(self, failure: Failure, error: str, round_steps: int) -> Incident | None:
+        if failure.replica in self._injected:
+            return None
+        for incident in reversed(self._open):
+            if failure.replica in incident.absent or error in incident.errors:
+                return incident
+        for incident in reversed(self._open):
+            is_close = failure.time - incident.failures[-1].time < _TOGETHER_SECONDS
+            if failure.cause in _ECHOES or (is_close and not incident.has_commit):
+                return incident
+        # A replacement can commit once as it joins, and then meet the same error or the same batch.
+        for incident in reversed(self.all[-_MAX_OPEN:]):
+            last = incident.failures[-1]
+            is_same_batch = (last.replica, last.batch) == (failure.replica, failure.batch)
+            is_same_error = error in incident.errors and failure.step <= last.step + 2 * round_steps
+            if incident.is_current and (is_same_error or (is_same_batch and last.batch is not None)):
+                return incident
+        return None
+
+    def _add_effect(self, name: str, replica: int | None, line: str) -> None:
+        for incident in reversed(self.all[-_MAX_OPEN:]):
+            is_its_own = replica is None or any(failure.replica == replica for failure in incident.failures)
+            if incident.is_current and is_its_own:
+                incident.effects[name] = line
+                return
+
+
+def _setback(event: Event, slot: Slot, state: JobState) -> Failure:
+    return Failure(
+        who=f"replica {slot.replica}",
+        replica=slot.replica,
+        time=state.time,
+        step=integer(event, "step") or state.step,
+        cause=_SETBACKS[text(event, "event")],
+        detail=text(event, "detail"),
+        hosts=slot.hosts,
+        log=slot.log,
+    )
