@@ -5,6 +5,7 @@ from typing import Any
 
 from torchtitan.components.metrics import BaseLogger, LoggerContainer
 
+from torchtitan_monarch.adapters.titan import validation
 from torchtitan_monarch.ft.replica import Replica
 from torchtitan_monarch.supervision import Supervisor
 
@@ -33,6 +34,7 @@ class GlobalValidator(_Wrapper):
     """Scores the weights of the last commit, and not this replica's own."""
 
     def __init__(self, inner: Any, replica: Replica, supervisor: Supervisor) -> None:
+        validation.keep_ranks_in_step(inner)
         super().__init__(inner, replica)
         self._supervisor = supervisor
 
