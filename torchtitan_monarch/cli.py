@@ -160,6 +160,7 @@ def _load_and_run(name: str, flags: list[str], *, is_dry_run: bool) -> int:
             from torchtitan_monarch.config import render
 
             plugin.validate(config)
+            config_registry.check_initial_checkpoint(config)
             print(render.resolved_job(config))
             print("\n".join(f"# {line}".rstrip() for line in plugin.describe_launch(config).splitlines()))
             try:

@@ -18,9 +18,19 @@ def load(name_or_path: str, flags: Sequence[str] = ()) -> Any:
 
 
 def check_files(config: Any) -> None:
-    """Refuse a tokenizer or dataset that is missing, if this is the host that will read it."""
-    if not config.monarch.enable or config.monarch.scheduler == "local":
+    """Refuse a checkpoint, tokenizer or dataset that is missing, if this is the host that will read it."""
+    check_initial_checkpoint(config)
+    if _trains_here(config):
         checks.check_local_files(config)
+
+
+def check_initial_checkpoint(config: Any) -> None:
+    if _trains_here(config):
+        checks.check_initial_checkpoint(config)
+
+
+def _trains_here(config: Any) -> bool:
+    return not config.monarch.enable or config.monarch.scheduler == "local"
 
 
 def _flags_for(name: str) -> list[str] | None:

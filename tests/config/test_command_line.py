@@ -49,6 +49,22 @@ def test_dry_run_prints_the_resolved_job_and_writes_nothing(tmp_path, capsys):
     assert capsys.readouterr().out == printed.out
 
 
+def test_the_initial_checkpoint_may_be_relative_and_must_exist(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = '[checkpoint]\nenable = true\ninitial_load_path = "old/step-5"\n'
+    words = ["train", write(tmp_path, TINY + checkpoint), "--dry-run", "--dump_folder", "run"]
+    assert main(words) == 2
+    assert f"{tmp_path}/old/step-5 is not a folder" in capsys.readouterr().err
+
+    (tmp_path / "other").mkdir()
+    assert main([*words, "--checkpoint.initial_load_path", "other"]) == 0
+    assert tomli.loads(capsys.readouterr().out)["checkpoint"]["initial_load_path"] == f"{tmp_path}/other"
+
+    # A run that has saved no longer needs it.
+    (tmp_path / "run" / "checkpoint" / "step-10").mkdir(parents=True)
+    assert main(words) == 0
+
+
 @pytest.mark.parametrize("spelling", ["{}", "--job.config_file {}", "--job.config-file={}"])
 def test_train_runs_the_job_and_returns_its_status(tmp_path, monkeypatch, spelling):
     monkeypatch.setattr(plugin, "run", lambda config: config.training.steps)

@@ -21,6 +21,19 @@ from torchtitan_monarch.errors import ConfigError
         ("[training]\nsteps = 1.5", "set it to an integer."),
         ("[training]\nsteps = 0", "training.steps is 0; set it to 1 or more."),
         ("[training]\nmax_norm = nan", "training.max_norm is NaN"),
+        ("[training]\nmax_norm = 0", "training.max_norm is 0"),
+        ("[training]\nmax_norm = -1", "training.max_norm is -1"),
+        ("[optimizer.param_groups.0.optimizer_kwargs]\nlr = inf", "optimizer_kwargs.lr is inf"),
+        ("[optimizer.param_groups.0.optimizer_kwargs]\neps = inf", "optimizer_kwargs.eps is inf"),
+        ("[optimizer.param_groups.0.optimizer_kwargs]\nweight_decay = inf", "weight_decay is inf"),
+        ("[optimizer.param_groups.0.optimizer_kwargs]\nweight_decay = -1", "Invalid weight_decay"),
+        ("[optimizer.param_groups.0.optimizer_kwargs]\nbetas = [0.9, 1.0]", "Invalid beta"),
+        ("[lr_scheduler]\ntotal_steps = 0", "lr_scheduler.total_steps is 0"),
+        ("[fault_tolerance]\nouter_lr = 0", "outer_lr is 0"),
+        ("[fault_tolerance]\nouter_lr = inf", "outer_lr is inf"),
+        ("[fault_tolerance]\noutlier_factor = 0.5", "outlier_factor is 0.5"),
+        ("[fault_tolerance]\nmax_skipped_batches = -1", "max_skipped_batches is -1"),
+        ('[fault_tolerance]\nfallback_checkpoint_folder = " "', "fallback_checkpoint_folder is empty"),
         ("[training]\nsteps = 2024-01-01", 'training.steps is "2024-01-01"'),
         ("[[training]]\nsteps = 1", "set it to a table."),
         ("[monarch]\nenable = 1", "set it to true or false."),
@@ -113,6 +126,11 @@ def test_a_missing_file_names_the_nearest(tmp_path):
     assert f"did you mean {path}?" in refusal(str(tmp_path / "jobs.toml"))
     assert "did you mean quickstart?" in refusal("quickstrat")
     assert "is a folder" in refusal(str(tmp_path))
+
+
+def test_values_that_turn_something_off_stay_valid():
+    config = load("quickstart", ["--training.max_norm", "inf", "--fault_tolerance.outlier_factor", "0"])
+    assert (config.training.max_norm, config.fault_tolerance.outlier_factor) == (float("inf"), 0)
 
 
 def test_a_cycle_of_bases(tmp_path):

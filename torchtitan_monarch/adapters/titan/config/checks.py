@@ -1,8 +1,10 @@
 """Mistakes in TorchTitan's own settings that it would meet only in a running replica."""
 
 import inspect
+import math
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from torchtitan_monarch.config.schema import require_at_least
@@ -16,14 +18,21 @@ _DEGREES = (
     "context_parallel",
     "expert_parallel",
 )
+_OPTIMIZER_LIMITS = {"lr": math.inf, "eps": math.inf, "weight_decay": math.inf, "betas": 1, "momentum": 1}
 
 
 def check_values(config: Any) -> None:
     """Refuse values that are wrong on any host."""
     require_at_least("training", config.training, steps=1, seq_len=1, local_batch_size=1, gc_freq=1)
+    if not config.training.max_norm > 0:
+        raise ConfigError(
+            f"training.max_norm is {config.training.max_norm}, which would zero or reverse every gradient; "
+            "set it above 0, or to inf for no clipping."
+        )
     require_at_least("metrics", config.metrics, log_freq=1)
     require_at_least("validator", config.validator, freq=1)
     require_at_least("lr_scheduler", config.lr_scheduler, warmup_steps=0, decay_ratio=0, min_lr_factor=0)
+    require_at_least("lr_scheduler", config.lr_scheduler, total_steps=1)
     require_at_least("parallelism", config.parallelism, **{f"{name}_degree": 1 for name in _DEGREES})
     if not config.dump_folder.strip():
         raise ConfigError("dump_folder is empty; name a folder for the run's output.")
@@ -31,6 +40,19 @@ def check_values(config: Any) -> None:
         raise ConfigError("the recipe sets no model_spec; set one there, or set base.flavor.")
     for index, group in enumerate(getattr(config.optimizer, "param_groups", ())):
         _check_param_group(f"optimizer.param_groups.{index}", group)
+        _check_optimizer_numbers(f"optimizer.param_groups.{index}.optimizer_kwargs", group.optimizer_kwargs)
+
+
+def _check_optimizer_numbers(key: str, settings: dict[str, object]) -> None:
+    """What holds for every optimizer. Torch's own checks let infinity through."""
+    for name, limit in _OPTIMIZER_LIMITS.items():
+        value = settings.get(name)
+        for number in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(number, int | float) and not 0 <= number < limit:
+                wanted = (
+                    "a finite number, 0 or more" if limit == math.inf else f"0 or more, and below {limit}"
+                )
+                raise ConfigError(f"{key}.{name} is {value}; use {wanted}.")
 
 
 def _check_param_group(key: str, group: Any) -> None:
@@ -50,6 +72,21 @@ def _check_param_group(key: str, group: Any) -> None:
         optimizer([torch.zeros(1)], **group.optimizer_kwargs)
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
         raise ConfigError(f"{key}.optimizer_kwargs do not suit {group.optimizer_name}: {error}.") from None
+
+
+def check_initial_checkpoint(config: Any) -> None:
+    """Refuse a missing `initial_load_path`, unless the run has a checkpoint of its own to resume from."""
+    path = config.checkpoint.initial_load_path
+    if not config.checkpoint.enable or not path or "://" in path or os.path.isdir(path):
+        return
+    folders = [os.path.join(config.dump_folder, config.checkpoint.folder)]
+    folders += filter(None, [config.fault_tolerance.fallback_checkpoint_folder])
+    if any("://" in folder or any(Path(folder).glob("step-*")) for folder in folders):
+        return
+    raise ConfigError(
+        f"checkpoint.initial_load_path {path} is not a folder; name one checkpoint, "
+        "such as RUN_DIR/checkpoint/step-1000."
+    )
 
 
 def check_local_files(config: Any) -> None:

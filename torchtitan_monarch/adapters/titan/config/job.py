@@ -1,6 +1,7 @@
 """From a TOML file and flags to a config: the recipe, then each file, then the flags."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ def resolve(name_or_path: str, flags: list[str], extend: Callable[..., Any]) -> 
     with overlay.naming(layers[0][0]):
         recipe, recipes = base.build(base_config)
         config = extend(recipe, recipes=recipes)
+    for _, table in layers:
+        _make_initial_path_absolute(table)
     config = overlay.apply(config, layers)
     with overlay.naming(overlay.sources(layers)):
         checks.check_values(config)
@@ -45,6 +48,15 @@ def check_syntax(name_or_path: str, flags: list[str]) -> None:
     with overlay.naming(FLAGS):
         flag_table = flag_syntax.parse(flags)
     _read_layers(files.find(name_or_path), flag_table)
+
+
+def _make_initial_path_absolute(table: Table) -> None:
+    """TorchTitan refuses a relative one, although every other path may be."""
+    checkpoint = table.get("checkpoint")
+    if not isinstance(checkpoint, dict) or not isinstance(path := checkpoint.get("initial_load_path"), str):
+        return
+    if path.strip() not in ("", "none", "None") and "://" not in path:
+        checkpoint["initial_load_path"] = os.path.abspath(path.strip())
 
 
 def _read_layers(path: Path, flag_table: Table) -> tuple[list[tuple[str, Table]], base.BaseConfig]:
