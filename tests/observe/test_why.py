@@ -54,6 +54,7 @@ def test_an_error_that_all_share_is_one_incident_with_its_real_error(tmp_path, c
     assert (incident["num_failures"], incident["replicas"]) == (6, [0, 1, 2])
     assert (incident["raised_at"], incident["outcome"]) == ("train.py:7 in step", "unrecovered")
     assert now["findings"][0] == f"The job failed: Every replica fails with the same error: {ERROR}"
+    assert now["failures_by_host"] == {}
     assert "mend the recipe" in now["advice"] and now["advice"].endswith("resume from step 20.")
     status.main(tmp_path, as_json=False)
     assert f"    {ERROR}\n    raised at train.py:7 in step\n" in capsys.readouterr().out
@@ -97,6 +98,14 @@ def test_a_real_crash_shows_its_fatal_line_and_top_frame(tmp_path):
     )
     assert now["findings"] == ["The job failed: Too few can start."]
     assert "Extension modules" not in report.render(summarize(tmp_path))
+
+
+def test_an_abort_shows_the_native_exception_from_the_log(tmp_path):
+    detail = "killed by SIGABRT\n\nrank 1:\nFatal Python error: Aborted"
+    run = Run(tmp_path).launch().fail(1, cause="signal", detail=detail, log="replica.log")
+    assert run.status()["incidents"][0]["error"] == "killed by SIGABRT: Fatal Python error: Aborted"
+    (tmp_path / "replica.rank-1.log").write_text("terminate called after throwing\n  what():  sizes differ\n")
+    assert run.status()["incidents"][0]["error"].endswith("Aborted: sizes differ")
 
 
 STACK = 'hread 0x1 (most recent call first):\n  File "/a/b/c.py", line 2 in f\n  File "d.py", line 9 in g'

@@ -9,6 +9,7 @@ _MODULE_LIST = re.compile(r" ?(Last error: )?Extension modules: .*")
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):", re.MULTILINE)
 _DUMP = re.compile(r"^(rank \d+:$|Fatal Python error: |(Current t|T)hread 0x)", re.MULTILINE)
 _FATAL = re.compile(r"^Fatal Python error: .*", re.MULTILINE)
+_CRASHED_RANK = re.compile(r"^rank (\d+):\nFatal Python error", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)', re.MULTILINE)
 _MAX_GIST = 200
 
@@ -38,6 +39,11 @@ def raised_at(detail: str) -> str:
     """The innermost frame of a traceback."""
     frames = list(_FRAME.finditer(_last_traceback(readable(detail))))
     return _describe(frames[-1]) if frames else ""
+
+
+def crashed_rank(detail: str) -> int | None:
+    match = _CRASHED_RANK.search(detail)
+    return int(match[1]) if match else None
 
 
 def _join(words: str, error: str) -> str:

@@ -1,15 +1,21 @@
 """Why a run is as it is: the cause of each incident, what the job waits for, and what the user should do."""
 
 import itertools
+import os
+import re
 import time
+from pathlib import Path
 from typing import TypedDict
 
-from torchtitan_monarch.observe.error_text import gist, raised_at
+from torchtitan_monarch.observe.error_text import crashed_rank, gist, raised_at
+from torchtitan_monarch.observe.facts import Failure
 from torchtitan_monarch.observe.incidents import Incident
 from torchtitan_monarch.observe.summary import RunSummary
 from torchtitan_monarch.observe.wording import duration, one_line
 
 _QUIET_SECONDS = 60.0
+_LOG_TAIL_BYTES = 2**16
+_NATIVE_ERROR = re.compile(r"^  what\(\): +(.*)", re.MULTILINE)
 _NOTHING = "Nothing: the job ended this process on purpose."
 _ADVICE = {
     "signal": "Read the end of its log. A SIGKILL that nobody sent is often the host running out of memory.",
@@ -62,9 +68,9 @@ def explain(incident: Incident, summary: RunSummary) -> Explanation:
         who=first.who,
         hosts=list(first.hosts),
         cause=first.cause,
-        error=gist(first.detail),
+        error=_error_of(first, summary.run_dir),
         raised_at=raised_at(first.detail) or None,
-        log=first.log or None,
+        log=_log_of(first) or None,
         replicas=sorted({failure.replica for failure in incident.failures if failure.replica is not None}),
         num_failures=len(incident.failures),
         effects=list(incident.effects.values()),
@@ -72,6 +78,31 @@ def explain(incident: Incident, summary: RunSummary) -> Explanation:
         seconds=None if ended_at is None else ended_at - incident.failures[0].time,
         advice=_advise_on(incident),
     )
+
+
+def _log_of(failure: Failure) -> str:
+    """The event names rank 0's log. Those of the other ranks are beside it."""
+    if (rank := crashed_rank(failure.detail)) and failure.log and ".rank-" not in failure.log:
+        return f"{failure.log.removesuffix('.log')}.rank-{rank}.log"
+    return failure.log
+
+
+def _error_of(failure: Failure, run_dir: Path) -> str:
+    """A C++ exception that aborts a process is named only in its log, which a copy of the record may lack."""
+    error = gist(failure.detail)
+    if (
+        failure.cause != "signal"
+        or "Abort" not in error
+        or not (path := run_dir / _log_of(failure)).is_file()
+    ):
+        return error
+    try:
+        with path.open("rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+            thrown = _NATIVE_ERROR.findall(log.read().decode(errors="replace"))
+    except OSError:
+        return error
+    return f"{error}: {one_line(thrown[-1], 300)}" if thrown else error
 
 
 def _advise_on(incident: Incident) -> str:
@@ -86,7 +117,7 @@ def _advise_on(incident: Incident) -> str:
     if first.cause == "exception" and ("out of memory" in error or "memoryerror" in error):
         return "Lower training.local_batch_size, shard the model further, or checkpoint more activations."
     if first.cause == "exception" and incident.is_shared:
-        return "Several replicas raised this error, so mend the recipe or its data; no host is at fault."
+        return "This error was raised on several hosts, so mend the recipe or its data, not the hosts."
     if first.cause == "signal" and "fatal python error" in error:
         return "Native code crashed; read the end of its log. If only this host crashes, check the host."
     return _ADVICE.get(first.cause, "Read its log.")

@@ -36,8 +36,8 @@ class Incident:
     absent: set[int] = field(default_factory=set)
     has_commit: bool = False
     """Whether the job has committed since the latest failure."""
-    errors: dict[str, set[int | None]] = field(default_factory=dict)
-    """The replicas that met each error."""
+    errors: dict[str, set[tuple[str, ...]]] = field(default_factory=dict)
+    """The hosts, or else the replicas, that met each error."""
 
     @property
     def first(self) -> Failure:
@@ -45,8 +45,16 @@ class Incident:
 
     @property
     def is_shared(self) -> bool:
-        """Whether several replicas met the first error."""
+        """Whether the first error was met on several hosts."""
         return len(self.errors.get(gist(self.first.detail), ())) > 1
+
+    @property
+    def failures_of_no_host(self) -> list[Failure]:
+        """Those that the data or the code explains."""
+        causes: tuple[str, ...] = ("exception", "config") if self.is_shared else ()
+        causes += ("exception", "signal") if "bad_batch" in self.effects else ()
+        error = gist(self.first.detail)
+        return [f for f in self.failures if f.cause in causes and gist(f.detail) == error]
 
 
 class Incidents:
@@ -95,7 +103,7 @@ class Incidents:
         incident.failures.append(failure)
         incident.ended_at, incident.has_commit = None, False
         if error:
-            incident.errors.setdefault(error, set()).add(failure.replica)
+            incident.errors.setdefault(error, set()).add(failure.hosts or (failure.who,))
         if failure.replica is not None:
             incident.absent.add(failure.replica)
         self._open = [*(other for other in self._open[-_MAX_OPEN:] if other is not incident), incident]

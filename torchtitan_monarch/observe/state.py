@@ -45,6 +45,7 @@ class JobState:
         self.slots: dict[int, Slot] = {}
         self.counts: Counter[str] = Counter()
         """Events seen, by name."""
+        self.has_epochs = False
         self.num_commits = 0
         self.num_forks = 0
         """Commit events whose digest differs from another participant's."""
@@ -244,7 +245,7 @@ class JobState:
         epoch, index = integer(event, "epoch"), integer(event, "index")
         key, digest = (step, index), text(event, "digest")
         if epoch is not None and index is not None:
-            last = self._mark
+            last, self.has_epochs = self._mark, True
             if last and (epoch < last[0] or ((epoch, index) <= last and key not in self._digests)):
                 return  # An outage held it back, and another participant has reported it.
             if last and epoch > last[0] and self._may_rewind:

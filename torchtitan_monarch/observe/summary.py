@@ -4,7 +4,7 @@ import bisect
 import os
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -128,6 +128,9 @@ def _fold(run_dir: Path, events: Iterable[Event]) -> RunSummary:
         )
     for fact in state.flush():
         summary._add(fact)
+    # Versions that wrote no epochs blamed the host for every failure, and their figures stay as they were.
+    for incident in incidents.all if state.has_epochs else ():
+        state.failures_by_host -= Counter(host for f in incident.failures_of_no_host for host in f.hosts)
     summary.recoveries.sort(key=lambda recovery: recovery.failure.time)
     summary.status = _status(state, time.time())
     return summary
