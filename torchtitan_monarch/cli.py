@@ -212,6 +212,6 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _lighthouse(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.runtime import lighthouse
+    from torchtitan_monarch.ft.runtime.torchrun import command
 
-    return lighthouse.serve(arguments.bind)
+    return command.serve(arguments.bind)

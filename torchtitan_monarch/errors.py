@@ -10,9 +10,5 @@ class ConfigError(ValueError):
     """Bad input. The message names the cause and the fix. A restart cannot help."""
 
 
-class NoMajorityError(RuntimeError):
-    """The replicas' shared state differs and nothing says which copy is right."""
-
-
 class FatalError(RuntimeError):
     """The input was good, but the job cannot go on and a restart cannot help."""

@@ -12,7 +12,7 @@ from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, 
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
 
 if TYPE_CHECKING:
-    from torchtitan.trainer import Trainer
+    from torchtitan_monarch.adapters.titan.names import Trainer
 
 __all__ = ["ChaosConfig", "FaultToleranceConfig", "MonarchConfig", "run", "with_fault_tolerance"]
 
@@ -36,7 +36,7 @@ def with_fault_tolerance(
     as registering a dataset. The recipe given by `--module` and `--config` needs no mention.
     """
     shims.install()
-    from torchtitan.config.override import derive
+    from torchtitan_monarch.adapters.titan.names import derive
 
     given = {"monarch": monarch, "fault_tolerance": fault_tolerance, "chaos": chaos}
     changes: dict[str, Any] = {name: table for name, table in given.items() if table is not None}
@@ -113,7 +113,7 @@ def _extend(recipe_type: type) -> type:
 
 
 def _recipe_config(config: "Trainer.Config") -> "Trainer.Config":
-    from torchtitan.config.override import derive
+    from torchtitan_monarch.adapters.titan.names import derive
 
     return derive(config, config.recipe_type)
 
@@ -130,11 +130,15 @@ def _build_trainer(config: "Trainer.Config") -> "Trainer":
     shims.adapt(recipe)
     if not config.fault_tolerance.enable:
         return recipe.build()
+    from torchtitan_monarch.adapters.titan.settings import checkpointing_of, shared_settings
     from torchtitan_monarch.adapters.titan.trainer import build_trainer
-    from torchtitan_monarch.ft.standalone import StandaloneSupervisor
+    from torchtitan_monarch.ft.runtime.torchrun.site import TorchrunSite
 
-    supervisor = StandaloneSupervisor(recipe, config.fault_tolerance)
-    return build_trainer(recipe, config.fault_tolerance, supervisor)
+    settings = config.fault_tolerance
+    site = TorchrunSite(
+        settings, checkpointing_of(recipe), recipe.training.steps, shared_settings(recipe, settings)
+    )
+    return build_trainer(recipe, settings, site)
 
 
 class _Controller:

@@ -6,11 +6,12 @@ import sys
 SCRIPT = """
 import os, subprocess, sys, threading
 from pathlib import Path
+from torchtitan_monarch import net
 from torchtitan_monarch.launcher import monarch_settings, processes
 
 monarch_settings.apply()
 import monarch.actor
-from torchtitan_monarch.adapters.titan.shims import private
+from torchtitan_monarch.launcher.controller import private
 from torchtitan_monarch.ft.runtime.threads import in_background
 from torchtitan_monarch.launcher.controller import meshes
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
@@ -19,13 +20,13 @@ meshes._STOP_TIMEOUT_SECONDS = 0.5
 forget, forgotten = private.forget_proc_mesh, threading.Semaphore(0)
 private.forget_proc_mesh = lambda *mesh: (forget(*mesh), forgotten.release())
 monarch.actor.unhandled_fault_hook = lambda failure: None
-reports, _ = monarch.actor.Channel.open()
+controller = net.listen(net.LOOPBACK)
 for name in "abcd":
     address = f"ipc://@ttm-test-{os.getpid()}-{name}"
     command = [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as host:
         mesh = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[address])
-        hosts = meshes.Hosts(Allocation(name, mesh, [name], Placement()), reports)
+        hosts = meshes.Hosts(Allocation(name, mesh, [name], Placement()), "job", "%s:%d" % controller.getsockname())
         processes.kill_tree(processes.identify(host.pid))
     in_background("offload", hosts.stop).result()
     forgotten.acquire()

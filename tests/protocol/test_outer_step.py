@@ -71,7 +71,7 @@ def test_it_matches_torchfts_diloco():
 
         return train(rank, model, optimizer, sync)
 
-    server, url = lighthouse.start("127.0.0.1:0")
+    server = lighthouse.Lighthouse("127.0.0.1")
     both_exist = threading.Barrier(2)
 
     def theirs(rank, _):
@@ -79,7 +79,7 @@ def test_it_matches_torchfts_diloco():
         store = open_store("127.0.0.1")
         manager = torchft.Manager(
             torchft.ProcessGroupGloo(), None, None, min_replica_size=2, use_async_quorum=False,
-            rank=0, world_size=1, store_addr="127.0.0.1", store_port=store.port, lighthouse_addr=url,
+            rank=0, world_size=1, store_addr="127.0.0.1", store_port=store.port, lighthouse_addr=server.url,
             replica_id=str(rank), hostname="127.0.0.1", init_sync=False, timeout=timedelta(seconds=60),
             checkpoint_transport=NoHealing(),
         )  # fmt: skip
@@ -95,7 +95,7 @@ def test_it_matches_torchfts_diloco():
     try:
         expected = on_replicas(2, theirs)
     finally:
-        server.shutdown()
+        server.close()
     found = on_replicas(2, ours)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
     torch.testing.assert_close(found[0], found[1], rtol=0, atol=0)

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.schedule import Schedule, balance
+from torchtitan_monarch.ft.runtime.settings import schedule_of
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 
@@ -23,7 +24,7 @@ def test_each_fragment_syncs_once_a_round_and_all_at_the_end(fragments, interval
 
 def test_the_default_delay_is_a_tenth_of_the_steps_between_syncs():
     def delay(**settings):
-        return Schedule.of(FaultToleranceConfig(**settings)).delay_steps
+        return schedule_of(FaultToleranceConfig(**settings)).delay_steps
 
     assert [delay(), delay(sync_steps=9), delay(sync_steps=100, num_fragments=2)] == [2, 0, 5]
     assert delay(sync_delay_steps=7) == 7

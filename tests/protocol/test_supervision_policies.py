@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchtitan_monarch.launcher.controller.restart_policy import HostRecord, RestartBudget
+from torchtitan_monarch.launcher.controller.watchdog import Pulse, Watchdog, find_hang, pulse_seconds
 
 from torchtitan_monarch.chaos.plan import FaultPlan
 from torchtitan_monarch.config.schema import ChaosConfig
-from torchtitan_monarch.launcher.controller.restart_policy import HostRecord, RestartBudget
-from torchtitan_monarch.launcher.controller.watchdog import Pulse, Watchdog, find_hang, pulse_seconds
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 

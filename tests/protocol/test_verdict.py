@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchtitan_monarch.supervision import Member
 
 from torchtitan_monarch.ft.protocol.verdict import NO_STATE, Ballot, decide
-from torchtitan_monarch.supervision import Member
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 

@@ -16,36 +16,39 @@ def audit(job, *flags, dp_degree=1):
 
 
 def lineage(events):
-    versions = defaultdict(dict)
-    # A replica whose state was found corrupt reported its last digest in good faith.
-    wrong, last_commit = [], {}
+    """Fails on a fork: two versions of one commit, or a step back that the job did not announce."""
+    versions, wrong, last_commit = defaultdict(dict), [], {}
+    # Release 1 had no epochs. Its launches and restarts stand in for them, below the real ones.
+    restarts, announced = 0, {}
     for event in events:
-        if event["event"] == "commit":
-            last_commit[event["replica"]] = event
+        if event["event"] in ("job_started", "job_restarted"):
+            restarts += 1
+        elif event["event"] == "commit":
+            epoch = (1, event["epoch"]) if "epoch" in event else (0, restarts)
+            announced.setdefault(epoch, restarts)
+            by_replica = versions[epoch, event["index"]]
+            assert event["replica"] not in by_replica, f"one replica made a commit twice: {event}"
+            by_replica[event["replica"]] = last_commit[event["replica"]] = event
         elif event["event"] == "state_corrupt" or event.get("cause") == "no_majority":
+            # A replica whose state was found corrupt reported its last digest in good faith.
             wrong.append(last_commit.get(event["replica"]))
 
-    for event in events:
-        if event["event"] == "restored":
-            for index in [i for i, by_members in versions.items() if _step(by_members) > event["step"]]:
-                del versions[index]
-        elif event["event"] == "commit":
-            # A replica can commit and die while the others retry without it. Theirs is the later version.
-            versions[event["index"]].setdefault(tuple(event["participants"]), {})[event["replica"]] = event
-
-    commits = [list(versions[index].values())[-1] for index in sorted(versions)]
-    assert commits, "nothing was committed"
-    for commit in commits:
+    history = {}
+    for (epoch, index), commit in sorted(versions.items()):
         trusted = [event for event in commit.values() if not any(event is other for other in wrong)]
-        assert len({event["digest"] for event in trusted}) <= 1, f"digests differ: {trusted}"
-        for key in ("step", "lr", "total_tokens"):
-            assert len({event[key] for event in commit.values()}) == 1, f"{key} differs: {commit}"
+        digests = {event["digest"] for event in trusted}
+        assert len(digests) <= 1, f"digests differ: {trusted}"
+        for key in ("id", "participants", "step", "lr", "total_tokens"):
+            assert len({str(event.get(key)) for event in commit.values()}) == 1, f"{key} differs: {commit}"
+        for later in [other for other in history if other >= index]:
+            abandoned, _ = history.pop(later)
+            assert announced[epoch] > announced[abandoned], f"commit {later} was abandoned unannounced"
+        history[index] = epoch, commit
+
+    commits = [commit for _, commit in history.values()]
+    assert commits, "nothing was committed"
     assert all(event["digest"] for event in commits[-1].values()), "the last commit has no digest"
     return commits
-
-
-def _step(by_members):
-    return next(iter(next(iter(by_members.values())).values()))["step"]
 
 
 def check_samples(commits, digests_of):

@@ -58,11 +58,11 @@ class PacedTrainer(Trainer):
         super().train()
 
     def should_continue_training(self):
-        if self.config.is_paced and (replica := getattr(self, "replica", None)):
-            self._supervisor.report_activity("wait", self.step)
+        if self.config.is_paced and (replica := getattr(self, "replica", None)) and replica.ending is None:
+            self._site.link.report_activity("wait", self.step)
             while self.step in self.config.gates and not Path(self.run_dir, f"gate-{self.step}").exists():
                 time.sleep(0.02)
-            self._wait_for_replacements(replica.state.ledger.participants)
+            self._wait_for_replacements(replica.state.ledger.commit.members)
         return super().should_continue_training()
 
     def train_step(self, data_iterator):
@@ -77,7 +77,7 @@ class PacedTrainer(Trainer):
         super().train_step(data_iterator)
 
     def _stall_transfers(self):
-        reach, goal = self._supervisor.reach, []
+        reach, goal = self._site.reach, []
 
         def count_commits():
             return sum(event["event"] == "commit" for event in read_events(self.run_dir))
@@ -89,11 +89,11 @@ class PacedTrainer(Trainer):
                     time.sleep(0.05)
             reach(phase, step)
 
-        self._supervisor.reach = reach_slowly
+        self._site.reach = reach_slowly
 
     def _wait_for_replacements(self, participants):
         num_replicas = self._settings.num_replicas
-        if len(participants) in (0, num_replicas) or self._is_given_up():
+        if len(participants) == num_replicas or self._is_given_up():
             self.steps_short_handed = 0
             return
         while absent_slots(self.run_dir, num_replicas):

@@ -22,7 +22,9 @@ def main(action: str, path: str, seed: str) -> None:
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
     trainer = Trainer(shims.adapt(config_registry.load("quickstart", flags)))
-    state = SharedState(trainer, FaultToleranceConfig(num_fragments=2))
+    state = SharedState(
+        trainer.model_parts, list(trainer.optimizers), trainer.device, FaultToleranceConfig(num_fragments=2)
+    )
     trainer.train()
     for part in state.parts:
         part.apply(

@@ -24,14 +24,14 @@ class Injector:
         self.trainer: Any = None
         self._slow_seconds = slow_seconds
         self._slow_until = 0.0
-        self._drag_seconds = 0.0
+        self._added_seconds = 0.0
 
-    def drag(self, last_step_seconds: float) -> None:
-        """Called at the start of each step, with the time of the last one, its drag included."""
-        wanted = (last_step_seconds - self._drag_seconds) * (_SLOWDOWN - 1)
-        self._drag_seconds = max(0.0, min(wanted, self._slow_until - time.monotonic()))
-        if self._drag_seconds:
-            time.sleep(self._drag_seconds)
+    def slow_down(self, last_step_seconds: float) -> None:
+        """Called at the start of each step, with the last one's time, which includes what was added."""
+        wanted = (last_step_seconds - self._added_seconds) * (_SLOWDOWN - 1)
+        self._added_seconds = max(0.0, min(wanted, self._slow_until - time.monotonic()))
+        if self._added_seconds:
+            time.sleep(self._added_seconds)
 
     def inject(self, kind: FaultKind) -> None:
         """`lighthouse` is the controller's to carry out."""
@@ -56,8 +56,8 @@ class Injector:
                 # All the host's processes end with its Monarch worker.
                 os.kill(int(os.environ[HOST_PID]), signal.SIGKILL)
                 os.kill(os.getpid(), signal.SIGKILL)
-            case "comm_abort" if replica and replica.syncer.group:
-                replica.syncer.group.abort()
+            case "comm_abort" if replica and replica.collectives.group:
+                replica.collectives.group.abort()
             case "nan" if replica:
                 _first_shard(replica.state.model.trained.values()).fill_(float("nan"))
             case "bit_flip" if replica:

@@ -11,7 +11,7 @@ FaultKind = Literal[
     "freeze", "slow", "nan", "bit_flip", "host_loss", "lighthouse",
 ]  # fmt: skip
 FaultPhase = Literal[
-    "startup", "compute", "quorum", "configure", "reduce", "commit", "heal", "donate", "save"
+    "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save"
 ]
 
 KINDS_NEEDING_A_MODEL = ("comm_abort", "nan", "bit_flip")
@@ -214,7 +214,8 @@ class Fault:
     """It strikes once, the first time that the replica is in `phase` at this step or a later one."""
 
     phase: FaultPhase = "compute"
-    """Where in the protocol it strikes. `heal` is a joiner's fetch and `donate` the donor's side."""
+    """Where in the protocol it strikes. `confirm` is the barrier that ends a sync, `heal` is a joiner's
+    fetch and `donate` the donor's side."""
 
     def __post_init__(self) -> None:
         if self.phase == "startup" and self.kind in KINDS_NEEDING_A_MODEL:

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
+from torchtitan_monarch.ft.protocol.ledger import Member
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,18 @@ class Job:
         return cls(run_dir=run_dir, pickled_config=cloudpickle.dumps(config), recipes=recipes, **tables)
 
     @property
-    def num_seats(self) -> int:
+    def num_berths(self) -> int:
         return self.fault_tolerance.num_replicas + self.monarch.num_standbys
+
+    @property
+    def num_ranks(self) -> int:
+        """Of one replica."""
+        return self.monarch.hosts_per_replica * self.monarch.procs_per_host
+
+    def log_path(self, name: str, member: Member | None, rank: int = 0) -> Path:
+        """Relative to the run folder. A standby's log is renamed when it takes a slot."""
+        stem = name if member is None else f"replica-{member.slot}-attempt-{member.attempt}"
+        return Path("logs", self.id, f"{stem}.log" if rank == 0 else f"{stem}.rank-{rank}.log")
 
     def enter(self) -> None:
         """Give this process the controller's folder and import path."""

@@ -5,18 +5,25 @@ import os
 import signal
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
-
-from torchtitan_monarch.launcher.messages import ProcessId
 
 if TYPE_CHECKING:
     from torchtitan_monarch.launcher.log_pipe import LogPipe
 
 _EXIT_TIMEOUT_SECONDS = 30.0
 UNKNOWN_END = "its process vanished, as after a SIGKILL"
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """The start time tells a process from a later one with the same pid."""
+
+    pid: int
+    started: float
 
 
 def identify(pid: int) -> ProcessId:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.messages import ProcessId
+from torchtitan_monarch.launcher.processes import ProcessId
 
 _SIGNAL = signal.SIGUSR2
 _DUMP_SECONDS = 0.2

@@ -6,8 +6,8 @@ from typing import Any
 from torchtitan.components.metrics import BaseLogger, LoggerContainer
 
 from torchtitan_monarch.adapters.titan import validation
-from torchtitan_monarch.ft.replica import Replica
-from torchtitan_monarch.supervision import Supervisor
+from torchtitan_monarch.ft.runtime.link.rank import RankLink
+from torchtitan_monarch.ft.runtime.replica import Replica
 
 
 class _Wrapper:
@@ -33,46 +33,47 @@ class JoiningCheckpointer(_Wrapper):
 class GlobalValidator(_Wrapper):
     """Scores the weights of the last commit, and not this replica's own."""
 
-    def __init__(self, inner: Any, replica: Replica, supervisor: Supervisor) -> None:
+    def __init__(self, inner: Any, replica: Replica, link: RankLink) -> None:
         validation.keep_ranks_in_step(inner)
         super().__init__(inner, replica)
-        self._supervisor = supervisor
+        self._link = link
 
     def should_validate(self, step: int) -> bool:
         is_training = self._replica.ending is None and not self._replica.is_joining
         return is_training and self._inner.should_validate(step)
 
     def validate(self, model_parts: Any, step: int) -> None:
-        self._supervisor.report_activity("validate", step)
+        self._link.report_activity("validate", step)
         with self._replica.state.global_weights():
             self._inner.validate(model_parts, step)
 
 
 class _EventLogger(BaseLogger):
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, link: RankLink) -> None:
+        self._link = link
 
     def log(self, metrics: dict[str, Any], step: int) -> None:
         if (loss := metrics.get("validation_metrics/loss")) is not None:
-            self._supervisor.emit("validation", step=step, loss=loss)
+            self._link.emit("validation", step=step, loss=loss)
         elif (loss := metrics.get("loss_metrics/global_avg_loss")) is not None:
             peak_gib = metrics.get("memory/max_reserved(GiB)", 0)
-            self._supervisor.emit(
+            self._link.emit(
                 "step",
                 step=step,
                 loss=loss,
                 tokens=metrics.get("n_tokens_seen"),
                 lr=next((value for name, value in metrics.items() if name.startswith("lr/")), None),
+                grad_norm=metrics.get("grad_norm"),
                 peak_memory_bytes=round(peak_gib * 2**30) if peak_gib > 0 else None,
             )
 
 
-def report_metrics(processor: Any, supervisor: Supervisor | None, is_throwaway: Callable[[], bool]) -> None:
-    """Send the metrics to `supervisor` too, and log none for steps that are thrown away."""
+def report_metrics(processor: Any, link: RankLink | None, is_throwaway: Callable[[], bool]) -> None:
+    """Send the metrics to `link` too, and log none for steps that are thrown away."""
     should_log = processor.should_log
     processor.should_log = lambda step: not is_throwaway() and should_log(step)
-    if supervisor is not None:
+    if link is not None:
         loggers = LoggerContainer()
         loggers.add_logger(processor.logger)
-        loggers.add_logger(_EventLogger(supervisor))
+        loggers.add_logger(_EventLogger(link))
         processor.logger = loggers

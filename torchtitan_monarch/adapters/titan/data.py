@@ -2,60 +2,18 @@
 
 import copy
 import dataclasses
-import io
 import itertools
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.loss import IGNORE_INDEX
 
-from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.state.cursor import Cursor, Position
 
 Batch = tuple[dict[str, Any], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Position:
-    """How much of a shard has been read."""
-
-    batches: int = 0
-    tokens: int = 0
-    digest: int = 0
-    """A running hash of every label read, so that an audit can prove which samples they were."""
-
-    def after(self, batch: Batch) -> "Position":
-        labels = batch[1].detach().cpu().contiguous()
-        digest = xxhash.xxh3_64_intdigest(labels.view(-1).view(torch.uint8).numpy().data, seed=self.digest)
-        return Position(self.batches + 1, self.tokens + int((labels != IGNORE_INDEX).sum()), digest)
-
-
-@dataclass(frozen=True)
-class Cursor:
-    position: Position
-    loader: dict[str, Any]
-    trainer: dict[str, Any]
-
-    def encode(self) -> bytes:
-        buffer = io.BytesIO()
-        torch.save([dataclasses.astuple(self.position), self.loader, self.trainer], buffer)
-        return buffer.getvalue()
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Cursor":
-        try:
-            position, loader, trainer = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise ConfigError(
-                "The dataloader's or the trainer's state_dict() holds objects that a replacement cannot "
-                "load safely. Use tensors, bytes and plain values, or torch.serialization.add_safe_globals."
-            ) from error
-        return cls(Position(*position), loader, trainer)
 
 
 class SlotDataLoader(BaseDataLoader):
@@ -97,13 +55,18 @@ class SlotDataLoader(BaseDataLoader):
         self._ahead += itertools.islice(self._iterator, max(0, num_batches - len(self._ahead)))
         return len(self._ahead) >= num_batches
 
+    def skip(self, num_batches: int) -> None:
+        tokens = self.position.tokens
+        for _ in itertools.islice(self, num_batches):
+            self.position = dataclasses.replace(self.position, tokens=tokens)
+
     def __iter__(self) -> Iterator[Batch]:
         return self
 
     def __next__(self) -> Batch:
         self._untouched_at = None
         batch = self._ahead.popleft() if self._ahead else next(self._iterator)
-        self.position = self.position.after(batch)
+        self.position = self.position.after(batch[1], int((batch[1] != IGNORE_INDEX).sum()))
         return batch
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 import xxhash
+from msgspec.structs import replace
 from torchtitan.components.dataloader import DataloaderExhaustedError
 from torchtitan.trainer import Trainer
 
 from torchtitan_monarch.adapters.titan import components, data
-from torchtitan_monarch.adapters.titan.shims import private
+from torchtitan_monarch.adapters.titan.bridge import Bridge
+from torchtitan_monarch.adapters.titan.settings import checkpointing_of
+from torchtitan_monarch.adapters.titan.shims import background_writes, private
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.replica import Replica
 from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.replica import Replica
+from torchtitan_monarch.ft.runtime.trainer import Site
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.supervision import Supervisor
+from torchtitan_monarch.ft.state.cursor import Cursor
 
 # All replicas must start from the same weights, so that the first sync moves no state.
 _DEFAULT_SEED = 0
@@ -28,12 +31,11 @@ class _StepDropped(Exception):
     """The sync did not admit this step's gradients, so the optimizer must not apply them."""
 
 
-def build_trainer(
-    config: Any, settings: FaultToleranceConfig, supervisor: Supervisor
-) -> "FaultTolerantTrainer":
+def build_trainer(config: Any, settings: FaultToleranceConfig, site: Site) -> "FaultTolerantTrainer":
+    background_writes.install()
     owner = private.owner_of(config)
     trainer_type = type(f"FaultTolerant{owner.__name__}", (FaultTolerantTrainer, owner), {})
-    return trainer_type(copy.copy(config), settings, supervisor)
+    return trainer_type(copy.copy(config), settings, site)
 
 
 class FaultTolerantTrainer(Trainer):
@@ -41,21 +43,22 @@ class FaultTolerantTrainer(Trainer):
     checkpointer: Any
     validator: Any
 
-    def __init__(self, config: Any, settings: FaultToleranceConfig, supervisor: Supervisor) -> None:
+    def __init__(self, config: Any, settings: FaultToleranceConfig, site: Site) -> None:
         self._settings = settings
-        self._supervisor = supervisor
+        self._site = site
         self._is_throwaway = False
         self._wants_end = False
         self._passes_left = 0
+        self._checkpointing = checkpointing_of(config)
         self.run_dir = config.dump_folder
-        config.dump_folder = os.path.join(self.run_dir, "replicas", supervisor.name)
+        config.dump_folder = os.path.join(self.run_dir, "replicas", site.name)
         if config.debug.seed is None:
             config.debug.seed = _DEFAULT_SEED
         if config.training.global_batch_size > 0:
             config.training.global_batch_size //= settings.num_replicas
-        if supervisor.logs_metrics:
+        if site.logs_metrics:
             config.metrics.enable_tensorboard = config.metrics.enable_wandb = False
-        round_steps = Schedule.of(settings).round_steps
+        round_steps = site.rules.schedule.round_steps
         config.dataloader = data.sharded_by_slot(
             config.dataloader, settings.num_replicas, lambda: round_steps * self._batches_per_step
         )
@@ -66,27 +69,36 @@ class FaultTolerantTrainer(Trainer):
                 "data. Set config.dataloader in the recipe, not through an override or in the trainer."
             )
 
+    def init_distributed(self) -> Any:
+        dims = super().init_distributed()
+        self._site.on_ranks_met()
+        return dims
+
     def train(self) -> None:
         self._seed = torch.initial_seed()
         self._step_ranks = Ranks()
+        link = self._site.link
         shows_loss = self._step_ranks.gather(getattr(self, "pp_has_last_stage", True)).index(True)
         components.report_metrics(
             self.metrics_processor,
-            self._supervisor if self._step_ranks.rank == shows_loss else None,
+            link if self._step_ranks.rank == shows_loss else None,
             lambda: self._is_throwaway,
         )
-        self._warm_up()
-        replica = self.replica = Replica(self, self._settings, self._supervisor)
+        bridge = Bridge(self, self._checkpointing, self._batches_per_step)
+        self._warm_up(bridge)
+        self._site.rules = replace(self._site.rules, total_steps=self.config.training.steps)
+        replica = self.replica = Replica(bridge, self._settings, self._site)
         self.checkpointer = components.JoiningCheckpointer(self.checkpointer, replica)
         if self.config.validator.enable:
-            self.validator = components.GlobalValidator(self.validator, replica, self._supervisor)
+            self.validator = components.GlobalValidator(self.validator, replica, link)
         self._batches = self.batch_generator(self.dataloader)
-        super().train()
-        self._supervisor.after_training(replica.ending or "completed")
+        with replica.guard():
+            super().train()
+        replica.leave()
 
     def should_continue_training(self) -> bool:
         assert self.replica is not None
-        if not self.replica.should_continue():
+        if self.replica.ending is not None:
             return False
         # A recipe's own reason to stop ends the job as running out of data does.
         self._wants_end = not super().should_continue_training()
@@ -96,27 +108,24 @@ class FaultTolerantTrainer(Trainer):
         """Reads its own iterator, because the one given is finished once the data has run out."""
         replica = self.replica
         assert replica is not None
-        self._supervisor.report_activity("compute", self.step)
-        self._supervisor.reach("compute", self.step)
+        replica.before_step()
         self._reseed(replica.slot)
-        self._is_throwaway = replica.is_joining
+        is_joining = self._is_throwaway = replica.is_joining
         self._passes_left = self.gradient_accumulation_steps if replica.state.is_per_step else 0
         position = self.dataloader.position
         try:
-            if not replica.is_joining and (self._wants_end or not self._all_ranks_have_data()):
+            if not is_joining and (self._wants_end or not self._all_ranks_have_data()):
                 raise DataloaderExhaustedError
-            super().train_step(data.repeat(self._sample) if replica.is_joining else self._batches)
+            super().train_step(data.repeat(self._sample) if is_joining else self._batches)
         except _StepDropped:
             return
         except DataloaderExhaustedError:
             self.dataloader.position = position
             self._batches = self.batch_generator(self.dataloader)
-            return (
-                replica.end_data() if replica.state.is_per_step else replica.after_step(is_out_of_data=True)
-            )
+            return replica.end_data()
         finally:
             self._is_throwaway = False
-        return replica.commit() if replica.state.is_per_step else replica.after_step()
+        replica.after_step()
 
     def forward_backward_step(self, **inputs: Any) -> torch.Tensor:
         replica = self.replica
@@ -153,20 +162,18 @@ class FaultTolerantTrainer(Trainer):
             return True
         return self._step_ranks.all(self.dataloader.has(self._batches_per_step))
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, bridge: Bridge) -> None:
         """Run real steps at a learning rate of zero, so that all is compiled before anyone waits for us."""
         self.dataloader.seek(0, None)
         sample = next(self.dataloader, None)
         if sample is None:
             raise ConfigError("A replica's shard of the data is less than one batch; use more data.")
         self._sample = sample
-        data.Cursor.decode(
-            data.Cursor(data.Position(), self.dataloader.state_dict(), self.state_dict()).encode()
-        )
+        Cursor.decode(bridge.cursor().encode())  # So that a state that cannot travel is refused now.
 
         self.optimizers.state_dict()  # Creates the state of weights that these steps may not use.
         trainer_state = copy.deepcopy(self.state_dict())
-        buffers = tensors.ModelTensors(self.model_parts).averaged.values()
+        buffers = tensors.ModelTensors(self.model_parts, bridge.canonical_name).averaged.values()
         saved_buffers = [tensors.local(buffer).clone() for buffer in buffers]
         self._is_throwaway = True
         # A CUDA graph is captured in its second step.

@@ -1,45 +1,69 @@
-"""The bookkeeping that belongs to a commit, and travels with the shared state."""
+"""Commits: what names one, and what every member knows of it."""
 
-import base64
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from torchtitan_monarch.supervision import Member
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Ledger:
-    """`digests` and `cursors` are this rank's. The rest is equal on all ranks of all replicas."""
+class Member(NamedTuple):
+    """One stay in a slot. A later stay compares greater."""
 
-    index: int = 0
+    slot: int
+    attempt: int
+    """Counts the slot's processes."""
+
+    turn: int = 0
+    """Counts the times that these processes were excused and admitted again."""
+
+
+class Mark(NamedTuple):
+    """A place in the job's history. No two commits have the same."""
+
+    epoch: int
+    """Rises each time that the roster starts the history again, from disk or from a copy."""
+
+    index: int  # type: ignore[assignment]
     """Commits so far."""
 
+
+NOWHERE = Mark(0, -1)
+
+
+class Yardstick(NamedTuple):
+    """The size of an update."""
+
+    norm: float
+    effort: float
+    """The sum of the learning rates of the steps behind it."""
+
+
+class Commit(Struct, frozen=True, kw_only=True):
+    """The same on every rank of every member."""
+
+    mark: Mark = NOWHERE
+    id: str = ""
+    """Tells it from other tries at the same mark, of which only one is ever committed."""
+
     step: int = 0
+    members: tuple[Member, ...] = ()
+    digest: str | None = None
+    """None after an ordinary commit of a job that syncs at every step."""
+
     data_end_step: int | None = None
     """Set once a shard has run out: the job ends at this step."""
 
-    digest: str | None = None
-    digests: dict[str, str] = field(default_factory=dict)
-    """By part. Empty after an ordinary per-step commit."""
+    stops: bool = False
+    """The members save this commit and end."""
 
-    norms: dict[int, float] = field(default_factory=dict)
-    """The largest norm accepted at each fragment's last sync."""
-
-    participants: tuple[Member, ...] = ()
     total_tokens: int = 0
-    cursors: dict[int, bytes] = field(default_factory=dict)
-    """Where each slot's committed data ends. Rolling back the state rolls these back with it."""
+    num_skipped: int = 0
+    """Steps' worth of data that were left out, over the whole run, because they crashed their slot."""
 
-    def to_json(self) -> dict[str, Any]:
-        cursors = {slot: base64.b64encode(cursor).decode() for slot, cursor in self.cursors.items()}
-        return {**vars(self), "cursors": cursors}
+    yardsticks: dict[int, Yardstick] = {}
+    """The largest update accepted at each fragment's last sync."""
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Ledger":
-        values = {
-            **data,
-            "norms": {int(fragment): norm for fragment, norm in data["norms"].items()},
-            "participants": tuple(Member(*member) for member in data["participants"]),
-            "cursors": {int(slot): base64.b64decode(text) for slot, text in data["cursors"].items()},
-        }
-        return cls(**values)
+    lighthouse: str | None = None
+    """One member's own Lighthouse, where the members meet while the roster is away."""
+
+    def end_step(self, total_steps: int) -> int:
+        return total_steps if self.data_end_step is None else min(total_steps, self.data_end_step)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchtitan_monarch.config.schema import FaultToleranceConfig
-
 
 @dataclass(frozen=True)
 class Sync:
@@ -23,15 +21,6 @@ class Schedule:
     round_steps: int
     num_fragments: int
     delay_steps: int
-
-    @classmethod
-    def of(cls, settings: FaultToleranceConfig) -> "Schedule":
-        if settings.semi_sync_method == "none":
-            return cls(round_steps=1, num_fragments=1, delay_steps=0)
-        delay_steps = settings.sync_delay_steps
-        if delay_steps is None:
-            delay_steps = settings.sync_steps // settings.num_fragments // 10
-        return cls(settings.sync_steps, settings.num_fragments, delay_steps)
 
     def next_sync(self, committed_step: int, end_step: int) -> Sync:
         """The sync that follows the commit at `committed_step`. The last one has every fragment."""

@@ -1,195 +1,201 @@
-"""The protocol's one decision: from a quorum's ballots, who takes part and in what.
+"""From a quorum's ballots, who takes part and in what.
 
 Every member gets the same ballots from the Lighthouse and runs the same pure function on them,
 so they agree with no further message.
 """
 
-import math
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import xxhash
+from msgspec import Struct
 
-from torchtitan_monarch.supervision import Donor, Member
+from torchtitan_monarch.ft.protocol import outliers
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Commit, Mark, Member
+from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Roll, Update
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.schedule import Sync
 
-Action = Literal["reduce", "close", "resume", "wait", "split"]
-"""`close` ends the job. `resume` means that nobody has an update, so all train on from the last
-commit. `wait` asks again. `split` means that the shared state differs, with no majority."""
+Action = Literal["reduce", "adopt", "close", "resume", "wait", "split"]
+"""`adopt` completes a commit that was left in doubt. `close` ends the job. `resume` means that nobody
+has a sound update, so all train on from the last commit. `wait` asks again. `split` means that the
+shared state differs, with no majority."""
 
 Exclusion = Literal["stale", "corrupt", "rejected"]
 
-NO_STATE = -1
 
-
-@dataclass(frozen=True)
-class Ballot:
-    """What one replica tells the others when it asks for a quorum."""
-
-    member: Member
-    job: str = ""
-
-    index: int = NO_STATE
-    """Commits behind its shared state."""
-
-    digest: str | None = None
-    is_intact: bool = True
-    """Its shared state still has the digest that it had at the last commit."""
-
-    is_witness: bool = True
-    """It computed that state. A copy of a donor's is no second opinion."""
-
-    tokens: tuple[int, ...] | None = None
-    """Tokens behind its update, for each fragment of the sync. None for a joiner, which has no update."""
-
-    new_tokens: int = 0
-    norm: float = 0.0
-    usual_norm: float = 0.0
-    """The largest norm that these fragments' last sync accepted."""
-
-    awaited: int = 0
-    """A bit for each slot whose member of the last commit it has no reason to think dead. All ballots
-    go to every member, so a list would make a large job's quorum too long for TorchFT."""
-
-    written_off: tuple[Member, ...] = ()
-    """Attempts that are over, in the other slots. One that was cut off does not know it."""
-
-    wants_stop: bool = False
-    is_leaving: bool = False
-    is_out_of_data: bool = False
-    is_closing: bool = False
-    has_saved: bool = False
-
-    group: str | None = None
-    """The process group that it still has open."""
-
-    nonce: str = ""
-    store: str = ""
-    addresses: tuple[str, ...] = ()
-    cursor_bytes: int = 0
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Ballot":
-        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
-        values["member"] = Member(*data["member"])
-        values["awaited"] = int(data["awaited"], 16)
-        values["written_off"] = tuple(Member(*member) for member in data["written_off"])
-        values["norm"] = float(data["norm"])
-        return cls(**values)
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "norm": repr(self.norm), "awaited": f"{self.awaited:x}"}  # JSON has no NaN
-
-
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     action: Action
+    parent: Mark = NOWHERE
     members: tuple[Ballot, ...] = ()
-    """Those whose state is right, by slot."""
+    """Those whose state is right, by slot. Empty unless everyone who is awaited has come."""
 
-    excluded: dict[Member, Exclusion] = field(default_factory=dict)
+    excluded: dict[Member, Exclusion] = {}
+    adopted: str = ""
     detail: str = ""
 
     @property
-    def senders(self) -> list[Ballot]:
-        return [ballot for ballot in self.members if ballot.tokens is not None]
+    def updates(self) -> dict[Member, Update]:
+        return {ballot.member: ballot.update for ballot in self.members if ballot.update is not None}
 
     @property
-    def donors(self) -> list[Donor]:
-        return [Donor(b.member, b.addresses) for b in self.members if b.tokens is not None or b.is_closing]
-
-    @property
-    def stops(self) -> bool:
-        """The last replicas to leave save first."""
-        return any(b.wants_stop for b in self.members) or all(b.is_leaving for b in self.members)
+    def donors(self) -> tuple[Donor, ...]:
+        return tuple(Donor(b.member, b.addresses.state) for b in self.members if b.has_seat)
 
     @property
     def writer(self) -> Member | None:
-        """The one replica that may write a checkpoint of this verdict's state."""
-        able = [b for b in self.members if b.is_closing] if self.action == "close" else self.senders
-        return able[0].member if able else None
+        """The one replica that writes a checkpoint of this verdict's state."""
+        able = (b for b in self.members if (b.is_closing if self.action == "close" else b.update))
+        return next((ballot.member for ballot in able), None)
+
+    @property
+    def id(self) -> str:
+        return _hash([self.parent, [(ballot.member, ballot.term) for ballot in self.members]])
+
+    @property
+    def roll(self) -> Roll:
+        return roll_of(ballot.member for ballot in self.members)
 
     @property
     def group(self) -> str:
         """Names the process group: the open one if exactly these members share it, else a new one."""
-        membership = _hash([ballot.member for ballot in self.members])
-        first = self.members[0].group
+        membership, first = self.roll.check, self.members[0].group
         if first and first.startswith(membership) and all(b.group == first for b in self.members):
             return first
-        return membership + _hash([ballot.nonce for ballot in self.members])
+        return membership + self.id
 
     def weights(self, member: Member) -> list[float]:
         """The member's share of the average, for each fragment of the sync."""
-        tokens = {ballot.member: ballot.tokens or () for ballot in self.senders}
+        tokens = {sender: update.tokens for sender, update in self.updates.items()}
         totals = [sum(column) for column in zip(*tokens.values(), strict=True)]
         if member not in tokens:
             return [0.0] * len(totals)
         shares = zip(tokens[member], totals, strict=True)
         return [count / total if total else 1 / len(tokens) for count, total in shares]
 
+    def commit(self, parent: Commit, sync: Sync, rules: Rules) -> Commit:
+        """What this verdict's reduce leads to. The digest is known only once it is applied."""
+        updates, data_end_step = list(self.updates.values()), parent.data_end_step
+        if data_end_step is None and any(update.is_out_of_data for update in updates):
+            # One more sync, which covers every fragment.
+            data_end_step = sync.step if sync.is_last or rules.is_per_step else sync.step + 1
+        return Commit(
+            mark=Mark(parent.mark.epoch, parent.mark.index + 1),
+            id=self.id,
+            step=sync.step,
+            members=tuple(ballot.member for ballot in self.members),
+            data_end_step=data_end_step,
+            stops=any(b.wants_stop for b in self.members) or all(b.is_leaving for b in self.members),
+            total_tokens=parent.total_tokens + sum(update.new_tokens for update in updates),
+            num_skipped=parent.num_skipped + sum(update.num_skipped for update in updates),
+            yardsticks=outliers.next_yardsticks(parent.yardsticks, sync.fragments, updates),
+            lighthouse=self.members[0].addresses.lighthouse,
+        )
 
-def slot_bits(slots: Iterable[int]) -> int:
-    return sum(1 << slot for slot in set(slots))
+
+def roll_of(members: Iterable[Member]) -> Roll:
+    ordered = sorted(members)
+    return Roll(f"{sum(1 << member.slot for member in ordered):x}", _hash(list(map(tuple, ordered))))
 
 
-def current_attempts(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
-    """By slot, this job's ballots, less those of attempts that are replaced or known to be over."""
-    ours = [ballot for ballot in ballots if ballot.job == job]
-    last_over = dict(sorted({member for ballot in ours for member in ballot.written_off}))
-    newest = {ballot.member.slot: ballot for ballot in sorted(ours, key=lambda ballot: ballot.member)}
-    return [ballot for slot, ballot in newest.items() if ballot.member.attempt > last_over.get(slot, -1)]
+def counted(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
+    """By slot, this job's ballots, less those of stays that are replaced or known to be excused."""
+    ours = sorted((ballot for ballot in ballots if ballot.job == job), key=lambda b: (b.member, b.term))
+    excused = {member.slot: member for member in sorted({m for ballot in ours for m in ballot.excused})}
+    newest = {ballot.member.slot: ballot for ballot in ours}
+    return [ballot for slot, ballot in newest.items() if slot not in excused or ballot.member > excused[slot]]
 
 
-def decide(ballots: Sequence[Ballot], *, job: str, min_replicas: int, outlier_factor: float) -> Verdict:
-    present = current_attempts(ballots, job)
+def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
+    present = counted(ballots, rules.job)
+    parent = max((ballot.parent for ballot in present), default=NOWHERE)
+    holders = [ballot for ballot in present if ballot.parent == parent != NOWHERE]
+    seated = [ballot for ballot in holders if ballot.has_seat]
 
-    # Heartbeats lapse on a busy host, and a new Lighthouse knows nobody. Going on without a live
-    # member would cost it its round, and could fork the job.
-    came = slot_bits(ballot.member.slot for ballot in present)
-    if any(ballot.awaited & ~came for ballot in present):
-        return Verdict("wait")
+    if holders and any(b.prepared and b.prepared.id == holders[0].parent_id for b in present):
+        return Verdict("adopt", parent, adopted=holders[0].parent_id)
 
-    excluded: dict[Member, Exclusion] = {b.member: "corrupt" for b in present if not b.is_intact}
-    holders = [ballot for ballot in present if ballot.is_intact and ballot.index != NO_STATE]
-    latest = max((ballot.index for ballot in holders), default=NO_STATE)
-    current = [ballot for ballot in holders if ballot.index == latest]
-    excluded |= {b.member: "stale" for b in present if b.is_intact and b not in current}
+    excluded: dict[Member, Exclusion] = {
+        b.member: "stale" for b in present if not NOWHERE < b.parent == parent
+    }
+    if not seated:
+        return Verdict("wait", parent, excluded=excluded, detail="a member of the last commit")
+    if missing := _missing(present, seated, parent):
+        return Verdict("wait", parent, excluded=excluded, detail=missing)
+    if verdict := _settle_doubt(seated, parent):
+        return verdict
 
-    digests = {ballot.digest for ballot in current} - {None}
-    if len(digests) > 1:
-        votes = Counter(ballot.digest for ballot in current if ballot.is_witness and ballot.digest)
+    excluded |= {ballot.member: "corrupt" for ballot in holders if not ballot.is_intact}
+    intact = [ballot for ballot in holders if ballot.is_intact]
+    if len({ballot.digest for ballot in intact} - {None}) > 1:
+        # A copy of a donor's state is no second opinion.
+        votes = Counter(ballot.digest for ballot in intact if ballot.has_seat and ballot.digest)
         majority = [digest for digest, count in votes.items() if 2 * count > votes.total()]
         if not majority:
-            found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in current)
-            return Verdict("split", detail=f"the shared state differs and has no majority: {found}")
-        excluded |= {b.member: "corrupt" for b in current if b.digest not in (majority[0], None)}
+            found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in intact)
+            return Verdict("split", parent, detail=f"the shared state differs and has no majority: {found}")
+        excluded |= {b.member: "corrupt" for b in intact if b.digest not in (majority[0], None)}
 
-    senders = [b for b in current if b.member not in excluded and b.tokens is not None]
-    excluded |= {b.member: "rejected" for b in senders if _is_outlier(b, senders, outlier_factor)}
+    sound = tuple(ballot for ballot in intact if ballot.member not in excluded)
+    updates = {ballot.member: ballot.update for ballot in sound if ballot.update is not None}
+    flags = outliers.find_outliers(list(updates.values()), rules.outlier_factor)
+    rejected: dict[Member, Exclusion] = {
+        m: "rejected" for m, flag in zip(updates, flags, strict=True) if flag
+    }
+    members = tuple(ballot for ballot in sound if ballot.member not in rejected)
+    if any(ballot.member in excluded for ballot in seated):
+        return Verdict("wait", parent, excluded=excluded, detail="a corrupt replica to give up its seat")
+    if not any(ballot.has_seat for ballot in members):
+        return Verdict("resume", parent, sound, excluded | rejected)
+    if rejected:
+        # They renounce first, and vote again. Otherwise one that missed this answer would keep a seat
+        # in a commit that the others have left behind.
+        return Verdict("wait", parent, excluded=excluded | rejected, detail="an outlier to give up its seat")
 
-    members = tuple(ballot for ballot in current if ballot.member not in excluded)
-    too_few = len(members) < min_replicas
-    if any(ballot.is_closing or (too_few and ballot.wants_stop) for ballot in members):
-        return Verdict("close", members, excluded)
-    if all(ballot.tokens is None for ballot in members):
-        return Verdict("resume", members, excluded)
+    too_few = len(members) < rules.min_replicas
+    if any(ballot.is_closing or (too_few and (ballot.wants_stop or ballot.is_leaving)) for ballot in members):
+        return Verdict("close", parent, members, excluded)
+    if not updates:
+        return Verdict("resume", parent, members, excluded)
     if too_few:
-        detail = f"{len(members)} of the {min_replicas} replicas that min_replica_size asks for are up"
-        return Verdict("wait", members, excluded, detail)
-    return Verdict("reduce", members, excluded)
+        detail = f"more replicas: {len(members)} of the {rules.min_replicas} replicas that min_replica_size asks for are up"  # noqa: E501
+        return Verdict("wait", parent, members, excluded, detail=detail)
+    return Verdict("reduce", parent, members, excluded)
 
 
-def _is_outlier(ballot: Ballot, senders: Sequence[Ballot], factor: float) -> bool:
-    if not math.isfinite(ballot.norm):
-        return True
-    others = [other.norm for other in senders if other is not ballot and math.isfinite(other.norm)]
-    # A replica that has only just rejoined has few steps behind its update, so its norm is no
-    # yardstick. The last round's is.
-    reference = max(statistics.median_low(others) if others else 0.0, ballot.usual_norm)
-    return factor > 0 and reference > 0 and ballot.norm > factor * reference
+def _missing(present: Sequence[Ballot], seated: Sequence[Ballot], parent: Mark) -> str:
+    """Who must still come. Each seated replica has to know for itself that the absent are excused."""
+    settled = {
+        ballot.member.slot: ballot.member
+        for ballot in present
+        if (ballot.has_seat and ballot.parent == parent) or ballot.renounced >= parent
+    }
+    for roll in sorted({ballot.awaited for ballot in seated}):
+        bits = int(roll.slots, 16)
+        slots = [slot for slot in range(bits.bit_length()) if bits >> slot & 1]
+        if absent := [slot for slot in slots if slot not in settled]:
+            return "replica " + ", ".join(map(str, absent))
+        if roll_of(settled[slot] for slot in slots) != roll:
+            return "the roster's word on a replaced replica"
+    return ""
 
 
-def _hash(values: list[Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(values).encode())
+def _settle_doubt(seated: Sequence[Ballot], parent: Mark) -> Verdict | None:
+    """Nobody applies a commit before all its members have prepared it.
+
+    So if every seated replica has, one that is now excused may have applied it, and it must stand.
+    If any has not, nobody has applied it, and nobody can.
+    """
+    prepared = {ballot.prepared for ballot in seated}
+    newest = max((each.term for each in prepared if each), default=-1)
+    if any(ballot.term <= newest for ballot in seated):
+        # A request can be delivered late, and what it says of a later sync is no evidence.
+        return Verdict("wait", parent, detail="newer ballots")
+    if len(prepared) == 1 and (only := prepared.pop()):
+        return Verdict("adopt", parent, adopted=only.id)
+    return None
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())

@@ -13,7 +13,7 @@ import xxhash
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 MANIFEST = "manifest.json"
 # TorchTitan takes any name that contains "step-N" for a checkpoint, so this one must not.
 _PARTIAL = ".partial-"

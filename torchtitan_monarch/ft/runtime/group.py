@@ -30,7 +30,7 @@ class Group:
         self.name = name
         self._is_nccl = backend == "nccl"
         self._is_aborted = False
-        self._is_connected = False
+        self.is_connected = False
         if self._is_nccl:
             # The replica's own groups exist by now, and have read these.
             os.environ.update(_NO_WATCHDOG)
@@ -40,9 +40,9 @@ class Group:
 
     def connect(self, store: str, channel: int, rank: int, size: int) -> None:
         """Meet the other members at `store`, unless already connected."""
-        if not self._is_connected:
+        if not self.is_connected:
             self._group.configure(f"{store}/{self.name}/{channel}", str(rank), rank, size)
-            self._is_connected = True
+            self.is_connected = True
             if self._is_aborted:
                 self._group.abort()
 

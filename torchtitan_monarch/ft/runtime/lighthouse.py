@@ -1,47 +1,52 @@
 """TorchFT's quorum server."""
 
+import importlib.machinery
+import importlib.util
 import os
-import signal
+import sys
 from typing import Any
 
 from torchtitan_monarch import net
-from torchtitan_monarch.adapters.titan.shims import private
-from torchtitan_monarch.errors import EXIT_COMPLETED, ConfigError
 
-# Heartbeats remove the dead and the watchdog removes the hung, so the slow are waited for.
+# A replica that is dead, frozen or excused sends no heartbeats, so only the slow are waited for.
 _JOIN_TIMEOUT_MS = 24 * 3600 * 1000
 _TICK_MS = 20
 ONE_HOST_HEARTBEAT_TIMEOUT_MS = 500
 HEARTBEAT_TIMEOUT_MS = 2000
 
 
-def start(bind: str) -> tuple[Any, str]:
-    """The server and its URL. The replicas enforce `min_replica_size`, so they can say what is missing."""
-    os.environ.setdefault("RUST_LOG", "WARN")  # At INFO it prints every ballot.
-    host, _ = net.split_address(bind)
-    timeout_ms = ONE_HOST_HEARTBEAT_TIMEOUT_MS if host == net.LOOPBACK else HEARTBEAT_TIMEOUT_MS
-    server = private.lighthouse_server_class()(
-        bind,
-        min_replicas=1,
-        join_timeout_ms=_JOIN_TIMEOUT_MS,
-        quorum_tick_ms=_TICK_MS,
-        heartbeat_timeout_ms=timeout_ms,
-    )
-    url = server.address()  # It names this host by its hostname, whatever it is bound to.
-    return server, url if host in ("0.0.0.0", "[::]") else f"http://{host}:{url.rpartition(':')[2]}"
+class Lighthouse:
+    """Listens on a free port of `host`. It leaves `min_replica_size` to the replicas."""
+
+    def __init__(self, host: str) -> None:
+        os.environ.setdefault("RUST_LOG", "WARN")  # At INFO it prints every ballot.
+        self._server = server_class()(
+            f"{host}:0",
+            min_replicas=1,
+            join_timeout_ms=_JOIN_TIMEOUT_MS,
+            quorum_tick_ms=_TICK_MS,
+            heartbeat_timeout_ms=ONE_HOST_HEARTBEAT_TIMEOUT_MS
+            if host == net.LOOPBACK
+            else HEARTBEAT_TIMEOUT_MS,
+        )
+        # It names this host by its hostname, whatever it is bound to.
+        self.url = f"http://{host}:{self._server.address().rpartition(':')[2]}"
+
+    def close(self) -> None:
+        self._server.shutdown()
 
 
-def serve(bind: str) -> int:
-    """Serve replicas that run under torchrun, until interrupted."""
-    signals = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    try:
-        server, url = start(bind)
-    except (RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot listen on {bind!r} ({error}); pass --bind HOST:PORT with a free port."
-        ) from error
-    print(f"export TORCHFT_LIGHTHOUSE={url}", flush=True)
-    signal.sigwait(signals)
-    server.shutdown()
-    return EXIT_COMPLETED
+def server_class() -> Any:
+    """`torchft.coordination.LighthouseServer` without importing `torchft`, which imports torch.
+
+    That would add seconds to each restart of the Lighthouse, during which no sync can start.
+    """
+    name = "torchft._torchft"
+    if name not in sys.modules:
+        package = importlib.util.find_spec("torchft")
+        assert package is not None
+        spec = importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name].LighthouseServer

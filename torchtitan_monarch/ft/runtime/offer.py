@@ -1,8 +1,9 @@
 """A replica's state as a donor offers it."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
+
+import msgspec
 
 from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.transport import Block, TransferError
@@ -18,18 +19,11 @@ class Offer:
         self.is_committing = False
         """A sync has its quorum, so what is on offer now will be stale by the next one."""
 
-    def digest_for_joiners(self) -> None:
-        """Ordinary per-step commits skip the digests, which a joiner cannot do without."""
-        state = self._state
-        if self.is_open and state.ledger and not state.ledger.digests:
-            digests = {part.name: part.digest() for part in state.parts}
-            state.ledger = dataclasses.replace(state.ledger, digests=digests)
-
     def manifest(self) -> dict[str, Any]:
         is_committing, ledger = self.is_committing, self._state.ledger
         if not self.is_open or ledger is None:
             raise TransferError("it is not offering its state")
-        return {"is_committing": is_committing, "ledger": ledger.to_json()}
+        return {"is_committing": is_committing, "ledger": msgspec.to_builtins(ledger, str_keys=True)}
 
     def block(self, name: str) -> Block:
         part = next((part for part in self._state.parts if part.name == name), None)

@@ -1,94 +1,77 @@
-"""A replica's membership of TorchFT's Lighthouse: heartbeats, and asking for a quorum.
+"""A replica's dealings with TorchFT's Lighthouse: heartbeats, and asking for a quorum.
 
 This uses `torchft.coordination`, the layer beneath `torchft.Manager`. The `Manager` hides who is
-in a quorum, chooses donors by step number alone, listens on every interface, and cannot be
-interrupted while it connects a group.
+in a quorum, chooses donors by step number alone, listens on every interface, cannot be interrupted
+while it connects a group, and goes on sending heartbeats for a process that hangs.
 """
 
-import functools
+import base64
 import logging
 import secrets
-import time
+import threading
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
-from torchft.coordination import LighthouseClient, ManagerServer
+import msgspec
+from torchft.coordination import LighthouseClient
 
-from torchtitan_monarch.ft.protocol.verdict import Ballot
-from torchtitan_monarch.ft.runtime.threads import in_background, result_unless
-from torchtitan_monarch.supervision import Member, Supervisor
+from torchtitan_monarch.ft.protocol.messages import VERSION, Ballot
+from torchtitan_monarch.ft.runtime.threads import in_background
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_INTERVAL = timedelta(milliseconds=100)
-_CONNECT_TIMEOUT = timedelta(seconds=2)
-_RECONNECT_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 0.1
+_CALL_TIMEOUT = timedelta(seconds=2)
 # A request that timed out still counts towards the next quorum, which would then wait for us in vain.
 _QUORUM_TIMEOUT = timedelta(days=20)
+_KEY = f"ballot{VERSION}"
+_BALLOTS = msgspec.msgpack.Decoder(Ballot)
 
 
-class QuorumClient:
-    """Rank 0's. Once it has joined, the other replicas wait for this one at each sync."""
+class Attendance:
+    """Rank 0's. Until `leave`, that Lighthouse keeps each quorum waiting for this replica."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._heartbeats: Any = None
-        self._client: Any = None
-        self._id = ""
-        self._lighthouse: str | None = None
-        self.joined_at = 0.0
-
-    def join(self, member: Member) -> None:
-        """Start heartbeats, which need no GIL, to the current Lighthouse. Waits for one to be up."""
-        while self._client is None or self._lighthouse != self._supervisor.view().lighthouse:
-            self.leave()
-            self._lighthouse = self._supervisor.view().lighthouse
-            if self._lighthouse is None or not self._connect(self._lighthouse, member):
-                time.sleep(_RECONNECT_SECONDS)
+    def __init__(self, url: str, on_heartbeat: Callable[[bool], None]) -> None:
+        self._url = url
+        self._on_heartbeat = on_heartbeat
+        self._id = f"replica:{secrets.token_hex(8)}"
+        self._client: LighthouseClient | None = None
+        self._changed = threading.Condition()
+        self._has_left = False
+        in_background("heartbeat", self._keep_beating)
 
     def leave(self) -> None:
-        if self._heartbeats is not None:
-            self._heartbeats.shutdown()
-        self._heartbeats = self._client = None
+        with self._changed:
+            self._has_left = True
+            self._changed.notify_all()
 
-    def ask(self, ballot: Ballot) -> list[Ballot] | None:
-        """Every member's ballot, or None if the Lighthouse was lost. Call `join` first."""
-        request = functools.partial(
-            self._client.quorum, self._id, _QUORUM_TIMEOUT, step=ballot.index, data=ballot.to_json()
-        )
+    def ask(self, ballot: Ballot) -> tuple[Ballot, ...] | None:
+        """Every member's ballot, or None if the request failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_left or self._client is not None)
+            if self._has_left or (client := self._client) is None:
+                return None
+        data = {_KEY: base64.b64encode(msgspec.msgpack.encode(ballot)).decode()}
         try:
-            quorum = result_unless(in_background("quorum", request), self._is_replaced)
+            quorum = client.quorum(self._id, _QUORUM_TIMEOUT, step=ballot.parent.index, data=data)
         except (RuntimeError, TimeoutError) as error:
-            logger.warning("Lost the Lighthouse at %s: %s", self._lighthouse, error)
-            self.leave()
+            logger.warning("Lost the Lighthouse at %s: %s", self._url, error)
             return None
-        return [Ballot.from_json(member.data) for member in quorum.participants if member.data]
+        texts = (member.data.get(_KEY) for member in quorum.participants if member.data)
+        return tuple(_BALLOTS.decode(base64.b64decode(text)) for text in texts if text)
 
-    def _is_replaced(self) -> str | None:
-        return "it was replaced" if self._supervisor.view().lighthouse != self._lighthouse else None
-
-    def _connect(self, lighthouse: str, member: Member) -> bool:
-        host = self._supervisor.host
-        self._id = f"replica{member.slot}.{member.attempt}:{secrets.token_hex(4)}"
-
-        def connect() -> tuple[Any, Any]:
-            heartbeats = ManagerServer(
-                replica_id=self._id,
-                lighthouse_addr=lighthouse,
-                hostname=host,
-                bind=f"{host}:0",
-                store_addr="",
-                world_size=1,
-                heartbeat_interval=_HEARTBEAT_INTERVAL,
-                connect_timeout=_CONNECT_TIMEOUT,
-                quorum_retries=0,
-            )
-            return heartbeats, LighthouseClient(lighthouse, _CONNECT_TIMEOUT)
-
-        try:
-            self._heartbeats, self._client = result_unless(in_background("join", connect), self._is_replaced)
-        except (RuntimeError, TimeoutError) as error:
-            logger.warning("Waiting for the Lighthouse at %s: %s", lighthouse, error)
-            return False
-        self.joined_at = time.monotonic()
-        return True
+    def _keep_beating(self) -> None:
+        was_answered = True
+        while not self._has_left:
+            client = self._client
+            try:
+                client = client or LighthouseClient(self._url, _CALL_TIMEOUT)
+                client.heartbeat(self._id, _CALL_TIMEOUT)
+            except (RuntimeError, TimeoutError):
+                client = None
+            if was_answered != (client is not None) and not self._has_left:
+                self._on_heartbeat(was_answered := client is not None)
+            with self._changed:
+                self._client = client
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._has_left, _HEARTBEAT_SECONDS)

@@ -9,17 +9,19 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 # Rank 0 may wait for a quorum for as long as the job has too few replicas. A dead rank is the
-# supervisor's to notice.
+# launcher's to notice.
 _TIMEOUT = timedelta(days=20)
 
 
 class Ranks:
     """A Gloo group of its own, so that using it never touches the GPU. One thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_group: bool = False) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self.group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self.group = (
+            dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 or needs_group else None
+        )
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -40,13 +40,22 @@ def result_unless(future: Future[T], reason_to_abandon: Callable[[], str | None]
 
 
 class Stopwatch:
-    """Adds up the time spent inside its `with` blocks."""
+    """Adds up the time for which it runs. Starting it twice, or stopping it twice, changes nothing."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self._started: float | None = None
+
+    def start(self) -> None:
+        self._started = self._started or time.monotonic()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self.seconds += time.monotonic() - self._started
+        self._started = None
 
     def __enter__(self) -> None:
-        self._started = time.monotonic()
+        self.start()
 
     def __exit__(self, *exception: object) -> None:
-        self.seconds += time.monotonic() - self._started
+        self.stop()

@@ -1,6 +1,6 @@
-"""The state that a replica trains with besides its weights: inner optimizer and learning rate."""
+"""The state that a replica trains with besides its weights: the inner optimizer."""
 
-import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +11,18 @@ from torchtitan_monarch.transport import Block
 
 class InnerState:
     def __init__(
-        self, optimizers: Any, lr_schedulers: Any, copied: list[torch.Tensor], device: torch.device
+        self, optimizers: Sequence[torch.optim.Optimizer], copied: list[torch.Tensor], device: torch.device
     ) -> None:
         self._optimizers = optimizers
-        self._lr_schedulers = lr_schedulers
         self._copied = copied
+        self.effort = 0.0
+        """The sum of the learning rates of all steps so far."""
+
+        self.around_step: Callable[[bool], None] = lambda is_over: None
         # It lives on the device, so that it moves when the optimizer's kernels run, not when they are queued.
         self._write_count = torch.zeros((), dtype=torch.int64, device=device)
-        optimizers.register_step_pre_hook(self._count_write)
-        optimizers.register_step_post_hook(self._count_write)
+        optimizers[0].register_step_pre_hook(self._before_step)
+        optimizers[-1].register_step_post_hook(self._after_step)
 
     def block(self) -> Block:
         """A weight's moments travel together.
@@ -43,19 +46,10 @@ class InnerState:
             for moment in moments:
                 moment.zero_()
 
-    def seek(self, step: int) -> None:
-        """Set the learning rate to what it is after `step` steps."""
-        with warnings.catch_warnings(action="ignore"):  # Torch warns of reading a rate outside `step()`.
-            self._lr_schedulers.load_state_dict({**self._lr_schedulers.state_dict(), "last_epoch": step})
-        # Loading a scheduler does not reach its optimizer.
-        for scheduler in self._lr_schedulers:
-            for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
-                group["lr"] = lr
-
     @property
     def lr(self) -> float:
         """The rate that the first optimizer will use next."""
-        return float(next(iter(self._optimizers)).param_groups[0]["lr"])
+        return float(self._optimizers[0].param_groups[0]["lr"])
 
     def _moments(self) -> list[list[torch.Tensor]]:
         states = (
@@ -66,8 +60,14 @@ class InnerState:
         )
         return [[tensors.local(leaf) for leaf in _tensors_in(state)] for state in states]
 
-    def _count_write(self, *_: object) -> None:
+    def _before_step(self, *_: object) -> None:
+        self.around_step(False)
+        self.effort += max(float(group["lr"]) for each in self._optimizers for group in each.param_groups)
         self._write_count.add_(1)
+
+    def _after_step(self, *_: object) -> None:
+        self._write_count.add_(1)
+        self.around_step(True)
 
 
 def _tensors_in(state: Any) -> list[torch.Tensor]:

@@ -1,35 +1,48 @@
 """A replica's copy of the shared state, in the parts that its sync method calls for."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import xxhash
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.protocol.ledger import Ledger
 from torchtitan_monarch.ft.protocol.schedule import balance
-from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.state.gradients import Gradients
 from torchtitan_monarch.ft.state.inner import InnerState
+from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state.part import Part, Share
 
 
 class SharedState:
-    def __init__(self, trainer: Any, settings: FaultToleranceConfig) -> None:
-        self.device: torch.device = trainer.device
+    def __init__(
+        self,
+        model_parts: Sequence[torch.nn.Module],
+        optimizers: Sequence[torch.optim.Optimizer],
+        device: torch.device,
+        settings: FaultToleranceConfig,
+        canonical_name: Callable[[str], str] = str,
+    ) -> None:
+        self.device = device
         self.is_per_step = settings.semi_sync_method == "none"
-        self.model_parts = trainer.model_parts
-        self.model = tensors.ModelTensors(self.model_parts)
-        self.inner = InnerState(
-            trainer.optimizers, trainer.lr_schedulers, list(self.model.copied.values()), self.device
-        )
+        self.sends_float32 = settings.delta_dtype == "float32"
+        self.model_parts = model_parts
+        self.model = tensors.ModelTensors(model_parts, canonical_name)
+        self.inner = InnerState(optimizers, list(self.model.copied.values()), device)
+        self.inner.around_step = self._around_optimizer_step
         self.ledger: Ledger | None = None
         """None while the tensors are not a whole copy of some commit."""
+
+        self.lock = threading.Lock()
+        """Held while a commit changes the anchors."""
+
+        self._next_ledger: Ledger | None = None
+        self.is_torn = False
+        """An optimizer step that is part of a commit has begun and not ended."""
 
         self.fragments: list[list[Part]]
         if self.is_per_step:
@@ -52,11 +65,42 @@ class SharedState:
         checked = [part for part in parts if isinstance(part, Fragment) and part.name in recorded]
         return all(part.digest() == recorded[part.name] for part in checked)
 
-    def digest_fields(self, ranks: Ranks, changed: Sequence[Part]) -> dict[str, Any]:
-        """A ledger's `digests` and `digest`, once these parts have changed."""
-        digests = {**(self.ledger.digests if self.ledger else {}), **{p.name: p.digest() for p in changed}}
-        whole = repr(ranks.gather(sorted(digests.items())))
-        return {"digests": digests, "digest": xxhash.xxh3_64_hexdigest(whole.encode())}
+    def num_weights(self, fragment: int) -> int:
+        first = self.fragments[fragment][0]
+        return sum(piece.count for piece, _, _ in first.views()) if isinstance(first, Fragment) else 0
+
+    def take_update(self, fragment: int) -> tuple[dict[str, Any], torch.Tensor]:
+        """By part, with the square of the norm.
+
+        Buffers do not move with the learning rate, so they show in the norm only if they are not finite.
+        """
+        taken = {part.name: part.take_update() for part in self.fragments[fragment]}
+        weights, *buffers = (square for _, square in taken.values())
+        return {name: update for name, (update, _) in taken.items()}, weights + 0 * sum(buffers)
+
+    @contextlib.contextmanager
+    def changing_to(self, ledger: Ledger) -> Iterator[None]:
+        """Around applying a commit's parts. If that fails half-way, no ledger claims the tensors.
+
+        With a sync at every step the commit is complete only after the optimizer's next step.
+        """
+        with self.lock:
+            try:
+                yield
+            except BaseException:
+                self.ledger = None
+                raise
+            if self.is_per_step:
+                self._next_ledger = ledger
+            else:
+                self.ledger = ledger
+
+    def _around_optimizer_step(self, is_over: bool) -> None:
+        if self._next_ledger is not None:
+            with self.lock:
+                self.is_torn = not is_over
+                if is_over:
+                    self.ledger, self._next_ledger = self._next_ledger, None
 
     def weights_to_anchors(self) -> None:
         tensors.reshard(self.model_parts)

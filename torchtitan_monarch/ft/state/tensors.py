@@ -1,12 +1,12 @@
 """This rank's shards of the model."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.errors import ConfigError
 
@@ -30,10 +30,28 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+class SideStream:
+    """For work beside training. On a CPU it does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = None if device.type == "cpu" else torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[None]:
+        """The work has finished on the device when the block ends."""
+        with contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                torch.cuda.set_device(self._device)
+                stack.enter_context(torch.cuda.stream(self._stream))
+                stack.callback(self._stream.synchronize)
+            yield
+
+
 class ModelTensors:
     """The model's state by what a sync does with it. Tied weights appear once."""
 
-    def __init__(self, model_parts: Sequence[nn.Module]) -> None:
+    def __init__(self, model_parts: Sequence[nn.Module], canonical_name: Callable[[str], str]) -> None:
         reshard(model_parts)
         self.trained: dict[str, torch.Tensor] = {}
         self.averaged: dict[str, torch.Tensor] = {}
@@ -43,10 +61,10 @@ class ModelTensors:
 
         for part in model_parts:
             for name, parameter in part.named_parameters():
-                (self.trained if parameter.requires_grad else self.copied)[canonical_fqn(name)] = parameter
+                (self.trained if parameter.requires_grad else self.copied)[canonical_name(name)] = parameter
             persistent = part.state_dict().keys()
             for name, buffer in part.named_buffers():
-                if (name := canonical_fqn(name)) in persistent:
+                if (name := canonical_name(name)) in persistent:
                     (self.averaged if buffer.is_floating_point() else self.copied)[name] = buffer
         for name, tensor in (self.trained | self.averaged | self.copied).items():
             try:

@@ -2,68 +2,55 @@
 
 from concurrent.futures import Future
 
+from torchtitan_monarch import net
+from torchtitan_monarch.errors import EXIT_FAILED
+from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.controller.meshes import Lighthouse
-from torchtitan_monarch.launcher.controller.restart_policy import RestartBudget
-from torchtitan_monarch.launcher.controller.seat import Failure, Site
-from torchtitan_monarch.launcher.messages import ProcessId, Report
+from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.meshes import LighthouseMesh
+from torchtitan_monarch.launcher.processes import ProcessId
 
-_SILENCE_SECONDS = 15.0
+_MAX_FAILED_STARTS = 5
 
 
 class LighthouseKeeper:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._budget = RestartBudget(max_restarts=5, backoff_seconds=0.0)
-        self._current: Lighthouse | None = None
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._failed_starts = 0
+        self._current: LighthouseMesh | None = None
 
-    @property
-    def url(self) -> str | None:
-        return self._current.url if self._current else None
-
-    def tick(self, now: float) -> None:
-        if self._current is None:
+    def tick(self) -> None:
+        if self._current is None and self._failed_starts <= _MAX_FAILED_STARTS:
             self._spawn()
-        elif self._current.process is not None and (end := processes.how_ended(self._current.process)):
-            self._drop(end)
-        elif self.url is not None and now - self._current.heard_at > _SILENCE_SECONDS:
-            self._drop(f"silent for {_SILENCE_SECONDS:.0f} s")
-
-    def on_report(self, report: Report, now: float) -> None:
-        if self._current is not None and report.sender == self._current.name:
-            self._current.heard_at = now
-
-    def on_mesh_failure(self, name: str, detail: str) -> None:
-        if self._current is not None and name == self._current.name:
-            self._drop(detail)
-
-    def forgive_silence(self, now: float) -> None:
-        if self._current is not None:
-            self._current.heard_at = now
+        elif self._current and self._current.process and (end := processes.how_ended(self._current.process)):
+            self.replace(end)
 
     def kill(self) -> None:
         if self._current is not None:
             self._current.kill()
 
+    def replace(self, detail: str) -> None:
+        lighthouse, self._current, context = self._current, None, self._context
+        if lighthouse is not None:
+            context.loop.offload(lighthouse.stop)
+            context.emit("lighthouse_failed", detail=detail)
+            context.roster.feed(ev.LighthouseMoved(None))
+
     def _spawn(self) -> None:
-        site = self._site
-        lighthouse = self._current = Lighthouse(f"lighthouse{next(site.numbers)}")
+        context = self._context
+        lighthouse = self._current = LighthouseMesh(f"lighthouse{next(context.numbers)}")
 
         def settle(started: Future[tuple[ProcessId, str]]) -> None:
-            if lighthouse is not self._current:
-                return
-            if (error := started.exception()) is not None:
-                return self._drop(str(error))
-            lighthouse.process, lighthouse.url = started.result()
-            self._budget.failures_in_a_row = 0
-            site.emit("lighthouse_started", pid=lighthouse.process.pid, address=lighthouse.url)
+            if (error := started.exception()) is None:
+                lighthouse.process, url = started.result()
+                self._failed_starts = 0
+                context.emit("lighthouse_started", pid=lighthouse.process.pid, address=url)
+                return context.roster.feed(ev.LighthouseMoved(url))
+            self.replace(str(error))
+            self._failed_starts += 1
+            if self._failed_starts > _MAX_FAILED_STARTS:
+                context.roster.feed(ev.StopAsked(EXIT_FAILED, f"The Lighthouse cannot be started: {error}"))
 
-        site.loop.offload(lambda: lighthouse.spawn(site.job, site.controller, site.reports), settle)
-
-    def _drop(self, detail: str) -> None:
-        lighthouse, self._current = self._current, None
-        assert lighthouse is not None
-        self._site.loop.offload(lighthouse.stop)
-        self._site.emit("lighthouse_failed", detail=detail)
-        if self._budget.record_failure(0) is None:
-            self._site.on_failure(None, Failure("fatal", f"The Lighthouse cannot be started: {detail}"))
+        context.loop.offload(
+            lambda: lighthouse.spawn(context.job, net.split_address(context.address)[0]), settle
+        )

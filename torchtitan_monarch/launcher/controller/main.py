@@ -5,26 +5,27 @@ import functools
 import os
 import signal
 import socket
-import threading
-import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtitan_monarch import rocm
 from torchtitan_monarch.adapters.titan.exporters import open_exporters
-from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.adapters.titan.settings import checkpointing_of
+from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.roster.events import StopAsked
 from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
+from torchtitan_monarch.ft.runtime.loop import Loop
+from torchtitan_monarch.ft.runtime.roster_host import TICK_SECONDS
+from torchtitan_monarch.ft.runtime.settings import rules_of
 from torchtitan_monarch.launcher import monarch_settings
-from torchtitan_monarch.launcher.controller.loop import Loop
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
 from torchtitan_monarch.observe.console import Console
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 
-_TICK_SECONDS = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_STATUSES = {EXIT_COMPLETED: "completed", EXIT_STOPPED: "stopped"}
 
 
 def run_controller(job: Job, config: Any) -> int:
@@ -37,7 +38,7 @@ def run_controller(job: Job, config: Any) -> int:
     monarch_settings.apply(settings.outage_timeout_seconds)
     import monarch.actor
 
-    from torchtitan_monarch.launcher.controller.supervisor import Result, Supervisor
+    from torchtitan_monarch.launcher.controller.fleet import Fleet
 
     with contextlib.ExitStack() as stack:
         stack.callback((lock := RunLock(job.run_dir)).release)
@@ -46,7 +47,8 @@ def run_controller(job: Job, config: Any) -> int:
         stack.callback(scheduler.close)
         address = scheduler.start()
         lock.claim(job.id)
-        emit = stack.enter_context(_recording(job, config))
+        log = stack.enter_context(contextlib.closing(EventLog(job.run_dir)))
+        emit = stack.enter_context(_recording(job, config, log))
         saved_step = next(iter(CheckpointFolder(str(job.run_dir), config.checkpoint.folder).steps()), None)
         emit(
             "job_started",
@@ -64,47 +66,49 @@ def run_controller(job: Job, config: Any) -> int:
             emit("warning", detail=warning)
 
         with monarch_settings.quiet_start():
-            reports, receiver = monarch.actor.Channel.open()
-        saves = config.checkpoint.enable and not config.checkpoint.load_only
-        supervisor = Supervisor(
-            job, loop, scheduler, address, reports, emit, saved_step=saved_step, saves_checkpoints=saves
+            monarch.actor.context()
+        rules = rules_of(
+            job.id,
+            settings,
+            checkpointing_of(config),
+            total_steps=config.training.steps,
+            num_ranks=job.num_ranks,
+            monarch=job.monarch,
         )
-
-        def receive() -> None:
-            with contextlib.suppress(Exception):  # Monarch closes the channel as the process exits.
-                while True:
-                    loop.post(functools.partial(supervisor.on_report, receiver.recv().get()))
+        fleet = Fleet(job, rules, loop, scheduler, address, emit, saved_step)
 
         def on_signal(number: int, _: object) -> None:
-            result = Result(EXIT_STOPPED, f"{signal.Signals(number).name}: saving, then stopping")
-            loop.post(lambda: supervisor.request_stop(result))
+            request = StopAsked(EXIT_STOPPED, f"{signal.Signals(number).name}: saving, then stopping")
+            loop.post(lambda: fleet.roster.feed(request))
 
-        threading.Thread(target=receive, name="reports", daemon=True).start()
         # Monarch's own hook ends the controller at the first failure of any mesh.
         monarch.actor.unhandled_fault_hook = lambda failure: loop.post(
-            functools.partial(supervisor.on_mesh_failure, failure.mesh_name, failure.report())
+            functools.partial(fleet.on_mesh_failure, failure.mesh_name, failure.report())
         )
         for number in _STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, on_signal))
+        # The job outlives its terminal.
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
 
-        result = Result(EXIT_FAILED, "The controller itself failed.")
         try:
-            while supervisor.result is None:
-                loop.run_for(_TICK_SECONDS)
-                supervisor.tick(time.monotonic())
-            result = supervisor.result
-        finally:
-            supervisor.lighthouse.kill()
-            scheduler.close()
-            status = _STATUSES.get(result.exit_status, "failed")
-            emit("job_finished", status=status, step=supervisor.step, detail=result.detail)
+            while (result := fleet.result) is None:
+                loop.run_for(TICK_SECONDS)
+                fleet.tick()
+        except BaseException:
+            # As after a SIGKILL: the replicas notice, save and end. Clearing up would end them unsaved.
+            traceback.print_exc()
+            emit("warning", detail="The controller itself has failed. The replicas will save and end.")
+            log.close()
+            os._exit(EXIT_FAILED)
+        fleet.lighthouse.kill()
+        scheduler.close()
+        emit("job_finished", **fleet.roster.finish_fields())
     return result.exit_status
 
 
 @contextlib.contextmanager
-def _recording(job: Job, config: Any) -> Iterator[Callable[..., None]]:
+def _recording(job: Job, config: Any, log: EventLog) -> Iterator[Callable[..., None]]:
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(contextlib.closing(EventLog(job.run_dir)))
         sinks: list[Any] = [Console(), *open_exporters(config, job.run_dir)]
         for sink in sinks:
             stack.callback(sink.close)

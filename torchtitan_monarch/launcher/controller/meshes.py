@@ -3,22 +3,21 @@
 import contextlib
 import queue
 import threading
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from monarch.actor import context, this_host
 
-from torchtitan_monarch.adapters.titan.shims import private
+from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.controller.watchdog import Pulse
+from torchtitan_monarch.launcher.controller import private
 from torchtitan_monarch.launcher.host import rank_main
-from torchtitan_monarch.launcher.host.agent import AgentActor, LighthouseActor
+from torchtitan_monarch.launcher.host.agent import AgentActor
+from torchtitan_monarch.launcher.host.lighthouse_actor import LighthouseActor
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.messages import Orders, ProcessId
-from torchtitan_monarch.launcher.rank.actor import WorkerActor
+from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.launcher.rank.actor import RankActor
 from torchtitan_monarch.launcher.schedulers.base import Allocation
-from torchtitan_monarch.supervision import Holding, Member
 
 _SPAWN_TIMEOUT_SECONDS = 120.0
 _AGENT_TIMEOUT_SECONDS = 10.0
@@ -26,7 +25,7 @@ _CHECK_TIMEOUT_SECONDS = 90.0
 _STOP_TIMEOUT_SECONDS = 10.0
 
 
-class _Undertaker:
+class _MeshStopper:
     """Lets Monarch forget meshes whose processes are already dead. Nobody waits for it.
 
     It has one thread, because a stop that times out on a lost host leaks a pipe for each thread that tries.
@@ -34,7 +33,7 @@ class _Undertaker:
 
     def __init__(self) -> None:
         self._meshes: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="undertaker", daemon=True).start()
+        threading.Thread(target=self._run, name="mesh-stopper", daemon=True).start()
 
     def stop(self, hosts: Any, procs: Any) -> None:
         if procs is not None:
@@ -48,27 +47,28 @@ class _Undertaker:
             private.forget_proc_mesh(context().actor_instance, hosts, procs)
 
 
-_stop = _Undertaker().stop
+_stop = _MeshStopper().stop
 
 
 class Hosts:
     """An allocation, with an agent on each of its hosts."""
 
-    def __init__(self, allocation: Allocation, reports: Any) -> None:
+    def __init__(self, allocation: Allocation, job: str, controller: str) -> None:
         self.allocation = allocation
         self.name = allocation.name
         self._procs = allocation.mesh.spawn_procs(name=self.name)
-        self._agents = self._procs.spawn(self.name, AgentActor, self.name, reports)
+        self._agents = self._procs.spawn(self.name, AgentActor, job, self.name, controller)
         self._agents.initialized.get(timeout=_SPAWN_TIMEOUT_SECONDS)
-        self.heard_at = [time.monotonic()] * len(allocation.hosts)
+        self.heard_at: list[float] = []
+        """When each agent was last heard, by the roster's clock."""
 
-    def watch(self, worker: str, ranks: list[ProcessId]) -> None:
+    def watch(self, name: str, ranks: list[ProcessId]) -> None:
         with contextlib.suppress(Exception):  # Hosts that have just died refuse, and their silence tells.
-            self._agents.watch.broadcast(worker, self._by_host(ranks))
+            self._agents.watch.broadcast(name, self._by_host(ranks))
 
-    def put_down(self, ranks: list[ProcessId], *, dump_stacks: bool) -> list[str]:
-        """Each rank's stacks. Raises if a host does not answer."""
-        call = self._agents.put_down.call(self._by_host(ranks), dump_stacks)
+    def kill(self, ranks: list[ProcessId], *, dump_stacks: bool) -> list[str]:
+        """Returns each rank's stacks. Raises if a host does not answer."""
+        call = self._agents.kill.call(self._by_host(ranks), dump_stacks)
         return [stack for stacks in call.get(timeout=_AGENT_TIMEOUT_SECONDS).values() for stack in stacks]
 
     def check(self) -> dict[str, str]:
@@ -90,78 +90,51 @@ class Hosts:
 
 
 @dataclass(eq=False)
-class Worker:
-    """One process mesh: a replica once it has a `member`, and a standby until then."""
+class RankMesh:
+    """The processes of one replica or standby."""
 
     name: str
     hosts: Hosts
     started_at: float
     ranks: list[ProcessId] = field(default_factory=list)
-    pulses: list[tuple[Pulse, float]] = field(default_factory=list)
-    member: Member | None = None
-    ready_ranks: set[int] = field(default_factory=set)
     done_ranks: set[int] = field(default_factory=set)
-    holding: Holding = "nothing"
-    addresses: tuple[str, ...] = ()
-    may_restore: bool = False
-    is_struck: bool = False
-    """By [chaos], so its failure counts against neither its slot nor its host."""
-
     _procs: Any = None
     _actors: Any = None
     _rendezvous: str = ""
-    _orders: Orders | None = None
-    _ordered_at: float = 0.0
 
-    @property
-    def is_ready(self) -> bool:
-        return bool(self.ranks) and len(self.ready_ranks) == len(self.ranks)
-
-    def spawn(self, job: Job, controller: str, reports: Any) -> list[ProcessId]:
+    def spawn(self, job: Job, rules: Rules, controller: str) -> list[ProcessId]:
         allocation = self.hosts.allocation
         self._procs = allocation.mesh.spawn_procs(
             {"ranks": job.monarch.procs_per_host}, name=self.name, bootstrap_command=rank_main.command()
         )
         self._actors = self._procs.spawn(
-            self.name, WorkerActor, job, self.name, allocation.placement, reports
+            self.name, RankActor, job, rules, self.name, allocation.placement, controller
         )
-        replies = list(self._actors.prepare.call(controller).get(timeout=_SPAWN_TIMEOUT_SECONDS).values())
+        replies = list(self._actors.prepare.call().get(timeout=_SPAWN_TIMEOUT_SECONDS).values())
         self._rendezvous = replies[0][1]
         return [process for process, _ in replies]
 
-    def order(self, orders: Orders, now: float, *, renew_after_seconds: float) -> None:
-        """The first orders start it."""
-        with contextlib.suppress(Exception):  # A mesh that has just died refuses, and Monarch reports that.
-            if self._orders is None:
-                self._actors.start.broadcast(self._rendezvous, orders)
-            elif orders != self._orders or now - self._ordered_at > renew_after_seconds:
-                self._actors.obey.broadcast(orders)
-            else:
-                return
-        self._orders, self._ordered_at = orders, now
+    def start(self) -> None:
+        with contextlib.suppress(Exception):  # A mesh that has just died refuses, and its agent reports that.
+            self._actors.start.broadcast(self._rendezvous)
 
-    def host_of(self, rank: int) -> str:
-        hosts = self.hosts.allocation.hosts
-        return hosts[rank * len(hosts) // max(1, len(self.ranks))]
+    def host_index(self, rank: int) -> int:
+        return rank * len(self.hosts.allocation.hosts) // max(1, len(self.ranks))
 
     def stop(self) -> None:
         _stop(self.hosts.allocation.mesh, self._procs)
 
 
-class Lighthouse:
-    """On the controller's host, in a process of its own."""
-
+class LighthouseMesh:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.url: str | None = None
         self.process: ProcessId | None = None
-        self.heard_at = time.monotonic()
         self._procs: Any = None
 
-    def spawn(self, job: Job, host: str, reports: Any) -> tuple[ProcessId, str]:
+    def spawn(self, job: Job, host: str) -> tuple[ProcessId, str]:
         self._procs = this_host().spawn_procs(name=self.name)
         log = job.run_dir / "logs" / job.id / "lighthouse.log"
-        self._actor = self._procs.spawn(self.name, LighthouseActor, self.name, log, reports)
+        self._actor = self._procs.spawn(self.name, LighthouseActor, log)
         return self._actor.serve.call_one(host).get(timeout=_SPAWN_TIMEOUT_SECONDS)
 
     def kill(self) -> None:

@@ -1,41 +1,30 @@
-"""The job's small actors: an agent on each host, and the Lighthouse."""
+"""The actor that runs on each host beside its ranks."""
 
-import os
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 from monarch.actor import Actor, current_rank, endpoint
 
 from torchtitan_monarch import rocm
-from torchtitan_monarch.ft.runtime import lighthouse
+from torchtitan_monarch.ft.protocol.watchdog import Pulse
+from torchtitan_monarch.ft.runtime.link.client import Client
+from torchtitan_monarch.ft.runtime.link.wire import Hello, RankDied
 from torchtitan_monarch.launcher import processes, stacks
-from torchtitan_monarch.launcher.messages import ProcessId, Report, sender
+from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Placement
 
 _PULSE_SECONDS = 1.0
 _WATCH_SECONDS = 0.02
 
 
-def _keep_pulsing(name: str, send: Callable[[Report], None]) -> None:
-    report = Report(name, current_rank().rank, "pulse")
-
-    def pulse() -> None:
-        while True:
-            send(report)
-            time.sleep(_PULSE_SECONDS)
-
-    threading.Thread(target=pulse, name="pulse", daemon=True).start()
-
-
 class AgentActor(Actor):
     """Does on its host what a hung or dead rank cannot. It never imports torch."""
 
-    def __init__(self, name: str, reports: Any) -> None:
-        self._send = sender(reports)
-        _keep_pulsing(name, self._send)
+    def __init__(self, job: str, name: str, controller: str) -> None:
+        hello = Hello(job=job, name=name, rank=current_rank().rank)
+        self._client = Client(lambda message: None, lambda: None)
+        self._client.open(controller, lambda: hello)
+        threading.Thread(target=self._keep_pulsing, name="pulse", daemon=True).start()
         self._dying: list[ProcessId] = []
         self._stacks: list[stacks.StackReader] = []
         self._watched = ""
@@ -54,13 +43,13 @@ class AgentActor(Actor):
                     return
                 for rank, detail in ended.items():
                     if detail is not None:
-                        return self._send(Report(worker, rank, "died", {"detail": detail}))
+                        return self._client.deliver(RankDied(name=worker, rank=rank, detail=detail))
                 time.sleep(_WATCH_SECONDS)
 
         threading.Thread(target=keep_watching, name="watch", daemon=True).start()
 
     @endpoint
-    def put_down(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
+    def kill(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
         """Kill this host's ranks. Returns each one's stacks, as it crashed or as it is now."""
         ranks, self._watched = ranks_by_host[current_rank().rank], ""
         readers, self._stacks = self._stacks, []
@@ -76,13 +65,7 @@ class AgentActor(Actor):
             return "a killed process does not exit"
         return rocm.probe_devices(placement.devices, placement.shares_devices)
 
-
-class LighthouseActor(Actor):
-    def __init__(self, name: str, log: Path, reports: Any) -> None:
-        processes.redirect_output(log)
-        _keep_pulsing(name, sender(reports))
-
-    @endpoint
-    def serve(self, host: str) -> tuple[ProcessId, str]:
-        self._server, url = lighthouse.start(f"{host}:0")
-        return processes.identify(os.getpid()), url
+    def _keep_pulsing(self) -> None:
+        while True:
+            self._client.send(Pulse())
+            time.sleep(_PULSE_SECONDS)

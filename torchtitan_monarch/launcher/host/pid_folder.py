@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchtitan_monarch.launcher import monarch_settings, processes
-from torchtitan_monarch.launcher.messages import ProcessId
+from torchtitan_monarch.launcher.processes import ProcessId
 
 Role = Literal["rank", "keeper", "relay", "worker"]
 

@@ -17,10 +17,10 @@ class HostsScheduler(ClusterScheduler):
     def __init__(self, job: Job, report_wait: Callable[[str], None], addresses: list[str]) -> None:
         super().__init__(job, report_wait)
         self._addresses = addresses
-        self._num_needed = job.num_seats * job.monarch.hosts_per_replica
+        self._num_needed = job.num_berths * job.monarch.hosts_per_replica
         if len(addresses) < self._num_needed:
             raise ConfigError(
-                f"{job.num_seats} replicas and standbys of {job.monarch.hosts_per_replica} host(s) need "
+                f"{job.num_berths} replicas and standbys of {job.monarch.hosts_per_replica} host(s) need "
                 f"{self._num_needed} hosts, but monarch.{job.monarch.scheduler} has {len(addresses)}; "
                 "add hosts, or lower fault_tolerance.num_replicas or monarch.num_standbys."
             )

@@ -48,7 +48,7 @@ class KubernetesScheduler(ClusterScheduler):
         pod = to_yaml(self._manifest(self._pod_name())).splitlines()[1:]
         lines = [
             to_yaml(*manifests.controller_objects(job)),
-            f"# The controller then makes {job.num_seats * job.monarch.hosts_per_replica} pod(s) like this:",
+            f"# The controller then makes {job.num_berths * job.monarch.hosts_per_replica} pod(s) like this:",
         ]
         return "\n".join([*lines, *(f"# {line}" for line in pod)])
 

@@ -23,7 +23,7 @@ from torchtitan_monarch.launcher.host.pid_folder import (
 from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.log_pipe import LogPipe
-from torchtitan_monarch.launcher.messages import ProcessId
+from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
 
 
@@ -51,8 +51,8 @@ class LocalScheduler:
 
     def describe(self) -> str:
         procs = self._job.monarch.procs_per_host
-        lines = [f"On this machine, {self._job.num_seats} process mesh(es) of {procs} rank(s):"]
-        for share in range(self._job.num_seats):
+        lines = [f"On this machine, {self._job.num_berths} process mesh(es) of {procs} rank(s):"]
+        for share in range(self._job.num_berths):
             placement = self._place(share)
             where = f"GPUs {list(placement.devices)}" if placement.devices else "the CPU"
             lines.append(f"  {self._name(share)}: {where}{', shared' if placement.shares_devices else ''}")
@@ -115,7 +115,7 @@ class LocalScheduler:
     def retire(self, host: str) -> bool:
         procs = self._job.monarch.procs_per_host
         num_left = self._num_gpus // procs - len(self._retired) - 1
-        if self._num_gpus and num_left < self._job.num_seats:
+        if self._num_gpus and num_left < self._job.num_berths:
             return False
         self._retired.add(host)
         return True
@@ -164,7 +164,7 @@ class LocalScheduler:
     def _place(self, share: int) -> Placement:
         job = self._job
         return place(
-            share, job.num_seats, job.monarch.procs_per_host, self._num_gpus, len(os.sched_getaffinity(0))
+            share, job.num_berths, job.monarch.procs_per_host, self._num_gpus, len(os.sched_getaffinity(0))
         )
 
 

@@ -126,4 +126,4 @@ def _name(job: Job) -> str:
 
 
 def _count_nodes(job: Job) -> int:
-    return 1 + job.num_seats * job.monarch.hosts_per_replica + job.monarch.skypilot.num_spare_nodes
+    return 1 + job.num_berths * job.monarch.hosts_per_replica + job.monarch.skypilot.num_spare_nodes

@@ -36,12 +36,12 @@ class SlurmScheduler(ClusterScheduler):
 
     def describe(self) -> str:
         return (
-            f"{self._job.num_seats} job(s), one for each replica and standby:\n"
+            f"{self._job.num_berths} job(s), one for each replica and standby:\n"
             f"{shlex.join(commands.sbatch_words(self._job))} <<'SCRIPT'\n{self._script('hosts0')}SCRIPT"
         )
 
     def retire(self, host: str) -> bool:
-        num_needed = self._job.num_seats * self._job.monarch.hosts_per_replica
+        num_needed = self._job.num_berths * self._job.monarch.hosts_per_replica
         with self._lock:
             if len(self._nodes.keys() - self._retired - {host}) < num_needed:
                 return False

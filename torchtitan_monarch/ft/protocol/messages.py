@@ -1,0 +1,231 @@
+"""What replicas tell each other through the Lighthouse, and what they and the roster tell each other.
+
+Each message holds its sender's whole position, so one that is lost or repeated does no harm.
+"""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
+
+VERSION = 1
+"""Of every message. Processes with different versions refuse each other."""
+
+Phase = Literal[
+    "standby", "restoring", "announcing", "fetching", "joining", "training", "voting", "reducing",
+    "confirming", "committing", "closing", "saving", "parked", "rescuing", "ended",
+]  # fmt: skip
+Ending = Literal["completed", "stopped", "failed"]
+Field = str | int | float | bool | None | list[int] | list[str]
+"""The value of an event's field."""
+
+
+class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    pass
+
+
+class Addresses(Message, frozen=True):
+    """Where a replica can be reached."""
+
+    state: tuple[str, ...] = ()
+    """One state server for each rank."""
+
+    store: str = ""
+    lighthouse: str | None = None
+
+
+class Donor(NamedTuple):
+    member: Member
+    addresses: tuple[str, ...]
+
+
+class Update(Message, frozen=True):
+    """What a replica has learned since the last sync. The tuples have an entry for each fragment."""
+
+    tokens: tuple[int, ...]
+    norms: tuple[float, ...]
+    efforts: tuple[float, ...]
+    usual_norms: tuple[float, ...]
+    """What earlier syncs suggest for this much effort. 0 is unknown."""
+
+    new_tokens: int = 0
+    num_skipped: int = 0
+    cursor_bytes: int = 0
+    is_out_of_data: bool = False
+
+
+class Roll(NamedTuple):
+    """A set of members in a few bytes. Every ballot goes to every member, so a list would not scale."""
+
+    slots: str
+    """A bit for each, in hexadecimal."""
+
+    check: str
+    """A hash that tells these members from other stays in the same slots."""
+
+
+class Prepared(NamedTuple):
+    """A commit that a replica could apply, and that others may have applied."""
+
+    id: str
+    term: int
+    """The highest among the ballots that led to it."""
+
+
+class Ballot(Message, frozen=True):
+    """What one replica tells the others when it asks for a quorum."""
+
+    member: Member
+    job: str
+    term: int = 0
+    """Above that of every ballot that it has sent or seen."""
+
+    parent: Mark = NOWHERE
+    parent_id: str = ""
+    digest: str | None = None
+    is_intact: bool = True
+    """Its shared state still has the digest that it had at the commit."""
+
+    has_seat: bool = False
+    """It is a member of the parent, and has not renounced that."""
+
+    renounced: Mark = NOWHERE
+    """It will never act as a member of this commit or an earlier one."""
+
+    awaited: Roll = Roll("0", "")
+    """The parent's members, less those that it knows to be excused or to have renounced."""
+
+    excused: tuple[Member, ...] = ()
+    """The last excused stay of each other slot. One that was cut off does not know it."""
+
+    prepared: Prepared | None = None
+    update: Update | None = None
+    wants_stop: bool = False
+    is_leaving: bool = False
+    is_closing: bool = False
+    is_complete: bool = False
+    has_saved: bool = False
+
+    group: str | None = None
+    """The process group that it still has open."""
+
+    addresses: Addresses = Addresses()
+
+
+class Failure(Message, frozen=True):
+    cause: str
+    detail: str
+    rank: int | None = None
+    step: int | None = None
+    batch: int | None = None
+    """The first batch of the step that it was computing, counted in its slot's shard."""
+
+    @property
+    def last_line(self) -> str:
+        return self.detail.strip().rpartition("\n")[2]
+
+
+class Trouble(Message, frozen=True):
+    """Syncs among the same members that keep failing."""
+
+    members: Roll
+    tries: int = 0
+    own_errors: int = 0
+    """Tries in which its own collective raised, for a reason that does not point at a peer."""
+
+    detail: str = ""
+    unreachable: tuple[int, ...] = ()
+    """Slots that it has failed to connect to for some time."""
+
+
+class Status(Message, frozen=True):
+    """From a replica that is built and compiled."""
+
+    phase: Phase = "standby"
+    member: Member | None = None
+    roster: str = ""
+    serial: int = -1
+    """With `roster`, the last orders that it has acted on."""
+
+    addresses: Addresses = Addresses()
+    mark: Mark = NOWHERE
+    """Of the commit that it holds a whole copy of."""
+
+    commit_id: str = ""
+    step: int = 0
+    has_seat: bool = False
+    is_used: bool = False
+    """Its tensors are no longer as the seed made them."""
+
+    progress_step: int = 0
+    """Of the last commit with its own work in it."""
+
+    num_skipped: int = 0
+    doubt: str | None = None
+    """The commit that it has prepared, if it is asking what became of it."""
+
+    withdrawn: int = 0
+    """The term of the last ballot that it gave up on. Nobody should wait for it in that sync."""
+
+    saved: Mark = NOWHERE
+    saved_step: int = 0
+    last_epoch: int = 0
+    """The highest that it knows to have been opened."""
+
+    waited_seconds: float = 0.0
+    waits_for: str = ""
+    lighthouse_lost_seconds: float = 0.0
+    failed_fetches: int = 0
+    trouble: Trouble | None = None
+    failure: Failure | None = None
+    ending: Ending | None = None
+
+    inherited: tuple[Member, ...] = ()
+    """Whom earlier rosters excused."""
+
+    awaited: tuple[Member, ...] = ()
+    """Sent only to a roster that has yet to find out where the job stands."""
+
+
+class Start(Message, frozen=True):
+    """Opens an epoch."""
+
+    epoch: int
+    members: tuple[Member, ...]
+    copy: Mark | None = None
+    """The commit that the members hold and go on from. With None they load a checkpoint, or the seed."""
+
+
+class View(Message, frozen=True):
+    """The roster's word on the job, the same for all."""
+
+    epoch: int = 0
+    """0 until the roster knows where the job stands. Its excusals bind nobody until then."""
+
+    start: Start | None = None
+    lighthouse: str | None = None
+    excused: dict[int, Member] = {}
+    """For each slot, the last stay that nobody need wait for."""
+
+    withdrawn: dict[int, tuple[Member, int]] = {}
+    donors: tuple[Donor, ...] = ()
+    stop: bool = False
+    ending: Ending | None = None
+
+
+class Orders(Message, frozen=True):
+    roster: str = ""
+    serial: int = -1
+    view: View = View()
+    member: Member | None = None
+    decided: str | None = None
+    """The commit that this replica is in doubt about, if another has applied it."""
+
+    skips: tuple[int, ...] = ()
+    """Leave out the steps that begin at these batches."""
+
+    rescue: bool = False
+    """Save the last commit now, because the process is about to end."""
+
+    quit: Failure | None = None

@@ -1,0 +1,60 @@
+"""Which updates are too large to be the result of healthy training."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from torchtitan_monarch.ft.protocol.ledger import Yardstick
+from torchtitan_monarch.ft.protocol.messages import Update
+
+# History alone is a weaker witness than history and peers together, because healthy runs have spikes.
+_MARGIN_WITHOUT_PEERS = 10
+
+
+def scaled(yardstick: Yardstick, effort: float) -> float:
+    """The norm that this yardstick suggests for an update with that much effort behind it.
+
+    More steps or a higher rate can move the weights proportionally further. Fewer need not move
+    them proportionally less, because the steps of a long round partly cancel.
+    """
+    if not yardstick.effort:
+        return 0.0
+    return yardstick.norm * max(1.0, effort / yardstick.effort)
+
+
+def is_finite(update: Update) -> bool:
+    return all(map(math.isfinite, update.norms))
+
+
+def find_outliers(updates: Sequence[Update], factor: float) -> list[bool]:
+    """For each update, whether to leave it out. Losing a peer never makes the test stricter."""
+    finite = [update for update in updates if is_finite(update)]
+
+    def is_too_large(update: Update, fragment: int) -> bool:
+        norm, effort, usual = update.norms[fragment], update.efforts[fragment], update.usual_norms[fragment]
+        if usual and norm <= factor * usual:
+            return False
+        if usual and norm > _MARGIN_WITHOUT_PEERS * factor * usual:
+            return True
+        others = (Yardstick(u.norms[fragment], u.efforts[fragment]) for u in finite if u is not update)
+        peers = [size for other in others if (size := scaled(other, effort))]
+        return bool(peers) and norm > factor * statistics.median_high(peers)
+
+    return [
+        not is_finite(update)
+        or (factor > 0 and any(is_too_large(update, fragment) for fragment in range(len(update.norms))))
+        for update in updates
+    ]
+
+
+def next_yardsticks(
+    before: dict[int, Yardstick], fragments: Sequence[int], accepted: Sequence[Update]
+) -> dict[int, Yardstick]:
+    """A yardstick falls by half at most, so that one quiet round does not make it strict."""
+    after = dict(before)
+    for number, fragment in enumerate(fragments):
+        largest = max(Yardstick(update.norms[number], update.efforts[number]) for update in accepted)
+        last = before.get(fragment)
+        is_quiet = last is not None and largest.norm < last.norm / 2
+        after[fragment] = Yardstick(last.norm / 2, last.effort / 2) if last and is_quiet else largest
+    return after

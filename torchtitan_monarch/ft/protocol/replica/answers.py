@@ -1,0 +1,150 @@
+"""What a replica does with the Lighthouse's answer."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol import verdict as verdicts
+from torchtitan_monarch.ft.protocol.messages import Failure
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import moves
+from torchtitan_monarch.ft.protocol.replica.events import Answered
+from torchtitan_monarch.ft.protocol.replica.moves import Out
+from torchtitan_monarch.ft.protocol.replica.state import Proposal, Replica
+from torchtitan_monarch.ft.protocol.verdict import Verdict
+
+ASK_AGAIN_SECONDS = 0.05
+_CHECK_AGAIN_SECONDS = 3.0
+_MAX_REJECTIONS_IN_A_ROW = 3
+_REJECTION = "its update is not finite, or far larger than usual"
+
+
+def on_answered(s: Replica, event: Answered, out: Out) -> Replica:
+    sent = s.ballot
+    assert sent is not None
+    if event.ballots is None or all((b.member, b.term) != (sent.member, sent.term) for b in event.ballots):
+        return moves.ask(moves.withdraw(s, out), out, ASK_AGAIN_SECONDS)
+    present = verdicts.counted(event.ballots, s.rules.job)
+    s = replace(s, ballot=None, lighthouse_lost_at=None, term=max(b.term for b in event.ballots))
+    if all(ballot.member != s.member for ballot in present):
+        # Only the roster's own word on others counts, but anyone may tell a replica that it is out.
+        s = replace(s, excused=s.excused | {sent.member.slot: sent.member})
+        return moves.stand_by(moves.renounce(s, out, "stale", s.mark))
+    if s.head is not None:
+        gone = {ballot.member for ballot in present if ballot.renounced >= s.head.mark}
+        s = replace(s, others_renounced=s.others_renounced | gone) if gone else s
+
+    verdict = verdicts.decide(event.ballots, s.rules)
+    if s.phase == "announcing":
+        return _after_announcing(s, verdict, out)
+    if verdict.action == "split" and s.mark == verdict.parent:
+        s = replace(moves.renounce(s, out, "corrupt", verdict.parent), head=None)
+        return moves.park(s, out, Failure(cause="no_majority", detail=verdict.detail))
+    if verdict.action == "adopt" and s.prepared is not None and s.prepared.id == verdict.adopted:
+        return moves.commit(s, out)
+    exclusion = verdict.excluded.get(sent.member)
+    if verdict.members or exclusion == "rejected":
+        s = moves.release(s, out, exclusion in (None, "rejected"))
+    if exclusion == "rejected" and verdict.action == "resume":
+        return _start_round_again(s, out)
+    if exclusion is not None:
+        return _step_out(s, verdict, exclusion, out)
+
+    match verdict.action:
+        case "reduce":
+            return _reduce(s, verdict, out)
+        case "close":
+            return _close(s, verdict, out)
+        case "resume":
+            out.append(fx.Rewind())
+            return moves.go_on(s, out, is_joining=not s.has_seat)
+    s = replace(s, waits_for=verdict.detail)
+    if _is_check_due(s, verdict):
+        out.append(fx.Check(s.task + 1))
+        return replace(s, task=s.task + 1)
+    is_news = verdicts.roll_of(s.awaited) != sent.awaited
+    return moves.ask(s, out, 0.0 if is_news else ASK_AGAIN_SECONDS)
+
+
+def _is_check_due(s: Replica, verdict: Verdict) -> bool:
+    """A joiner needs digests to check its copy, and can never fetch a state that has gone bad since."""
+    assert s.head is not None
+    if verdict.excluded and s.head.digest is None:
+        return True
+    return bool(verdict.members) and s.now - max(s.since, s.checked_at) > _CHECK_AGAIN_SECONDS
+
+
+def _after_announcing(s: Replica, verdict: Verdict, out: Out) -> Replica:
+    if not verdict.members and verdict.parent > s.renounced:
+        # A commit may count it as a member without its knowing, and then waits to hear this.
+        return moves.ask(replace(s, renounced=verdict.parent), out)
+    if donors := tuple(donor for donor in verdict.donors if not s.is_excused(donor.member)):
+        return moves.fetch(s, out, donors)
+    if s.holds_others and s.orders.view.donors:
+        return moves.ask(replace(s, waits_for=verdict.detail), out, ASK_AGAIN_SECONDS)
+    return moves.stand_by(s)
+
+
+def _step_out(s: Replica, verdict: Verdict, exclusion: str, out: Out) -> Replica:
+    step = s.sync.step if s.sync else 0
+    s = moves.renounce(s, out, exclusion, verdict.parent)
+    if exclusion == "corrupt":
+        out.append(
+            fx.Emit("state_corrupt", {"step": step, "detail": "its shared state fails the digest check"})
+        )
+        s = replace(s, head=None, is_intact=True)
+    elif exclusion == "rejected":
+        s = _count_rejection(s, _REJECTION, out)
+    return s if s.phase == "parked" else moves.announce(s, out)
+
+
+def _start_round_again(s: Replica, out: Out) -> Replica:
+    s = _count_rejection(s, f"{_REJECTION}, and no replica has a sound one", out)
+    return s if s.phase == "parked" else moves.go_on(s, out)
+
+
+def _count_rejection(s: Replica, detail: str, out: Out) -> Replica:
+    assert s.sync is not None
+    step = s.sync.step
+    out.append(fx.Emit("update_rejected", {"step": step, "detail": detail}))
+    out.append(fx.Rewind(clears_optimizer=not s.rules.is_per_step))
+    s = replace(s, num_rejections=s.num_rejections + 1)
+    if s.num_rejections < _MAX_REJECTIONS_IN_A_ROW:
+        return s
+    detail = (
+        f"{s.num_rejections} updates in a row were not finite or far larger than usual. Look at the data "
+        "and the learning rate, or raise fault_tolerance.outlier_factor."
+    )
+    return moves.park(s, out, Failure(cause="exception", detail=detail, step=step))
+
+
+def _reduce(s: Replica, verdict: Verdict, out: Out) -> Replica:
+    assert s.head is not None and s.sync is not None and s.member is not None
+    out.append(fx.Reduce(s.task + 1, verdict, s.member, s.sync))
+    return replace(
+        s,
+        phase="reducing",
+        task=s.task + 1,
+        waits_for="",
+        proposal=Proposal(verdict, verdict.commit(s.head, s.sync, s.rules)),
+        group=verdict.group,
+        trouble=s.trouble if s.trouble and s.trouble.members == verdict.roll else None,
+        probed_at=s.probed_at if s.num_retries else s.now,
+    )
+
+
+def _close(s: Replica, verdict: Verdict, out: Out) -> Replica:
+    assert s.head is not None
+    head = s.head
+    if not s.is_complete and any(ballot.is_complete for ballot in verdict.members):
+        head = replace(head, data_end_step=head.step)
+        s = replace(s, head=head)
+    if s.phase != "closing":
+        out.append(fx.Rewind())
+        return moves.close(s, out)
+    if any(ballot.has_saved for ballot in verdict.members):
+        s = replace(s, saved=head.mark, saved_step=head.step)
+        return moves.end(s, out, "completed" if s.is_complete else "stopped", wrote=s.has_saved_last)
+    if verdict.writer != s.member:
+        return moves.ask(replace(s, waits_for="the last checkpoint to be written"), out, ASK_AGAIN_SECONDS)
+    s = moves.enter(s, "saving")
+    out.append(fx.SaveLast(s.task, head, s.is_complete))
+    return s

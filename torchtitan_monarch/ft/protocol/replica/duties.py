@@ -1,0 +1,146 @@
+"""What a replica must do because of the roster's orders or the time, whatever event came last."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Phase, Start, Trouble
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import moves
+from torchtitan_monarch.ft.protocol.replica.moves import Out
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Replica
+
+# With the roster given up, the members have this long to reach a sync and stop together.
+STOP_TOGETHER_SECONDS = 20.0
+_PROBE_SECONDS = 3.0
+_MAX_PROBED_PEERS = 8
+_MAX_RETRY_DELAY_SECONDS = 1.0
+
+_UNINTERRUPTED: tuple[Phase, ...] = ("restoring", "committing", "saving")
+_ROSTER_LOST = Failure(cause="outage", detail="The controller is gone, so the replicas have saved and ended.")
+
+
+def reconsider(s: Replica, out: Out) -> Replica:
+    if s.phase in ("ended", "rescuing"):
+        return s
+    orders = s.orders
+    if s.orphaned_at is None and s.now - s.told_at > s.rules.outage_seconds:
+        s = replace(s, orphaned_at=s.now)
+    if orders.quit is not None:
+        return moves.end(s, out, "stopped" if orders.quit.cause == "preempted" else "failed", orders.quit)
+    if orders.view.ending is not None and s.phase != "saving":
+        return moves.end(s, out, orders.view.ending)
+    if s.phase != "parked" and (reason := _reason_to_park(s)):
+        s = moves.park(s, out, reason)
+    if s.phase == "parked":
+        return _leave_safely(s, out)
+
+    if s.phase == "fetching":
+        return _watch_fetch(s, out)
+    if s.phase in _UNINTERRUPTED:
+        return s
+    if s.phase != "standby" and _is_left_behind(s):
+        s = moves.stand_by(moves.renounce(s, out, "stale", s.mark))
+    if s.phase == "standby":
+        return _seek_state(s, out)
+    if s.phase in COLLECTIVE:
+        return _watch_collective(s, out)
+    if s.doubt is not None and s.doubt == orders.decided:
+        return moves.commit(s, out)
+    if s.ballot is not None and s.ask_again_at is not None and s.now >= s.ask_again_at:
+        return moves.ask(moves.withdraw(s, out), out)
+    return s
+
+
+def retry(s: Replica, out: Out, detail: str, *, is_own: bool = False) -> Replica:
+    """A sync is retried with the same update, and never skipped."""
+    assert s.proposal is not None
+    last = s.trouble or Trouble(members=s.proposal.verdict.roll)
+    trouble = replace(last, tries=last.tries + 1, own_errors=last.own_errors + is_own)
+    if is_own or not last.own_errors:
+        trouble = replace(trouble, detail=detail)
+    out.append(fx.Emit("sync_retried", {"step": s.proposal.commit.step, "detail": detail}))
+    s = replace(moves.withdraw(s, out), phase="voting", trouble=trouble, num_retries=s.num_retries + 1)
+    return moves.ask(s, out, min(0.1 * last.tries, _MAX_RETRY_DELAY_SECONDS))
+
+
+def _reason_to_park(s: Replica) -> Failure | None:
+    if s.orders.rescue:
+        return Failure(cause="rescue", detail="the roster had it save and end")
+    if s.phase == "saving":
+        return None
+    if s.has_notice and s.heal is not None and s.phase not in (*COLLECTIVE, "committing"):
+        return Failure(cause="preempted", detail="it had notice before it had joined")
+    if s.orphaned_at is not None and (s.heal is not None or s.now - s.orphaned_at > STOP_TOGETHER_SECONDS):
+        return _ROSTER_LOST
+    return None
+
+
+def _leave_safely(s: Replica, out: Out) -> Replica:
+    """The roster knows whether this is the last copy. While it is away, assume so."""
+    assert s.failure is not None
+    is_unsaved = s.head is not None and s.saved < s.head.mark
+    if is_unsaved and not s.has_tried_rescue and (s.orders.rescue or s.is_roster_away):
+        return moves.rescue(s, out, 0.0 if s.orders.rescue else None)
+    # A controller that is only away will end the process itself, and needs to hear the cause first.
+    if s.orphaned_at is not None or (s.is_roster_away and not s.rules.can_restart):
+        is_stop = s.failure.cause in ("outage", "preempted") and not is_unsaved
+        return moves.end(s, out, "stopped" if is_stop else "failed", s.failure, wrote=s.has_tried_rescue)
+    return s
+
+
+def _start_for(s: Replica) -> Start | None:
+    start = s.orders.view.start
+    is_new = start is not None and s.tried_epoch < start.epoch == s.epoch
+    return start if start and is_new and s.member in start.members and s.is_admitted else None
+
+
+def _is_left_behind(s: Replica) -> bool:
+    """It is excused, or the roster has opened a newer epoch than the one that it is acting in."""
+    if not s.is_admitted:
+        return True
+    if s.phase == "announcing":
+        return _start_for(s) is not None
+    return s.head is not None and s.head.mark.epoch < s.epoch
+
+
+def _watch_fetch(s: Replica, out: Out) -> Replica:
+    assert s.heal is not None
+    if not s.heal.donors or (s.is_admitted and not s.is_excused(s.heal.donors[0].member)):
+        return s
+    out.append(fx.Cancel(s.task))
+    return replace(s, heal=replace(s.heal, donors=()))
+
+
+def _seek_state(s: Replica, out: Out) -> Replica:
+    offered = s.orders.member
+    if offered is not None and (s.member is None or offered > s.member):
+        out.append(fx.Take(offered))
+        s = replace(s, member=offered, heal=replace(s.heal or Heal("stale"), num_fetches=0))
+    if not s.is_admitted:
+        return s
+    if start := _start_for(s):
+        s = replace(s, tried_epoch=start.epoch)
+        if not s.is_used if start.copy is None else start.copy == s.mark:
+            s = moves.enter(s, "restoring")
+            out.append(fx.Begin(s.task, start, s.orders.roster))
+            return s
+    donors = tuple(d for d in s.orders.view.donors if d.member != s.member and not s.is_excused(d.member))
+    if not donors or s.now < s.not_before or s.is_roster_away:
+        return s
+    return moves.announce(s, out) if s.holds_others else moves.fetch(s, out, donors)
+
+
+def _watch_collective(s: Replica, out: Out) -> Replica:
+    assert s.proposal is not None
+    ballots, withdrawn = s.proposal.verdict.members, s.orders.view.withdrawn
+    for ballot in ballots:
+        slot = ballot.member.slot
+        if s.is_excused(ballot.member):
+            return replace(retry(s, out, f"replica {slot} died or was excused"), trouble=None)
+        if slot in withdrawn and withdrawn[slot] >= (ballot.member, ballot.term):
+            return retry(s, out, f"replica {slot} gave up on this try")
+    if s.now - s.probed_at < _PROBE_SECONDS or len(ballots) == 1:
+        return s
+    place = next(number for number, ballot in enumerate(ballots) if ballot.member == s.member)
+    peers = (ballots[place + 1 :] + ballots[:place])[:_MAX_PROBED_PEERS]
+    out.append(fx.Probe(tuple(Donor(ballot.member, ballot.addresses.state) for ballot in peers)))
+    return replace(s, probed_at=s.now)

@@ -1,0 +1,168 @@
+"""What a replica's machine asks for. An effect with a task is answered by the event that it names."""
+
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.ledger import Commit, Member
+from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Field, Start, Status
+from torchtitan_monarch.ft.protocol.schedule import Sync
+from torchtitan_monarch.ft.protocol.verdict import Verdict
+
+
+class Effect(Struct, frozen=True):
+    pass
+
+
+class Report(Effect, frozen=True):
+    status: Status
+
+
+class Emit(Effect, frozen=True):
+    event: str
+    fields: dict[str, Field]
+
+
+class Attend(Effect, frozen=True):
+    """Send heartbeats to this Lighthouse, which then keeps its quorums waiting for us. None stops them."""
+
+    lighthouse: str | None
+
+
+class Ask(Effect, frozen=True):
+    """Ask the Lighthouse that we attend for a quorum. `Answered`."""
+
+    task: int
+    ballot: Ballot
+    delay_seconds: float
+
+
+class Probe(Effect, frozen=True):
+    """Try to connect to these peers. `Probed`."""
+
+    peers: tuple[Donor, ...]
+
+
+class Signal(Effect, frozen=True):
+    """For every rank, at once, whatever its other threads are doing."""
+
+
+class Cancel(Signal, frozen=True):
+    task: int
+
+
+class Release(Signal, frozen=True):
+    """Publish the checkpoint that is being written, or discard it."""
+
+    is_confirmed: bool
+
+
+class Rescue(Signal, frozen=True):
+    """Save the last commit, with or without the trainer's help, unless another replica has. `Saved`."""
+
+    task: int
+    delay_seconds: float
+
+
+class Collective(Effect, frozen=True):
+    """For every rank, in order, beside training."""
+
+
+class Reduce(Collective, frozen=True):
+    """Average the updates, and keep the result without applying it. `Reduced` or `Broke`."""
+
+    task: int
+    verdict: Verdict
+    member: Member
+    sync: Sync
+
+
+class Confirm(Collective, frozen=True):
+    """A barrier that only members who have reduced enter. `Confirmed` or `Broke`."""
+
+    task: int
+
+
+class Disband(Collective, frozen=True):
+    """Abort the open process group."""
+
+
+class Chore(Effect, frozen=True):
+    """For every rank's training thread, in order, once that has reached the end of its sync."""
+
+
+class Train(Chore, frozen=True):
+    """Train to the start of the sync, offer the update, and train on to its end. `Offered` or `RanOut`."""
+
+    task: int
+    sync: Sync
+    is_joining: bool
+    """Offer no update, and so do no training."""
+
+    skips: tuple[int, ...] = ()
+
+
+class Rewind(Chore, frozen=True):
+    """Drop all work since the last commit, and go to the slot's cursor."""
+
+    clears_optimizer: bool = False
+
+
+class Begin(Chore, frozen=True):
+    """Claim the epoch in the run folder, and load a checkpoint unless it begins at our copy. `Started`."""
+
+    task: int
+    start: Start
+    roster: str
+
+
+class Take(Chore, frozen=True):
+    """From now on, act and report as this member."""
+
+    member: Member
+
+
+class Fetch(Chore, frozen=True):
+    """`Fetched`."""
+
+    task: int
+    donors: tuple[Donor, ...]
+    reason: str
+
+
+class Apply(Chore, frozen=True):
+    """`Applied`."""
+
+    task: int
+    commit: Commit
+    needs_digest: bool
+    num_retries: int
+
+
+class Check(Chore, frozen=True):
+    """Make sure that the state has digests, and still matches them. `Checked`."""
+
+    task: int
+
+
+class Snapshot(Chore, frozen=True):
+    """Begin a checkpoint in the background. After `Release`, `Published` may follow."""
+
+    commit: Commit
+
+
+class SaveLast(Chore, frozen=True):
+    """Write and publish the job's last checkpoint, if it needs one. `Saved`."""
+
+    task: int
+    commit: Commit
+    is_complete: bool
+    delay_seconds: float = 0.0
+
+
+class End(Chore, frozen=True):
+    ending: Ending
+    failure: Failure | None = None
+    is_alone: bool = False
+    """No roster knows of it."""
+
+    speaks_for_job: bool = False
+    """This replica wrote the last checkpoint."""

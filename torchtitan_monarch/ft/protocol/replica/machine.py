@@ -1,0 +1,236 @@
+"""A replica's course through a job. It sees digests, norms and token counts, and never a tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol import outliers
+from torchtitan_monarch.ft.protocol.messages import Failure, Trouble
+from torchtitan_monarch.ft.protocol.replica import answers, duties, moves
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.protocol.replica.moves import Out
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Replica
+
+_FETCH_AGAIN_SECONDS = 1.0
+_SAVE_AGAIN_SECONDS = 5.0
+_UNREACHABLE_SECONDS = 5.0
+# A request that was sent before the heartbeats failed may be lost, or its answer may be on the way.
+_ANSWER_SECONDS = 2.0
+_MAX_TRIES_ALONE = 3
+
+
+def step(s: Replica, event: ev.Event, now: float) -> tuple[Replica, list[fx.Effect]]:
+    out: Out = []
+    s = replace(s, clock=s.clock.at(now))
+    if not isinstance(event, ev.Result) or event.task == s.task:
+        s = _HANDLERS[type(event)](s, event, out)
+    s = duties.reconsider(s, out)
+    if (lighthouse := s.lighthouse) != s.attended:
+        if s.ballot is not None and not any(isinstance(effect, fx.Ask) for effect in out):
+            s = moves.ask(moves.withdraw(s, out), out)
+        out.insert(0, fx.Attend(lighthouse))
+        s = replace(s, attended=lighthouse, lighthouse_lost_at=None)
+    return _report(s, out), out
+
+
+def _report(s: Replica, out: Out) -> Replica:
+    """At once if the roster may need to act on the change, and otherwise with the next pulse."""
+    news = (
+        s.mark, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
+        s.last_epoch, s.trouble, s.failure, s.ending, s.phase if s.heal else None,
+    )  # fmt: skip
+    if news == s.reported and s.now - s.reported_at < s.rules.pulse_seconds:
+        return s
+    out.append(fx.Report(s.status()))
+    return replace(s, reported=news, reported_at=s.now)
+
+
+def _on_tick(s: Replica, event: ev.Tick, out: Out) -> Replica:
+    return s
+
+
+def _on_told(s: Replica, event: ev.Told, out: Out) -> Replica:
+    orders, view = event.orders, event.orders.view
+    is_same_roster = orders.roster == s.orders.roster
+    if is_same_roster and orders.serial <= s.orders.serial:
+        return replace(s, told_at=s.now)
+    has_new_roster = s.has_new_roster or (bool(s.orders.roster) and not is_same_roster)
+    s = replace(
+        s, orders=orders, told_at=s.now, has_new_roster=has_new_roster, epoch=max(s.epoch, view.epoch)
+    )
+    if view.epoch < s.epoch or not view.epoch:
+        return s
+    newer = {slot: member for slot, member in view.excused.items() if not s.is_excused(member)}
+    return replace(s, excused=s.excused | newer) if newer else s
+
+
+def _on_roster_died(s: Replica, event: ev.RosterDied, out: Out) -> Replica:
+    return s if s.orphaned_at is not None else replace(s, orphaned_at=s.now)
+
+
+def _on_notified(s: Replica, event: ev.Notified, out: Out) -> Replica:
+    return replace(s, has_notice=True)
+
+
+def _on_crashed(s: Replica, event: ev.Crashed, out: Out) -> Replica:
+    return s if s.phase in ("parked", "rescuing", "ended") else moves.park(s, out, event.failure)
+
+
+def _on_heartbeat(s: Replica, event: ev.Heartbeat, out: Out) -> Replica:
+    if not event.is_answered:
+        return s if s.lighthouse_lost_at is not None else replace(s, lighthouse_lost_at=s.now)
+    if s.lighthouse_lost_at is None:
+        return s
+    return replace(s, lighthouse_lost_at=None, ask_again_at=s.now + _ANSWER_SECONDS)
+
+
+def _on_probed(s: Replica, event: ev.Probed, out: Out) -> Replica:
+    if s.proposal is None or s.phase not in (*COLLECTIVE, "voting"):
+        return s
+    since = {slot: s.unreachable_since.get(slot, s.now) for slot in event.unreachable}
+    lasting = tuple(slot for slot, first in since.items() if s.now - first >= _UNREACHABLE_SECONDS)
+    trouble = replace(s.trouble or Trouble(members=s.proposal.verdict.roll), unreachable=lasting)
+    return replace(s, unreachable_since=since, trouble=trouble if lasting or s.trouble else None)
+
+
+def _on_published(s: Replica, event: ev.Published, out: Out) -> Replica:
+    return replace(s, saved=event.mark, saved_step=event.step) if event.mark > s.saved else s
+
+
+def _on_started(s: Replica, event: ev.Started, out: Out) -> Replica:
+    if (commit := event.commit) is None:
+        return moves.stand_by(replace(s, last_epoch=max(s.last_epoch, event.last_epoch)))
+    if s.head is None:
+        s = replace(s, saved=commit.mark, saved_step=commit.step)
+    else:
+        out.append(fx.Rewind())  # It goes on from its own copy, and may have trained past that.
+    s = replace(s, head=commit, heal=None, is_used=True, is_intact=True, others_renounced=frozenset())
+    if s.has_seat:
+        return moves.go_on(s, out)
+    return moves.stand_by(moves.renounce(s, out, "stale", commit.mark))
+
+
+def _on_fetched(s: Replica, event: ev.Fetched, out: Out) -> Replica:
+    assert s.heal is not None
+    heal, commit = replace(s.heal, donors=()), event.commit
+    s = replace(s, head=commit, is_used=s.is_used or event.has_written, others_renounced=frozenset())
+    s = replace(s, renounced=max(s.renounced, s.mark), is_intact=True)
+    if event.problem:
+        s = replace(s, heal=replace(heal, num_failures=heal.num_failures + 1))
+        return replace(moves.stand_by(s, _FETCH_AGAIN_SECONDS), waits_for=f"a donor: {event.problem}")
+    s = replace(s, heal=replace(heal, num_fetches=heal.num_fetches + 1, num_failures=0))
+    if commit is None:
+        return moves.stand_by(s)
+    out.append(fx.Rewind())
+    return moves.go_on(s, out, is_joining=True)
+
+
+def _on_offered(s: Replica, event: ev.Offered, out: Out) -> Replica:
+    assert s.head is not None and s.sync is not None
+    if (update := event.update) is not None:
+        known = [s.head.yardsticks.get(fragment) for fragment in s.sync.fragments]
+        sizes = zip(known, update.efforts, update.usual_norms, strict=True)
+        usual = tuple((last and outliers.scaled(last, effort)) or guess for last, effort, guess in sizes)
+        update = replace(update, usual_norms=usual)
+    return moves.ask(replace(moves.enter(s, "voting"), update=update, is_intact=event.is_intact), out)
+
+
+def _on_ran_out(s: Replica, event: ev.RanOut, out: Out) -> Replica:
+    assert s.head is not None
+    out.append(fx.Rewind())
+    return moves.close(replace(s, head=replace(s.head, data_end_step=s.head.step)), out)
+
+
+def _on_reduced(s: Replica, event: ev.Reduced, out: Out) -> Replica:
+    assert s.proposal is not None
+    is_alone = len(s.proposal.commit.members) == 1
+    s = replace(s, proposal=replace(s.proposal, is_prepared=True), phase="confirming", task=s.task + 1)
+    if is_alone:
+        return moves.commit(s, out)
+    out.append(fx.Confirm(s.task))
+    return s
+
+
+def _on_confirmed(s: Replica, event: ev.Confirmed, out: Out) -> Replica:
+    return moves.commit(s, out)
+
+
+def _on_broke(s: Replica, event: ev.Broke, out: Out) -> Replica:
+    assert s.proposal is not None
+    if len(s.proposal.commit.members) == 1 and s.trouble and s.trouble.tries + 1 >= _MAX_TRIES_ALONE:
+        detail = f"The sync at step {s.proposal.commit.step} keeps failing: {event.detail}"
+        return moves.park(s, out, Failure(cause="exception", detail=detail, step=s.proposal.commit.step))
+    return duties.retry(s, out, event.detail, is_own=event.is_own)
+
+
+def _on_applied(s: Replica, event: ev.Applied, out: Out) -> Replica:
+    assert s.proposal is not None
+    verdict, head = s.proposal.verdict, replace(s.proposal.commit, digest=event.digest)
+    saves = moves.is_save_due(s, head.step) and verdict.writer == s.member
+    if s.update is None:
+        out.append(fx.Rewind())
+    else:
+        s = replace(s, num_rejections=0, progress_step=head.step if s.update.new_tokens else s.progress_step)
+    s = replace(s, head=head, heal=None, trouble=None, unreachable_since={}, others_renounced=frozenset())
+    if head.stops or s.is_complete:
+        return moves.close(s, out)
+    if saves:
+        out.append(fx.Snapshot(head))
+        s = replace(s, snapshot=head.mark)
+    if any(ballot.is_leaving and ballot.member == s.member for ballot in verdict.members):
+        detail = f"it had notice, and left at step {head.step} with its work committed"
+        return moves.park(moves.release(s, out, True), out, Failure(cause="preempted", detail=detail))
+    return moves.go_on(s, out)
+
+
+def _on_checked(s: Replica, event: ev.Checked, out: Out) -> Replica:
+    assert s.head is not None
+    head = replace(s.head, digest=event.digest)
+    return moves.ask(replace(s, head=head, is_intact=event.is_intact, checked_at=s.now), out)
+
+
+def _on_saved(s: Replica, event: ev.Saved, out: Out) -> Replica:
+    assert s.head is not None
+    head, is_rescue = s.head, s.phase == "rescuing"
+    if not event.problem:
+        if is_rescue:
+            return replace(s, phase="parked", saved=head.mark, saved_step=head.step)
+        return moves.ask(replace(moves.enter(s, "closing"), has_saved_last=True), out)
+    if event.is_hopeless:
+        failure = Failure(cause="exception", detail=f"Its state is unfit to save: {event.problem}")
+        return moves.park(replace(s, head=None, heal=Heal("corrupt")), out, failure)
+    if s.now - s.since > s.rules.outage_seconds:
+        detail = f"The checkpoint of step {head.step} could not be written: {event.problem}"
+        return moves.park(
+            replace(s, failure=None, has_tried_rescue=True), out, Failure(cause="fatal", detail=detail)
+        )
+    s = replace(s, waits_for=f"storage that takes the checkpoint of step {head.step} ({event.problem})")
+    if is_rescue:
+        return moves.rescue(s, out, _SAVE_AGAIN_SECONDS)
+    out.append(fx.SaveLast(s.task + 1, head, s.is_complete, _SAVE_AGAIN_SECONDS))
+    return replace(s, task=s.task + 1)
+
+
+_HANDLERS: dict[type, Callable[[Replica, Any, Out], Replica]] = {
+    ev.Tick: _on_tick,
+    ev.Told: _on_told,
+    ev.RosterDied: _on_roster_died,
+    ev.Notified: _on_notified,
+    ev.Crashed: _on_crashed,
+    ev.Heartbeat: _on_heartbeat,
+    ev.Probed: _on_probed,
+    ev.Published: _on_published,
+    ev.Started: _on_started,
+    ev.Fetched: _on_fetched,
+    ev.Offered: _on_offered,
+    ev.RanOut: _on_ran_out,
+    ev.Answered: answers.on_answered,
+    ev.Reduced: _on_reduced,
+    ev.Confirmed: _on_confirmed,
+    ev.Broke: _on_broke,
+    ev.Applied: _on_applied,
+    ev.Checked: _on_checked,
+    ev.Saved: _on_saved,
+}

@@ -1,0 +1,153 @@
+"""The ways into each phase. Each appends its effects to `out`, and returns the new state."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Failure, Phase
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Replica
+from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
+
+Out = list[fx.Effect]
+
+_RESCUE_STAGGER_SECONDS = 3.0
+
+
+def enter(s: Replica, phase: Phase) -> Replica:
+    """Starts a new wait and a new task, so that the result of the last one no longer counts."""
+    return replace(s, phase=phase, task=s.task + 1, since=s.now, waits_for="", ballot=None)
+
+
+def go_on(s: Replica, out: Out, *, is_joining: bool = False) -> Replica:
+    """From the head: train towards the next sync, or close if there is none."""
+    s = replace(s, update=None, proposal=None, num_retries=0)
+    assert s.head is not None
+    if s.is_complete or s.head.stops:
+        return close(s, out)
+    sync = s.rules.schedule.next_sync(s.head.step, s.head.end_step(s.rules.total_steps))
+    s = replace(enter(s, "joining" if is_joining else "training"), sync=sync)
+    out.append(fx.Train(s.task, sync, is_joining, s.orders.skips))
+    return s
+
+
+def close(s: Replica, out: Out) -> Replica:
+    s = replace(enter(s, "closing"), update=None, proposal=None)
+    out.append(fx.Check(s.task))
+    return s
+
+
+def ask(s: Replica, out: Out, delay_seconds: float = 0.0) -> Replica:
+    s = replace(s, task=s.task + 1, term=s.term + 1, ask_again_at=None)
+    ballot = s.new_ballot()
+    out.append(fx.Ask(s.task, ballot, delay_seconds))
+    return replace(s, ballot=ballot)
+
+
+def withdraw(s: Replica, out: Out) -> Replica:
+    """Give up on the ballot or the collective under way. What is prepared stays prepared."""
+    if s.phase in COLLECTIVE:
+        out.append(fx.Cancel(s.task))
+    if s.phase in COLLECTIVE or s.ballot is not None:
+        s = replace(s, withdrawn=s.term, ballot=None)
+    if s.group is not None:
+        out.append(fx.Disband())
+    return replace(s, group=None)
+
+
+def commit(s: Replica, out: Out) -> Replica:
+    assert s.head is not None and s.proposal is not None and s.sync is not None
+    verdict, new = s.proposal.verdict, s.proposal.commit
+    is_ordinary = not (
+        new.step % s.rules.digest_steps == 0
+        or is_save_due(s, new.step)
+        or new.stops
+        or s.sync.is_last
+        or verdict.excluded
+        or len(verdict.updates) < len(verdict.members)
+    )
+    if s.phase != "confirming" and len(verdict.members) > 1:
+        s = withdraw(s, out)
+    s = enter(s, "committing")
+    out.append(fx.Apply(s.task, new, not is_ordinary, s.num_retries))
+    return s
+
+
+def is_save_due(s: Replica, step: int) -> bool:
+    assert s.head is not None
+    interval, is_first = s.rules.save_steps, s.rules.saves_first_commit and s.head.step == 0
+    return interval > 0 and (is_first or crosses_multiple(s.head.step, step, interval))
+
+
+def release(s: Replica, out: Out, is_confirmed: bool) -> Replica:
+    if s.snapshot is not None:
+        out.append(fx.Release(is_confirmed))
+    return replace(s, snapshot=None)
+
+
+def renounce(s: Replica, out: Out, reason: str, mark: Mark) -> Replica:
+    """Give up every seat up to `mark` for good, and the work that is not committed."""
+    s = release(withdraw(s, out), out, False)
+    heal = Heal(reason) if s.heal is None else s.heal
+    if reason != "stale":
+        heal = replace(heal, reason=reason)
+    return replace(
+        s,
+        renounced=max(s.renounced, s.mark, mark),
+        heal=heal,
+        update=None,
+        proposal=None,
+        trouble=None,
+        has_saved_last=False,
+    )
+
+
+def stand_by(s: Replica, seconds: float = 0.0) -> Replica:
+    return replace(enter(s, "standby"), not_before=s.now + seconds)
+
+
+def announce(s: Replica, out: Out) -> Replica:
+    """Vote with no state. That tells the others what it has renounced, and makes them wait for it."""
+    return ask(enter(s, "announcing"), out)
+
+
+def fetch(s: Replica, out: Out, donors: tuple[Donor, ...]) -> Replica:
+    """Joiners start at different donors, to share the load, and at the next one after a failure."""
+    assert s.member is not None and s.heal is not None
+    slot, size, heal = s.member.slot, s.rules.num_replicas, s.heal
+    ordered = sorted(donors, key=lambda donor: (donor.member.slot - slot) % size)
+    first = heal.num_failures % len(ordered)
+    heal = replace(heal, donors=tuple(ordered[first:] + ordered[:first])[:3])
+    s = replace(enter(s, "fetching"), heal=heal)
+    out.append(fx.Fetch(s.task, heal.donors, heal.reason))
+    return s
+
+
+def park(s: Replica, out: Out, failure: Failure) -> Replica:
+    """It will train no more, but keeps its state until it is known not to be the last copy."""
+    if s.phase == "fetching":
+        out.append(fx.Cancel(s.task))
+        s = replace(s, head=None)
+    s = release(withdraw(s, out), out, False)
+    return replace(enter(s, "parked"), failure=s.failure or failure)
+
+
+def rescue(s: Replica, out: Out, delay_seconds: float | None = None) -> Replica:
+    """With no roster to choose a writer, each gives those before it time to do it."""
+    assert s.head is not None
+    if delay_seconds is None:
+        members = s.head.members
+        place = members.index(s.member) if s.member in members else len(members)
+        delay_seconds = place * _RESCUE_STAGGER_SECONDS
+    s = replace(s, task=s.task + 1, has_tried_rescue=True)
+    out.append(fx.Rescue(s.task, delay_seconds))
+    return replace(s, phase="rescuing")
+
+
+def end(
+    s: Replica, out: Out, ending: Ending, failure: Failure | None = None, *, wrote: bool = False
+) -> Replica:
+    if s.phase == "fetching":
+        out.append(fx.Cancel(s.task))
+    s = release(withdraw(s, out), out, False)
+    out.append(fx.End(ending, failure, s.is_roster_away, wrote))
+    return replace(enter(s, "ended"), ending=ending)

@@ -1,0 +1,273 @@
+"""All that a replica's machine remembers, and what follows from it."""
+
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.clock import Clock
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Commit, Mark, Member
+from torchtitan_monarch.ft.protocol.messages import (
+    Addresses,
+    Ballot,
+    Donor,
+    Ending,
+    Failure,
+    Orders,
+    Phase,
+    Prepared,
+    Status,
+    Trouble,
+    Update,
+)
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.schedule import Sync
+from torchtitan_monarch.ft.protocol.verdict import Verdict, roll_of
+
+ROSTER_AWAY_SECONDS = 6.0
+# A joiner that the commits outrun this often stays in the quorum, so that the next sync waits for it.
+_MAX_BACKGROUND_FETCHES = 3
+
+ASKING: tuple[Phase, ...] = ("announcing", "voting", "closing")
+COLLECTIVE: tuple[Phase, ...] = ("reducing", "confirming")
+_ATTENDING: tuple[Phase, ...] = (
+    *ASKING,
+    *COLLECTIVE,
+    "restoring",
+    "joining",
+    "training",
+    "committing",
+    "saving",
+)
+_WAITS: dict[Phase, str] = {
+    "standby": "a donor",
+    "restoring": "a checkpoint to load",
+    "announcing": "a quorum",
+    "fetching": "a donor's state",
+    "voting": "a quorum",
+    "reducing": "an all-reduce",
+    "confirming": "an all-reduce",
+    "closing": "a quorum",
+    "saving": "the last checkpoint to be written",
+    "rescuing": "the last copy to be written",
+}
+
+
+class Heal(Struct, frozen=True):
+    """One way back into the job, over as many fetches as it takes."""
+
+    reason: str = "restart"
+    num_fetches: int = 0
+    num_failures: int = 0
+    donors: tuple[Donor, ...] = ()
+    """Of the fetch under way."""
+
+
+class Proposal(Struct, frozen=True):
+    """A verdict that this replica has acted on."""
+
+    verdict: Verdict
+    commit: Commit
+    is_prepared: bool = False
+
+
+class Replica(Struct, frozen=True, kw_only=True):
+    rules: Rules
+    addresses: Addresses
+    phase: Phase = "standby"
+    clock: Clock = Clock()
+    task: int = 0
+    """The last one given out. Only its result counts."""
+
+    since: float = 0.0
+    """When the present wait began."""
+
+    not_before: float = 0.0
+    waits_for: str = ""
+
+    member: Member | None = None
+    orders: Orders = Orders()
+    told_at: float = 0.0
+    has_new_roster: bool = False
+    orphaned_at: float | None = None
+    """When it gave the roster up."""
+
+    epoch: int = 0
+    """The newest that a roster has spoken of."""
+
+    tried_epoch: int = 0
+    last_epoch: int = 0
+    excused: dict[int, Member] = {}
+
+    head: Commit | None = None
+    """The commit that its tensors are a whole copy of."""
+
+    is_intact: bool = True
+    checked_at: float = 0.0
+    is_used: bool = False
+    renounced: Mark = NOWHERE
+    others_renounced: frozenset[Member] = frozenset()
+    """Members of the head, as seen in ballots."""
+
+    heal: Heal | None = Heal()
+
+    sync: Sync | None = None
+    update: Update | None = None
+    term: int = 0
+    withdrawn: int = 0
+    ballot: Ballot | None = None
+    """The one that the Lighthouse has not answered yet."""
+
+    proposal: Proposal | None = None
+    group: str | None = None
+    num_retries: int = 0
+    num_rejections: int = 0
+    trouble: Trouble | None = None
+    probed_at: float = 0.0
+    unreachable_since: dict[int, float] = {}
+
+    attended: str | None = None
+    lighthouse_lost_at: float | None = None
+    ask_again_at: float | None = None
+
+    progress_step: int = 0
+    snapshot: Mark | None = None
+    """Of the checkpoint that waits for a quorum to confirm its digest."""
+
+    saved: Mark = NOWHERE
+    saved_step: int = 0
+    has_saved_last: bool = False
+    has_notice: bool = False
+    failure: Failure | None = None
+    has_tried_rescue: bool = False
+    ending: Ending | None = None
+
+    reported: tuple[object, ...] = ()
+    reported_at: float = 0.0
+
+    @property
+    def now(self) -> float:
+        return self.clock.seconds
+
+    @property
+    def mark(self) -> Mark:
+        return self.head.mark if self.head else NOWHERE
+
+    def is_excused(self, member: Member) -> bool:
+        last = self.excused.get(member.slot)
+        return last is not None and member <= last
+
+    @property
+    def is_admitted(self) -> bool:
+        return self.member is not None and not self.is_excused(self.member)
+
+    @property
+    def has_seat(self) -> bool:
+        """It may help to extend the history. A copy of a commit gives no such right."""
+        head = self.head
+        return (
+            head is not None
+            and head.mark > self.renounced
+            and head.mark.epoch >= self.epoch
+            and self.is_admitted
+            and self.member in head.members
+        )
+
+    @property
+    def awaited(self) -> list[Member]:
+        members = self.head.members if self.head and self.has_seat else ()
+        return [m for m in members if not self.is_excused(m) and m not in self.others_renounced]
+
+    @property
+    def is_roster_away(self) -> bool:
+        return self.orphaned_at is not None or self.now - self.told_at > ROSTER_AWAY_SECONDS
+
+    @property
+    def wants_stop(self) -> bool:
+        return self.orders.view.stop or self.orphaned_at is not None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.head is not None and self.head.step >= self.head.end_step(self.rules.total_steps)
+
+    @property
+    def holds_others(self) -> bool:
+        """While it fetches."""
+        is_outrun = self.heal is not None and self.heal.num_fetches >= _MAX_BACKGROUND_FETCHES
+        return self.rules.is_per_step or is_outrun
+
+    @property
+    def lighthouse(self) -> str | None:
+        """The one to attend now."""
+        if self.phase not in _ATTENDING and not (self.phase == "fetching" and self.holds_others):
+            return None
+        if self.is_roster_away and self.head and self.head.lighthouse:
+            return self.head.lighthouse
+        return self.orders.view.lighthouse
+
+    @property
+    def prepared(self) -> Prepared | None:
+        if self.proposal is None or not self.proposal.is_prepared:
+            return None
+        return Prepared(self.proposal.commit.id, max(b.term for b in self.proposal.verdict.members))
+
+    @property
+    def doubt(self) -> str | None:
+        proposal = self.proposal
+        return proposal.commit.id if self.phase == "voting" and proposal and proposal.is_prepared else None
+
+    def new_ballot(self) -> Ballot:
+        assert self.member is not None
+        head, awaited = None if self.phase == "announcing" else self.head, self.awaited
+        slots = {member.slot for member in awaited}
+        return Ballot(
+            member=self.member,
+            job=self.rules.job,
+            term=self.term,
+            parent=head.mark if head else NOWHERE,
+            parent_id=head.id if head else "",
+            digest=head.digest if head else None,
+            is_intact=self.is_intact,
+            has_seat=head is not None and self.has_seat,
+            renounced=self.renounced,
+            awaited=roll_of(awaited),
+            excused=tuple(member for slot, member in self.excused.items() if slot not in slots),
+            prepared=self.prepared,
+            update=self.update if self.phase == "voting" else None,
+            wants_stop=self.wants_stop,
+            is_leaving=self.has_notice,
+            is_closing=self.phase == "closing",
+            is_complete=self.is_complete,
+            has_saved=self.has_saved_last,
+            group=self.group,
+            addresses=self.addresses,
+        )
+
+    def status(self) -> Status:
+        head, lost_at = self.head, self.lighthouse_lost_at
+        waits_for = _WAITS.get(self.phase, "")
+        return Status(
+            phase=self.phase,
+            member=self.member,
+            roster=self.orders.roster,
+            serial=self.orders.serial,
+            addresses=self.addresses,
+            mark=self.mark,
+            commit_id=head.id if head else "",
+            step=head.step if head else 0,
+            has_seat=self.has_seat,
+            is_used=self.is_used,
+            progress_step=self.progress_step,
+            num_skipped=head.num_skipped if head else 0,
+            doubt=self.doubt,
+            withdrawn=self.withdrawn,
+            saved=self.saved,
+            saved_step=self.saved_step,
+            last_epoch=max(self.last_epoch, self.epoch),
+            waited_seconds=self.now - self.since if waits_for else 0.0,
+            waits_for=waits_for and (self.waits_for or waits_for),
+            lighthouse_lost_seconds=0.0 if lost_at is None else self.now - lost_at,
+            failed_fetches=self.heal.num_failures if self.heal else 0,
+            trouble=self.trouble,
+            failure=self.failure,
+            ending=self.ending,
+            inherited=tuple(self.excused.values()) if self.has_new_roster else (),
+            awaited=() if self.orders.view.epoch else tuple(self.awaited),
+        )

@@ -1,0 +1,31 @@
+"""When a slot is refilled, and when a host is retired. The clock is passed in."""
+
+from collections import defaultdict
+
+_MAX_BACKOFF_SECONDS = 60.0
+_MAX_REST_SECONDS = 3600.0
+_REST_IN_BACKOFFS = 60
+_HOST_WINDOW_SECONDS = 3600.0
+
+
+def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: float) -> float:
+    """Past `max_restarts` the slot is given up, and is tried again after a much longer rest."""
+    if (beyond := failures_in_a_row - max_restarts - 1) >= 0:
+        first = max(1.0, _REST_IN_BACKOFFS * backoff_seconds)
+        return min(first * 2 ** min(beyond, 32), max(first, _MAX_REST_SECONDS))
+    if failures_in_a_row <= 1:
+        return 0.0
+    return min(backoff_seconds * 2 ** min(failures_in_a_row - 2, 32), _MAX_BACKOFF_SECONDS)
+
+
+class HostRecord:
+    def __init__(self, max_failures: int) -> None:
+        self._max_failures = max_failures
+        self._failures: defaultdict[str, list[float]] = defaultdict(list)
+
+    def record_failure(self, host: str, now: float) -> bool:
+        """Whether the host has now failed too often. Its count then starts again."""
+        recent = [time for time in self._failures[host] if now - time < _HOST_WINDOW_SECONDS] + [now]
+        is_bad = len(recent) >= self._max_failures
+        self._failures[host] = [] if is_bad else recent
+        return is_bad

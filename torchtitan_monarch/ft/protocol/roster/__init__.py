@@ -1,0 +1,1 @@
+"""The roster's machine: slots, excusals, epochs, blame and the job's end. `machine.step` runs it."""

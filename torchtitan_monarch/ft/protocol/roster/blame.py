@@ -1,0 +1,136 @@
+"""After a failure: was it the host, the batch, the code or nobody, and when is the slot filled again."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_FAILED
+from torchtitan_monarch.ft.protocol.messages import Failure
+from torchtitan_monarch.ft.protocol.restart_policy import restart_delay
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.state import (
+    Entry,
+    Out,
+    Result,
+    Roster,
+    change_slot,
+    identity,
+    stop,
+)
+
+_BLAMELESS = ("preempted", "restart", "rescue", "outage", "replaced", "refused", "storage")
+_HOST_CAUSES = ("signal", "hang", "exception", "startup", "collective", "unreachable")
+_STORAGE_RETRY_SECONDS = 5.0
+_MAX_REMEMBERED_ERRORS = 16
+
+
+def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
+    entry = s.entries[name]
+    s = replace(s, entries={key: other for key, other in s.entries.items() if key != name})
+    if s.ending is not None or failure.cause == "refused" or (s.stop and failure.cause == "rescue"):
+        return s
+    fields = {**identity(entry), "cause": failure.cause, "detail": failure.detail, **entry.whereabouts}
+    fields |= {key: value for key in ("step", "batch") if (value := getattr(failure, key)) is not None}
+    out.append(fx.Emit("standby_failed" if entry.member is None else "replica_failed", fields))
+
+    if failure.cause == "fatal":
+        return stop(s, Result(EXIT_FAILED, failure.detail), out)
+    if failure.cause == "config" and not s.seated:
+        return stop(s, Result(EXIT_BAD_INPUT, failure.detail), out)
+    if failure.cause == "storage" and entry.member is not None:
+        return change_slot(s, entry.member.slot, not_before=s.now + _STORAGE_RETRY_SECONDS)
+    if entry.is_struck or failure.cause in _BLAMELESS:
+        return s
+
+    is_shared = False
+    if failure.cause in ("exception", "config"):
+        s, is_shared = _note_error(s, entry, failure, out)
+    if entry.member is None:
+        if failure.cause in _HOST_CAUSES and not is_shared:
+            out.append(fx.BlameHost(name))
+        return s
+    number = entry.member.slot
+    first = s.slots[number].failure
+    is_repeat = first is not None and failure.batch is not None and _is_same_crash(first, failure)
+    may_skip = s.newest.num_skipped + _num_pending_skips(s) < s.rules.max_skipped
+    if is_repeat and (may_skip or (s.seated and not is_shared)):
+        return _blame_batch(s, number, failure, may_skip, out)
+    if failure.cause == "exception" and entry.status is not None and not _has_live_state(s):
+        s = _blame_code(s, failure, out)
+    elif failure.cause in _HOST_CAUSES and not is_shared:
+        out.append(fx.BlameHost(name))
+    return _spend_restart(s, number, failure, out)
+
+
+def _has_live_state(s: Roster) -> bool:
+    return any(entry.failure is None for entry in s.seated)
+
+
+def _is_same_crash(first: Failure, second: Failure) -> bool:
+    is_same_error = first.cause == "signal" or first.last_line == second.last_line
+    return (first.cause, first.batch) == (second.cause, second.batch) and is_same_error
+
+
+def _num_pending_skips(s: Roster) -> int:
+    return sum(len(slot.skips) for slot in s.slots if slot.failures_in_a_row)
+
+
+def _note_error(s: Roster, entry: Entry, failure: Failure, out: Out) -> tuple[Roster, bool]:
+    """Also says whether another slot has raised the same error since the job last gained ground."""
+    line, slot = failure.last_line, entry.member.slot if entry.member else -1
+    other_slot, step = s.last_errors.get(line, (slot, -1))
+    if line in s.last_errors and not s.was_ever_ready:
+        s = stop(s, Result(EXIT_FAILED, f"No replica can start: {line}"), out)
+    is_shared = other_slot != slot and s.furthest_step <= step + s.rules.schedule.round_steps
+    remembered = list(s.last_errors.items())[-_MAX_REMEMBERED_ERRORS:]
+    return replace(
+        s, last_errors=dict(remembered) | {line: (-2 if is_shared else slot, s.furthest_step)}
+    ), is_shared
+
+
+def _blame_code(s: Roster, failure: Failure, out: Out) -> Roster:
+    """The error has taken the last replica too. The job gets one retry from the state that was saved."""
+    last = s.shared_failure
+    if last is None or last[0] < s.furthest_step:
+        return replace(s, shared_failure=(s.furthest_step, s.epoch))
+    if last[1] == s.epoch:
+        return s
+    detail = f"Every replica fails with the same error, also after a restart from disk:\n{failure.detail}"
+    return stop(s, Result(EXIT_FAILED, detail), out)
+
+
+def _blame_batch(s: Roster, number: int, failure: Failure, may_skip: bool, out: Out) -> Roster:
+    assert failure.batch is not None
+    error = failure.detail.partition("\n")[0] if failure.cause == "signal" else failure.last_line
+    detail = f"Batch {failure.batch} of replica {number}'s data has crashed it twice: {error}"
+    out.append(fx.Emit("bad_batch", {"replica": number, "batch": failure.batch, "detail": detail}))
+    if not may_skip:
+        budget = s.rules.max_skipped
+        fix = f"Mend the data, or raise fault_tolerance.max_skipped_batches above {budget} to skip it."
+        return stop(s, Result(EXIT_FAILED, f"{detail}\n{fix}"), out)
+    skips = (*s.slots[number].skips, failure.batch)
+    return replace(
+        change_slot(s, number, skips=skips, failure=None, failures_in_a_row=1), shared_failure=None
+    )
+
+
+def _spend_restart(s: Roster, number: int, failure: Failure, out: Out) -> Roster:
+    rules, slot = s.rules, s.slots[number]
+    count = slot.failures_in_a_row + 1
+    s = change_slot(
+        s, number, failures_in_a_row=count, step_to_pass=s.furthest_step, failure=slot.failure or failure
+    )
+    if not rules.can_restart:
+        return s
+    delay = restart_delay(count, rules.max_restarts, rules.backoff_seconds)
+    s = change_slot(s, number, not_before=s.now + delay)
+    if count <= rules.max_restarts:
+        return s
+    detail = (
+        f"it failed {count} times with no progress (monarch.max_restarts); the next try is in {delay:.0f} s"
+    )
+    out.append(fx.Emit("replica_given_up", {"replica": number, "detail": detail}))
+    if (usable := rules.num_replicas - s.num_given_up) >= rules.min_replicas:
+        return s
+    detail = (
+        f"{usable} replicas can still start, fewer than min_replica_size. Last error: {failure.last_line}"
+    )
+    return stop(s, Result(EXIT_FAILED, detail), out)

@@ -1,0 +1,36 @@
+"""What the roster asks of its host."""
+
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders
+
+
+class Effect(Struct, frozen=True):
+    pass
+
+
+class Send(Effect, frozen=True):
+    name: str
+    orders: Orders
+
+
+class Emit(Effect, frozen=True):
+    event: str
+    fields: dict[str, Field]
+
+
+class Kill(Effect, frozen=True):
+    """`Gone` follows. A host that cannot kill does nothing, and the process obeys `Orders.quit`."""
+
+    name: str
+    failure: Failure
+
+
+class BlameHost(Effect, frozen=True):
+    """Count the failure that `Gone` has just reported against the host that it happened on."""
+
+    name: str
+
+
+class ReplaceLighthouse(Effect, frozen=True):
+    detail: str

@@ -1,0 +1,60 @@
+"""How a job ends."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.messages import Failure
+from torchtitan_monarch.ft.protocol.roster.state import Out, Result, Roster, change, excuse, stop
+
+_WIND_DOWN_SECONDS = 20.0
+
+
+def on_stop_asked(s: Roster, result: Result, out: Out) -> Roster:
+    """The first request stops at the next sync. A second signal saves the last commit now. A third ends."""
+    if s.stop is None:
+        return stop(s, result, out)
+    if result.exit_status != EXIT_STOPPED:
+        return s
+    if not s.is_urgent:
+        return replace(s, is_urgent=True)
+    s = end_with_what_is_saved(s, "was stopped at once by a third signal")
+    return replace(s, result=s.ending)
+
+
+def watch(s: Roster, out: Out) -> Roster:
+    if s.ending is not None:
+        is_closing = any(e.has_seat and e.status and not e.status.ending for e in s.entries.values())
+        is_over = not is_closing or s.now - s.ending_at > _WIND_DOWN_SECONDS
+        return replace(s, result=s.ending) if is_over else s
+    for entry in s.entries.values():
+        status = entry.status
+        if status is None or entry.failure is not None or entry.is_dying:
+            continue
+        has_closed = status.ending is not None and NOWHERE < status.mark == status.saved >= s.newest.mark
+        if has_closed and status.mark.epoch >= s.epoch:
+            if status.ending == "completed":
+                return finish(s, Result(EXIT_COMPLETED))
+            if s.stop is not None or not s.rules.can_restart:
+                return finish(s, s.stop or Result(EXIT_STOPPED))
+        if status.ending is not None:
+            failure = Failure(cause="preempted", detail=f"it saved and left at step {status.step}")
+            s = change(excuse(s, entry.name), entry.name, failure=failure)
+        elif s.is_urgent and status.phase != "saving":
+            failure = Failure(cause="rescue", detail="a second signal asked for the last commit to be saved")
+            s = change(excuse(s, entry.name), entry.name, failure=failure)
+    return s
+
+
+def finish(s: Roster, result: Result) -> Roster:
+    return replace(s, ending=result, ending_at=s.now)
+
+
+def end_with_what_is_saved(s: Roster, how: str) -> Roster:
+    assert s.stop is not None
+    if s.newest.step <= (s.saved_step or 0):
+        return finish(s, s.stop)
+    loss = f"The job {how}; the work after step {s.saved_step or 0} is not saved."
+    if s.stop.exit_status == EXIT_STOPPED:
+        return finish(s, Result(EXIT_FAILED, loss))
+    return finish(s, Result(s.stop.exit_status, f"{s.stop.detail}\n{loss}"))

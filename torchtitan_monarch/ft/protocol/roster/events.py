@@ -1,0 +1,67 @@
+"""What the roster's host tells it. A name stands for one replica's processes, and is never reused."""
+
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.messages import Failure, Field, Status
+from torchtitan_monarch.ft.protocol.watchdog import Stall
+
+
+class Event(Struct, frozen=True):
+    pass
+
+
+class Tick(Event, frozen=True):
+    """The roster decides only on a tick. Other events just bring it facts."""
+
+    stalls: dict[str, Stall] = {}
+    strangers: tuple[int, ...] = ()
+    """Slots with a live process of this job that has not spoken to this roster."""
+
+
+class Arrived(Event, frozen=True):
+    name: str
+    whereabouts: dict[str, Field] = {}
+    """Fields for its events."""
+
+    slot: int | None = None
+    """Under torchrun a process comes with its slot and its attempt."""
+
+    attempt: int = 0
+
+
+class Heard(Event, frozen=True):
+    name: str
+    status: Status
+
+
+class Raised(Event, frozen=True):
+    """One of its ranks has failed, and is waiting to be ended."""
+
+    name: str
+    failure: Failure
+
+
+class Struck(Event, frozen=True):
+    """By [chaos], so its failure counts against neither its slot nor its host."""
+
+    name: str
+
+
+class Died(Event, frozen=True):
+    """For certain. `Gone` follows when the cause is known."""
+
+    name: str
+
+
+class Gone(Event, frozen=True):
+    name: str
+    failure: Failure
+
+
+class LighthouseMoved(Event, frozen=True):
+    url: str | None
+
+
+class StopAsked(Event, frozen=True):
+    exit_status: int
+    detail: str

@@ -1,0 +1,168 @@
+"""Who is excused or ended, and when. No rule here ends the last copy of the model before it is on disk."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.messages import Failure, Trouble
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, excuse, kill
+from torchtitan_monarch.ft.protocol.watchdog import Stall
+
+# Replicas that are cut off save and end by themselves at the outage timeout. This gives them time to.
+SAVE_SECONDS = 120.0
+_STUCK_STOP_SECONDS = 30.0
+_LIGHTHOUSE_SECONDS = 10.0
+_MAX_FAILED_FETCHES = 5
+_MAX_TRIES = 3
+_MAX_STRIKES = 2
+# After an outage, reports of what cannot be reached take this long to be brought up to date.
+_CALM_SECONDS = 6.0
+_WAITING_PHASES = ("voting", "reducing", "confirming", "closing")
+
+
+def watch(s: Roster, out: Out) -> Roster:
+    seated = s.seated
+    well = [entry for entry in seated if entry.is_well]
+    anyone_heard = any(not (e.stall and e.stall.kind == "silent") for e in s.entries.values())
+    if not well if seated else not anyone_heard:
+        s = replace(s, troubled_at=s.now)
+    for entry in s.entries.values():
+        if entry.is_dying:
+            continue
+        if entry.failure is not None:
+            s = _end_failed(s, s.entries[entry.name], entry.failure, bool(well), out)
+        elif entry.stall is not None and s.epoch + s.rules.can_restart:
+            s = _watch_stall(s, entry, entry.stall, well, out)
+    if s.epoch and s.now - s.troubled_at > 0:
+        s = _watch_links(s, out)
+    return s
+
+
+def _is_last_copy(s: Roster, entry: Entry) -> bool:
+    """With no seated replica that is well: whether ending it could lose a commit."""
+    if entry.mark <= s.saved or entry.mark == NOWHERE:
+        return False
+    return not any(e.is_well and e.mark >= entry.mark and e is not entry for e in s.entries.values())
+
+
+def _end_failed(s: Roster, entry: Entry, failure: Failure, is_backed: bool, out: Out) -> Roster:
+    if failure.cause == "no_majority":
+        # A joiner may hold a copy of either side, so nobody's state can be trusted.
+        for other in s.entries.values():
+            if other.status is not None and other.status.is_used:
+                s = kill(s, other.name, failure, out)
+        return s
+    if is_backed and not s.is_urgent:
+        return kill(s, entry.name, failure, out)
+    if entry.rescue_at is not None and s.now - entry.rescue_at > s.rules.outage_seconds + SAVE_SECONDS:
+        return kill(s, entry.name, failure, out)
+    if entry.status is not None and entry.stall is None and not s.is_up_to_date(entry):
+        return s  # It may have committed since its last report.
+    is_unreachable = entry.stall is not None and entry.stall.kind != "stuck"
+    if failure.cause == "fatal" or not (
+        _is_last_copy(s, entry) or (is_unreachable and entry.mark != NOWHERE)
+    ):
+        return kill(s, entry.name, failure, out)
+    writers = (e for e in s.entries.values() if e.rescue_at is not None and e.mark >= entry.mark)
+    if entry.rescue_at is None and (is_unreachable or not any(e.stall is None for e in writers)):
+        return change(s, entry.name, rescue_at=s.now)
+    return s
+
+
+def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: Out) -> Roster:
+    cause = "host_lost" if stall.kind == "silent" else "hang"
+    failure = Failure(cause=cause, detail=stall.charge, rank=stall.rank)
+    # Only time in which another replica was well counts. What strikes all at once is no fault of theirs.
+    seconds = min(stall.seconds, s.now - s.troubled_at)
+    is_backed = bool(well) or not (entry.has_seat or _is_last_copy(s, entry) or _may_hold_more(entry))
+    if is_backed and seconds > stall.limit_seconds and s.rules.can_restart:
+        return kill(s, entry.name, failure, out)
+    is_in_the_way = seconds > stall.grace_seconds and any(_has_waited(other, stall) for other in well)
+    if is_backed and entry.is_admitted and entry.status and (is_in_the_way or seconds > stall.limit_seconds):
+        return bench(s, entry.name, stall.charge, out)
+    if well:
+        return s
+    is_overdue = stall.seconds > max(s.rules.outage_seconds, stall.limit_seconds)
+    if stall.kind == "stuck" and entry.mark != NOWHERE:
+        if is_overdue or (s.stop is not None and s.now - s.stop_at > _STUCK_STOP_SECONDS):
+            return change(excuse(s, entry.name), entry.name, failure=failure)
+    elif is_overdue and (stall.kind == "frozen" or stall.seconds > s.rules.outage_seconds + SAVE_SECONDS):
+        return kill(s, entry.name, failure, out)
+    has_heir = any(e.is_well and e.is_admitted and e.mark >= s.newest.mark for e in s.entries.values())
+    if has_heir and entry.has_seat and stall.kind != "silent" and stall.seconds > stall.limit_seconds:
+        return bench(s, entry.name, f"{stall.charge}, and a joiner has a copy of its state", out)
+    return s
+
+
+def _may_hold_more(entry: Entry) -> bool:
+    """Its last report may be older than a state that it has since fetched, loaded or committed."""
+    return entry.status is not None and entry.status.phase != "standby"
+
+
+def _has_waited(entry: Entry, stall: Stall) -> bool:
+    status = entry.status
+    assert status is not None
+    return status.phase in _WAITING_PHASES and status.waited_seconds > stall.grace_seconds / 4
+
+
+def _watch_links(s: Roster, out: Out) -> Roster:
+    """Faults that the replicas report of each other, and of the Lighthouse."""
+    is_calm = s.now - s.troubled_at > _CALM_SECONDS
+    heard = {e.name: e.status for e in s.entries.values() if e.status and e.is_well and e.is_admitted}
+    seated = {entry.name for entry in s.seated} & heard.keys()
+    if is_calm and s.now - s.lighthouse_at > _LIGHTHOUSE_SECONDS and s.lighthouse is not None:
+        lost = {name: status.lighthouse_lost_seconds for name, status in heard.items()}
+        cut_off = [name for name, seconds in lost.items() if seconds > _LIGHTHOUSE_SECONDS]
+        if cut_off and any(not lost[name] for name in seated):
+            return _accuse(s, s.entries[cut_off[0]], "it cannot reach the Lighthouse, and others can", out)
+        if cut_off and seated:
+            out.append(fx.ReplaceLighthouse("no seated replica can reach it"))
+            return replace(s, lighthouse=None)
+    for name, status in heard.items():
+        if is_calm and seated and status.failed_fetches >= _MAX_FAILED_FETCHES and name not in seated:
+            detail = f"{status.failed_fetches} fetches in a row failed; it waits for {status.waits_for}"
+            s = kill(s, name, Failure(cause="unreachable", detail=detail), out)
+    troubles = {
+        name: status.trouble
+        for name, status in heard.items()
+        if status.trouble is not None and s.is_up_to_date(s.entries[name])
+    }
+    if any(t.tries >= _MAX_TRIES or (is_calm and t.unreachable) for t in troubles.values()):
+        return _find_culprit(s, troubles, seated, out)
+    return s
+
+
+def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out: Out) -> Roster:
+    """The one whose own collectives raise, else the one with most cut links, else the newest to join.
+
+    With no evidence the members are excused one at a time, until the rest can commit.
+    """
+    worst = max(troubles.values(), key=lambda trouble: (bool(trouble.unreachable), trouble.tries))
+    bits, cuts = int(worst.members.slots, 16), Counter[int]()
+    group = {e.member.slot: e for e in s.entries.values() if e.member and bits >> e.member.slot & 1}
+    if len(group) < bits.bit_count() or not all(e.is_admitted and e.is_well for e in group.values()):
+        return s  # One of them is on its way out already.
+    own = dict.fromkeys(group, 0)
+    for slot, entry in group.items():
+        if (trouble := troubles.get(entry.name)) and trouble.members == worst.members:
+            own[slot] = trouble.own_errors
+            cuts.update([*trouble.unreachable, *[slot] * len(trouble.unreachable)])
+    suspects = [slot for slot, entry in group.items() if seated - {entry.name}]
+    if len(group) < 2 or not suspects:
+        return s
+    slot = max(suspects, key=lambda n: (own[n] > 1, cuts[n], group[n].name not in seated, own[n], n))
+    culprit = group[slot]
+    if own[slot] > 1 and sum(count > 1 for count in own.values()) == 1:
+        detail = f"its collectives keep failing, and the others' do not: {troubles[culprit.name].detail}"
+        return kill(s, culprit.name, Failure(cause="collective", detail=detail), out)
+    if cuts[slot]:
+        return _accuse(s, culprit, "the link between it and other replicas is cut", out)
+    return _accuse(s, culprit, f"syncs with it keep failing: {worst.detail}", out)
+
+
+def _accuse(s: Roster, entry: Entry, detail: str, out: Out) -> Roster:
+    if entry.strikes >= _MAX_STRIKES:
+        return kill(s, entry.name, Failure(cause="unreachable", detail=detail), out)
+    return bench(change(s, entry.name, strikes=entry.strikes + 1), entry.name, detail, out)

@@ -1,0 +1,124 @@
+"""Epochs. When no replica has a seat, nobody can commit, and only the roster can open a new history."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.errors import EXIT_FAILED
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark
+from torchtitan_monarch.ft.protocol.messages import Failure, Start
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster import ending
+from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, kill
+
+# How long replicas that are ready wait, so that all start together: for those that are still
+# building, and for slots that have no process yet.
+_BUILDING_SECONDS = 60.0
+_VACANT_SECONDS = 5.0
+_FIRST_STATUS_PULSES = 4
+_MAY_GAIN_A_SEAT = ("restoring", "reducing", "confirming", "committing")
+
+
+def keep_going(s: Roster, out: Out) -> Roster:
+    if s.epoch and s.seated:
+        return s if s.ready_at is None else replace(s, ready_at=None)
+    built = [entry for entry in s.entries.values() if entry.status is not None and not entry.is_dying]
+    if not s.epoch:
+        if _expects_word(s) or not _have_all_spoken(s, built):
+            return s
+        if _can_carry_on(s):
+            return replace(s, epoch=s.newest.mark.epoch, settled_serial=s.serial + 1)
+    elif not _have_all_spoken(s, built) or any(_may_gain_a_seat(s, entry) for entry in built):
+        return s
+
+    best = max((entry.mark for entry in built), default=NOWHERE)
+    if best != NOWHERE and best >= s.saved:
+        heirs = [entry for entry in built if entry.mark == best and entry.is_well and entry.is_admitted]
+        if heirs:
+            return _promote(s, heirs, best, out)
+        if best > s.saved or any(entry.mark == best and entry.is_well for entry in built):
+            return s  # Its holder is being rescued, waited for, or admitted again.
+    if s.stop is not None:
+        return ending.end_with_what_is_saved(s, "lost its last replica while stopping")
+    return _restore(s, built, out)
+
+
+def _expects_word(s: Roster) -> bool:
+    """Under torchrun a roster may start in mid-job, and a process that has just connected may hold state."""
+    if s.rules.can_restart:
+        return False
+    quiet = (entry for entry in s.entries.values() if entry.status is None and not entry.is_dying)
+    is_due = any(s.now - entry.arrived_at < _FIRST_STATUS_PULSES * s.rules.pulse_seconds for entry in quiet)
+    return is_due or (bool(s.strangers) and s.now < s.rules.outage_seconds)
+
+
+def _have_all_spoken(s: Roster, built: list[Entry]) -> bool:
+    """One that has stalled with nothing in hand is not waited for."""
+    return all(
+        s.is_up_to_date(entry) or (entry.stall is not None and (entry.is_excused or entry.member is None))
+        for entry in built
+    )
+
+
+def _may_gain_a_seat(s: Roster, entry: Entry) -> bool:
+    status = entry.status
+    assert status is not None
+    if not entry.is_admitted:
+        return False
+    is_told_to_adopt = status.doubt is not None and status.doubt == s.newest.commit_id
+    return is_told_to_adopt or status.phase in (*_MAY_GAIN_A_SEAT, "fetching")
+
+
+def _can_carry_on(s: Roster) -> bool:
+    """A roster that starts in mid-job keeps the epoch only if it has heard every member of the last commit.
+
+    One that it has not heard may have been told that the others were excused, and gone on without them.
+    """
+    seated = [entry for entry in s.seated if entry.mark.epoch == s.last_epoch]
+    heard = {entry.status.member for entry in s.entries.values() if entry.status and s.is_up_to_date(entry)}
+    awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
+    unheard = [m for m in awaited - heard if m.slot not in s.excused or m > s.excused[m.slot]]
+    return bool(seated) and not unheard
+
+
+def _open(s: Roster, founders: list[Entry], copy: Mark | None) -> Roster:
+    epoch = max(s.epoch, s.last_epoch) + 1
+    start = Start(epoch=epoch, members=tuple(sorted(e.member for e in founders if e.member)), copy=copy)
+    return replace(s, epoch=epoch, start=start, settled_serial=s.serial + 1)
+
+
+def _promote(s: Roster, heirs: list[Entry], copy: Mark, out: Out) -> Roster:
+    status = heirs[0].status
+    assert status is not None
+    if s.lighthouse is None:
+        return s
+    if status.step < s.newest.step or copy.epoch < s.newest.mark.epoch:
+        detail = (
+            f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
+        )
+        out.append(fx.Emit("job_restarted", {"detail": detail}))
+    return _open(s, heirs, copy)
+
+
+def _restore(s: Roster, built: list[Entry], out: Out) -> Roster:
+    if s.is_started:
+        if s.furthest_step and not s.saved_step and not s.rules.save_steps:
+            detail = "No replica holds the model any more, and checkpoint.enable is off."
+            return ending.finish(s, Result(EXIT_FAILED, detail))
+        detail = "No replica holds the model any more; all start again from disk."
+        out.append(fx.Emit("job_restarted", {"detail": detail}))
+        s = replace(s, is_started=False)
+    for entry in built:
+        if entry.status and entry.status.is_used and entry.failure is None:
+            failure = Failure(cause="restart", detail="starting again from disk needs a fresh process")
+            s = kill(s, entry.name, failure, out)
+    admitted = [entry for entry in s.entries.values() if entry.is_admitted]
+    ready = [entry for entry in admitted if entry.status is not None and entry.is_well]
+    if len(ready) < s.rules.min_replicas or s.lighthouse is None:
+        return replace(s, ready_at=None)
+    ready_at = s.now if s.ready_at is None else s.ready_at
+    patience = 0.0
+    if len(ready) < len(admitted):
+        patience = _BUILDING_SECONDS
+    elif len(ready) < s.rules.num_replicas - s.num_given_up:
+        patience = _BUILDING_SECONDS if len(s.entries) > len(ready) else _VACANT_SECONDS
+    s = replace(s, ready_at=ready_at)
+    return _open(s, ready, None) if s.now - ready_at >= patience else s

@@ -1,0 +1,142 @@
+"""Takes in the facts, runs the roster's rules on each tick, and tells each replica what has changed."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Orders, Status, View
+from torchtitan_monarch.ft.protocol.roster import blame, ending, health, history, slots, waits
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.roster.state import (
+    Entry,
+    Out,
+    Result,
+    Roster,
+    change,
+    change_slot,
+    excuse,
+)
+
+_RENEW_ORDERS_SECONDS = 1.5
+ENDINGS: dict[int, Ending] = {EXIT_COMPLETED: "completed", EXIT_STOPPED: "stopped"}
+
+
+def step(s: Roster, event: ev.Event, now: float) -> tuple[Roster, list[fx.Effect]]:
+    out: Out = []
+    s = replace(s, clock=s.clock.at(now))
+    match event:
+        case ev.Heard(name, status) if name in s.entries and not s.entries[name].is_dying:
+            s = _on_status(s, s.entries[name], status, out)
+        case ev.Tick():
+            s = _on_tick(s, event, out)
+        case ev.Arrived(name, whereabouts, slot, attempt) if name not in s.entries:
+            wanted = None if slot is None else Member(slot, attempt)
+            entry = Entry(name=name, whereabouts=whereabouts, arrived_at=s.now, wanted=wanted)
+            s = replace(s, entries=s.entries | {name: entry})
+        case ev.Raised(name, failure) if name in s.entries and s.entries[name].failure is None:
+            s = change(excuse(s, name), name, failure=failure)
+        case ev.Struck(name) if name in s.entries:
+            s = change(s, name, is_struck=True)
+        case ev.Died(name) if name in s.entries:
+            s = change(excuse(s, name), name, is_dying=True)
+        case ev.Gone(name, failure) if name in s.entries:
+            s = blame.on_gone(excuse(s, name), name, failure, out)
+        case ev.LighthouseMoved(url):
+            s = replace(s, lighthouse=url, lighthouse_at=s.now)
+        case ev.StopAsked(exit_status, detail):
+            s = ending.on_stop_asked(s, Result(exit_status, detail), out)
+    return s, out
+
+
+def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
+    last, name = entry.status, entry.name
+    if (
+        last is not None
+        and (status.roster, status.roster) == (last.roster, s.id)
+        and status.serial < last.serial
+    ):
+        return s
+    s = change(s, name, status=status)
+    if last is None:
+        s = replace(s, was_ever_ready=True)
+        if entry.member is None and entry.wanted is None:
+            out.append(fx.Emit("standby_ready", {"name": name, **entry.whereabouts}))
+    if status.mark > s.newest.mark:
+        furthest_step = max(s.furthest_step, status.step)
+        s = replace(s, newest=status, committed_at=s.now, furthest_step=furthest_step, is_started=True)
+    if status.saved > s.saved:
+        s = replace(s, saved=status.saved, saved_step=status.saved_step)
+    if status.last_epoch > s.last_epoch:
+        s = replace(s, last_epoch=status.last_epoch)
+    if newer := {m.slot: m for m in status.inherited if m > s.excused.get(m.slot, Member(m.slot, -1))}:
+        s = replace(s, excused=s.excused | newer, settled_serial=s.serial + 1)
+    if (member := status.member) is not None:
+        if status.withdrawn and (member, status.withdrawn) > s.withdrawn.get(member.slot, (member, 0)):
+            s = replace(s, withdrawn=s.withdrawn | {member.slot: (member, status.withdrawn)})
+        if last is not None and status.progress_step > last.progress_step:
+            s = change(s, name, strikes=0) if entry.strikes else s
+            slot = s.slots[member.slot]
+            if (slot.failures_in_a_row or slot.failure) and status.progress_step > slot.step_to_pass:
+                s = change_slot(s, member.slot, failures_in_a_row=0, failure=None)
+    if status.failure is not None and (entry.failure is None or status.failure.cause == "fatal"):
+        s = change(excuse(s, name), name, failure=status.failure)
+    return s
+
+
+def _on_tick(s: Roster, tick: ev.Tick, out: Out) -> Roster:
+    stalled = {
+        name: replace(entry, stall=stall)
+        for name, entry in s.entries.items()
+        if (stall := tick.stalls.get(name)) != entry.stall
+    }
+    s = replace(s, entries=s.entries | stalled if stalled else s.entries, strangers=tick.strangers)
+    s = ending.watch(s, out)
+    if s.ending is None:
+        s = slots.fill(s, out)
+        s = health.watch(s, out)
+        s = history.keep_going(s, out)
+        s = waits.announce(s, out)
+    return _send_orders(s, out)
+
+
+def _send_orders(s: Roster, out: Out) -> Roster:
+    view = View(
+        epoch=s.epoch,
+        start=s.start,
+        lighthouse=s.lighthouse,
+        excused=s.excused,
+        withdrawn=s.withdrawn,
+        donors=tuple(Donor(e.member, e.status.addresses.state) for e in s.seated if e.member and e.status),
+        stop=s.stop is not None,
+        ending=s.ending and ENDINGS.get(s.ending.exit_status, "failed"),
+    )
+    # The same object, if nothing changed, makes each comparison below quick.
+    view = s.view if view == s.view else view
+    renews, serial, sent = s.now - s.renewed_at >= _RENEW_ORDERS_SECONDS, s.serial + 1, {}
+    for name, entry in s.entries.items():
+        doubt = entry.status.doubt if entry.status else None
+        last = s.sent.get(name)
+        orders = Orders(
+            roster=s.id,
+            serial=last.serial if last and last.serial >= s.settled_serial else serial,
+            view=view,
+            member=entry.member,
+            decided=doubt if doubt == s.newest.commit_id else None,
+            skips=s.slots[entry.member.slot].skips if entry.member else (),
+            rescue=entry.rescue_at is not None,
+            quit=entry.failure if entry.is_dying else None,
+        )
+        if orders != last:
+            orders = replace(orders, serial=serial)
+        if renews or orders.serial == serial:
+            out.append(fx.Send(name, orders))
+        sent[name] = orders
+    is_news = any(orders.serial == serial for orders in sent.values())
+    return replace(
+        s,
+        view=view,
+        sent=sent,
+        serial=serial if is_news else s.serial,
+        renewed_at=s.now if renews else s.renewed_at,
+    )

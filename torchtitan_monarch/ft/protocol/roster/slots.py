@@ -1,0 +1,86 @@
+"""Who gets which slot."""
+
+from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.messages import Failure
+from torchtitan_monarch.ft.protocol.roster import blame
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.state import (
+    Entry,
+    Out,
+    Roster,
+    change,
+    change_slot,
+    identity,
+    kill,
+)
+
+# Long enough for a holder that has just died to be found dead or silent.
+_RIVAL_SECONDS = 5.0
+
+
+def fill(s: Roster, out: Out) -> Roster:
+    spares = []
+    for entry in s.entries.values():
+        if entry.member is None and entry.failure is None and not entry.is_dying:
+            spares.append(entry)
+        elif entry.member is not None and not entry.is_dying:
+            s = _readmit(s, entry, out)
+    if not spares:
+        return s
+    holders = {entry.member.slot: entry for entry in s.entries.values() if entry.member}
+    vacant = [n for n, slot in enumerate(s.slots) if n not in holders and s.now >= slot.not_before]
+    for entry in sorted(spares, key=lambda entry: (entry.status is None, entry.arrived_at)):
+        if entry.wanted is not None:
+            s = _seat_at_its_own_slot(s, entry, entry.wanted, out)
+        elif vacant and s.stop is None and entry.stall is None:
+            number = vacant.pop(0)
+            s = _admit(s, entry, Member(number, s.slots[number].attempt + 1), out)
+    return s
+
+
+def _admit(s: Roster, entry: Entry, member: Member, out: Out) -> Roster:
+    s = change(change_slot(s, member.slot, attempt=member.attempt), entry.name, member=member)
+    if entry.status is None or entry.status.member is None:
+        fields = {**identity(s.entries[entry.name]), "standby": entry.status is not None and not entry.wanted}
+        out.append(fx.Emit("replica_started", fields | entry.whereabouts))
+    return s
+
+
+def _readmit(s: Roster, entry: Entry, out: Out) -> Roster:
+    """An excused replica that is well again, and knows that it was excused, gets a new turn."""
+    member, status = entry.member, entry.status
+    assert member is not None
+    if status is not None and status.member is not None and status.member > member:  # An earlier roster's.
+        return change(s, entry.name, member=status.member, is_excused=False)
+    last = s.excused.get(member.slot)
+    if last is None or member > last:
+        return s
+    if not entry.is_excused:
+        return change(s, entry.name, is_excused=True)
+    if not entry.is_well or entry.rescue_at is not None or status is None or status.phase != "standby":
+        return s
+    if last.attempt > member.attempt:
+        return kill(s, entry.name, Failure(cause="replaced", detail="a later attempt has had its slot"), out)
+    out.append(fx.Emit("replica_readmitted", identity(entry)))
+    return change(s, entry.name, member=member._replace(turn=last.turn + 1), is_excused=False)
+
+
+def _is_dispensable(s: Roster, holder: Entry) -> bool:
+    is_spare_copy = holder.mark < s.newest.mark or bool(s.seated)
+    return holder.is_excused and (holder.is_dying or (holder.stall is not None and is_spare_copy))
+
+
+def _seat_at_its_own_slot(s: Roster, entry: Entry, wanted: Member, out: Out) -> Roster:
+    holder = next((e for e in s.entries.values() if e.member and e.member.slot == wanted.slot), None)
+    if holder is not None and _is_dispensable(s, holder):
+        failure = holder.failure or Failure(cause="unknown", detail="another process took its slot")
+        s, holder = blame.on_gone(s, holder.name, failure, out), None
+    if holder is None:
+        return _admit(s, entry, wanted, out)
+    if holder.is_well and s.now - max(entry.arrived_at, s.troubled_at) > _RIVAL_SECONDS:
+        detail = (
+            f"Another live replica has fault_tolerance.replica_id {wanted.slot}; "
+            f"give each its own, from 0 to {s.rules.num_replicas - 1}."
+        )
+        return kill(s, entry.name, Failure(cause="refused", detail=detail), out)
+    return s

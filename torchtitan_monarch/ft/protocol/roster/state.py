@@ -1,0 +1,200 @@
+"""All that the roster remembers, and the small changes that its rules are made of."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.clock import Clock
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
+from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders, Start, Status, View
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.watchdog import Stall
+
+Out = list[fx.Effect]
+
+
+class Result(NamedTuple):
+    exit_status: int
+    detail: str = ""
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """One replica's processes: a standby until it has a member."""
+
+    name: str
+    whereabouts: dict[str, Field]
+    arrived_at: float
+    wanted: Member | None = None
+    member: Member | None = None
+    is_excused: bool = False
+    status: Status | None = None
+    """None until it is built and compiled."""
+
+    stall: Stall | None = None
+    failure: Failure | None = None
+    """It will train no more."""
+
+    rescue_at: float | None = None
+    is_dying: bool = False
+    is_struck: bool = False
+    strikes: int = 0
+    """Times that it was excused as the likely cause of failing syncs, since it last committed work."""
+
+    @property
+    def mark(self) -> Mark:
+        return self.status.mark if self.status and not self.is_dying else NOWHERE
+
+    @property
+    def is_admitted(self) -> bool:
+        return self.member is not None and not self.is_excused
+
+    @property
+    def has_seat(self) -> bool:
+        status = self.status
+        return status is not None and status.has_seat and status.member == self.member and not self.is_excused
+
+    @property
+    def is_well(self) -> bool:
+        return self.stall is None and self.failure is None
+
+    @property
+    def label(self) -> str:
+        return f"replica {self.member.slot}" if self.member else "a standby"
+
+
+class Slot(Struct, frozen=True, kw_only=True):
+    attempt: int = -1
+    failures_in_a_row: int = 0
+    step_to_pass: int = -1
+    """Only new ground counts as progress. A job can redo the steps before a crash for ever."""
+
+    not_before: float = 0.0
+    failure: Failure | None = None
+    """The first since it last made progress, or since a batch was blamed."""
+
+    skips: tuple[int, ...] = ()
+
+
+class Roster(Struct, frozen=True, kw_only=True):
+    rules: Rules
+    id: str
+    slots: tuple[Slot, ...]
+    clock: Clock = Clock()
+    entries: dict[str, Entry] = {}
+    strangers: tuple[int, ...] = ()
+
+    epoch: int = 0
+    last_epoch: int = 0
+    start: Start | None = None
+    is_started: bool = False
+    """A replica has reported a commit since the job last announced that it starts again from disk."""
+
+    ready_at: float | None = None
+    excused: dict[int, Member] = {}
+    withdrawn: dict[int, tuple[Member, int]] = {}
+    lighthouse: str | None = None
+    lighthouse_at: float = 0.0
+
+    newest: Status = Status()
+    """The report with the highest mark, from any replica, dead or alive."""
+
+    committed_at: float = 0.0
+    furthest_step: int = 0
+    saved: Mark = NOWHERE
+    saved_step: int | None = None
+    troubled_at: float = 0.0
+    """The last time that no seated replica was well."""
+
+    was_ever_ready: bool = False
+    last_errors: dict[str, tuple[int, int]] = {}
+    """For each recent error's last line: the slot that raised it, and the furthest step at the time."""
+
+    shared_failure: tuple[int, int] | None = None
+    """The furthest step and the epoch, when an error last took every replica."""
+
+    waiting: str = ""
+
+    stop: Result | None = None
+    stop_at: float = 0.0
+    is_urgent: bool = False
+    ending: Result | None = None
+    ending_at: float = 0.0
+    result: Result | None = None
+
+    serial: int = 0
+    settled_serial: int = 0
+    """Orders from this one on hold every excusal and start so far."""
+
+    view: View = View()
+    sent: dict[str, Orders] = {}
+    renewed_at: float = 0.0
+
+    @property
+    def now(self) -> float:
+        return self.clock.seconds
+
+    @property
+    def seated(self) -> list[Entry]:
+        return [e for e in self.entries.values() if e.has_seat and e.mark.epoch >= self.epoch]
+
+    @property
+    def num_given_up(self) -> int:
+        """Slots that are resting after their restarts were spent."""
+        spent = (slot for slot in self.slots if slot.failures_in_a_row > self.rules.max_restarts)
+        return sum(slot.not_before > self.now for slot in spent)
+
+    def is_up_to_date(self, entry: Entry) -> bool:
+        """Its status was written in the knowledge of every excusal and start."""
+        status = entry.status
+        return status is not None and status.roster == self.id and status.serial >= self.settled_serial
+
+
+def new_roster(rules: Rules, id: str, saved_step: int | None = None) -> Roster:
+    return Roster(rules=rules, id=id, slots=(Slot(),) * rules.num_replicas, saved_step=saved_step)
+
+
+def change(s: Roster, name: str, **fields: object) -> Roster:
+    return replace(s, entries=s.entries | {name: replace(s.entries[name], **fields)})
+
+
+def change_slot(s: Roster, number: int, **fields: object) -> Roster:
+    return replace(s, slots=(*s.slots[:number], replace(s.slots[number], **fields), *s.slots[number + 1 :]))
+
+
+def identity(entry: Entry) -> dict[str, Field]:
+    if entry.member is None:
+        return {"name": entry.name}
+    return {"replica": entry.member.slot, "attempt": entry.member.attempt}
+
+
+def excuse(s: Roster, name: str) -> Roster:
+    """Nobody need wait for this stay any more, and it can never commit with them again."""
+    entry = s.entries[name]
+    if entry.member is None or entry.is_excused:
+        return s
+    slot = entry.member.slot
+    excused = s.excused | {slot: max(entry.member, s.excused.get(slot, entry.member))}
+    return replace(change(s, name, is_excused=True), excused=excused, settled_serial=s.serial + 1)
+
+
+def bench(s: Roster, name: str, detail: str, out: Out) -> Roster:
+    """Excuse a replica whose processes live on, and may be admitted again."""
+    out.append(fx.Emit("replica_excused", {**identity(s.entries[name]), "detail": detail}))
+    return excuse(s, name)
+
+
+def kill(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
+    if s.entries[name].is_dying:
+        return s
+    out.append(fx.Kill(name, failure))
+    return change(excuse(s, name), name, is_dying=True, failure=failure)
+
+
+def stop(s: Roster, result: Result, out: Out) -> Roster:
+    """End the job, once its newest commit is on disk."""
+    if s.stop is not None:
+        return s
+    out.append(fx.Emit("stop_requested", {"detail": result.detail}))
+    return replace(s, stop=result, stop_at=s.now)

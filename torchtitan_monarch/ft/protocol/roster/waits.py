@@ -1,0 +1,52 @@
+"""Says what the job is waiting for, once that has lasted."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.state import Out, Roster
+
+PATIENCE_SECONDS = 10.0
+_TOO_FEW = "more replicas: "
+
+
+def announce(s: Roster, out: Out) -> Roster:
+    waiting = _find(s)
+    if waiting and waiting != s.waiting:
+        out.append(fx.Emit("waiting", {"detail": waiting}))
+    return s if waiting == s.waiting else replace(s, waiting=waiting)
+
+
+def _find(s: Roster) -> str:
+    seated = s.seated
+    well = [entry.status for entry in seated if entry.is_well and entry.status]
+    for status in well:
+        if status.waits_for.startswith(_TOO_FEW):
+            return status.waits_for.removeprefix(_TOO_FEW)
+    if s.now - s.committed_at < PATIENCE_SECONDS:
+        return ""
+    if well:
+        longest = max(well, key=lambda status: (status.phase == "saving", status.waited_seconds))
+        if longest.waited_seconds < PATIENCE_SECONDS:
+            return ""
+        is_cut_off = longest.lighthouse_lost_seconds or s.lighthouse is None
+        return s.waiting or f"waiting for {'the Lighthouse' if is_cut_off else longest.waits_for}"
+    timeout = f"{s.rules.outage_seconds:g} s (fault_tolerance.outage_timeout_seconds)"
+    if rescued := [
+        entry for entry in s.entries.values() if entry.rescue_at is not None and not entry.is_dying
+    ]:
+        return f"waiting for {rescued[0].label} to save the last copy of the model, for up to {timeout}"
+    if stalls := [entry.stall for entry in seated if entry.stall is not None]:
+        what = {
+            "stuck": "stuck in a step, as on a slow data store",
+            "frozen": "paused or frozen",
+            "silent": "out of reach",
+        }[stalls[0].kind]
+        return f"every replica that holds the model is {what}; waiting for up to {timeout}"
+    if s.strangers and not s.epoch:
+        return f"waiting to hear from replica {s.strangers[0]}, which is alive, for up to {timeout}"
+    if not s.was_ever_ready:
+        return ""
+    statuses = [entry.status for entry in s.entries.values() if entry.status and entry.is_admitted]
+    if any(status.phase == "restoring" for status in statuses):
+        return "waiting for a checkpoint to load"
+    return "waiting for replicas to start" if s.lighthouse else "waiting for the Lighthouse"

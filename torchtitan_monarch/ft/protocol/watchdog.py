@@ -1,0 +1,150 @@
+"""Who has stalled and who is slow, judged from outside the trainer. The roster decides what follows."""
+
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from torchtitan_monarch.ft.protocol.messages import Message
+
+Activity = Literal["startup", "compute", "wait", "seek", "validate", "save"]
+"""What the training thread is doing. Only `compute` has a time limit."""
+
+HOST_SILENCE_SECONDS = 15.0
+_UNLEARNED_TIMEOUT_SECONDS = 300.0
+_MIN_TIMEOUT_SECONDS = 20.0
+_TIMEOUT_IN_STEPS = 10
+# The part of the timeout after which a replica is excused, if others are waiting for it.
+_GRACE_IN_TIMEOUTS = 0.25
+# Imports and compilers hold the GIL for long stretches, which silences the pulse.
+_BUSY_SILENCE_SECONDS = 120.0
+_MISSED_PULSES = 4
+_STRAGGLER_RATIO = 2.0
+_STRAGGLER_PULSES = 10
+_MIN_PULSE_SECONDS = 0.5
+# Each costs the roster's one thread a fraction of a millisecond, and news of a death queues behind them.
+_MAX_PULSES_PER_SECOND = 200
+_MIN_PULSES_PER_TIMEOUT = 5
+
+
+class Pulse(Message, frozen=True):
+    """Sent by a thread of each rank. It stops when the process is frozen or the GIL is held."""
+
+    activity: Activity = "startup"
+    step: int = 0
+    seconds: float = 0.0
+    """Time in this activity and step, since any compiling ended."""
+
+    is_compiling: bool = False
+    step_seconds: tuple[float, ...] = ()
+    """Compute time of the steps that finished since the last pulse."""
+
+
+class Stall(NamedTuple):
+    kind: Literal["stuck", "frozen", "silent"]
+    """`stuck` pulses but does not finish its step. A `frozen` process is on a host that still
+    answers. Of a `silent` one nothing is known: it may be training on behind a cut link."""
+
+    rank: int
+    seconds: float
+    grace_seconds: float
+    limit_seconds: float
+    step: int = 0
+
+    @property
+    def charge(self) -> str:
+        seconds = f"{min(self.seconds, self.limit_seconds):.0f} s"
+        return {
+            "stuck": f"step {self.step} has not finished in {seconds}",
+            "frozen": f"rank {self.rank} has been frozen, or has held the GIL, for {seconds}",
+            "silent": f"rank {self.rank} has been silent for {seconds}",
+        }[self.kind]
+
+
+class Sign(NamedTuple):
+    """A rank's last pulse, with the seconds since it came and since its host's agent was heard."""
+
+    pulse: Pulse
+    silence: float
+    host_silence: float | None
+    """None where there is no agent."""
+
+
+def pulse_seconds(num_ranks: int, timeout_seconds: float | None) -> float:
+    """Time between a rank's pulses. In a job of many ranks they are rarer, as far as the timeout allows."""
+    longest = min(timeout_seconds or _MIN_TIMEOUT_SECONDS, _MIN_TIMEOUT_SECONDS) / _MIN_PULSES_PER_TIMEOUT
+    return max(_MIN_PULSE_SECONDS, min(num_ranks / _MAX_PULSES_PER_SECOND, longest))
+
+
+def find_stall(signs: Sequence[Sign], timeout_seconds: float, pulse_interval: float) -> Stall | None:
+    """What is wrong with a replica, from the moment that it is not plainly well."""
+    rank = max(range(len(signs)), key=lambda rank: signs[rank].silence)
+    pulse, silence, host_silence = signs[rank]
+    quiet = min(_MISSED_PULSES * pulse_interval, timeout_seconds)
+    if silence > quiet:
+        limit = timeout_seconds
+        if pulse.activity == "startup" or pulse.is_compiling:
+            limit = max(limit, _BUSY_SILENCE_SECONDS)
+        elif pulse.activity in ("seek", "validate", "save"):
+            limit *= 3
+        if host_silence is not None and host_silence <= max(quiet, _MISSED_PULSES):
+            return Stall("frozen", rank, silence, max(quiet, _GRACE_IN_TIMEOUTS * limit), limit)
+        if host_silence is not None:
+            silence, limit = min(silence, host_silence), HOST_SILENCE_SECONDS
+        return Stall("silent", rank, silence, max(quiet, _GRACE_IN_TIMEOUTS * limit), limit)
+
+    # While one rank compiles, seeks its data or the like, the others are only waiting for it.
+    if any(sign.pulse.activity not in ("compute", "wait") for sign in signs):
+        return None
+    computing = [
+        (sign.pulse.seconds, rank) for rank, sign in enumerate(signs) if sign.pulse.activity == "compute"
+    ]
+    grace = _GRACE_IN_TIMEOUTS * timeout_seconds
+    if computing and min(computing)[0] > grace:
+        rank = max(computing)[1]
+        return Stall("stuck", rank, min(computing)[0], grace, timeout_seconds, signs[rank].pulse.step)
+    return None
+
+
+class Pace:
+    """How long the replicas' steps take."""
+
+    def __init__(self, timeout_seconds: float | None) -> None:
+        self._set_timeout_seconds = timeout_seconds
+        self._slowest_steps: deque[float] = deque(maxlen=1000)
+        self._paces: dict[int, deque[float]] = {}
+        self._named: set[int] = set()
+
+    @property
+    def timeout_seconds(self) -> float:
+        if self._set_timeout_seconds is not None:
+            return self._set_timeout_seconds
+        if not self._slowest_steps:
+            return _UNLEARNED_TIMEOUT_SECONDS
+        return max(_MIN_TIMEOUT_SECONDS, _TIMEOUT_IN_STEPS * max(self._slowest_steps))
+
+    def observe(self, slot: int, pulse: Pulse) -> None:
+        if pulse.step_seconds:
+            self._slowest_steps.append(max(pulse.step_seconds))
+            pace = self._paces.setdefault(slot, deque(maxlen=_STRAGGLER_PULSES))
+            pace.append(statistics.median(pulse.step_seconds))
+
+    def forget(self, slot: int) -> None:
+        self._paces.pop(slot, None)
+        self._named.discard(slot)
+
+    def new_stragglers(self) -> dict[int, str]:
+        """Replicas that were slow in every one of their recent pulses. Each is named once a spell."""
+        usual = {slot: statistics.median(pace) for slot, pace in self._paces.items()}
+        if len(usual) < 2:
+            return {}
+        reference = statistics.median_low(usual.values())
+        slow = {
+            slot
+            for slot, pace in self._paces.items()
+            if len(pace) == _STRAGGLER_PULSES and min(pace) > _STRAGGLER_RATIO * reference
+        }
+        new, self._named = slow - self._named, slow
+        return {
+            slot: f"its steps take {usual[slot]:.3g} s, and the others' {reference:.3g} s" for slot in new
+        }

@@ -1,0 +1,172 @@
+"""The all-reduces between replicas. They change no state, so they run beside training and can be retried."""
+
+import re
+import struct
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.runtime.exchange import Average, Exchange
+from torchtitan_monarch.ft.runtime.group import Group
+from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.threads import AbandonedError, in_background, result_unless
+from torchtitan_monarch.ft.runtime.trainer import Site
+from torchtitan_monarch.ft.state.part import Share
+from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.ft.state.tensors import SideStream
+
+T = TypeVar("T")
+
+# How Gloo, NCCL and the rendezvous store word an error that another process or the network caused.
+_POINTS_ELSEWHERE = re.compile(
+    r"peer|remote|timed out|timeout|socket|connect|pipe|recv|read error", re.IGNORECASE
+)
+_ROW_HEADER = struct.Struct("!16sQ")
+
+
+class Collectives:
+    def __init__(
+        self,
+        site: Site,
+        state: SharedState,
+        offer: Offer,
+        ranks: Ranks,
+        post: Callable[[ev.Event], None],
+        timeout_seconds: float,
+    ) -> None:
+        self._site, self._state, self._offer, self._ranks, self._post = site, state, offer, ranks, post
+        self._timeout_seconds = timeout_seconds
+        self._stream = SideStream(state.device)
+        self._progress_at = 0.0
+        self.group: Group | None = None
+        self.cancelled = 0
+        """The last task that was cancelled. So were all before it."""
+
+        self.exchange: Exchange | None = None
+        self.lock = threading.Lock()
+        """Held while the exchange's buffers are being read."""
+
+    def carry_out(self, effect: fx.Collective) -> None:
+        match effect:
+            case fx.Reduce():
+                self._offer.is_committing = True
+                with self.lock:
+                    broke = self._try(effect.task, lambda: self._reduce(effect))
+                problems = [problem for problem in self._ranks.gather(broke) if problem]
+                self._post(max(problems, key=lambda each: each.is_own, default=ev.Reduced(effect.task)))
+            case fx.Confirm() if self._ranks.rank == 0:
+                self._post(
+                    self._try(effect.task, lambda: self._confirm(effect.task)) or ev.Confirmed(effect.task)
+                )
+            case fx.Disband():
+                self._offer.is_committing = False
+                self.disband()
+
+    def disband(self) -> None:
+        group, self.group = self.group, None
+        if group is not None:
+            group.abort()
+
+    def _try(self, task: int, call: Callable[[], None]) -> ev.Broke | None:
+        self._progress_at = time.monotonic()
+        try:
+            call()
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError) as error:  # TorchFT asserts that a group is not aborted.
+            self.disband()
+            detail = str(error).partition("\n")[0] or type(error).__name__
+            is_own = not isinstance(error, AbandonedError) and not _POINTS_ELSEWHERE.search(detail)
+            return ev.Broke(task, detail, is_own)
+        return None
+
+    def _await(self, task: int, name: str, call: Callable[[], T]) -> T:
+        """On another thread, because a collective cannot be interrupted."""
+
+        def on_stream() -> T:
+            with self._stream.use():
+                return call()
+
+        def reason_to_abandon() -> str | None:
+            if self.cancelled >= task:
+                return "it was cancelled"
+            if time.monotonic() - self._progress_at > self._timeout_seconds:
+                key = "fault_tolerance.collective_timeout_seconds"
+                return f"no progress for {self._timeout_seconds:g} s ({key})"
+            return None
+
+        return result_unless(in_background(name, on_stream), reason_to_abandon)
+
+    def _reduce(self, effect: fx.Reduce) -> None:
+        exchange, verdict = self.exchange, effect.verdict
+        if exchange is None or exchange.task > effect.task or self.cancelled >= effect.task:
+            raise AbandonedError("it was cancelled")
+        exchange.average = None
+        if self.group is None or self.group.name != verdict.group:
+            self.disband()
+            self.group = Group(verdict.group, self._site.backend, self._timeout_seconds)
+        group, members = self.group, [ballot.member for ballot in verdict.members]
+
+        def all_reduce(tensor: torch.Tensor) -> None:
+            if len(members) > 1:
+                group.all_reduce(tensor)
+            self._progress_at = time.monotonic()
+
+        def average() -> Average:
+            self._site.reach("reduce", effect.sync.step)
+            reduced = {}
+            for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True):
+                share = Share(weight, len(members), all_reduce)
+                for part in self._state.fragments[fragment]:
+                    reduced[part.name] = part.reduce(exchange.updates.get(part.name), share)
+            return Average(verdict.id, reduced, self._exchange_cursors(effect, exchange.cursor, all_reduce))
+
+        self._site.reach("configure", effect.sync.step)
+        if len(members) > 1 and not group.is_connected:
+            store, place = verdict.members[0].addresses.store, members.index(effect.member)
+            with exchange.regroup:
+                self._await(
+                    effect.task,
+                    "connect",
+                    lambda: group.connect(store, self._ranks.rank, place, len(members)),
+                )
+        with exchange.reduce:
+            exchange.average = self._await(effect.task, "reduce", average)
+
+    def _exchange_cursors(
+        self, effect: fx.Reduce, cursor: bytes, all_reduce: Callable[[torch.Tensor], None]
+    ) -> dict[int, bytes]:
+        """Each sender's row also names its verdict, in case an open group has mixed two syncs."""
+        updates, verdict_id = effect.verdict.updates, effect.verdict.id.encode()
+        senders, width = list(updates), max(update.cursor_bytes for update in updates.values())
+        table = torch.zeros(len(senders), _ROW_HEADER.size + width, dtype=torch.uint8)
+        if effect.member in updates:
+            row = bytearray(_ROW_HEADER.pack(verdict_id, len(cursor)) + cursor)
+            table[senders.index(effect.member), : len(row)] = torch.frombuffer(row, dtype=torch.uint8)
+        table = table.to(self._state.device)
+        all_reduce(table)
+        cursors = {}
+        for sender, received in zip(senders, table.cpu().numpy(), strict=True):
+            their_id, size = _ROW_HEADER.unpack_from(received)
+            if their_id != verdict_id:
+                raise AbandonedError(f"replica {sender.slot} is in another sync")
+            cursors[sender.slot] = received[_ROW_HEADER.size :][:size].tobytes()
+        return cursors
+
+    def _confirm(self, task: int) -> None:
+        group, exchange = self.group, self.exchange
+        if group is None or exchange is None:
+            raise AbandonedError("it was cancelled")
+
+        def barrier() -> None:
+            self._site.reach("confirm", exchange.sync.step)
+            group.all_reduce(torch.zeros(1, device=self._state.device))
+
+        with exchange.reduce:
+            self._await(task, "confirm", barrier)

@@ -1,0 +1,39 @@
+"""This rank's part in one sync: the update that goes out, and the average that comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtitan_monarch.ft.protocol.schedule import Sync
+from torchtitan_monarch.ft.runtime.threads import Stopwatch
+from torchtitan_monarch.ft.state.cursor import Position
+
+
+@dataclass
+class Average:
+    commit_id: str
+    reduced: dict[str, Any]
+    """By part, in the form that the part gave it."""
+
+    cursors: dict[int, bytes]
+
+
+@dataclass
+class Exchange:
+    task: int
+    """Of the `Train` that led to it."""
+
+    sync: Sync
+    start: Position
+    end: Position
+    updates: dict[str, Any] = field(default_factory=dict)
+    """By part. Empty for a joiner."""
+
+    cursor: bytes = b""
+    effort: float = 0.0
+    new_tokens: int = 0
+    num_steps: int = 0
+    average: Average | None = None
+    blocked: Stopwatch = field(default_factory=Stopwatch)
+    outer: Stopwatch = field(default_factory=Stopwatch)
+    regroup: Stopwatch = field(default_factory=Stopwatch)
+    reduce: Stopwatch = field(default_factory=Stopwatch)

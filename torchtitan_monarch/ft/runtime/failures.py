@@ -1,0 +1,36 @@
+"""From an exception to the failure that the roster is told of."""
+
+import errno
+import traceback
+from pathlib import Path
+
+from torchtitan_monarch.errors import ConfigError, FatalError
+from torchtitan_monarch.ft.protocol.messages import Failure
+
+_STORAGE_ERRORS = (
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ESTALE,
+    errno.EIO,
+    errno.EACCES,
+    errno.EPERM,
+)
+
+
+def describe(
+    error: BaseException, run_dir: str, step: int | None = None, batch: int | None = None
+) -> Failure:
+    if isinstance(error, ConfigError | FatalError):
+        cause = "config" if isinstance(error, ConfigError) else "fatal"
+        return Failure(cause=cause, detail=str(error), step=step, batch=batch)
+    detail = "".join(traceback.format_exception(error))
+    if _is_run_folders_fault(error, run_dir):
+        return Failure(cause="storage", detail=detail, step=step)
+    return Failure(cause="exception", detail=detail, step=step, batch=batch)
+
+
+def _is_run_folders_fault(error: BaseException, run_dir: str) -> bool:
+    if not isinstance(error, OSError) or error.errno not in _STORAGE_ERRORS or error.filename is None:
+        return False
+    return Path(str(error.filename)).absolute().is_relative_to(Path(run_dir).absolute())

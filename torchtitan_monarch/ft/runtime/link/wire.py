@@ -1,0 +1,192 @@
+"""The link's messages, and a socket that carries them without ever blocking."""
+
+import socket
+import struct
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from torchtitan_monarch.config.schema import Fault
+from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.messages import VERSION, Failure, Message, Orders, Status
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.watchdog import Pulse
+
+T = TypeVar("T")
+
+_HEADER = struct.Struct("!4sI")
+_MAGIC = b"ttm" + bytes([VERSION])
+_MAX_MESSAGE_BYTES = 64 << 20
+# The kernel gives a connection up after this long with no answer, so that a new one is tried. Left
+# alone, TCP would notice the end of a long outage up to two minutes late.
+_UNREACHABLE_SECONDS = 10
+
+
+class StrangerError(ConnectionError):
+    """What answers there does not speak this version of the link."""
+
+
+class Peer(Message, frozen=True):
+    """A process of the job that the run folder names."""
+
+    name: str
+    slot: int
+    beacon: str
+
+
+class Application(Message, frozen=True):
+    """What a replica under torchrun tells the roster, which a controller would know already."""
+
+    member: Member
+    rules: Rules
+    settings: dict[str, str]
+    """Those that all replicas must share."""
+
+    beacon: str
+    num_ranks: int
+    whereabouts: dict[str, Any]
+    job_fields: dict[str, Any]
+    """For the `job_started` event."""
+
+    saved_step: int | None = None
+    is_restart: bool = False
+    peers: tuple[Peer, ...] = ()
+
+
+class Hello(Message, frozen=True):
+    job: str
+    name: str
+    rank: int
+    application: Application | None = None
+
+
+class Record(Message, frozen=True):
+    """An event for the run's log."""
+
+    event: str
+    fields: dict[str, Any]
+
+
+class Stepping(Message, frozen=True):
+    """Sent before each step, so that a crash can be traced to its data."""
+
+    step: int
+    batch: int
+
+
+class Striking(Message, frozen=True):
+    """A [chaos] fault is about to strike."""
+
+    number: int
+    step: int
+
+
+class Done(Message, frozen=True):
+    """The rank has nothing left to write."""
+
+
+class RankDied(Message, frozen=True):
+    """From a host's agent."""
+
+    name: str
+    rank: int
+    detail: str
+
+
+class Numbered(Message, frozen=True):
+    """Sent again on each new connection until it is acknowledged."""
+
+    number: int
+    message: Record | Failure | Striking | Done | RankDied
+
+
+class Welcome(Message, frozen=True):
+    roster: str
+
+
+class Refusal(Message, frozen=True):
+    """The process is not, or is no longer, part of the job."""
+
+    detail: str
+
+
+class Ack(Message, frozen=True):
+    number: int
+
+
+class Assignment(Message, frozen=True):
+    """From the controller to every rank."""
+
+    member: Member | None = None
+    faults: dict[int, Fault] = msgspec.field(default_factory=dict)
+    job_step: int = 0
+
+
+Upward = Hello | Numbered | Pulse | Status | Stepping
+Downward = Welcome | Refusal | Ack | Orders | Assignment | Record
+UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
+DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
+
+
+class Wire(Generic[T]):
+    """Every failure is an `OSError` from `receive`."""
+
+    def __init__(self, sock: socket.socket, decoder: "msgspec.msgpack.Decoder[T]") -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _UNREACHABLE_SECONDS // 2)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_SECONDS * 1000)
+        self.socket = sock
+        self._decoder = decoder
+        self._unsent = bytearray()
+        self._unread = bytearray()
+        self._error: OSError | None = None
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent)
+
+    def send(self, message: Message) -> None:
+        body = msgspec.msgpack.encode(message, enc_hook=_plain)
+        self._unsent += _HEADER.pack(_MAGIC, len(body)) + body
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: self.socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._error = self._error or error
+            self._unsent.clear()
+
+    def receive(self) -> list[T]:
+        """Call it when the socket is readable."""
+        try:
+            data = self.socket.recv(1 << 20)
+        except BlockingIOError:
+            return []
+        if not data:
+            raise self._error or ConnectionResetError("the other end closed the connection")
+        self._unread += data
+        messages = []
+        while len(self._unread) >= _HEADER.size:
+            magic, size = _HEADER.unpack_from(self._unread)
+            if magic != _MAGIC or size > _MAX_MESSAGE_BYTES:
+                raise StrangerError("it speaks another protocol, or another version of this one")
+            if len(self._unread) < (end := _HEADER.size + size):
+                break
+            try:
+                messages.append(self._decoder.decode(self._unread[_HEADER.size : end]))
+            except msgspec.DecodeError as error:
+                raise StrangerError(f"it sent a message that cannot be read: {error}") from error
+            del self._unread[:end]
+        return messages
+
+
+def _plain(value: object) -> object:
+    """A recipe's metrics may be NumPy's or torch's numbers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

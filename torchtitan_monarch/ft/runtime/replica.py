@@ -1,0 +1,341 @@
+"""A replica as its trainer sees it. Every rank has one, and calls the same methods in the same order."""
+
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.errors import ConfigError, FatalError
+from torchtitan_monarch.ft.protocol.messages import Addresses, Ending, Failure
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.protocol.replica import state as machine_state
+from torchtitan_monarch.ft.protocol.watchdog import Activity
+from torchtitan_monarch.ft.runtime import failures
+from torchtitan_monarch.ft.runtime.checkpoint import Checkpoints
+from torchtitan_monarch.ft.runtime.collectives import Collectives
+from torchtitan_monarch.ft.runtime.driver import Driver
+from torchtitan_monarch.ft.runtime.healing import Fetcher
+from torchtitan_monarch.ft.runtime.lanes import Lane
+from torchtitan_monarch.ft.runtime.lighthouse import Lighthouse
+from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.ft.runtime.progress import Progress
+from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.runtime.syncs import Syncs
+from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.transport import open_server
+
+# After this long, a trainer that has not noticed the replica's abnormal end is taken to be stuck.
+_NOTICE_END_SECONDS = 3.0
+
+
+class Replica:
+    def __init__(self, trainer: Trainer, settings: FaultToleranceConfig, site: Site) -> None:
+        """Does all that needs no slot, so that a standby has done it already."""
+        self._trainer, self._settings, self._site, self._link = trainer, settings, site, site.link
+        self._chores: Lane[fx.Chore] = Lane()
+        self._collective_lane: Lane[fx.Collective] = Lane()
+        self._signals: Lane[fx.Signal | fx.End] = Lane()
+        self._ranks = self._chores.ranks
+        self._busy = threading.Lock()
+        """The training thread holds it, except while it waits for a chore or for its end."""
+
+        self._busy.acquire()
+        state = self.state = SharedState(
+            trainer.model_parts, trainer.optimizers, trainer.device, settings, trainer.canonical_name
+        )
+        state.inner.clear()  # Of what the warm-up steps left.
+        state.warm_up()
+        self._progress = Progress(trainer, state.inner, len(state.fragments))
+        self._offer = Offer(state, lambda: site.reach("donate", trainer.step))
+        self._server = open_server(
+            self._offer, host=site.host, token=site.token, device=state.device, settings=settings
+        )
+        self.collectives = Collectives(
+            site,
+            state,
+            self._offer,
+            self._collective_lane.ranks,
+            self._post,
+            settings.collective_timeout_seconds,
+        )
+        self._syncs = Syncs(
+            site, trainer, state, self._progress, self.collectives, self._ranks, self._post, self._spawn
+        )
+        self._checkpoints = Checkpoints(
+            site, trainer, state, self._progress, settings, self._post, self._busy
+        )
+        self._driver = self._new_driver(tuple(self._ranks.gather(self._server.address)))
+        self._threads: list[Future[None]] = []
+        self._train: fx.Train | None = None
+        self._applying: fx.Apply | None = None
+        self._fetcher: Fetcher | None = None
+        self._batch: int | None = None
+        self._error: BaseException | None = None
+        self._end: Future[fx.End] = Future()
+        self._has_noticed_end = threading.Event()
+        self.ending: Ending | None = None
+
+    @property
+    def slot(self) -> int:
+        return self._progress.slot
+
+    @property
+    def is_joining(self) -> bool:
+        """Per-step sync only: the next step takes the others' gradients and computes none."""
+        return self._train is not None and self._train.is_joining
+
+    def start(self) -> None:
+        """Returns once the replica has a slot and a state, or has ended."""
+        self._site.on_ready()
+        self._link.report_activity("wait", 0)
+        self._ranks.gather(None)
+        self._threads = [
+            self._spawn("collectives", lambda: self._collective_lane.serve(self.collectives.carry_out)),
+            self._spawn("signals", lambda: self._signals.serve(self._on_signal)),
+        ]
+        if self._driver is not None:
+            self._driver.start()
+        self._serve()
+
+    def before_step(self) -> None:
+        assert self._train is not None
+        step = self._trainer.step
+        self._link.report_activity("compute", step)
+        while not self.is_joining:
+            self._batch = self._trainer.position.batches
+            if self._batch not in self._train.skips:
+                self._progress.num_steps += 1
+                if self._ranks.rank == 0:
+                    self._link.report_step(step, self._batch)
+                break
+            self._progress.skip_step()
+        self._site.reach("compute", step)
+
+    def after_step(self) -> None:
+        """Offer an update or wait for a commit, as the schedule says."""
+        self._batch = None
+        if self._applying is not None:
+            self._finish_commit(self._applying)
+            return self._serve()
+        assert self._train is not None
+        if self._trainer.step >= self._train.sync.start and not self._has_offered:
+            self._syncs.offer(self._train)
+        if self._trainer.step >= self._train.sync.step:
+            self._serve()
+
+    def reduce_gradients(self) -> bool:
+        """Per-step sync: average the gradients. If True, step the optimizer and call `after_step`."""
+        assert self._train is not None
+        self._batch = None
+        self._syncs.offer(self._train)
+        self._serve()
+        return self._applying is not None
+
+    def end_data(self) -> None:
+        """In place of a step: this slot's shard has run out, so go straight to the next commit."""
+        assert self._train is not None
+        self._batch = None
+        self._progress.num_steps -= 1
+        if self.state.is_per_step:
+            self._post(ev.RanOut(self._train.task))
+        elif not self._has_offered:
+            self._syncs.offer(self._train, is_out_of_data=True)
+        self._trainer.go_to_step(self._train.sync.step)
+        self._serve()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Around the training loop. After an error the state is kept until it is known to be safe."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._has_noticed_end.is_set():
+                self._crash(error, self._batch)
+                self._link.report_activity("wait", self._trainer.step)
+                self._busy.release()
+                self._notice(self._end.result())
+            self.leave()
+            raise
+
+    def leave(self) -> None:
+        """After the training loop, which may still validate and log once the replica has ended."""
+        self._site.on_end(self._end.result(), self._committed_step)
+
+    def close(self) -> None:
+        """Also runs after an error, so it waits for nobody."""
+        self.collectives.disband()
+        self._server.close()
+        if self._driver is not None:
+            self._lighthouse.close()
+
+    @property
+    def _has_offered(self) -> bool:
+        exchange = self._syncs.exchange
+        return exchange is not None and self._train is not None and exchange.task == self._train.task
+
+    def _new_driver(self, servers: tuple[str, ...]) -> Driver | None:
+        if self._ranks.rank != 0:
+            return None
+        store = self._store = open_store(self._site.host)
+        self._lighthouse = Lighthouse(self._site.host)
+        addresses = Addresses(
+            state=servers, store=f"{store.host}:{store.port}", lighthouse=self._lighthouse.url
+        )
+        state = machine_state.Replica(rules=self._site.rules, addresses=addresses)
+        return Driver(state, self._link, self._spawn, self._chores, self._collective_lane, self._signals)
+
+    def _post(self, event: ev.Event) -> None:
+        if self._driver is not None:
+            self._driver.post(event)
+
+    def _spawn(self, name: str, call: Callable[[], None]) -> Future[None]:
+        def guarded() -> None:
+            try:
+                call()
+            except BaseException as error:
+                self._crash(error, None)
+                if name == "signals":  # No word of the end can reach this rank any more.
+                    self._on_signal(fx.End("failed", failures.describe(error, "")))
+
+        return in_background(name, guarded)
+
+    def _crash(self, error: BaseException, batch: int | None) -> None:
+        self._error = self._error or error
+        failure = failures.describe(error, self._trainer.checkpointing.run_dir, self._trainer.step, batch)
+        self._link.report_failure(failure)
+        self._post(ev.Crashed(failure))
+        traceback.print_exception(error)
+
+    def _serve(self) -> None:
+        """Do chores until one of them sends the trainer back to its work."""
+        exchange = self._syncs.exchange
+        tensors.synchronize(self.state.device)
+        self._link.report_activity("wait", self._trainer.step)
+        if exchange is not None:
+            exchange.blocked.start()
+        self._train = None
+        while self._train is None and self._applying is None and self.ending is None:
+            self._busy.release()
+            try:
+                chore = self._chores.take()
+            finally:
+                self._busy.acquire()
+            assert chore is not None
+            self._do(chore)
+        if exchange is not None:
+            exchange.blocked.stop()
+
+    def _do(self, chore: fx.Chore) -> None:
+        match chore:
+            case fx.Train() if chore.is_joining and not self.state.is_per_step:
+                self._syncs.offer(chore)
+            case fx.Train():
+                self._train = chore
+            case fx.Apply():
+                self._offer.is_committing = True
+                self._syncs.apply(chore)
+                self._applying = chore
+                if not self.state.is_per_step:
+                    self._finish_commit(chore)
+            case fx.Take(member):
+                self._link.member, self._progress.slot = member, member.slot
+            case fx.Check(task):
+                self._syncs.check(task)
+            case fx.Rewind() if self.state.ledger is not None:
+                if chore.clears_optimizer:
+                    self.state.inner.clear()
+                self.state.weights_to_anchors()
+                with self._doing("seek"):
+                    self._progress.return_to(self.state.ledger)
+            case fx.Begin():
+                with self._doing("seek"):
+                    started = self._checkpoints.begin(chore)
+                self._offer.is_open, self._fetcher = self.state.ledger is not None, None
+                self._post(started)
+            case fx.Fetch():
+                self._fetch(chore)
+            case fx.Snapshot():
+                with self._doing("save"):
+                    self._checkpoints.snapshot(chore.commit)
+            case fx.SaveLast():
+                with self._doing("save"):
+                    self._post(self._checkpoints.save_last(chore))
+            case fx.End():
+                self._notice(chore)
+                self._raise_if_failed(chore.ending, chore.failure)
+
+    @contextlib.contextmanager
+    def _doing(self, activity: Activity) -> Iterator[None]:
+        self._link.report_activity(activity, self._trainer.step)
+        yield
+        self._link.report_activity("wait", self._trainer.step)
+
+    def _finish_commit(self, apply: fx.Apply) -> None:
+        exchange = self._syncs.exchange
+        assert exchange is not None and self.state.ledger is not None
+        exchange.blocked.start()
+        fields = self._syncs.finish(apply)
+        self._applying, self._fetcher, self._offer.is_committing = None, None, False
+        if not exchange.updates:
+            self._trainer.go_to_step(apply.commit.step)
+        if self._driver is not None:
+            exchange.blocked.stop()
+            times = {
+                "blocked_seconds": exchange.blocked.seconds,
+                "quorum_seconds": self._driver.voting_seconds,
+            }
+            self._link.emit("commit", **fields, lr=self.state.inner.lr, **times)
+        self._post(ev.Applied(apply.task, self.state.ledger.commit.digest))
+
+    def _fetch(self, fetch: fx.Fetch) -> None:
+        self._offer.is_open = False
+        if self._fetcher is None or self._fetcher.reason != fetch.reason:
+            self._fetcher = Fetcher(self._site, self.state, self._ranks, self._settings, fetch.reason)
+            if fetch.reason == "corrupt":
+                self.state.ledger = None
+        problem = self._fetcher.fetch(fetch.donors, lambda: self.collectives.cancelled >= fetch.task)
+        ledger = self.state.ledger
+        self._offer.is_open = ledger is not None
+        self._post(
+            ev.Fetched(fetch.task, ledger.commit if ledger else None, problem, self._fetcher.has_written)
+        )
+
+    def _on_signal(self, signal: fx.Signal | fx.End) -> None:
+        match signal:
+            case fx.Cancel(task):
+                self.collectives.cancelled = task
+            case fx.Release(is_confirmed):
+                self._checkpoints.release(is_confirmed)
+            case fx.Rescue():
+                self._spawn("rescue", lambda: self._post(self._checkpoints.rescue(signal)))
+            case fx.End() if not self._end.done():
+                self._end.set_result(signal)
+                if signal.failure is not None and not self._has_noticed_end.wait(_NOTICE_END_SECONDS):
+                    self._site.on_end(signal, self._committed_step)
+
+    def _notice(self, end: fx.End) -> None:
+        self._has_noticed_end.set()
+        self.ending = end.ending
+        if end.failure is None:
+            self._checkpoints.wait()
+            for thread in self._threads:  # Their process groups may be destroyed next.
+                thread.result()
+
+    def _raise_if_failed(self, ending: Ending, failure: Failure | None) -> None:
+        if ending != "failed":
+            return
+        if self._error is not None:
+            raise self._error
+        if failure is not None and failure.cause == "refused":
+            raise ConfigError(failure.detail)
+        raise FatalError(failure.detail if failure else "The job has failed; its events have the cause.")
+
+    @property
+    def _committed_step(self) -> int:
+        return self.state.ledger.commit.step if self.state.ledger else 0

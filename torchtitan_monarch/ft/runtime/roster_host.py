@@ -1,0 +1,125 @@
+"""Runs the roster's machine on what the links bring. The controller and the `lighthouse` command share it."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.messages import Failure, Field, Message, Status
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.roster import machine
+from torchtitan_monarch.ft.protocol.roster.state import identity, new_roster
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.watchdog import Pace, Pulse, Sign, find_stall
+from torchtitan_monarch.ft.runtime.link.server import Server
+from torchtitan_monarch.ft.runtime.link.wire import Record, Stepping
+
+TICK_SECONDS = 0.05
+# Only these can be the data's doing. A SIGKILL comes from outside.
+_CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGBUS", "SIGILL", "Fatal Python error")
+
+
+@dataclass
+class _Ranks:
+    pulses: list[tuple[Pulse, float]]
+    stepping: Stepping | None = None
+    is_announced: bool = False
+
+
+class RosterHost:
+    def __init__(
+        self,
+        rules: Rules,
+        server: Server,
+        emit: Callable[..., None],
+        carry_out: Callable[[fx.Effect], None],
+        saved_step: int | None,
+    ) -> None:
+        """`carry_out` gets the effects that depend on who launches the processes."""
+        self.state = new_roster(rules, secrets.token_hex(4), saved_step)
+        self._server, self._emit, self._carry_out = server, emit, carry_out
+        self._pace = Pace(rules.hang_seconds)
+        self._ranks: dict[str, _Ranks] = {}
+        self._sends: list[fx.Send] = []
+
+    def feed(self, event: ev.Event) -> None:
+        self.state, effects = machine.step(self.state, event, time.monotonic())
+        for effect in effects:
+            if isinstance(effect, fx.Send):
+                self._sends.append(effect)
+            elif isinstance(effect, fx.Emit):
+                self._emit(effect.event, **effect.fields)
+            else:
+                self._carry_out(effect)
+
+    def add(self, arrived: ev.Arrived, num_ranks: int) -> None:
+        self.feed(arrived)
+        self._ranks[arrived.name] = _Ranks([(Pulse(), self.state.now)] * num_ranks)
+
+    def remove(self, name: str, failure: Failure) -> None:
+        ranks, entry = self._ranks.pop(name, None), self.state.entries.get(name)
+        if entry is not None and entry.member is not None:
+            self._pace.forget(entry.member.slot)
+        is_crash = failure.cause == "signal" and any(word in failure.detail for word in _CRASH_SIGNALS)
+        if is_crash and ranks and ranks.stepping:
+            failure = replace(failure, step=ranks.stepping.step, batch=ranks.stepping.batch)
+        self.dismiss(name)
+        self.feed(ev.Gone(name, failure))
+
+    def dismiss(self, name: str) -> None:
+        self._server.dismiss(name, "The roster has written this process off.")
+
+    def on_message(self, name: str, rank: int, message: Message) -> None:
+        if (ranks := self._ranks.get(name)) is None or (entry := self.state.entries.get(name)) is None:
+            return
+        match message:
+            case Pulse():
+                ranks.pulses[rank] = (message, self.state.now)
+                if rank == 0 and entry.member is not None:
+                    self._pace.observe(entry.member.slot, message)
+            case Stepping():
+                ranks.stepping = message
+            case Status():
+                self.feed(ev.Heard(name, message))
+                if not ranks.is_announced and message.member is not None and entry.member is not None:
+                    ranks.is_announced = True
+                    if not message.is_used:  # Otherwise an earlier roster has announced it.
+                        self._emit("replica_ready", **identity(entry))
+            case Failure():
+                self.feed(ev.Raised(name, replace(message, rank=rank)))
+            case Record():
+                self._emit(message.event, **message.fields)
+
+    def decide(
+        self, host_silence: Callable[[str, int], float | None], strangers: tuple[int, ...] = ()
+    ) -> None:
+        """`host_silence` gives the seconds since the agent beside a rank was heard."""
+        now, timeout, interval = self.state.now, self._pace.timeout_seconds, self.state.rules.pulse_seconds
+        stalls = {}
+        for name, ranks in self._ranks.items():
+            signs = [
+                Sign(pulse, now - heard_at, host_silence(name, rank))
+                for rank, (pulse, heard_at) in enumerate(ranks.pulses)
+            ]
+            if stall := find_stall(signs, timeout, interval):
+                stalls[name] = stall
+        self.feed(ev.Tick(stalls, strangers))
+        for slot, detail in self._pace.new_stragglers().items():
+            self._emit("straggler", replica=slot, detail=detail)
+
+    def send_orders(self) -> None:
+        for send in self._sends:
+            self._server.send(send.name, 0, send.orders)
+        self._sends.clear()
+        self._server.flush()
+
+    def finish_fields(self) -> dict[str, Field]:
+        """For the `job_finished` event."""
+        state = self.state
+        assert state.ending is not None
+        status = machine.ENDINGS.get(state.ending.exit_status, "failed")
+        step = state.newest.step or state.saved_step or 0
+        return {"status": status, "step": step, "detail": state.ending.detail}

@@ -1,0 +1,76 @@
+"""From the user's settings to the rules that the machines obey."""
+
+from dataclasses import dataclass
+
+from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.schedule import Schedule
+from torchtitan_monarch.ft.protocol.watchdog import pulse_seconds
+
+# Gradient norms spike in healthy runs, and clipping deals with that.
+_GRADIENT_MARGIN = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpointing:
+    """A framework's checkpoint settings, in our words."""
+
+    run_dir: str
+    folder: str
+    is_enabled: bool
+    is_load_only: bool
+    interval: int
+    saves_first_commit: bool
+    num_kept: int
+    """0 keeps all."""
+
+    load_step: int | None
+    excluded: tuple[str, ...]
+    """What a resume does not load: `optimizer`, `dataloader`."""
+
+    @property
+    def saves(self) -> bool:
+        return self.is_enabled and not self.is_load_only
+
+
+def schedule_of(settings: FaultToleranceConfig) -> Schedule:
+    if settings.semi_sync_method == "none":
+        return Schedule(round_steps=1, num_fragments=1, delay_steps=0)
+    delay_steps = settings.sync_delay_steps
+    if delay_steps is None:
+        delay_steps = settings.sync_steps // settings.num_fragments // 10
+    return Schedule(settings.sync_steps, settings.num_fragments, delay_steps)
+
+
+def rules_of(
+    job: str,
+    settings: FaultToleranceConfig,
+    checkpointing: Checkpointing,
+    *,
+    total_steps: int,
+    num_ranks: int,
+    monarch: MonarchConfig | None,
+) -> Rules:
+    """`num_ranks` is a replica's. `monarch` is None under torchrun."""
+    is_per_step = settings.semi_sync_method == "none"
+    restarts = monarch or MonarchConfig()
+    num_processes = (settings.num_replicas + restarts.num_standbys) * num_ranks
+    return Rules(
+        job=job,
+        num_replicas=settings.num_replicas,
+        min_replicas=settings.min_replica_size,
+        total_steps=total_steps,
+        schedule=schedule_of(settings),
+        is_per_step=is_per_step,
+        digest_steps=settings.sync_steps if is_per_step else 1,
+        outlier_factor=settings.outlier_factor * (_GRADIENT_MARGIN if is_per_step else 1),
+        save_steps=checkpointing.interval if checkpointing.saves else 0,
+        saves_first_commit=checkpointing.saves_first_commit,
+        outage_seconds=settings.outage_timeout_seconds,
+        pulse_seconds=pulse_seconds(num_processes, settings.hang_timeout_seconds),
+        hang_seconds=settings.hang_timeout_seconds,
+        can_restart=monarch is not None,
+        max_restarts=restarts.max_restarts,
+        backoff_seconds=restarts.restart_backoff_seconds,
+        max_skipped=settings.max_skipped_batches,
+    )

@@ -1,0 +1,158 @@
+"""The training thread's two ends of a sync: offering an update, and applying the commit."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import torch
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.messages import Update
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.runtime.collectives import Collectives
+from torchtitan_monarch.ft.runtime.digests import with_digests
+from torchtitan_monarch.ft.runtime.exchange import Exchange
+from torchtitan_monarch.ft.runtime.progress import Progress
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.shared import SharedState
+
+
+class Syncs:
+    def __init__(
+        self,
+        site: Site,
+        trainer: Trainer,
+        state: SharedState,
+        progress: Progress,
+        collectives: Collectives,
+        ranks: Ranks,
+        post: Callable[[ev.Event], None],
+        spawn: Callable[[str, Callable[[], None]], Future[None]],
+    ) -> None:
+        self._site, self._trainer, self._state, self._progress = site, trainer, state, progress
+        self._collectives, self._ranks, self._post, self._spawn = collectives, ranks, post, spawn
+        self._check_ranks = Ranks()
+        self._stream = tensors.SideStream(state.device)
+        self._checking: Future[None] | None = None
+        sizes = ranks.gather([state.num_weights(fragment) for fragment in range(len(state.fragments))])
+        self._num_weights = [sum(column) for column in zip(*sizes, strict=True)]
+        self._before: Ledger | None = None
+        self.exchange: Exchange | None = None
+
+    def offer(self, train: fx.Train, *, is_out_of_data: bool = False) -> None:
+        """A joiner offers no update, and takes part with a weight of zero."""
+        position = self._progress.committed
+        exchange = self.exchange = Exchange(train.task, train.sync, position, position)
+        tensors.synchronize(self._state.device)  # So that the step's own time is not counted as blocked.
+        with exchange.blocked:
+            if self._checking is not None:
+                self._checking.result()
+            with self._collectives.lock:
+                self._collectives.exchange = exchange
+                update = None if train.is_joining else self._take_update(exchange, is_out_of_data)
+            parts = self._state.parts_of(train.sync.fragments) if update else self._state.parts
+
+            def check() -> None:
+                with self._stream.use():
+                    is_intact = self._check_ranks.all(self._state.is_intact(parts))
+                self._site.reach("quorum", train.sync.step)
+                self._post(ev.Offered(train.task, update, is_intact))
+
+            self._checking = self._spawn("check", check)
+
+    def apply(self, apply: fx.Apply) -> None:
+        """With a sync at every step this sets the gradients, and the optimizer's step makes the commit."""
+        exchange, state = self.exchange, self._state
+        assert exchange is not None and exchange.average is not None and state.ledger is not None
+        average, sync = exchange.average, exchange.sync
+        assert average.commit_id == apply.commit.id
+        is_exact = sync.start == sync.step and state.sends_float32
+        before = self._before = state.ledger
+        digests = {} if state.is_per_step else before.digests
+        after = Ledger(apply.commit, digests, before.cursors | average.cursors)
+        self._ranks.gather(None)  # No rank changes its shard unless all are here to change theirs.
+        with exchange.outer, state.changing_to(after):
+            for part in state.parts_of(sync.fragments):
+                part.apply(average.reduced.pop(part.name), keep_progress=not (is_exact or sync.is_last))
+            tensors.synchronize(state.device)
+
+    def finish(self, apply: fx.Apply) -> dict[str, object]:
+        """Returns the fields of the `commit` event that this rank knows, but for the time blocked."""
+        exchange, state, link = self.exchange, self._state, self._site.link
+        assert exchange is not None and state.ledger is not None and self._before is not None
+        self._site.reach("commit", exchange.sync.step)
+        if apply.needs_digest:
+            with exchange.outer:
+                state.ledger = with_digests(
+                    state.ledger, state.parts_of(exchange.sync.fragments), self._ranks
+                )
+        for first, end in self._progress.commit(exchange) if exchange.updates else ():
+            if self._ranks.rank == 0:
+                link.emit("batch_skipped", batches=[first, end])
+        commit, device = state.ledger.commit, state.device
+        return {
+            "step": commit.step,
+            "epoch": commit.mark.epoch,
+            "index": commit.mark.index,
+            "id": commit.id,
+            "participants": [member.slot for member in commit.members],
+            "digest": commit.digest,
+            "parent": self._before.commit.digest,
+            "fragments": list(exchange.sync.fragments),
+            "steps": exchange.num_steps,
+            "tokens": exchange.new_tokens,
+            "total_tokens": commit.total_tokens,
+            "batches": [exchange.start.batches, exchange.end.batches],
+            "data_digest": f"{exchange.end.digest:016x}",
+            "regroup_seconds": exchange.regroup.seconds,
+            "reduce_seconds": exchange.reduce.seconds,
+            "outer_seconds": exchange.outer.seconds,
+            "retries": apply.num_retries,
+            "peak_memory_bytes": None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
+        }
+
+    def check(self, task: int) -> None:
+        state = self._state
+        if state.ledger is None:
+            return
+        is_intact = self._ranks.all(state.is_intact(state.parts))
+        if state.ledger.commit.digest is None:
+            state.ledger = with_digests(replace(state.ledger, digests={}), state.parts, self._ranks)
+        assert state.ledger.commit.digest is not None
+        self._post(ev.Checked(task, state.ledger.commit.digest, is_intact))
+
+    def _take_update(self, exchange: Exchange, is_out_of_data: bool) -> Update:
+        state, progress, fragments = self._state, self._progress, exchange.sync.fragments
+        with exchange.outer:
+            taken = [state.take_update(fragment) for fragment in fragments]
+            squares = [float(square) for _, square in taken]
+        exchange.updates = {name: update for updates, _ in taken for name, update in updates.items()}
+        exchange.end, exchange.cursor = self._trainer.position, self._trainer.cursor().encode()
+        exchange.effort, exchange.num_steps = state.inner.effort, progress.num_steps
+        counts = [exchange.end.tokens - exchange.start.tokens, *map(progress.unsynced_tokens, fragments)]
+        shares = self._ranks.gather((counts, squares, len(exchange.cursor), self._site.link.has_notice))
+        all_counts, all_squares, sizes, notices = zip(*shares, strict=True)
+        if any(notices):
+            self._post(ev.Notified())
+        # Ranks that split a model between them read the same tokens.
+        copies = self._ranks.size // self._trainer.dp_degree
+        exchange.new_tokens, *tokens = (sum(column) // copies for column in zip(*all_counts, strict=True))
+        efforts = [1.0 if state.is_per_step else progress.unsynced_effort(fragment) for fragment in fragments]
+        # With no history to go by: an optimizer such as Adam moves each weight by about its rate.
+        guesses = (
+            effort * math.sqrt(self._num_weights[n]) for effort, n in zip(efforts, fragments, strict=True)
+        )
+        return Update(
+            tokens=tuple(tokens),
+            norms=tuple(math.sqrt(sum(column)) for column in zip(*all_squares, strict=True)),
+            efforts=tuple(efforts),
+            usual_norms=(0.0,) if state.is_per_step else tuple(guesses),
+            new_tokens=exchange.new_tokens,
+            num_skipped=len(progress.skipped),
+            cursor_bytes=max(sizes),
+            is_out_of_data=is_out_of_data,
+        )

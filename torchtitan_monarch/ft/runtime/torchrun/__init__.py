@@ -1,0 +1,1 @@
+"""Jobs with no controller: torchrun starts the replicas, and the `lighthouse` command hosts the roster."""

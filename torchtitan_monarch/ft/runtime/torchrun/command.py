@@ -1,0 +1,213 @@
+"""The `lighthouse` command: the roster and the Lighthouse of one job at a time."""
+
+import functools
+import signal
+import socket
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtitan_monarch import net
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED, ConfigError
+from torchtitan_monarch.ft.protocol.messages import Failure, Message
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.runtime.lighthouse import Lighthouse
+from torchtitan_monarch.ft.runtime.link.server import Server
+from torchtitan_monarch.ft.runtime.link.wire import Application, Hello, Peer, Record, Refusal, Welcome
+from torchtitan_monarch.ft.runtime.loop import Loop
+from torchtitan_monarch.ft.runtime.roster_host import TICK_SECONDS, RosterHost
+from torchtitan_monarch.ft.runtime.torchrun.peers import Sighting, look_for
+
+_LOOK_AGAIN_SECONDS = 0.25
+# The run folder may name processes of an earlier launch, on hosts that no longer answer.
+_UNREACHABLE_SECONDS = 15.0
+_TWO_LIGHTHOUSES = (
+    "Replica {slot} trains in the same dump_folder under another lighthouse. Give all replicas the same "
+    "TORCHFT_LIGHTHOUSE, or each job a dump_folder of its own."
+)
+_TWO_FOLDERS = (
+    "This lighthouse serves replicas with another dump_folder. Give all replicas the same one, on a file "
+    "system that they share, or give each job a lighthouse of its own."
+)
+
+
+@dataclass
+class _Known:
+    peer: Peer
+    since: float
+    looked_at: float = float("-inf")
+    is_dead: bool = False
+
+
+@dataclass
+class _Job:
+    first: Application
+    host: RosterHost
+    known: dict[str, _Known] = field(default_factory=dict)
+    unwritten: deque[Record] = field(default_factory=deque)
+    """The roster's events. This process may not see the run folder, so a replica writes them."""
+
+    is_announced: bool = False
+    is_finished: bool = False
+
+
+class _Service:
+    def __init__(self, listener: socket.socket, host: str) -> None:
+        self.loop = Loop()
+        self._server = Server(listener, self.loop, self._greet, self._on_message)
+        self._bound_to, self._host = listener.getsockname()[0], host
+        self._lighthouse = Lighthouse(self._bound_to)
+        self._job: _Job | None = None
+
+    def tick(self) -> None:
+        if (job := self._job) is None:
+            return
+        self._look_for_absentees(job)
+        entries = job.host.state.entries
+        strangers = [k.peer.slot for name, k in job.known.items() if not k.is_dead and name not in entries]
+        job.host.decide(lambda name, rank: None, tuple(strangers))
+        state = job.host.state
+        if state.epoch and not job.is_announced:
+            job.is_announced = True
+            if state.start is not None and state.start.copy is None and not job.first.is_restart:
+                started_at = job.unwritten[0].fields["time"] if job.unwritten else time.time()
+                job.unwritten.appendleft(
+                    Record(event="job_started", fields={"time": started_at, **job.first.job_fields})
+                )
+        if state.ending is not None and not job.is_finished:
+            job.is_finished = job.is_announced = True
+            self._emit("job_finished", **job.host.finish_fields())
+        able = [e for e in state.entries.values() if e.stall is None and self._server.is_connected(e.name)]
+        if able and job.is_announced:
+            writer = min(able, key=lambda entry: (not (entry.status and entry.status.ending), entry.is_dying))
+            while job.unwritten:
+                self._server.send(writer.name, 0, job.unwritten.popleft())
+        job.host.send_orders()
+
+    def _greet(self, hello: Hello) -> list[Message]:
+        job, application = self._job, hello.application
+        if application is None:
+            return [Welcome(roster=job.host.state.id if job else "")]
+        if job is None or self._is_new_launch(job, hello.name, application):
+            job = self._job = self._new_job(application)
+        if problem := _find_mismatch(job.first, application):
+            return [Refusal(detail=problem)]
+        ending = job.host.state.ending
+        if (
+            ending is not None
+            and ending.exit_status != EXIT_COMPLETED
+            and hello.name not in job.host.state.entries
+        ):
+            records, job.unwritten = job.unwritten, deque()
+            return [*records, Refusal(detail=f"The job has ended. {ending.detail}")]
+        for peer in application.peers:
+            job.known.setdefault(peer.name, _Known(peer, time.monotonic()))
+        if hello.name not in job.host.state.entries:
+            job.known[hello.name] = _Known(
+                Peer(name=hello.name, slot=application.member.slot, beacon=application.beacon),
+                time.monotonic(),
+            )
+            slot, attempt, _ = application.member
+            job.host.add(
+                ev.Arrived(hello.name, application.whereabouts, slot, attempt), application.num_ranks
+            )
+        return [Welcome(roster=job.host.state.id)]
+
+    def _is_new_launch(self, job: _Job, name: str, application: Application) -> bool:
+        """As opposed to a process that torchrun has restarted, which belongs to the job that it left."""
+        state = job.host.state
+        if name in state.entries:
+            return False
+        is_restart = application.is_restart and application.rules.job == state.rules.job
+        if state.ending is not None:
+            return not is_restart or state.ending.exit_status == EXIT_STOPPED
+        return not state.entries and not is_restart
+
+    def _new_job(self, application: Application) -> _Job:
+        host = RosterHost(
+            application.rules, self._server, self._emit, self._carry_out, application.saved_step
+        )
+        host.feed(ev.LighthouseMoved(self._lighthouse.url.replace(self._bound_to, self._host)))
+        return _Job(application, host)
+
+    def _on_message(self, name: str, rank: int, message: Message) -> None:
+        if self._job is not None:
+            self._job.host.on_message(name, rank, message)
+
+    def _emit(self, event: str, **fields: Any) -> None:
+        assert self._job is not None
+        self._job.unwritten.append(Record(event=event, fields={"time": time.time(), **fields}))
+
+    def _carry_out(self, effect: fx.Effect) -> None:
+        if isinstance(effect, fx.ReplaceLighthouse) and (job := self._job) is not None:
+            self._lighthouse.close()
+            self._lighthouse = Lighthouse(self._bound_to)
+            url = self._lighthouse.url.replace(self._bound_to, self._host)
+            self.loop.post(lambda: job.host.feed(ev.LighthouseMoved(url)))
+
+    def _look_for_absentees(self, job: _Job) -> None:
+        now = time.monotonic()
+        for name, known in job.known.items():
+            is_due = now - known.looked_at > _LOOK_AGAIN_SECONDS
+            if is_due and not known.is_dead and not self._server.is_connected(name):
+                known.looked_at = float("inf")
+                self.loop.offload(
+                    functools.partial(look_for, known.peer), functools.partial(self._on_sighting, job, known)
+                )
+
+    def _on_sighting(self, job: _Job, known: _Known, result: Future[Sighting]) -> None:
+        known.looked_at, sighting, state = time.monotonic(), result.result(), job.host.state
+        if job is not self._job:
+            return
+        entry = state.entries.get(known.peer.name)
+        if sighting.state == "dead" and entry is not None:
+            unknown = Failure(
+                cause="unknown", detail="its process has ended; torchrun's output has the cause"
+            )
+            job.host.remove(entry.name, entry.failure or unknown)
+        is_lost = sighting.state == "unreachable" and known.looked_at - known.since > _UNREACHABLE_SECONDS
+        known.is_dead = sighting.state == "dead" or (is_lost and entry is None)
+        if sighting.roster not in ("", state.id) and entry is None and not state.epoch:
+            for name in state.entries:
+                self._server.dismiss(name, _TWO_LIGHTHOUSES.format(slot=known.peer.slot))
+            self._job = None
+
+
+def _find_mismatch(first: Application, other: Application) -> str | None:
+    if first.rules.job != other.rules.job:
+        return _TWO_FOLDERS
+    differences = [
+        f"{key} is {other.settings.get(key, 'unset')} here and {first.settings.get(key, 'unset')} there"
+        for key in sorted(first.settings.keys() | other.settings.keys())
+        if first.settings.get(key) != other.settings.get(key)
+    ]
+    if not differences:
+        return None
+    return (
+        f"This replica's settings differ from those of replica {first.member.slot}, which came first: "
+        f"{'; '.join(differences[:8])}. Give all replicas the same."
+    )
+
+
+def serve(bind: str) -> int:
+    """Serve replicas that run under torchrun, until interrupted."""
+    try:
+        host, port = net.split_address(bind)
+        is_everywhere = host in ("0.0.0.0", "[::]")
+        listener = socket.create_server(("0.0.0.0" if is_everywhere else host, port), backlog=1024)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {bind!r} ({error}); pass --bind HOST:PORT with a free port."
+        ) from error
+    host = socket.gethostname() if is_everywhere else host
+    service, interrupts = _Service(listener, host), []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: interrupts.append(number))
+    print(f"export TORCHFT_LIGHTHOUSE=http://{host}:{listener.getsockname()[1]}", flush=True)
+    while not interrupts:
+        service.loop.run_for(TICK_SECONDS)
+        service.tick()
+    return EXIT_COMPLETED

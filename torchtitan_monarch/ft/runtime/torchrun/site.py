@@ -1,0 +1,180 @@
+"""A rank under torchrun: it applies to the roster, and writes the job's events itself."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from urllib.parse import urlsplit
+
+import xxhash
+from msgspec.structs import replace
+
+from torchtitan_monarch import net, rocm
+from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
+from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED, ConfigError
+from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.messages import Failure, Orders
+from torchtitan_monarch.ft.protocol.replica.effects import End
+from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
+from torchtitan_monarch.ft.runtime.link.rank import RankLink
+from torchtitan_monarch.ft.runtime.link.wire import (
+    Application,
+    Downward,
+    Hello,
+    Peer,
+    Record,
+    Refusal,
+    StrangerError,
+)
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.settings import Checkpointing, rules_of
+from torchtitan_monarch.ft.runtime.torchrun.peers import Register, light_beacon
+from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
+
+logger = logging.getLogger(__name__)
+
+_HOW_TO_START = "Start `torchtitan-monarch lighthouse` and export what it prints"
+_WARN_SECONDS = 10.0
+_LAST_WORD_SECONDS = 5.0
+
+
+class _Link(RankLink):
+    def __init__(self, log: EventLog) -> None:
+        super().__init__()
+        self._log = log
+        self.refusal: str | None = None
+        self.has_last_word = threading.Event()
+
+    def _record(self, record: Record) -> None:
+        self._log.emit(record.event, **record.fields)
+
+    def _on_message(self, message: Downward) -> None:
+        if isinstance(message, Record):
+            self._record(message)
+        elif isinstance(message, Refusal):
+            self.refusal = message.detail
+            message = Orders(roster="refusal", serial=0, quit=Failure(cause="refused", detail=message.detail))
+        super()._on_message(message)
+        if isinstance(message, Orders) and (message.quit or message.view.ending):
+            self.has_last_word.set()
+
+    def on_signal(self, *_: object) -> None:
+        self.has_notice = True
+
+
+class TorchrunSite:
+    logs_metrics = False
+
+    def __init__(
+        self,
+        settings: FaultToleranceConfig,
+        checkpointing: Checkpointing,
+        total_steps: int,
+        shared_settings: dict[str, str],
+    ) -> None:
+        self._url = os.environ.get("TORCHFT_LIGHTHOUSE", "")
+        try:
+            parts = urlsplit(self._url)
+            self._address = f"{parts.hostname or ''}:{parts.port or ''}"
+        except ValueError:
+            self._address = ":"
+        if not all(self._address.rpartition(":")):
+            raise ConfigError(
+                f"A replica needs TORCHFT_LIGHTHOUSE=http://HOST:PORT. {_HOW_TO_START}, or set "
+                "monarch.enable = true to have everything started for you."
+            )
+        self._settings, self._checkpointing, self._shared_settings = settings, checkpointing, shared_settings
+        self._register = Register(checkpointing.run_dir)
+        self._log = EventLog(checkpointing.run_dir)
+        self._training_thread = threading.current_thread()
+        self.name = f"replica-{settings.replica_id}"
+        self.token = self._register.token()
+        self.host = net.choose_address(settings.interface, self._url)
+        self.backend = rocm.prepare_worker(None, settings.process_group, None)
+        self.link = _Link(self._log)
+        job = xxhash.xxh3_64_hexdigest(self.token.encode())[:8]
+        num_ranks = int(os.environ["WORLD_SIZE"])
+        self.rules = rules_of(
+            job, settings, checkpointing, total_steps=total_steps, num_ranks=num_ranks, monarch=None
+        )
+
+    def on_ranks_met(self) -> None:
+        """Apply before the model is built, so that the others wait and a refusal comes early."""
+        ranks = Ranks()
+        name = ranks.from_first(lambda: f"{self.name}-{secrets.token_hex(4)}")
+        processes = ranks.gather((os.getpid(), socket.gethostname()))
+        if problem := ranks.from_first(lambda: self._apply(name, processes)):
+            self._log.close()
+            raise ConfigError(problem)
+        if ranks.rank != 0:
+            hello = Hello(job=self.rules.job, name=name, rank=ranks.rank)
+            self.link.open(self._address, lambda: hello, self.rules.pulse_seconds)
+
+    def on_ready(self) -> None:
+        signal.signal(signal.SIGTERM, self.link.on_signal)
+        signal.signal(signal.SIGUSR1, self.link.on_signal)
+
+    def reach(self, phase: FaultPhase, step: int) -> None:
+        """[chaos] needs the controller."""
+
+    def on_end(self, end: End, step: int) -> None:
+        if int(os.environ["RANK"]) == 0:
+            has_roster = not end.is_alone and self.link.has_last_word.wait(_LAST_WORD_SECONDS)
+            if end.speaks_for_job and not has_roster:
+                self._log.emit("job_finished", status=end.ending, step=step)
+        self._log.close()
+        if threading.current_thread() is not self._training_thread:
+            print(f"error: {end.failure.detail if end.failure else end.ending}", file=sys.stderr, flush=True)
+            os._exit(EXIT_STOPPED if end.ending == "stopped" else EXIT_FAILED)
+        if end.ending == "stopped":
+            raise SystemExit(EXIT_STOPPED)
+
+    def _apply(self, name: str, processes: list[tuple[int, str]]) -> str | None:
+        """Returns why it cannot join, if it cannot."""
+        settings, client = self._settings, self.link.client
+        beacon = light_beacon(self.host, name, lambda: client.roster)
+        attempt = self._register.sign(Peer(name=name, slot=settings.replica_id, beacon=beacon))
+        steps = CheckpointFolder(self._checkpointing.run_dir, self._checkpointing.folder).steps()
+        application = Application(
+            member=Member(settings.replica_id, attempt),
+            rules=self.rules,
+            settings=self._shared_settings | {"the number of ranks (--nproc-per-node)": str(len(processes))},
+            beacon=beacon,
+            num_ranks=len(processes),
+            whereabouts={
+                "pids": [pid for pid, _ in processes],
+                "hosts": list(dict.fromkeys(host for _, host in processes)),
+            },
+            job_fields={
+                "format": EVENTS_FORMAT,
+                "step": max(steps, default=0),
+                "num_replicas": settings.num_replicas,
+                "platform": rocm.detect_platform(),
+                "total_steps": self.rules.total_steps,
+                "sync_steps": settings.sync_steps,
+                "job": self.rules.job,
+            },
+            saved_step=max(steps, default=None),
+            is_restart=os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
+        )
+
+        def hello() -> Hello:
+            current = replace(application, peers=self._register.peers())
+            return Hello(job=self.rules.job, name=name, rank=0, application=current)
+
+        self.link.open(self._address, hello, self.rules.pulse_seconds)
+        started_at = warned_at = time.monotonic()
+        while client.roster is None and self.link.refusal is None:
+            if isinstance(client.problem, StrangerError):
+                return f"What answers at {self._url} is not this version's lighthouse. {_HOW_TO_START}."
+            if time.monotonic() - started_at > settings.outage_timeout_seconds:
+                return f"Nothing answers at {self._url} ({client.problem}). {_HOW_TO_START}."
+            if time.monotonic() - warned_at > _WARN_SECONDS:
+                warned_at = time.monotonic()
+                logger.warning("Waiting for the lighthouse at %s: %s", self._url, client.problem)
+            time.sleep(0.02)
+        return self.link.refusal

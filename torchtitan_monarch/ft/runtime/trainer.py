@@ -1,0 +1,93 @@
+"""All that a replica needs of the trainer in it, and of whoever launched it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from torchtitan_monarch.config.schema import FaultPhase
+from torchtitan_monarch.ft.protocol.replica.effects import End
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.runtime.link.rank import RankLink
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+from torchtitan_monarch.ft.state.cursor import Cursor, Position
+
+Contents = dict[str, Any]
+"""Tensors and stateful objects by name, as torch's distributed checkpoints take them."""
+
+
+class Trainer(Protocol):
+    """An adapter implements this for its framework. One thread at a time calls it."""
+
+    device: torch.device
+    model_parts: Sequence[torch.nn.Module]
+    optimizers: Sequence[torch.optim.Optimizer]
+    checkpointing: Checkpointing
+    dp_degree: int
+    """Ranks of this replica that read different data."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def position(self) -> Position: ...
+
+    def canonical_name(self, name: str) -> str:
+        """A weight's name without the marks of wrappers, as checkpoints have it."""
+
+    def go_to_step(self, step: int) -> None:
+        """Set the step, and the learning rate to what it is after that many."""
+
+    def cursor(self) -> Cursor: ...
+
+    def seek(self, slot: int, cursor: bytes | None) -> None:
+        """Go to a cursor, or to the start of the slot's shard. It returns once a batch is ready."""
+
+    def skip_step(self) -> None:
+        """Read one step's batches, and count no tokens for them."""
+
+    def checkpoint_contents(self, cursor: Cursor) -> Contents:
+        """What the framework's own checkpoint would hold, with its data at `cursor`."""
+
+    def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
+        """Have `load` fill in the model and the optimizer."""
+
+    def load_own_checkpoint(self, path: Path | None) -> str | None:
+        """Load one that the framework wrote without us, or else the recipe's initial one. Returns which."""
+
+    def export(self, folder: Path, step: int) -> None:
+        """Write the final weights, if the recipe asks for them in a form of their own."""
+
+
+class Site(Protocol):
+    """A launcher implements this for each rank."""
+
+    name: str
+    """Names this replica's own output folder. It is known before the slot is."""
+
+    rules: Rules
+    token: str
+    host: str
+    """The address to listen on."""
+
+    backend: str
+    """`gloo` or `nccl`, for the group between replicas."""
+
+    logs_metrics: bool
+    """The launcher writes TensorBoard and W&B for the whole job."""
+
+    @property
+    def link(self) -> RankLink: ...
+
+    def on_ranks_met(self) -> None:
+        """The replica's ranks can now talk to each other."""
+
+    def on_ready(self) -> None:
+        """The trainer is built and compiled."""
+
+    def reach(self, phase: FaultPhase, step: int) -> None:
+        """A point at which a fault may be injected. Any thread calls it."""
+
+    def on_end(self, end: End, step: int) -> None:
+        """The replica has ended at that step. It is called on another thread if the trainer is stuck."""

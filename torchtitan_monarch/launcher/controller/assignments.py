@@ -1,0 +1,48 @@
+"""Tells every rank its slot, and the [chaos] faults that are armed for it."""
+
+from torchtitan_monarch.chaos.plan import FaultPlan
+from torchtitan_monarch.ft.protocol.messages import Message
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.runtime.link.server import Server
+from torchtitan_monarch.ft.runtime.link.wire import Assignment, Striking
+from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
+
+_FATAL_TO_THE_PROCESS = ("kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan")
+
+
+class Assignments:
+    def __init__(self, context: Context, server: Server, lighthouse: LighthouseKeeper) -> None:
+        self._context, self._server, self._lighthouse = context, server, lighthouse
+        self._faults = FaultPlan(context.job.chaos, context.job.fault_tolerance.num_replicas)
+        self._sent: dict[str, Assignment] = {}
+
+    def of(self, name: str) -> list[Message]:
+        """For a rank that has just connected."""
+        return [self._sent[name]] if name in self._sent else []
+
+    def tick(self) -> None:
+        state, sent = self._context.roster.state, {}
+        if (
+            state.furthest_step and state.seated and state.stop is None
+        ):  # Or they would pile up and strike together.
+            self._faults.tick(state.now)
+        for name, entry in state.entries.items():
+            faults = self._faults.armed_for(entry.member.slot) if entry.member else {}
+            job_step = state.newest.step if faults else 0
+            sent[name] = Assignment(member=entry.member, faults=faults, job_step=job_step)
+            if sent[name] != self._sent.get(name):
+                for rank in range(self._context.job.num_ranks):
+                    self._server.send(name, rank, sent[name])
+        self._sent = sent
+
+    def on_striking(self, name: str, striking: Striking) -> None:
+        if (fault := self._faults.strike(striking.number)) is None:
+            return
+        if fault.kind in _FATAL_TO_THE_PROCESS:
+            self._context.roster.feed(ev.Struck(name))
+        self._context.emit(
+            "fault_injected", replica=fault.replica, kind=fault.kind, phase=fault.phase, step=striking.step
+        )
+        if fault.kind == "lighthouse":
+            self._lighthouse.kill()

@@ -1,0 +1,260 @@
+"""One replica's worth of hosts, and the steps that keep processes running on them.
+
+Processes that have failed are restarted in place. If the hosts are lost or unfit, they are exchanged
+for a new allocation. Meanwhile the roster gives the slot to a standby, if there is one.
+"""
+
+import contextlib
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
+from torchtitan_monarch.ft.protocol.messages import Failure, Field
+from torchtitan_monarch.ft.protocol.restart_policy import restart_delay
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
+from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.meshes import Hosts, RankMesh
+from torchtitan_monarch.launcher.processes import ProcessId
+
+_CAUSE_SECONDS = 0.5
+_MAX_STACKS = 4
+
+
+@dataclass
+class _Dying:
+    mesh: RankMesh
+    failure: Failure
+    is_being_killed: bool = False
+
+    @property
+    def is_provisional(self) -> bool:
+        """A killed rank's peers raise, and may say so before its agent has seen it die."""
+        return self.failure.cause == "exception" and not self.is_being_killed
+
+
+class Berth:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._is_busy = False
+        self._is_lost = False
+        self._not_before = 0.0
+        self._failed_starts = 0
+        self._dying: _Dying | None = None
+        self.hosts: Hosts | None = None
+        self.mesh: RankMesh | None = None
+        self.last_error = ""
+
+    @property
+    def is_given_up(self) -> bool:
+        return (
+            self._failed_starts > self._context.job.monarch.max_restarts
+            and self._context.now < self._not_before
+        )
+
+    @property
+    def names(self) -> list[str]:
+        """Of the meshes whose links are welcome."""
+        return [each.name for each in (self.hosts, self.mesh, self._dying and self._dying.mesh) if each]
+
+    def tick(self, *, wants_mesh: bool, are_others_heard: bool) -> None:
+        context, now = self._context, self._context.now
+        entry = context.roster.state.entries.get(self.mesh.name) if self.mesh else None
+        is_built = entry is not None and entry.status is not None
+        if self.hosts is not None and not self._is_lost:
+            silence = now - min(self.hosts.heard_at)
+            patience = HOST_SILENCE_SECONDS if are_others_heard else context.roster.state.rules.outage_seconds
+            if why := context.scheduler.why_lost(self.hosts.allocation):
+                self.lose_hosts(why)
+            elif entry is None and silence > patience:  # Hosts that run a replica are the roster's to judge.
+                self.lose_hosts(f"{self.silent_host} has been silent for {silence:.0f} s")
+            elif (
+                self.hosts.allocation.has_notice
+                and not self._is_busy
+                and not (is_built and entry and entry.member)
+            ):
+                # A replica that trains has had the notice too, and leaves after its next commit.
+                self.lose_hosts("the scheduler is taking its hosts back", "preempted")
+        timeout_seconds = context.job.monarch.startup_timeout_seconds
+        if is_built:
+            self._failed_starts = 0
+        elif self.mesh is not None and now - self.mesh.started_at > timeout_seconds:
+            detail = f"not ready after {timeout_seconds:g} s (monarch.startup_timeout_seconds)"
+            self.end_mesh(Failure(cause="startup", detail=detail))
+        if self._is_busy or self.mesh is not None:
+            return
+        if self._is_lost:
+            self._release()
+        elif wants_mesh and now >= self._not_before:
+            self._acquire() if self.hosts is None else self._spawn(self.hosts)
+
+    @property
+    def silent_host(self) -> str:
+        assert self.hosts is not None
+        return self.hosts.allocation.hosts[self.hosts.heard_at.index(min(self.hosts.heard_at))]
+
+    def on_rank_died(self, name: str, detail: str, rank: int | None) -> None:
+        failure = Failure(cause="signal", detail=detail, rank=rank)
+        if self.mesh is not None and name == self.mesh.name:
+            self.end_mesh(failure)
+        elif self._dying is not None and name == self._dying.mesh.name and self._dying.is_provisional:
+            self._dying.failure = failure
+
+    def lose_hosts(self, why: str, cause: str = "host_lost") -> None:
+        self._is_lost = True
+        self.end_mesh(Failure(cause=cause, detail=why))
+
+    def end_mesh(self, failure: Failure) -> None:
+        mesh, self.mesh, context = self.mesh, None, self._context
+        if mesh is None:
+            return
+        dying = self._dying = _Dying(mesh, failure)
+        self._is_busy = True
+        context.roster.feed(ev.Died(mesh.name))
+
+        def kill() -> list[str]:
+            deadline = time.monotonic() + _CAUSE_SECONDS
+            while dying.is_provisional and len(mesh.ranks) > 1 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            dying.is_being_killed = True
+            return mesh.hosts.kill(mesh.ranks, dump_stacks=failure.cause in ("hang", "startup"))
+
+        if failure.cause == "host_lost":
+            context.loop.offload(kill)  # For the hosts that are left, if any.
+            self._bury(mesh, failure)
+            self._is_busy = False
+        else:
+            context.loop.offload(kill, lambda stacks: self._after_kill(dying, stacks))
+
+    def blame(self, name: str) -> None:
+        if (dying := self._dying) is None or dying.mesh.name != name:
+            return
+        hosts, rank, context = dying.mesh.hosts.allocation.hosts, dying.failure.rank, self._context
+        for host in hosts if rank is None else [hosts[dying.mesh.host_index(rank)]]:
+            if context.host_record.record_failure(host, context.now):
+                self._retire(host, f"{context.job.monarch.max_host_failures} failures within an hour")
+
+    def _after_kill(self, dying: _Dying, stacks: Future[list[str]]) -> None:
+        failure = dying.failure
+        if failure.cause != "preempted" and (stacks.exception() is not None or self._is_lost):
+            failure = replace(
+                failure, cause="host_lost", detail=f"its host does not answer\n{failure.detail}"
+            )
+        elif failure.cause in ("signal", "hang", "startup"):
+            failure = _with_stacks(failure, stacks.result())
+        self._is_lost |= stacks.exception() is not None
+        self._bury(dying.mesh, failure)
+        if self._is_lost:
+            self._is_busy = False
+        else:
+            self._context.loop.offload(dying.mesh.hosts.check, self._after_check)
+
+    def _bury(self, mesh: RankMesh, failure: Failure) -> None:
+        roster = self._context.roster
+        mesh.stop()
+        if mesh.name not in roster.state.entries:
+            roster.add(ev.Arrived(mesh.name, self._whereabouts(mesh)), 1)
+        entry = roster.state.entries[mesh.name]
+        roster.remove(mesh.name, failure)
+        self._dying = None
+        if entry.member is None and entry.status is None:  # A slot's failures count against the slot.
+            self._back_off(failure.last_line)
+
+    def _after_check(self, problems: Future[dict[str, str]]) -> None:
+        self._is_busy = False
+        if problems.exception() is not None:
+            self._is_lost = True
+            return
+        for host, problem in problems.result().items():
+            self._retire(host, problem)
+
+    def _retire(self, host: str, why: str) -> None:
+        if self._context.scheduler.retire(host):
+            self._is_lost = True
+            self._context.emit("host_retired", host=host, detail=why)
+        else:
+            self._context.emit("warning", detail=f"{host} is unsound ({why}), but there is no other to use.")
+
+    def _release(self) -> None:
+        hosts, self.hosts, self._is_lost, self._is_busy = self.hosts, None, False, True
+        assert hosts is not None
+        hosts.stop()
+        self._context.roster.dismiss(hosts.name)
+        self._context.loop.offload(
+            lambda: self._context.scheduler.release(hosts.allocation),
+            lambda _: setattr(self, "_is_busy", False),
+        )
+
+    def _acquire(self) -> None:
+        context, name = self._context, f"hosts{next(self._context.numbers)}"
+
+        def acquire() -> Hosts:
+            allocation = context.scheduler.acquire(name)
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(context.scheduler.release, allocation)
+                hosts = Hosts(allocation, context.job.id, context.address)
+                on_error.pop_all()
+            return hosts
+
+        def settle(hosts: Future[Hosts]) -> None:
+            self._is_busy = False
+            if (error := hosts.exception()) is None:
+                self.hosts = hosts.result()
+                self.hosts.heard_at = [context.now] * len(self.hosts.allocation.hosts)
+            elif isinstance(error, ConfigError) and not context.roster.state.seated:
+                context.roster.feed(ev.StopAsked(EXIT_BAD_INPUT, str(error)))
+            else:
+                context.emit("warning", detail=f"Could not get hosts for a replica: {error}")
+                self._back_off(f"could not get hosts: {error}")
+
+        self._is_busy = True
+        context.loop.offload(acquire, settle)
+
+    def _spawn(self, hosts: Hosts) -> None:
+        context = self._context
+        mesh = self.mesh = RankMesh(f"worker{next(context.numbers)}", hosts, context.now)
+
+        def settle(ranks: Future[list[ProcessId]]) -> None:
+            if mesh is not self.mesh:
+                mesh.stop()
+            elif (error := ranks.exception()) is None:
+                mesh.ranks = ranks.result()
+                hosts.watch(mesh.name, mesh.ranks)
+                context.roster.add(ev.Arrived(mesh.name, self._whereabouts(mesh)), len(mesh.ranks))
+                mesh.start()
+            elif isinstance(cause := getattr(error, "exception", error), ConfigError):  # Monarch wraps it.
+                self.end_mesh(Failure(cause="config", detail=str(cause)))
+            else:
+                self.end_mesh(Failure(cause="startup", detail=str(error)))
+
+        rules = context.roster.state.rules
+        context.loop.offload(lambda: mesh.spawn(context.job, rules, context.address), settle)
+
+    def _whereabouts(self, mesh: RankMesh) -> dict[str, Field]:
+        log = str(self._context.job.log_path(mesh.name, None))
+        return {
+            "pids": [process.pid for process in mesh.ranks],
+            "hosts": mesh.hosts.allocation.hosts,
+            "log": log,
+        }
+
+    def _back_off(self, error: str) -> None:
+        monarch = self._context.job.monarch
+        self._failed_starts += 1
+        self.last_error = error
+        delay = restart_delay(self._failed_starts, monarch.max_restarts, monarch.restart_backoff_seconds)
+        self._not_before = self._context.now + delay
+
+
+def _with_stacks(failure: Failure, stacks: list[str]) -> Failure:
+    dumps = sorted(
+        ((rank, stack) for rank, stack in enumerate(stacks) if stack), key=lambda d: d[0] != failure.rank
+    )
+    detail = "it crashed" if dumps and failure.detail == processes.UNKNOWN_END else failure.detail
+    return replace(
+        failure, detail=detail + "".join(f"\n\nrank {n}:\n{stack}" for n, stack in dumps[:_MAX_STACKS])
+    )

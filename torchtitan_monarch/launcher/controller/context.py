@@ -1,0 +1,30 @@
+"""What the parts of the controller share."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
+from torchtitan_monarch.ft.runtime.loop import Loop
+from torchtitan_monarch.ft.runtime.roster_host import RosterHost
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.schedulers.base import Scheduler
+
+
+@dataclass
+class Context:
+    job: Job
+    loop: Loop
+    scheduler: Scheduler
+    roster: RosterHost
+    address: str
+    """Where the links of the job's processes connect."""
+
+    emit: Callable[..., None]
+    host_record: HostRecord
+    numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    @property
+    def now(self) -> float:
+        """The roster's clock, which stands still while the controller is paused."""
+        return self.roster.state.now

@@ -1,0 +1,137 @@
+"""Keeps the job's processes running, and carries out what the roster decides about them."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torchtitan_monarch import net
+from torchtitan_monarch.errors import EXIT_FAILED
+from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.messages import Message
+from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.roster.state import Result
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.runtime.link.server import Server
+from torchtitan_monarch.ft.runtime.link.wire import Done, Hello, RankDied, Refusal, Striking, Welcome
+from torchtitan_monarch.ft.runtime.loop import Loop
+from torchtitan_monarch.ft.runtime.roster_host import RosterHost
+from torchtitan_monarch.launcher.controller.assignments import Assignments
+from torchtitan_monarch.launcher.controller.berth import Berth
+from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.processes import describe_signal
+from torchtitan_monarch.launcher.schedulers.base import Scheduler
+
+_RECENT_SECONDS = 4.0
+_WIND_DOWN_SECONDS = 20.0
+
+
+class Fleet:
+    def __init__(
+        self,
+        job: Job,
+        rules: Rules,
+        loop: Loop,
+        scheduler: Scheduler,
+        host: str,
+        emit: Callable[..., None],
+        saved_step: int | None,
+    ) -> None:
+        self._job, self._emit = job, emit
+        listener = net.listen(host)
+        self._server = Server(listener, loop, self._greet, self._on_message)
+        self.roster = RosterHost(rules, self._server, self._emit_with_log, self._carry_out, saved_step)
+        address, host_record = (
+            f"{host}:{listener.getsockname()[1]}",
+            HostRecord(job.monarch.max_host_failures),
+        )
+        self._context = Context(job, loop, scheduler, self.roster, address, emit, host_record)
+        self.lighthouse = LighthouseKeeper(self._context)
+        self._assignments = Assignments(self._context, self._server, self.lighthouse)
+        self._berths = [Berth(self._context) for _ in range(job.num_berths)]
+        self._berth_of: dict[str, Berth] = {}
+
+    @property
+    def result(self) -> Result | None:
+        """Set once the job is over, and the replicas that closed it have finished logging."""
+        state = self.roster.state
+        if state.result is None or state.now - state.ending_at > _WIND_DOWN_SECONDS:
+            return state.result
+        closers = {entry.name for entry in state.seated if entry.status and entry.status.ending}
+        meshes = (berth.mesh for berth in self._berths if berth.mesh and berth.mesh.name in closers)
+        return state.result if all(len(mesh.done_ranks) == len(mesh.ranks) for mesh in meshes) else None
+
+    def tick(self) -> None:
+        state = self.roster.state
+        is_open = state.stop is None and state.ending is None
+        heard = [b for b in self._berths if b.hosts and state.now - max(b.hosts.heard_at) < _RECENT_SECONDS]
+        spare = (
+            self._job.num_berths - state.num_given_up - sum(berth.mesh is not None for berth in self._berths)
+        )
+        for berth in self._berths:
+            had_mesh = berth.mesh is not None
+            berth.tick(wants_mesh=is_open and spare > 0, are_others_heard=heard not in ([], [berth]))
+            spare -= berth.mesh is not None and not had_mesh
+        self._berth_of = {name: berth for berth in self._berths for name in berth.names}
+        given_up = [berth for berth in self._berths if berth.is_given_up]
+        if (usable := len(self._berths) - len(given_up)) < state.rules.min_replicas and is_open:
+            detail = f"{usable} replicas can still start, fewer than min_replica_size. Last error: "
+            self.roster.feed(ev.StopAsked(EXIT_FAILED, detail + given_up[-1].last_error))
+        self.lighthouse.tick()
+        self.roster.decide(self._host_silence)
+        self._assignments.tick()
+        self.roster.send_orders()
+
+    def on_mesh_failure(self, mesh_name: str, report: str) -> None:
+        """Only a death counts. Monarch also reports meshes that it could not reach, which may be training."""
+        name = mesh_name.partition("-")[0]
+        if (found := re.search(r"Killed\(sig=(\d+)", report)) and (berth := self._berth_of.get(name)):
+            berth.on_rank_died(name, describe_signal(int(found[1])), None)
+
+    def _greet(self, hello: Hello) -> list[Message]:
+        is_agent = hello.name.startswith("hosts")
+        if hello.job != self._job.id or not (is_agent or hello.name in self.roster.state.entries):
+            return [Refusal(detail="The controller has written this replica off.")]
+        return [Welcome(roster=self.roster.state.id), *([] if is_agent else self._assignments.of(hello.name))]
+
+    def _on_message(self, name: str, rank: int, message: Message) -> None:
+        berth = self._berth_of.get(name)
+        if berth is not None and berth.hosts is not None and name == berth.hosts.name:
+            berth.hosts.heard_at[rank] = self._context.now
+        match message:
+            case RankDied() if berth is not None:
+                berth.on_rank_died(message.name, message.detail, message.rank)
+            case Done() if berth is not None and berth.mesh is not None and berth.mesh.name == name:
+                berth.mesh.done_ranks.add(rank)
+            case Striking():
+                self._assignments.on_striking(name, message)
+            case _:
+                self.roster.on_message(name, rank, message)
+
+    def _host_silence(self, name: str, rank: int) -> float | None:
+        berth = self._berth_of.get(name)
+        if berth is None or berth.mesh is None or berth.mesh.name != name:
+            return None
+        return self._context.now - berth.mesh.hosts.heard_at[berth.mesh.host_index(rank)]
+
+    def _carry_out(self, effect: fx.Effect) -> None:
+        match effect:
+            case fx.Kill(name, failure) if (
+                (berth := self._berth_of.get(name)) and berth.mesh and berth.mesh.name == name
+            ):
+                if failure.cause == "host_lost":
+                    berth.lose_hosts(f"{berth.silent_host} does not answer: {failure.detail}")
+                else:
+                    berth.end_mesh(failure)
+            case fx.BlameHost(name) if berth := self._berth_of.get(name):
+                berth.blame(name)
+            case fx.ReplaceLighthouse(detail):
+                self.lighthouse.replace(detail)
+
+    def _emit_with_log(self, event: str, **fields: Any) -> None:
+        if "log" in fields and "replica" in fields:
+            fields["log"] = str(self._job.log_path("", Member(fields["replica"], fields["attempt"])))
+        self._emit(event, **fields)

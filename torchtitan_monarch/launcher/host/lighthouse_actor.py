@@ -1,0 +1,20 @@
+"""The Lighthouse, in a process of its own on the controller's host."""
+
+import os
+from pathlib import Path
+
+from monarch.actor import Actor, endpoint
+
+from torchtitan_monarch.ft.runtime.lighthouse import Lighthouse
+from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.processes import ProcessId
+
+
+class LighthouseActor(Actor):
+    def __init__(self, log: Path) -> None:
+        processes.redirect_output(log)
+
+    @endpoint
+    def serve(self, host: str) -> tuple[ProcessId, str]:
+        self._lighthouse = Lighthouse(host)
+        return processes.identify(os.getpid()), self._lighthouse.url

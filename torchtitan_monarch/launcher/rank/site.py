@@ -1,0 +1,154 @@
+"""A rank under the controller: its link, its [chaos] faults, and its end if the controller dies."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from torchtitan_monarch.chaos.faults import Injector
+from torchtitan_monarch.config.schema import FaultPhase
+from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.protocol.replica.effects import End
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.runtime.link.rank import RankLink
+from torchtitan_monarch.ft.runtime.link.wire import Assignment, Downward, Record, Refusal, Striking
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.stacks import StackWriter
+from torchtitan_monarch.observe.events import EventLog
+
+_FAULT_ACK_SECONDS = 5.0
+
+
+class _Link(RankLink):
+    def __init__(self, on_assignment: Callable[[Assignment], None]) -> None:
+        super().__init__()
+        self._on_assignment = on_assignment
+        self.has_replica = False
+        self.is_controller_dead = False
+
+    def _on_message(self, message: Downward) -> None:
+        if isinstance(message, Assignment):
+            self._on_assignment(message)
+        elif isinstance(message, Refusal):
+            _exit(message.detail, EXIT_FAILED)
+        super()._on_message(message)
+
+    def _on_roster_died(self) -> None:
+        self.is_controller_dead = True
+        if not self.has_replica:
+            _exit("The controller is gone.", EXIT_FAILED)
+        self._post(ev.RosterDied())
+
+
+def _exit(why: str, status: int) -> None:
+    print(f"{why} This rank ends itself.", file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+class ControllerSite:
+    """Make it on the training thread."""
+
+    logs_metrics = True
+
+    def __init__(
+        self,
+        job: Job,
+        rules: Rules,
+        name: str,
+        rank: int,
+        host: str,
+        stacks: StackWriter,
+        on_slot: Callable[[Member], None],
+    ) -> None:
+        self.name = f"{job.id}-{name}"
+        self.rules = rules
+        self.token = job.token
+        self.host = host
+        self.backend = ""
+        self.link = _Link(self._on_assignment)
+        self.injector = Injector(job.chaos.slow_seconds)
+        self._job, self._rank, self._stacks, self._on_slot = job, rank, stacks, on_slot
+        self._assignment: Assignment | None = None
+        self._assigned = threading.Condition()
+        self._struck: set[int] = set()
+
+    def await_assignment(self) -> None:
+        """Or a fault that is meant for its start-up would come too late."""
+        with self._assigned:
+            self._assigned.wait_for(lambda: self._assignment)
+
+    def on_ranks_met(self) -> None:
+        """The controller knew them before they knew each other."""
+
+    def on_ready(self) -> None:
+        self._stacks.catch_crashes()  # TorchTitan's `train` has pointed them at the log.
+        self._catch_notice()
+        self.link.has_replica = True
+
+    def reach(self, phase: FaultPhase, step: int) -> None:
+        if phase == "compute":
+            self.injector.slow_down(self.link.last_step_seconds)
+        assignment = self._assignment or Assignment()
+        if phase in ("startup", "heal"):  # A joiner has no step of its own.
+            step = assignment.job_step
+        for number, fault in assignment.faults.items():
+            # Faults take turns at the ranks, but only rank 0 confirms.
+            rank = 0 if phase == "confirm" else number % self._job.num_ranks
+            if (
+                fault.phase == phase
+                and step >= fault.step
+                and rank == self._rank
+                and self._announce(number, step)
+            ):
+                self.injector.inject(fault.kind)
+
+    def on_end(self, end: End, step: int) -> None:
+        """A live controller ends the process. Without one, what it was not told goes to the log from here."""
+        if not end.is_alone:
+            return
+        log = EventLog(self._job.run_dir)
+        for numbered in self.link.client.undelivered():
+            if isinstance(numbered.message, Record):
+                log.emit(numbered.message.event, **numbered.message.fields)
+        if end.speaks_for_job and self._rank == 0:
+            log.emit("job_finished", status=end.ending, step=step, detail="The controller was gone.")
+        log.close()
+        _exit("The controller is gone.", EXIT_FAILED if end.ending == "failed" else EXIT_STOPPED)
+
+    def _announce(self, number: int, step: int) -> bool:
+        """The controller must know first, or it would hand the fault to the replacement too."""
+        with self._assigned:
+            if number in self._struck:
+                return False
+            self._struck.add(number)
+            self.link.client.deliver(Striking(number=number, step=step))
+            self._assigned.wait_for(
+                lambda: self._assignment and number not in self._assignment.faults, _FAULT_ACK_SECONDS
+            )
+        return True
+
+    def _on_assignment(self, assignment: Assignment) -> None:
+        if assignment.member is not None and not (self._assignment and self._assignment.member):
+            self._on_slot(assignment.member)
+        with self._assigned:
+            self._assignment = assignment
+            self._assigned.notify_all()
+
+    def _catch_notice(self) -> None:
+        """SIGTERM is a notice to leave at the next commit.
+
+        Monarch owns the main thread, where Python's handlers run. `faulthandler` installs one from
+        any thread, and its dump into a pipe wakes ours.
+        """
+        read_end, write_end = os.pipe()
+        faulthandler.register(signal.SIGTERM, file=write_end, all_threads=True)
+
+        def wait() -> None:
+            while os.read(read_end, 1 << 16):
+                self.link.has_notice = True
+
+        threading.Thread(target=wait, name="notice", daemon=True).start()
