@@ -21,12 +21,13 @@ forget, forgotten = private.forget_proc_mesh, threading.Semaphore(0)
 private.forget_proc_mesh = lambda *mesh: (forget(*mesh), forgotten.release())
 monarch.actor.unhandled_fault_hook = lambda failure: None
 controller = net.listen(net.LOOPBACK)
+link = f"{net.LOOPBACK}:{controller.getsockname()[1]}"
 for name in "abcd":
     address = f"ipc://@ttm-test-{os.getpid()}-{name}"
     command = [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as host:
         mesh = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[address])
-        hosts = meshes.Hosts(Allocation(name, mesh, [name], Placement()), "job", "%s:%d" % controller.getsockname())
+        hosts = meshes.Hosts(Allocation(name, mesh, [name], Placement()), "job", link)
         processes.kill_tree(processes.identify(host.pid))
     in_background("offload", hosts.stop).result()
     forgotten.acquire()

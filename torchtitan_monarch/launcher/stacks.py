@@ -13,7 +13,8 @@ from pathlib import Path
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.processes import ProcessId
 
-_SIGNAL = signal.SIGUSR2
+_THIS_THREAD = signal.SIGUSR2
+_ALL_THREADS = signal.SIGRTMAX - 1
 _DUMP_SECONDS = 0.2
 _MAX_CHARACTERS = 20_000
 
@@ -29,7 +30,8 @@ class StackWriter:
         path = _path(os.getpid())
         path.unlink(missing_ok=True)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        faulthandler.register(_SIGNAL, self._file)
+        faulthandler.register(_THIS_THREAD, self._file, all_threads=False)
+        faulthandler.register(_ALL_THREADS, self._file)
         self.catch_crashes()
 
     def catch_crashes(self) -> None:
@@ -62,7 +64,7 @@ class StackReader:
         """The cause of a crash, then the thread that crashed or trains, then the others."""
         with self._file:
             threads = self.read()[1].strip().split("\n\n")
-        threads.sort(key=lambda text: not text.startswith(("Fatal", "Current thread")))
+        threads.sort(key=lambda text: not text.startswith(("Fatal", "Stack", "Current thread")))
         return "\n\n".join(threads)[:_MAX_CHARACTERS]
 
 
@@ -71,12 +73,13 @@ def request(readers: list[StackReader]) -> None:
     live = [reader for reader in readers if processes.is_alive(reader.process)]
     for reader in live:
         # Sent to the training thread itself, so that it cannot move on while its stack is written.
-        ctypes.CDLL(None).tgkill(reader.process.pid, reader.read()[0], _SIGNAL)
+        ctypes.CDLL(None).tgkill(reader.process.pid, reader.read()[0], _THIS_THREAD)
         with contextlib.suppress(ProcessLookupError):
             os.kill(reader.process.pid, signal.SIGCONT)
     time.sleep(_DUMP_SECONDS)
-    # A thread that is stuck in a driver takes no signal.
-    for reader in (silent := [reader for reader in live if not reader.read()[1]]):
+    # This comes second, because reading the stacks of running threads can crash the process. It also
+    # shows a training thread that is stuck in a driver, and so takes no signal.
+    for reader in live:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(reader.process.pid, _SIGNAL)
-    time.sleep(_DUMP_SECONDS if silent else 0)
+            os.kill(reader.process.pid, _ALL_THREADS)
+    time.sleep(_DUMP_SECONDS)
