@@ -15,6 +15,7 @@ SETTINGS = {  # Fragments, delay in steps, and the deltas' type.
 # With the quickstart's own model and rate, rounding alone moves the loss by more than these settings do.
 CALM = [
     "--base.flavor=tiny",
+    "--fault_tolerance.outer_lr=0.7",
     "--training.seq_len=8",
     "--training.local_batch_size=64",
     "--optimizer.param_groups.0.optimizer_kwargs.lr=1e-3",

@@ -104,6 +104,8 @@ def _extend(recipe_type: type) -> type:
             f"{recipe_type.__qualname__} already has a {taken.pop()} table; "
             "start from a recipe without TorchFT, such as llama3's."
         )
+    # Keeps it a pair of flags on TorchTitan's command line, although it may be unset.
+    FaultToleranceConfig.__annotations__["outer_nesterov"] = Annotated[bool | None, tyro.conf.DisallowNone]
     fields: list[Any] = [(name, cls, dataclasses.field(default_factory=cls)) for name, cls in _TABLES.items()]
     fields.append(("recipes", Annotated[tuple, tyro.conf.Suppress], dataclasses.field(default=())))
     namespace = {"recipe_type": recipe_type, "build": _build}

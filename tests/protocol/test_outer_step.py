@@ -12,11 +12,11 @@ import torch
 import torchft
 from torchft.local_sgd import DiLoCo
 
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, RELEASE_1
 from torchtitan_monarch.ft.runtime import lighthouse
 from torchtitan_monarch.ft.runtime.group import Group
 from torchtitan_monarch.ft.runtime.store import open_store
 from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
-from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state.part import Share
 
 CPU = torch.device("cpu")
@@ -63,11 +63,13 @@ def train(rank, model, optimizer, after_step=lambda step: None):
 def test_it_matches_torchfts_diloco():
     def ours(rank, share):
         model, optimizer = new_model()
-        fragment = Fragment("all", slices_of(dict(model.named_parameters())), OuterSGD(0.7, 0.9, True), CPU)
+        fragment = Fragment("all", slices_of(dict(model.named_parameters())), CPU, has_momentum=True)
 
         def sync(step):
             if step % SYNC_STEPS == 0:
-                fragment.apply(fragment.reduce(fragment.take_update()[0], share), keep_progress=False)
+                fragment.apply(
+                    fragment.reduce(fragment.take_update()[0], share), RELEASE_1, keep_progress=False
+                )
 
         return train(rank, model, optimizer, sync)
 
@@ -121,10 +123,10 @@ def test_rounding_errors_are_fed_back_and_anchors_stay_equal(delta_dtype):
 
     def run(rank, share):
         weights = torch.zeros(1000)
-        fragment = Fragment("all", slices_of({"w": weights}), AVERAGE, CPU, delta_dtype=delta_dtype)
+        fragment = Fragment("all", slices_of({"w": weights}), CPU, delta_dtype=delta_dtype)
         for _ in range(50):
             weights += moves[rank]
-            fragment.apply(fragment.reduce(fragment.take_update()[0], share), keep_progress=True)
+            fragment.apply(fragment.reduce(fragment.take_update()[0], share), AVERAGE, keep_progress=True)
         return fragment.digest(), next(fragment.views())[1] / 50
 
     digests, averages = zip(*on_replicas(count, run), strict=True)

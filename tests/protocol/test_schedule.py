@@ -1,9 +1,11 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.outer_rule import adaptive
 from torchtitan_monarch.ft.protocol.schedule import Schedule, balance
-from torchtitan_monarch.ft.runtime.settings import schedule_of
+from torchtitan_monarch.ft.runtime.settings import outer_of, schedule_of
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 
@@ -37,3 +39,31 @@ def test_fragments_hold_everything_once_and_differ_by_one_item_at_most(sizes, co
     assert sorted(index for fragment in fragments for index in fragment) == list(range(len(sizes)))
     totals = [sum(sizes[index] for index in fragment) for fragment in fragments]
     assert len(totals) == count and max(totals) - min(totals) <= max(sizes)
+
+
+@seeded
+@given(st.integers(1, 120), st.integers(1, 4), st.integers(1, 3000))
+def test_growing_rounds_keep_every_multiple_and_end_at_full_length(round_steps, fragments, end):
+    fragments = min(fragments, round_steps)
+    schedule, commits = Schedule(round_steps, fragments, round_steps // fragments // 10), [0]
+    while not (sync := schedule.next_sync(commits[-1], end, grows=True)).is_last:
+        assert commits[-1] < sync.start <= sync.step < end
+        if commits[-1] >= schedule.grown_at:
+            assert sync == schedule.next_sync(commits[-1], end)
+        else:
+            assert len(sync.fragments) == fragments
+            assert sync.round_steps == sync.step - commits[-1] <= 2 + (sync.step + round_steps) / 20
+        commits.append(sync.step)
+    assert set(range(0, end, round_steps)) <= set(commits)
+
+
+def test_the_adaptive_rule_gives_one_replica_plain_training_and_fades_at_the_end():
+    assert adaptive(1, 20, 0.5).gain == adaptive(16, 20, 1.0).gain == 1
+    assert [adaptive(count, 20, 0.5).momentum for count in (4, 16, 1000)] == [0.5, 0.75, 0.85]
+    assert adaptive(4, 5, 0.5).gain < adaptive(4, 20, 0.5).gain == adaptive(4, 100, 0.5).gain
+
+
+@pytest.mark.parametrize("key", [{"outer_lr": 0.7}, {"outer_momentum": 0.9}, {"outer_nesterov": True}])
+def test_any_outer_key_keeps_the_meaning_of_release_1(key):
+    settings = FaultToleranceConfig(**key)
+    assert settings.sets_outer_key and outer_of(settings) == (0.7, 0.9, True)

@@ -66,6 +66,12 @@ class Job:
         rounds = settings["fault_tolerance"] = dict(settings["fault_tolerance"])
         if rounds["sync_steps"] == 4 and rounds.get("num_fragments", 1) == 1:
             rounds.setdefault("sync_delay_steps", 1)
+        # Fixed rounds put the commits at steps that a test can name. None asks for the adaptive rule.
+        if (
+            rounds.get("semi_sync_method", "diloco") == "diloco"
+            and rounds.setdefault("outer_lr", 0.7) is None
+        ):
+            del rounds["outer_lr"]
         self.config.write_text("".join(f"{key} = {to_toml(value)}\n" for key, value in settings.items()))
         self.environment = {
             **os.environ,

@@ -4,7 +4,8 @@ import itertools
 
 import torch
 
-from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD, outer_step
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
+from torchtitan_monarch.ft.state.outer_step import outer_step
 
 
 def check(device):

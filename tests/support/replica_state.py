@@ -16,6 +16,7 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan.trainer import Trainer
 
     from torchtitan_monarch.config.schema import FaultToleranceConfig
+    from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1
     from torchtitan_monarch.ft.state.digest import digest
     from torchtitan_monarch.ft.state.part import Share
     from torchtitan_monarch.ft.state.shared import SharedState
@@ -28,7 +29,9 @@ def main(action: str, path: str, seed: str) -> None:
     trainer.train()
     for part in state.parts:
         part.apply(
-            part.reduce(part.take_update()[0], Share(1.0, 1, lambda tensor: None)), keep_progress=False
+            part.reduce(part.take_update()[0], Share(1.0, 1, lambda tensor: None)),
+            RELEASE_1,
+            keep_progress=False,
         )
     live = {block.name: block.groups for block in [state.inner.block(), *(p.block() for p in state.parts)]}
 

@@ -30,7 +30,7 @@ def require_at_least(table: str, config: object, **bounds: float) -> None:
 
 def require_positive(table: str, config: object, *keys: str) -> None:
     for key in keys:
-        if not 0 < (value := getattr(config, key)) < float("inf"):
+        if (value := getattr(config, key)) is not None and not 0 < value < float("inf"):
             raise ConfigError(f"{table}.{key} is {value}; set it to a finite number above 0.")
 
 
@@ -110,7 +110,8 @@ class FaultToleranceConfig:
     their weights, and `none` averages their gradients at every step."""
 
     sync_steps: int = 20
-    """Steps in a round. Each fragment is synced once a round. With `none`, steps between digests."""
+    """Steps in a round. Each fragment is synced once a round. Under the adaptive rule the first
+    rounds are shorter. With `none`, steps between digests."""
 
     num_fragments: int = 1
     """Parts of the model, balanced by bytes, that sync at evenly spaced steps of a round."""
@@ -122,14 +123,16 @@ class FaultToleranceConfig:
     delta_dtype: Literal["float32", "bfloat16", "int8"] = "bfloat16"
     """What the deltas travel as. The rounding error is fed back into the next round."""
 
-    outer_lr: float = 0.7
-    """Learning rate of DiLoCo's outer SGD."""
+    outer_lr: float | None = None
+    """Learning rate of DiLoCo's outer SGD. With all three outer keys unset, the rule is
+    [adaptive](sync-methods.md#dilocos-outer-rule). Setting any of them fixes the rule and the
+    rounds. This is 0.7 if only another is set."""
 
-    outer_momentum: float = 0.9
-    """Momentum of the outer SGD. 0 saves its buffer."""
+    outer_momentum: float | None = None
+    """Momentum of the outer SGD; 0.9 if only another outer key is set. 0 saves its buffer."""
 
-    outer_nesterov: bool = True
-    """Use Nesterov momentum in the outer SGD."""
+    outer_nesterov: bool | None = None
+    """Use Nesterov momentum in the outer SGD; true if only another outer key is set."""
 
     enable_host_offload: bool = False
     """Keep anchors, outer momentum and deltas in host memory. Syncs are slower."""
@@ -167,6 +170,10 @@ class FaultToleranceConfig:
 
     fallback_checkpoint_folder: str | None = None
     """Where a checkpoint goes when the checkpoint folder is unusable. A resume looks in both."""
+
+    @property
+    def sets_outer_key(self) -> bool:
+        return (self.outer_lr, self.outer_momentum, self.outer_nesterov) != (None, None, None)
 
     def __post_init__(self) -> None:
         require_at_least(

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
+
 
 class Member(NamedTuple):
     """One stay in a slot. A later stay compares greater."""
@@ -61,6 +63,12 @@ class Commit(Struct, frozen=True, kw_only=True):
 
     yardsticks: dict[int, Yardstick] = {}
     """The largest update accepted at each fragment's last sync."""
+
+    outer: OuterSGD = AVERAGE
+    """How it is applied."""
+
+    is_from_release_1: bool = False
+    """The run began there, and so keeps that release's outer optimizer."""
 
     lighthouse: str | None = None
     """One member's own Lighthouse, where the members meet while the roster is away."""

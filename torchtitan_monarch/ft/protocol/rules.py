@@ -2,7 +2,10 @@
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.schedule import Schedule
+from torchtitan_monarch.ft.protocol import outer_rule
+from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
+from torchtitan_monarch.ft.protocol.schedule import Schedule, Sync
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -11,6 +14,10 @@ class Rules(Struct, frozen=True, kw_only=True):
     min_replicas: int
     total_steps: int
     schedule: Schedule
+
+    outer: OuterSGD = AVERAGE
+    may_adapt: bool = False
+    """Rounds grow and the outer optimizer follows them, so `outer` is only for a run of release 1."""
 
     is_per_step: bool = False
     """The shared state changes at every step, so a copy is out of date by the time that it arrives."""
@@ -34,3 +41,18 @@ class Rules(Struct, frozen=True, kw_only=True):
     max_restarts: int = 5
     backoff_seconds: float = 1.0
     max_skipped: int = 0
+
+    def adapts_after(self, commit: Commit) -> bool:
+        return self.may_adapt and not commit.is_from_release_1
+
+    def sync_after(self, commit: Commit) -> Sync:
+        # A replica on its own has nobody to drift from, and long rounds let a joiner catch up.
+        grows = self.adapts_after(commit) and len(commit.members) > 1
+        return self.schedule.next_sync(commit.step, commit.end_step(self.total_steps), grows=grows)
+
+    def outer_for(self, parent: Commit, sync: Sync, num_senders: int) -> OuterSGD:
+        if not self.adapts_after(parent):
+            return self.outer
+        return outer_rule.adaptive(
+            num_senders, sync.round_steps, sync.step / parent.end_step(self.total_steps)
+        )

@@ -90,6 +90,8 @@ class Verdict(Struct, frozen=True):
             total_tokens=parent.total_tokens + sum(update.new_tokens for update in updates),
             num_skipped=parent.num_skipped + sum(update.num_skipped for update in updates),
             yardsticks=outliers.next_yardsticks(parent.yardsticks, sync.fragments, updates),
+            outer=rules.outer_for(parent, sync, len(updates)),
+            is_from_release_1=parent.is_from_release_1,
             lighthouse=self.members[0].addresses.lighthouse,
         )
 

@@ -307,6 +307,7 @@ def _read_ledger(stored: dict[str, Any], format: int) -> Ledger:
         step=stored["step"],
         data_end_step=stored["data_end_step"],
         total_tokens=stored["total_tokens"],
+        is_from_release_1=True,
     )
     return Ledger(
         commit, cursors={int(slot): base64.b64decode(text) for slot, text in stored["cursors"].items()}

@@ -14,6 +14,7 @@ from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica import state as machine_state
 from torchtitan_monarch.ft.protocol.watchdog import Activity
 from torchtitan_monarch.ft.runtime import failures
+from torchtitan_monarch.ft.runtime.advice import describe_rule
 from torchtitan_monarch.ft.runtime.checkpoint import Checkpoints
 from torchtitan_monarch.ft.runtime.collectives import Collectives
 from torchtitan_monarch.ft.runtime.driver import Driver
@@ -257,6 +258,9 @@ class Replica:
                 with self._doing("seek"):
                     started = self._checkpoints.begin(chore)
                 self._offer.is_open, self._fetcher = self.state.ledger is not None, None
+                if started.commit and self._ranks.rank == 0 and self._link.member == chore.start.members[0]:
+                    for event, detail in describe_rule(self._settings, self._site.rules, started.commit):
+                        self._link.emit(event, detail=detail)
                 self._post(started)
             case fx.Fetch():
                 self._fetch(chore)

@@ -1,8 +1,10 @@
 """From the user's settings to the rules that the machines obey."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, RELEASE_1, OuterSGD
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import pulse_seconds
@@ -42,6 +44,18 @@ def schedule_of(settings: FaultToleranceConfig) -> Schedule:
     return Schedule(settings.sync_steps, settings.num_fragments, delay_steps)
 
 
+def outer_of(settings: FaultToleranceConfig) -> OuterSGD:
+    """The fixed rule."""
+    if settings.semi_sync_method != "diloco":
+        return AVERAGE
+    given: dict[str, Any] = {
+        "lr": settings.outer_lr,
+        "momentum": settings.outer_momentum,
+        "nesterov": settings.outer_nesterov,
+    }
+    return RELEASE_1._replace(**{key: value for key, value in given.items() if value is not None})
+
+
 def rules_of(
     job: str,
     settings: FaultToleranceConfig,
@@ -61,6 +75,8 @@ def rules_of(
         min_replicas=settings.min_replica_size,
         total_steps=total_steps,
         schedule=schedule_of(settings),
+        outer=outer_of(settings),
+        may_adapt=settings.semi_sync_method == "diloco" and not settings.sets_outer_key,
         is_per_step=is_per_step,
         digest_steps=settings.sync_steps if is_per_step else 1,
         outlier_factor=settings.outlier_factor * (_GRADIENT_MARGIN if is_per_step else 1),

@@ -77,7 +77,11 @@ class Syncs:
         self._ranks.gather(None)  # No rank changes its shard unless all are here to change theirs.
         with exchange.outer, state.changing_to(after):
             for part in state.parts_of(sync.fragments):
-                part.apply(average.reduced.pop(part.name), keep_progress=not (is_exact or sync.is_last))
+                part.apply(
+                    average.reduced.pop(part.name),
+                    apply.commit.outer,
+                    keep_progress=not (is_exact or sync.is_last),
+                )
             tensors.synchronize(state.device)
 
     def finish(self, apply: fx.Apply) -> dict[str, object]:

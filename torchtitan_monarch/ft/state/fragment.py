@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.compression import SCALE_BLOCK, average_floats, average_int8
 from torchtitan_monarch.ft.state.digest import digest
-from torchtitan_monarch.ft.state.outer_step import OuterSGD, outer_step
+from torchtitan_monarch.ft.state.outer_step import outer_step
 from torchtitan_monarch.ft.state.part import Share
 from torchtitan_monarch.transport import Block
 
@@ -73,14 +74,16 @@ class Fragment:
         self,
         name: str,
         slices: Sequence[Slice],
-        sgd: OuterSGD,
         device: torch.device,
         *,
+        has_momentum: bool = False,
+        is_averaged: bool = False,
         delta_dtype: str = "float32",
         on_host: bool = False,
     ) -> None:
+        """With `is_averaged` it is never moved beyond the average, as suits buffers."""
         self.name = name
-        self._sgd = sgd
+        self._is_averaged = is_averaged
         self._device = device
         self._on_host = on_host and device.type != "cpu"
         self._dtype = torch.float32 if delta_dtype == "float32" else torch.bfloat16
@@ -89,7 +92,7 @@ class Fragment:
             _Span(
                 places,
                 anchor=self._zeros(size),
-                momentum=self._zeros(size) if sgd.momentum else None,
+                momentum=self._zeros(size) if has_momentum else None,
                 delta=self._zeros(size, self._dtype),
             )
             for places, size in _pack(slices)
@@ -128,14 +131,14 @@ class Fragment:
             reduced.append((self._at_home(average), update[index] if sent is delta else self._at_home(sent)))
         return reduced
 
-    def apply(self, reduced: Reduced, *, keep_progress: bool) -> None:
+    def apply(self, reduced: Reduced, sgd: OuterSGD, *, keep_progress: bool) -> None:
         for span, (average, sent) in zip(self._spans, reduced, strict=True):
             anchor, average = self._on_device(span.anchor), self._on_device(average)
             momentum = None if span.momentum is None else self._on_device(span.momentum)
             sent = self._on_device(sent) if keep_progress and sent is not None else None
             for piece, place in span.places:
                 outer_step(
-                    self._sgd,
+                    AVERAGE if self._is_averaged else sgd,
                     anchor[place],
                     None if momentum is None else momentum[place],
                     piece.weights,

@@ -2,6 +2,7 @@
 
 import torch
 
+from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.inner import InnerState
@@ -44,7 +45,7 @@ class Gradients:
             share.all_reduce(bucket)
         return total
 
-    def apply(self, reduced: torch.Tensor | None, *, keep_progress: bool) -> None:
+    def apply(self, reduced: torch.Tensor | None, sgd: OuterSGD, *, keep_progress: bool) -> None:
         if reduced is not None:
             for gradient, average in zip(self._gradients(), reduced.split(self._sizes), strict=True):
                 gradient.copy_(average)

@@ -1,18 +1,8 @@
 """DiLoCo's outer SGD step, merged into the local weights in the same pass."""
 
-from dataclasses import dataclass
-
 import torch
 
-
-@dataclass(frozen=True)
-class OuterSGD:
-    lr: float
-    momentum: float
-    nesterov: bool
-
-
-AVERAGE = OuterSGD(lr=1.0, momentum=0.0, nesterov=False)
+from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 
 
 def outer_step(

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.transport import Block
 
 
@@ -36,5 +37,5 @@ class Part(Protocol):
     def reduce(self, update: Any, share: Share) -> Any:
         """Average copies of the update. It changes nothing else, so it can be abandoned and retried."""
 
-    def apply(self, reduced: Any, *, keep_progress: bool) -> None:
+    def apply(self, reduced: Any, sgd: OuterSGD, *, keep_progress: bool) -> None:
         """Commit. With `keep_progress`, local weights keep what the update did not carry."""

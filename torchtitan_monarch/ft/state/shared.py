@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1
 from torchtitan_monarch.ft.protocol.schedule import balance
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.state.gradients import Gradients
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.ft.state.outer_step import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state.part import Part, Share
 
 
@@ -51,7 +51,7 @@ class SharedState:
             self.fragments = [[fragment] for fragment in self._split(settings)]
         if self.model.averaged:
             self.fragments[0].append(
-                Fragment("buffers", slices_of(self.model.averaged), AVERAGE, self.device)
+                Fragment("buffers", slices_of(self.model.averaged), self.device, is_averaged=True)
             )
         self.parts = self.parts_of(range(len(self.fragments)))
         self.anchored = [part for part in self.parts if isinstance(part, Fragment)]
@@ -132,20 +132,17 @@ class SharedState:
         for fragment in self.anchored:
             reduced = fragment.reduce(fragment.take_update()[0], alone)
             for keep_progress in (True, False):
-                fragment.apply(reduced, keep_progress=keep_progress)
+                fragment.apply(reduced, RELEASE_1, keep_progress=keep_progress)
             fragment.digest()
 
     def _split(self, settings: FaultToleranceConfig) -> list[Fragment]:
-        sgd = AVERAGE
-        if settings.semi_sync_method == "diloco":
-            sgd = OuterSGD(settings.outer_lr, settings.outer_momentum, settings.outer_nesterov)
         slices = slices_of(self.model.trained)
         return [
             Fragment(
                 f"fragment{number}",
                 [slices[index] for index in indices],
-                sgd,
                 self.device,
+                has_momentum=settings.semi_sync_method == "diloco" and settings.outer_momentum != 0,
                 delta_dtype=settings.delta_dtype,
                 on_host=settings.enable_host_offload,
             )

@@ -24,7 +24,7 @@ def go_on(s: Replica, out: Out, *, is_joining: bool = False) -> Replica:
     assert s.head is not None
     if s.is_complete or s.head.stops:
         return close(s, out)
-    sync = s.rules.schedule.next_sync(s.head.step, s.head.end_step(s.rules.total_steps))
+    sync = s.rules.sync_after(s.head)
     s = replace(enter(s, "joining" if is_joining else "training"), sync=sync)
     out.append(fx.Train(s.task, sync, is_joining, s.orders.skips))
     return s
