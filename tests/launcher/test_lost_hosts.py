@@ -4,33 +4,28 @@ import subprocess
 import sys
 
 SCRIPT = """
-import os, subprocess, sys, threading
+import os, subprocess, sys
 from pathlib import Path
 from torchtitan_monarch import net
 from torchtitan_monarch.launcher import monarch_settings, processes
 
 monarch_settings.apply()
 import monarch.actor
-from torchtitan_monarch.launcher.controller import private
 from torchtitan_monarch.ft.runtime.threads import in_background
-from torchtitan_monarch.launcher.controller import meshes
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
+from torchtitan_monarch.launcher.controller import spawner_main
 
-meshes._STOP_TIMEOUT_SECONDS = 0.5
-forget, forgotten = private.forget_proc_mesh, threading.Semaphore(0)
-private.forget_proc_mesh = lambda *mesh: (forget(*mesh), forgotten.release())
+spawner_main._STOP_TIMEOUT_SECONDS, spawner_main._ACKNOWLEDGE_SECONDS = 0.5, 0
 monarch.actor.unhandled_fault_hook = lambda failure: None
-controller = net.listen(net.LOOPBACK)
-link = f"{net.LOOPBACK}:{controller.getsockname()[1]}"
+controller, meshes = net.listen(net.LOOPBACK), spawner_main.Meshes()
 for name in "abcd":
     address = f"ipc://@ttm-test-{os.getpid()}-{name}"
     command = [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as host:
-        mesh = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[address])
-        hosts = meshes.Hosts(Allocation(name, mesh, [name], Placement()), "job", link)
+        meshes.spawn_agents(name, [address], "job", "%s:%d" % controller.getsockname())
+        meshes.await_actors(name)
         processes.kill_tree(processes.identify(host.pid))
-    in_background("offload", hosts.stop).result()
-    forgotten.acquire()
+    in_background("offload", lambda: meshes.stop(name)).result()
+    meshes.finish()
     print(sum(path.is_fifo() for path in Path("/proc/self/fd").iterdir()), flush=True)
 os._exit(0)
 """

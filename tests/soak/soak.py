@@ -1,6 +1,7 @@
 """Mixed faults on a real job, one after another, and then an audit of everything that it committed."""
 
 import argparse
+import contextlib
 import shutil
 import signal
 import statistics
@@ -18,10 +19,21 @@ from audit import audit
 from jobs import Job
 
 from torchtitan_monarch.config.schema import FaultKind
+from torchtitan_monarch.launcher.controller import spawners
 
 STALL_SECONDS = 180
 MAX_MEMORY_GROWTH = 1.05
 MAX_NEW_DESCRIPTORS = 4
+
+
+def spawner_memory(controller):
+    """Of the largest. An old one that never ended would show in the count of processes."""
+    sizes = [0]
+    for child in controller.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if spawners.MODULE in child.cmdline():
+                sizes.append(child.memory_info().rss)
+    return max(sizes)
 
 
 def follow(job, count):
@@ -34,9 +46,10 @@ def follow(job, count):
         last_commit = max([last_commit, *(e["time"] for e in events[-500:] if e["event"] == "commit")])
         assert time.time() - last_commit < STALL_SECONDS, f"nothing was committed for {STALL_SECONDS} s"
         while len(samples) < sum(event["event"] == "fault_injected" for event in events):
-            samples.append((controller.memory_info().rss, controller.num_fds(), len(job.processes())))
+            memory, descriptors = controller.memory_info().rss, controller.num_fds()
+            samples.append((memory, descriptors, len(job.processes()), spawner_memory(controller)))
             if len(samples) % 10 == 0:
-                memory, descriptors, processes = samples[-1]
+                memory, descriptors, processes, _ = samples[-1]
                 print(f"{len(samples)} faults: {memory >> 20} MiB, {descriptors} fds, {processes} processes")
     return samples
 
@@ -114,11 +127,13 @@ def main():
         for part in (samples[fifth : 2 * fifth] or samples, samples[-fifth:])
     )
     print(f"controller: {early[0] / 2**20:.0f} to {late[0] / 2**20:.0f} MiB, {early[1]} to {late[1]} fds")
+    print(f"its largest spawner: {early[3] / 2**20:.0f} to {late[3] / 2**20:.0f} MiB")
     print(f"processes: {early[2]} to {late[2]}")
     assert late[1] <= early[1] + MAX_NEW_DESCRIPTORS, "the controller leaks file descriptors"
     assert late[2] <= early[2] + 1, "processes leak"
     print("Every commit, restart, process and file descriptor is in order.")
-    assert late[0] <= early[0] * MAX_MEMORY_GROWTH, "the controller's memory grew; see docs/failures.md"
+    spawner_growth = max(0, late[3] - early[3])
+    assert late[0] + spawner_growth <= early[0] * MAX_MEMORY_GROWTH, "the controller's memory grew"
     print("The soak passed.")
 
 

@@ -6,20 +6,30 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-# Monarch 0.7 leaks about 4 KB of the controller's memory each time that it polls a mesh, so it polls
-# rarely, and our agents, pulses and leases find the dead. Its two timeouts count on those polls.
-_POLL_FREQUENCY = "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY"
-_TIMEOUTS = ("HYPERACTOR_MESH_SUPERVISION_WATCHDOG_TIMEOUT", "HYPERACTOR_MESH_ORPHAN_TIMEOUT")
-_TIMEOUT_SECONDS = 1800
+# Each of these gives up on a peer that is silent for that long, and a mesh or a worker fails with it.
+_PATIENCES = (
+    "HYPERACTOR_MESSAGE_DELIVERY_TIMEOUT",
+    "HYPERACTOR_CHANNEL_RECONNECT_TIMEOUT",
+    "HYPERACTOR_MESH_GET_PROC_STATE_MAX_IDLE",
+    "HYPERACTOR_MESH_GET_ACTOR_STATE_MAX_IDLE",
+    "HYPERACTOR_MESH_SUPERVISION_WATCHDOG_TIMEOUT",
+)
+_MARGIN_SECONDS = 1800
 # The path of a Unix socket has at most 107 bytes, and half are kept for what follows this folder.
 _MAX_SOCKET_FOLDER_BYTES = 54
 
 
-def polling(outage_seconds: float) -> dict[str, str]:
-    """The variables under which a mesh outlasts such an outage. None, if the user has set any of them."""
-    if {_POLL_FREQUENCY, *_TIMEOUTS} & os.environ.keys():
-        return {}
-    return {_POLL_FREQUENCY: "10m", **dict.fromkeys(_TIMEOUTS, f"{_TIMEOUT_SECONDS + int(outage_seconds)}s")}
+def outlasting(outage_seconds: float) -> dict[str, str]:
+    """The variables under which a mesh outlasts such an outage, except those that the user has set."""
+    settings = {
+        # Monarch 0.7 leaks about 4 KB each time that it polls a mesh, so it polls rarely, and our agents,
+        # pulses and leases find the dead. The margin covers the time between two polls.
+        "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": "10m",
+        # Empty is never. Monarch would end the ranks of a spawner that has died, or whose poll has failed.
+        "HYPERACTOR_MESH_ORPHAN_TIMEOUT": "",
+        **dict.fromkeys(_PATIENCES, f"{_MARGIN_SECONDS + int(outage_seconds)}s"),
+    }
+    return {name: value for name, value in settings.items() if name not in os.environ}
 
 
 def fits_sockets(folder: str) -> bool:
@@ -27,7 +37,7 @@ def fits_sockets(folder: str) -> bool:
 
 
 def apply(outage_seconds: float = 0.0) -> None:
-    os.environ.update(polling(outage_seconds))
+    os.environ.update(outlasting(outage_seconds))
     # Monarch makes a private folder for its sockets in the first of these that is set.
     if not fits_sockets(os.environ.get("XDG_RUNTIME_DIR", os.environ.get("TMPDIR", ""))):
         os.environ["XDG_RUNTIME_DIR"] = "/tmp"

@@ -196,7 +196,7 @@ class Berth:
             allocation = context.scheduler.acquire(name)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(context.scheduler.release, allocation)
-                hosts = Hosts(allocation, context.job.id, context.address)
+                hosts = Hosts(context.spawners, allocation, context.job.id, context.address)
                 on_error.pop_all()
             return hosts
 
@@ -216,6 +216,9 @@ class Berth:
 
     def _spawn(self, hosts: Hosts) -> None:
         context = self._context
+        if hosts.leave_old_spawner():
+            context.roster.dismiss(hosts.name)
+            hosts.heard_at = [context.now] * len(hosts.heard_at)
         mesh = self.mesh = RankMesh(f"worker{next(context.numbers)}", hosts, context.now)
 
         def settle(ranks: Future[list[ProcessId]]) -> None:
@@ -226,8 +229,8 @@ class Berth:
                 hosts.watch(mesh.name, mesh.ranks)
                 context.roster.add(ev.Arrived(mesh.name, self._whereabouts(mesh)), len(mesh.ranks))
                 mesh.start()
-            elif isinstance(cause := getattr(error, "exception", error), ConfigError):  # Monarch wraps it.
-                self.end_mesh(Failure(cause="config", detail=str(cause)))
+            elif isinstance(error, ConfigError):
+                self.end_mesh(Failure(cause="config", detail=str(error)))
             else:
                 self.end_mesh(Failure(cause="startup", detail=str(error)))
 

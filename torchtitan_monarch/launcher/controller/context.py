@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
 from torchtitan_monarch.ft.runtime.loop import Loop
 from torchtitan_monarch.ft.runtime.roster_host import RosterHost
+from torchtitan_monarch.launcher.controller.spawners import Spawners
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
 
@@ -16,6 +17,7 @@ class Context:
     job: Job
     loop: Loop
     scheduler: Scheduler
+    spawners: Spawners
     roster: RosterHost
     address: str
     """Where the links of the job's processes connect."""

@@ -21,6 +21,7 @@ from torchtitan_monarch.launcher.controller.assignments import Assignments
 from torchtitan_monarch.launcher.controller.berth import Berth
 from torchtitan_monarch.launcher.controller.context import Context
 from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
+from torchtitan_monarch.launcher.controller.spawners import Spawners
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import describe_signal
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
@@ -48,7 +49,12 @@ class Fleet:
             f"{host}:{listener.getsockname()[1]}",
             HostRecord(job.monarch.max_host_failures),
         )
-        self._context = Context(job, loop, scheduler, self.roster, address, emit, host_record)
+        self.spawners = Spawners(
+            "" if job.monarch.scheduler == "local" else f"tcp://{host}:0",
+            job.num_berths,
+            lambda name, report: loop.post(lambda: self._on_mesh_failure(name, report)),
+        )
+        self._context = Context(job, loop, scheduler, self.spawners, self.roster, address, emit, host_record)
         self.lighthouse = LighthouseKeeper(self._context)
         self._assignments = Assignments(self._context, self._server, self.lighthouse)
         self._berths = [Berth(self._context) for _ in range(job.num_berths)]
@@ -85,7 +91,7 @@ class Fleet:
         self._assignments.tick()
         self.roster.send_orders()
 
-    def on_mesh_failure(self, mesh_name: str, report: str) -> None:
+    def _on_mesh_failure(self, mesh_name: str, report: str) -> None:
         """Only a death counts. Monarch also reports meshes that it could not reach, which may be training."""
         name = mesh_name.partition("-")[0]
         if (found := re.search(r"Killed\(sig=(\d+)", report)) and (berth := self._berth_of.get(name)):

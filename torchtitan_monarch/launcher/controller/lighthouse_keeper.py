@@ -38,7 +38,7 @@ class LighthouseKeeper:
 
     def _spawn(self) -> None:
         context = self._context
-        lighthouse = self._current = LighthouseMesh(f"lighthouse{next(context.numbers)}")
+        lighthouse = self._current = LighthouseMesh(context.spawners, f"lighthouse{next(context.numbers)}")
 
         def settle(started: Future[tuple[ProcessId, str]]) -> None:
             if (error := started.exception()) is None:

@@ -1,7 +1,6 @@
 """The controller process: its lock, its signals, its record, and its clean-up."""
 
 import contextlib
-import functools
 import os
 import signal
 import socket
@@ -19,6 +18,7 @@ from torchtitan_monarch.ft.runtime.loop import Loop
 from torchtitan_monarch.ft.runtime.roster_host import TICK_SECONDS
 from torchtitan_monarch.ft.runtime.settings import rules_of
 from torchtitan_monarch.launcher import monarch_settings
+from torchtitan_monarch.launcher.controller.fleet import Fleet
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
@@ -36,10 +36,6 @@ def run_controller(job: Job, config: Any) -> int:
     is_local = job.monarch.scheduler == "local"
     warnings = rocm.preflight(settings.process_group, settings.transport) if is_local else []
     monarch_settings.apply(settings.outage_timeout_seconds)
-    import monarch.actor
-
-    from torchtitan_monarch.launcher.controller.fleet import Fleet
-
     with contextlib.ExitStack() as stack:
         stack.callback((lock := RunLock(job.run_dir)).release)
         loop = Loop()
@@ -65,8 +61,6 @@ def run_controller(job: Job, config: Any) -> int:
         for warning in warnings:
             emit("warning", detail=warning)
 
-        with monarch_settings.quiet_start():
-            monarch.actor.context()
         rules = rules_of(
             job.id,
             settings,
@@ -81,10 +75,6 @@ def run_controller(job: Job, config: Any) -> int:
             request = StopAsked(EXIT_STOPPED, f"{signal.Signals(number).name}: saving, then stopping")
             loop.post(lambda: fleet.roster.feed(request))
 
-        # Monarch's own hook ends the controller at the first failure of any mesh.
-        monarch.actor.unhandled_fault_hook = lambda failure: loop.post(
-            functools.partial(fleet.on_mesh_failure, failure.mesh_name, failure.report())
-        )
         for number in _STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, on_signal))
         # The job outlives its terminal.
@@ -101,6 +91,7 @@ def run_controller(job: Job, config: Any) -> int:
             log.close()
             os._exit(EXIT_FAILED)
         fleet.lighthouse.kill()
+        fleet.spawners.close()
         scheduler.close()
         emit("job_finished", **fleet.roster.finish_fields())
     return result.exit_status

@@ -1,87 +1,77 @@
 """The controller's handles on Monarch meshes. The methods that wait are called off its loop."""
 
 import contextlib
-import queue
-import threading
 from dataclasses import dataclass, field
-from typing import Any
-
-from monarch.actor import context, this_host
 
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.controller import private
-from torchtitan_monarch.launcher.host import rank_main
-from torchtitan_monarch.launcher.host.agent import AgentActor
-from torchtitan_monarch.launcher.host.lighthouse_actor import LighthouseActor
+from torchtitan_monarch.launcher.controller.spawners import Spawner, Spawners
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
-from torchtitan_monarch.launcher.rank.actor import RankActor
 from torchtitan_monarch.launcher.schedulers.base import Allocation
 
 _SPAWN_TIMEOUT_SECONDS = 120.0
 _AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
-_STOP_TIMEOUT_SECONDS = 10.0
-
-
-class _MeshStopper:
-    """Lets Monarch forget meshes whose processes are already dead. Nobody waits for it.
-
-    It has one thread, because a stop that times out on a lost host leaks a pipe for each thread that tries.
-    """
-
-    def __init__(self) -> None:
-        self._meshes: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="mesh-stopper", daemon=True).start()
-
-    def stop(self, hosts: Any, procs: Any) -> None:
-        if procs is not None:
-            self._meshes.put((hosts, procs))
-
-    def _run(self) -> None:
-        while True:
-            hosts, procs = self._meshes.get()
-            with contextlib.suppress(Exception):
-                procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
-            private.forget_proc_mesh(context().actor_instance, hosts, procs)
-
-
-_stop = _MeshStopper().stop
 
 
 class Hosts:
     """An allocation, with an agent on each of its hosts."""
 
-    def __init__(self, allocation: Allocation, job: str, controller: str) -> None:
+    def __init__(self, spawners: Spawners, allocation: Allocation, job: str, controller: str) -> None:
         self.allocation = allocation
         self.name = allocation.name
-        self._procs = allocation.mesh.spawn_procs(name=self.name)
-        self._agents = self._procs.spawn(self.name, AgentActor, job, self.name, controller)
-        self._agents.initialized.get(timeout=_SPAWN_TIMEOUT_SECONDS)
+        self.spawners = spawners
         self.heard_at: list[float] = []
         """When each agent was last heard, by the roster's clock."""
 
+        self._job, self._controller = job, controller
+        self.spawner = spawners.take(self.name)
+        self._has_agents = False
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.stop)
+            self.spawn_agents()
+            self.await_agents()
+            on_error.pop_all()
+
+    def leave_old_spawner(self) -> bool:
+        """Call it while no ranks run here. True if it stopped the agents, which the next spawn replaces."""
+        if self.spawners.is_newest(self.spawner):
+            return False
+        self.stop()
+        self.spawner, self._has_agents = self.spawners.take(self.name), False
+        return True
+
+    def spawn_agents(self) -> None:
+        if not self._has_agents:
+            self._has_agents = True
+            arguments = (self.name, self.allocation.workers, self._job, self._controller)
+            self.spawner.ask("spawn_agents", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
+
+    def await_agents(self) -> None:
+        self.spawner.ask("await_actors", self.name, seconds=_SPAWN_TIMEOUT_SECONDS)
+
     def watch(self, name: str, ranks: list[ProcessId]) -> None:
-        with contextlib.suppress(Exception):  # Hosts that have just died refuse, and their silence tells.
-            self._agents.watch.broadcast(name, self._by_host(ranks))
+        self.spawner.tell("broadcast", self.name, "watch", name, self._by_host(ranks))
 
     def kill(self, ranks: list[ProcessId], *, dump_stacks: bool) -> list[str]:
         """Returns each rank's stacks. Raises if a host does not answer."""
-        call = self._agents.kill.call(self._by_host(ranks), dump_stacks)
-        return [stack for stacks in call.get(timeout=_AGENT_TIMEOUT_SECONDS).values() for stack in stacks]
+        replies = self.spawner.ask(
+            "call", self.name, "kill", self._by_host(ranks), dump_stacks, seconds=_AGENT_TIMEOUT_SECONDS
+        )
+        return [stack for stacks in replies for stack in stacks]
 
     def check(self) -> dict[str, str]:
         """The hosts that are unfit for a restart, and why."""
-        replies = self._agents.check.call(self.allocation.placement).get(timeout=_CHECK_TIMEOUT_SECONDS)
+        replies = self.spawner.ask(
+            "call", self.name, "check", self.allocation.placement, seconds=_CHECK_TIMEOUT_SECONDS
+        )
         return {
-            host: problem
-            for host, problem in zip(self.allocation.hosts, replies.values(), strict=True)
-            if problem
+            host: problem for host, problem in zip(self.allocation.hosts, replies, strict=True) if problem
         }
 
     def stop(self) -> None:
-        _stop(self.allocation.mesh, self._procs)
+        self.spawners.stop(self.name, self.spawner)
 
     def _by_host(self, ranks: list[ProcessId]) -> list[list[ProcessId]]:
         num_hosts = len(self.allocation.hosts)
@@ -98,44 +88,40 @@ class RankMesh:
     started_at: float
     ranks: list[ProcessId] = field(default_factory=list)
     done_ranks: set[int] = field(default_factory=set)
-    _procs: Any = None
-    _actors: Any = None
     _rendezvous: str = ""
 
+    def __post_init__(self) -> None:
+        self._spawner = self.hosts.spawners.take(self.name, self.hosts.spawner)
+
     def spawn(self, job: Job, rules: Rules, controller: str) -> list[ProcessId]:
-        allocation = self.hosts.allocation
-        self._procs = allocation.mesh.spawn_procs(
-            {"ranks": job.monarch.procs_per_host}, name=self.name, bootstrap_command=rank_main.command()
-        )
-        self._actors = self._procs.spawn(
-            self.name, RankActor, job, rules, self.name, allocation.placement, controller
-        )
-        replies = list(self._actors.prepare.call().get(timeout=_SPAWN_TIMEOUT_SECONDS).values())
+        self.hosts.spawn_agents()
+        arguments = (self.name, self.hosts.name, job, rules, self.hosts.allocation.placement, controller)
+        self._spawner.ask("spawn_ranks", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
+        replies = self._spawner.ask("call", self.name, "prepare", seconds=_SPAWN_TIMEOUT_SECONDS)
+        self.hosts.await_agents()
         self._rendezvous = replies[0][1]
         return [process for process, _ in replies]
 
     def start(self) -> None:
-        with contextlib.suppress(Exception):  # A mesh that has just died refuses, and its agent reports that.
-            self._actors.start.broadcast(self._rendezvous)
+        self._spawner.tell("broadcast", self.name, "start", self._rendezvous)
 
     def host_index(self, rank: int) -> int:
         return rank * len(self.hosts.allocation.hosts) // max(1, len(self.ranks))
 
     def stop(self) -> None:
-        _stop(self.hosts.allocation.mesh, self._procs)
+        self.hosts.spawners.stop(self.name, self._spawner)
 
 
 class LighthouseMesh:
-    def __init__(self, name: str) -> None:
+    def __init__(self, spawners: Spawners, name: str) -> None:
         self.name = name
         self.process: ProcessId | None = None
-        self._procs: Any = None
+        self._spawners = spawners
+        self._spawner: Spawner = spawners.take(name)
 
     def spawn(self, job: Job, host: str) -> tuple[ProcessId, str]:
-        self._procs = this_host().spawn_procs(name=self.name)
         log = job.run_dir / "logs" / job.id / "lighthouse.log"
-        self._actor = self._procs.spawn(self.name, LighthouseActor, log)
-        return self._actor.serve.call_one(host).get(timeout=_SPAWN_TIMEOUT_SECONDS)
+        return self._spawner.ask("spawn_lighthouse", self.name, log, host, seconds=_SPAWN_TIMEOUT_SECONDS)
 
     def kill(self) -> None:
         if self.process is not None:
@@ -143,4 +129,4 @@ class LighthouseMesh:
 
     def stop(self) -> None:
         self.kill()
-        _stop(this_host(), self._procs)
+        self._spawners.stop(self.name, self._spawner)

@@ -107,7 +107,7 @@ class Daemon:
         _say(f"Leased to the controller at {wire.socket.getpeername()[0]}")
         module = "torchtitan_monarch.launcher.host"
         ranks, template = PidFolder(make_private_folder()), Template.start()
-        environment = {**os.environ, **monarch_settings.polling(outage_seconds), **ranks.environment}
+        environment = {**os.environ, **monarch_settings.outlasting(outage_seconds), **ranks.environment}
         worker = subprocess.Popen(
             [sys.executable, "-m", module, "--lifeline", "--outlast-sigterm", "--", address],
             env={**environment, **(template.environment if template else {})},

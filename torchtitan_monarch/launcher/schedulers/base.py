@@ -1,7 +1,7 @@
 """The interface that every scheduler implements."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Allocation:
     """The hosts of one replica."""
 
     name: str
-    mesh: Any
-    """A Monarch `HostMesh` that is attached and ready."""
+    workers: list[str]
+    """The address of each host's Monarch worker."""
 
     hosts: list[str]
     placement: Placement = field(default_factory=Placement)
@@ -35,10 +35,10 @@ class Scheduler(Protocol):
         """What `acquire` would submit, for `--dry-run`."""
 
     def start(self) -> str:
-        """Check the set-up, choose Monarch's transport, and clear what a killed controller left.
+        """Check the set-up, and clear what a killed controller left.
 
-        Called once, with the run folder's lock held and before any other use of Monarch. Returns
-        the address of this host that the replicas can reach.
+        Called once, with the run folder's lock held. Returns the address
+        of this host that the replicas can reach.
         """
 
     def acquire(self, name: str) -> Allocation:

@@ -20,7 +20,6 @@ from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire, end_leases
 T = TypeVar("T")
 
 HOST_MODULE = "torchtitan_monarch.launcher.host"
-_ATTACH_SECONDS = 60.0
 _REPEAT_NEWS_SECONDS = 600.0
 
 
@@ -89,32 +88,25 @@ class ClusterScheduler(abc.ABC):
     def _give_back_all(self) -> None: ...
 
     def start(self) -> str:
-        from monarch.actor import enable_transport
-
         # Every host and rank has connections to this process, and the usual soft limit is 1,024 files.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         address = self._prepare()
         self._is_started = True
         self._logs.mkdir(parents=True, exist_ok=True)
-        enable_transport(f"tcp://{address}:0")
         return address
 
     def acquire(self, name: str) -> Allocation:
-        from monarch.actor import attach_to_workers
-
         leases: list[Lease] = []
-        allocation = Allocation(name, None, [])
+        allocation = Allocation(name, [], [])
         with self._lock:
             self._leases[name] = leases
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.release, allocation)
             self._find_hosts(name, leases)
             self._pause(0)
-            workers = [lease.worker for lease in leases]
-            allocation.mesh = attach_to_workers(name=name, ca="trust_all_connections", workers=workers)
-            allocation.mesh.initialized.get(timeout=_ATTACH_SECONDS)
             on_error.pop_all()
+        allocation.workers = [lease.worker for lease in leases]
         allocation.hosts = [lease.host for lease in leases]
         allocation.placement = self._place(min(lease.num_cores for lease in leases))
         return allocation

@@ -76,8 +76,6 @@ class LocalScheduler:
         return net.LOOPBACK
 
     def acquire(self, name: str) -> Allocation:
-        from monarch.actor import attach_to_workers
-
         address = f"ipc://{self._sockets}/{name}"
         with self._lock:
             if self._is_closed or self._log is None:
@@ -99,14 +97,7 @@ class LocalScheduler:
             )
             self._hosts[name] = (share, host, processes.identify(host.pid))
             self._pid_folder(name).add("worker", host.pid)
-        allocation = Allocation(name, None, [self._name(share)], self._place(share))
-        try:
-            allocation.mesh = attach_to_workers(name=name, ca="trust_all_connections", workers=[address])
-            allocation.mesh.initialized.get()
-        except BaseException:
-            self.release(allocation)
-            raise
-        return allocation
+        return Allocation(name, [address], [self._name(share)], self._place(share))
 
     def why_lost(self, allocation: Allocation) -> str | None:
         status = self._hosts[allocation.name][1].poll()

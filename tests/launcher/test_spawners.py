@@ -1,0 +1,62 @@
+"""Monarch frees a mesh's memory only when the process that spawned it ends, so that process is replaced."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+import psutil
+
+from torchtitan_monarch.launcher.controller.spawners import MODULE
+
+# The first spawner is full after the job's first five meshes, and the second after five more.
+SMALL_SPAWNERS = """
+import runpy
+from torchtitan_monarch.launcher.controller import spawners
+spawners.MESHES_PER_SPAWNER = 1
+runpy.run_module("torchtitan_monarch", run_name="__main__")
+"""
+
+
+def spawners_of(job):
+    found = []
+    for child in psutil.Process(job.process.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if MODULE in child.cmdline():
+                found.append(child)
+    return sorted(found, key=psutil.Process.create_time)
+
+
+def kill_and_await_heal(job, replica):
+    killed_at = time.time()
+    job.signal_replica(replica)
+    job.wait_for("replica_rejoined", lambda event: event["time"] > killed_at, replica=replica)
+
+
+def test_a_full_spawner_ends_and_replicas_outlive_a_killed_one(new_job):
+    job = new_job(training={"steps": 10**6}, step_seconds=0.1, monarch={"restart_backoff_seconds": 0})
+    job.start(command=[sys.executable, "-c", SMALL_SPAWNERS, "train"])
+    job.wait_for("commit", lambda event: len(event["participants"]) == 2)
+    first, _ = spawners_of(job)
+    assert not any("monarch/_rust" in file.path for file in psutil.Process(job.process.pid).memory_maps())
+
+    kill_and_await_heal(job, 0)
+    kill_and_await_heal(job, 1)
+    os.kill(job.events("lighthouse_started")[-1]["pid"], signal.SIGKILL)
+    first.wait()
+    kill_and_await_heal(job, 0)
+    # Each death was seen by an agent of the same hosts, the last by one that the second spawner started.
+    assert [event["cause"] for event in job.events("replica_failed")] == ["signal"] * 3
+
+    for spawner in spawners_of(job):
+        spawner.kill()
+    job.wait_for("lighthouse_started", lambda _: len(job.events("lighthouse_started")) > 2)
+    moved = job.events("lighthouse_started")[-1]
+    job.wait_for("commit", lambda event: event["time"] > moved["time"] and len(event["participants"]) == 2)
+    assert len(job.events("replica_failed")) == 3
+    kill_and_await_heal(job, 1)
+    assert not job.events("job_restarted")
+
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(75)

@@ -1,0 +1,142 @@
+"""The spawner's process: Monarch's client, which owns meshes on the controller's behalf."""
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import monarch.actor
+
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.launcher import monarch_settings
+from torchtitan_monarch.launcher.controller import private
+from torchtitan_monarch.launcher.host import rank_main
+from torchtitan_monarch.launcher.host.agent import AgentActor
+from torchtitan_monarch.launcher.host.lighthouse_actor import LighthouseActor
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.launcher.rank.actor import RankActor
+from torchtitan_monarch.launcher.schedulers.base import Placement
+
+_STOP_TIMEOUT_SECONDS = 10.0
+# Monarch acknowledges messages twice a second. A worker that gets no acknowledgement ends itself in time.
+_ACKNOWLEDGE_SECONDS = 2.0
+
+
+@dataclass
+class _Mesh:
+    hosts: Any
+    procs: Any
+    actors: Any
+
+
+class Meshes:
+    """What the controller can ask for, by the name of a mesh. The controller keeps the timeouts."""
+
+    def __init__(self) -> None:
+        self._meshes: dict[str, _Mesh] = {}
+        # One thread stops them all, because each thread whose stop times out on a lost host leaks a pipe.
+        self._stopping: queue.Queue[_Mesh] = queue.Queue()
+        threading.Thread(target=self._keep_stopping, name="mesh-stopper", daemon=True).start()
+
+    def spawn_agents(self, name: str, workers: list[str], job: str, controller: str) -> None:
+        hosts = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[*workers])
+        procs = hosts.spawn_procs(name=name)
+        self._meshes[name] = _Mesh(hosts, procs, procs.spawn(name, AgentActor, job, name, controller))
+
+    def await_actors(self, name: str) -> None:
+        self._meshes[name].actors.initialized.get()
+
+    def spawn_ranks(
+        self, name: str, agents: str, job: Job, rules: Rules, placement: Placement, controller: str
+    ) -> None:
+        hosts = self._meshes[agents].hosts
+        procs = hosts.spawn_procs(
+            {"ranks": job.monarch.procs_per_host}, name=name, bootstrap_command=rank_main.command()
+        )
+        actors = procs.spawn(name, RankActor, job, rules, name, placement, controller)
+        self._meshes[name] = _Mesh(hosts, procs, actors)
+
+    def spawn_lighthouse(self, name: str, log: Path, host: str) -> tuple[ProcessId, str]:
+        hosts = monarch.actor.this_host()
+        procs = hosts.spawn_procs(name=name)
+        actor = procs.spawn(name, LighthouseActor, log)
+        self._meshes[name] = _Mesh(hosts, procs, actor)
+        return actor.serve.call_one(host).get()
+
+    def call(self, name: str, endpoint: str, *arguments: object) -> list[object]:
+        return list(getattr(self._meshes[name].actors, endpoint).call(*arguments).get().values())
+
+    def broadcast(self, name: str, endpoint: str, *arguments: object) -> None:
+        getattr(self._meshes[name].actors, endpoint).broadcast(*arguments)
+
+    def stop(self, name: str) -> None:
+        if (mesh := self._meshes.pop(name, None)) is not None:
+            self._stopping.put(mesh)
+
+    def finish(self) -> None:
+        """Returns when no worker has anything left to tell this process."""
+        self._stopping.join()
+        time.sleep(_ACKNOWLEDGE_SECONDS)
+
+    def _keep_stopping(self) -> None:
+        while True:
+            mesh = self._stopping.get()
+            with contextlib.suppress(Exception):
+                mesh.procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
+            private.forget_proc_mesh(monarch.actor.context().actor_instance, mesh.hosts, mesh.procs)
+            self._stopping.task_done()
+
+
+def _portable(error: BaseException) -> Exception:
+    """An error that the controller can unpickle without importing Monarch."""
+    cause = getattr(error, "exception", error)  # Monarch wraps what an endpoint raised.
+    return ConfigError(str(cause)) if isinstance(cause, ConfigError) else RuntimeError(str(error))
+
+
+def _serve(connection: Connection, transport: str) -> None:
+    lock = threading.Lock()
+
+    def send(number: int | None, value: object) -> None:
+        with lock, contextlib.suppress(OSError):
+            connection.send((number, value))
+
+    def answer(number: int, done: Future[object]) -> None:
+        send(number, done.result() if (error := done.exception()) is None else _portable(error))
+
+    if transport:
+        monarch.actor.enable_transport(transport)
+    # Monarch's own hook ends this process at the first failure of any mesh.
+    monarch.actor.unhandled_fault_hook = lambda failure: send(None, (failure.mesh_name, failure.report()))
+    with monarch_settings.quiet_start():
+        monarch.actor.context()
+    meshes = Meshes()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            number, method, arguments = connection.recv()
+            work: Callable[[], object] = partial(getattr(meshes, method), *arguments)
+            if number is not None:
+                in_background(method, work).add_done_callback(partial(answer, number))
+                continue
+            with contextlib.suppress(Exception):  # A mesh that has just died refuses, and its agent tells.
+                work()
+    os._exit(0)  # Monarch's clean-up would end the ranks, which save and end by themselves.
+
+
+if __name__ == "__main__":
+    # A scheduler may send these to every process of the job. They are notices to the controller.
+    for notice in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(notice, signal.SIG_IGN)
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])

@@ -1,0 +1,161 @@
+"""The controller's handles on spawners, the processes in which Monarch spawns and supervises meshes.
+
+Monarch 0.7 keeps about 0.4 MB for each mesh until the process that spawned it ends. So a spawner takes a
+fixed number of meshes, and ends when the last of them has. Replicas outlive a spawner that is killed.
+"""
+
+import contextlib
+import itertools
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.launcher import processes
+
+MODULE = "torchtitan_monarch.launcher.controller.spawner_main"
+MESHES_PER_SPAWNER = 32
+"""Beyond the two that each berth needs to begin with."""
+
+_FINISH_SECONDS = 600.0
+
+
+class Spawner:
+    """Calls the methods of `spawner_main.Meshes`. Safe from any thread."""
+
+    def __init__(self, transport: str, on_mesh_failure: Callable[[str, str], None]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # Its own session keeps Ctrl-C from it, and the socket ends it however the controller ends.
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", MODULE, str(theirs.fileno()), transport],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._id = processes.identify(self._process.pid)
+        self._connection = Connection(ours.detach())
+        self._on_mesh_failure = on_mesh_failure
+        self._requests: queue.SimpleQueue[tuple[int | None, str, tuple[object, ...]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._answers: dict[int, Future[Any]] = {}
+        self._numbers = itertools.count()
+        self.has_ended = False
+        self._writing = in_background("spawner-writer", self._keep_writing)
+        in_background("spawner-reader", self._keep_reading)
+
+    def ask(self, method: str, *arguments: object, seconds: float) -> Any:
+        number = next(self._numbers)
+        answer = self._answers[number] = Future()
+        try:
+            if self.has_ended:
+                raise self._ended()
+            self._requests.put((number, method, arguments))
+            return answer.result(seconds)
+        except TimeoutError:
+            raise TimeoutError(f"Monarch gave no answer in {seconds:g} s") from None
+        finally:
+            del self._answers[number]
+
+    def tell(self, method: str, *arguments: object) -> None:
+        """Never waits or raises. What is told is carried out in order."""
+        self._requests.put((None, method, arguments))
+
+    def finish(self) -> None:
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            self.ask("finish", seconds=_FINISH_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        processes.wait_for_exit(processes.kill_tree(self._id))
+
+    def _ended(self) -> RuntimeError:
+        return RuntimeError(f"the process that runs Monarch ended with status {self._process.returncode}")
+
+    def _keep_writing(self) -> None:
+        while (request := self._requests.get()) is not None:
+            self._connection.send(request)
+
+    def _keep_reading(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                number, value = self._connection.recv()
+                if number is None:
+                    self._on_mesh_failure(*value)
+                elif (answer := self._answers.get(number)) is not None:
+                    answer.set_exception(value) if isinstance(value, Exception) else answer.set_result(value)
+        self._process.wait()
+        self.has_ended = True
+        for answer in list(self._answers.values()):
+            if not answer.done():
+                answer.set_exception(self._ended())
+        self._requests.put(None)
+        self._writing.add_done_callback(lambda _: self._connection.close())
+
+
+class Spawners:
+    """The newest spawner, and the older ones that still own a mesh: at most one for each such mesh."""
+
+    def __init__(self, transport: str, num_berths: int, on_mesh_failure: Callable[[str, str], None]) -> None:
+        """`transport` is the address at which workers reach a spawner, or empty if they share its machine."""
+        self._start = lambda: Spawner(transport, on_mesh_failure)
+        self._limit = 2 * num_berths + MESHES_PER_SPAWNER
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._owned: dict[Spawner, set[str]] = {}
+        self._finishing: set[Spawner] = set()
+        self._renew()
+
+    def is_newest(self, spawner: Spawner) -> bool:
+        return spawner is self._newest and not spawner.has_ended
+
+    def take(self, name: str, spawner: Spawner | None = None) -> Spawner:
+        """Enter a mesh that is about to be spawned, by that spawner or else by the newest."""
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("the job has ended")
+            if self._newest.has_ended:
+                self._renew()
+            spawner = spawner or self._newest
+            self._owned[spawner].add(name)
+            self._num_taken += spawner is self._newest
+            if self._num_taken >= self._limit:
+                self._renew()  # Now, so that no restart waits for its imports.
+            return spawner
+
+    def stop(self, name: str, spawner: Spawner) -> None:
+        """Never waits. A second stop does no harm."""
+        spawner.tell("stop", name)
+        with self._lock:
+            self._owned.get(spawner, set()).discard(name)
+            self._finish_idle()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            spawners = [*self._owned, *self._finishing.copy()]
+        for spawner in spawners:
+            spawner.kill()
+
+    def _renew(self) -> None:
+        self._newest, self._num_taken = self._start(), 0
+        self._owned[self._newest] = set()
+        self._finish_idle()
+
+    def _finish_idle(self) -> None:
+        for spawner in [s for s, names in self._owned.items() if not names and s is not self._newest]:
+            del self._owned[spawner]
+            self._finishing.add(spawner)
+            in_background("spawner-finisher", partial(self._finish, spawner))
+
+    def _finish(self, spawner: Spawner) -> None:
+        spawner.finish()
+        self._finishing.discard(spawner)
