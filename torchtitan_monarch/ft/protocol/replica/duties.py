@@ -45,7 +45,7 @@ def reconsider(s: Replica, out: Out) -> Replica:
         return _watch_collective(s, out)
     if s.doubt is not None and s.doubt == orders.decided:
         return moves.commit(s, out)
-    if s.ballot is not None and s.ask_again_at is not None and s.now >= s.ask_again_at:
+    if s.ballot is not None and s.now >= s.ask_again_at:
         return moves.ask(moves.withdraw(s, out), out)
     return s
 

@@ -11,6 +11,8 @@ from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
 Out = list[fx.Effect]
 
 _RESCUE_STAGGER_SECONDS = 3.0
+# An answer can be lost with no sign of it, if the link is cut while the process is paused.
+_LONGEST_ASK_SECONDS = 180.0
 
 
 def enter(s: Replica, phase: Phase) -> Replica:
@@ -37,7 +39,7 @@ def close(s: Replica, out: Out) -> Replica:
 
 
 def ask(s: Replica, out: Out, delay_seconds: float = 0.0) -> Replica:
-    s = replace(s, task=s.task + 1, term=s.term + 1, ask_again_at=None)
+    s = replace(s, task=s.task + 1, term=s.term + 1, ask_again_at=s.now + _LONGEST_ASK_SECONDS)
     ballot = s.new_ballot()
     out.append(fx.Ask(s.task, ballot, delay_seconds))
     return replace(s, ballot=ballot)

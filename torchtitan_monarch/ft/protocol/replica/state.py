@@ -125,7 +125,7 @@ class Replica(Struct, frozen=True, kw_only=True):
 
     attended: str | None = None
     lighthouse_lost_at: float | None = None
-    ask_again_at: float | None = None
+    ask_again_at: float = 0.0
 
     progress_step: int = 0
     snapshot: Mark | None = None
