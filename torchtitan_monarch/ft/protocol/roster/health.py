@@ -5,9 +5,10 @@ from collections import Counter
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE
-from torchtitan_monarch.ft.protocol.messages import Failure, Trouble
+from torchtitan_monarch.ft.protocol.messages import Failure, Roll, Trouble
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, excuse, kill
+from torchtitan_monarch.ft.protocol.verdict import roll_of
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 
 # Replicas that are cut off save and end by themselves at the outage timeout. This gives them time to.
@@ -129,9 +130,22 @@ def _watch_links(s: Roster, out: Out) -> Roster:
         for name, status in heard.items()
         if status.trouble is not None and s.is_up_to_date(s.entries[name])
     }
+    current = {roll for roll in {t.members for t in troubles.values()} if _is_intact(s, roll)}
+    troubles = {name: trouble for name, trouble in troubles.items() if trouble.members in current}
     if any(t.tries >= _MAX_TRIES or (is_calm and t.unreachable) for t in troubles.values()):
         return _find_culprit(s, troubles, seated, out)
     return s
+
+
+def _group(s: Roster, roll: Roll) -> dict[int, Entry]:
+    bits = int(roll.slots, 16)
+    return {e.member.slot: e for e in s.entries.values() if e.member and bits >> e.member.slot & 1}
+
+
+def _is_intact(s: Roster, roll: Roll) -> bool:
+    """Once one of its members is on its way out, a group's trouble says nothing of the rest, or of heirs."""
+    group = _group(s, roll).values()
+    return roll == roll_of(e.member for e in group if e.member and e.is_admitted and e.is_well)
 
 
 def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out: Out) -> Roster:
@@ -140,10 +154,7 @@ def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out
     With no evidence the members are excused one at a time, until the rest can commit.
     """
     worst = max(troubles.values(), key=lambda trouble: (bool(trouble.unreachable), trouble.tries))
-    bits, cuts = int(worst.members.slots, 16), Counter[int]()
-    group = {e.member.slot: e for e in s.entries.values() if e.member and bits >> e.member.slot & 1}
-    if len(group) < bits.bit_count() or not all(e.is_admitted and e.is_well for e in group.values()):
-        return s  # One of them is on its way out already.
+    group, cuts = _group(s, worst.members), Counter[int]()
     own = dict.fromkeys(group, 0)
     for slot, entry in group.items():
         if (trouble := troubles.get(entry.name)) and trouble.members == worst.members:

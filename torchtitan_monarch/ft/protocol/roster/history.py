@@ -13,7 +13,6 @@ from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Rost
 # building, and for slots that have no process yet.
 _BUILDING_SECONDS = 60.0
 _VACANT_SECONDS = 5.0
-_FIRST_STATUS_PULSES = 4
 _MAY_GAIN_A_SEAT = ("restoring", "reducing", "confirming", "committing")
 
 
@@ -22,7 +21,7 @@ def keep_going(s: Roster, out: Out) -> Roster:
         return s if s.ready_at is None else replace(s, ready_at=None)
     built = [entry for entry in s.entries.values() if entry.status is not None and not entry.is_dying]
     if not s.epoch:
-        if _expects_word(s) or not _have_all_spoken(s, built):
+        if (s.unheard and s.now < s.rules.outage_seconds) or not _have_all_spoken(s, built):
             return s
         if _can_carry_on(s):
             return replace(s, epoch=s.newest.mark.epoch, settled_serial=s.serial + 1)
@@ -39,15 +38,6 @@ def keep_going(s: Roster, out: Out) -> Roster:
     if s.stop is not None:
         return ending.end_with_what_is_saved(s, "lost its last replica while stopping")
     return _restore(s, built, out)
-
-
-def _expects_word(s: Roster) -> bool:
-    """Under torchrun a roster may start in mid-job, and a process that has just connected may hold state."""
-    if s.rules.can_restart:
-        return False
-    quiet = (entry for entry in s.entries.values() if entry.status is None and not entry.is_dying)
-    is_due = any(s.now - entry.arrived_at < _FIRST_STATUS_PULSES * s.rules.pulse_seconds for entry in quiet)
-    return is_due or (bool(s.strangers) and s.now < s.rules.outage_seconds)
 
 
 def _have_all_spoken(s: Roster, built: list[Entry]) -> bool:

@@ -14,6 +14,8 @@ from torchtitan_monarch.ft.protocol.watchdog import Stall
 
 Out = list[fx.Effect]
 
+_FIRST_STATUS_PULSES = 4
+
 
 class Result(NamedTuple):
     exit_status: int
@@ -144,6 +146,14 @@ class Roster(Struct, frozen=True, kw_only=True):
         """Slots that are resting after their restarts were spent."""
         spent = (slot for slot in self.slots if slot.failures_in_a_row > self.rules.max_restarts)
         return sum(slot.not_before > self.now for slot in spent)
+
+    @property
+    def unheard(self) -> list[int]:
+        """Under torchrun: slots whose process may hold state that this roster has not been told of."""
+        recent = self.now - _FIRST_STATUS_PULSES * self.rules.pulse_seconds
+        mute = (e for e in self.entries.values() if e.status is None and not e.is_dying)
+        due = [e.wanted.slot for e in mute if e.wanted and (e.stall or e.arrived_at > recent)]
+        return [*self.strangers, *due]
 
     def is_up_to_date(self, entry: Entry) -> bool:
         """Its status was written in the knowledge of every excusal and start."""

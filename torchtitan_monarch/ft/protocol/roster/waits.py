@@ -42,8 +42,8 @@ def _find(s: Roster) -> str:
             "silent": "out of reach",
         }[stalls[0].kind]
         return f"every replica that holds the model is {what}; waiting for up to {timeout}"
-    if s.strangers and not s.epoch:
-        return f"waiting to hear from replica {s.strangers[0]}, which is alive, for up to {timeout}"
+    if not s.epoch and s.unheard:
+        return f"waiting to hear from replica {s.unheard[0]}, which is alive, for up to {timeout}"
     if not s.was_ever_ready:
         return ""
     statuses = [entry.status for entry in s.entries.values() if entry.status and entry.is_admitted]
