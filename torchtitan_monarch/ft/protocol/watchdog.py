@@ -10,6 +10,8 @@ from torchtitan_monarch.ft.protocol.messages import Message
 Activity = Literal["startup", "compute", "wait", "seek", "validate", "save"]
 """What the training thread is doing. Only `compute` has a time limit."""
 
+ERRANDS: dict[Activity, str] = {"seek": "find its place in the data", "validate": "validate", "save": "save"}
+_LONG_ERRAND_SECONDS = 10.0
 HOST_SILENCE_SECONDS = 15.0
 _UNLEARNED_TIMEOUT_SECONDS = 300.0
 _MIN_TIMEOUT_SECONDS = 20.0
@@ -85,7 +87,7 @@ def find_stall(signs: Sequence[Sign], timeout_seconds: float, pulse_interval: fl
         limit = timeout_seconds
         if pulse.activity == "startup" or pulse.is_compiling:
             limit = max(limit, _BUSY_SILENCE_SECONDS)
-        elif pulse.activity in ("seek", "validate", "save"):
+        elif pulse.activity in ERRANDS:
             limit *= 3
         if host_silence is not None and host_silence <= max(quiet, _MISSED_PULSES):
             return Stall("frozen", rank, silence, max(quiet, _GRACE_IN_TIMEOUTS * limit), limit)
@@ -104,6 +106,12 @@ def find_stall(signs: Sequence[Sign], timeout_seconds: float, pulse_interval: fl
         rank = max(computing)[1]
         return Stall("stuck", rank, min(computing)[0], grace, timeout_seconds, signs[rank].pulse.step)
     return None
+
+
+def find_errand(signs: Sequence[Sign]) -> Activity | None:
+    """What has kept a rank from training for some time. It has no time limit, so the job names it."""
+    pulses = (sign.pulse for sign in signs if sign.pulse.seconds > _LONG_ERRAND_SECONDS)
+    return next((pulse.activity for pulse in pulses if pulse.activity in ERRANDS), None)
 
 
 class Pace:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.messages import Failure, Field, Status
-from torchtitan_monarch.ft.protocol.watchdog import Stall
+from torchtitan_monarch.ft.protocol.watchdog import Activity, Stall
 
 
 class Event(Struct, frozen=True):
@@ -16,6 +16,9 @@ class Tick(Event, frozen=True):
     stalls: dict[str, Stall] = {}
     strangers: tuple[int, ...] = ()
     """Slots with a live process of this job that has not spoken to this roster."""
+
+    errands: dict[str, Activity] = {}
+    """What `watchdog.find_errand` says, for each name of which it says anything."""
 
 
 class Arrived(Event, frozen=True):

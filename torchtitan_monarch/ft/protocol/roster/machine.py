@@ -96,7 +96,7 @@ def _on_tick(s: Roster, tick: ev.Tick, out: Out) -> Roster:
         s = slots.fill(s, out)
         s = health.watch(s, out)
         s = history.keep_going(s, out)
-        s = waits.announce(s, out)
+        s = waits.announce(s, tick.errands, out)
     return _send_orders(s, out)
 
 
