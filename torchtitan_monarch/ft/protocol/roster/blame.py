@@ -50,7 +50,7 @@ def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
     number = entry.member.slot
     first = s.slots[number].failure
     is_repeat = first is not None and failure.batch is not None and _is_same_crash(first, failure)
-    may_skip = s.newest.num_skipped + _num_pending_skips(s) < s.rules.max_skipped
+    may_skip = _num_skips(s) < s.rules.max_skipped
     if is_repeat and (may_skip or (s.seated and not is_shared)):
         return _blame_batch(s, number, failure, may_skip, out)
     if failure.cause == "exception" and entry.status is not None and not _has_live_state(s):
@@ -69,8 +69,9 @@ def _is_same_crash(first: Failure, second: Failure) -> bool:
     return (first.cause, first.batch) == (second.cause, second.batch) and is_same_error
 
 
-def _num_pending_skips(s: Roster) -> int:
-    return sum(len(slot.skips) for slot in s.slots if slot.failures_in_a_row)
+def _num_skips(s: Roster) -> int:
+    """Over the whole run, with those that no commit has counted yet."""
+    return max(s.num_skips, s.newest.num_skipped)
 
 
 def _note_error(s: Roster, entry: Entry, failure: Failure, out: Out) -> tuple[Roster, bool]:
@@ -107,9 +108,8 @@ def _blame_batch(s: Roster, number: int, failure: Failure, may_skip: bool, out: 
         fix = f"Mend the data, or raise fault_tolerance.max_skipped_batches above {budget} to skip it."
         return stop(s, Result(EXIT_FAILED, f"{detail}\n{fix}"), out)
     skips = (*s.slots[number].skips, failure.batch)
-    return replace(
-        change_slot(s, number, skips=skips, failure=None, failures_in_a_row=1), shared_failure=None
-    )
+    s = change_slot(s, number, skips=skips, failure=None, failures_in_a_row=1)
+    return replace(s, num_skips=_num_skips(s) + 1, shared_failure=None)
 
 
 def _spend_restart(s: Roster, number: int, failure: Failure, out: Out) -> Roster:

@@ -89,6 +89,8 @@ def _promote(s: Roster, heirs: list[Entry], copy: Mark, out: Out) -> Roster:
 
 
 def _restore(s: Roster, built: list[Entry], out: Out) -> Roster:
+    if any(entry.failure is not None and entry.stall is None for entry in s.entries.values()):
+        return s  # Its failure is judged once it is gone, and may end the job instead.
     if s.is_started:
         if s.furthest_step and not s.saved_step and not s.rules.save_steps:
             detail = "No replica holds the model any more, and checkpoint.enable is off."

@@ -116,6 +116,7 @@ class Roster(Struct, frozen=True, kw_only=True):
     shared_failure: tuple[int, int] | None = None
     """The furthest step and the epoch, when an error last took every replica."""
 
+    num_skips: int = 0
     waiting: str = ""
 
     stop: Result | None = None
