@@ -140,7 +140,7 @@ def rescue(s: Replica, out: Out, delay_seconds: float | None = None) -> Replica:
         members = s.head.members
         place = members.index(s.member) if s.member in members else len(members)
         delay_seconds = place * _RESCUE_STAGGER_SECONDS
-    s = replace(s, task=s.task + 1, has_tried_rescue=True)
+    s = replace(s, task=s.task + 1, has_tried_rescue=True, since=s.since if s.has_tried_rescue else s.now)
     out.append(fx.Rescue(s.task, delay_seconds))
     return replace(s, phase="rescuing")
 

@@ -25,6 +25,8 @@ def keep_going(s: Roster, out: Out) -> Roster:
             return s
         if _can_carry_on(s):
             return replace(s, epoch=s.newest.mark.epoch, settled_serial=s.serial + 1)
+        if any(e.status and e.status.phase == "committing" and e.is_well for e in built):
+            return s
     elif not _have_all_spoken(s, built) or any(_may_gain_a_seat(s, entry) for entry in built):
         return s
 
@@ -32,7 +34,8 @@ def keep_going(s: Roster, out: Out) -> Roster:
     if best != NOWHERE and best >= s.saved:
         heirs = [entry for entry in built if entry.mark == best and entry.is_well and entry.is_admitted]
         if heirs:
-            return _promote(s, heirs, best, out)
+            # A new roster may find seated replicas, which can commit once more before they hear from it.
+            return _promote(s, [entry for entry in heirs if entry.has_seat] or heirs, best, out)
         if best > s.saved or any(entry.mark == best and entry.is_well for entry in built):
             return s  # Its holder is being rescued, waited for, or admitted again.
     if s.stop is not None:
