@@ -1,0 +1,79 @@
+"""`make simulate`: seeded runs until COUNT faults have struck. See docs/simulator.md."""
+
+import argparse
+import functools
+import itertools
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from simulator import plans, runs
+from simulator.scenario import Scenario
+
+_SEEDS_AT_ONCE = 20
+_MAX_FAILURES = 20
+
+
+def run_seeds(first):
+    """The faults that struck, the runs by their size, the number of commits, and the seeds that failed."""
+    struck, sizes, num_commits, failed = Counter(), Counter(), 0, []
+    for seed in range(first, first + _SEEDS_AT_ONCE):
+        scenario = plans.scenario_for(seed)
+        try:
+            w = runs.run(scenario)
+        except Exception:
+            failed.append(seed)
+            continue
+        struck += w.struck
+        sizes[scenario.settings.replicas] += 1
+        num_commits += len(w.history)
+    return struck, sizes, num_commits, failed
+
+
+def simulate(seed, count, num_workers):
+    struck, sizes, num_commits, began = Counter(), Counter(), 0, time.monotonic()
+    firsts, failed = itertools.count(seed, _SEEDS_AT_ONCE), []
+    with multiprocessing.Pool(num_workers) as pool:
+        begin = functools.partial(pool.apply_async, run_seeds)
+        batches = [begin((next(firsts),)) for _ in range(2 * num_workers)]
+        while struck.total() < count and len(failed) < _MAX_FAILURES:
+            more, more_sizes, more_commits, more_failed = batches.pop(0).get()
+            for each in more_failed:
+                print(f"# Seed {each} failed: {runs.failure_of(plans.scenario_for(each))!r}", flush=True)
+            failed += more_failed
+            struck, sizes, num_commits = struck + more, sizes + more_sizes, num_commits + more_commits
+            batches.append(begin((next(firsts),)))
+    if failed:
+        print(runs.report(runs.shorten(plans.scenario_for(failed[0]))))
+    for kind, number in struck.most_common():
+        print(f"{number:>9} {kind}")
+    of_messages = struck["lose"] + struck["delay"] + struck["repeat"]
+    print(
+        f"{struck.total()} faults ({of_messages} of single messages) in {sizes.total()} runs of "
+        f"{min(sizes, default=0)} to {max(sizes, default=0)} replicas, {num_commits} commits, "
+        f"{len(failed)} runs failed, {time.monotonic() - began:.0f} s"
+    )
+    return int(bool(failed))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenario", nargs="?", type=Path, help="run this file instead, and print its trace")
+    parser.add_argument("--seed", type=int, default=0, help="of the first run")
+    parser.add_argument("--count", type=int, default=1_000_000, help="of faults")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    if args.count < 1 or args.workers < 1:
+        parser.error("--count and --workers must be at least 1")
+    if args.scenario is None:
+        return simulate(args.seed, args.count, args.workers)
+    scenario = Scenario.parse(args.scenario.read_text())
+    print(runs.report(scenario, num_lines=sys.maxsize))
+    return int(runs.failure_of(scenario) is not None)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The real replica and roster machines in a seeded world. See docs/simulator.md."""

@@ -1,0 +1,127 @@
+"""What the world holds besides the machines. Every field is immutable, so a shallow copy is a full one."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.messages import Orders
+from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.roster.state import Roster
+
+SEED_WEIGHTS = 0
+
+
+class Copy(NamedTuple):
+    """The shared state at one commit."""
+
+    commit: Commit
+    weights: int
+    true_weights: int
+    """What they would be if no bit had ever flipped."""
+
+    cursors: tuple[int, ...]
+    num_skipped: int = 0
+
+    @property
+    def digest(self):
+        return f"{self.weights:x}"
+
+    @property
+    def is_intact(self):
+        return self.commit.digest in (None, self.digest)
+
+    @property
+    def is_sound(self):
+        return self.weights == self.true_weights
+
+
+class Work(NamedTuple):
+    """The batches of one slot that a replica has trained on, and what it started from."""
+
+    slot: int
+    parent: int
+    parent_step: int
+    first: int
+    end: int
+    num_skipped: int = 0
+
+
+class Process(Struct):
+    """All the ranks of one replica."""
+
+    name: str
+    wanted: tuple[int, int] | None = None
+    """Under torchrun, its slot and attempt."""
+
+    slot: int | None = None
+    machine: Replica | None = None
+    early_orders: Orders | None = None
+    roster: str = ""
+    """The one that it is connected to."""
+
+    is_doomed: bool = False
+
+    held: Copy | None = None
+    step: int = 0
+    work: Work | None = None
+    offer: Work | None = None
+    offered_weights: int | None = None
+    chores: tuple = ()
+    chore: object = None
+    busy_since: float = 0.0
+    has_crashed: bool = False
+    cancelled: int = 0
+
+    group: str | None = None
+    members: tuple[str, ...] = ()
+    num_collectives: int = 0
+    collective: object = None
+    collective_at: float = 0.0
+    prepared: tuple[str, tuple[Work, ...]] | None = None
+
+    lighthouse: str | None = None
+    heartbeat_id: str = ""
+    beats_at: str | None = None
+    is_answered: bool = True
+    unsent_ask: object = None
+    num_delayed_asks: int = 0
+
+    staged: Copy | None = None
+    is_writing: bool = False
+    cannot_save_since: float | None = None
+
+    paused_until: float = 0.0
+    stuck_since: float = 0.0
+    stuck_until: float = 0.0
+    seeks_until: float = 0.0
+    breaks_until: float = 0.0
+    impaired_since: float | None = None
+    pending: frozenset[str] = frozenset()
+    """Faults that strike at its next collective, update or commit."""
+
+
+class Host(Struct):
+    """The controller, or the `lighthouse` command."""
+
+    name: str
+    machine: Roster
+    started_at: float
+    url: str | None = None
+    num_signals: int = 0
+    paused_until: float = 0.0
+    is_tick_due: bool = False
+    newest_at_start: str = ""
+    """The newest commit that the roster knew of when it last opened an epoch."""
+
+    has_declared_loss: bool = False
+    wait_began_at: float = 0.0
+
+
+class Storage(Struct):
+    epoch: int = 0
+    claimed_by: str = ""
+    checkpoint: Copy | None = None
+    stalled_until: float = 0.0
+    full_until: float = 0.0
+    read_only_until: float = 0.0

@@ -1,0 +1,74 @@
+"""From a seed to a scenario: a job of any shape, and dense faults, most of them aimed at a phase."""
+
+import random
+
+from simulator.scenario import Fault, Scenario, Settings
+
+_SIZES = {2: 400, 3: 350, 4: 130, 5: 60, 8: 35, 16: 15, 32: 6, 64: 4}
+_KINDS = {
+    "crash": 8, "raise": 3, "pause": 10, "stick": 4, "seek": 1, "cut": 14, "break": 6, "break_always": 1,
+    "half_reduce": 6, "half_commit": 10, "corrupt": 1.5, "corrupt_commit": 1, "nan_update": 2,
+    "huge_update": 2, "bug": 0.5, "bad_batch": 0.7, "preempt": 2, "lose": 7, "delay": 7, "repeat": 7,
+    "stall_storage": 1.5, "fill_storage": 1.5, "read_only": 0.5, "stop": 1, "pause_roster": 2,
+    "kill_roster": 1, "kill_lighthouse": 4,
+}  # fmt: skip
+_PHASES = {
+    "": 30, "voting": 8, "reducing": 10, "confirming": 14, "committing": 14, "training": 5, "fetching": 4,
+    "donating": 3, "joining": 3, "announcing": 3, "restoring": 2, "standby": 2, "closing": 2, "saving": 2,
+    "parked": 2, "rescuing": 2,
+}  # fmt: skip
+
+
+def scenario_for(seed):
+    r = random.Random(seed)
+
+    def pick(weights):
+        return r.choices(list(weights), list(weights.values()))[0]
+
+    size = pick(_SIZES)
+    size = size if size < 8 else r.choice([size, r.randint(size // 2 + 2, size)])
+    sync_steps, fragments, delay = r.choice([(4, 1, 0), (4, 1, 1), (8, 2, 2), (12, 3, 1), (1, 1, 0)])
+    span, has_outages = r.choice([15, 30, 60]), r.random() < 0.1
+    settings = Settings(
+        replicas=size,
+        min_replicas=r.choice([1, 1, 1, 2, max(2, size // 2)]),
+        standbys=r.choice([0, 0, 1]),
+        host=r.choice(["controller", "torchrun"]),
+        steps=r.choice([1_000_000] * 5 + [span]),
+        sync_steps=sync_steps,
+        fragments=fragments,
+        delay=delay,
+        grows=sync_steps > 1 and seed % 5 == 0,
+        step_seconds=0.5 if sync_steps == 1 else 0.25,
+        save_steps=r.choice([0, 8, 8, 40]),
+        batches=r.choice([0] * 9 + [span]),
+        hang_seconds=r.choice([6.0, 20.0]),
+        outage_seconds=60.0 if has_outages else 900.0,
+        pulse_seconds=1.0,
+        max_restarts=r.choice([2, 8, 8]),
+        max_skipped=r.choice([0, 2]),
+        quiet_at=span + (r.choice([80.0, 220.0]) if has_outages else r.choice([1.0, 5.0, 30.0])),
+        reruns=True,
+        seed=seed,
+    )
+    # Each run leaves out some kinds, so that the others are not always hidden behind them.
+    kinds = {kind: weight for kind, weight in _KINDS.items() if r.random() < 0.6 or kind == "half_commit"}
+    longest, faults = 300 if has_outages else r.choice([2, 8, 40]), []
+    for _ in range(int(span * r.choice([0.3, 1, 2, 3]) * max(1, size / 4) ** 0.5)):
+        kind, at = pick(kinds), round(2 + span * r.random(), 2)
+        fields = {"slot": r.choice(["any"] * 12 + [r.randrange(size)] * 7 + ["all"])}
+        if phase := pick(_PHASES):
+            fields |= {"phase": phase, "after": r.choice([0.0, 0.0, round(0.03 * r.random(), 3)])}
+        fields["seconds"] = round(0.05 + longest * r.random() ** 3, 2)
+        if kind == "cut":
+            fields["peer"] = r.choice(
+                [r.randrange(size), "all", "roster", "lighthouse", "controller", "world"]
+            )
+            fields["way"] = r.choice(["both", "both", "in", "out"])
+        elif kind in ("lose", "delay", "repeat"):
+            fields |= {"number": r.randint(1, 8 * size), "seconds": min(fields["seconds"], 3.0)}
+        elif kind in ("bug", "bad_batch"):
+            fields |= {"number": r.randint(1, int(2 * at) + 8), "seconds": 1e9}
+            fields["slot"] = "all" if kind == "bug" else r.randrange(size)
+        faults.append(Fault(kind, at, **fields))
+    return Scenario(settings, tuple(sorted(faults, key=lambda fault: fault.at)))

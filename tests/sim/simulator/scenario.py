@@ -1,0 +1,102 @@
+"""A run is a pure function of its scenario: the job's settings, and a list of faults."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.schedule import Schedule
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    replicas: int = 2
+    min_replicas: int = 1
+    standbys: int = 0
+    host: Literal["controller", "torchrun"] = "controller"
+    steps: int = 1_000_000
+    sync_steps: int = 4
+    """With 1 the job syncs at every step."""
+
+    fragments: int = 1
+    delay: int = 0
+    grows: bool = False
+    """Early rounds are cut into short ones."""
+
+    step_seconds: float = 0.25
+    save_steps: int = 40
+    batches: int = 0
+    """In slot 0's shard. With 0 it never runs out."""
+
+    hang_seconds: float = 20.0
+    outage_seconds: float = 900.0
+    pulse_seconds: float = 0.5
+    max_restarts: int = 5
+    max_skipped: int = 0
+    quiet_at: float = 60.0
+    """Every fault is over by this time."""
+
+    reruns: bool = False
+    """A job that stops or fails is started again."""
+
+    seed: int = 0
+
+    def rules(self):
+        return Rules(
+            job="job",
+            num_replicas=self.replicas,
+            min_replicas=self.min_replicas,
+            total_steps=self.steps,
+            schedule=Schedule(self.sync_steps, self.fragments, self.delay),
+            may_adapt=self.grows,
+            is_per_step=self.sync_steps == 1,
+            digest_steps=5 if self.sync_steps == 1 else 1,
+            save_steps=self.save_steps,
+            outage_seconds=self.outage_seconds,
+            pulse_seconds=self.pulse_seconds,
+            hang_seconds=self.hang_seconds,
+            can_restart=self.host == "controller",
+            max_restarts=self.max_restarts,
+            max_skipped=self.max_skipped,
+        )
+
+
+class Fault(Struct, frozen=True, forbid_unknown_fields=True):
+    kind: str
+    at: float = 0.0
+    slot: int | Literal["any", "all"] = "any"
+    phase: str = ""
+    """From `at` on, wait until the slot enters this phase, in a sync at `step` or later."""
+
+    step: int = 0
+    after: float = 0.0
+    seconds: float = 1e9
+    peer: int | Literal["all", "roster", "lighthouse", "controller", "world"] = "all"
+    way: Literal["both", "out", "in"] = "both"
+    number: int = 1
+
+
+class Scenario(Struct, frozen=True):
+    settings: Settings
+    faults: tuple[Fault, ...]
+
+    @classmethod
+    def parse(cls, text):
+        settings, faults = {}, []
+        for line in text.splitlines():
+            words = line.partition("#")[0].split()
+            fields = dict(word.split("=") for word in words if "=" in word)
+            if words and "=" not in words[0]:
+                faults.append(msgspec.convert({"kind": words[0], **fields}, Fault, strict=False))
+            else:
+                settings |= fields
+        return cls(msgspec.convert(settings, Settings, strict=False), tuple(faults))
+
+    def __str__(self):
+        lines = [_changed(self.settings), *(f"{fault.kind} {_changed(fault)}" for fault in self.faults)]
+        return "\n".join(lines)
+
+
+def _changed(struct):
+    optional = (field for field in msgspec.structs.fields(struct) if not field.required)
+    return " ".join(f"{f.name}={value}" for f in optional if (value := getattr(struct, f.name)) != f.default)

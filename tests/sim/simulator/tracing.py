@@ -1,0 +1,48 @@
+"""A trace as lines that a person can read. What a node keeps repeating is left out."""
+
+import re
+from collections import Counter
+
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.protocol.roster import effects as roster_fx
+from torchtitan_monarch.ft.protocol.roster import events as roster_ev
+
+
+def describe(trace):
+    lines, seen, last_fault_at = [], Counter(), 0.0
+    for time, who, what in trace:
+        words = [word for word in map(_word, what) if word]
+        is_idle = len(words) < (2 if who.startswith("p") else 1)
+        if who == "FAULT" and time > last_fault_at + 1:
+            seen, last_fault_at = Counter(), time
+        seen[gist := re.sub(r"\d+", "", " ".join(words)) + who] += 1
+        if not is_idle and (who == "FAULT" or seen[gist] <= 2):
+            lines.append(f"{time:8.3f} {who:8} {' '.join(words)}")
+    return lines
+
+
+def _member(member):
+    return ".".join(map(str, member)) if member else "-"
+
+
+def _word(thing):
+    match thing:
+        case str():
+            return thing
+        case ev.Tick() | roster_ev.Tick() | roster_ev.Heard() | fx.Report() | roster_fx.Send() | ev.Told():
+            return ""
+        case ev.Answered(_, ballots) if ballots:
+            votes = (f"{_member(b.member)}@{_member(b.parent)}{'*' * b.has_seat}" for b in ballots)
+            return f"Answered({' '.join(votes)})"
+        case fx.Emit(event, fields) | roster_fx.Emit(event, fields):
+            return f"{event}({', '.join(repr(value)[:90] for value in fields.values())})"
+    fields = (getattr(thing, name, None) for name in ("name", "problem", "lighthouse", "url", "is_answered"))
+    shown = [str(field) for field in fields if field not in (None, "")]
+    if failure := getattr(thing, "failure", None):
+        shown.append(failure.cause)
+    if commit := getattr(thing, "commit", None):
+        shown.append(_member(commit.mark))
+    if isinstance(thing, fx.Take):
+        shown.append(_member(thing.member))
+    return type(thing).__name__ + (f"({', '.join(shown)})" if shown else "")

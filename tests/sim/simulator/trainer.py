@@ -1,0 +1,197 @@
+"""The training thread: its queue of chores, its data cursor, and a hash for its tensors."""
+
+import math
+
+from msgspec.structs import replace
+
+from simulator import checks
+from simulator.nodes import Copy, Work
+from simulator.world import CARRIERS, carries_out
+from torchtitan_monarch.ft.protocol.messages import Failure, Update
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+
+_CHORES = {}
+_NORMS = {"nan_update": math.nan, "huge_update": 1e12}
+
+
+def does(chore):
+    """The function returns True if the chore takes time, and calls `finish` when it is over."""
+
+    def register(function):
+        _CHORES[chore], CARRIERS[chore] = function, _queue
+        return function
+
+    return register
+
+
+def _queue(w, p, chore):
+    p.chores = (*p.chores, chore)
+    _take_next(w, p)
+
+
+def _take_next(w, p):
+    while p.chore is None and p.chores and not p.has_crashed:
+        p.chore, p.chores, p.busy_since = p.chores[0], p.chores[1:], 0.0 if w.is_timeless else w.now
+        if not _CHORES[type(p.chore)](w, p, p.chore):
+            p.chore = None
+
+
+def finish(w, p, event=None):
+    p.chore = None
+    _take_next(w, p)
+    if event is not None:
+        w.feed(p, event)
+
+
+def then(w, p, seconds, action, *args):
+    """The next part of the present chore."""
+    w.later(seconds, work, p, p.chore, action, args, lane=("chore", p.name))
+    return True
+
+
+def work(w, p, chore, action, args):
+    if p.chore is chore and not p.has_crashed:
+        action(w, p, *args)
+
+
+def flip(w, copy):
+    return copy._replace(weights=hash((copy.weights, w.serial)))
+
+
+@does(fx.Take)
+def _take(w, p, chore):
+    p.slot = chore.member.slot
+
+
+@does(fx.Rewind)
+def rewind(w, p, _=None):
+    if held := p.held:
+        cursor, p.step = held.cursors[p.slot], held.commit.step
+        p.work = Work(p.slot, held.true_weights, p.step, cursor, cursor)
+
+
+@does(fx.Train)
+def _train(w, p, chore):
+    if chore.is_joining:
+        return then(w, p, max(0.001, p.seeks_until - w.now), _offer, None)
+    seconds = (chore.sync.start - p.step) * w.settings.step_seconds * (1 + 0.1 * w.random())
+    return then(w, p, max(seconds, 0.0) + max(0.0, p.seeks_until - w.now), _reach_start)
+
+
+def _reach_start(w, p):
+    sync = p.chore.sync
+    if not _compute(w, p, sync.start, _reach_start):
+        return
+    is_out = p.slot == 0 and 0 < w.settings.batches <= p.work.end
+    if is_out and w.rules.is_per_step and p.work.end == p.work.first:
+        return finish(w, p, ev.RanOut(p.chore.task))
+    kind = next((kind for kind in _NORMS if kind in p.pending), None)
+    if kind:
+        p.pending -= {kind}
+        w.strike(kind, p.name)
+    size, tokens = len(sync.fragments), p.work.end - p.work.first - p.work.num_skipped
+    update = Update(
+        tokens=(tokens,) * size,
+        norms=(_NORMS.get(kind, 1.0),) * size,
+        efforts=(1.0,) * size,
+        usual_norms=(0.0,) * size,
+        new_tokens=tokens,
+        num_skipped=p.work.num_skipped,
+        is_out_of_data=is_out,
+    )
+    _offer(w, p, update)
+
+
+def _offer(w, p, update):
+    chore, held = p.chore, p.held
+    p.offer, p.offered_weights = update and p.work, held.weights if held.commit.digest else None
+    event = ev.Offered(chore.task, update, held.is_intact)
+    if update is None or chore.sync.start == chore.sync.step:
+        return finish(w, p, event)
+    then(w, p, (chore.sync.step - p.step) * w.settings.step_seconds, _reach_end)
+    w.feed(p, event)
+
+
+def _reach_end(w, p):
+    if _compute(w, p, p.chore.sync.step, _reach_end):
+        finish(w, p)
+
+
+def _compute(w, p, last_step, again):
+    """False if it is stuck, or has raised."""
+    if p.stuck_until > w.now:
+        return not then(w, p, p.stuck_until - w.now, again)
+    end, num_skipped = p.work.end, p.work.num_skipped
+    for step in range(p.step + 1, last_step + 1):
+        while end in p.chore.skips:
+            end, num_skipped = end + 1, num_skipped + 1
+        if p.slot == 0 and 0 < w.settings.batches <= end:
+            break
+        for bug, until in w.bugs:
+            is_hit = bug.number == (step if bug.kind == "bug" else end)
+            if is_hit and until > w.now and bug.slot in ("any", "all", p.slot):
+                w.strike(bug.kind, p.name)
+                detail = f"Traceback (most recent call last):\nValueError: {bug.kind} {bug.number}"
+                crash(w, p, Failure(cause="exception", detail=detail, step=step, batch=end))
+                return False
+        end += 1
+    p.step, p.work = max(p.step, last_step), p.work._replace(end=end, num_skipped=num_skipped)
+    return True
+
+
+def crash(w, p, failure):
+    checks.on_copy_lost(w, p)
+    p.has_crashed = True
+    CARRIERS[Failure](w, p, failure)
+    w.feed(p, ev.Crashed(failure))
+
+
+@does(fx.Apply)
+def _apply(w, p, chore):
+    return then(w, p, 0.01, _applied)
+
+
+def _applied(w, p):
+    chore, parent = p.chore, p.held
+    checks.require(p.prepared and p.prepared[0] == chore.commit.id, 1, "a commit was applied unprepared")
+    works, cursors = p.prepared[1], list(parent.cursors)
+    for each in works:
+        cursors[each.slot] = each.end
+    change, num_skipped = hash(works), parent.num_skipped + sum(each.num_skipped for each in works)
+    weights, true_weights = hash((parent.weights, change)), hash((parent.true_weights, change))
+    new = Copy(chore.commit, weights, true_weights, tuple(cursors), num_skipped)
+    if "corrupt_commit" in p.pending:
+        p.pending -= {"corrupt_commit"}
+        w.strike("corrupt_commit", p.name)
+        checks.on_copy_lost(w, p)
+        new = flip(w, new)
+    p.held = new = with_digest(new) if chore.needs_digest else new
+    p.prepared, commit = None, new.commit
+    checks.on_applied(w, p, parent, new, works)
+    if p.offer:
+        skipped = p.work.num_skipped - p.offer.num_skipped
+        p.work = Work(p.slot, true_weights, p.step, p.offer.end, p.work.end, skipped)
+    if w.keeps_commits:
+        fields = {"replica": p.slot, "step": commit.step, "senders": [each.slot for each in works]}
+        w.emit("commit", fields | {"epoch": commit.mark.epoch, "is_sound": new.is_sound})
+    finish(w, p, ev.Applied(chore.task, commit.digest))
+
+
+def with_digest(copy):
+    return copy if copy.commit.digest else copy._replace(commit=replace(copy.commit, digest=copy.digest))
+
+
+@does(fx.Check)
+def _check(w, p, chore):
+    return then(w, p, 0.005, _checked)
+
+
+def _checked(w, p):
+    p.held = held = with_digest(p.held)
+    finish(w, p, ev.Checked(p.chore.task, held.commit.digest, held.is_intact))
+
+
+@carries_out(fx.Emit)
+def _emit(w, p, effect):
+    w.emit(effect.event, {"replica": p.slot, **effect.fields})

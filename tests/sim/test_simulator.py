@@ -1,0 +1,106 @@
+"""The seeded runs, the search and the kept scenarios, and that they catch code that breaks a rule."""
+
+from pathlib import Path
+
+import pytest
+import simulate
+from msgspec.structs import replace
+from simulator import plans, runs, search
+from simulator.checks import Violation
+from simulator.scenario import Scenario, Settings
+
+from torchtitan_monarch.ft.protocol import verdict
+from torchtitan_monarch.ft.protocol.replica import duties
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.roster import health, slots, waits
+
+SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
+
+
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_seeded_runs_keep_the_rules(first):
+    struck, _, _, failed = simulate.run_seeds(first)
+    assert not failed, runs.report(runs.shorten(plans.scenario_for(failed[0])))
+    assert struck.total() > 500
+
+
+@pytest.mark.parametrize("path", SCENARIOS, ids=lambda path: path.stem)
+def test_a_kept_scenario_passes(path):
+    scenario = Scenario.parse(path.read_text())
+    assert runs.failure_of(scenario) is None, runs.report(scenario)
+
+
+def test_a_run_is_the_same_again_from_its_text():
+    scenario = plans.scenario_for(3)
+    assert runs.run(Scenario.parse(str(scenario))).events == runs.run(scenario).events
+
+
+@pytest.mark.parametrize(
+    ("replicas", "phase", "depth", "budget"),
+    [(2, "voting", 9, 1), (2, "confirming", 5, 2), (3, "voting", 5, 1), (3, "confirming", 4, 1)],
+)
+def test_every_order_of_events_keeps_the_rules(replicas, phase, depth, budget):
+    assert search.search(search.world_at(Settings(replicas=replicas), phase), depth, budget, 100) > 500
+
+
+def test_the_search_finds_a_fork(monkeypatch):
+    monkeypatch.setattr(verdict, "_missing", lambda *_: "")
+    monkeypatch.setattr(verdict, "_settle_doubt", lambda *_: None)
+    with pytest.raises(search.Found, match="rule 1"):
+        search.search(search.world_at(Settings(), "confirming"), 12, 1, 20)
+
+
+def leave_out_anyone_who_is_late(monkeypatch):
+    monkeypatch.setattr(verdict, "_missing", lambda *_: "")
+
+
+def kill_the_last_copy(monkeypatch):
+    monkeypatch.setattr(health, "_is_last_copy", lambda *_: False)
+
+
+def wait_in_silence(monkeypatch):
+    monkeypatch.setattr(waits, "_find", lambda *_: "")
+
+
+def read_one_shard_everywhere(monkeypatch):
+    seek_state = duties._seek_state
+
+    def take_slot_0(s, out):
+        s = seek_state(s, out)
+        out[:] = [replace(e, member=e.member._replace(slot=0)) if isinstance(e, fx.Take) else e for e in out]
+        return s
+
+    monkeypatch.setattr(duties, "_seek_state", take_slot_0)
+
+
+def never_readmit(monkeypatch):
+    monkeypatch.setattr(slots, "_readmit", lambda s, *_: s)
+
+
+@pytest.mark.parametrize(
+    ("rule", "sabotage"),
+    enumerate(
+        [
+            leave_out_anyone_who_is_late,
+            kill_the_last_copy,
+            wait_in_silence,
+            read_one_shard_everywhere,
+            never_readmit,
+        ],
+        1,
+    ),
+)
+def test_seeded_runs_catch_code_that_breaks_a_rule(monkeypatch, rule, sabotage):
+    sabotage(monkeypatch)
+    small = (each for each in map(plans.scenario_for, range(200)) if each.settings.replicas < 4)
+    assert any(isinstance(error, Violation) and error.rule == rule for error in map(runs.failure_of, small))
+
+
+def test_a_failure_is_shortened_to_the_faults_that_matter(monkeypatch):
+    kill_the_last_copy(monkeypatch)
+    scenario = Scenario.parse(
+        "save_steps=0\nbreak at=3\nkill_lighthouse at=4\nraise at=20 slot=all\nlose at=5"
+    )
+    text = runs.report(runs.shorten(scenario))
+    assert [fault.kind for fault in Scenario.parse(text).faults] == ["raise"]
+    assert "FAULT    raise" in text and "rule 2" in text
