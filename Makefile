@@ -2,7 +2,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 SEED ?= 0
-COUNT ?= 300
 
 BIN := .venv/bin
 READY := .venv/.ready
@@ -10,7 +9,7 @@ READY := .venv/.ready
 # With no bytecode cache, each of the many processes that a job starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-labs soak upstream-patch
+.PHONY: demo test lint test-labs simulate soak upstream-patch
 
 demo: $(READY)
 	rm -rf outputs/demo
@@ -29,6 +28,11 @@ lint: $(READY)
 test-labs: $(READY)
 	$(BIN)/python -m pytest -m lab tests/labs
 
+simulate: COUNT ?= 1000000
+simulate: $(READY)
+	$(BIN)/python tests/sim/simulate.py --seed $(SEED) --count $(COUNT)
+
+soak: COUNT ?= 300
 soak: $(READY)
 	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT)
 

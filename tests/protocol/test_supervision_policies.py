@@ -1,21 +1,24 @@
-"""The controller's pure decisions: hangs, stragglers, restarts, retirements and the chaos plan."""
+"""The roster's pure decisions: hangs, stragglers, restarts, retirements and the chaos plan."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchtitan_monarch.launcher.controller.restart_policy import HostRecord, RestartBudget
-from torchtitan_monarch.launcher.controller.watchdog import Pulse, Watchdog, find_hang, pulse_seconds
 
 from torchtitan_monarch.chaos.plan import FaultPlan
 from torchtitan_monarch.config.schema import ChaosConfig
+from torchtitan_monarch.ft.protocol.restart_policy import HostRecord, restart_delay
+from torchtitan_monarch.ft.protocol.watchdog import Pace, Pulse, Sign, find_stall, pulse_seconds
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 
 
 @seeded
-@given(st.lists(st.sampled_from(["startup", "wait", "validate", "save"]), min_size=1), st.floats(0, 1e7))
+@given(
+    st.lists(st.sampled_from(["startup", "wait", "seek", "validate", "save"]), min_size=1), st.floats(0, 1e7)
+)
 def test_a_replica_that_pulses_is_never_blamed_for_anything_but_compute(activities, seconds):
-    assert find_hang([(Pulse(activity, 5, seconds), 100.0) for activity in activities], 100.5, 10) is None
+    signs = [Sign(Pulse(activity, 5, seconds), 0.5, 0.5) for activity in activities]
+    assert find_stall(signs, 10, 0.5) is None
 
 
 @seeded
@@ -27,48 +30,44 @@ def test_pulses_thin_out_in_a_large_job_but_stay_well_inside_the_timeout(num_ran
 
 def test_a_step_that_never_ends_is_a_hang_unless_a_rank_is_compiling():
     stuck, compiling = Pulse("compute", 7, 11.0), Pulse("compute", 7, 0.0, is_compiling=True)
-    assert find_hang([(stuck, 0.0), (stuck, 0.0)], 0.0, 10)[1] == "step 7 has not finished in 10 s"
-    assert find_hang([(stuck, 0.0), (compiling, 0.0)], 0.0, 10) is None
+    assert find_stall([Sign(stuck, 0, 0)] * 2, 10, 0.5).charge == "step 7 has not finished in 10 s"
+    assert find_stall([Sign(stuck, 0, 0), Sign(compiling, 0, 0)], 10, 0.5) is None
 
 
 @pytest.mark.parametrize(
     ("activity", "limit"), [("compute", 10), ("wait", 10), ("save", 30), ("startup", 120)]
 )
 def test_the_silent_rank_is_the_culprit(activity, limit):
-    def hang_at(now):
-        return find_hang([(Pulse("wait"), now), (Pulse(activity), 0.0)], now, 10)
+    stall = find_stall([Sign(Pulse("wait"), 0, 0), Sign(Pulse(activity), 5, 0)], 10, 0.5)
+    assert (stall.kind, stall.rank, stall.limit_seconds) == ("frozen", 1, limit)
 
-    assert hang_at(limit - 1) is None
-    assert hang_at(limit + 1)[0] == 1
+
+@pytest.mark.parametrize("host_silence", [None, 5])
+def test_a_rank_is_only_silent_if_its_host_is_not_heard_either(host_silence):
+    assert find_stall([Sign(Pulse("wait"), 5, host_silence)], 10, 0.5).kind == "silent"
 
 
 def test_the_timeout_is_learned_from_the_slowest_step_unless_it_is_set():
-    learned, fixed = Watchdog(None), Watchdog(7)
+    learned, fixed = Pace(None), Pace(7)
     assert learned.timeout_seconds == 300
     for seconds, expected in [(0.1, 20), (45.0, 450), (0.1, 450)]:
-        for watchdog in (learned, fixed):
-            watchdog.observe(0, Pulse(step_seconds=(seconds,)))
+        for pace in (learned, fixed):
+            pace.observe(0, Pulse(step_seconds=(seconds,)))
         assert (learned.timeout_seconds, fixed.timeout_seconds) == (expected, 7)
 
 
 def test_only_a_persistent_straggler_is_named_and_only_once():
-    watchdog, named = Watchdog(None), []
+    pace, named = Pace(None), []
     for pulse in range(30):
         for slot, seconds in enumerate([1.0, 9.0 if pulse % 5 else 1.0, 3.0, 1.0, 1.0]):
-            watchdog.observe(slot, Pulse(step_seconds=(seconds,)))
-        named += watchdog.new_stragglers()
+            pace.observe(slot, Pulse(step_seconds=(seconds,)))
+        named += pace.new_stragglers()
     assert named == [2]
 
 
-def test_restarts_back_off_until_the_budget_is_spent_and_only_new_ground_renews_it():
-    budget = RestartBudget(max_restarts=4, backoff_seconds=20)
-    waits = []
-    for _ in range(5):
-        waits.append(budget.record_failure(100))
-        budget.record_progress(100)
-    assert waits == [0, 20, 40, 60, None]
-    budget.record_progress(101)
-    assert budget.record_failure(101) == 0
+def test_restarts_back_off_and_a_slot_that_was_given_up_rests_for_up_to_an_hour():
+    delays = [restart_delay(count, max_restarts=4, backoff_seconds=20) for count in range(1, 9)]
+    assert delays == [0, 20, 40, 60, 1200, 2400, 3600, 3600]
 
 
 def test_a_host_is_retired_for_failures_within_an_hour():

@@ -17,7 +17,7 @@ def test_an_error_that_all_share_gets_one_retry_a_save_and_its_traceback(play, r
 @pytest.mark.parametrize("shape", ["sync_steps=4", "sync_steps=8 fragments=2 delay=2", "sync_steps=1"])
 def test_bad_batches_are_named_and_skipped_within_the_budget(play, shape):
     faults = ["bad_batch slot=1 number=10", "bad_batch slot=1 number=30"]
-    job = play(shape, "max_skipped=2 steps=200", *faults)
+    job = play(shape, "max_skipped=2 steps=200 quiet_at=300", *faults)
     assert job.values("bad_batch", "replica", "batch") == [(1, 10), (1, 30)]
     assert job.result.exit_status == 0 and job.saved.commit.num_skipped == 2
 

@@ -16,7 +16,7 @@ SCRIPTS = {
     "waits for all with heartbeats": "+a +b +c ?a ?b ?c",
     "does not wait for a newcomer": "+a +b ?a ?b +c ?a ?b ?c ?a ?b",
     "a ballot replaces the one before": "+a +b ?a ?a ?b",
-    "leaves out the silent, and keeps their requests": "+a +b +c ?b -b ?a ?c ~ +b ?a ?c",
+    "leaves out the silent, and keeps their requests": "+a +b +c ?b -b ~ ?a ?c +b ?a ?c",
 }
 
 
@@ -72,8 +72,8 @@ class Real:
 def test_both_form_the_same_quorums(monkeypatch, script):
     """`+` starts heartbeats, `-` stops them, `?` asks, and `~` lets the heartbeat timeout pass."""
     monkeypatch.setattr(lighthouse, "ONE_HOST_HEARTBEAT_TIMEOUT_MS", lighthouse.HEARTBEAT_TIMEOUT_MS)
-    server, url = lighthouse.start("127.0.0.1:0")
-    real, simulated = Real(url), Simulated()
+    server = lighthouse.Lighthouse("127.0.0.1")
+    real, simulated = Real(server.url), Simulated()
     try:
         for number, word in enumerate(script.split()):
             real.do(number, word[0], word[1:])
@@ -83,5 +83,5 @@ def test_both_form_the_same_quorums(monkeypatch, script):
     finally:
         real.is_over.set()
         real.threads[0].join()
-        server.shutdown()
+        server.close()
     assert real.answers == simulated.answers and len(real.answers) == script.count("?")

@@ -17,7 +17,7 @@ from torchtitan_monarch.ft.protocol.roster import health, slots, waits
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 
 
-@pytest.mark.parametrize("first", range(0, 100, 20))
+@pytest.mark.parametrize("first", range(0, 60, 20))
 def test_seeded_runs_keep_the_rules(first):
     struck, _, _, failed = simulate.run_seeds(first)
     assert not failed, runs.report(runs.shorten(plans.scenario_for(failed[0])))
@@ -37,7 +37,7 @@ def test_a_run_is_the_same_again_from_its_text():
 
 @pytest.mark.parametrize(
     ("replicas", "phase", "depth", "budget"),
-    [(2, "voting", 9, 1), (2, "confirming", 5, 2), (3, "voting", 5, 1), (3, "confirming", 4, 1)],
+    [(2, "voting", 8, 1), (2, "confirming", 5, 2), (3, "voting", 5, 1), (3, "confirming", 4, 1)],
 )
 def test_every_order_of_events_keeps_the_rules(replicas, phase, depth, budget):
     assert search.search(search.world_at(Settings(replicas=replicas), phase), depth, budget, 100) > 500

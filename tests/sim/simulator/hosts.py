@@ -188,9 +188,11 @@ def _gist(status):
 
 
 def tell(w, host, event, is_news=True):
-    start = host.machine.start
+    before = host.machine
     host.machine, effects = roster.step(host.machine, event, w.now)
-    if host.machine.start is not start:
+    if host.machine.excused is not before.excused:
+        host.wait_began_at = host.machine.now
+    if host.machine.start is not before.start:
         host.newest_at_start = host.machine.newest.commit_id
     if w.trace is not None:
         w.note(host.name, event, *effects)
@@ -225,7 +227,7 @@ def _carry_out(w, host, effect):
 
 
 def tick(w, host):
-    host.is_tick_due, stalls, errands, excused = False, {}, {}, host.machine.excused
+    host.is_tick_due, stalls, errands = False, {}, {}
     for name in host.machine.entries:
         signs = _unusual_signs(w, name)
         if signs and (stall := watchdog.find_stall(signs, w.rules.hang_seconds, w.rules.pulse_seconds)):
@@ -234,8 +236,6 @@ def tick(w, host):
             errands[name] = errand
     strangers = tuple(p.slot for p in w.processes.values() if p.wanted and p.name not in host.machine.entries)
     tell(w, host, roster_ev.Tick(stalls, strangers, errands), is_news=False)
-    if host.machine.excused != excused:
-        host.wait_began_at = host.machine.now
     checks.on_roster_tick(w, host)
 
 

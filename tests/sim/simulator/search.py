@@ -97,7 +97,7 @@ def _overlook(w, name):
 
 
 def _settle(w):
-    """The roster hears at once, and its orders are the events that can be late. That keeps the search small."""
+    """The roster hears at once, and only its orders can be late. That keeps the search small."""
     while entry := min((e for e in w.queue if e[2] and w.host and e[4] == w.host.name), default=None):
         _deliver(w, entry, entry[5])
 

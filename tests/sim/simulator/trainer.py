@@ -141,7 +141,8 @@ def _compute(w, p, last_step, again):
 
 
 def crash(w, p, failure):
-    checks.on_copy_lost(w, p)
+    if p.held and w.newest and p.held.weights != w.newest.true_weights:
+        checks.on_copy_lost(w, p)  # It will not adopt the commit now. A copy that it has is still there.
     p.has_crashed = True
     CARRIERS[Failure](w, p, failure)
     w.feed(p, ev.Crashed(failure))
