@@ -109,11 +109,12 @@ def _notes_only(print_notes: bool = True) -> Iterator[None]:
 
 @contextmanager
 def _importing_torch() -> Iterator[None]:
-    """Collections of what imports make find nothing, and would add a second to the start."""
+    """Collections of what imports make find nothing, and would add a second to the start and the exit."""
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         gc.enable()
 
 

@@ -1,6 +1,7 @@
 """The controller process: its lock, its signals, its record, and its clean-up."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -32,6 +33,7 @@ def run_controller(job: Job, config: Any) -> int:
     """Run the job to its end, and return the exit status. `config` has the plugin's tables."""
     if (exit_status := hand_over(job)) is not None:
         return exit_status
+    gc.freeze()  # Collections of what torch has imported would stall the loop and the exit.
     settings = job.fault_tolerance
     is_local = job.monarch.scheduler == "local"
     warnings = rocm.preflight(settings.process_group, settings.transport) if is_local else []
