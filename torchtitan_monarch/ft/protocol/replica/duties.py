@@ -19,9 +19,9 @@ _ROSTER_LOST = Failure(cause="outage", detail="The controller is gone, so the re
 
 
 def reconsider(s: Replica, out: Out) -> Replica:
-    if s.phase in ("ended", "rescuing"):
-        return s
     orders = s.orders
+    if s.phase == "ended" or (s.phase == "rescuing" and orders.quit is None):
+        return s
     if s.orphaned_at is None and s.now - s.told_at > s.rules.outage_seconds:
         s = replace(s, orphaned_at=s.now)
     if orders.quit is not None:
