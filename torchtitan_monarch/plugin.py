@@ -138,7 +138,7 @@ def _build_trainer(config: "Trainer.Config") -> "Trainer":
 
     settings = config.fault_tolerance
     site = TorchrunSite(
-        settings, checkpointing_of(recipe), recipe.training.steps, shared_settings(recipe, settings)
+        settings, checkpointing_of(recipe, settings), recipe.training.steps, shared_settings(recipe, settings)
     )
     return build_trainer(recipe, settings, site)
 

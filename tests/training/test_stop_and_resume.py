@@ -1,10 +1,13 @@
 """Signals to the controller, its death, and the checkpoints that a resume starts from."""
 
+import json
 import resource
+import shutil
 import signal
 
 import psutil
 from audit import audit
+from checkpoint_files import flip_a_bit
 from jobs import CLI, assert_same_weights
 
 
@@ -27,30 +30,36 @@ def test_ctrl_c_and_a_resume_change_no_bit_with_one_replica(new_job):
     assert_same_weights(job.checkpoint(60), whole.checkpoint(60))
 
 
-def test_a_killed_controller_leaves_nothing_and_its_successor_skips_damaged_checkpoints(new_job):
-    job = new_job(gates=[44], checkpoint={"enable": True, "interval": 12, "keep_latest_k": 3})
-    job.start("--fault_tolerance.outage_timeout_seconds=1")
-    job.wait_for("checkpoint", step=36)
-    job.wait_for("commit", step=44)
+def test_a_killed_controllers_replicas_save_and_end_and_damaged_checkpoints_are_passed_over(new_job):
+    job = new_job(
+        gates=[24], training={"steps": 48}, checkpoint={"enable": True, "interval": 20, "keep_latest_k": 0}
+    ).start()
+    for replica in (0, 1):
+        job.wait_for("commit", step=24, replica=replica)
     orphans = [process for process in job.processes() if process.pid != job.process.pid]
     job.process.kill()
     job.process.wait()
+    job.open_gate(24)
     while job.processes():
         psutil.wait_procs(orphans, timeout=0.1)
+    newest = max(event["step"] for event in job.events("commit"))
+    assert newest >= 24 and job.checkpoint(newest).is_dir()
+    assert job.events("job_finished")[0]["step"] == newest
 
-    data = next(job.checkpoint(36).glob("*.distcp"))
-    contents = bytearray(data.read_bytes())
-    contents[len(contents) // 2] ^= 1
-    data.write_bytes(contents)
-    (job.checkpoint(24) / "manifest.json").unlink()
-    job.open_gate(44)
+    flipped, torn = job.checkpoint(newest + 2), job.checkpoint(newest + 1)
+    for copy in (flipped, torn):
+        shutil.copytree(job.checkpoint(20), copy)
+    (torn / "manifest.json").unlink()
+    manifest = json.loads((flipped / "manifest.json").read_text())
+    (flipped / "manifest.json").write_text(json.dumps(manifest | {"step": newest + 2}))
+    flip_a_bit(flipped)
     job.start().finish()
 
-    assert {event["path"] for event in job.events("checkpoint_skipped")} == {
-        str(job.checkpoint(step)) for step in (24, 36)
-    }
-    saved = job.events("commit", step=12)[0]["digest"]
-    assert [event["digest"] for event in job.events("restored", step=12)] == [saved] * 2
+    assert {event["path"] for event in job.events("checkpoint_skipped")} == {str(flipped), str(torn)}
+    assert len(job.events("checkpoint_set_aside")) == 2
+    assert job.events("job_started")[-1]["step"] == newest
+    saved = job.events("commit", step=newest)[0]["digest"]
+    assert [event["digest"] for event in job.events("restored", step=newest)] == [saved] * 2
     audit(job)
 
 

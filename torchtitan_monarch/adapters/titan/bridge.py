@@ -1,16 +1,19 @@
 """TorchTitan's trainer behind the runtime's `Trainer` interface."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.checkpointer.base import ModelWrapper
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.adapters.titan.data import SlotDataLoader
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import cause_of
 from torchtitan_monarch.ft.runtime.settings import Checkpointing
 from torchtitan_monarch.ft.runtime.trainer import Contents
 from torchtitan_monarch.ft.state.cursor import Cursor, Position
@@ -28,6 +31,7 @@ class Bridge:
         self.optimizers: Sequence[torch.optim.Optimizer] = list(trainer.optimizers)
         self.checkpointing = checkpointing
         self.dp_degree = self._data.dp_degree
+        self.dp_rank = self._data.dp_rank
 
     @property
     def step(self) -> int:
@@ -61,38 +65,46 @@ class Bridge:
     def skip_step(self) -> None:
         self._data.skip(self._batches_per_step)
 
-    def checkpoint_contents(self, cursor: Cursor) -> Contents:
+    def checkpoint_contents(self, cursor: Cursor | None, step: int) -> Contents:
         trainer = self._trainer
         return {
             **ModelWrapper(self.model_parts).state_dict(),
             "optimizer": trainer.optimizers,
-            "lr_scheduler": trainer.lr_schedulers,
-            "dataloader": cursor.loader,
-            "train_state": cursor.trainer | {"step": self.step},
+            "lr_scheduler": trainer.lr_schedulers.state_dict() | {"last_epoch": step},
+            "dataloader": cursor.loader if cursor else {},
+            "train_state": (cursor.trainer if cursor else self._initial_state) | {"step": step},
         }
 
     def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
-        model = ModelWrapper(self.model_parts)
-        contents = model.state_dict() | ({"optimizer": self._trainer.optimizers} if with_optimizer else {})
+        model, optimizers = ModelWrapper(self.model_parts), self._trainer.optimizers
+        present = optimizers.state_dict() if with_optimizer else {}
+        moments = {key: value for key, value in present.items() if not key.startswith("param_groups.")}
+        contents = model.state_dict() | ({"optimizer": moments} if moments else {})
         load(contents)
         model.load_state_dict(contents)
+        if moments:
+            optimizers.load_state_dict(present | contents["optimizer"])
 
     def load_own_checkpoint(self, path: Path | None) -> str | None:
         source = str(path) if path else self._trainer.config.checkpoint.initial_load_path
-        if path is not None:
-            self._checkpointer.folder = str(path.parent)
+        # With no path, TorchTitan must not find a checkpoint by itself.
+        self._checkpointer.folder = str(path.parent) if path else os.path.join(os.devnull, "none")
+        configured = [dict(group) for each in self.optimizers for group in each.param_groups]
         try:
             is_loaded = self._checkpointer.load(step=int(path.name.removeprefix("step-")) if path else -1)
-        except AssertionError as error:
+        except (AssertionError, CheckpointException) as error:
+            if isinstance(cause := cause_of(error), OSError) and not isinstance(cause, FileNotFoundError):
+                raise cause from None
             raise ConfigError(
-                f"{source} does not fit this job ({error}). To read the data from the start, "
-                'set checkpoint.exclude_from_loading = ["dataloader"].'
+                f"{source} is damaged or does not fit this job ({cause}). Name another in "
+                "checkpoint.load_step, or leave out what does not fit, as with "
+                'checkpoint.exclude_from_loading = ["dataloader"].'
             ) from error
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        for group, values in zip(groups, configured, strict=True):
+            group.update(values)
         return source if is_loaded else None
 
     def export(self, folder: Path, step: int) -> None:
-        config = self._trainer.config.checkpoint
-        wants_dtype = config.last_save_model_only and config.export_dtype != "float32"
-        if config.enable and (config.last_save_in_hf or wants_dtype):
-            self._checkpointer.folder = str(folder)
-            self._checkpointer.save(step, last_step=True)
+        self._checkpointer.folder = str(folder)
+        self._checkpointer.save(step, last_step=True)

@@ -4,9 +4,11 @@ from typing import Any
 
 from torchtitan.distributed import ParallelDims
 
+from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
+from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
+from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
 
 
 def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks: int) -> int:
@@ -44,9 +46,6 @@ def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks:
         if is_set:
             raise ConfigError(f"{name} does not work with fault tolerance; {fix}.")
 
-    folder = CheckpointFolder(config.dump_folder, checkpoint.folder)
-    if checkpoint.load_step != -1 and checkpoint.load_step not in folder.steps():
-        raise ConfigError(
-            f"checkpoint.load_step is {checkpoint.load_step}, but {folder.root} has steps {folder.steps()}."
-        )
+    if (checkpointing := checkpointing_of(config, settings)).load_step is not None:
+        Lineage(folders_of(checkpointing), checkpointing).candidates()
     return num_shards

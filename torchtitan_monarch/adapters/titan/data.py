@@ -24,6 +24,7 @@ class SlotDataLoader(BaseDataLoader):
         self._num_replicas = num_replicas
         self._arguments = arguments
         self.dp_degree: int = arguments["dp_world_size"]
+        self.dp_rank: int = arguments["dp_rank"]
         self.position = Position()
         self._loader: Any = None
         self._iterator: Iterator[Batch] = iter(())

@@ -19,10 +19,16 @@ _SHARED_KEYS = {
     "model_spec": ("name", "flavor"),
     "checkpoint": ("enable", "folder", "interval", "load_step", "initial_load_path"),
 }
+# These say where and how a job is run and watched, and a resume does not compare them.
+_UNRECORDED = (
+    "dump_folder", "monarch", "chaos", "fault_tolerance", "model_spec", "metrics", "profiler", "comm",
+)  # fmt: skip
+_MODEL_KEYS = ("model_spec.name", "model_spec.flavor")
 
 
-def checkpointing_of(config: Any) -> Checkpointing:
+def checkpointing_of(config: Any, settings: FaultToleranceConfig) -> Checkpointing:
     checkpoint = config.checkpoint
+    initial_path = checkpoint.initial_load_path if checkpoint.enable else None
     return Checkpointing(
         run_dir=config.dump_folder,
         folder=checkpoint.folder,
@@ -33,7 +39,30 @@ def checkpointing_of(config: Any) -> Checkpointing:
         num_kept=checkpoint.keep_latest_k,
         load_step=None if checkpoint.load_step == -1 else checkpoint.load_step,
         excluded=tuple(checkpoint.exclude_from_loading),
+        fallback_folder=settings.fallback_checkpoint_folder,
+        initial_path=None if "://" in (initial_path or "") else initial_path,
+        is_initial_model_only=checkpoint.initial_load_model_only,
+        export_form=_export_form(checkpoint),
+        settings=_recorded_settings(config, settings),
+        fixed_keys=_MODEL_KEYS,
     )
+
+
+def _export_form(checkpoint: Any) -> str | None:
+    if not checkpoint.enable or checkpoint.load_only:
+        return None
+    if checkpoint.last_save_in_hf:
+        return f"huggingface {checkpoint.export_dtype}"
+    wants_dtype = checkpoint.last_save_model_only and checkpoint.export_dtype != "float32"
+    return f"dcp {checkpoint.export_dtype}" if wants_dtype else None
+
+
+def _recorded_settings(config: Any, settings: FaultToleranceConfig) -> dict[str, str]:
+    names = [field.name for field in dataclasses.fields(config) if field.name not in _UNRECORDED]
+    recorded = dict(pair for name in names for pair in flatten(name, getattr(config, name)))
+    recorded |= shared_settings(config, settings)
+    del recorded["checkpoint.load_step"]
+    return recorded
 
 
 def shared_settings(config: Any, settings: FaultToleranceConfig) -> dict[str, str]:

@@ -49,7 +49,7 @@ class FaultTolerantTrainer(Trainer):
         self._is_throwaway = False
         self._wants_end = False
         self._passes_left = 0
-        self._checkpointing = checkpointing_of(config)
+        self._checkpointing = checkpointing_of(config, settings)
         self.run_dir = config.dump_folder
         config.dump_folder = os.path.join(self.run_dir, "replicas", site.name)
         if config.debug.seed is None:

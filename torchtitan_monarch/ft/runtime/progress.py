@@ -1,13 +1,21 @@
 """Where one replica stands: its data and its effort since each fragment was last committed."""
 
-import base64
-from typing import Any
+from msgspec import Struct
 
 from torchtitan_monarch.ft.runtime.exchange import Exchange
 from torchtitan_monarch.ft.runtime.trainer import Trainer
 from torchtitan_monarch.ft.state.cursor import Cursor, Position
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger
+
+
+class Uncommitted(Struct, frozen=True):
+    """How far a replica is beyond its last commit. A checkpoint holds its writer's."""
+
+    cursor: bytes
+    synced_tokens: list[int]
+    unsynced_efforts: list[float] = []
+    num_steps: int = 0
 
 
 class Progress:
@@ -47,10 +55,10 @@ class Progress:
         del self.skipped[: len(covered)]
         return covered
 
-    def return_to(self, ledger: Ledger, saved: dict[str, Any] | None = None) -> None:
-        """Go to the ledger's step and this slot's committed cursor, or on to where `to_json` was."""
+    def return_to(self, ledger: Ledger, saved: Uncommitted | None = None) -> None:
+        """Go to the ledger's step and this slot's committed cursor, or on to where `uncommitted` was."""
         committed = ledger.cursors.get(self.slot)
-        self._trainer.seek(self.slot, base64.b64decode(saved["cursor"]) if saved else committed)
+        self._trainer.seek(self.slot, saved.cursor if saved else committed)
         # Read from the loader, so that the next commit records where it really went on from.
         self.committed = self._trainer.position
         if saved:
@@ -58,17 +66,17 @@ class Progress:
         num_fragments = len(self._synced_tokens)
         self._synced_tokens = [self.committed.tokens] * num_fragments
         self._synced_efforts = [self._inner.effort] * num_fragments
-        self.num_steps, self.skipped = saved.get("num_steps", 0) if saved else 0, []
-        if saved and len(saved["synced_tokens"]) == num_fragments:
-            self._synced_tokens = saved["synced_tokens"]
-            efforts = saved.get("unsynced_efforts", [0.0] * num_fragments)
+        self.num_steps, self.skipped = saved.num_steps if saved else 0, []
+        if saved and len(saved.synced_tokens) == num_fragments:
+            self._synced_tokens = list(saved.synced_tokens)
+            efforts = saved.unsynced_efforts or [0.0] * num_fragments
             self._synced_efforts = [self._inner.effort - effort for effort in efforts]
         self._trainer.go_to_step(ledger.commit.step)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "cursor": base64.b64encode(self._trainer.cursor().encode()).decode(),
-            "synced_tokens": self._synced_tokens,
-            "unsynced_efforts": [self.unsynced_effort(n) for n in range(len(self._synced_efforts))],
-            "num_steps": self.num_steps,
-        }
+    def uncommitted(self) -> Uncommitted:
+        return Uncommitted(
+            cursor=self._trainer.cursor().encode(),
+            synced_tokens=list(self._synced_tokens),
+            unsynced_efforts=[self.unsynced_effort(n) for n in range(len(self._synced_efforts))],
+            num_steps=self.num_steps,
+        )

@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.protocol.replica import state as machine_state
 from torchtitan_monarch.ft.protocol.watchdog import Activity
 from torchtitan_monarch.ft.runtime import failures
 from torchtitan_monarch.ft.runtime.advice import describe_rule
-from torchtitan_monarch.ft.runtime.checkpoint import Checkpoints
+from torchtitan_monarch.ft.runtime.checkpoints.service import Checkpoints
 from torchtitan_monarch.ft.runtime.collectives import Collectives
 from torchtitan_monarch.ft.runtime.driver import Driver
 from torchtitan_monarch.ft.runtime.healing import Fetcher
@@ -317,7 +317,8 @@ class Replica:
             case fx.Release(is_confirmed):
                 self._checkpoints.release(is_confirmed)
             case fx.Rescue():
-                self._spawn("rescue", lambda: self._post(self._checkpoints.rescue(signal)))
+                has_raised = self._error is not None
+                self._spawn("rescue", lambda: self._post(self._checkpoints.rescue(signal, has_raised)))
             case fx.End() if not self._end.done():
                 self._end.set_result(signal)
                 if signal.failure is not None and not self._has_noticed_end.wait(_NOTICE_END_SECONDS):
@@ -327,7 +328,7 @@ class Replica:
         self._has_noticed_end.set()
         self.ending = end.ending
         if end.failure is None:
-            self._checkpoints.wait()
+            self._checkpoints.close()
             for thread in self._threads:  # Their process groups may be destroyed next.
                 thread.result()
 

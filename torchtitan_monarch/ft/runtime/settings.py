@@ -1,6 +1,6 @@
 """From the user's settings to the rules that the machines obey."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
@@ -29,6 +29,20 @@ class Checkpointing:
     load_step: int | None
     excluded: tuple[str, ...]
     """What a resume does not load: `optimizer`, `dataloader`."""
+
+    fallback_folder: str | None = None
+    initial_path: str | None = None
+    """What a run with no checkpoint of its own starts from."""
+
+    is_initial_model_only: bool = True
+    export_form: str | None = None
+    """Names the form of the final weights, if the recipe asks for one of their own."""
+
+    settings: dict[str, str] = field(default_factory=dict)
+    """The whole config by dotted keys. A checkpoint stores it, and a resume says what differs."""
+
+    fixed_keys: tuple[str, ...] = ()
+    """Those that a resume cannot change."""
 
     @property
     def saves(self) -> bool:

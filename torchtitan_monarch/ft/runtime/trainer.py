@@ -27,6 +27,9 @@ class Trainer(Protocol):
     dp_degree: int
     """Ranks of this replica that read different data."""
 
+    dp_rank: int
+    """Which of them this one is, or reads the same data as."""
+
     @property
     def step(self) -> int: ...
 
@@ -47,17 +50,17 @@ class Trainer(Protocol):
     def skip_step(self) -> None:
         """Read one step's batches, and count no tokens for them."""
 
-    def checkpoint_contents(self, cursor: Cursor) -> Contents:
-        """What the framework's own checkpoint would hold, with its data at `cursor`."""
+    def checkpoint_contents(self, cursor: Cursor | None, step: int) -> Contents:
+        """What the framework's own checkpoint would hold at `step`. With no cursor, no data is read."""
 
     def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
-        """Have `load` fill in the model and the optimizer."""
+        """Have `load` fill in the model and the optimizer's state. Its hyperparameters stay the config's."""
 
     def load_own_checkpoint(self, path: Path | None) -> str | None:
         """Load one that the framework wrote without us, or else the recipe's initial one. Returns which."""
 
     def export(self, folder: Path, step: int) -> None:
-        """Write the final weights, if the recipe asks for them in a form of their own."""
+        """Write the final weights to `folder`/step-N, in the form that the recipe asks for."""
 
 
 class Site(Protocol):

@@ -14,7 +14,7 @@ from torchtitan_monarch.adapters.titan.exporters import open_exporters
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.roster.events import StopAsked
-from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
+from torchtitan_monarch.ft.runtime.checkpoints.lineage import step_to_restore
 from torchtitan_monarch.ft.runtime.loop import Loop
 from torchtitan_monarch.ft.runtime.roster_host import TICK_SECONDS
 from torchtitan_monarch.ft.runtime.settings import rules_of
@@ -47,7 +47,7 @@ def run_controller(job: Job, config: Any) -> int:
         lock.claim(job.id)
         log = stack.enter_context(contextlib.closing(EventLog(job.run_dir)))
         emit = stack.enter_context(_recording(job, config, log))
-        saved_step = next(iter(CheckpointFolder(str(job.run_dir), config.checkpoint.folder).steps()), None)
+        saved_step = step_to_restore(checkpointing := checkpointing_of(config, settings))
         emit(
             "job_started",
             format=EVENTS_FORMAT,
@@ -66,7 +66,7 @@ def run_controller(job: Job, config: Any) -> int:
         rules = rules_of(
             job.id,
             settings,
-            checkpointing_of(config),
+            checkpointing,
             total_steps=config.training.steps,
             num_ranks=job.num_ranks,
             monarch=job.monarch,

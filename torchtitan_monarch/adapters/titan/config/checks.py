@@ -7,9 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.config.values import suggest
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
 
 _DEGREES = (
     "data_parallel_replicate",
@@ -80,7 +82,7 @@ def check_initial_checkpoint(config: Any) -> None:
     if not config.checkpoint.enable or not path or "://" in path or os.path.isdir(path):
         return
     folders = [os.path.join(config.dump_folder, config.checkpoint.folder)]
-    folders += filter(None, [config.fault_tolerance.fallback_checkpoint_folder])
+    folders += [str(each.root) for each in folders_of(checkpointing_of(config, config.fault_tolerance))[1:]]
     if any("://" in folder or any(Path(folder).glob("step-*")) for folder in folders):
         return
     raise ConfigError(

@@ -19,7 +19,7 @@ from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
-from torchtitan_monarch.ft.runtime.checkpoint_folder import CheckpointFolder
+from torchtitan_monarch.ft.runtime.checkpoints.lineage import step_to_restore
 from torchtitan_monarch.ft.runtime.link.rank import RankLink
 from torchtitan_monarch.ft.runtime.link.wire import (
     Application,
@@ -138,7 +138,7 @@ class TorchrunSite:
         settings, client = self._settings, self.link.client
         beacon = light_beacon(self.host, name, lambda: client.roster)
         attempt = self._register.sign(Peer(name=name, slot=settings.replica_id, beacon=beacon))
-        steps = CheckpointFolder(self._checkpointing.run_dir, self._checkpointing.folder).steps()
+        saved_step = step_to_restore(self._checkpointing)
         application = Application(
             member=Member(settings.replica_id, attempt),
             rules=self.rules,
@@ -151,14 +151,14 @@ class TorchrunSite:
             },
             job_fields={
                 "format": EVENTS_FORMAT,
-                "step": max(steps, default=0),
+                "step": saved_step or 0,
                 "num_replicas": settings.num_replicas,
                 "platform": rocm.detect_platform(),
                 "total_steps": self.rules.total_steps,
                 "sync_steps": settings.sync_steps,
                 "job": self.rules.job,
             },
-            saved_step=max(steps, default=None),
+            saved_step=saved_step,
             is_restart=os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
         )
 

@@ -8,8 +8,8 @@ from pathlib import Path
 class Epochs:
     """An empty file for each claim, named after the epoch and the roster that opened it."""
 
-    def __init__(self, run_dir: str) -> None:
-        self._folder = Path(run_dir, "epochs")
+    def __init__(self, parent: Path) -> None:
+        self._folder = parent / "epochs"
 
     def claim(self, epoch: int, roster: str) -> int | None:
         """If someone else has claimed this epoch or a later one, returns the last that is claimed.
@@ -28,8 +28,12 @@ class Epochs:
                     (self._folder / f"{number}-{name}").unlink()
         return None
 
+    @property
+    def last(self) -> int:
+        return max((number for number, _ in self._claims()), default=0)
+
     def is_over(self, epoch: int) -> bool:
-        return any(number > epoch for number, _ in self._claims())
+        return self.last > epoch
 
     def _claims(self) -> list[tuple[int, str]]:
         matches = (re.fullmatch(r"(\d+)-(\w+)", path.name) for path in self._folder.glob("*"))

@@ -1,0 +1,105 @@
+"""Stalled storage, the pairing of releases, and what a resume may change."""
+
+import dataclasses
+import random
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.checkpoints import changes
+from torchtitan_monarch.ft.runtime.checkpoints.manifest import Layout, Manifest
+from torchtitan_monarch.ft.runtime.checkpoints.releases import Releases
+from torchtitan_monarch.ft.runtime.checkpoints.stalls import Storage, note_progress
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+
+LAYOUT = Layout(
+    num_ranks=2, num_replicas=2, semi_sync_method="diloco", sync_steps=4, num_fragments=1,
+    data_ranks=(0, 1), model="m", sharding="s",
+)  # fmt: skip
+SETTINGS = {"model.flavor": "'tiny'", "training.steps": "10", "fault_tolerance.sync_steps": "4"}
+STORED = Manifest(
+    format=2,
+    step=8,
+    job="job",
+    load_step=-1,
+    digest="d",
+    writer=0,
+    layout=LAYOUT,
+    files={},
+    settings=SETTINGS,
+)
+CONFIG = Checkpointing(
+    run_dir="run", folder="checkpoint", is_enabled=True, is_load_only=False, interval=1, num_kept=0,
+    saves_first_commit=False, load_step=None, excluded=(), settings=SETTINGS, fixed_keys=("model.flavor",),
+)  # fmt: skip
+
+
+def test_retries_strand_one_thread_which_stops_once_it_wakes():
+    storage, thawed, threads, finished = Storage(0.2), threading.Event(), [], []
+
+    def work():
+        threads.append(threading.current_thread())
+        thawed.wait()
+        note_progress()
+        finished.append(True)
+
+    for _ in range(3):
+        with pytest.raises(TimeoutError, match="no progress"):
+            storage.call(work)
+    thawed.set()
+    (stranded,) = threads
+    stranded.join()
+    assert not finished
+    storage.stall_seconds = 60
+    storage.call(work)
+    assert finished
+
+
+def test_slow_work_that_progresses_is_waited_for():
+    def work():
+        for _ in range(150):
+            time.sleep(0.01)
+            note_progress()
+        return "done"
+
+    assert Storage(1.0).call(work) == "done"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_snapshot_gets_its_own_release_whichever_comes_first(seed):
+    choice, releases, expected = random.Random(seed), Releases(), []
+    words = [choice.random() < 0.5 for _ in range(20)]
+    unsent = iter(words)
+    for is_snapshot in choice.sample([True, False] * 20, 40):
+        if is_snapshot:
+            expected.append(releases.expect())
+        else:
+            releases.give(next(unsent))
+    assert [release.wait() for release in expected] == words
+
+
+@pytest.mark.parametrize(
+    ("stored", "layout", "settings", "message"),
+    [
+        (STORED, LAYOUT, {"model.flavor": "'small'"}, "model.flavor was 'tiny', and is now 'small'"),
+        (STORED, replace(LAYOUT, model="other"), {}, "other names or shapes"),
+        (STORED, replace(LAYOUT, num_replicas=3), {}, "cursors for 2 replicas, not 3"),
+        (replace(STORED, format=1), replace(LAYOUT, num_ranks=4), {}, "Resume with as many"),
+    ],
+)
+def test_what_cannot_change_is_refused(stored, layout, settings, message):
+    config = dataclasses.replace(CONFIG, settings=SETTINGS | settings)
+    with pytest.raises(ConfigError, match=message):
+        changes.check(Path("step-8"), stored, layout, config, is_initial=False)
+
+
+def test_format_1_tells_of_the_few_settings_that_it_has():
+    now = SETTINGS | {"training.steps": "20", "fault_tolerance.sync_steps": "8"}
+    now |= {f"fault_tolerance.{key}": repr(getattr(LAYOUT, key)) for key in ("num_replicas", "num_fragments")}
+    now["fault_tolerance.semi_sync_method"] = "'diloco'"
+    stored = replace(STORED, format=1, settings={})
+    assert changes.changes(stored, now) == [("fault_tolerance.sync_steps", "4", "8")]

@@ -1,0 +1,249 @@
+"""Real folders under scripted and random histories, with no trainer."""
+
+import dataclasses
+import json
+import random
+import shutil
+
+import pytest
+from checkpoint_files import contents_of, flip_a_bit, write_plain
+
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.checkpoints import drafts, files, lineage
+from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft
+from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
+from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage, step_to_restore
+from torchtitan_monarch.ft.runtime.checkpoints.manifest import MANIFEST, Layout, Manifest
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+
+LAYOUT = Layout(num_ranks=1, num_replicas=2, semi_sync_method="diloco", sync_steps=4, num_fragments=1)
+
+
+class Run:
+    """Uses the folders in the order that a job's replicas do."""
+
+    def __init__(self, run_dir, **settings):
+        self.config = Checkpointing(
+            run_dir=str(run_dir), folder="checkpoint", is_enabled=True, is_load_only=False, interval=1,
+            saves_first_commit=False, num_kept=0, load_step=None, excluded=(),
+        )  # fmt: skip
+        self.set(**settings)
+        self.root, self.epoch = self.folders[0].root, 0
+
+    def set(self, **settings):
+        self.config = dataclasses.replace(self.config, **settings)
+        self.folders = folders_of(self.config)
+        return self
+
+    def look(self):
+        return Lineage(self.folders, self.config)
+
+    def open_epoch(self):
+        lineage.restore_claims(self.folders)
+        self.epoch = 1
+        roster = f"{random.getrandbits(32):x}"
+        while last := lineage.open_epoch(self.folders, self.epoch, roster):
+            self.epoch = last + 1
+
+    def choose(self):
+        found = self.look()
+        parent = next((each for each in found.candidates() if not each.find_damage()), None)
+        parent_epoch = parent.epoch if parent and parent.manifest else None
+        return found, found.fork_at(self.epoch, parent.step if parent else 0, parent_epoch, parent), parent
+
+    def resume(self):
+        self.open_epoch()
+        found, fork, _ = self.choose()
+        found.follow(fork)
+        return fork.step
+
+    def promote(self, step):
+        parent_epoch = self.epoch
+        self.open_epoch()
+        found = self.look()
+        found.follow(found.fork_at(self.epoch, step, parent_epoch))
+
+    def write(self, step, folder=0, text="", format=2):
+        draft = Draft.name(self.folders[folder], step, self.epoch, 0)
+        checksum = files.write(draft.create() / "__0_0.distcp", (text or f"{self.epoch} {step}").encode())
+        load_step = -1 if self.config.load_step is None else self.config.load_step
+        manifest = Manifest(
+            format=format, step=step, epoch=self.epoch, job="job", load_step=load_step, digest=checksum,
+            writer=0, layout=LAYOUT, files={"__0_0.distcp": checksum},
+        )  # fmt: skip
+        files.write(draft.contents / MANIFEST, manifest.encode())
+        return draft
+
+    def publish(self, draft):
+        path, _ = draft.publish(draft.folder.root / f"step-{draft.step}", replaces=False)
+        draft.prune(Lineage([draft.folder], self.config).history, self.config.num_kept)
+        draft.discard()
+        return path
+
+    def save(self, *steps, **options):
+        return [self.publish(self.write(step, **options)) for step in steps]
+
+
+@pytest.fixture(autouse=True)
+def no_flushes(monkeypatch):
+    """They are most of these tests' time, and no test here cuts the power."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = Run(tmp_path / "run")
+    run.resume()
+    return run
+
+
+@pytest.mark.parametrize("later_load_step", [100, None])
+def test_a_rollback_holds_even_if_the_job_stops_before_its_next_checkpoint(run, later_load_step):
+    run.save(100, 200, 270)
+    assert run.set(load_step=100).resume() == 100
+    assert sorted(path.name for path in run.root.glob("set-aside/*/*")) == ["step-200", "step-270"]
+    assert run.set(load_step=later_load_step, num_kept=2).resume() == 100
+    run.save(150, 210)
+    assert not (run.root / "step-100").exists()
+    assert run.resume() == run.set(load_step=100).resume() == step_to_restore(run.config) == 210
+    assert run.set(load_step=150).resume() == 150
+    with pytest.raises(ConfigError, match=r"load_step is 100, but .* has steps \[150\]"):
+        run.set(load_step=100).resume()
+
+
+def test_a_rollback_of_format_1_is_not_made_again(tmp_path):
+    run = Run(tmp_path)
+    run.save(100, 200, 270, format=1)
+    run.set(load_step=100).save(210, format=1)
+    assert run.resume() == 210
+    assert [each.step for each in run.set(load_step=None).look().history] == [210, 100]
+
+
+def test_a_rollback_leaves_plain_checkpoints_in_place_and_behind(run):
+    theirs = [write_plain(run.root / f"step-{step}") for step in (10, 20, 30)]
+    before = contents_of(*theirs)
+    assert run.set(is_enabled=False).resume() == 0
+    with pytest.raises(ConfigError, match=r"need checkpoint\.enable"):
+        run.set(load_step=10).resume()
+    assert run.set(is_enabled=True, num_kept=1).resume() == 10
+    assert run.save(15, 20)[-1].name == "step-20-ft"
+    assert run.set(load_step=None).choose()[2].path.name == "step-20-ft"
+    write_plain(run.root / "step-40")
+    assert run.resume() == 40
+    assert contents_of(*theirs) == before
+
+
+def test_a_branch_that_was_set_aside_can_be_taken_up_again(run):
+    run.save(10, 30)
+    run.set(load_step=10).resume()
+    run.save(20)
+    next(run.root.glob("set-aside/*/step-30")).rename(run.root / "step-30")
+    assert run.set(load_step=30).resume() == run.resume() == 30
+    assert [each.step for each in run.look().history] == [30, 10]
+
+
+def test_a_writer_that_is_paused_after_its_check_cannot_publish(run, monkeypatch):
+    run.save(10)
+    late, later = run.write(20), run.write(30)
+    choose_name = drafts.free_path
+
+    def pause(wanted):
+        monkeypatch.setattr(drafts, "free_path", choose_name)
+        run.resume()
+        return choose_name(wanted)
+
+    monkeypatch.setattr(drafts, "free_path", pause)
+    with pytest.raises(FileNotFoundError):
+        run.publish(late)
+    later.create()
+    with pytest.raises(drafts.SupersededError):
+        run.publish(later)
+    assert run.resume() == 10
+
+
+def test_checkpoints_keep_their_order_in_another_run_folder(run, tmp_path):
+    run.resume()
+    run.save(10)
+    shutil.copytree(run.root / "step-10", tmp_path / "copy" / "checkpoint" / "step-10")
+    copy = Run(tmp_path / "copy")
+    assert copy.resume() == 10 and copy.epoch > run.epoch
+
+
+def test_an_epoch_that_could_not_record_its_fork_still_wins(run, tmp_path):
+    run.set(fallback_folder=str(tmp_path / "spare")).save(10, 30)
+    run.open_epoch()
+    run.save(20, folder=1)
+    assert run.resume() == 20
+    assert Run(tmp_path / "other" / "run", fallback_folder=run.config.fallback_folder).resume() == 0
+
+
+def test_nothing_starts_from_the_seed_behind_checkpoints_that_were_set_aside(run):
+    run.save(30)
+    run.promote(20)
+    with pytest.raises(ConfigError, match="only checkpoints left"):
+        run.resume()
+    shutil.rmtree(run.root)
+    assert run.resume() == 0
+
+
+def test_a_launcher_foresees_damage_and_a_newer_format_is_refused(run):
+    first, second, third = run.save(10, 20, 30)
+    flip_a_bit(second)
+    (third / MANIFEST).write_text("{")
+    assert step_to_restore(run.config) == 10
+    assert step_to_restore(run.set(load_step=20).config) is None
+    (first / MANIFEST).write_text(json.dumps({"format": 99, "files": {}}))
+    with pytest.raises(ConfigError, match="upgrade"):
+        run.look()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_resume_always_finds_the_newest_checkpoint_of_the_present_history(tmp_path, seed):
+    choice = random.Random(seed)
+    run = Run(tmp_path / "run", fallback_folder=str(tmp_path / "spare"), num_kept=choice.choice([0, 2, 3]))
+    theirs = [write_plain(run.root / f"step-{step}") for step in choice.sample(range(1, 20), 3)]
+    before = contents_of(*theirs)
+    step = run.set(is_enabled=False).resume()
+    history, stale, rolled_back_to = {}, [], None
+
+    def on_disk():
+        return [s for s, (path, _) in history.items() if path.exists()]
+
+    for number in range(40):
+        action = choice.choice(["save"] * 4 + ["stall", "promote", "resume", "roll back", "damage"])
+        if action == "save" or not on_disk():
+            step += choice.randint(1, 3)
+            history[step] = run.save(step, folder=choice.random() < 0.3, text=f"#{number}")[0], f"#{number}"
+            continue
+        if action == "stall":
+            stale.append(run.write(step + 1))
+            continue
+        if action == "promote":
+            step = choice.randint(min(on_disk()), step)
+            run.promote(step)
+        else:
+            step = max(on_disk())
+            if action == "roll back":
+                run.set(load_step=choice.choice([None, *on_disk()]))
+                if run.config.load_step not in (None, rolled_back_to):
+                    step = rolled_back_to = run.config.load_step
+            elif action == "damage" and len(on_disk()) > 1:
+                flip_a_bit(history.pop(step)[0])
+                step = max(on_disk())
+            run.open_epoch()
+            # One replica looks first and acts last. Another may die with its fork written and nothing moved.
+            slow, fast = run.choose(), run.choose()
+            if choice.random() < 0.3:
+                fast[0].all = [each for each in fast[0].all if each.owner != "us"]
+            fast[0].follow(fast[1])
+            late = run.choose()
+            for found, fork, parent in (slow, late):
+                assert (parent.path / "__0_0.distcp").read_text() == history[step][1]
+                if choice.random() < 0.7:
+                    found.follow(fork)
+        history = {s: entry for s, entry in history.items() if s <= step}
+        while stale:
+            with pytest.raises(OSError):
+                run.publish(stale.pop())
+        assert [c.step for c in run.look().history if c.owner == "us"] == sorted(on_disk(), reverse=True)
+    assert contents_of(*theirs) == before

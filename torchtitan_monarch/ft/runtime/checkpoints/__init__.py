@@ -1,0 +1,1 @@
+"""Saving and restoring commits. `service.Checkpoints` carries out a replica's effects."""

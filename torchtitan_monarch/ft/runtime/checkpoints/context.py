@@ -1,0 +1,62 @@
+"""What all parts of saving and restoring work on, and how a replica's ranks fail together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch.distributed.checkpoint.api import CheckpointException
+
+from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import cause_of
+from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder
+from torchtitan_monarch.ft.runtime.checkpoints.manifest import Layout
+from torchtitan_monarch.ft.runtime.progress import Progress
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
+from torchtitan_monarch.ft.state.shared import SharedState
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Context:
+    site: Site
+    trainer: Trainer
+    state: SharedState
+    progress: Progress
+    config: Checkpointing
+    folders: list[Folder]
+    layout: Layout
+    rank: int
+
+    def emit(self, event: str, **fields: str | int | bool | None) -> None:
+        if self.rank == 0:
+            self.site.link.emit(event, **fields)
+
+
+class SaveError(Exception):
+    """Every rank raises it together, so they stay in step."""
+
+
+class UnfitError(SaveError):
+    """The shared state itself cannot be saved."""
+
+
+def on_each(ranks: Ranks, work: Callable[[], T]) -> T:
+    """Returns this rank's result, unless the work has failed on any rank."""
+    results, problem = [], ""
+    try:
+        results.append(work())
+    except (Exception, CheckpointException) as error:
+        cause = cause_of(error)
+        problem = str(cause) if isinstance(cause, OSError) else f"{type(cause).__name__}: {cause}"
+        problem = problem or type(cause).__name__
+    if problem := next(filter(None, ranks.gather(problem)), ""):
+        raise SaveError(problem)
+    return results[0]
+
+
+def on_first(ranks: Ranks, work: Callable[[], T]) -> T:
+    """Returns the first rank's result to all."""
+    results = on_each(ranks, lambda: [work()] if ranks.rank == 0 else [])
+    return ranks.from_first(lambda: results[0])

@@ -1,0 +1,101 @@
+"""What is in a checkpoint folder, and whose it is."""
+
+import itertools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+
+from torchtitan_monarch.ft.runtime.checkpoints import files, manifest
+from torchtitan_monarch.ft.runtime.checkpoints.epochs import Epochs
+from torchtitan_monarch.ft.runtime.checkpoints.manifest import MANIFEST, Manifest
+from torchtitan_monarch.ft.runtime.checkpoints.stalls import note_progress
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+
+SET_ASIDE = "set-aside"
+_NAME = re.compile(r"step-(\d+)(-ft\d*)?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    owner: Literal["us", "framework", "unknown"]
+    """An unknown one is too incomplete to tell, or to load."""
+
+    id: str
+    """Stays the same when the run is copied or moved."""
+
+    manifest: Manifest | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.manifest.epoch if self.manifest else 0
+
+    def find_damage(self, rank: int = 0, num_ranks: int = 1) -> str:
+        if self.manifest is not None:
+            return self.manifest.find_damage(self.path, rank, num_ranks)
+        return "" if self.owner == "framework" else f"{MANIFEST} is missing or cannot be read"
+
+
+def inspect(path: Path, step: int = 0) -> Checkpoint:
+    def read(name: str) -> bytes:
+        try:
+            return (path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return b""
+
+    def id_of(data: bytes) -> str:
+        return f"{step}-{xxhash.xxh3_64_hexdigest(data)}"
+
+    text = read(MANIFEST)
+    if found := manifest.decode(path, text):
+        return Checkpoint(path, found.step, "us", id_of(text), found)
+    metadata = read(".metadata")
+    if b"outer.rank0." in metadata or (path / "rank-0.blocks").exists():
+        return Checkpoint(path, step, "us", id_of(text + metadata))
+    # Torch's metadata is a pickle, which ends with a full stop.
+    index = metadata if metadata.endswith(b".") else read("model.safetensors.index.json")
+    return Checkpoint(path, step, "framework" if index else "unknown", id_of(index))
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+    epochs: Epochs
+    """The claims that a writer to this folder obeys."""
+
+    def checkpoints(self) -> list[Checkpoint]:
+        found = []
+        for match in filter(None, map(_NAME.fullmatch, files.names_in(self.root))):
+            note_progress()
+            checkpoint = inspect(self.root / match[0], int(match[1]))
+            if checkpoint.path.is_dir():  # Another replica may have just moved it.
+                found.append(checkpoint)
+        return found
+
+    def place_aside(self, name: str, epoch: int) -> Path:
+        """A free path for something of ours that this epoch has no use for."""
+        (parent := self.root / SET_ASIDE / f"epoch-{epoch}").mkdir(parents=True, exist_ok=True)
+        return free_path(parent / name)
+
+
+def free_path(wanted: Path) -> Path:
+    suffixes = itertools.chain(["", "-ft"], (f"-ft{number}" for number in itertools.count(2)))
+    paths = (wanted.with_name(wanted.name + suffix) for suffix in suffixes)
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+def folders_of(config: Checkpointing) -> list[Folder]:
+    """The checkpoint folder, then the fallback. Runs may share a fallback, so each has a part of it."""
+    root = Path(config.run_dir, config.folder)
+    folders = [Folder(root, Epochs(Path(config.run_dir)))]
+    if config.fallback_folder is not None:
+        run = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.abspath(root)))[:8]
+        name = os.path.basename(os.path.abspath(config.run_dir))
+        part = Path(config.fallback_folder, f"{name}-{run}").absolute()
+        folders.append(Folder(part, Epochs(part)))
+    return folders

@@ -1,0 +1,200 @@
+"""Which checkpoints belong to the run's present history, and which one a resume starts from."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.checkpoints import files
+from torchtitan_monarch.ft.runtime.checkpoints.drafts import discard_drafts
+from torchtitan_monarch.ft.runtime.checkpoints.folder import (
+    SET_ASIDE,
+    Checkpoint,
+    Folder,
+    folders_of,
+    inspect,
+)
+from torchtitan_monarch.ft.runtime.checkpoints.manifest import Form
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+
+_FORKS = ".lineage"
+# A launcher reads no more than this to foresee a resume. The replicas check every byte.
+_FORESIGHT_BYTES = 1 << 30
+
+
+class Fork(Struct, frozen=True, kw_only=True):
+    """Where an epoch began. It is written before anything is moved, and only the latest counts."""
+
+    epoch: int = 0
+    step: int = 0
+    load_step: int | None = None
+    """The last rollback that was carried out."""
+
+    abandoned: frozenset[str] = frozenset()
+    """The ids of the checkpoints that this epoch does not descend from."""
+
+
+class Lineage:
+    """The folders as they were when this was made."""
+
+    def __init__(self, folders: Sequence[Folder], config: Checkpointing) -> None:
+        self._folders, self._config = folders, config
+        forks = (fork for folder in folders for fork in _read_forks(folder))
+        self.fork = max(forks, key=lambda fork: fork.epoch, default=Fork())
+        found = (checkpoint for folder in folders for checkpoint in folder.checkpoints())
+        self.all = sorted(found, key=lambda c: (c.step, c.manifest is not None, c.epoch), reverse=True)
+        kept = [c for c in self.all if c.id not in self.fork.abandoned]
+        # A fork may be missing: format 1 had none, and storage may have been down as the epoch began.
+        unrecorded = [c for c in kept if c.manifest and (c.epoch > self.fork.epoch or not self.fork.epoch)]
+        self.history = [c for c in kept if not any(self._supersedes(later, c) for later in unrecorded)]
+        """Newest first."""
+
+        self.has_rolled_back = config.load_step is not None and (
+            self.fork.load_step == config.load_step or any(map(self._follows_rollback, unrecorded))
+        )
+
+    def holds(self, epoch: int, step: int, digest: str | None, forms: Collection[Form]) -> bool:
+        """Whether that commit, or a newer one, is saved in one of these forms."""
+        manifests = (c.manifest for c in self.history if c.manifest and c.manifest.form in forms)
+        return any(
+            (m.epoch, m.step) >= (epoch, step) or (m.step == step and (m.digest == digest or m.format == 1))
+            for m in manifests
+        )
+
+    def candidates(self) -> list[Checkpoint]:
+        """What a resume tries, in order. If there are some and none is sound, it must refuse."""
+        load_step, root = self._config.load_step, self._folders[0].root
+        usable = [c for c in self.history if self._is_usable(c)]
+        if load_step is not None and not (self.has_rolled_back and usable):
+            named = [c for c in self.all if c.step == load_step and self._is_usable(c)]
+            if named:
+                return [c for c in named if c in usable] or named
+            steps = sorted({c.step for c in usable}, reverse=True)
+            hint = "" if self._config.is_enabled else " TorchTitan's own need checkpoint.enable."
+            raise ConfigError(f"checkpoint.load_step is {load_step}, but {root} has steps {steps}.{hint}")
+        if not usable and self.fork.step and self.fork.abandoned and files.names_in(root / SET_ASIDE):
+            raise ConfigError(
+                f"The only checkpoints left are in {root / SET_ASIDE}. Move one back and name it in "
+                "checkpoint.load_step, or choose another dump_folder to start again."
+            )
+        return usable
+
+    def fork_at(
+        self, epoch: int, step: int, parent_epoch: int | None, parent: Checkpoint | None = None
+    ) -> Fork:
+        """For an epoch that begins at this step: of a checkpoint, of a live copy, or of neither."""
+
+        def is_kept(c: Checkpoint) -> bool:
+            if c == parent or c.epoch >= epoch:
+                return True
+            if c not in self.history or not self._is_usable(c):
+                return c in self.history
+            if parent is not None and c.step == step and c.owner == "us":
+                return False
+            return c.step <= step and (parent_epoch is None or c.epoch <= parent_epoch)
+
+        load_step = self.fork.load_step if self._config.load_step is None else self._config.load_step
+        return Fork(
+            epoch=epoch,
+            step=step,
+            load_step=load_step if step or parent else None,
+            abandoned=frozenset(c.id for c in self.all if not is_kept(c))
+            - {c.id for c in self.all if is_kept(c)},
+        )
+
+    def follow(self, fork: Fork) -> list[tuple[Checkpoint, Path]]:
+        """Record the fork, and set aside what it abandons. Returns what this caller moved, and where."""
+        moved = []
+        for folder in self._folders if self.all or self.fork.epoch else ():
+            # A folder that is read-only now must not keep the job from training.
+            with contextlib.suppress(OSError):
+                _write_fork(folder, fork)
+                for c in self.all:
+                    if c.id in fork.abandoned and c.owner == "us" and c.path.parent == folder.root:
+                        with contextlib.suppress(FileNotFoundError):
+                            if inspect(c.path, c.step).id == c.id:  # This caller may have been paused.
+                                moved.append((c, c.path.rename(folder.place_aside(c.path.name, fork.epoch))))
+        return moved
+
+    def _is_usable(self, checkpoint: Checkpoint) -> bool:
+        """With checkpoints off, the framework would not look at its own."""
+        return checkpoint.owner == "us" or self._config.is_enabled
+
+    def _follows_rollback(self, c: Checkpoint) -> bool:
+        return c.manifest is not None and c.step > c.manifest.load_step == self._config.load_step
+
+    def _supersedes(self, later: Checkpoint, c: Checkpoint) -> bool:
+        if c.manifest is None:
+            return False
+        if later.epoch != c.epoch:
+            return later.epoch > c.epoch and later.step < c.step
+        is_old_branch = c.step > (self._config.load_step or 0) and not self._follows_rollback(c)
+        return is_old_branch and self._follows_rollback(later)
+
+
+def open_epoch(folders: Sequence[Folder], epoch: int, roster: str) -> int | None:
+    """Claim it, and stop older epochs' writers. If it is taken, returns the last that is claimed."""
+    rivals = [folder.epochs.claim(epoch, roster) for folder in reversed(folders)]
+    if last := max(rival or 0 for rival in rivals):
+        return last
+    for folder in reversed(folders):
+        with contextlib.suppress(OSError):
+            discard_drafts(folder, lambda draft: draft.epoch < epoch)
+    return None
+
+
+def restore_claims(folders: Sequence[Folder]) -> None:
+    """Checkpoints may have been copied here without the claims of their epochs."""
+    epochs = [each.epoch for folder in folders for each in folder.checkpoints()]
+    epochs += [fork.epoch for folder in folders for fork in _read_forks(folder)]
+    last = max(epochs, default=0)
+    if last > max(folder.epochs.last for folder in folders):
+        folders[0].epochs.claim(last, "copied")
+
+
+def initial_checkpoint(config: Checkpointing) -> Checkpoint | None:
+    """The one that the recipe starts from, if we wrote it."""
+    found = inspect(Path(config.initial_path)) if config.initial_path else None
+    return found if found and found.owner == "us" else None
+
+
+def step_to_restore(config: Checkpointing) -> int | None:
+    """For a launcher. Whatever keeps the job from resuming is left for the replicas to report."""
+    with contextlib.suppress(OSError, ConfigError):
+        candidates = Lineage(folders_of(config), config).candidates()
+        if not candidates and not config.is_initial_model_only:
+            candidates = list(filter(None, [initial_checkpoint(config)]))
+        return next((c.step for c in candidates if _looks_sound(c)), None)
+    return None
+
+
+def _looks_sound(checkpoint: Checkpoint) -> bool:
+    try:
+        names = checkpoint.manifest.files if checkpoint.manifest else {}
+        size = sum((checkpoint.path / name).stat().st_size for name in names)
+    except OSError:
+        return False
+    return size > _FORESIGHT_BYTES or not checkpoint.find_damage()
+
+
+def _read_forks(folder: Folder) -> Iterator[Fork]:
+    for name in files.names_in(folder.root / _FORKS):
+        if re.fullmatch(r"\d+\.json", name):
+            with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+                yield msgspec.json.decode((folder.root / _FORKS / name).read_bytes(), type=Fork)
+
+
+def _write_fork(folder: Folder, fork: Fork) -> None:
+    """Each epoch has a file of its own, so that a late writer cannot undo a newer fork."""
+    (parent := folder.root / _FORKS).mkdir(parents=True, exist_ok=True)
+    files.write(unnamed := parent / f"{secrets.token_hex(4)}.tmp", msgspec.json.encode(fork))
+    unnamed.rename(parent / f"{fork.epoch}.json")
+    files.sync_folder(parent)
+    for older in list(_read_forks(folder)):
+        if older.epoch < fork.epoch:
+            (parent / f"{older.epoch}.json").unlink(missing_ok=True)

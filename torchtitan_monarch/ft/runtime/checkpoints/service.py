@@ -1,0 +1,170 @@
+"""Carries out a replica's checkpoint effects. No failure to save is raised: it is an event or an answer."""
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+import torch
+from msgspec.structs import replace
+
+from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.runtime.checkpoints import begin, capture, outer
+from torchtitan_monarch.ft.runtime.checkpoints.context import Context, SaveError, UnfitError
+from torchtitan_monarch.ft.runtime.checkpoints.export import export
+from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
+from torchtitan_monarch.ft.runtime.checkpoints.releases import Release, Releases
+from torchtitan_monarch.ft.runtime.checkpoints.writer import Writer
+from torchtitan_monarch.ft.runtime.progress import Progress
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
+from torchtitan_monarch.ft.state.shared import SharedState
+
+# Training waits for a write that is younger than this, so that a fast job saves at every interval.
+_SHORT_WRITE_SECONDS = 2.0
+_TRAINER_IDLE_SECONDS = 2.0
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        site: Site,
+        trainer: Trainer,
+        state: SharedState,
+        progress: Progress,
+        settings: FaultToleranceConfig,
+        post: Callable[[ev.Event], None],
+        trainer_lock: threading.Lock,
+    ) -> None:
+        self._post, self._trainer_lock = post, trainer_lock
+        # A group serves one thread: the training thread, a snapshot's write, or a rescue.
+        self._ranks, self._write_ranks, self._rescue_ranks = Ranks(needs_group=True), Ranks(), Ranks()
+        config = trainer.checkpointing
+        layout = outer.layout_of(state, settings, trainer.dp_rank, self._ranks)
+        self._c = Context(
+            site, trainer, state, progress, config, folders_of(config), layout, self._ranks.rank
+        )
+        self._writer = Writer(self._c)
+        self._releases = Releases()
+        self._writing: list[Future[None]] = []
+        self._began_at = 0.0
+        self._last_failure: tuple[int, str] | None = None
+
+    def begin(self, order: fx.Begin) -> ev.Started:
+        start, state = order.start, self._c.state
+        self._await_short_write()
+        if start.copy is None:
+            last_epoch = begin.from_disk(self._c, self._ranks, order)
+        else:
+            assert state.ledger is not None
+            last_epoch = begin.from_copy(self._c, self._ranks, order, state.ledger.commit)
+        if last_epoch:
+            return ev.Started(order.task, None, last_epoch)
+        assert state.ledger is not None
+        commit = replace(
+            state.ledger.commit,
+            mark=Mark(start.epoch, state.ledger.commit.mark.index),
+            id=f"start of epoch {start.epoch}",
+            members=start.members,
+            stops=False,
+            lighthouse=None,
+        )
+        state.ledger = replace(state.ledger, commit=commit)
+        return ev.Started(order.task, commit)
+
+    def snapshot(self, commit: Commit) -> None:
+        """Copy the state to host memory and write it in the background. It is published after `release`."""
+        release = self._releases.expect()
+        try:
+            if not self._ranks.all(self._await_short_write()):
+                raise SaveError("it is skipped, because the one before is still being written")
+            taken = capture.take_snapshot(self._c, self._ranks, commit)
+        except SaveError as error:
+            return self._warn(commit.step, error)
+
+        def write() -> None:
+            try:
+                if self._writer.save(self._write_ranks, taken, release):
+                    self._post(ev.Published(commit.mark, commit.step))
+            except SaveError as error:
+                self._warn(commit.step, error)
+
+        self._writing, self._began_at = [in_background("checkpoint", write)], time.monotonic()
+        self._c.site.reach("save", commit.step)
+
+    def release(self, is_confirmed: bool) -> None:
+        self._releases.give(is_confirmed)
+
+    def save_last(self, save: fx.SaveLast) -> ev.Saved:
+        """A stop saves even with checkpointing off, and the end then supersedes that checkpoint."""
+        c, ranks, writer, commit = self._c, self._ranks, self._writer, save.commit
+        time.sleep(save.delay_seconds)
+        wait(self._writing)
+        try:
+            is_needed = not save.is_complete or (
+                not c.config.is_load_only and (c.config.is_enabled or writer.has_checkpoints(ranks))
+            )
+            if is_needed and not writer.is_on_disk(ranks, commit, ["dcp"]):
+                taken = capture.take_last(c, ranks, commit, can_use_trainer=True)
+                c.site.reach("save", commit.step)
+                writer.save(ranks, taken, Release(True))
+            if save.is_complete and c.config.export_form:
+                export(c, writer, ranks, commit)
+        except SaveError as error:
+            return self._failed(save.task, commit.step, error)
+        return ev.Saved(save.task)
+
+    def rescue(self, rescue: fx.Rescue, has_raised: bool) -> ev.Saved:
+        """On a thread of its own. `has_raised` is whether any thread of this rank has."""
+        try:
+            return self._rescue(rescue, has_raised)
+        except RuntimeError as error:  # The device is broken, or another rank has died.
+            return ev.Saved(rescue.task, str(error), is_hopeless=True)
+
+    def close(self) -> None:
+        """A write uses a process group, so it must end first. One that has stalled is given up."""
+        self._writer.hurry()
+        wait(self._writing)
+
+    def _rescue(self, rescue: fx.Rescue, has_raised: bool) -> ev.Saved:
+        c, ranks, writer = self._c, self._rescue_ranks, self._writer
+        if c.state.device.type != "cpu":
+            torch.cuda.set_device(c.state.device)
+        wait(self._writing)
+        held = ranks.from_first(lambda: c.state.ledger.commit if c.state.ledger else None)
+        if held is not None and writer.await_others(ranks, held, rescue.delay_seconds):
+            return ev.Saved(rescue.task)
+        try:
+            with contextlib.ExitStack() as stack:
+                if is_idle := self._trainer_lock.acquire(timeout=_TRAINER_IDLE_SECONDS):
+                    stack.callback(self._trainer_lock.release)
+                # After an error the trainer's groups may be broken, or its ranks in different collectives.
+                is_safe = ranks.all(is_idle and (ranks.size == 1 or not has_raised))
+                taken = capture.take_last(c, ranks, None, can_use_trainer=is_safe)
+            if not writer.await_others(ranks, taken.commit, 0.0):
+                writer.save(ranks, taken, Release(True))
+        except SaveError as error:
+            return self._failed(rescue.task, held.step if held else 0, error)
+        return ev.Saved(rescue.task)
+
+    def _await_short_write(self) -> bool:
+        """Whether no write is under way."""
+        seconds = max(0.0, self._began_at + _SHORT_WRITE_SECONDS - time.monotonic())
+        return not wait(self._writing, seconds).not_done
+
+    def _failed(self, task: int, step: int, error: SaveError) -> ev.Saved:
+        self._warn(step, error)
+        return ev.Saved(task, str(error), is_hopeless=isinstance(error, UnfitError))
+
+    def _warn(self, step: int, error: SaveError) -> None:
+        """A last save is retried for as long as an outage lasts, and says each problem once."""
+        failure = step, re.sub(r"\.partial-[\w-]+", "", str(error))
+        if failure != self._last_failure:
+            self._c.emit("checkpoint_failed", step=step, detail=str(error))
+        self._last_failure = failure

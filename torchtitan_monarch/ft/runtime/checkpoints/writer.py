@@ -1,0 +1,169 @@
+"""Writing to the first folder that takes it. Every rank calls the same methods, with the same `ranks`."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.runtime.checkpoints import files
+from torchtitan_monarch.ft.runtime.checkpoints.capture import Capture
+from torchtitan_monarch.ft.runtime.checkpoints.context import Context, SaveError, on_each, on_first
+from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft, discard_drafts, drafts_in
+from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder
+from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
+from torchtitan_monarch.ft.runtime.checkpoints.manifest import CHECKPOINT_FORMAT, MANIFEST, Form, Manifest
+from torchtitan_monarch.ft.runtime.checkpoints.releases import Release
+from torchtitan_monarch.ft.runtime.checkpoints.stalls import STALL_SECONDS, Storage
+from torchtitan_monarch.ft.runtime.ranks import Ranks
+from torchtitan_monarch.ft.state.digest import DIGEST_VERSION
+
+T = TypeVar("T")
+
+ANY_FORM: tuple[Form, ...] = ("dcp", "blocks")
+_POLL_SECONDS = 0.2
+_EXIT_STALL_SECONDS = 1.0
+
+
+class Writer:
+    def __init__(self, context: Context) -> None:
+        self._c = context
+        self._storages = {folder.root: Storage() for folder in context.folders}
+
+    def save(self, ranks: Ranks, capture: Capture, release: Release) -> bool:
+        """Whether it is on disk. It is not, and no error is raised, if the release discards it."""
+        try:
+            on_each(ranks, lambda: capture.copy.share_out(ranks))
+            return self.in_a_draft(
+                ranks, capture.commit, lambda draft: self._save(ranks, draft, capture, release)
+            )
+        finally:
+            capture.copy.free()
+
+    def in_a_draft(self, ranks: Ranks, commit: Commit, work: Callable[[Draft], T]) -> T:
+        """Do the work in a draft of each folder in turn, until it succeeds."""
+        c, problems = self._c, []
+        for folder in c.folders:
+            name = functools.partial(Draft.name, folder, commit.step, commit.mark.epoch, c.progress.slot)
+            draft = ranks.from_first(name)
+            try:
+                result = work(draft)
+            except SaveError as error:
+                problems.append(f"{folder.root}: {error}")
+            else:
+                if problems:
+                    c.emit("warning", detail=f"Step {commit.step} went to the fallback folder. {problems[0]}")
+                return result
+            finally:
+                with contextlib.suppress(SaveError):
+                    self.on_first(ranks, folder, draft.discard)
+        raise SaveError("; ".join(problems))
+
+    def on_first(self, ranks: Ranks, folder: Folder, work: Callable[[], T]) -> T:
+        return on_first(ranks, lambda: self._storages[folder.root].call(work))
+
+    def is_on_disk(self, ranks: Ranks, commit: Commit, forms: Collection[Form]) -> bool:
+        return any(self._ask_each(ranks, lambda folder: self._holds(folder, commit, forms)))
+
+    def has_checkpoints(self, ranks: Ranks) -> bool:
+        return any(self._ask_each(ranks, lambda folder: any(c.owner == "us" for c in folder.checkpoints())))
+
+    def await_others(self, ranks: Ranks, commit: Commit, seconds: float) -> bool:
+        """Whether another replica saves the commit. Waits that long, and on while one is seen writing it."""
+
+        def sizes(folder: Folder) -> list[tuple[Path, int]]:
+            drafts = (draft for draft in drafts_in(folder) if draft.slot != self._c.progress.slot)
+            return [
+                (d.path, d.size()) for d in drafts if (d.epoch, d.step) >= (commit.mark.epoch, commit.step)
+            ]
+
+        started_at = changed_at = time.monotonic()
+        seen = None
+        while True:
+            # Drafts are listed first, so that one that is published meanwhile is not missed twice.
+            writing = [size for found in self._ask_each(ranks, sizes) for size in found]
+            if self.is_on_disk(ranks, commit, ANY_FORM):
+                return True
+            now = time.monotonic()
+            seen, changed_at = writing, changed_at if writing == seen else now
+            is_due = now - started_at >= seconds and (not writing or now - changed_at > STALL_SECONDS)
+            if ranks.all(is_due):
+                return False
+            time.sleep(_POLL_SECONDS)
+
+    def hurry(self) -> None:
+        """The process is about to exit, so it waits only for writes that are making progress."""
+        for storage in self._storages.values():
+            storage.stall_seconds = _EXIT_STALL_SECONDS
+
+    def announce(self, aside: Path | None) -> None:
+        if aside is not None:
+            self._c.emit("checkpoint_set_aside", path=str(aside), detail="a new one of its step replaces it")
+
+    def _ask_each(self, ranks: Ranks, question: Callable[[Folder], T]) -> Iterator[T]:
+        """A folder that cannot be read gives no answer."""
+        for folder in self._c.folders:
+            with contextlib.suppress(SaveError):
+                yield self.on_first(ranks, folder, functools.partial(question, folder))
+
+    def _holds(self, folder: Folder, commit: Commit, forms: Collection[Form]) -> bool:
+        return Lineage([folder], self._c.config).holds(commit.mark.epoch, commit.step, commit.digest, forms)
+
+    def _save(self, ranks: Ranks, draft: Draft, capture: Capture, release: Release) -> bool:
+        storage, copy = self._storages[draft.folder.root], capture.copy
+        try:
+            share = on_each(
+                ranks, lambda: storage.call(lambda: copy.write(draft.create()), release.is_refused)
+            )
+        except SaveError:
+            if ranks.all(not release.is_refused()):
+                raise
+            return False
+        shares = ranks.gather(share)
+        if not release.wait():
+            return False
+
+        def publish() -> tuple[Path, Path | None] | None:
+            checksums = copy.finish(draft.contents, [results for _, results in shares])
+            checksums |= {name: checksum for written, _ in shares for name, checksum in written.items()}
+            return self._publish(draft, capture, checksums)
+
+        if published := self.on_first(ranks, draft.folder, publish):
+            self._c.emit("checkpoint", step=draft.step, path=str(published[0]), is_rescue=capture.is_rescue)
+            self.announce(published[1])
+            with contextlib.suppress(SaveError):  # The next save tries again.
+                self.on_first(ranks, draft.folder, lambda: self._tidy(draft, copy.form))
+        return True
+
+    def _publish(
+        self, draft: Draft, capture: Capture, checksums: dict[str, str]
+    ) -> tuple[Path, Path | None] | None:
+        c, commit, form = self._c, capture.commit, capture.copy.form
+        wanted = draft.folder.root / f"step-{commit.step}"
+        rivals = [each for each in draft.folder.checkpoints() if each.path == wanted and each.owner == "us"]
+        if any(r.manifest and r.epoch >= draft.epoch and r.manifest.form in ("dcp", form) for r in rivals):
+            return None
+        manifest = Manifest(
+            format=CHECKPOINT_FORMAT,
+            step=commit.step,
+            epoch=commit.mark.epoch,
+            form=form,
+            job=c.site.rules.job,
+            load_step=-1 if c.config.load_step is None else c.config.load_step,
+            digest=commit.digest,
+            digest_version=DIGEST_VERSION,
+            writer=draft.slot,
+            layout=c.layout,
+            lr=capture.lr,
+            files=checksums,
+            settings=c.config.settings,
+        )
+        files.write(draft.contents / MANIFEST, manifest.encode())
+        return draft.publish(wanted, replaces=bool(rivals))
+
+    def _tidy(self, draft: Draft, form: Form) -> None:
+        if form == "dcp":  # Raw blocks fit only one layout, so they displace no ordinary checkpoint.
+            draft.prune(Lineage([draft.folder], self._c.config).history, self._c.config.num_kept)
+        discard_drafts(draft.folder, lambda other: (other.epoch, other.step) <= (draft.epoch, draft.step))
