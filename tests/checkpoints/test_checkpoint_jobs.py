@@ -185,3 +185,18 @@ def test_a_stalled_folder_costs_a_warning_and_the_fallback_takes_the_last_save(n
     assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, 16]
     assert job.checkpoint(20).is_dir() and not list(job.checkpoint(20).parent.glob(".partial*"))
     audit(job)
+
+
+def test_a_plain_run_is_taken_over_and_a_raised_error_is_rescued_in_the_ordinary_form(new_job):
+    per_step = ALONE | {"semi_sync_method": "none"}
+    job = new_job(base=RECIPE, fault_tolerance=per_step, checkpoint={"enable": True, "keep_latest_k": 2})
+    job.start("--monarch.no-enable", "--fault_tolerance.no-enable", "--training.steps=4").finish()
+    before = contents_of(job.checkpoint(4))
+
+    decay = "--optimizer.param_groups.0.optimizer_kwargs.weight_decay=0.03"
+    job.start(decay, "--crashing_slot=0", "--crash_step=7").finish(1)
+    assert steps_of(job, "job_started") == [4] and steps_of(job, "restored") == [4, 6]
+    assert (job.run_dir / "weight-decay-0").read_text() == "0.03"
+    assert steps_of(job, "checkpoint", is_rescue=True) == [6]
+    assert "norm.weight" in read_tensors(job.checkpoint(6))
+    assert contents_of(job.checkpoint(4)) == before

@@ -36,7 +36,7 @@ class FaultyTrainer(paced_recipe.PacedTrainer):
         self.checkpointer.save, self.lr_schedulers.state_dict = save_and_die, state_dict_or_error
 
     def train_step(self, data_iterator):
-        if self.replica is None:
+        if getattr(self, "replica", None) is None:
             return super().train_step(data_iterator)
         optimizer = next(iter(self.optimizers))
         used = Path(self.run_dir, f"weight-decay-{self.replica.slot}")
@@ -49,7 +49,7 @@ class FaultyTrainer(paced_recipe.PacedTrainer):
         super().train_step(data_iterator)
 
     def _takes(self, fault):
-        if is_due := (path := Path(self.run_dir, fault)).exists():
+        if is_due := hasattr(self, "run_dir") and (path := Path(self.run_dir, fault)).exists():
             path.unlink()
         return is_due
 

@@ -51,7 +51,8 @@ class Lineage:
         kept = [c for c in self.all if c.id not in self.fork.abandoned]
         # A fork may be missing: format 1 had none, and storage may have been down as the epoch began.
         unrecorded = [c for c in kept if c.manifest and (c.epoch > self.fork.epoch or not self.fork.epoch)]
-        self.history = [c for c in kept if not any(self._supersedes(later, c) for later in unrecorded)]
+        firsts = {(c.epoch, self._follows_rollback(c)): c for c in unrecorded}.values()  # Of each branch.
+        self.history = [c for c in kept if not any(self._supersedes(first, c) for first in firsts)]
         """Newest first."""
 
         self.has_rolled_back = config.load_step is not None and (
@@ -88,12 +89,13 @@ class Lineage:
         self, epoch: int, step: int, parent_epoch: int | None, parent: Checkpoint | None = None
     ) -> Fork:
         """For an epoch that begins at this step: of a checkpoint, of a live copy, or of neither."""
+        history = {c.path for c in self.history}
 
         def is_kept(c: Checkpoint) -> bool:
             if c == parent or c.epoch >= epoch:
                 return True
-            if c not in self.history or not self._is_usable(c):
-                return c in self.history
+            if c.path not in history or not self._is_usable(c):
+                return c.path in history
             if parent is not None and c.step == step and c.owner == "us":
                 return False
             return c.step <= step and (parent_epoch is None or c.epoch <= parent_epoch)

@@ -31,6 +31,8 @@ class Writer:
     def __init__(self, context: Context) -> None:
         self._c = context
         self._storages = {folder.root: Storage() for folder in context.folders}
+        self._others_drafts: list[tuple[Path, int]] = []
+        self._others_wrote_at = 0.0
 
     def save(self, ranks: Ranks, capture: Capture, release: Release) -> bool:
         """Whether it is on disk. It is not, and no error is raised, if the release discards it."""
@@ -79,17 +81,17 @@ class Writer:
                 (d.path, d.size()) for d in drafts if (d.epoch, d.step) >= (commit.mark.epoch, commit.step)
             ]
 
-        started_at = changed_at = time.monotonic()
-        seen = None
+        started_at = time.monotonic()
         while True:
             # Drafts are listed first, so that one that is published meanwhile is not missed twice.
             writing = [size for found in self._ask_each(ranks, sizes) for size in found]
             if self.is_on_disk(ranks, commit, ANY_FORM):
                 return True
             now = time.monotonic()
-            seen, changed_at = writing, changed_at if writing == seen else now
-            is_due = now - started_at >= seconds and (not writing or now - changed_at > STALL_SECONDS)
-            if ranks.all(is_due):
+            if writing != self._others_drafts:
+                self._others_drafts, self._others_wrote_at = writing, now
+            is_quiet = not writing or now - self._others_wrote_at > STALL_SECONDS
+            if ranks.all(is_quiet and now - started_at >= seconds):
                 return False
             time.sleep(_POLL_SECONDS)
 
