@@ -98,7 +98,7 @@ class FaultTolerantTrainer(Trainer):
 
     def should_continue_training(self) -> bool:
         assert self.replica is not None
-        if self.replica.ending is not None:
+        if not self.replica.should_continue():
             return False
         # A recipe's own reason to stop ends the job as running out of data does.
         self._wants_end = not super().should_continue_training()

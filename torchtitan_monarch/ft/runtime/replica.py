@@ -104,6 +104,12 @@ class Replica:
             self._driver.start()
         self._serve()
 
+    def should_continue(self) -> bool:
+        """Call it between steps, after any validation: it may save, heal or close the job."""
+        if self._train is None:
+            self._serve()
+        return self.ending is None
+
     def before_step(self) -> None:
         assert self._train is not None
         step = self._trainer.step
@@ -122,13 +128,12 @@ class Replica:
         """Offer an update or wait for a commit, as the schedule says."""
         self._batch = None
         if self._applying is not None:
-            self._finish_commit(self._applying)
-            return self._serve()
+            return self._finish_commit(self._applying)
         assert self._train is not None
         if self._trainer.step >= self._train.sync.start and not self._has_offered:
             self._syncs.offer(self._train)
         if self._trainer.step >= self._train.sync.step:
-            self._serve()
+            self._serve(until_commit=True)
 
     def reduce_gradients(self) -> bool:
         """Per-step sync: average the gradients. If True, step the optimizer and call `after_step`."""
@@ -148,7 +153,7 @@ class Replica:
         elif not self._has_offered:
             self._syncs.offer(self._train, is_out_of_data=True)
         self._trainer.go_to_step(self._train.sync.step)
-        self._serve()
+        self._serve(until_commit=True)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -213,7 +218,7 @@ class Replica:
         self._post(ev.Crashed(failure))
         traceback.print_exception(error)
 
-    def _serve(self) -> None:
+    def _serve(self, *, until_commit: bool = False) -> None:
         """Do chores until one of them sends the trainer back to its work."""
         exchange = self._syncs.exchange
         tensors.synchronize(self.state.device)
@@ -229,6 +234,8 @@ class Replica:
                 self._busy.acquire()
             assert chore is not None
             self._do(chore)
+            if until_commit and isinstance(chore, fx.Apply):
+                break
         if exchange is not None:
             exchange.blocked.stop()
 
