@@ -32,7 +32,7 @@ simulate: COUNT ?= 1000000
 simulate: $(READY)
 	$(BIN)/python tests/sim/simulate.py --seed $(SEED) --count $(COUNT)
 
-soak: COUNT ?= 300
+soak: COUNT ?= 500
 soak: $(READY)
 	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT)
 

@@ -92,3 +92,14 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     record(tmp_path, "job_started", format=EVENTS_FORMAT + 1)
     with pytest.raises(ConfigError, match=f"has format {EVENTS_FORMAT + 1}.*upgrade"):
         list(read_events(tmp_path))
+
+
+def test_a_replica_adds_only_what_a_dead_controller_had_not_written(tmp_path):
+    events = [{"time": 1000.5 + step, "event": "step", "step": step} for step in range(4)]
+    controller, replica = EventLog(tmp_path), EventLog(tmp_path)
+    for event in events[:2]:
+        controller.emit(**event)
+    controller.close()
+    replica.emit_missing(events)
+    replica.close()
+    assert list(read_events(tmp_path)) == events

@@ -24,6 +24,17 @@ from torchtitan_monarch.launcher.controller import spawners
 STALL_SECONDS = 180
 MAX_MEMORY_GROWTH = 1.05
 MAX_NEW_DESCRIPTORS = 4
+HARMLESS = (
+    "comm_abort",
+    "lighthouse",
+    "slow",
+    "pause",
+    "partition",
+    "storage_stall",
+    "full_disk",
+    "controller_loss",
+)
+"""They cost no replica its state, so they explain no restart."""
 
 
 def spawner_memory(controller):
@@ -59,7 +70,7 @@ def unexplained_restarts(job, num_replicas):
     out, has_flip, unexplained = set(), False, []
     splits = [event["time"] for event in job.events("replica_failed", cause="no_majority")]
     for event in job.events():
-        if event["event"] == "fault_injected" and event["kind"] not in ("comm_abort", "lighthouse", "slow"):
+        if event["event"] == "fault_injected" and event["kind"] not in HARMLESS:
             out.add(event["replica"])
             has_flip |= event["kind"] == "bit_flip"
         elif event["event"] in ("replica_rejoined", "restored"):
@@ -75,8 +86,8 @@ def unexplained_restarts(job, num_replicas):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=300)
-    parser.add_argument("--interval", type=float, default=4.0, help="seconds between faults")
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--interval", type=float, default=2.5, help="seconds between faults")
     parser.add_argument("--method", default="diloco")
     options = parser.parse_args()
     folder, num_replicas = Path(f"outputs/soak-{options.seed}").absolute(), 4
@@ -91,6 +102,7 @@ def main():
             "num_replicas": num_replicas,
             "semi_sync_method": options.method,
             "hang_timeout_seconds": 8,
+            "outage_timeout_seconds": 30,  # A last replica that hangs for good is waited for this long.
         },
         chaos={
             "enable": True,
@@ -98,8 +110,9 @@ def main():
             "max_faults": options.count,
             "interval_seconds": options.interval,
             "kinds": list(typing.get_args(FaultKind)),
-            "phases": ["compute", "compute", "quorum", "configure", "reduce", "commit"],
+            "phases": ["compute", "compute", "quorum", "configure", "reduce", "confirm", "commit"],
             "slow_seconds": 2,
+            "outage_seconds": 3,
         },
     ).start()
     try:

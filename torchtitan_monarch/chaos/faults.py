@@ -1,12 +1,14 @@
-"""The faults themselves, as they happen inside a replica's process. None of them is simulated."""
+"""The faults themselves, as they happen inside a replica's process."""
 
 import ctypes
 import os
 import signal
 import time
+from pathlib import Path
 from typing import Any
 
-from torchtitan_monarch.config.schema import FaultKind
+from torchtitan_monarch.chaos import outages
+from torchtitan_monarch.config.schema import ChaosConfig, FaultKind
 
 HOST_PID = "TORCHTITAN_MONARCH_HOST_PID"
 """The variable in which a host's Monarch worker gives its pid to its ranks."""
@@ -20,9 +22,9 @@ class InjectedError(Exception):
 
 
 class Injector:
-    def __init__(self, slow_seconds: float) -> None:
+    def __init__(self, config: ChaosConfig, run_dir: Path) -> None:
         self.trainer: Any = None
-        self._slow_seconds = slow_seconds
+        self._config, self._run_dir = config, run_dir
         self._slow_until = 0.0
         self._added_seconds = 0.0
 
@@ -34,7 +36,7 @@ class Injector:
             time.sleep(self._added_seconds)
 
     def inject(self, kind: FaultKind) -> None:
-        """`lighthouse` is the controller's to carry out."""
+        """`lighthouse` and `controller_loss` are the controller's to carry out."""
         replica = self.trainer.replica if self.trainer else None
         match kind:
             case "kill":
@@ -51,7 +53,15 @@ class Injector:
             case "freeze":
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "slow":
-                self._slow_until = time.monotonic() + self._slow_seconds
+                self._slow_until = time.monotonic() + self._config.slow_seconds
+            case "pause":
+                outages.pause(self._config.outage_seconds)
+            case "partition":
+                outages.partition(self._config.outage_seconds)
+            case "storage_stall":
+                outages.stall_storage(self._config.outage_seconds, self._run_dir)
+            case "full_disk":
+                outages.fill_disk(self._config.outage_seconds)
             case "host_loss":
                 # All the host's processes end with its Monarch worker.
                 os.kill(int(os.environ[HOST_PID]), signal.SIGKILL)

@@ -9,6 +9,7 @@ from torchtitan_monarch.errors import ConfigError
 FaultKind = Literal[
     "kill", "segfault", "exception", "oom", "comm_abort", "hang",
     "freeze", "slow", "nan", "bit_flip", "host_loss", "lighthouse",
+    "pause", "partition", "storage_stall", "full_disk", "controller_loss",
 ]  # fmt: skip
 FaultPhase = Literal[
     "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save"
@@ -254,11 +255,14 @@ class ChaosConfig:
     slow_seconds: float = 5.0
     """How long a `slow` fault lasts. Steps take about four times as long meanwhile."""
 
+    outage_seconds: float = 15.0
+    """How long a `pause`, `partition`, `storage_stall`, `full_disk` or `controller_loss` lasts."""
+
     faults: list[Fault] = field(default_factory=list)
     """Faults at named steps and phases, as `[[chaos.faults]]` tables."""
 
     def __post_init__(self) -> None:
-        require_at_least("chaos", self, interval_seconds=0.1, max_faults=0, slow_seconds=0)
+        require_at_least("chaos", self, interval_seconds=0.1, max_faults=0, slow_seconds=0, outage_seconds=0)
         for key in ("kinds", "phases"):
             if not getattr(self, key):
                 raise ConfigError(f"chaos.{key} is empty; name at least one, or leave it out.")

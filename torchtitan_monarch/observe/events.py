@@ -1,8 +1,10 @@
 """Writes and reads `events.jsonl`, the record of a run."""
 
+import contextlib
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +21,9 @@ Event = dict[str, Any]
 MAX_UNWRITTEN_BYTES = 256 * 2**20
 # When memory runs out, the events that come all the time go first.
 _PRIORITIES = {"step": -2, "commit": -1}
+_RECENT_BYTES = 16 * 2**20
+# To the microsecond, it tells one event from all others.
+_TIME = re.compile(rb'^{"time": ([\d.]+),.*}$', re.MULTILINE)
 
 
 class EventLog:
@@ -36,6 +41,17 @@ class EventLog:
         record = {"time": time.time(), "event": event, **fields}
         self._file.write(_line(record), _PRIORITIES.get(event, 0))
         return record
+
+    def emit_missing(self, events: list[Event]) -> None:
+        """Queue those of these recent events that the log does not have. It reads the storage."""
+        known: set[bytes] = set()
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _RECENT_BYTES))
+            known = set(_TIME.findall(file.read()))
+        oldest = min(map(float, known), default=0.0)
+        for event in events:
+            if event["time"] >= oldest and repr(event["time"]).encode() not in known:
+                self.emit(**event)
 
     def flush(self, seconds: float = CLOSE_SECONDS) -> int:
         """Wait that long at most for the events to be written. Returns the number that are not."""

@@ -1,5 +1,6 @@
 """Tells every rank its slot, and the [chaos] faults that are armed for it."""
 
+from torchtitan_monarch.chaos import outages
 from torchtitan_monarch.chaos.plan import FaultPlan
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.roster import events as ev
@@ -8,7 +9,9 @@ from torchtitan_monarch.ft.runtime.link.wire import Assignment, Striking
 from torchtitan_monarch.launcher.controller.context import Context
 from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
 
-_FATAL_TO_THE_PROCESS = ("kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan")
+_MAY_END_THE_PROCESS = (
+    "kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan", "pause", "partition",
+)  # fmt: skip
 
 
 class Assignments:
@@ -39,10 +42,16 @@ class Assignments:
     def on_striking(self, name: str, striking: Striking) -> None:
         if (fault := self._faults.strike(striking.number)) is None:
             return
-        if fault.kind in _FATAL_TO_THE_PROCESS:
+        if fault.kind in _MAY_END_THE_PROCESS:
             self._context.roster.feed(ev.Struck(name))
         self._context.emit(
             "fault_injected", replica=fault.replica, kind=fault.kind, phase=fault.phase, step=striking.step
         )
         if fault.kind == "lighthouse":
             self._lighthouse.kill()
+        elif fault.kind == "controller_loss":
+            self.tick()  # The rank is waiting to hear that the fault has been noted.
+            seconds = self._context.job.chaos.outage_seconds
+            if (lighthouse := self._lighthouse.process) is not None:
+                outages.pause(seconds, lighthouse.pid)
+            outages.hold_the_gil(seconds)

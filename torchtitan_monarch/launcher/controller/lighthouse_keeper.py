@@ -19,6 +19,10 @@ class LighthouseKeeper:
         self._failed_starts = 0
         self._current: LighthouseMesh | None = None
 
+    @property
+    def process(self) -> ProcessId | None:
+        return self._current.process if self._current else None
+
     def tick(self) -> None:
         if self._current is None and self._failed_starts <= _MAX_FAILED_STARTS:
             self._spawn()

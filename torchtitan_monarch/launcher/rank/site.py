@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime.link.rank import RankLink
-from torchtitan_monarch.ft.runtime.link.wire import Assignment, Downward, Record, Refusal, Striking
+from torchtitan_monarch.ft.runtime.link.wire import Assignment, Downward, Refusal, Striking
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.observe.events import EventLog
@@ -28,7 +28,7 @@ class _Link(RankLink):
         super().__init__()
         self._on_assignment = on_assignment
         self.has_replica = False
-        self.is_controller_dead = False
+        """From the end of its start-up until it has ended. Only then may it have state to save."""
 
     def _on_message(self, message: Downward) -> None:
         if isinstance(message, Assignment):
@@ -38,7 +38,6 @@ class _Link(RankLink):
         super()._on_message(message)
 
     def _on_roster_died(self) -> None:
-        self.is_controller_dead = True
         if not self.has_replica:
             _exit("The controller is gone.", EXIT_FAILED)
         self._post(ev.RosterDied())
@@ -70,7 +69,7 @@ class ControllerSite:
         self.host = host
         self.backend = ""
         self.link = _Link(self._on_assignment)
-        self.injector = Injector(job.chaos.slow_seconds)
+        self.injector = Injector(job.chaos, job.run_dir)
         self._job, self._rank, self._stacks, self._on_slot = job, rank, stacks, on_slot
         self._assignment: Assignment | None = None
         self._assigned = threading.Condition()
@@ -109,11 +108,10 @@ class ControllerSite:
     def on_end(self, end: End, step: int) -> None:
         """A live controller ends the process. Without one, what it was not told goes to the log from here."""
         if not end.is_alone:
+            self.link.has_replica = False
             return
         log = EventLog(self._job.run_dir)
-        for numbered in self.link.client.undelivered():
-            if isinstance(numbered.message, Record):
-                log.emit(numbered.message.event, **numbered.message.fields)
+        log.emit_missing([{"event": each.event, **each.fields} for each in self.link.client.recent_records()])
         if end.speaks_for_job and self._rank == 0:
             log.emit("job_finished", status=end.ending, step=step, detail="The controller was gone.")
         log.close()

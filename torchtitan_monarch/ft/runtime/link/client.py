@@ -18,6 +18,7 @@ _CONNECT_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.2
 _FLUSH_SECONDS = 0.2
 _MAX_BACKLOG_BYTES = 1 << 20
+_NUM_REMEMBERED = 64
 
 
 class Client:
@@ -28,6 +29,7 @@ class Client:
         self._wire: Wire[Downward] | None = None
         self._numbers = itertools.count(1)
         self._unacknowledged: deque[Numbered] = deque()
+        self._acknowledged: deque[Numbered] = deque(maxlen=_NUM_REMEMBERED)
         self.roster: str | None = None
         """The one that it is connected to."""
 
@@ -49,9 +51,11 @@ class Client:
             if self._wire is not None:
                 self._wire.send(numbered)
 
-    def undelivered(self) -> list[Numbered]:
+    def recent_records(self) -> list[wire.Record]:
+        """Those that a host which has died may not have written: the unacknowledged, and a few before."""
         with self._lock:
-            return list(self._unacknowledged)
+            messages = [each.message for each in (*self._acknowledged, *self._unacknowledged)]
+        return [message for message in messages if isinstance(message, wire.Record)]
 
     def _run(self, address: str, hello: Callable[[], Hello]) -> None:
         was_closed_by_host = False
@@ -89,7 +93,7 @@ class Client:
                             connection.send(numbered)
                     elif isinstance(message, Ack):
                         while self._unacknowledged and self._unacknowledged[0].number <= message.number:
-                            self._unacknowledged.popleft()
+                            self._acknowledged.append(self._unacknowledged.popleft())
                 self._on_message(message)
                 if isinstance(message, Refusal):
                     return

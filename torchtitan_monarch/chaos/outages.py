@@ -1,0 +1,89 @@
+"""Faults that pass after a time. Each strikes the calling process, and none needs root."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
+# A classic BPF program of one instruction: keep 0 bytes of the packet.
+_DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
+_RESCAN_SECONDS = 0.02
+_FILE_CALLS = ("open", "os.mkdir", "os.rename", "os.remove", "os.listdir", "os.scandir")
+
+
+def pause(seconds: float, pid: int | None = None) -> None:
+    """SIGSTOP, and SIGCONT from a timer process. That is a child, so it ends when the job ends its parent."""
+    pid = pid or os.getpid()
+    timer = subprocess.Popen(["sh", "-c", 'sleep "$0"; kill -CONT "$1"', f"{seconds:f}", str(pid)])
+    threading.Thread(target=timer.wait, name="pause", daemon=True).start()
+    os.kill(pid, signal.SIGSTOP)
+
+
+def hold_the_gil(seconds: float) -> None:
+    """Stops every Python thread. A SIGSTOP would also hand the terminal back to the shell."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        ctypes.PyDLL(None).usleep(int(min(left, 1000) * 1e6))
+
+
+def partition(seconds: float) -> None:
+    """The kernel drops every packet that comes to one of this process's TCP sockets, old or new."""
+
+    deadline, program = time.monotonic() + seconds, struct.pack("HP", 1, ctypes.addressof(_DROP_ALL))
+
+    def keep_cutting() -> None:
+        while time.monotonic() < deadline:
+            _set_on_tcp_sockets(_SO_ATTACH_FILTER, program)
+            time.sleep(_RESCAN_SECONDS)
+        _set_on_tcp_sockets(_SO_DETACH_FILTER, struct.pack("i", 0))
+
+    _set_on_tcp_sockets(_SO_ATTACH_FILTER, program)
+    threading.Thread(target=keep_cutting, name="partition", daemon=True).start()
+
+
+def fill_disk(seconds: float) -> None:
+    """Every write to a file fails."""
+    _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, hard))
+    timer = threading.Timer(seconds, resource.setrlimit, (resource.RLIMIT_FSIZE, (hard, hard)))
+    timer.daemon = True
+    timer.start()
+
+
+def stall_storage(seconds: float, folder: Path) -> None:
+    """Whichever thread opens, lists, makes, renames or removes anything under `folder` waits."""
+    deadline, prefix = time.monotonic() + seconds, str(folder.absolute())
+
+    def wait(call: str, arguments: tuple[object, ...]) -> None:
+        is_due = call in _FILE_CALLS and (left := deadline - time.monotonic()) > 0
+        if is_due and os.path.abspath(str(arguments[0])).startswith(prefix):
+            time.sleep(left)
+
+    sys.addaudithook(wait)
+
+
+def _set_on_tcp_sockets(option: int, value: bytes) -> None:
+    for sock in _tcp_sockets():
+        with contextlib.suppress(OSError):  # It may have closed, or have no filter to remove.
+            sock.setsockopt(socket.SOL_SOCKET, option, value)
+
+
+def _tcp_sockets() -> Iterator[socket.socket]:
+    for path in Path("/proc/self/fd").iterdir():
+        try:
+            sock = socket.socket(fileno=int(path.name))
+        except OSError:
+            continue
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            yield sock
+        sock.detach()
