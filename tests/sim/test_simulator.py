@@ -79,16 +79,13 @@ def never_readmit(monkeypatch):
 
 @pytest.mark.parametrize(
     ("rule", "sabotage"),
-    enumerate(
-        [
-            leave_out_anyone_who_is_late,
-            kill_the_last_copy,
-            wait_in_silence,
-            read_one_shard_everywhere,
-            never_readmit,
-        ],
-        1,
-    ),
+    [
+        (1, leave_out_anyone_who_is_late),
+        (2, kill_the_last_copy),
+        (3, wait_in_silence),
+        (4, read_one_shard_everywhere),
+        (5, never_readmit),
+    ],
 )
 def test_seeded_runs_catch_code_that_breaks_a_rule(monkeypatch, rule, sabotage):
     sabotage(monkeypatch)

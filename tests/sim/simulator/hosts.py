@@ -215,7 +215,7 @@ def _carry_out(w, host, effect):
             w.emit(event, fields)
             host.has_declared_loss |= event == "job_restarted"
         case roster_fx.Kill(name, failure) if p:
-            checks.on_destroyed(w, p, f"and was killed ({failure.cause}: {failure.last_line})")
+            checks.on_destroyed(w, p, f"and was killed ({failure.cause}: {failure.headline})")
             p.is_doomed = True
             if w.rules.can_restart:
                 w.later(0.05, _kill, None, name, failure, lane=("kill", name))

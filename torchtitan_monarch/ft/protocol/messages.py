@@ -122,8 +122,10 @@ class Failure(Message, frozen=True):
     """The first batch of the step that it was computing, counted in its slot's shard."""
 
     @property
-    def last_line(self) -> str:
-        return self.detail.strip().rpartition("\n")[2]
+    def headline(self) -> str:
+        """A traceback names its error last. Any other detail begins with it, and may end with stacks."""
+        lines = self.detail.strip().splitlines() or [self.cause]
+        return lines[-1] if self.cause == "exception" else lines[0]
 
 
 class Trouble(Message, frozen=True):

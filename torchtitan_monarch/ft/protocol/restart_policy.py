@@ -29,3 +29,6 @@ class HostRecord:
         is_bad = len(recent) >= self._max_failures
         self._failures[host] = [] if is_bad else recent
         return is_bad
+
+    def pardon(self, host: str) -> None:
+        del self._failures[host][-1:]

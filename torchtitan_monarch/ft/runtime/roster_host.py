@@ -13,7 +13,7 @@ from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine
 from torchtitan_monarch.ft.protocol.roster.state import identity, new_roster
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.protocol.watchdog import Pace, Pulse, Sign, find_stall
+from torchtitan_monarch.ft.protocol.watchdog import Pace, Pulse, Sign, find_errand, find_stall
 from torchtitan_monarch.ft.runtime.link.server import Server
 from torchtitan_monarch.ft.runtime.link.wire import Record, Stepping
 
@@ -98,7 +98,7 @@ class RosterHost:
     ) -> None:
         """`host_silence` gives the seconds since the agent beside a rank was heard."""
         now, timeout, interval = self.state.now, self._pace.timeout_seconds, self.state.rules.pulse_seconds
-        stalls = {}
+        stalls, errands = {}, {}
         for name, ranks in self._ranks.items():
             signs = [
                 Sign(pulse, now - heard_at, host_silence(name, rank))
@@ -106,7 +106,9 @@ class RosterHost:
             ]
             if stall := find_stall(signs, timeout, interval):
                 stalls[name] = stall
-        self.feed(ev.Tick(stalls, strangers))
+            if errand := find_errand(signs):
+                errands[name] = errand
+        self.feed(ev.Tick(stalls, strangers, errands))
         for slot, detail in self._pace.new_stragglers().items():
             self._emit("straggler", replica=slot, detail=detail)
 

@@ -131,12 +131,20 @@ class Berth:
             context.loop.offload(kill, lambda stacks: self._after_kill(dying, stacks))
 
     def blame(self, name: str) -> None:
-        if (dying := self._dying) is None or dying.mesh.name != name:
-            return
-        hosts, rank, context = dying.mesh.hosts.allocation.hosts, dying.failure.rank, self._context
-        for host in hosts if rank is None else [hosts[dying.mesh.host_index(rank)]]:
+        context = self._context
+        for host in self._hosts_at_fault(name):
             if context.host_record.record_failure(host, context.now):
                 self._retire(host, f"{context.job.monarch.max_host_failures} failures within an hour")
+
+    def pardon(self, name: str) -> None:
+        for host in self._hosts_at_fault(name):
+            self._context.host_record.pardon(host)
+
+    def _hosts_at_fault(self, name: str) -> list[str]:
+        if (dying := self._dying) is None or dying.mesh.name != name:
+            return []
+        hosts, rank = dying.mesh.hosts.allocation.hosts, dying.failure.rank
+        return hosts if rank is None else [hosts[dying.mesh.host_index(rank)]]
 
     def _after_kill(self, dying: _Dying, stacks: Future[list[str]]) -> None:
         failure = dying.failure
@@ -162,7 +170,7 @@ class Berth:
         roster.remove(mesh.name, failure)
         self._dying = None
         if entry.member is None and entry.status is None:  # A slot's failures count against the slot.
-            self._back_off(failure.last_line)
+            self._back_off(failure.headline)
 
     def _after_check(self, problems: Future[dict[str, str]]) -> None:
         self._is_busy = False

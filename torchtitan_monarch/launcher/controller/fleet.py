@@ -134,6 +134,8 @@ class Fleet:
                     berth.end_mesh(failure)
             case fx.BlameHost(name) if berth := self._berth_of.get(name):
                 berth.blame(name)
+            case fx.PardonHost(name) if berth := self._berth_of.get(name):
+                berth.pardon(name)
             case fx.ReplaceLighthouse(detail):
                 self.lighthouse.replace(detail)
 

@@ -22,7 +22,7 @@ def reconsider(s: Replica, out: Out) -> Replica:
     orders = s.orders
     if s.phase == "ended" or (s.phase == "rescuing" and orders.quit is None):
         return s
-    if s.orphaned_at is None and s.now - s.told_at > s.rules.outage_seconds:
+    if s.orphaned_at is None and s.is_roster_away and s.now - s.told_at > s.rules.outage_seconds:
         s = replace(s, orphaned_at=s.now)
     if orders.quit is not None:
         return moves.end(s, out, "stopped" if orders.quit.cause == "preempted" else "failed", orders.quit)

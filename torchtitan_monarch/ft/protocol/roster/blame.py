@@ -1,5 +1,7 @@
 """After a failure: was it the host, the batch, the code or nobody, and when is the slot filled again."""
 
+import re
+
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_FAILED
@@ -20,6 +22,7 @@ _BLAMELESS = ("preempted", "restart", "rescue", "outage", "replaced", "refused",
 _HOST_CAUSES = ("signal", "hang", "exception", "startup", "collective", "unreachable")
 _STORAGE_RETRY_SECONDS = 5.0
 _MAX_REMEMBERED_ERRORS = 16
+_SEVERAL_SLOTS = -2
 
 
 def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
@@ -41,7 +44,7 @@ def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
         return s
 
     is_shared = False
-    if failure.cause in ("exception", "config"):
+    if failure.cause in ("exception", "config") or failure.batch is not None:
         s, is_shared = _note_error(s, entry, failure, out)
     if entry.member is None:
         if failure.cause in _HOST_CAUSES and not is_shared:
@@ -52,6 +55,7 @@ def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
     is_repeat = first is not None and failure.batch is not None and _is_same_crash(first, failure)
     may_skip = _num_skips(s) < s.rules.max_skipped
     if is_repeat and (may_skip or (s.seated and not is_shared)):
+        out.append(fx.PardonHost(name))
         return _blame_batch(s, number, failure, may_skip, out)
     if failure.cause == "exception" and entry.status is not None and not _has_live_state(s):
         s = _blame_code(s, failure, out)
@@ -65,8 +69,12 @@ def _has_live_state(s: Roster) -> bool:
 
 
 def _is_same_crash(first: Failure, second: Failure) -> bool:
-    is_same_error = first.cause == "signal" or first.last_line == second.last_line
-    return (first.cause, first.batch) == (second.cause, second.batch) and is_same_error
+    return (first.batch, _kind_of(first)) == (second.batch, _kind_of(second))
+
+
+def _kind_of(failure: Failure) -> str:
+    """Numbers in a message, such as a rank or an address, differ between two instances of one error."""
+    return re.sub(r"0x[0-9a-f]+|\d+", "#", failure.headline)
 
 
 def _num_skips(s: Roster) -> int:
@@ -76,15 +84,14 @@ def _num_skips(s: Roster) -> int:
 
 def _note_error(s: Roster, entry: Entry, failure: Failure, out: Out) -> tuple[Roster, bool]:
     """Also says whether another slot has raised the same error since the job last gained ground."""
-    line, slot = failure.last_line, entry.member.slot if entry.member else -1
+    line, slot = _kind_of(failure), entry.member.slot if entry.member else -1
     other_slot, step = s.last_errors.get(line, (slot, -1))
     if line in s.last_errors and not s.was_ever_ready:
-        s = stop(s, Result(EXIT_FAILED, f"No replica can start: {line}"), out)
+        s = stop(s, Result(EXIT_FAILED, f"No replica can start: {failure.headline}"), out)
     is_shared = other_slot != slot and s.furthest_step <= step + s.rules.schedule.round_steps
     remembered = list(s.last_errors.items())[-_MAX_REMEMBERED_ERRORS:]
-    return replace(
-        s, last_errors=dict(remembered) | {line: (-2 if is_shared else slot, s.furthest_step)}
-    ), is_shared
+    errors = dict(remembered) | {line: (_SEVERAL_SLOTS if is_shared else slot, s.furthest_step)}
+    return replace(s, last_errors=errors), is_shared
 
 
 def _blame_code(s: Roster, failure: Failure, out: Out) -> Roster:
@@ -100,8 +107,7 @@ def _blame_code(s: Roster, failure: Failure, out: Out) -> Roster:
 
 def _blame_batch(s: Roster, number: int, failure: Failure, may_skip: bool, out: Out) -> Roster:
     assert failure.batch is not None
-    error = failure.detail.partition("\n")[0] if failure.cause == "signal" else failure.last_line
-    detail = f"Batch {failure.batch} of replica {number}'s data has crashed it twice: {error}"
+    detail = f"Batch {failure.batch} of replica {number}'s data has crashed it twice: {failure.headline}"
     out.append(fx.Emit("bad_batch", {"replica": number, "batch": failure.batch, "detail": detail}))
     if not may_skip:
         budget = s.rules.max_skipped
@@ -115,10 +121,11 @@ def _blame_batch(s: Roster, number: int, failure: Failure, may_skip: bool, out: 
 def _spend_restart(s: Roster, number: int, failure: Failure, out: Out) -> Roster:
     rules, slot = s.rules, s.slots[number]
     count = slot.failures_in_a_row + 1
-    s = change_slot(
-        s, number, failures_in_a_row=count, step_to_pass=s.furthest_step, failure=slot.failure or failure
-    )
-    if not rules.can_restart:
+    # A slot that fails whatever its data fails at the first batch of each attempt, which is the same one.
+    keeps_first = count > 1 and slot.failure is not None and slot.failure.batch is not None
+    first = slot.failure if keeps_first else failure
+    s = change_slot(s, number, failures_in_a_row=count, step_to_pass=s.furthest_step, failure=first)
+    if not rules.can_restart or s.stop is not None:
         return s
     delay = restart_delay(count, rules.max_restarts, rules.backoff_seconds)
     s = change_slot(s, number, not_before=s.now + delay)
@@ -130,7 +137,5 @@ def _spend_restart(s: Roster, number: int, failure: Failure, out: Out) -> Roster
     out.append(fx.Emit("replica_given_up", {"replica": number, "detail": detail}))
     if (usable := rules.num_replicas - s.num_given_up) >= rules.min_replicas:
         return s
-    detail = (
-        f"{usable} replicas can still start, fewer than min_replica_size. Last error: {failure.last_line}"
-    )
+    detail = f"{usable} replicas can still start, fewer than min_replica_size. Last error: {failure.headline}"
     return stop(s, Result(EXIT_FAILED, detail), out)

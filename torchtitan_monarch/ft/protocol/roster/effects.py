@@ -32,5 +32,11 @@ class BlameHost(Effect, frozen=True):
     name: str
 
 
+class PardonHost(Effect, frozen=True):
+    """The failure that `Gone` has just reported shows that its host's last one was the data's doing."""
+
+    name: str
+
+
 class ReplaceLighthouse(Effect, frozen=True):
     detail: str

@@ -38,6 +38,9 @@ def keep_going(s: Roster, out: Out) -> Roster:
             return _promote(s, [entry for entry in heirs if entry.has_seat] or heirs, best, out)
         if best > s.saved or any(entry.mark == best and entry.is_well for entry in built):
             return s  # Its holder is being rescued, waited for, or admitted again.
+    leaving = (entry for entry in s.entries.values() if entry.failure is not None or entry.is_dying)
+    if any(entry.stall is None for entry in leaving):
+        return s  # Its failure is judged once it is gone, and may end the job instead.
     if s.stop is not None:
         return ending.end_with_what_is_saved(s, "lost its last replica while stopping")
     return _restore(s, built, out)
@@ -75,7 +78,7 @@ def _can_carry_on(s: Roster) -> bool:
 def _open(s: Roster, founders: list[Entry], copy: Mark | None) -> Roster:
     epoch = max(s.epoch, s.last_epoch) + 1
     start = Start(epoch=epoch, members=tuple(sorted(e.member for e in founders if e.member)), copy=copy)
-    return replace(s, epoch=epoch, start=start, settled_serial=s.serial + 1)
+    return replace(s, epoch=epoch, start=start, committed_at=s.now, settled_serial=s.serial + 1)
 
 
 def _promote(s: Roster, heirs: list[Entry], copy: Mark, out: Out) -> Roster:
@@ -87,13 +90,11 @@ def _promote(s: Roster, heirs: list[Entry], copy: Mark, out: Out) -> Roster:
         detail = (
             f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
         )
-        out.append(fx.Emit("job_restarted", {"detail": detail}))
+        out.append(fx.Emit("job_restarted", {"detail": detail, "step": status.step}))
     return _open(s, heirs, copy)
 
 
 def _restore(s: Roster, built: list[Entry], out: Out) -> Roster:
-    if any(entry.failure is not None and entry.stall is None for entry in s.entries.values()):
-        return s  # Its failure is judged once it is gone, and may end the job instead.
     if s.is_started:
         if s.furthest_step and not s.saved_step and not s.rules.save_steps:
             detail = "No replica holds the model any more, and checkpoint.enable is off."

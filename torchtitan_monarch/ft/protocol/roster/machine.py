@@ -59,7 +59,7 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
         return s
     s = change(s, name, status=status)
     if last is None:
-        s = replace(s, was_ever_ready=True)
+        s = s if s.was_ever_ready else replace(s, was_ever_ready=True, committed_at=s.now)
         if entry.member is None and entry.wanted is None:
             out.append(fx.Emit("standby_ready", {"name": name, **entry.whereabouts}))
     if status.mark > s.newest.mark:
@@ -77,8 +77,8 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
         if last is not None and status.progress_step > last.progress_step:
             s = change(s, name, strikes=0) if entry.strikes else s
             slot = s.slots[member.slot]
-            if (slot.failures_in_a_row or slot.failure) and status.progress_step > slot.step_to_pass:
-                s = change_slot(s, member.slot, failures_in_a_row=0, failure=None)
+            if slot.failures_in_a_row and status.progress_step > slot.step_to_pass:
+                s = change_slot(s, member.slot, failures_in_a_row=0)
     if status.failure is not None and (entry.failure is None or status.failure.cause == "fatal"):
         s = change(excuse(s, name), name, failure=status.failure)
     return s

@@ -74,7 +74,7 @@ class Slot(Struct, frozen=True, kw_only=True):
 
     not_before: float = 0.0
     failure: Failure | None = None
-    """The first since it last made progress, or since a batch was blamed."""
+    """The one that a bad batch would repeat: the first with a batch since the slot last made progress."""
 
     skips: tuple[int, ...] = ()
 
