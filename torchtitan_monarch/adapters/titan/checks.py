@@ -4,6 +4,7 @@ from typing import Any
 
 from torchtitan.distributed import ParallelDims
 
+from torchtitan_monarch.adapters.titan.optimization import check_optimization
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
@@ -13,6 +14,7 @@ from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
 
 def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks: int) -> int:
     """Returns the number of shards that the job cuts its data into."""
+    check_optimization(config)
     training, checkpoint = config.training, config.checkpoint
     try:
         dims = ParallelDims.from_config(config.parallelism, num_ranks)

@@ -1,12 +1,12 @@
 """Mistakes in TorchTitan's own settings that it would meet only in a running replica."""
 
 import inspect
-import math
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from torchtitan_monarch.adapters.titan.optimization import check_optimization
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.config.values import suggest
@@ -20,17 +20,12 @@ _DEGREES = (
     "context_parallel",
     "expert_parallel",
 )
-_OPTIMIZER_LIMITS = {"lr": math.inf, "eps": math.inf, "weight_decay": math.inf, "betas": 1, "momentum": 1}
 
 
 def check_values(config: Any) -> None:
     """Refuse values that are wrong on any host."""
     require_at_least("training", config.training, steps=1, seq_len=1, local_batch_size=1, gc_freq=1)
-    if not config.training.max_norm > 0:
-        raise ConfigError(
-            f"training.max_norm is {config.training.max_norm}, which would zero or reverse every gradient; "
-            "set it above 0, or to inf for no clipping."
-        )
+    check_optimization(config)
     require_at_least("metrics", config.metrics, log_freq=1)
     require_at_least("validator", config.validator, freq=1)
     require_at_least("lr_scheduler", config.lr_scheduler, warmup_steps=0, decay_ratio=0, min_lr_factor=0)
@@ -42,19 +37,6 @@ def check_values(config: Any) -> None:
         raise ConfigError("the recipe sets no model_spec; set one there, or set base.flavor.")
     for index, group in enumerate(getattr(config.optimizer, "param_groups", ())):
         _check_param_group(f"optimizer.param_groups.{index}", group)
-        _check_optimizer_numbers(f"optimizer.param_groups.{index}.optimizer_kwargs", group.optimizer_kwargs)
-
-
-def _check_optimizer_numbers(key: str, settings: dict[str, object]) -> None:
-    """What holds for every optimizer. Torch's own checks let infinity through."""
-    for name, limit in _OPTIMIZER_LIMITS.items():
-        value = settings.get(name)
-        for number in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(number, int | float) and not 0 <= number < limit:
-                wanted = (
-                    "a finite number, 0 or more" if limit == math.inf else f"0 or more, and below {limit}"
-                )
-                raise ConfigError(f"{key}.{name} is {value}; use {wanted}.")
 
 
 def _check_param_group(key: str, group: Any) -> None:
