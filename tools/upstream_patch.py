@@ -21,7 +21,7 @@ RENAMES = [
     (rf"(from {PACKAGE} import .*)\brocm\b", r"\1devices"),
     (r"\brocm\.(?=\w+\()", "devices."),
     (PACKAGE, "torchtitan.experiments.monarch"),
-    ("`torchtitan-monarch lighthouse`", "`torchft_lighthouse`"),
+    ("`torchtitan-monarch lighthouse`", "`python -m torchtitan.experiments.monarch.lighthouse HOST:PORT`"),
     ('(?<=upgrade )torchtitan-monarch|(?<=")torchtitan-monarch(?=")', "torchtitan"),
 ]
 

@@ -1,6 +1,7 @@
 """The `torchtitan-monarch` command. Each subcommand imports only what it needs."""
 
 import argparse
+import atexit
 import gc
 import logging
 import os
@@ -109,12 +110,13 @@ def _notes_only(print_notes: bool = True) -> Iterator[None]:
 
 @contextmanager
 def _importing_torch() -> Iterator[None]:
-    """Collections of what imports make find nothing, and would add a second to the start and the exit."""
+    """Collections of what imports make find nothing, and would add a second to the start."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked, on the console.
         gc.enable()
 
 

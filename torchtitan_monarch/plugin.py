@@ -132,6 +132,7 @@ def _build_trainer(config: "Trainer.Config") -> "Trainer":
     shims.adapt(recipe)
     if not config.fault_tolerance.enable:
         return recipe.build()
+    os.environ.setdefault("RUST_LOG", "WARN")  # TorchFT reads it as it is imported.
     from torchtitan_monarch.adapters.titan.settings import checkpointing_of, shared_settings
     from torchtitan_monarch.adapters.titan.trainer import build_trainer
     from torchtitan_monarch.ft.runtime.torchrun.site import TorchrunSite

@@ -1,7 +1,6 @@
 """The controller process: its lock, its signals, its record, and its clean-up."""
 
 import contextlib
-import gc
 import os
 import signal
 import socket
@@ -20,8 +19,8 @@ from torchtitan_monarch.ft.runtime.roster_host import TICK_SECONDS
 from torchtitan_monarch.ft.runtime.settings import rules_of
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.fleet import Fleet
+from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
 from torchtitan_monarch.observe.console import Console
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
@@ -33,19 +32,18 @@ def run_controller(job: Job, config: Any) -> int:
     """Run the job to its end, and return the exit status. `config` has the plugin's tables."""
     if (exit_status := hand_over(job)) is not None:
         return exit_status
-    gc.freeze()  # Collections of what torch has imported would stall the loop and the exit.
     settings = job.fault_tolerance
     is_local = job.monarch.scheduler == "local"
     warnings = rocm.preflight(settings.process_group, settings.transport) if is_local else []
     monarch_settings.apply(settings.outage_timeout_seconds)
     with contextlib.ExitStack() as stack:
-        stack.callback((lock := RunLock(job.run_dir)).release)
+        stack.callback(RunLock(job.run_dir, job.id).release)
         loop = Loop()
         scheduler = open_scheduler(job, lambda why: loop.post(lambda: emit("queued", detail=why)))
         stack.callback(scheduler.close)
         address = scheduler.start()
-        lock.claim(job.id)
-        log = stack.enter_context(contextlib.closing(EventLog(job.run_dir)))
+        log = EventLog(job.run_dir)
+        stack.callback(log.close, settings.outage_timeout_seconds)
         emit = stack.enter_context(_recording(job, config, log))
         saved_step = step_to_restore(checkpointing := checkpointing_of(config, settings))
         emit(

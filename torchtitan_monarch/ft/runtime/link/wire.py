@@ -50,6 +50,9 @@ class Application(Message, frozen=True):
 
     saved_step: int | None = None
     is_restart: bool = False
+    was_admitted: bool = False
+    """By this roster or an earlier one, so the run's events have it already."""
+
     peers: tuple[Peer, ...] = ()
 
 

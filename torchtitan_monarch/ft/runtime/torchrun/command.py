@@ -50,6 +50,9 @@ class _Job:
     unwritten: deque[Record] = field(default_factory=deque)
     """The roster's events. This process may not see the run folder, so a replica writes them."""
 
+    recorded: set[tuple[int, int]] = field(default_factory=set)
+    """Slots and attempts whose start an earlier roster has recorded."""
+
     is_announced: bool = False
     is_finished: bool = False
 
@@ -111,6 +114,8 @@ class _Service:
                 time.monotonic(),
             )
             slot, attempt, _ = application.member
+            if application.was_admitted:
+                job.recorded.add((slot, attempt))
             job.host.add(
                 ev.Arrived(hello.name, application.whereabouts, slot, attempt), application.num_ranks
             )
@@ -139,6 +144,8 @@ class _Service:
 
     def _emit(self, event: str, **fields: Any) -> None:
         assert self._job is not None
+        if event == "replica_started" and (fields["replica"], fields["attempt"]) in self._job.recorded:
+            return
         self._job.unwritten.append(Record(event=event, fields={"time": time.time(), **fields}))
 
     def _carry_out(self, effect: fx.Effect) -> None:

@@ -163,7 +163,9 @@ class TorchrunSite:
         )
 
         def hello() -> Hello:
-            current = replace(application, peers=self._register.peers())
+            current = replace(
+                application, peers=self._register.peers(), was_admitted=self.link.member is not None
+            )
             return Hello(job=self.rules.job, name=name, rank=0, application=current)
 
         self.link.open(self._address, hello, self.rules.pulse_seconds)
