@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from jobs import Job
+
+# The tests run side by side, and threads that spin while they wait for a core are very slow.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A heap that grows in large steps of huge pages saves each process a third of its time in the kernel.
 HEAP = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.arena_max=1"

@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torchtitan.config.override import derive
 from torchtitan.trainer import Trainer
 
+from torchtitan_monarch.ft.runtime.group import Group
 from torchtitan_monarch.observe.events import read_events
 from torchtitan_monarch.recipes.models import model_registry
 from torchtitan_monarch.recipes.quickstart import quickstart
@@ -44,6 +45,12 @@ class PacedTrainer(Trainer):
 
         crash_step: int = 0
 
+        bad_batch: int = -1
+        """Slot 1 raises on this batch of its shard."""
+
+        broken_attempt: int = -1
+        """Every all-reduce of this attempt at slot 1 raises, from `crash_step` on."""
+
         step_seconds: float = 0.0
         """Added to each step, so that its time depends little on the machine's load."""
 
@@ -58,11 +65,12 @@ class PacedTrainer(Trainer):
         super().train()
 
     def should_continue_training(self):
-        if self.config.is_paced and (replica := getattr(self, "replica", None)) and replica.ending is None:
+        if (replica := getattr(self, "replica", None)) and replica.ending is None:
             self._site.link.report_activity("wait", self.step)
             while self.step in self.config.gates and not Path(self.run_dir, f"gate-{self.step}").exists():
                 time.sleep(0.02)
-            self._wait_for_replacements(replica.state.ledger.commit.members)
+            if self.config.is_paced:
+                self._wait_for_replacements(replica.state.ledger.commit.members)
         return super().should_continue_training()
 
     def train_step(self, data_iterator):
@@ -73,8 +81,23 @@ class PacedTrainer(Trainer):
             and self.step >= self.config.crash_step
         ):
             raise ZeroDivisionError("the recipe's own bug")
+        if replica and replica.slot == 1:
+            self._misbehave(replica)
         time.sleep(self.config.step_seconds)
         super().train_step(data_iterator)
+
+    def _misbehave(self, replica):
+        if self.dataloader.position.batches == self.config.bad_batch:
+            raise ValueError("a sample that the recipe cannot handle")
+        if (
+            self._site.link.member.attempt == self.config.broken_attempt
+            and self.step >= self.config.crash_step
+        ):
+
+            def all_reduce(group, tensor):
+                raise RuntimeError("unhandled system error")
+
+            Group.all_reduce = all_reduce
 
     def _stall_transfers(self):
         reach, goal = self._site.reach, []

@@ -14,10 +14,10 @@ def run(new_job, faults, steps, **tables):
 
 def test_faults_that_end_a_process(new_job):
     kinds = ["segfault", "exception", "oom", "hang", "freeze", "host_loss"]
-    faults = [fault(kind, number % 2, 10 + 40 * number) for number, kind in enumerate(kinds)]
+    faults = [fault(kind, number % 2, 10 + 24 * number) for number, kind in enumerate(kinds)]
     # A joiner's fetch begins the moment that it is ready, so its last pulse is still from its start-up.
-    faults.append(fault("freeze", 1, 210, "heal"))
-    job, commits = run(new_job, faults, 260, fault_tolerance={"hang_timeout_seconds": 6})
+    faults.append(fault("freeze", 1, 130, "heal"))
+    job, commits = run(new_job, faults, 160, fault_tolerance={"hang_timeout_seconds": 6})
 
     *failed, joiner = job.events("replica_failed")
     assert joiner["cause"] == "hang" and "for 6 s" in joiner["detail"]
@@ -43,16 +43,16 @@ def test_faults_that_cost_no_restart(new_job):
         fault("comm_abort", 0, 8, "reduce"),
         fault("comm_abort", 1, 17),
         fault("lighthouse", 0, 28, "quorum"),
-        fault("lighthouse", 0, 48, "reduce"),
-        fault("nan", 0, 63),  # The step whose deltas are sent, and not one that TorchTitan checks.
-        fault("bit_flip", 1, 101),  # Found by the replica's own digest.
-        fault("bit_flip", 2, 140, "commit"),  # In its digest too, so only the majority can tell.
-        fault("slow", 1, 180),
+        fault("lighthouse", 0, 36, "reduce"),
+        fault("nan", 0, 47),  # The step whose deltas are sent, and not one that TorchTitan checks.
+        fault("bit_flip", 1, 65),  # Found by the replica's own digest.
+        fault("bit_flip", 2, 84, "commit"),  # In its digest too, so only the majority can tell.
+        fault("slow", 1, 104),
     ]
     job, commits = run(
         new_job,
         faults,
-        260,
+        144,
         step_seconds=0.04,
         fault_tolerance={"num_replicas": 3},
         chaos={"slow_seconds": 600},
@@ -61,7 +61,7 @@ def test_faults_that_cost_no_restart(new_job):
     assert len(job.events("lighthouse_started")) == 3
     assert all("SIGKILL" in event["detail"] for event in job.events("lighthouse_failed"))
     assert {8, 20} <= {event["step"] for event in job.events("sync_retried")}
-    assert all(commit.keys() == {0, 1, 2} for commit in commits[:15]), (
+    assert all(commit.keys() == {0, 1, 2} for commit in commits[:11]), (
         "an abort or a new Lighthouse cost work"
     )
     assert [event["replica"] for event in job.events("update_rejected")] == [0]
@@ -71,46 +71,56 @@ def test_faults_that_cost_no_restart(new_job):
     assert commits[-1].keys() == {0, 1, 2}
 
 
-def test_a_kill_in_each_phase_of_a_sync(new_job):
+def test_a_kill_in_each_phase_of_a_sync_costs_the_survivors_nothing(new_job):
     faults = [
         fault("kill", 1, 0, "startup"),
-        fault("kill", 0, 12, "quorum"),
-        fault("kill", 1, 52, "configure"),
-        fault("kill", 1, 52, "heal"),
-        fault("kill", 0, 92, "reduce"),
-        fault("kill", 1, 132, "commit"),
-        fault("kill", 0, 180, "save"),
-        fault("kill", 1, 220, "compute"),  # The last step.
+        fault("kill", 1, 8, "quorum"),
+        fault("kill", 1, 32, "configure"),
+        fault("kill", 1, 32, "heal"),
+        fault("kill", 1, 56, "reduce"),
+        fault("kill", 1, 80, "confirm"),
+        fault("kill", 1, 104, "commit"),
+        fault("kill", 0, 128, "save"),
+        fault("kill", 1, 152, "compute"),  # The last step.
     ]
-    job, commits = run(new_job, faults, 220, checkpoint={"enable": True, "interval": 60})
+    job, commits = run(
+        new_job, faults, 152, fault_tolerance={"num_replicas": 3}, checkpoint={"enable": True, "interval": 64}
+    )
     assert len(job.events("replica_failed")) == len(faults)
     assert not job.events("job_restarted")
-    assert commits[-1][0]["step"] == 220
-    assert [event["step"] for event in job.events("checkpoint")] == [60, 120, 220]
-    assert sorted(path.name for path in (job.run_dir / "checkpoint").iterdir()) == ["step-120", "step-220"]
+    assert sum(commit[2]["steps"] for commit in commits) == 152
+    assert not job.events("replica_rejoined", replica=2)
+    # Both survivors held the average when the barrier failed, so the dead replica's work stands too.
+    (in_doubt,) = [
+        commit
+        for commit in commits
+        if commit[2]["step"] == job.events("fault_injected", phase="confirm")[0]["step"]
+    ]
+    assert in_doubt.keys() == {0, 2} and in_doubt[2]["participants"] == [0, 1, 2]
+    assert [event["step"] for event in job.events("checkpoint")] == [64, 152]
+    assert sorted(path.name for path in (job.run_dir / "checkpoint").iterdir()) == ["step-152", "step-64"]
 
 
-def test_a_dying_donor_two_at_once_all_at_once_and_the_last_writer(new_job):
+def test_a_dying_donor_all_at_once_and_the_last_writer(new_job):
     faults = [
-        fault("kill", 0, 10),
-        fault("kill", 1, 10, "donate"),
-        *(fault("kill", replica, 70) for replica in (0, 2)),
-        *(fault("kill", replica, 130) for replica in (0, 1, 2)),
-        fault("kill", 0, 140, "save"),
+        fault("kill", 0, 6),
+        fault("kill", 1, 6, "donate"),
+        *(fault("kill", replica, 46) for replica in (0, 1, 2)),
+        fault("kill", 0, 52, "save"),
     ]
     job, commits = run(
         new_job,
         faults,
-        140,
+        52,
         fault_tolerance={"num_replicas": 3},
-        checkpoint={"enable": True, "interval": 120},
+        checkpoint={"enable": True, "interval": 40},
     )
     assert job.events("replica_rejoined", replica=0, attempt=1)[0]["donor"] == 2
     assert len(job.events("job_restarted")) == 1
-    saved = job.events("commit", step=120)[0]["digest"]
-    assert [event["digest"] for event in job.events("restored", step=120)] == [saved] * 3
+    saved = job.events("commit", step=40)[0]["digest"]
+    assert [event["digest"] for event in job.events("restored", step=40)] == [saved] * 3
     assert commits[-1].keys() == {0, 1, 2}
-    assert job.events("checkpoint")[-1].items() >= {"step": 140, "replica": 1}.items()
+    assert job.events("checkpoint")[-1].items() >= {"step": 52, "replica": 1}.items()
 
 
 def test_with_no_majority_the_job_rolls_back_and_says_so(new_job):

@@ -47,6 +47,7 @@ def test_replica_0_heals_while_the_survivor_goes_on_committing(new_job):
     assert not (job.run_dir / "checkpoint").exists()
     assert "step: " in (job.run_dir / job.events("replica_started")[-1]["log"]).read_text()
     assert "replica 0" in job.output and "SIGKILL" in job.output
+    assert "completed at step 100" in job.output.splitlines()[-1]
 
 
 def test_a_standby_takes_replica_1s_slot_under_torchtitans_own_entry_point(new_job):

@@ -1,49 +1,104 @@
 """Each torchrun is a replica, and there is no controller."""
 
 import re
+import shutil
 import sys
 import time
 
 from audit import audit
-from jobs import TORCHTITAN, assert_loss_fell, torchrun
+from jobs import CLI, TORCHTITAN, assert_loss_fell, torchrun
+
+NO_CONTROLLER = {"enable": False}
 
 
-def test_two_torchrun_jobs_survive_a_kill_of_either(new_job):
+def start_lighthouse(job, port=0):
+    before = job.output.count("TORCHFT_LIGHTHOUSE=") if (job.folder / "output").exists() else 0
+    process = job.spawn(
+        [sys.executable, "-m", "torchtitan_monarch", "lighthouse", f"--bind=127.0.0.1:{port}"]
+    )
+    while len(found := re.findall(r"export TORCHFT_LIGHTHOUSE=(\S+)\n", job.output)) <= before:
+        assert process.poll() is None, job.output
+        time.sleep(0.05)
+    return process, found[-1]
+
+
+def start_replica(job, url, slot, *flags):
+    """A replica of one rank needs no torchrun, which saves an import of torch."""
+    return job.spawn(
+        [*CLI, job.config, f"--fault_tolerance.replica_id={slot}", *flags], TORCHFT_LIGHTHOUSE=url
+    )
+
+
+def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_job):
     job = new_job(
-        gates=[12, 52],
-        training={"steps": 100},
-        monarch={"enable": False},
+        gates=[12, 40, 48],
+        training={"steps": 80},
+        monarch=NO_CONTROLLER,
+        fault_tolerance={"min_replica_size": 2},
         checkpoint={"enable": True, "interval": 40},
     )
-    lighthouse = job.spawn(
-        [sys.executable, "-m", "torchtitan_monarch", "lighthouse", "--bind", "127.0.0.1:0"]
-    )
-    while not (found := re.search(r"TORCHFT_LIGHTHOUSE=(\S+)\n", job.output)):
-        assert lighthouse.poll() is None, job.output
-        time.sleep(0.05)
+    lighthouse, url = start_lighthouse(job)
     command = [*torchrun(1, "--max-restarts=1"), *TORCHTITAN[1:], job.config]
     replicas = [
-        job.spawn([*command, f"--fault_tolerance.replica_id={slot}"], TORCHFT_LIGHTHOUSE=found[1])
+        job.spawn([*command, f"--fault_tolerance.replica_id={slot}"], TORCHFT_LIGHTHOUSE=url)
         for slot in (0, 1)
     ]
 
-    for victim, step in enumerate((12, 52)):
-        job.wait_for("commit", replica=victim, step=step)
-        job.signal_replica(victim)
-        job.open_gate(step)
+    job.wait_for("commit", replica=0, step=12)
+    job.signal_replica(0)
+    job.open_gate(12)
+    job.wait_for("commit", replica=0, step=40), job.wait_for("commit", replica=1, step=40)
+    lighthouse.kill(), lighthouse.wait()
+    lighthouse, _ = start_lighthouse(job, url.rpartition(":")[2])
+    job.open_gate(40)
+    job.wait_for("commit", replica=1, step=48)
+    job.signal_replica(1)
+    job.open_gate(48)
     assert [replica.wait() for replica in replicas] == [0, 0], job.output
     lighthouse.terminate()
     assert lighthouse.wait() == 0
 
-    assert audit(job)[-1].keys() == {0, 1}
+    commits = audit(job)
+    assert commits[-1].keys() == {0, 1} and len({commit[0]["epoch"] for commit in commits}) == 1
     assert_loss_fell(job)
-    assert [(event["replica"], event["donor"]) for event in job.events("replica_rejoined", attempt=1)] == [
-        (0, 1),
-        (1, 0),
-    ]
+    rejoins = job.events("replica_rejoined", attempt=1)
+    assert [(event["replica"], event["donor"]) for event in rejoins] == [(0, 1), (1, 0)]
+    assert [event["replica"] for event in job.events("replica_failed")] == [0, 1]
+    assert len(job.events("replica_started")) == len(job.events("replica_ready")) == 4
     assert not job.events("restored", attempt=1)
-    assert [event["step"] for event in job.events("checkpoint")] == [40, 80, 100]
+    assert [event["step"] for event in job.events("checkpoint")] == [40, 80]
     assert len(job.events("job_started")) == len(job.events("job_finished", status="completed")) == 1
+
+
+def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_again(new_job):
+    job = new_job(
+        gates=[4], is_paced=False, training={"steps": 8}, monarch=NO_CONTROLLER, checkpoint={"enable": True}
+    )
+    (_, url), (_, other_url) = start_lighthouse(job), start_lighthouse(job)
+    first = start_replica(job, url, 0)
+    job.wait_for("commit", step=4)
+
+    def refusal(*arguments):
+        before = len(job.output)
+        assert start_replica(job, *arguments).wait() == 2, job.output
+        return job.output[before:]
+
+    assert "under another lighthouse" in refusal(other_url, 1)
+    assert "another dump_folder" in refusal(url, 1, f"--dump_folder={job.folder / 'unshared'}")
+    said = refusal(
+        url, 1, "--fault_tolerance.sync_steps=8", "--optimizer.param_groups.0.optimizer_kwargs.lr=0.1"
+    )
+    assert "fault_tolerance.sync_steps is 8 here and 4 there" in said and "optimizer_kwargs.lr is 0.1" in said
+    second = start_replica(job, url, 1)
+    job.wait_for("replica_ready", replica=1)
+    job.open_gate(4)
+    assert [first.wait(), second.wait()] == [0, 0], job.output
+    assert audit(job)[-1][0]["step"] == 8
+
+    shutil.rmtree(job.run_dir / "checkpoint")
+    assert start_replica(job, url, 0).wait() == 0, job.output
+    assert [event["step"] for event in job.events("job_started")] == [0, 0]
+    assert [event["step"] for event in job.events("commit", replica=0)] == [4, 8, 4, 8]
 
 
 def test_with_monarch_on_one_process_is_the_controller_and_more_are_refused(new_job):

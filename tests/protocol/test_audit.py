@@ -1,0 +1,25 @@
+"""The tests' own audit must see a fork."""
+
+import pytest
+from audit import lineage
+
+
+def commit(replica, index, digest, epoch=1, participants=(0, 1)):
+    shared = {"step": 4 * index, "lr": 0.1, "total_tokens": index, "participants": list(participants)}
+    return {"event": "commit", "replica": replica, "epoch": epoch, "index": index, "digest": digest, **shared}
+
+
+SHARED = [{"event": "job_started"}, commit(0, 1, "a"), commit(1, 1, "a")]
+
+
+def test_two_digests_for_one_commit_fail_even_if_one_branch_wins():
+    alone = [commit(0, 2, "b", participants=[0]), commit(1, 2, "c", participants=[1]), commit(1, 3, "d")]
+    with pytest.raises(AssertionError, match="digests differ"):
+        lineage([*SHARED, *alone])
+
+
+def test_history_goes_back_only_where_the_job_says_so():
+    again = [commit(0, 1, "z", epoch=2), commit(1, 1, "z", epoch=2)]
+    with pytest.raises(AssertionError, match="abandoned unannounced"):
+        lineage([*SHARED, *again])
+    assert [each[0]["digest"] for each in lineage([*SHARED, {"event": "job_restarted"}, *again])] == ["z"]

@@ -1,0 +1,58 @@
+"""Failures that a plain restart does not cure: a bad host, a bad link, a bad batch and bad code."""
+
+from audit import audit
+
+
+def test_a_slot_that_keeps_crashing_is_given_up_and_its_host_retired(new_job):
+    job = new_job(
+        crashing_slot=1,
+        crash_step=10,
+        training={"steps": 48},
+        monarch={"max_restarts": 1, "max_host_failures": 2},
+    )
+    job.start().finish()
+    failures = job.events("replica_failed")
+    assert [failure["replica"] for failure in failures] == [1, 1]
+    assert all("ZeroDivisionError: the recipe's own bug" in failure["detail"] for failure in failures)
+    assert [event["replica"] for event in job.events("replica_given_up")] == [1]
+    assert [event["host"] for event in job.events("host_retired")] == failures[0]["hosts"]
+    assert audit(job)[-1].keys() == {0}
+
+
+def test_a_bug_that_every_replica_meets_gets_one_retry_and_a_save_and_blames_no_host(new_job):
+    job = new_job(crashing_slot=-2, crash_step=14, is_paced=False, monarch={"max_host_failures": 2})
+    job.start().finish(1)
+
+    assert sorted(failure["attempt"] for failure in job.events("replica_failed")) == [0, 0, 1, 1]
+    assert not job.events("host_retired")
+    # Checkpoints are off, and the newest commit is on disk all the same.
+    assert [event["step"] for event in job.events("checkpoint")] == [12] == [audit(job)[-1][0]["step"]]
+    assert [event["step"] for event in job.events("restored")] == [0, 0, 12, 12]
+    end = job.events()[-1]
+    assert end["status"] == "failed" and "in train_step" in end["detail"]
+    assert "the recipe's own bug" in end["detail"] and "the recipe's own bug" in job.output
+
+
+def test_only_the_replica_whose_collectives_raise_is_replaced_and_a_bad_batch_is_skipped(new_job):
+    job = new_job(
+        broken_attempt=0,
+        crash_step=6,
+        bad_batch=14,
+        fault_tolerance={"num_replicas": 3, "max_skipped_batches": 1},
+    )
+    job.start().finish()
+
+    failures = job.events("replica_failed")
+    assert [(each["replica"], each["cause"]) for each in failures] == [
+        (1, "collective"),
+        *[(1, "exception")] * 2,
+    ]
+    assert "unhandled system error" in failures[0]["detail"]
+    assert [(event["replica"], event["batch"]) for event in job.events("bad_batch")] == [(1, 14)]
+    assert [(event["replica"], event["batches"]) for event in job.events("batch_skipped")] == [(1, [14, 15])]
+    assert not job.events("host_retired")
+    commits = audit(job)
+    assert all({0, 2} <= commit.keys() for commit in commits) and commits[-1].keys() == {0, 1, 2}
+    own = [commit[1] for commit in commits if 1 in commit]
+    assert sum(each["steps"] for each in own) == own[-1]["batches"][1] - 1
+    assert sum(each["tokens"] for each in own) == sum(each["steps"] for each in own) * 4 * 32
