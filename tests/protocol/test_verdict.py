@@ -43,7 +43,6 @@ any_ballots = st.lists(
         job=st.sampled_from("jjjk"),
         parent=st.sampled_from([NOWHERE, Mark(1, 2), HEAD, HEAD]),
         digest=st.sampled_from("aaab"),
-        is_intact=st.sampled_from([True] * 5 + [False]),
         has_seat=st.booleans(),
         tokens=st.none() | st.integers(0, 1000),
         norm=st.sampled_from([0.5, 1.0, 2.0, 1e6, math.nan, math.inf]),
@@ -69,8 +68,8 @@ def test_only_sound_updates_of_one_state_are_averaged(ballots, min_replicas):
     if verdict.action != "reduce":
         return
     assert len(set(slots(verdict))) == len(verdict.members) >= min_replicas
-    assert len({(b.parent, b.digest, b.job, b.is_intact) for b in verdict.members}) == 1
-    assert verdict.parent != NOWHERE and verdict.members[0].is_intact
+    assert len({(b.parent, b.digest, b.job) for b in verdict.members}) == 1
+    assert verdict.parent != NOWHERE
     assert any(b.has_seat for b in verdict.members)
     assert all(math.isfinite(update.norms[0]) for update in verdict.updates.values())
     assert math.isclose(sum(verdict.weights(b.member)[0] for b in verdict.members), 1)

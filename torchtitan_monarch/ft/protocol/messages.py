@@ -84,9 +84,6 @@ class Ballot(Message, frozen=True):
     parent: Mark = NOWHERE
     parent_id: str = ""
     digest: str | None = None
-    is_intact: bool = True
-    """Its shared state still has the digest that it had at the commit."""
-
     has_seat: bool = False
     """It is a member of the parent, and has not renounced that."""
 

@@ -128,18 +128,16 @@ def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     if verdict := _settle_doubt(seated, parent):
         return verdict
 
-    excluded |= {ballot.member: "corrupt" for ballot in holders if not ballot.is_intact}
-    intact = [ballot for ballot in holders if ballot.is_intact]
-    if len({ballot.digest for ballot in intact} - {None}) > 1:
+    if len({ballot.digest for ballot in holders} - {None}) > 1:
         # A copy of a donor's state is no second opinion.
-        votes = Counter(ballot.digest for ballot in intact if ballot.has_seat and ballot.digest)
+        votes = Counter(ballot.digest for ballot in holders if ballot.has_seat and ballot.digest)
         majority = [digest for digest, count in votes.items() if 2 * count > votes.total()]
         if not majority:
-            found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in intact)
+            found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in holders)
             return Verdict("split", parent, detail=f"the shared state differs and has no majority: {found}")
-        excluded |= {b.member: "corrupt" for b in intact if b.digest not in (majority[0], None)}
+        excluded |= {b.member: "corrupt" for b in holders if b.digest not in (majority[0], None)}
 
-    sound = tuple(ballot for ballot in intact if ballot.member not in excluded)
+    sound = tuple(ballot for ballot in holders if ballot.member not in excluded)
     updates = {ballot.member: ballot.update for ballot in sound if ballot.update is not None}
     flags = outliers.find_outliers(list(updates.values()), rules.outlier_factor)
     rejected: dict[Member, Exclusion] = {

@@ -84,14 +84,10 @@ def _after_announcing(s: Replica, verdict: Verdict, out: Out) -> Replica:
 
 
 def _step_out(s: Replica, verdict: Verdict, exclusion: str, out: Out) -> Replica:
-    step = s.sync.step if s.sync else 0
-    s = moves.renounce(s, out, exclusion, verdict.parent)
     if exclusion == "corrupt":
-        out.append(
-            fx.Emit("state_corrupt", {"step": step, "detail": "its shared state fails the digest check"})
-        )
-        s = replace(s, head=None, is_intact=True)
-    elif exclusion == "rejected":
+        return moves.drop_corrupt_state(s, out)
+    s = moves.renounce(s, out, exclusion, verdict.parent)
+    if exclusion == "rejected":
         s = _count_rejection(s, _REJECTION, out)
     return s if s.phase == "parked" else moves.announce(s, out)
 

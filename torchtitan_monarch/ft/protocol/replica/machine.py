@@ -106,7 +106,7 @@ def _on_started(s: Replica, event: ev.Started, out: Out) -> Replica:
         s = replace(s, saved=commit.mark, saved_step=commit.step)
     else:
         out.append(fx.Rewind())  # It goes on from its own copy, and may have trained past that.
-    s = replace(s, head=commit, heal=None, is_used=True, is_intact=True, others_renounced=frozenset())
+    s = replace(s, head=commit, heal=None, is_used=True, others_renounced=frozenset())
     if s.has_seat:
         return moves.go_on(s, out)
     return moves.stand_by(moves.renounce(s, out, "stale", commit.mark))
@@ -116,7 +116,7 @@ def _on_fetched(s: Replica, event: ev.Fetched, out: Out) -> Replica:
     assert s.heal is not None
     heal, commit = replace(s.heal, donors=()), event.commit
     s = replace(s, head=commit, is_used=s.is_used or event.has_written, others_renounced=frozenset())
-    s = replace(s, renounced=max(s.renounced, s.mark), is_intact=True)
+    s = replace(s, renounced=max(s.renounced, s.mark))
     if event.problem:
         s = replace(s, heal=replace(heal, num_failures=heal.num_failures + 1))
         return replace(moves.stand_by(s, _FETCH_AGAIN_SECONDS), waits_for=f"a donor: {event.problem}")
@@ -129,12 +129,14 @@ def _on_fetched(s: Replica, event: ev.Fetched, out: Out) -> Replica:
 
 def _on_offered(s: Replica, event: ev.Offered, out: Out) -> Replica:
     assert s.head is not None and s.sync is not None
+    if not event.is_intact:
+        return moves.drop_corrupt_state(s, out)
     if (update := event.update) is not None:
         known = [s.head.yardsticks.get(fragment) for fragment in s.sync.fragments]
         sizes = zip(known, update.efforts, update.usual_norms, strict=True)
         usual = tuple((last and outliers.scaled(last, effort)) or guess for last, effort, guess in sizes)
         update = replace(update, usual_norms=usual)
-    return moves.ask(replace(moves.enter(s, "voting"), update=update, is_intact=event.is_intact), out)
+    return moves.ask(replace(moves.enter(s, "voting"), update=update), out)
 
 
 def _on_ran_out(s: Replica, event: ev.RanOut, out: Out) -> Replica:
@@ -187,8 +189,10 @@ def _on_applied(s: Replica, event: ev.Applied, out: Out) -> Replica:
 
 def _on_checked(s: Replica, event: ev.Checked, out: Out) -> Replica:
     assert s.head is not None
+    if not event.is_intact:
+        return moves.drop_corrupt_state(s, out)
     head = replace(s.head, digest=event.digest)
-    return moves.ask(replace(s, head=head, is_intact=event.is_intact, checked_at=s.now), out)
+    return moves.ask(replace(s, head=head, checked_at=s.now), out)
 
 
 def _on_saved(s: Replica, event: ev.Saved, out: Out) -> Replica:

@@ -112,6 +112,13 @@ def announce(s: Replica, out: Out) -> Replica:
     return ask(enter(s, "announcing"), out)
 
 
+def drop_corrupt_state(s: Replica, out: Out) -> Replica:
+    """At once, so that the roster does not take it for a spare copy."""
+    step = s.sync.step if s.sync else 0
+    out.append(fx.Emit("state_corrupt", {"step": step, "detail": "its shared state fails the digest check"}))
+    return announce(replace(renounce(s, out, "corrupt", s.mark), head=None), out)
+
+
 def fetch(s: Replica, out: Out, donors: tuple[Donor, ...]) -> Replica:
     """Joiners start at different donors, to share the load, and at the next one after a failure."""
     assert s.member is not None and s.heal is not None

@@ -99,7 +99,6 @@ class Replica(Struct, frozen=True, kw_only=True):
     head: Commit | None = None
     """The commit that its tensors are a whole copy of."""
 
-    is_intact: bool = True
     checked_at: float = 0.0
     is_used: bool = False
     renounced: Mark = NOWHERE
@@ -224,7 +223,6 @@ class Replica(Struct, frozen=True, kw_only=True):
             parent=head.mark if head else NOWHERE,
             parent_id=head.id if head else "",
             digest=head.digest if head else None,
-            is_intact=self.is_intact,
             has_seat=head is not None and self.has_seat,
             renounced=self.renounced,
             awaited=roll_of(awaited),
