@@ -58,7 +58,7 @@ class Client:
         return [message for message in messages if isinstance(message, wire.Record)]
 
     def _run(self, address: str, hello: Callable[[], Hello]) -> None:
-        was_closed_by_host = False
+        was_cut_off = False
         while True:
             try:
                 greeting = hello()
@@ -67,10 +67,10 @@ class Client:
                         return self._serve(Wire(sock, wire.DOWNWARD), greeting)
             except OSError as error:
                 self.problem = error
-                # Either alone could be a firewall's doing.
-                if was_closed_by_host and isinstance(error, ConnectionRefusedError):
+                if not isinstance(error, ConnectionRefusedError):
+                    was_cut_off = not isinstance(error, ConnectionResetError | BrokenPipeError)
+                elif not was_cut_off:  # After a timeout, a refusal may be a firewall's doing.
                     self._on_death()
-                was_closed_by_host = isinstance(error, ConnectionResetError | BrokenPipeError)
             finally:
                 with self._lock:
                     self._wire = self.roster = None
