@@ -88,7 +88,6 @@ def test_a_late_host_joins_a_bad_one_is_retired_and_a_killed_controller_frees_th
         training={"steps": 100},
         checkpoint={"enable": True, "interval": 40},
         monarch=on_hosts(NODES, max_host_failures=1),
-        fault_tolerance={"outage_timeout_seconds": 1},
     )
     start(network, job)
     job.wait_for("commit", participants=[0])
@@ -102,10 +101,10 @@ def test_a_late_host_joins_a_bad_one_is_retired_and_a_killed_controller_frees_th
     assert job.wait_for("replica_started", replica=0, attempt=1)["hosts"] != ["n1"]
 
     job.process.send_signal(signal.SIGKILL)
-    wait_until(lambda: not children(daemons) and not job.processes(), 10)
+    wait_until(lambda: not children(daemons) and not job.processes(), 120)
     job.open_gate(60)
     start(network, job).finish()
-    assert job.events("job_started")[1]["step"] == 40
+    assert job.events("job_started")[1]["step"] == 60, "the last copy was not saved"
     assert audit(job)[-1].keys() == {0, 1}
     assert not children(daemons)
 

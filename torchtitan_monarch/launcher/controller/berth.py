@@ -67,7 +67,9 @@ class Berth:
         is_built = entry is not None and entry.status is not None
         if self.hosts is not None and not self._is_lost:
             silence = now - min(self.hosts.heard_at)
-            patience = HOST_SILENCE_SECONDS if are_others_heard else context.roster.state.rules.outage_seconds
+            patience = max(
+                HOST_SILENCE_SECONDS, 0 if are_others_heard else context.roster.state.rules.outage_seconds
+            )
             if why := context.scheduler.why_lost(self.hosts.allocation):
                 self.lose_hosts(why)
             elif entry is None and silence > patience:  # Hosts that run a replica are the roster's to judge.

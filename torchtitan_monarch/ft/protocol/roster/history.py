@@ -71,8 +71,10 @@ def _can_carry_on(s: Roster) -> bool:
     seated = [entry for entry in s.seated if entry.mark.epoch == s.last_epoch]
     heard = {entry.status.member for entry in s.entries.values() if entry.status and s.is_up_to_date(entry)}
     awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
-    unheard = [m for m in awaited - heard if m.slot not in s.excused or m > s.excused[m.slot]]
-    return bool(seated) and not unheard
+    # This roster's own excusal of a later attempt covers the earlier ones too, and is no news of them.
+    inherited = [member for entry in s.entries.values() if entry.status for member in entry.status.inherited]
+    excused = {member.slot: member for member in sorted(inherited)}
+    return bool(seated) and all(m.slot in excused and m <= excused[m.slot] for m in awaited - heard)
 
 
 def _open(s: Roster, founders: list[Entry], copy: Mark | None) -> Roster:
