@@ -38,12 +38,17 @@ def keep_going(s: Roster, out: Out) -> Roster:
             return _promote(s, [entry for entry in heirs if entry.has_seat] or heirs, best, out)
         if best > s.saved or any(entry.mark == best and entry.is_well for entry in built):
             return s  # Its holder is being rescued, waited for, or admitted again.
-    leaving = (entry for entry in s.entries.values() if entry.failure is not None or entry.is_dying)
-    if any(entry.stall is None for entry in leaving):
+    if any(_awaits_judgement(entry) for entry in s.entries.values()):
         return s  # Its failure is judged once it is gone, and may end the job instead.
     if s.stop is not None:
         return ending.end_with_what_is_saved(s, "lost its last replica while stopping")
     return _restore(s, built, out)
+
+
+def _awaits_judgement(entry: Entry) -> bool:
+    if entry.failure is not None and entry.failure.cause in ("rescue", "refused") and entry.mark == NOWHERE:
+        return False  # A scheduler can replace such processes as fast as they are turned away.
+    return (entry.failure is not None or entry.is_dying) and entry.stall is None
 
 
 def _have_all_spoken(s: Roster, built: list[Entry]) -> bool:
