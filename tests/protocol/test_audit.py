@@ -23,3 +23,11 @@ def test_history_goes_back_only_where_the_job_says_so():
     with pytest.raises(AssertionError, match="abandoned unannounced"):
         lineage([*SHARED, *again])
     assert [each[0]["digest"] for each in lineage([*SHARED, {"event": "job_restarted"}, *again])] == ["z"]
+
+
+def test_a_flipped_copy_is_passed_over_only_if_nothing_is_built_on_it():
+    flip = {"event": "fault_injected", "kind": "bit_flip", "replica": 1}
+    events = [*SHARED, flip, commit(0, 2, "good"), commit(1, 2, "bad")]
+    assert len(lineage([*events, commit(0, 3, "c", participants=[0]) | {"parent": "good"}])) == 3
+    with pytest.raises(AssertionError, match="digests differ"):
+        lineage([*events, commit(1, 3, "c", participants=[1]) | {"parent": "bad"}])

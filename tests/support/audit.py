@@ -20,6 +20,7 @@ def lineage(events):
     versions, wrong, last_commit = defaultdict(dict), [], {}
     # Release 1 had no epochs. Its launches and restarts stand in for them, below the real ones.
     restarts, announced = 0, {}
+    flipped, parents = set(), {event.get("parent") for event in events if event["event"] == "commit"}
     for event in events:
         if event["event"] in ("job_started", "job_restarted"):
             restarts += 1
@@ -29,6 +30,12 @@ def lineage(events):
             by_replica = versions[epoch, event["index"]]
             assert event["replica"] not in by_replica, f"one replica made a commit twice: {event}"
             by_replica[event["replica"]] = last_commit[event["replica"]] = event
+            if event["replica"] in flipped and event["digest"] not in parents:
+                wrong.append(event)  # It ended before the next vote, and nothing was built on its copy.
+        elif event["event"] == "replica_rejoined":
+            flipped.discard(event["replica"])
+        elif event["event"] == "fault_injected" and event["kind"] == "bit_flip":
+            flipped.add(event["replica"])
         elif event["event"] == "state_corrupt" or event.get("cause") == "no_majority":
             # A replica whose state was found corrupt reported its last digest in good faith.
             wrong.append(last_commit.get(event["replica"]))
