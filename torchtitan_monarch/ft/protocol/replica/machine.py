@@ -60,9 +60,10 @@ def _on_told(s: Replica, event: ev.Told, out: Out) -> Replica:
     s = replace(
         s, orders=orders, told_at=s.now, has_new_roster=has_new_roster, epoch=max(s.epoch, view.epoch)
     )
-    if view.epoch < s.epoch or not view.epoch:
-        return s
     newer = {slot: member for slot, member in view.excused.items() if not s.is_excused(member)}
+    if view.epoch < s.epoch or not view.epoch:
+        # A roster with no epoch yet cannot let it go on without others, but it can take its own seat.
+        newer = {slot: member for slot, member in newer.items() if member == s.member}
     return replace(s, excused=s.excused | newer) if newer else s
 
 
