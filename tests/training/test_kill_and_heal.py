@@ -71,7 +71,8 @@ def test_a_standby_takes_replica_1s_slot_under_torchtitans_own_entry_point(new_j
 def test_a_preempted_replica_commits_first_and_the_job_waits_below_its_minimum(new_job):
     job = new_job(gates=[20], fault_tolerance={"min_replica_size": 2}).start()
     job.wait_for("commit", replica=1, step=20)
-    job.signal_replica(1, signal.SIGTERM)
+    for _ in range(300):  # A scheduler repeats its notice, and none of them may crash the rank.
+        job.signal_replica(1, signal.SIGTERM)
     job.open_gate(20)
     job.finish()
 

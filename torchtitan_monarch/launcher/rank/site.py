@@ -140,10 +140,11 @@ class ControllerSite:
         """SIGTERM is a notice to leave at the next commit.
 
         Monarch owns the main thread, where Python's handlers run. `faulthandler` installs one from
-        any thread, and its dump into a pipe wakes ours.
+        any thread, and its dump into a pipe wakes ours. It dumps only the main thread, which Linux gives
+        the signal to: reading the frames of a thread that is running can crash the process.
         """
         read_end, write_end = os.pipe()
-        faulthandler.register(signal.SIGTERM, file=write_end, all_threads=True)
+        faulthandler.register(signal.SIGTERM, file=write_end, all_threads=False)
 
         def wait() -> None:
             while os.read(read_end, 1 << 16):
