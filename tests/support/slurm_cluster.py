@@ -2,6 +2,10 @@
 
 import os
 import secrets
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
 
 from cluster_packages import slurm_root
 from lab_network import NODES, python_paths, wait_until
@@ -57,6 +61,10 @@ class Slurm:
         (state / "key").chmod(0o600)
 
         same = ["/proc", "/sys", "/dev", "/etc/hosts", "/etc/resolv.conf", *python_paths(), network.folder]
+        if sys.base_prefix == "/usr":  # The tree has a /usr of its own, with no Python in it.
+            same.append(sysconfig.get_path("stdlib"))
+            for name in ("python3", Path(sys.executable).resolve().name):
+                shutil.copy(sys.executable, self._root / "usr/bin" / name)
         mounts = [*zip(same, same, strict=True), (state, _STATE), (state / "etc", "/etc/slurm")]
         (self._root / "etc/hosts").touch()
         for host in ("ctl", *NODES):
