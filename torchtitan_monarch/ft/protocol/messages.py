@@ -200,7 +200,7 @@ class View(Message, frozen=True):
     """The roster's word on the job, the same for all."""
 
     epoch: int = 0
-    """0 until the roster knows where the job stands. Its excusals bind nobody until then."""
+    """0 until the roster knows where the job stands. Until then an excusal binds only the one excused."""
 
     start: Start | None = None
     lighthouse: str | None = None

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-import xxhash
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol import outliers
+from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Commit, Mark, Member
 from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Roll, Update
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -23,6 +23,9 @@ has a sound update, so all train on from the last commit. `wait` asks again. `sp
 shared state differs, with no majority."""
 
 Exclusion = Literal["stale", "corrupt", "rejected"]
+
+TOO_FEW = "more replicas: "
+"""Begins the detail of a wait for `min_replica_size`, which the roster announces at once."""
 
 
 class Verdict(Struct, frozen=True):
@@ -51,7 +54,7 @@ class Verdict(Struct, frozen=True):
 
     @property
     def id(self) -> str:
-        return _hash([self.parent, [(ballot.member, ballot.term) for ballot in self.members]])
+        return hash_of([self.parent, [(ballot.member, ballot.term) for ballot in self.members]])
 
     @property
     def roll(self) -> Roll:
@@ -98,7 +101,12 @@ class Verdict(Struct, frozen=True):
 
 def roll_of(members: Iterable[Member]) -> Roll:
     ordered = sorted(members)
-    return Roll(f"{sum(1 << member.slot for member in ordered):x}", _hash(list(map(tuple, ordered))))
+    return Roll(f"{sum(1 << member.slot for member in ordered):x}", hash_of(list(map(tuple, ordered))))
+
+
+def slots_of(roll: Roll) -> list[int]:
+    bits = int(roll.slots, 16)
+    return [slot for slot in range(bits.bit_length()) if bits >> slot & 1]
 
 
 def counted(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
@@ -159,8 +167,8 @@ def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     if not updates:
         return Verdict("resume", parent, members, excluded)
     if too_few:
-        detail = f"more replicas: {len(members)} of the {rules.min_replicas} replicas that min_replica_size asks for are up"  # noqa: E501
-        return Verdict("wait", parent, members, excluded, detail=detail)
+        detail = f"{len(members)} of the {rules.min_replicas} replicas that min_replica_size asks for are up"
+        return Verdict("wait", parent, members, excluded, detail=TOO_FEW + detail)
     return Verdict("reduce", parent, members, excluded)
 
 
@@ -172,8 +180,7 @@ def _missing(present: Sequence[Ballot], seated: Sequence[Ballot], parent: Mark) 
         if (ballot.has_seat and ballot.parent == parent) or ballot.renounced >= parent
     }
     for roll in sorted({ballot.awaited for ballot in seated}):
-        bits = int(roll.slots, 16)
-        slots = [slot for slot in range(bits.bit_length()) if bits >> slot & 1]
+        slots = slots_of(roll)
         if absent := [slot for slot in slots if slot not in settled]:
             return "replica " + ", ".join(map(str, absent))
         if roll_of(settled[slot] for slot in slots) != roll:
@@ -195,7 +202,3 @@ def _settle_doubt(seated: Sequence[Ballot], parent: Mark) -> Verdict | None:
     if len(prepared) == 1 and (only := prepared.pop()):
         return Verdict("adopt", parent, adopted=only.id)
     return None
-
-
-def _hash(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())

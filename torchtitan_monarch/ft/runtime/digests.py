@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import xxhash
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.part import Part
@@ -13,5 +13,5 @@ from torchtitan_monarch.ft.state.part import Part
 def with_digests(ledger: Ledger, changed: Sequence[Part], ranks: Ranks) -> Ledger:
     """The ledger once these parts have changed. Every rank calls it."""
     digests = ledger.digests | {part.name: part.digest() for part in changed}
-    whole = xxhash.xxh3_64_hexdigest(repr(ranks.gather(sorted(digests.items()))).encode())
+    whole = hash_of(ranks.gather(sorted(digests.items())))
     return replace(ledger, digests=digests, commit=replace(ledger.commit, digest=whole))

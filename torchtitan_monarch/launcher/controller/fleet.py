@@ -11,6 +11,7 @@ from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.roster.ending import WIND_DOWN_SECONDS
 from torchtitan_monarch.ft.protocol.roster.state import Result
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime.link.server import Server
@@ -27,7 +28,6 @@ from torchtitan_monarch.launcher.processes import describe_signal
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
 
 _RECENT_SECONDS = 4.0
-_WIND_DOWN_SECONDS = 20.0
 
 
 class Fleet:
@@ -64,7 +64,7 @@ class Fleet:
     def result(self) -> Result | None:
         """Set once the job is over, and the replicas that closed it have finished logging."""
         state = self.roster.state
-        if state.result is None or state.now - state.ending_at > _WIND_DOWN_SECONDS:
+        if state.result is None or state.now - state.ending_at > WIND_DOWN_SECONDS:
             return state.result
         closers = {entry.name for entry in state.seated if entry.status and entry.status.ending}
         meshes = (berth.mesh for berth in self._berths if berth.mesh and berth.mesh.name in closers)

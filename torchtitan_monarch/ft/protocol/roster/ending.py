@@ -7,7 +7,7 @@ from torchtitan_monarch.ft.protocol.ledger import NOWHERE
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster.state import Out, Result, Roster, change, excuse, stop
 
-_WIND_DOWN_SECONDS = 20.0
+WIND_DOWN_SECONDS = 20.0
 
 
 def on_stop_asked(s: Roster, result: Result, out: Out) -> Roster:
@@ -25,7 +25,7 @@ def on_stop_asked(s: Roster, result: Result, out: Out) -> Roster:
 def watch(s: Roster, out: Out) -> Roster:
     if s.ending is not None:
         is_closing = any(e.has_seat and e.status and not e.status.ending for e in s.entries.values())
-        is_over = not is_closing or s.now - s.ending_at > _WIND_DOWN_SECONDS
+        is_over = not is_closing or s.now - s.ending_at > WIND_DOWN_SECONDS
         return replace(s, result=s.ending) if is_over else s
     for entry in s.entries.values():
         status = entry.status

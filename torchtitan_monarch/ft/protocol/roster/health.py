@@ -8,7 +8,7 @@ from torchtitan_monarch.ft.protocol.ledger import NOWHERE
 from torchtitan_monarch.ft.protocol.messages import Failure, Roll, Trouble
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, excuse, kill
-from torchtitan_monarch.ft.protocol.verdict import roll_of
+from torchtitan_monarch.ft.protocol.verdict import roll_of, slots_of
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 
 # Replicas that are cut off save and end by themselves at the outage timeout. This gives them time to.
@@ -34,7 +34,7 @@ def watch(s: Roster, out: Out) -> Roster:
             continue
         if entry.failure is not None:
             s = _end_failed(s, s.entries[entry.name], entry.failure, bool(well), out)
-        elif entry.stall is not None and s.epoch + s.rules.can_restart:
+        elif entry.stall is not None and (s.epoch or s.rules.can_restart):
             s = _watch_stall(s, entry, entry.stall, well, out)
     if s.epoch and s.now - s.troubled_at > 0:
         s = _watch_links(s, out)
@@ -138,8 +138,8 @@ def _watch_links(s: Roster, out: Out) -> Roster:
 
 
 def _group(s: Roster, roll: Roll) -> dict[int, Entry]:
-    bits = int(roll.slots, 16)
-    return {e.member.slot: e for e in s.entries.values() if e.member and bits >> e.member.slot & 1}
+    slots = set(slots_of(roll))
+    return {e.member.slot: e for e in s.entries.values() if e.member and e.member.slot in slots}
 
 
 def _is_intact(s: Roster, roll: Roll) -> bool:

@@ -51,11 +51,7 @@ def step(s: Roster, event: ev.Event, now: float) -> tuple[Roster, list[fx.Effect
 
 def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
     last, name = entry.status, entry.name
-    if (
-        last is not None
-        and (status.roster, status.roster) == (last.roster, s.id)
-        and status.serial < last.serial
-    ):
+    if last is not None and status.roster == last.roster == s.id and status.serial < last.serial:
         return s
     s = change(s, name, status=status)
     if last is None:

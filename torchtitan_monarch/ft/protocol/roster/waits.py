@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.state import Out, Roster
+from torchtitan_monarch.ft.protocol.verdict import TOO_FEW
 from torchtitan_monarch.ft.protocol.watchdog import ERRANDS, Activity
 
 PATIENCE_SECONDS = 10.0
-_TOO_FEW = "more replicas: "
 
 
 def announce(s: Roster, errands: dict[str, Activity], out: Out) -> Roster:
@@ -21,8 +21,8 @@ def _find(s: Roster, errands: dict[str, Activity]) -> str:
     seated = s.seated
     well = [entry.status for entry in seated if entry.is_well and entry.status]
     for status in well:
-        if status.waits_for.startswith(_TOO_FEW):
-            return status.waits_for.removeprefix(_TOO_FEW)
+        if status.waits_for.startswith(TOO_FEW):
+            return status.waits_for.removeprefix(TOO_FEW)
     if s.now - s.committed_at < PATIENCE_SECONDS:
         return ""
     if busy := next((entry for entry in seated if entry.name in errands and entry.is_well), None):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterator
 
 import torch
-import xxhash
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.runtime.checkpoints.manifest import Layout
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.runtime.trainer import Contents
@@ -47,7 +47,7 @@ def layout_of(state: SharedState, settings: FaultToleranceConfig, data_rank: int
         (name, tensors.local(tensor).numel(), str(getattr(tensor, "placements", "")))
         for name, tensor in weights.items()
     ]
-    data_ranks, all_shapes, all_shards = zip(*ranks.gather((data_rank, shapes, _hash(shards))), strict=True)
+    data_ranks, all_shapes, all_shards = zip(*ranks.gather((data_rank, shapes, hash_of(shards))), strict=True)
     return Layout(
         num_ranks=ranks.size,
         num_replicas=settings.num_replicas,
@@ -55,8 +55,8 @@ def layout_of(state: SharedState, settings: FaultToleranceConfig, data_rank: int
         sync_steps=settings.sync_steps,
         num_fragments=settings.num_fragments,
         data_ranks=data_ranks,
-        model=_hash(sorted({pair for each in all_shapes for pair in each.items()})),
-        sharding=_hash((data_ranks, all_shards)),
+        model=hash_of(sorted({pair for each in all_shapes for pair in each.items()})),
+        sharding=hash_of((data_ranks, all_shards)),
     )
 
 
@@ -81,7 +81,3 @@ def _empty_tensors(state: SharedState) -> dict[str, torch.Tensor]:
 
 def _part(whole: torch.Tensor, piece: Slice) -> torch.Tensor:
     return tensors.local(whole)[piece.start : piece.start + piece.count]
-
-
-def _hash(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())

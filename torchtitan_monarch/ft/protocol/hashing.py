@@ -1,0 +1,7 @@
+"""A short hash of plain values, which is the same in every process. Checkpoints store some of them."""
+
+import xxhash
+
+
+def hash_of(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())
