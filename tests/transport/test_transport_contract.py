@@ -64,7 +64,7 @@ def test_a_corrupt_chunk_is_refused_before_it_is_written(donors, monkeypatch):
 
     def flip_a_bit_after_the_donors_checksum(self, size):
         result = checksum(self, size)
-        if threading.current_thread().name == "state-stream":
+        if threading.current_thread().name == "state server connection":
             self.memory[2000] ^= 1
         return result
 

@@ -18,8 +18,6 @@ from torchtitan_monarch.transport.wire import Connection
 
 logger = logging.getLogger(__name__)
 
-_MAX_CONNECTIONS = 256
-
 
 class StateServer:
     def __init__(
@@ -46,7 +44,7 @@ class StateServer:
         self._connections: set[Connection] = set()
         self._listener = net.listen(host)
         self.address = f"{host}:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, name="state-server", daemon=True).start()
+        net.serve("state server", self._listener, self._serve)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -55,28 +53,19 @@ class StateServer:
         for connection in list(self._connections):
             connection.interrupt()
 
-    def _accept(self) -> None:
-        while True:
-            try:
-                sock, _ = self._listener.accept()
-            except ConnectionAbortedError:
-                continue
-            except OSError:
-                return
-            if len(self._connections) >= _MAX_CONNECTIONS:
-                sock.close()
-                continue
-            connection = Connection(sock)
-            self._connections.add(connection)
-            threading.Thread(target=self._serve, args=(connection,), name="state-stream", daemon=True).start()
-
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, sock: socket.socket) -> None:
+        connection = Connection(sock)
+        self._connections.add(connection)
         try:
             connection.authenticate(self._token, as_donor=True)
             try:
                 self._answer(connection)
             except TransferError as error:
                 connection.send({"error": str(error), "rdma": isinstance(error, RdmaError)})
+            except Exception as error:
+                if not isinstance(error, ConnectionError | BlockingIOError):
+                    logger.exception("This replica could not serve its state to a joiner.")
+                connection.send({"error": f"the donor failed with {error!r}", "rdma": False})
         except OSError as error:
             logger.debug("A joiner's connection ended: %s", error)
         finally:

@@ -1,11 +1,12 @@
 """Running calls that cannot be interrupted on threads that can be left behind."""
 
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
+
+from torchtitan_monarch import background
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def in_background(name: str, call: Callable[[], T]) -> Future[T]:
             traceback.clear_frames(error.__traceback__)
             future.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    background.start(name, run)
     return future
 
 

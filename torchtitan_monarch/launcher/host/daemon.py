@@ -95,7 +95,8 @@ class Daemon:
         if self._listener is not None:
             self._listener.settimeout(seconds)
             with contextlib.suppress(OSError):
-                return Wire(self._listener.accept()[0])
+                if (connection := net.accept(self._listener)) is not None:
+                    return Wire(connection)
         return None
 
     def _serve(self, wire: Wire, request: dict[str, Any]) -> None:

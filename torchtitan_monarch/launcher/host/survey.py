@@ -7,7 +7,6 @@ import glob
 import os
 import socket
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -90,16 +89,11 @@ class Sink:
     def __init__(self, host: str) -> None:
         self._listener = net.listen(host)
         self.address = "{}:{}".format(*self._listener.getsockname())
-        threading.Thread(target=self._accept, name="sink", daemon=True).start()
+        net.serve("sink", self._listener, _discard)
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=_discard, args=(self._listener.accept()[0],), daemon=True).start()
 
 
 def _discard(connection: socket.socket) -> None:

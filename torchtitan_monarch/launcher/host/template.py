@@ -5,6 +5,7 @@ that finds no template imports for itself.
 """
 
 import contextlib
+import functools
 import gc
 import os
 import pkgutil
@@ -17,7 +18,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from torchtitan_monarch import rocm
+from torchtitan_monarch import net, rocm
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import forking, keeper, proxy
@@ -131,11 +132,14 @@ def _serve(listener: socket.socket, lifeline: socket.socket) -> None:
         gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while lifeline not in select.select([listener, lifeline], [], [])[0]:
-            with listener.accept()[0] as connection:
+            if (connection := net.accept(listener)) is None:
+                continue
+            # If the fork fails, the proxy finds its connection closed, and its rank imports for itself.
+            with connection, contextlib.suppress(OSError):
                 if os.fork() == 0:
                     listener.close()
                     lifeline.close()
-                    keeper.run_and_exit("titan-keeper", lambda: keeper.keep(connection))
+                    keeper.run_and_exit("titan-keeper", functools.partial(keeper.keep, connection))
     finally:
         shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
 

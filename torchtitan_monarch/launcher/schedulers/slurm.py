@@ -22,6 +22,8 @@ from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, Lease,
 _POLL_SECONDS = 5.0
 _RESUBMIT_SECONDS = 30.0
 _DRAIN_SECONDS = 15.0
+# All of a job's nodes may call at the same moment, and each calls only once.
+_MAX_CALLS_AT_ONCE = 4096
 
 
 class SlurmScheduler(ClusterScheduler):
@@ -74,7 +76,7 @@ class SlurmScheduler(ClusterScheduler):
             ) from None
         host, port = self._listener.getsockname()
         self._address = f"{host}:{port}"
-        threading.Thread(target=self._answer_calls, name="calls", daemon=True).start()
+        net.serve("listener for nodes", self._listener, self._answer_call, _MAX_CALLS_AT_ONCE)
         return host
 
     def _find_hosts(self, name: str, leases: list[Lease]) -> None:
@@ -101,7 +103,7 @@ class SlurmScheduler(ClusterScheduler):
                 commands.run("scancel", job_id)
 
     def _give_back_all(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)
         deadline = time.monotonic() + _DRAIN_SECONDS
         cancel = ["scancel", *commands.own_jobs(self._job)]
@@ -144,20 +146,13 @@ class SlurmScheduler(ClusterScheduler):
             raise RuntimeError(f"SLURM job {job_id} runs, but does not call: {_last_words(self._log(name))}")
         return running_since or time.monotonic()
 
-    def _answer_calls(self) -> None:
-        def greet(wire: Wire) -> None:
-            try:
-                hello = wire.receive(CONNECT_SECONDS)
-                self._calls[str(hello["ticket"])].put((str(hello["host"]), wire))
-            except (OSError, KeyError):
-                wire.close()
-
-        while not self._closed.is_set():
-            try:
-                threading.Thread(target=greet, args=(Wire(self._listener.accept()[0]),), daemon=True).start()
-            except OSError:
-                self._closed.wait(0.1)
-        self._listener.close()
+    def _answer_call(self, connection: socket.socket) -> None:
+        try:
+            wire = Wire(connection)
+            hello = wire.receive(CONNECT_SECONDS)
+            self._calls[str(hello["ticket"])].put((str(hello["host"]), wire))
+        except (OSError, KeyError):
+            connection.close()
 
     def _ticket(self, name: str) -> str:
         return f"{self._job.id}-{name}"

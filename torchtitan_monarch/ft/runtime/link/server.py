@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchtitan_monarch import net
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.runtime.link import wire
 from torchtitan_monarch.ft.runtime.link.wire import Ack, Hello, Numbered, Refusal, Upward, Wire
@@ -72,8 +73,9 @@ class Server:
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            connection = _Connection(Wire(self._listener.accept()[0], wire.UPWARD))
-            self._loop.watch(connection.wire.socket, lambda: self._read(connection))
+            if (sock := net.accept(self._listener)) is not None:
+                connection = _Connection(Wire(sock, wire.UPWARD))
+                self._loop.watch(sock, lambda: self._read(connection))
 
     def _read(self, connection: _Connection) -> None:
         try:

@@ -12,9 +12,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from torchtitan_monarch import net
+from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.runtime.link.wire import Peer
-from torchtitan_monarch.ft.runtime.threads import in_background
 
 _PROBE_SECONDS = 2.0
 _ATTEMPTS_KEPT = 3
@@ -32,11 +31,11 @@ def light_beacon(host: str, name: str, roster: Callable[[], str | None]) -> str:
     os.register_at_fork(after_in_child=listener.close)
 
     def answer() -> None:
-        while True:
-            with contextlib.suppress(OSError), listener.accept()[0] as connection:
+        for connection in net.connections(listener):
+            with contextlib.suppress(OSError), connection:
                 connection.sendall(f"{name} {roster() or ''}".encode())
 
-    in_background("beacon", answer)
+    background.start("beacon", answer)
     return f"{host}:{listener.getsockname()[1]}"
 
 
