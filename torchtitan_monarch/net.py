@@ -131,7 +131,7 @@ def serve(
                 connection.close()
                 places.release()
 
-    background.start(name, keep_accepting)
+    background.keep_running(name, keep_accepting)
 
 
 def _warn_now_and_then(message: str) -> None:

@@ -9,10 +9,11 @@ import socket
 import struct
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from torchtitan_monarch import background
 
 _SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
 # A classic BPF program of one instruction: keep 0 bytes of the packet.
@@ -25,7 +26,7 @@ def pause(seconds: float, pid: int | None = None) -> None:
     """SIGSTOP, and SIGCONT from a timer process. That is a child, so it ends when the job ends its parent."""
     pid = pid or os.getpid()
     timer = subprocess.Popen(["sh", "-c", 'sleep "$0"; kill -CONT "$1"', f"{seconds:f}", str(pid)])
-    threading.Thread(target=timer.wait, name="pause", daemon=True).start()
+    background.start("pause", timer.wait)
     os.kill(pid, signal.SIGSTOP)
 
 
@@ -48,16 +49,19 @@ def partition(seconds: float) -> None:
         _set_on_tcp_sockets(_SO_DETACH_FILTER, struct.pack("i", 0))
 
     _set_on_tcp_sockets(_SO_ATTACH_FILTER, program)
-    threading.Thread(target=keep_cutting, name="partition", daemon=True).start()
+    background.keep_running("partition", keep_cutting)
 
 
 def fill_disk(seconds: float) -> None:
     """Every write to a file fails."""
     _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, hard))
-    timer = threading.Timer(seconds, resource.setrlimit, (resource.RLIMIT_FSIZE, (hard, hard)))
-    timer.daemon = True
-    timer.start()
+
+    def free_disk() -> None:
+        time.sleep(seconds)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
+
+    background.start("full disk", free_disk)
 
 
 def stall_storage(seconds: float, folder: Path) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from torchtitan_monarch import background
 from torchtitan_monarch.launcher.host.pid_folder import RELAY_SECONDS, PidFolder
 
 _RELAY = (sys.executable, "-E", "-S", "-m", "torchtitan_monarch.launcher.log_relay")
@@ -30,8 +31,7 @@ class LogPipe:
         # With the reading end open here too, the relay's death breaks no write.
         self._reader, self._writer = os.pipe()
         self._control = self._start_relay()
-        self._keeper = threading.Thread(target=self._keep_relay, name="log relay", daemon=True)
-        self._keeper.start()
+        self._keeper = background.keep_running("log relay", self._keep_relay)
 
     def fileno(self) -> int:
         return self._writer

@@ -6,9 +6,9 @@ It is no thread of the process that prints, so it outlives a crash and needs non
 import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
+from torchtitan_monarch import background
 from torchtitan_monarch.observe.background_file import BackgroundFile
 
 MAX_BYTES = 16 * 2**20
@@ -29,8 +29,7 @@ def main(path: str, pipe: int, control: int, linger_seconds: float) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     log = BackgroundFile(Path(path), MAX_BYTES, _describe_gap)
-    renames = threading.Thread(target=_follow_renames, args=(control, log), daemon=True)
-    renames.start()
+    renames = background.start("renames", lambda: _follow_renames(control, log))
     while piece := os.read(pipe, _READ_BYTES):
         log.write(piece)
     renames.join(linger_seconds)

@@ -50,8 +50,10 @@ def how_ended(process: ProcessId) -> str | None:
     """None while its main thread runs. That ends seconds before a GPU process has wholly exited."""
     try:
         fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):
         return UNKNOWN_END
+    except OSError:  # The caller has no free descriptor, say. Its next look will tell.
+        return None
     if fields[0] not in "ZX":
         return None
     status = int(fields[-1])

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torchtitan_monarch import background
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.events import to_json
@@ -66,11 +67,14 @@ class Notifier:
 
     def _start(self, target: str, deliver: Callable[[], str | None]) -> None:
         def run() -> None:
-            if problem := deliver():
+            try:
+                problem = deliver()
+            except Exception as error:  # Its text may quote the URL or the command.
+                problem = f"could not be used ({type(error).__name__})"
+            if problem:
                 self._problems.put(f"{target} {problem}")
 
-        self._threads.append(threading.Thread(target=run, name=target, daemon=True))
-        self._threads[-1].start()
+        self._threads.append(background.start(target, run))
 
     def _post(self, body: bytes) -> str | None:
         assert self._url

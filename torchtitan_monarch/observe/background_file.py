@@ -10,6 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
+from torchtitan_monarch import background
+
 CLOSE_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
 _BATCH_BYTES = 2**18
@@ -45,7 +47,7 @@ class BackgroundFile:
         self._is_closed = False
         self._stopped = threading.Event()
         self._pid = os.getpid()
-        threading.Thread(target=self._run, name=f"write {path.name}", daemon=True).start()
+        background.keep_running(f"write {path.name}", self._run)
         atexit.register(self.close)
 
     def write(self, piece: bytes, priority: int = 0) -> None:

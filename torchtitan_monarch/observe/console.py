@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TextIO
 
+from torchtitan_monarch import background
 from torchtitan_monarch.observe.error_text import has_traceback, readable
 from torchtitan_monarch.observe.events import Event, integer, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
@@ -34,8 +35,7 @@ class Console:
         self._said_once: set[str | None] = set()
         self._lock = threading.RLock()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="console", daemon=True)
-        self._thread.start()
+        self._thread = background.keep_running("console", self._run)
 
     def on_event(self, event: Event) -> None:
         with self._lock:

@@ -5,11 +5,11 @@ import errno
 import functools
 import logging
 import queue
-import threading
 import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from torchtitan_monarch import background
 from torchtitan_monarch.observe.facts import Commit, Fact, Loss, Recovery
 from torchtitan_monarch.observe.state import JobState
 
@@ -70,8 +70,7 @@ class BackgroundLogger:
         self._rows: queue.SimpleQueue[tuple[Scalars, int] | None] = queue.SimpleQueue()
         self._num_dropped = 0
         self._is_given_up = False
-        self._thread = threading.Thread(target=self._run, args=(open_logger,), name=name, daemon=True)
-        self._thread.start()
+        self._thread = background.start(name, lambda: self._run(open_logger))
 
     def log(self, metrics: Scalars, step: int) -> None:
         if self._rows.qsize() >= MAX_QUEUED_ROWS:

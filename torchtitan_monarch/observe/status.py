@@ -3,12 +3,12 @@
 import contextlib
 import os
 import statistics
-import threading
 import time
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from torchtitan_monarch import background
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED
 from torchtitan_monarch.observe.check import find_trouble
 from torchtitan_monarch.observe.events import EVENTS_FILE, to_json
@@ -32,8 +32,7 @@ def main(run_dir: str | os.PathLike[str], as_json: bool) -> int:
 def check(run_dir: str | os.PathLike[str], as_json: bool) -> int:
     """For cron: silent and 0 unless the run needs a person."""
     # Cron would pile up checks that hang, and report none of them.
-    probe = threading.Thread(target=_read_the_end, args=(os.path.join(run_dir, EVENTS_FILE),), daemon=True)
-    probe.start()
+    probe = background.start("probe", lambda: _read_the_end(os.path.join(run_dir, EVENTS_FILE)))
     probe.join(FROZEN_SECONDS)
     if probe.is_alive():
         print(f"{run_dir}: Its storage has not answered for {FROZEN_SECONDS:g} s.")

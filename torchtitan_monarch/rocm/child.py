@@ -6,10 +6,11 @@ Such a call can hang or crash its caller, and it fixes the caller's device mask 
 import json
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+from torchtitan_monarch import background
 
 # No site-packages, so it starts in milliseconds. It leaves through _exit to skip the runtime's teardown.
 _MAIN = """
@@ -46,7 +47,7 @@ def call(function: Callable[..., Any], *arguments: object, environ: Mapping[str,
     except subprocess.TimeoutExpired:
         child.kill()
         # A process that is stuck in the kernel driver does not die when killed.
-        threading.Thread(target=child.communicate, daemon=True).start()
+        background.start("reaper", child.communicate)
         raise ChildError(f"no answer within {seconds:g} s") from None
     if child.returncode:
         ending = f"signal {-child.returncode}" if child.returncode < 0 else f"status {child.returncode}"

@@ -3,10 +3,9 @@
 import socket
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 
-from torchtitan_monarch import net
+from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.protocol.messages import Donor
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -28,7 +27,6 @@ class Driver:
         self,
         state: Replica,
         link: RankLink,
-        spawn: Callable[[str, Callable[[], None]], object],
         chores: Lane[fx.Chore | fx.Collective],
         collectives: Lane[fx.Collective],
         signals: Lane[fx.Signal | fx.End],
@@ -41,15 +39,16 @@ class Driver:
         self.hurried = 0
         """The last task that was told to hurry."""
 
-        self._link, self._spawn = link, spawn
+        self._link = link
         self._chores, self._collectives, self._signals = chores, collectives, signals
         self._reduces_between_steps = reduces_between_steps
         self._lock = threading.Lock()
         self._attendance: Attendance | None = None
 
     def start(self) -> None:
-        self._link.subscribe(self.post)
-        self._spawn("tick", self._keep_ticking)
+        # The link outlives its errors, but a step of the machine that raised has lost its effects.
+        self._link.subscribe(lambda event: background.run_vital("link", lambda: self.post(event)))
+        background.start_vital("tick", self._keep_ticking)
 
     def post(self, event: ev.Event) -> None:
         with self._lock:
@@ -78,11 +77,11 @@ class Driver:
                     self._attendance.leave()
                 self._attendance = Attendance(url, lambda ok: self.post(ev.Heartbeat(ok))) if url else None
             case fx.Ask() if (attendance := self._attendance) is not None:
-                self._spawn("quorum", lambda: self._ask(attendance, effect))
+                background.start_vital("quorum", lambda: self._ask(attendance, effect))
             case fx.Hurry(task):
                 self.hurried = task
             case fx.Probe(peers):
-                self._spawn("probe", lambda: self.post(ev.Probed(_find_unreachable(peers))))
+                background.start_vital("probe", lambda: self.post(ev.Probed(_find_unreachable(peers))))
             case fx.End():
                 self._signals.put(effect)
                 self._chores.put(effect)

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.distributed_c10d import AllreduceOptions
 from torchft import ProcessGroupGloo, ProcessGroupNCCL
 
-from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch import background
 
 _POLL_SECONDS = 0.0005
 
@@ -74,7 +74,7 @@ class Group:
     def abort(self) -> None:
         """Returns at once, because an abort can itself hang."""
         self._is_aborted = True
-        in_background("abort", lambda: self._group.abort(errored=False))
+        background.start("abort", lambda: self._group.abort(errored=False))
 
     def _raise_if_aborted(self) -> None:
         if self._is_aborted:

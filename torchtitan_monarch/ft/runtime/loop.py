@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from torchtitan_monarch import background
 from torchtitan_monarch.ft.runtime.threads import in_background
 
 T = TypeVar("T")
@@ -29,9 +30,10 @@ class Loop:
             self._bell.send(b".")
 
     def offload(self, work: Callable[[], T], then: Callable[[Future[T]], None] | None = None) -> None:
-        future = in_background("offload", work)
-        if then is not None:
-            future.add_done_callback(lambda done: self.post(lambda: then(done)))
+        if then is None:
+            background.start("offload", work)
+        else:
+            in_background("offload", work).add_done_callback(lambda done: self.post(lambda: then(done)))
 
     def watch(self, sock: socket.socket, on_readable: Callable[[], None]) -> None:
         self._selector.register(sock, selectors.EVENT_READ, on_readable)

@@ -15,8 +15,8 @@ from datetime import timedelta
 import msgspec
 from torchft.coordination import LighthouseClient
 
+from torchtitan_monarch import background
 from torchtitan_monarch.ft.protocol.messages import VERSION, Ballot
-from torchtitan_monarch.ft.runtime.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Attendance:
         self._client: LighthouseClient | None = None
         self._changed = threading.Condition()
         self._has_left = False
-        in_background("heartbeat", self._keep_beating)
+        background.start_vital("heartbeat", self._keep_beating)
 
     def leave(self) -> None:
         with self._changed:

@@ -3,9 +3,10 @@
 import contextlib
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 
+from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.ft.protocol.ledger import Commit
@@ -27,7 +28,7 @@ from torchtitan_monarch.ft.runtime.offer import Offer
 from torchtitan_monarch.ft.runtime.progress import Progress
 from torchtitan_monarch.ft.runtime.store import open_store
 from torchtitan_monarch.ft.runtime.syncs import Syncs
-from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.ft.runtime.threads import vital_in_background
 from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.shared import SharedState
@@ -75,7 +76,14 @@ class Replica:
             settings.collective_timeout_seconds,
         )
         self._syncs = Syncs(
-            site, trainer, state, self._progress, self.collectives, self._ranks, self._post, self._spawn
+            site,
+            trainer,
+            state,
+            self._progress,
+            self.collectives,
+            self._ranks,
+            self._post,
+            vital_in_background,
         )
         self._checkpoints = Checkpoints(
             site, trainer, state, self._progress, settings, self._post, self._busy
@@ -127,9 +135,12 @@ class Replica:
             if self._ranks.rank:
                 self._link.pulse_through(relay, self._site.rules.job, self._ranks.rank)
         self._ranks.gather(None)
+        background.on_failure = self._on_thread_failed
         self._threads = [
-            self._spawn("collectives", lambda: self._collective_lane.serve(self.collectives.carry_out)),
-            self._spawn("signals", lambda: self._signals.serve(self._on_signal)),
+            vital_in_background(
+                "collectives", lambda: self._collective_lane.serve(self.collectives.carry_out)
+            ),
+            vital_in_background("signals", lambda: self._signals.serve(self._on_signal)),
         ]
         if self._driver is not None:
             self._driver.start()
@@ -211,6 +222,7 @@ class Replica:
                 raise
             if not self._has_noticed_end.is_set():
                 self._crash(error, self._feed.at_stake)
+                traceback.print_exception(error)
                 self._link.report_activity("wait", self._trainer.step)
                 self._busy.release()
                 self._notice(self._end.result())
@@ -261,29 +273,22 @@ class Replica:
         own_backend = "gloo" if self.state.device.type == "cpu" else "nccl"
         in_order = self._ranks.size > 1 and self._site.backend == own_backend
         lanes = self._chores, self._collective_lane, self._signals
-        return Driver(state, self._link, self._spawn, *lanes, reduces_between_steps=in_order)
+        return Driver(state, self._link, *lanes, reduces_between_steps=in_order)
 
     def _post(self, event: ev.Event) -> None:
         if self._driver is not None:
             self._driver.post(event)
 
-    def _spawn(self, name: str, call: Callable[[], None]) -> Future[None]:
-        def guarded() -> None:
-            try:
-                call()
-            except BaseException as error:
-                self._crash(error, ())
-                if name == "signals":  # No word of the end can reach this rank any more.
-                    self._on_signal(fx.End("failed", failures.describe(error, "")))
-
-        return in_background(name, guarded)
+    def _on_thread_failed(self, name: str, error: BaseException) -> None:
+        self._crash(error, ())
+        if name == "signals":  # No word of the end can reach this rank any more.
+            self._on_signal(fx.End("failed", failures.describe(error, "")))
 
     def _crash(self, error: BaseException, data: Spans) -> None:
         self._error = self._error or error
         failure = failures.describe(error, self._trainer.checkpointing.run_dir, self._trainer.step, data)
         self._link.report_failure(failure)
         self._post(ev.Crashed(failure))
-        traceback.print_exception(error)
 
     def _serve(self, *, until_commit: bool = False) -> None:
         """Do chores until one of them sends the trainer back to its work."""
@@ -415,7 +420,9 @@ class Replica:
                 self._checkpoints.release(is_confirmed)
             case fx.Rescue():
                 has_raised = self._error is not None
-                self._spawn("rescue", lambda: self._post(self._checkpoints.rescue(signal, has_raised)))
+                vital_in_background(
+                    "rescue", lambda: self._post(self._checkpoints.rescue(signal, has_raised))
+                )
             case fx.End() if not self._end.done():
                 self._end.set_result(signal)
                 if signal.failure is not None and not self._has_noticed_end.wait(_NOTICE_END_SECONDS):

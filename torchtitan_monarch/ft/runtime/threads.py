@@ -18,7 +18,10 @@ class AbandonedError(RuntimeError):
 
 
 def in_background(name: str, call: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread never holds up the process's exit."""
+    """Run `call` on a thread that, unlike an executor's, never holds up the process's exit.
+
+    An error goes only to the future, so the caller must read it. Otherwise use `background`.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -31,6 +34,11 @@ def in_background(name: str, call: Callable[[], T]) -> Future[T]:
 
     background.start(name, run)
     return future
+
+
+def vital_in_background(name: str, call: Callable[[], None]) -> Future[None]:
+    """An error in `call` fails the process. The future only says when the call is over."""
+    return in_background(name, lambda: background.run_vital(name, call))
 
 
 def result_unless(future: Future[T], reason_to_abandon: Callable[[], str | None]) -> T:

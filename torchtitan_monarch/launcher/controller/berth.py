@@ -152,7 +152,8 @@ class Berth:
             return mesh.hosts.kill(mesh.ranks, dump_stacks=failure.cause in ("hang", "startup"))
 
         if failure.cause == "host_lost":
-            context.loop.offload(kill)  # For the hosts that are left, if any.
+            # For the hosts that are left, if any. It raises for the lost one.
+            context.loop.offload(kill, lambda stacks: None)
             self._bury(mesh, failure)
             self._is_busy = False
         else:
@@ -224,10 +225,14 @@ class Berth:
         hosts.stop()
         hosts.allocation.is_surplus = self.is_dismissed
         self._context.roster.dismiss(hosts.name)
-        self._context.loop.offload(
-            lambda: self._context.scheduler.release(hosts.allocation),
-            lambda _: setattr(self, "_is_busy", False),
-        )
+
+        def settle(released: Future[None]) -> None:
+            self._is_busy = False
+            if (error := released.exception()) is not None:
+                names = ", ".join(hosts.allocation.hosts)
+                self._context.emit("warning", detail=f"Could not give {names} back: {error!r}")
+
+        self._context.loop.offload(lambda: self._context.scheduler.release(hosts.allocation), settle)
 
     def _acquire(self) -> None:
         context, name = self._context, f"hosts{next(self._context.numbers)}"

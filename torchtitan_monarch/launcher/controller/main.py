@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torchtitan_monarch import rocm
+from torchtitan_monarch import background, rocm
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.roster.events import StopAsked
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
@@ -53,6 +53,7 @@ def run_controller(
         log = EventLog(job.run_dir)
         stack.callback(log.close, settings.outage_timeout_seconds)
         emit = stack.enter_context(_recording(open_exporters(), log))
+        background.on_warning = lambda detail: loop.post(lambda: emit("warning", detail=detail))
         saved_step = step_to_restore(checkpointing)
         size = ControlFolder(job.run_dir).size(settings)
         emit(

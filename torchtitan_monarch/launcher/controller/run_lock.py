@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
 
 LOCK_FILE = "controller.lock"
@@ -89,8 +90,7 @@ class RunLock:
         time.sleep(_POLL_SECONDS)  # Of two that start together, the later to write wins.
         if self._path.read_text() != self._signature:
             raise self._refusal()
-        self._beating = threading.Thread(target=self._keep_beating, name="run lock", daemon=True)
-        self._beating.start()
+        self._beating = background.keep_running("run lock", self._keep_beating)
 
     def _keep_beating(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):

@@ -17,6 +17,7 @@ from typing import Any
 
 import monarch.actor
 
+from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime.threads import in_background
@@ -49,7 +50,7 @@ class Meshes:
         self._meshes: dict[str, _Mesh] = {}
         # One thread stops them all, because each thread whose stop times out on a lost host leaks a pipe.
         self._stopping: queue.Queue[_Mesh] = queue.Queue()
-        threading.Thread(target=self._keep_stopping, name="mesh-stopper", daemon=True).start()
+        background.keep_running("mesh-stopper", self._keep_stopping)
 
     def spawn_agents(self, name: str, workers: list[str], job: str, controller: str) -> None:
         hosts = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[*workers])
@@ -96,8 +97,10 @@ class Meshes:
             mesh = self._stopping.get()
             with contextlib.suppress(Exception):
                 mesh.procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
-            private.forget_proc_mesh(monarch.actor.context().actor_instance, mesh.hosts, mesh.procs)
-            self._stopping.task_done()
+            try:
+                private.forget_proc_mesh(monarch.actor.context().actor_instance, mesh.hosts, mesh.procs)
+            finally:
+                self._stopping.task_done()
 
 
 def _portable(error: BaseException) -> Exception:

@@ -17,7 +17,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch import background
 from torchtitan_monarch.launcher import processes
 
 MODULE = "torchtitan_monarch.launcher.controller.spawner_main"
@@ -49,8 +49,8 @@ class Spawner:
         self._answers: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
         self.has_ended = False
-        self._writing = in_background("spawner-writer", self._keep_writing)
-        in_background("spawner-reader", self._keep_reading)
+        self._writing = background.keep_running("spawner-writer", self._keep_writing)
+        background.keep_running("spawner-reader", self._keep_reading)
 
     def ask(self, method: str, *arguments: object, seconds: float) -> Any:
         number = next(self._numbers)
@@ -82,7 +82,8 @@ class Spawner:
 
     def _keep_writing(self) -> None:
         while (request := self._requests.get()) is not None:
-            self._connection.send(request)
+            with contextlib.suppress(ConnectionError):  # The reader finds that the spawner has ended.
+                self._connection.send(request)
 
     def _keep_reading(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -98,7 +99,8 @@ class Spawner:
             if not answer.done():
                 answer.set_exception(self._ended())
         self._requests.put(None)
-        self._writing.add_done_callback(lambda _: self._connection.close())
+        self._writing.join()
+        self._connection.close()
 
 
 class Spawners:
@@ -154,7 +156,7 @@ class Spawners:
         for spawner in [s for s, names in self._owned.items() if not names and s is not self._newest]:
             del self._owned[spawner]
             self._finishing.add(spawner)
-            in_background("spawner-finisher", partial(self._finish, spawner))
+            background.start("spawner-finisher", partial(self._finish, spawner))
 
     def _finish(self, spawner: Spawner) -> None:
         spawner.finish()

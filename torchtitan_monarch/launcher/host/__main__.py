@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import sys
-import threading
 
+from torchtitan_monarch import background
 from torchtitan_monarch.chaos.faults import HOST_PID
 from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
@@ -57,7 +57,7 @@ def _work(arguments: argparse.Namespace) -> None:
     from monarch.actor import run_worker_loop_forever
 
     if arguments.lifeline:
-        threading.Thread(target=_die_with_stdin, args=(arguments.grace_seconds,), daemon=True).start()
+        background.keep_running("lifeline", lambda: _die_with_stdin(arguments.grace_seconds))
     run_worker_loop_forever(address=arguments.address, ca="trust_all_connections")
 
 

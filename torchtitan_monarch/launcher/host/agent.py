@@ -1,11 +1,10 @@
 """The actor that runs on each host beside its ranks."""
 
-import threading
 import time
 
 from monarch.actor import Actor, current_rank, endpoint
 
-from torchtitan_monarch import rocm
+from torchtitan_monarch import background, rocm
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.runtime.link.client import Client
 from torchtitan_monarch.ft.runtime.link.wire import Hello, RankDied
@@ -24,7 +23,7 @@ class AgentActor(Actor):
         hello = Hello(job=job, name=name, rank=current_rank().rank)
         self._client = Client(lambda message: None, lambda: None)
         self._client.open(controller, lambda: hello)
-        threading.Thread(target=self._keep_pulsing, name="pulse", daemon=True).start()
+        background.keep_running("pulse", self._keep_pulsing)
         self._dying: list[ProcessId] = []
         self._stacks: list[stacks.StackReader] = []
         self._watched = ""
@@ -46,7 +45,7 @@ class AgentActor(Actor):
                         return self._client.deliver(RankDied(name=worker, rank=rank, detail=detail))
                 time.sleep(_WATCH_SECONDS)
 
-        threading.Thread(target=keep_watching, name="watch", daemon=True).start()
+        background.keep_running("watch", keep_watching)
 
     @endpoint
     def kill(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:

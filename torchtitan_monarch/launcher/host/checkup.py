@@ -6,11 +6,10 @@ They run in a process of their own, since a daemon lasts for days and the GPU li
 import json
 import subprocess
 import sys
-import threading
 from dataclasses import asdict
 from typing import Any
 
-from torchtitan_monarch import net, rocm
+from torchtitan_monarch import background, net, rocm
 from torchtitan_monarch.config.fitness import Fitness, Needs, Problem
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.host import survey
@@ -30,7 +29,7 @@ def examine(request: dict[str, Any]) -> Fitness:
     except subprocess.TimeoutExpired:
         child.kill()
         # A process that is stuck in the kernel driver does not die when killed.
-        threading.Thread(target=child.communicate, daemon=True).start()
+        background.start("reaper", child.communicate)
         return _failed(f"took over {CHECK_SECONDS:.0f} s")
     if child.returncode:
         return _failed(f"ended with status {child.returncode}")

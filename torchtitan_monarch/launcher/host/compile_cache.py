@@ -14,6 +14,8 @@ import threading
 import zipfile
 from pathlib import Path
 
+from torchtitan_monarch import background
+
 # Entries name each other by absolute path, so this is the same on all hosts, whatever TMPDIR is.
 _ROOT = Path("/tmp")
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
@@ -33,7 +35,7 @@ class CompileCache:
             return {}
         if not self._folder.exists():
             self._unpack()
-        threading.Thread(target=self._keep_sharing, name="compile cache", daemon=True).start()
+        background.keep_running("compile cache", self._keep_sharing)
         return {name: str(self._folder / sub) for name, sub in _VARIABLES.items() if name not in os.environ}
 
     def close(self) -> None:

@@ -9,13 +9,13 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from torchtitan_monarch import background
 from torchtitan_monarch.launcher.host import forking, proxy, rank_main
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 
@@ -77,7 +77,7 @@ def keep(connection: socket.socket) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(rank, signal.SIGKILL)
 
-    threading.Thread(target=kill_when_proxy_ends, daemon=True).start()
+    background.start_vital("proxy watch", kill_when_proxy_ends)
     os.waitid(os.P_PID, rank, os.WEXITED | os.WNOWAIT)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(rank, signal.SIGKILL)  # What it started, such as dataloader workers.

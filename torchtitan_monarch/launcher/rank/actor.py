@@ -3,12 +3,11 @@
 import multiprocessing
 import os
 import sys
-import threading
 import traceback
 
 from monarch.actor import Actor, current_rank, endpoint
 
-from torchtitan_monarch import net, rocm
+from torchtitan_monarch import background, net, rocm
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime import failures
@@ -45,7 +44,7 @@ class RankActor(Actor):
 
     @endpoint
     def start(self, rendezvous: str) -> None:
-        threading.Thread(target=self._run, args=(rendezvous,), name="training", daemon=True).start()
+        background.start_vital("training", lambda: self._run(rendezvous))
 
     def _rename_log(self, member: Member) -> None:
         self._log.rename(self._job.run_dir / self._job.log_path(self._name, member, self._rank))

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from torchtitan_monarch import background
 from torchtitan_monarch.chaos.faults import Injector
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
@@ -155,4 +156,4 @@ class ControllerSite:
             while os.read(read_end, 1 << 16):
                 self.link.has_notice = True
 
-        threading.Thread(target=wait, name="notice", daemon=True).start()
+        background.keep_running("notice", wait)

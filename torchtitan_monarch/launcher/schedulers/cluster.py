@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from torchtitan_monarch import net
+from torchtitan_monarch import background, net
 from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
@@ -227,6 +227,7 @@ class ClusterScheduler(abc.ABC):
     def _set_aside(self, error: UnfitError) -> None:
         """Raises `ConfigError` if no host has passed yet, and it seems that none will."""
         job, hosts = self._job, self._known_hosts()
+        seconds = _SET_ASIDE_SECONDS
         with self._lock:
             if is_new := error.host not in self._retired:
                 self._retired.add(error.host)
@@ -239,11 +240,13 @@ class ClusterScheduler(abc.ABC):
             )
         if is_new:
             self._report("host_retired", host=error.host, detail=error.why)
-            timer = threading.Timer(_SET_ASIDE_SECONDS, self._try_again, (error.host,))
-            timer.daemon = True
-            timer.start()
+            background.start("set aside", lambda: self._try_again_later(error.host, seconds))
         if is_hopeless:
             raise ConfigError(f"No host has passed its checks. {error}")
+
+    def _try_again_later(self, host: str, seconds: float) -> None:
+        if not self._closed.wait(seconds):
+            self._try_again(host)
 
     def _try_again(self, host: str) -> None:
         with self._lock:

@@ -7,10 +7,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
+from torchtitan_monarch import background
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher.job import Job
@@ -39,7 +39,7 @@ class SkyPilotScheduler(HostsScheduler):
 
     def _prepare(self) -> str:
         address = super()._prepare()
-        threading.Thread(target=self._keep_spares, name="spares", daemon=True).start()
+        background.keep_running("spares", self._keep_spares)
         return address
 
     def _keep_spares(self) -> None:

@@ -8,10 +8,10 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+from torchtitan_monarch import background
 from torchtitan_monarch.observe.background_file import BackgroundFile
 from torchtitan_monarch.observe.scalars import BackgroundLogger, ScalarLogger
 
@@ -50,7 +50,7 @@ def _make_folder_soon(path: str, exist_ok: bool = True) -> None:
         with contextlib.suppress(OSError):
             os.makedirs(path, exist_ok=True)
 
-    threading.Thread(target=make, name="make folder", daemon=True).start()
+    background.start("make folder", make)
 
 
 class _BackgroundHandler(logging.Handler):

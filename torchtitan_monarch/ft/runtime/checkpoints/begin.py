@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
+from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.ledger import Commit
@@ -37,7 +38,7 @@ def from_copy(c: Context, ranks: Ranks, begin: fx.Begin, copy: Commit) -> int | 
         with contextlib.suppress(OSError):
             last = lineage.open_epoch(c.folders, epoch, begin.roster)
         if last is None:
-            wait([in_background("fork", fork)], STALL_SECONDS)
+            background.start("fork", fork).join(STALL_SECONDS)
         return last
 
     def claim_in_time() -> int | None:

@@ -26,7 +26,7 @@ from torchtitan_monarch.ft.runtime.checkpoints.releases import Release, Releases
 from torchtitan_monarch.ft.runtime.checkpoints.writer import Writer
 from torchtitan_monarch.ft.runtime.progress import Progress
 from torchtitan_monarch.ft.runtime.ranks import Ranks
-from torchtitan_monarch.ft.runtime.threads import in_background
+from torchtitan_monarch.ft.runtime.threads import vital_in_background
 from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.shared import SharedState
@@ -108,7 +108,7 @@ class Checkpoints:
             except SaveError as error:
                 self._warn(commit.step, error)
 
-        self._writing, self._began_at = [in_background("checkpoint", write)], time.monotonic()
+        self._writing, self._began_at = [vital_in_background("checkpoint", write)], time.monotonic()
         self._c.site.reach("save", commit.step)
 
     def release(self, is_confirmed: bool) -> None:

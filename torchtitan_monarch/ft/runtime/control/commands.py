@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, Rollback, cannot
 from torchtitan_monarch.ft.runtime.control.folder import STALE_SECONDS, ControlFolder, Letter
@@ -49,7 +50,7 @@ class Command:
         except OSError as error:
             return cannot(f"Cannot write in {self._run_dir}: {error.strerror or error}.")
         except KeyboardInterrupt:
-            wait([in_background("withdraw", self._withdraw)], 1.0)
+            background.start("withdraw", self._withdraw).join(1.0)
             raise
 
     def _unless_frozen(self, work: Callable[[], Answer]) -> Answer:

@@ -4,10 +4,10 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
 
 import msgspec
 
+from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS, FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.roster.requests import (
@@ -23,7 +23,6 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
 from torchtitan_monarch.ft.runtime.checkpoints import rollback
 from torchtitan_monarch.ft.runtime.control.folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder, Letter
 from torchtitan_monarch.ft.runtime.settings import Checkpointing
-from torchtitan_monarch.ft.runtime.threads import in_background
 
 _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 2.0
@@ -48,11 +47,11 @@ class Desk:
         self._sign = self._folder.path / f"{name}.desk"
         self._touched_at = float("-inf")
         self._closing = threading.Event()
-        self._thread = in_background("desk", self._run)
+        self._thread = background.keep_running("desk", self._run)
 
     def close(self) -> None:
         self._closing.set()
-        wait([self._thread], _CLOSE_SECONDS)
+        self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
         is_tidy = False
@@ -66,7 +65,8 @@ class Desk:
                 for id in self._folder.names(".request") if self._has_roster() else ():
                     with contextlib.suppress(OSError):  # Another desk has taken it, or it was withdrawn.
                         self._serve(id)
-        self._sign.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._sign.unlink()
 
     def _touch(self) -> float:
         """Returns the storage's time."""

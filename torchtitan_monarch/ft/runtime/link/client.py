@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from torchtitan_monarch import net
+from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.runtime.link import wire
@@ -36,7 +36,7 @@ class Client:
         self.problem: OSError | None = None
 
     def open(self, address: str, hello: Callable[[], Hello]) -> None:
-        threading.Thread(target=self._run, args=(address, hello), name="link", daemon=True).start()
+        background.keep_running("link", lambda: self._run(address, hello))
 
     def send(self, message: Pulse | wire.Pulses | Status | wire.Stepping | wire.Relayed) -> None:
         """For a message that is of no use if it comes late. It may be lost."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from torchtitan_monarch import background
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -43,7 +44,8 @@ class RankLink:
 
     def open(self, address: str, hello: Callable[[], Hello], pulse_seconds: float) -> None:
         self.client.open(address, hello)
-        threading.Thread(target=self._keep_pulsing, args=(pulse_seconds,), name="pulse", daemon=True).start()
+        background.on_warning = lambda detail: self.emit("warning", detail=detail)
+        background.keep_running("pulse", lambda: self._keep_pulsing(pulse_seconds))
 
     def open_relay(self, host: str, job: str) -> str:
         """On rank 0. Returns the address that the other ranks give to `pulse_through`."""

@@ -2,13 +2,12 @@
 
 import time
 
-from torchtitan_monarch import net
+from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.runtime.link.server import Server
 from torchtitan_monarch.ft.runtime.link.wire import Hello, Refusal, Welcome
 from torchtitan_monarch.ft.runtime.loop import Loop
-from torchtitan_monarch.ft.runtime.threads import in_background
 
 
 class Relay:
@@ -17,7 +16,7 @@ class Relay:
         self.address = f"{host}:{listener.getsockname()[1]}"
         self._heard: dict[int, tuple[Pulse, float]] = {}
         self._server = Server(listener, self._loop, self._greet, self._on_message)
-        in_background("relay", self._run)
+        background.keep_running("relay", self._run)
 
     def pulses(self) -> dict[int, tuple[Pulse, float]]:
         """Each rank's last one, with its age."""

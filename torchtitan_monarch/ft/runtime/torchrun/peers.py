@@ -35,7 +35,7 @@ def light_beacon(host: str, name: str, roster: Callable[[], str | None]) -> str:
             with contextlib.suppress(OSError), connection:
                 connection.sendall(f"{name} {roster() or ''}".encode())
 
-    background.start("beacon", answer)
+    background.keep_running("beacon", answer)
     return f"{host}:{listener.getsockname()[1]}"
 
 
