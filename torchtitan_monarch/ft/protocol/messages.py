@@ -163,6 +163,16 @@ class Trouble(Message, frozen=True):
     """Slots that it has failed to connect to for some time."""
 
 
+class Unsaved(Message, frozen=True):
+    """A commit whose save has failed."""
+
+    mark: Mark
+    step: int
+    detail: str
+    is_storage: bool = True
+    """Otherwise the state itself was unfit to save."""
+
+
 class Status(Message, frozen=True):
     """From a replica that is built and compiled."""
 
@@ -200,6 +210,7 @@ class Status(Message, frozen=True):
 
     saved: Mark = NOWHERE
     saved_step: int = 0
+    unsaved: Unsaved | None = None
     last_epoch: int = 0
     """The highest that it knows to have been opened."""
 

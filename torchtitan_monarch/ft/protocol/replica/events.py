@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
-from torchtitan_monarch.ft.protocol.messages import Ballot, Failure, Orders, Update
+from torchtitan_monarch.ft.protocol.messages import Ballot, Failure, Orders, Unsaved, Update
 
 
 class Event(Struct, frozen=True):
@@ -45,6 +45,12 @@ class Probed(Event, frozen=True):
 class Published(Event, frozen=True):
     mark: Mark
     step: int
+
+
+class SaveFailed(Event, frozen=True):
+    """Of a checkpoint that was written in the background. One that was skipped has not failed."""
+
+    unsaved: Unsaved
 
 
 class Result(Event, frozen=True):

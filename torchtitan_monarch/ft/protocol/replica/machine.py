@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import outliers
-from torchtitan_monarch.ft.protocol.messages import Failure, Trouble
+from torchtitan_monarch.ft.protocol.messages import Failure, Trouble, Unsaved
 from torchtitan_monarch.ft.protocol.replica import answers, duties, moves, pacing
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -39,7 +39,7 @@ def _report(s: Replica, out: Out) -> Replica:
     """At once if the roster may need to act on the change, and otherwise with the next pulse."""
     news = (
         s.mark, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
-        s.last_epoch, s.trouble, s.failure, s.ending, s.phase if s.heal else None,
+        s.unsaved, s.last_epoch, s.trouble, s.failure, s.ending, s.phase if s.heal else None,
         s.rules.has_uneven_rounds and s.phase == "training",
     )  # fmt: skip
     if news == s.reported and s.now - s.reported_at < s.rules.pulse_seconds:
@@ -103,6 +103,10 @@ def _on_probed(s: Replica, event: ev.Probed, out: Out) -> Replica:
 
 def _on_published(s: Replica, event: ev.Published, out: Out) -> Replica:
     return replace(s, saved=event.mark, saved_step=event.step) if event.mark > s.saved else s
+
+
+def _on_save_failed(s: Replica, event: ev.SaveFailed, out: Out) -> Replica:
+    return replace(s, unsaved=event.unsaved)
 
 
 def _on_started(s: Replica, event: ev.Started, out: Out) -> Replica:
@@ -221,6 +225,7 @@ def _on_saved(s: Replica, event: ev.Saved, out: Out) -> Replica:
     if event.is_hopeless:
         failure = Failure(cause="exception", detail=f"Its state cannot be saved: {event.problem}")
         return moves.park(replace(s, head=None, heal=Heal("corrupt")), out, failure)
+    s = replace(s, unsaved=Unsaved(mark=head.mark, step=head.step, detail=event.problem))
     if s.now - s.since > s.rules.outage_seconds:
         detail = f"The checkpoint of step {head.step} could not be written: {event.problem}"
         return moves.park(
@@ -242,6 +247,7 @@ _HANDLERS: dict[type, Callable[[Replica, Any, Out], Replica]] = {
     ev.Heartbeat: _on_heartbeat,
     ev.Probed: _on_probed,
     ev.Published: _on_published,
+    ev.SaveFailed: _on_save_failed,
     ev.Started: _on_started,
     ev.Fetched: _on_fetched,
     ev.Offered: _on_offered,

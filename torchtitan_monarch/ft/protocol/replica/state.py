@@ -15,6 +15,7 @@ from torchtitan_monarch.ft.protocol.messages import (
     Prepared,
     Status,
     Trouble,
+    Unsaved,
     Update,
 )
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -146,6 +147,7 @@ class Replica(Struct, frozen=True, kw_only=True):
 
     saved: Mark = NOWHERE
     saved_step: int = 0
+    unsaved: Unsaved | None = None
     saves_met: int = 0
     """Of this roster's requests."""
 
@@ -307,6 +309,7 @@ class Replica(Struct, frozen=True, kw_only=True):
             withdrawn=self.withdrawn,
             saved=self.saved,
             saved_step=self.saved_step,
+            unsaved=self.unsaved if self.unsaved and self.unsaved.mark > self.saved else None,
             last_epoch=max(self.last_epoch, self.epoch),
             waited_seconds=self.now - self.since if waits_for else 0.0,
             waits_for=waits_for and (self.waits_for or waits_for),

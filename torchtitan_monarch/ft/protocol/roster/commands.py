@@ -2,14 +2,13 @@
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.errors import EXIT_STOPPED
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE
-from torchtitan_monarch.ft.protocol.messages import Failure, Status
+from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster import leaving
+from torchtitan_monarch.ft.protocol.roster import leaving, saving
 from torchtitan_monarch.ft.protocol.roster.requests import (
     MAX_REPLICAS,
+    Abandon,
     Answer,
     Drain,
     Rollback,
@@ -19,40 +18,29 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     bad_input,
     cannot,
 )
-from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, kill, stop, with_slots
+from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, stop, with_slots
 
 
 def on_asked(s: Roster, asked: ev.Asked, out: Out) -> Roster:
     match asked.request:
+        case Save() as save:
+            s, answer = saving.on_save(s, save, out)
+        case Rollback() as rollback:
+            s, answer = saving.on_rollback(s, rollback, out)
         case _ if s.ending is not None:
             answer = cannot("The job is ending.")
         case Stop():
             s, answer = _stop(s, out)
+        case Abandon(detail=detail):
+            s, answer = _abandon(s, detail, out), Answer(detail=detail)
         case _ if s.stop is not None:
             answer = cannot(f"The job is saving and stopping ({s.stop.detail}).")
         case Scale(size=size):
             s, answer = _scale(s, size, asked.capacity, out)
         case Drain() as drain:
             s, answer = _drain(s, drain, asked.capacity, out)
-        case Save():
-            s, answer = _save(s, out)
-        case Rollback() as rollback:
-            s, answer = _roll_back(s, rollback, out)
     out.append(fx.Reply(answer))
     return s
-
-
-def watch_save(s: Roster) -> Roster:
-    """Asks again if the save may have been lost: with its writer, or behind one that was under way."""
-    if s.save_after is None:
-        return s
-    if s.saved > s.save_after:
-        return replace(s, save_after=None)
-    return s if s.save_asked_amid == (s.settled_serial, s.saved) else _ask_for_save(s)
-
-
-def _ask_for_save(s: Roster) -> Roster:
-    return replace(s, saves_asked=s.saves_asked + 1, save_asked_amid=(s.settled_serial, s.saved))
 
 
 def _stop(s: Roster, out: Out) -> tuple[Roster, Answer]:
@@ -62,8 +50,17 @@ def _stop(s: Roster, out: Out) -> tuple[Roster, Answer]:
             detail="The job is already saving and stopping."
         )
     s = stop(s, Result(EXIT_STOPPED, "an operator ran the stop command"), out)
-    detail = f"The job saves its next commit and exits with status {EXIT_STOPPED}. Start it again to resume."
+    detail = (
+        f"Queued: the job will save its next commit and exit with status {EXIT_STOPPED}. Once it has, start "
+        "it again to resume."
+    )
     return replace(s, is_stopped_by_command=True), Answer(detail=detail)
+
+
+def _abandon(s: Roster, detail: str, out: Out) -> Roster:
+    """The job fails even if it was stopping, because a scheduler would start it again at the old path."""
+    result = Result(EXIT_FAILED, detail)
+    return replace(stop(s, result, out), stop=result)
 
 
 def _scale(s: Roster, size: int, capacity: int | None, out: Out) -> tuple[Roster, Answer]:
@@ -86,7 +83,7 @@ def _scale(s: Roster, size: int, capacity: int | None, out: Out) -> tuple[Roster
         how = f"Replica(s) {slots} will join as their hosts arrive."
     else:
         how = f"Start the new replica(s) as you did the others, with fault_tolerance.replica_id {slots}."
-    return s, Answer(detail=f"The job's size goes from {old} to {size}. {how}")
+    return s, Answer(detail=f"Queued: the job's size goes from {old} to {size}. {how}")
 
 
 def _drain(s: Roster, drain: Drain, capacity: int | None, out: Out) -> tuple[Roster, Answer]:
@@ -122,40 +119,16 @@ def _drain(s: Roster, drain: Drain, capacity: int | None, out: Out) -> tuple[Ros
 
 
 def _describe_drain(s: Roster, drain: Drain, members: list[Entry], is_new: bool) -> str:
-    who = " and ".join(entry.label for entry in members).capitalize()
+    who = " and ".join(entry.label for entry in members)
     host = f" The job will not use {drain.host} again." if drain.host and s.rules.can_restart else ""
     if not members:
         return f"No replica trains on {drain.host}.{host}"
     if not is_new:
-        return f"{who} is already on its way out.{host}"
+        return f"{who.capitalize()} is already on its way out.{host}"
     if s.rules.can_restart:
-        return f"{who} will leave, with its work committed, once a replacement is ready.{host}"
+        return f"Queued: {who} will leave, with its work committed, once a replacement is ready.{host}"
     return (
-        f"{who} will leave, with its work committed, once a process with the same replica_id is ready. If "
-        f"none comes in {leaving.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others can do without it."
+        f"Queued: {who} will leave, with its work committed, once a process with the same replica_id is "
+        f"ready. If none comes in {leaving.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others can do "
+        "without it."
     )
-
-
-def _save(s: Roster, out: Out) -> tuple[Roster, Answer]:
-    out.append(fx.Emit("save_requested", {"step": s.newest.step}))
-    s = _ask_for_save(replace(s, save_after=s.newest.mark))
-    return s, Answer(detail=f"The job saves its next commit, which follows step {s.newest.step}.")
-
-
-def _roll_back(s: Roster, rollback: Rollback, out: Out) -> tuple[Roster, Answer]:
-    """The run folder holds the request, so the next start from disk carries it out."""
-    if s.unheard or not (s.epoch or s.rules.can_restart):
-        return s, cannot("The job has yet to hear from all its replicas; try again in a moment.")
-    step, last = rollback.step, s.newest.step
-    failure = Failure(cause="restart", detail=f"the job is rolled back to step {step}")
-    for entry in s.entries.values():
-        if entry.member is not None and (entry.status is not None or s.epoch):
-            s = kill(s, entry.name, failure, out)
-    out.append(fx.Emit("rollback", {"step": step, "skip_data": rollback.skips_data}))
-    out.append(fx.Emit("job_restarted", {"detail": "All start again from disk, for the rollback."}))
-    s = replace(s, newest=Status(), saved=NOWHERE, saved_step=step, furthest_step=step, save_after=None)
-    s = replace(s, is_started=False, slots=tuple(replace(slot, step_to_pass=-1) for slot in s.slots))
-    how = "start again from there" if s.rules.can_restart else "exit, and must be started again from there"
-    lost = f" from step {last}" if last else ""
-    skip = ", and leaves out the data that it has read since" if rollback.skips_data else ""
-    return s, Answer(detail=f"The job goes back{lost} to step {step}{skip}. Its replicas {how}.")

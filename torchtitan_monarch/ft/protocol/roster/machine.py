@@ -13,6 +13,7 @@ from torchtitan_monarch.ft.protocol.roster import (
     history,
     leaving,
     pace,
+    saving,
     slots,
     waits,
 )
@@ -85,6 +86,10 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
         s = replace(s, newest=status, committed_at=s.now, furthest_step=furthest_step, is_started=True)
     if status.saved > s.saved:
         s = replace(s, saved=status.saved, saved_step=status.saved_step)
+    if status.unsaved is not None and (s.unsaved is None or status.unsaved.mark >= s.unsaved.mark):
+        s = replace(s, unsaved=status.unsaved)
+    if s.unsaved is not None and s.unsaved.mark <= s.saved:
+        s = replace(s, unsaved=None)
     if status.last_epoch > s.last_epoch:
         s = replace(s, last_epoch=status.last_epoch)
     if newer := {m.slot: m for m in status.inherited if m > s.excused.get(m.slot, Member(m.slot, -1))}:
@@ -115,8 +120,8 @@ def _on_tick(s: Roster, tick: ev.Tick, out: Out) -> Roster:
         s = pace.watch(s, tick.laggards)
         s = health.watch(s, out)
         s = leaving.watch(s, out)
+        s = saving.watch(s, out)
         s = history.keep_going(s, out)
-        s = commands.watch_save(s)
         s = waits.announce(s, tick.errands, out)
     return _send_orders(s, out)
 

@@ -1,6 +1,9 @@
 """What an operator can ask of a live job, and its answer."""
 
+from typing import NamedTuple
+
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED
+from torchtitan_monarch.ft.protocol.ledger import Mark
 from torchtitan_monarch.ft.protocol.messages import Message
 
 MAX_REPLICAS = 4096
@@ -17,8 +20,18 @@ class Drain(Message, frozen=True):
     host: str | None = None
 
 
+class Position(NamedTuple):
+    """The job's newest commit at the time that a save was first asked for."""
+
+    mark: Mark
+    step: int
+
+
 class Save(Message, frozen=True):
-    pass
+    after: Position | None = None
+    """When the request is repeated: what the first answer gave."""
+
+    is_for_rollback: bool = False
 
 
 class Stop(Message, frozen=True):
@@ -28,14 +41,31 @@ class Stop(Message, frozen=True):
 class Rollback(Message, frozen=True):
     step: int
     skips_data: bool = False
+    id: str = ""
+    """Of its order in the checkpoint folder. A request that is repeated keeps it."""
+
+    after: Position | None = None
+    """Of the save that went before it. Without that save, the last copy is rescued."""
+
+    was_accepted: bool = False
 
 
-Request = Scale | Drain | Save | Stop | Rollback
+class Abandon(Message, frozen=True):
+    """From the job itself, which has lost its run folder: save elsewhere, and fail."""
+
+    detail: str
+
+
+Request = Scale | Drain | Save | Stop | Rollback | Abandon
 
 
 class Answer(Message, frozen=True):
     detail: str
     exit_status: int = EXIT_COMPLETED
+    is_pending: bool = False
+    """This is not the last word, so the command repeats its request."""
+
+    after: Position | None = None
 
     @property
     def is_accepted(self) -> bool:
@@ -49,3 +79,8 @@ def bad_input(detail: str) -> Answer:
 def cannot(detail: str) -> Answer:
     """The request is sound, and may succeed at another time."""
     return Answer(detail=detail, exit_status=EXIT_FAILED)
+
+
+def not_yet(detail: str) -> Answer:
+    """The request is not accepted, but is likely to be in a moment."""
+    return Answer(detail=detail, exit_status=EXIT_FAILED, is_pending=True)

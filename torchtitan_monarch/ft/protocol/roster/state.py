@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
-from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders, Start, Status, View
+from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders, Start, Status, Unsaved, View
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.requests import Rollback
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.watchdog import Stall
@@ -22,6 +23,15 @@ _FIRST_STATUS_PULSES = 4
 class Result(NamedTuple):
     exit_status: int
     detail: str = ""
+
+
+class RollingBack(NamedTuple):
+    """The last rollback that the roster has accepted."""
+
+    request: Rollback
+    accepted_at: float
+    holders: tuple[str, ...] | None
+    """The entries that may hold the old branch. None once they have all been ended."""
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -128,6 +138,9 @@ class Roster(Struct, frozen=True, kw_only=True):
     furthest_step: int = 0
     saved: Mark = NOWHERE
     saved_step: int | None = None
+    unsaved: Unsaved | None = None
+    """The newest save that has failed, until that commit or a later one is saved."""
+
     overdue: Mark = NOWHERE
     step_seconds: float = 0.0
     troubled_at: float = 0.0
@@ -154,6 +167,7 @@ class Roster(Struct, frozen=True, kw_only=True):
     save_asked_amid: tuple[int, Mark] = (0, NOWHERE)
     """`settled_serial` and `saved`, when `saves_asked` last rose."""
 
+    rollback: RollingBack | None = None
     is_stopped_by_command: bool = False
     stop: Result | None = None
     stop_at: float = 0.0

@@ -1,0 +1,137 @@
+"""The two commands that wait for a checkpoint: `save`, and `rollback`, which saves first.
+
+The roster answers at once. While the answer is pending, the command repeats its request with what the first
+answer gave it, so a roster that has been replaced meanwhile takes up the same work.
+"""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.messages import Failure, Status
+from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.requests import (
+    Answer,
+    Position,
+    Rollback,
+    Save,
+    cannot,
+    not_yet,
+)
+from torchtitan_monarch.ft.protocol.roster.state import Out, RollingBack, Roster, dismiss, kill
+
+
+def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
+    """The save is done once a commit that follows the first request is on disk."""
+    if s.ending is not None:
+        return s, cannot("The job is ending.")
+    after = request.after
+    if after is None and s.newest.mark != NOWHERE:
+        after = Position(s.newest.mark, s.newest.step)
+    if request.is_for_rollback and _need_not_wait_for_save(s, after):
+        return s, Answer(detail="The rollback can go ahead.")
+    if after is not None and s.saved > after.mark:
+        if (s.saved_step or 0) > after.step:
+            return s, Answer(detail=f"Step {s.saved_step} is saved.", after=after)
+        return s, cannot(f"The job went back to step {s.saved_step} before it had saved.")
+    if after is not None and s.unsaved is not None and s.unsaved.mark > after.mark and s.stop is None:
+        return s, cannot(f"Step {s.unsaved.step} could not be saved: {s.unsaved.detail}")
+    if _has_stood_still(s, since=s.committed_at):
+        return s, cannot(f"The job makes no commit to save ({s.waiting or 'see its status'}).")
+    if after is None:
+        return s, Answer(detail="The job has yet to start training.", is_pending=True)
+    if request.after is None:
+        out.append(fx.Emit("save_requested", {"step": after.step}))
+    if request.after is None or s.save_after is None or s.save_after < after.mark:
+        s = _ask_for_save(replace(s, save_after=after.mark))
+    detail = f"The job saves its next commit, which follows step {after.step}."
+    return s, Answer(detail=detail, is_pending=True, after=after)
+
+
+def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]:
+    """The checkpoint folder holds the order, so the next start from disk carries it out."""
+    under_way = Answer(detail=f"The job starts again from step {request.step}.", is_pending=True)
+    if s.rollback is not None and s.rollback.request.id == request.id:
+        if _has_stood_still(s, since=s.rollback.accepted_at):
+            return s, cannot(f"The job does not start again ({s.waiting or 'see its status'}).")
+        return s, under_way
+    if s.ending is not None or s.stop is not None:
+        return s, not_yet("The job is ending.")
+    if s.unheard or not (s.epoch or s.rules.can_restart):
+        return s, not_yet("The job has yet to hear from all its replicas.")
+    if request.was_accepted and not s.is_started:
+        return s, under_way  # An earlier roster ended the replicas, and this start will find the order.
+    if s.save_after is not None and _can_commit(s):
+        return s, not_yet("The job is writing a checkpoint that `save` has asked for.")
+
+    is_saved = request.after is not None and s.saved > request.after.mark and s.save_after is None
+    failure = Failure(cause="restart", detail=f"the job is rolled back to step {request.step}")
+    names = []
+    for entry in s.entries.values():
+        is_founder = entry.member is not None and (entry.status is not None or s.epoch)
+        if not (is_founder or (entry.status is not None and entry.status.is_used)):
+            continue
+        names.append(entry.name)
+        if is_saved or entry.status is None:
+            s = kill(s, entry.name, failure, out)
+        elif entry.failure is None:
+            s = dismiss(s, entry.name, failure)
+    s = replace(s, rollback=RollingBack(request, s.now, tuple(names)))
+    return _go_back_once_clear(s, out), under_way
+
+
+def watch(s: Roster, out: Out) -> Roster:
+    """Runs on each tick, before an epoch can be opened."""
+    s = _go_back_once_clear(s, out)
+    if s.save_after is None:
+        return s
+    has_failed = s.unsaved is not None and s.unsaved.mark > s.save_after
+    if s.saved > s.save_after or has_failed:
+        return replace(s, save_after=None)
+    # The save may have been lost: with its writer, or behind one that was under way.
+    return s if s.save_asked_amid == (s.settled_serial, s.saved) else _ask_for_save(s)
+
+
+def _ask_for_save(s: Roster) -> Roster:
+    return replace(s, saves_asked=s.saves_asked + 1, save_asked_amid=(s.settled_serial, s.saved))
+
+
+def _need_not_wait_for_save(s: Roster, after: Position | None) -> bool:
+    """Whether a rollback has nothing to gain from the next commit. What is unsaved is then rescued."""
+    if s.stop is not None:
+        return False
+    if after is None or s.newest.mark <= s.saved <= after.mark or not _can_commit(s):
+        return True
+    # A state that cannot be saved, such as one that is not finite, is the very reason to go back.
+    return s.unsaved is not None and s.unsaved.mark > after.mark and not s.unsaved.is_storage
+
+
+def _can_commit(s: Roster) -> bool:
+    return not s.waiting and any(entry.is_well for entry in s.seated)
+
+
+def _has_stood_still(s: Roster, since: float) -> bool:
+    return s.now - max(since, s.committed_at) > s.rules.outage_seconds and not _can_commit(s)
+
+
+def _go_back_once_clear(s: Roster, out: Out) -> Roster:
+    """Forget the old branch when the last replica that holds it has saved and is being ended."""
+    rollback = s.rollback
+    if rollback is None or rollback.holders is None:
+        return s
+    if any(name in s.entries and not s.entries[name].is_dying for name in rollback.holders):
+        return s
+    request = rollback.request
+    out.append(fx.Emit("rollback", {"step": request.step, "skip_data": request.skips_data, "id": request.id}))
+    out.append(fx.Emit("job_restarted", {"detail": "All start again from disk, for the rollback."}))
+    return replace(
+        s,
+        rollback=rollback._replace(holders=None),
+        newest=Status(),
+        saved=NOWHERE,
+        saved_step=request.step,
+        furthest_step=request.step,
+        save_after=None,
+        unsaved=None,
+        is_started=False,
+        slots=tuple(replace(slot, step_to_pass=-1) for slot in s.slots),
+    )
