@@ -1,31 +1,45 @@
-"""The TorchFT process group that joins the same rank of each replica in a quorum."""
+"""The process group that joins the same rank of each replica in a quorum."""
 
 import os
-import time
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch.distributed.distributed_c10d import AllreduceOptions
-from torchft import ProcessGroupGloo, ProcessGroupNCCL
+from torchft import ProcessGroupGloo
 
 from torchtitan_monarch import background
-
-_POLL_SECONDS = 0.0005
-
-# Torch's watchdog ends the process when a collective fails, which is right inside a replica and
-# wrong between replicas. A group made under these settings has no watchdog, and raises instead.
-_NO_WATCHDOG = {
-    "TORCH_NCCL_BLOCKING_WAIT": "1",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
+from torchtitan_monarch.ft.runtime.nccl import AbortedError, NcclCommunicator
 
 
 def limit_waits(timeout_seconds: float) -> None:
-    """Call it before the process's first collective, at which torch reads this for good."""
+    """Bound the waits of torch's older NCCL backend, which reads this at the process's first collective."""
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(timeout_seconds)))
+
+
+class _GlooCommunicator:
+    """Wraps TorchFT's Gloo group. Its abort interrupts nothing, and only lets go of the backend."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._group: Any = ProcessGroupGloo(timedelta(seconds=timeout_seconds))
+
+    def connect(self, store: str, rank: int, size: int) -> None:
+        self._group.configure(store, str(rank), rank, size)
+
+    def begin_all_reduce(self, tensor: torch.Tensor) -> Any:
+        return self._group.parent.allreduce([tensor], AllreduceOptions())
+
+    def wait(self, work: Any) -> None:
+        try:
+            work.wait()
+        finally:
+            del work  # An error's traceback would keep it.
+
+    def forbid_calls(self) -> None:
+        """A call beside an abort does no harm in Gloo."""
+
+    def abort(self) -> None:
+        self._group.abort(errored=False)
 
 
 class Group:
@@ -33,22 +47,21 @@ class Group:
 
     def __init__(self, name: str, backend: str, timeout_seconds: float) -> None:
         self.name = name
-        self._is_nccl = backend == "nccl"
         self._is_aborted = False
         self.is_connected = False
-        if self._is_nccl:
-            # The replica's own groups exist by now, and have read these.
-            os.environ.update(_NO_WATCHDOG)
-        kind = ProcessGroupNCCL if self._is_nccl else ProcessGroupGloo
-        self._group: Any = kind(timedelta(seconds=timeout_seconds))
+        self._communicator: NcclCommunicator | _GlooCommunicator
+        if backend == "nccl":
+            self._communicator = NcclCommunicator(timeout_seconds)
+        else:
+            self._communicator = _GlooCommunicator(timeout_seconds)
 
     def connect(self, store: str, channel: int, rank: int, size: int) -> None:
         """Meet the other members at `store`, unless already connected."""
         if not self.is_connected:
-            self._group.configure(f"{store}/{self.name}/{channel}", str(rank), rank, size)
+            self._communicator.connect(f"{store}/{self.name}/{channel}", rank, size)
             self.is_connected = True
-            if self._is_aborted:
-                self._group.abort()
+            if self._is_aborted:  # That abort may have found nothing to end yet.
+                self._communicator.abort()
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum in place. If this raises, the tensor may still be written to: drop it."""
@@ -56,26 +69,22 @@ class Group:
 
     def begin_all_reduce(self, tensor: torch.Tensor) -> Any:
         self._raise_if_aborted()
-        return self._group.parent.allreduce([tensor], AllreduceOptions())
+        return self._communicator.begin_all_reduce(tensor)
 
     def finish(self, box: list[Any]) -> None:
-        """Takes the only handle of an all-reduce out of `box`, and waits for it."""
-        work = box.pop()
-        try:
-            # A stream that waited for a collective with a dead peer would be stuck behind it.
-            while self._is_nccl and not work.is_completed():
-                self._raise_if_aborted()
-                time.sleep(_POLL_SECONDS)
-            work.wait()
-        finally:
-            del work  # Gloo closes its sockets, and so tells the peers, only when the last handle goes.
+        """Take the only handle of an all-reduce out of `box`, and wait for it.
+
+        Gloo closes its sockets, and so tells the peers, only when the last handle goes.
+        """
+        self._communicator.wait(box.pop())
         self._raise_if_aborted()
 
     def abort(self) -> None:
-        """Returns at once, because an abort can itself hang."""
+        """Return at once, because an abort can itself hang. Any thread may call this, any number of times."""
+        self._communicator.forbid_calls()
         self._is_aborted = True
-        background.start("abort", lambda: self._group.abort(errored=False))
+        background.start("abort", self._communicator.abort)
 
     def _raise_if_aborted(self) -> None:
         if self._is_aborted:
-            raise RuntimeError("the communicator was aborted")
+            raise AbortedError
