@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from checkpoint_files import contents_of, read_tensors
 from msgspec.structs import replace
+from recorded_weights import assert_recorded_weights
 from release1_runs import FOLDER, final_weights, prepare, prepare_resume, weights_file, write_text
 from safetensors.torch import load_file
 
@@ -39,10 +40,7 @@ def fused(tensors):
 
 
 def assert_ends_as_on_release_1(job, name):
-    """The bounds are those of `test_release1.py`."""
-    found, expected = final_weights(job), fused(torch.load(weights_file(name), weights_only=True))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
-    assert torch.cat([(found[key] - expected[key]).abs().flatten() for key in expected]).mean() < 1e-6
+    assert_recorded_weights(final_weights(job), fused(torch.load(weights_file(name), weights_only=True)))
 
 
 @on_0_4

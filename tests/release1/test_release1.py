@@ -5,23 +5,15 @@ import shutil
 
 import pytest
 import torch
+from recorded_weights import assert_recorded_weights
 from release1_runs import FOLDER, FRESH, STORED, final_weights, prepare, prepare_resume, weights_file
 
 from torchtitan_monarch.observe import report, status
 from torchtitan_monarch.observe.summary import summarize
 
-# Another CPU rounds differently. Now and then that moves a bfloat16 delta by a whole level, so a few
-# weights may differ by much more than the rest. A change of the algorithm moves them all: the mean
-# error is 3e-8 between AVX-512 and SSE, and 9e-5 between bfloat16 and float32 deltas.
-MEAN_TOLERANCE = 1e-6
-MAX_TOLERANCE = 1e-3
-
 
 def assert_weights_of_release_1(job, name):
-    found, expected = final_weights(job), torch.load(weights_file(name), weights_only=True)
-    torch.testing.assert_close(found, expected, rtol=0, atol=MAX_TOLERANCE)
-    errors = torch.cat([(found[key] - expected[key]).abs().flatten() for key in expected])
-    assert errors.mean() < MEAN_TOLERANCE
+    assert_recorded_weights(final_weights(job), torch.load(weights_file(name), weights_only=True))
 
 
 def stored_events(name, kind):
