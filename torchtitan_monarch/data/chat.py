@@ -1,6 +1,7 @@
 """Conversations as tokens, of which only the assistant's count in the loss."""
 
 from collections.abc import Iterator, Sequence
+from datetime import date
 from typing import Any, Protocol
 
 import jinja2
@@ -27,14 +28,21 @@ class Tokenizer(Protocol):
     def get_vocab_size(self) -> int: ...
 
 
-def tokenize(record: dict[str, Any], field: str, tokenizer: Tokenizer) -> tuple[list[int], np.ndarray] | None:
+def clock_at(day: date | None) -> dict[str, Any]:
+    """Return the variables that make a template take the start of `day` for the present time."""
+    return {} if day is None else {"strftime_now": day.strftime}
+
+
+def tokenize(
+    record: dict[str, Any], field: str, tokenizer: Tokenizer, day: date | None
+) -> tuple[list[int], np.ndarray] | None:
     """The ids, and which of them count. None for a record with no conversation."""
     if not (value := documents.field_of(record, field)):
         return None
     if not isinstance(value, list):
         raise ConfigError(f'"{field}" is not a list of messages; write it as {_EXAMPLE}.')
     messages = [_message(each) for each in value]
-    chat = _Chat(tokenizer, record.get("tools"))
+    chat = _Chat(tokenizer, record.get("tools"), day)
     text = chat.render(messages)
     ids = chat.encode(text)
     counts = np.zeros(len(ids), bool)
@@ -73,9 +81,10 @@ def _message(value: object) -> Message:
 
 
 class _Chat:
-    def __init__(self, tokenizer: Tokenizer, tools: object) -> None:
+    def __init__(self, tokenizer: Tokenizer, tools: object, day: date | None) -> None:
         self._tokenizer = tokenizer
         self._variables = {name: getattr(tokenizer, name, None) or "" for name in ("bos_token", "eos_token")}
+        self._variables |= clock_at(day)
         if tools:
             self._variables["tools"] = tools
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ class Recipe:
     tokenizer: chat.Tokenizer
     tokenizer_digest: str
     encode_all: Callable[[list[str]], list[list[int]]]
+    day: date | None = None
+    """The date that the chat template writes, if it writes one. `tokenizer_digest` covers it."""
 
     @property
     def key(self) -> str:
@@ -50,7 +53,9 @@ class Recipe:
     ) -> Iterator[np.ndarray]:
         """`omitted` entries are skipped as bad lines are. `on_bad` is called once `tally` has each."""
         if self.format == "chat":
-            convert = functools.partial(chat.tokenize, field=self.field, tokenizer=self.tokenizer)
+            convert = functools.partial(
+                chat.tokenize, field=self.field, tokenizer=self.tokenizer, day=self.day
+            )
             entries: Any = documents.records(path, self.field, convert)
             return self._packed(_sound(path, entries, tally, omitted, on_bad), tally)
         entries = documents.entries(path, self.field, format=self.format)

@@ -82,6 +82,9 @@ class IndexedLoader(BaseDataLoader):
         """Bad lines that may be skipped, over all files. Unset, it is
         `fault_tolerance.max_skipped_batches`."""
 
+        _run_dir: str | None = None
+        """The job's `dump_folder`, which keeps the date for a chat template. The plugin sets it."""
+
         def __post_init__(self) -> None:
             LoaderConfig.__post_init__(self)
             require_at_least("dataloader", self, holdout_every=2, vocab_size=1, eos_id=0, max_skipped_lines=0)

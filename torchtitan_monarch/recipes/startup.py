@@ -1,15 +1,26 @@
 """What is done for our loaders once for a job, before it starts."""
 
+import contextlib
 import copy
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from torch.distributed.checkpoint.api import CheckpointException
+from torchtitan.components.tokenizer import BaseTokenizer
+
 from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.settings import checkpointing_of
+from torchtitan_monarch.adapters.titan.shims.loader_states import read_loader_states
+from torchtitan_monarch.data import chat_date
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
+from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage, initial_checkpoint
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.recipes.indexed import IndexedLoader
+from torchtitan_monarch.recipes.mixture import Mixture, has_dated_chats
 
 _OURS = (LocalTextLoader.Config, IndexedLoader.Config)
 
@@ -34,6 +45,8 @@ def _with_defaults(loader: Any, config: Any) -> Any:
         loader = replace(loader, max_skipped_lines=config.fault_tolerance.max_skipped_batches)
     if isinstance(loader, IndexedLoader.Config) and loader.cache_folder is None:
         loader = replace(loader, cache_folder=os.path.join(config.dump_folder, "prepared"))
+    if isinstance(loader, IndexedLoader.Config):
+        loader = replace(loader, _run_dir=config.dump_folder)
     return loader
 
 
@@ -85,4 +98,33 @@ def _prepare(loader: Any, config: Any, num_shards: int) -> list[str]:
         tokenizer = config.tokenizer.build(tokenizer_path=config.hf_assets_path)
     except FileNotFoundError:  # A controller on another host need not have the tokenizer.
         return [*loader.describe(), "the replicas check and prepare these, since this host has no tokenizer"]
+    if loader is config.dataloader and has_dated_chats(loader, tokenizer):
+        # A checkpoint that does not fit is left for the replicas to report.
+        with contextlib.suppress(ConfigError, OSError):
+            _take_date_of_checkpoint(config, tokenizer)
     return loader.prepare(tokenizer, layout.seq_len_of(config), _report_progress)
+
+
+def _take_date_of_checkpoint(config: Any, tokenizer: BaseTokenizer) -> None:
+    """Give the run the chat template's date of the checkpoint that it goes on from.
+
+    The two differ if the checkpoint is another run's, or release 2's from another time zone. The replicas
+    would find that out too, but they would then tokenize while a timeout runs.
+    """
+    checkpointing = checkpointing_of(config, config.fault_tolerance)
+    checkpoint = next(iter(Lineage(folders_of(checkpointing), checkpointing).candidates()), None)
+    saved_by = None
+    if checkpoint is None and not checkpointing.is_initial_model_only:
+        checkpoint = initial_checkpoint(checkpointing)
+        saved_by = checkpoint.path.parent.parent if checkpoint else None
+    if checkpoint is None or checkpoint.manifest is None or checkpoint.manifest.form != "dcp":
+        return
+    try:
+        fingerprint = read_loader_states(str(checkpoint.path)).get("fingerprint")
+    except (Exception, CheckpointException):  # Damage can raise anything, and the replicas pass it over.
+        return
+    if fingerprint is not None:
+        mixture = Mixture(config.dataloader, tokenizer, layout.seq_len_of(config), _report_progress)
+        day = mixture.as_saved(fingerprint, saved_by).day
+        assert day is not None
+        chat_date.replace(Path(config.dump_folder), day)

@@ -70,8 +70,12 @@ def _recipe_settings(config: Any) -> dict[str, str]:
     pairs = (
         pair for name, table in tables.items() if name not in _UNRECORDED for pair in flatten(name, table)
     )
-    # The text of a list of functions has their addresses.
-    return {_release_1_name(key): re.sub(r" at 0x\w+>", ">", text) for key, text in pairs}
+    # The text of a list of functions has their addresses. A loader's `_run_dir` is `dump_folder`.
+    return {
+        _release_1_name(key): re.sub(r" at 0x\w+>", ">", text)
+        for key, text in pairs
+        if not key.endswith("dataloader._run_dir")
+    }
 
 
 def _release_1_name(key: str) -> str:
