@@ -17,15 +17,16 @@ from msgspec.structs import replace
 from runs import parser, print_table
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access.secret_files import new_secret
 from torchtitan_monarch.ft.protocol.ledger import Mark
 from torchtitan_monarch.ft.protocol.messages import Addresses, Orders, Status
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import Pulse, pulse_seconds
+from torchtitan_monarch.ft.runtime.link.client import connect
 from torchtitan_monarch.ft.runtime.link.server import Server
 from torchtitan_monarch.ft.runtime.link.wire import (
-    DOWNWARD,
     Downward,
     Hello,
     Numbered,
@@ -33,7 +34,6 @@ from torchtitan_monarch.ft.runtime.link.wire import (
     Record,
     Stepping,
     Welcome,
-    Wire,
 )
 from torchtitan_monarch.ft.runtime.loop import Loop
 from torchtitan_monarch.ft.runtime.roster_host import RosterHost
@@ -49,11 +49,13 @@ _SECONDS_BETWEEN_DEATHS = 4.0
 class LightReplica:
     """Sends what a replica of eight ranks would, with a step each second."""
 
-    def __init__(self, loop: Loop, address: str, name: str, news: dict[int, list[float]]) -> None:
+    def __init__(
+        self, loop: Loop, address: str, secret: str, name: str, news: dict[int, list[float]]
+    ) -> None:
         self._news, self._known = news, set[int]()
         self._status = Status(addresses=Addresses(state=("10.100.100.100:40000",) * _NUM_RANKS))
         self._numbers = itertools.count(1)
-        self._wire = Wire(socket.create_connection(net.split_address(address)), DOWNWARD)
+        self._wire = connect(socket.create_connection(net.split_address(address)), secret)
         self._wire.send(Hello(job="job", name=name, rank=0))
         loop.watch(self._wire.socket, self._read)
 
@@ -93,11 +95,11 @@ class LightReplica:
         self._report(roster=orders.roster, serial=orders.serial, member=orders.member)
 
 
-def run_replicas(address: str, count: int, interval: float, pipe: Connection) -> None:
+def run_replicas(address: str, secret: str, count: int, interval: float, pipe: Connection) -> None:
     """Sends back, for each death, when the last replica heard of it and how many did."""
     news: dict[int, list[float]] = {}
     loop = Loop()
-    replicas = [LightReplica(loop, address, f"r{number}", news) for number in range(count)]
+    replicas = [LightReplica(loop, address, secret, f"r{number}", news) for number in range(count)]
 
     began, step, turn = time.monotonic(), 0, 0
     while not pipe.poll():
@@ -123,15 +125,18 @@ def measure(folder: Path, count: int, num_deaths: int) -> dict[str, str]:
         schedule=Schedule(_ROUND_STEPS, 1, 2),
         pulse_seconds=interval,
     )
+    secret = new_secret()
     ours, theirs = multiprocessing.Pipe()
     address = f"{net.LOOPBACK}:{listener.getsockname()[1]}"
     replicas = multiprocessing.Process(
-        target=run_replicas, args=(address, count, interval, theirs), daemon=True
+        target=run_replicas, args=(address, secret, count, interval, theirs), daemon=True
     )
     replicas.start()
     folder.mkdir(parents=True, exist_ok=True)
     log = EventLog(folder)
-    server = Server(listener, loop, lambda _: [Welcome(roster="")], lambda *got: host.on_message(*got))
+    server = Server(
+        "roster", listener, secret, loop, lambda _: [Welcome(roster="")], lambda *got: host.on_message(*got)
+    )
 
     def emit(event: str, **fields: object) -> None:
         log.emit(event, **fields)

@@ -3,6 +3,8 @@
 import itertools
 import sys
 
+from torchtitan_monarch.version import __version__ as __version__
+
 
 def __getattr__(name: str) -> object:
     """TorchTitan 0.4 looks for `--config` in the package itself, and not in its `config_registry`."""

@@ -5,14 +5,11 @@ import functools
 import logging
 import os
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 import psutil
 
-from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -84,57 +81,12 @@ def accept(listener: socket.socket) -> socket.socket | None:
     except OSError as error:
         if error.errno in _LISTENER_IS_CLOSED:
             raise
-        _warn_now_and_then(f"A connection has to wait: {error}")
+        warn_now_and_then(f"A connection has to wait: {error}")
         time.sleep(_ACCEPT_PAUSE_SECONDS)  # The listener is still readable, so its caller would spin.
         return None
 
 
-def connections(listener: socket.socket) -> Iterator[socket.socket]:
-    """Yield each connection to a blocking listener, until the listener is shut down."""
-    while True:
-        try:
-            connection = accept(listener)
-        except OSError:
-            return
-        if connection is not None:
-            yield connection
-
-
-def serve(
-    name: str, listener: socket.socket, handle: Callable[[socket.socket], None], max_connections: int = 256
-) -> None:
-    """Call `handle` with each connection on a thread of its own, until the listener is shut down.
-
-    This function returns at once. `handle` owns the connection. Connections beyond `max_connections` calls
-    at a time are closed.
-    """
-    places = threading.Semaphore(max_connections)
-
-    def handle_one(connection: socket.socket) -> None:
-        try:
-            handle(connection)
-        except Exception:
-            logger.exception("The %s dropped a connection.", name)
-            connection.close()
-        finally:
-            places.release()
-
-    def keep_accepting() -> None:
-        for connection in connections(listener):
-            if not places.acquire(blocking=False):
-                connection.close()
-                continue
-            try:
-                background.start(f"{name} connection", functools.partial(handle_one, connection))
-            except RuntimeError as error:
-                _warn_now_and_then(f"The {name} dropped a connection: {error}")
-                connection.close()
-                places.release()
-
-    background.keep_running(name, keep_accepting)
-
-
-def _warn_now_and_then(message: str) -> None:
+def warn_now_and_then(message: str) -> None:
     _warn_once(message, int(time.monotonic() / _WARNING_SECONDS))
 
 

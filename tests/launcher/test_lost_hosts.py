@@ -21,7 +21,7 @@ for name in "abcd":
     address = f"ipc://@ttm-test-{os.getpid()}-{name}"
     command = [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as host:
-        meshes.spawn_agents(name, [address], "job", "%s:%d" % controller.getsockname())
+        meshes.spawn_agents(name, [address], "job", "secret", "%s:%d" % controller.getsockname())
         meshes.await_actors(name)
         processes.kill_tree(processes.identify(host.pid))
     in_background("offload", lambda: meshes.stop(name)).result()

@@ -13,6 +13,7 @@ from cluster_drills import HOST
 from lab_network import wait_until
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access.secret_files import user_secret
 from torchtitan_monarch.launcher.schedulers.lease import SAVE_SECONDS, Lease, Wire, end_leases
 from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
 
@@ -74,7 +75,7 @@ def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path)
     daemon = start(*HOST, "--listen", "{}:{}".format(*address))
 
     def take(outage_seconds):
-        return Lease(Wire.dial(address), "here", tmp_path, outage_seconds)
+        return Lease(Wire.dial(address, user_secret()), "here", tmp_path, outage_seconds)
 
     def wait_for_end_of_lease():
         assert any(b"The lease is over" in line for line in daemon.stdout)

@@ -115,8 +115,8 @@ def test_the_doctor_finds_a_sound_cluster_sound_beside_a_live_run(on_hosts, tmp_
 
 def test_the_doctor_names_each_host_at_fault(on_hosts, daemons, tmp_path, capsys, monkeypatch):
     class Closed(survey.Sink):
-        def __init__(self, host):
-            super().__init__(host)
+        def __init__(self, host, secret):
+            super().__init__(host, secret)
             self.close()
 
     monkeypatch.setattr(cluster_doctor, "Sink", Closed)

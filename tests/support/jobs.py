@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 from warm_start import MARK
 
+from torchtitan_monarch.access import secret_files
 from torchtitan_monarch.observe.events import read_events
 
 SUPPORT = Path(__file__).parent
@@ -21,6 +23,10 @@ LAUNCH = [sys.executable, "-m", "torchtitan_monarch", "launch"]
 TORCHTITAN = [sys.executable, "-m", "torchtitan.train", "--module", "torchtitan_monarch", "--config"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 STOCK = [sys.executable, str(SUPPORT / "stock_trainer.py")]
+# No test may touch the user's own secret. A process that a test has started keeps that test's.
+if not Path(os.environ.get(secret_files.VARIABLE, "")).match("titan-tests-*/secret"):
+    _config = tempfile.TemporaryDirectory(prefix="titan-tests-")
+    os.environ[secret_files.VARIABLE] = f"{_config.name}/secret"
 # Taken early, because imports of torch and Monarch in this process add variables that a user does not have.
 _INHERITED = dict(os.environ)
 

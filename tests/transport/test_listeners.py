@@ -11,7 +11,9 @@ import pytest
 from state_donors import Donor, joiner, make_block, same
 
 from torchtitan_monarch import background, net
+from torchtitan_monarch.access import handshake
 from torchtitan_monarch.transport import TransferError
+from torchtitan_monarch.transport.wire import purpose_of
 
 
 @contextlib.contextmanager
@@ -54,6 +56,8 @@ def test_a_donor_serves_again_after_a_shortage(shortage, warned, monkeypatch):
             # An accept that is already waiting has its descriptor, so it takes two connections.
             first.connect(net.split_address(donor.address))
             second.connect(net.split_address(donor.address))
+            if shortage is no_free_thread:  # Only a caller that has proved the token gets a thread.
+                handshake.call(first, "secret", purpose_of(donor.address))
             assert warned.wait(60)
         joiner(donor.address, transport="tcp").fetch(target, set())
     assert same(source, target)

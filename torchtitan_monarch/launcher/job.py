@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchtitan_monarch.access.secret_files import new_secret
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.runtime.workload import Workload
@@ -25,7 +26,13 @@ class Job:
     cwd: str = field(default_factory=os.getcwd)
     python_path: tuple[str, ...] = field(default_factory=lambda: tuple(map(os.path.abspath, sys.path)))
     id: str = field(default_factory=lambda: secrets.token_hex(4))
-    token: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+    token: str = field(default_factory=new_secret, repr=False)
+    """The job's secret."""
+
+    @property
+    def secret_file(self) -> Path:
+        """Where the daemons that a scheduler starts for this job find its secret."""
+        return self.run_dir / "job.secret"
 
     @property
     def num_berths(self) -> int:

@@ -46,9 +46,6 @@ def fits_sockets(folder: str) -> bool:
 
 def apply(outage_seconds: float = 0.0) -> None:
     os.environ.update(outlasting(outage_seconds))
-    # Monarch makes a private folder for its sockets in the first of these that is set.
-    if not fits_sockets(os.environ.get("XDG_RUNTIME_DIR", os.environ.get("TMPDIR", ""))):
-        os.environ["XDG_RUNTIME_DIR"] = "/tmp"
     os.environ.setdefault("MONARCH_FILE_LOG", "error")  # Otherwise its log grows without bound.
 
 

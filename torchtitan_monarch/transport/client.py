@@ -196,7 +196,7 @@ class StateClient:
             )
             self._connections.add(connection)
             try:
-                connection.authenticate(self._token, as_donor=False)
+                connection.authenticate(self._token, address)
                 yield connection
             finally:
                 self._connections.discard(connection)

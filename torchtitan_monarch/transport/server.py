@@ -1,6 +1,5 @@
 """The donor's end: serves chunks from background threads while training goes on."""
 
-import contextlib
 import logging
 import socket
 import threading
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access.gate import Gate, on_own_thread
 from torchtitan_monarch.transport.blocks import Block, Chunk, Source, chunk_bytes
 from torchtitan_monarch.transport.errors import RdmaError, TransferError
 from torchtitan_monarch.transport.rdma import Lender
 from torchtitan_monarch.transport.staging import staging_pool
-from torchtitan_monarch.transport.wire import Connection
+from torchtitan_monarch.transport.wire import Connection, purpose_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,6 @@ class StateServer:
         """`lender` serves the joiners that ask for RDMA, or is the reason that they are given."""
         self._lender = lender
         self._source = source
-        self._token = token
         self._pool = staging_pool(device)
         self._pool.reserve(num_streams)
         # All joiners share these turns, which bounds the donor's memory.
@@ -41,15 +40,21 @@ class StateServer:
         # Listing a block's tensors takes the GIL from training, so the streams of a fetch share one list.
         self._blocks: weakref.WeakValueDictionary[str, Block] = weakref.WeakValueDictionary()
         self._blocks_lock = threading.Lock()
+        self._is_closed = False
         self._connections: set[Connection] = set()
-        self._listener = net.listen(host)
-        self.address = f"{host}:{self._listener.getsockname()[1]}"
-        net.serve("state server", self._listener, self._serve)
+        listener = net.listen(host)
+        self.address = f"{host}:{listener.getsockname()[1]}"
+        self._gate = Gate(
+            "state server",
+            listener,
+            purpose=purpose_of(self.address),
+            secret=lambda: token,
+            admit=on_own_thread("state server", lambda sock, _: self._serve(sock)),
+        )
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._is_closed = True
+        self._gate.close()
         for connection in list(self._connections):
             connection.interrupt()
 
@@ -57,7 +62,8 @@ class StateServer:
         connection = Connection(sock)
         self._connections.add(connection)
         try:
-            connection.authenticate(self._token, as_donor=True)
+            if self._is_closed:  # It passed the gate as the server closed.
+                return
             try:
                 self._answer(connection)
             except TransferError as error:

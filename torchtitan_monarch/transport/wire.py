@@ -1,20 +1,21 @@
-"""A connection that has proved the job's token, and carries JSON headers and raw bytes."""
+"""A connection between a joiner and a donor, which carries JSON headers and raw bytes."""
 
 import contextlib
-import hmac
 import json
-import secrets
 import socket
 import struct
 from typing import Any
 
+from torchtitan_monarch.access import handshake
 from torchtitan_monarch.transport.errors import RdmaError, TransferError
 
 TIMEOUT_SECONDS = 30
-_GREETING = b"ttmstate2"
-_NONCE_BYTES = 16
-_PROOF_BYTES = 32
 _MAX_HEADER_BYTES = 256 << 20
+
+
+def purpose_of(donor: str) -> str:
+    """The state is not signed, so the handshake names the donor's address and cannot be passed on."""
+    return f"state at {donor}"
 
 
 class Connection:
@@ -31,17 +32,12 @@ class Connection:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._socket = sock
 
-    def authenticate(self, token: str, *, as_donor: bool) -> None:
-        """Each end signs the other's nonce, so the token itself is never sent."""
-        mine = secrets.token_bytes(_NONCE_BYTES)
-        self.send_bytes(_GREETING + mine)
-        if self._receive(len(_GREETING)) != _GREETING:
-            raise TransferError("the peer does not speak this version of the state protocol")
-        theirs = self._receive(_NONCE_BYTES)
-        self.send_bytes(hmac.digest(token.encode(), bytes([as_donor]) + theirs + mine, "sha256"))
-        expected = hmac.digest(token.encode(), bytes([not as_donor]) + mine + theirs, "sha256")
-        if not hmac.compare_digest(self._receive(_PROOF_BYTES), expected):
-            raise TransferError("the peer holds another job's token")
+    def authenticate(self, token: str, donor: str) -> None:
+        """Do the joiner's part of the handshake with the donor at that address."""
+        try:
+            handshake.call(self._socket, token, purpose_of(donor))
+        except handshake.RefusedError as error:
+            raise TransferError(f"it is no donor with this job's token: {error}") from error
 
     def send(self, header: dict[str, Any]) -> None:
         data = json.dumps(header).encode()

@@ -1,5 +1,6 @@
 """The all-reduces between replicas. They change no state, so they can run beside training, and be retried."""
 
+import hmac
 import re
 import struct
 import threading
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, sign
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -30,7 +32,7 @@ T = TypeVar("T")
 _POINTS_ELSEWHERE = re.compile(
     r"peer|remote|timed out|timeout|socket|connect|pipe|recv|read error", re.IGNORECASE
 )
-_ROW_HEADER = struct.Struct("!16sQ")
+_ROW_HEADER = struct.Struct(f"!{SIGNATURE_BYTES}sQ")
 
 
 class Collectives:
@@ -171,22 +173,29 @@ class Collectives:
     def _exchange_parcels(
         self, effect: fx.Reduce, parcel: bytes, all_reduce: Callable[[torch.Tensor], None]
     ) -> dict[int, bytes]:
-        """Each sender's row also names its verdict, in case an open group has mixed two syncs."""
+        """Each sender signs its row for the verdict, in case an open group has mixed two syncs.
+
+        The signature also keeps a stranger's bytes out of the loader states, which may hold pickles.
+        """
         layout = self._state.gradients and self._state.gradients.layout
         updates, verdict_id = effect.verdict.updates, hash_of((effect.verdict.id, layout)).encode()
         senders, width = list(updates), max(update.parcel_bytes for update in updates.values())
         table = torch.zeros(len(senders), _ROW_HEADER.size + width, dtype=torch.uint8)
+
+        def signature_of(parcel: bytes) -> bytes:
+            return sign(self._site.token, "parcel", verdict_id, parcel)[:SIGNATURE_BYTES]
+
         if effect.member in updates:
-            row = bytearray(_ROW_HEADER.pack(verdict_id, len(parcel)) + parcel)
+            row = bytearray(_ROW_HEADER.pack(signature_of(parcel), len(parcel)) + parcel)
             table[senders.index(effect.member), : len(row)] = torch.frombuffer(row, dtype=torch.uint8)
         table = table.to(self._state.device)
         all_reduce(table)
         parcels = {}
         for sender, received in zip(senders, table.cpu().numpy(), strict=True):
-            their_id, size = _ROW_HEADER.unpack_from(received)
-            if their_id != verdict_id:
-                raise AbandonedError(f"replica {sender.slot} is in another sync, or computes another model")
+            signature, size = _ROW_HEADER.unpack_from(received)
             parcels[sender.slot] = received[_ROW_HEADER.size :][:size].tobytes()
+            if not hmac.compare_digest(signature, signature_of(parcels[sender.slot])):
+                raise AbandonedError(f"replica {sender.slot} is in another sync, or computes another model")
         return parcels
 
     def _confirm(self, task: int) -> None:

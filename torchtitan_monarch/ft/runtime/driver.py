@@ -27,6 +27,7 @@ class Driver:
         self,
         state: Replica,
         link: RankLink,
+        secret: str,
         chores: Lane[fx.Chore | fx.Collective],
         collectives: Lane[fx.Collective],
         signals: Lane[fx.Signal | fx.End],
@@ -40,6 +41,7 @@ class Driver:
         """The last task that was told to hurry."""
 
         self._link = link
+        self._secret = secret
         self._chores, self._collectives, self._signals = chores, collectives, signals
         self._reduces_between_steps = reduces_between_steps
         self._lock = threading.Lock()
@@ -75,7 +77,7 @@ class Driver:
             case fx.Attend(url):
                 if self._attendance is not None:
                     self._attendance.leave()
-                self._attendance = Attendance(url, lambda ok: self.post(ev.Heartbeat(ok))) if url else None
+                self._attendance = Attendance(url, self._secret, self._on_heartbeat) if url else None
             case fx.Ask() if (attendance := self._attendance) is not None:
                 background.start_vital("quorum", lambda: self._ask(attendance, effect))
             case fx.Hurry(task):
@@ -95,6 +97,9 @@ class Driver:
                 self._collectives.put(effect)
             case fx.Chore():
                 self._chores.put(effect)
+
+    def _on_heartbeat(self, is_answered: bool) -> None:
+        self.post(ev.Heartbeat(is_answered))
 
     def _ask(self, attendance: Attendance, ask: fx.Ask) -> None:
         if ask.delay_seconds:

@@ -3,6 +3,7 @@
 import importlib.machinery
 import importlib.util
 import os
+import secrets
 import sys
 from typing import Any
 
@@ -31,6 +32,10 @@ class Lighthouse:
         )
         # It names this host by its hostname, whatever it is bound to.
         self.url = f"http://{host}:{self._server.address().rpartition(':')[2]}"
+
+    def new_url(self) -> str:
+        """Return its URL with a new fragment. A ballot is signed for one URL, and counts under no other."""
+        return f"{self.url}#{secrets.token_hex(4)}"
 
     def close(self) -> None:
         self._server.shutdown()

@@ -129,11 +129,9 @@ class Replica:
         self._site.on_ready(self)
         self._link.report_activity("wait", 0)
         if self._ranks.size > 1:
-            relay = self._ranks.from_first(
-                lambda: self._link.open_relay(self._site.host, self._site.rules.job)
-            )
+            relay = self._ranks.from_first(lambda: self._link.open_relay(self._site.host, self._site.token))
             if self._ranks.rank:
-                self._link.pulse_through(relay, self._site.rules.job, self._ranks.rank)
+                self._link.pulse_through(relay, self._site.token, self._ranks.rank)
         self._ranks.gather(None)
         background.on_failure = self._on_thread_failed
         self._threads = [
@@ -265,7 +263,7 @@ class Replica:
         store = self._store = open_store(self._site.host)
         self._lighthouse = Lighthouse(self._site.host)
         addresses = Addresses(
-            state=servers, store=f"{store.host}:{store.port}", lighthouse=self._lighthouse.url
+            state=servers, store=f"{store.host}:{store.port}", lighthouse=self._lighthouse.new_url()
         )
         state = machine_state.Replica(rules=self._site.rules, addresses=addresses)
         # Two communicators of one library can deadlock unless all ranks use them in one order. So the
@@ -273,7 +271,7 @@ class Replica:
         own_backend = "gloo" if self.state.device.type == "cpu" else "nccl"
         in_order = self._ranks.size > 1 and self._site.backend == own_backend
         lanes = self._chores, self._collective_lane, self._signals
-        return Driver(state, self._link, *lanes, reduces_between_steps=in_order)
+        return Driver(state, self._link, self._site.token, *lanes, reduces_between_steps=in_order)
 
     def _post(self, event: ev.Event) -> None:
         if self._driver is not None:

@@ -86,6 +86,8 @@ class Site(Protocol):
 
     rules: Rules
     token: str
+    """The job's secret."""
+
     host: str
     """The address to listen on."""
 

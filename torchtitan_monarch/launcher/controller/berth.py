@@ -241,7 +241,7 @@ class Berth:
             allocation = context.scheduler.acquire(name)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(context.scheduler.release, allocation)
-                hosts = Hosts(context.spawners, allocation, context.job.id, context.address)
+                hosts = Hosts(context.spawners, allocation, context.job, context.address)
                 on_error.pop_all()
             return hosts
 

@@ -83,7 +83,8 @@ def _survey(job: Job, paths: dict[str, str]) -> list[Finding]:
         assert isinstance(scheduler, ClusterScheduler)
         stack.callback(scheduler.close)
         scheduler.survey = {"folder": str(job.run_dir), "lock": str(job.run_dir / LOCK_FILE), "paths": paths}
-        sink = stack.enter_context(contextlib.closing(Sink(scheduler.start())))
+        address = scheduler.start()
+        sink = stack.enter_context(contextlib.closing(Sink(address, scheduler.secret)))
         asked = [pool.submit(scheduler.acquire, f"hosts{number}") for number in range(job.num_berths)]
         allocations, findings = _gather(asked, _GATHER_SECONDS)
         leases = [lease for allocation in allocations for lease in scheduler.leases_of(allocation)]

@@ -50,14 +50,15 @@ class Fleet:
     ) -> None:
         self._job, self._emit, self._seeds = job, emit, SeedWatch()
         listener = net.listen(host)
-        self._server = Server(listener, loop, self._greet, self._on_message)
+        self._server = Server("roster", listener, job.token, loop, self._greet, self._on_message)
         self.roster = RosterHost(rules, self._server, self._emit_with_log, self._carry_out, saved_step, size)
         address, host_record = (
             f"{host}:{listener.getsockname()[1]}",
             HostRecord(job.monarch.max_host_failures),
         )
         self.spawners = Spawners(
-            "" if job.monarch.scheduler == "local" else f"tcp://{host}:0",
+            host,
+            scheduler.authority_key(),
             job.num_berths,
             lambda name, report: loop.post(lambda: self._on_mesh_failure(name, report)),
         )

@@ -27,6 +27,7 @@ from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.observe.console import Console
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.exporters import Exporter
+from torchtitan_monarch.version import __version__
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -59,6 +60,7 @@ def run_controller(
         emit(
             "job_started",
             format=EVENTS_FORMAT,
+            version=__version__,
             step=saved_step or 0,
             num_replicas=size,
             platform=rocm.detect_platform() if is_local else None,  # A cluster's hosts report theirs.

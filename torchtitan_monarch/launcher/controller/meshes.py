@@ -18,7 +18,7 @@ _CHECK_TIMEOUT_SECONDS = 90.0
 class Hosts:
     """An allocation, with an agent on each of its hosts."""
 
-    def __init__(self, spawners: Spawners, allocation: Allocation, job: str, controller: str) -> None:
+    def __init__(self, spawners: Spawners, allocation: Allocation, job: Job, controller: str) -> None:
         self.allocation = allocation
         self.name = allocation.name
         self.spawners = spawners
@@ -45,7 +45,7 @@ class Hosts:
     def spawn_agents(self) -> None:
         if not self._has_agents:
             self._has_agents = True
-            arguments = (self.name, self.allocation.workers, self._job, self._controller)
+            arguments = (self.name, self.allocation.workers, self._job.id, self._job.token, self._controller)
             self.spawner.ask("spawn_agents", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
 
     def await_agents(self) -> None:

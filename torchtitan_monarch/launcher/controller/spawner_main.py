@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -21,7 +22,7 @@ from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime.threads import in_background
-from torchtitan_monarch.launcher import monarch_settings
+from torchtitan_monarch.launcher import monarch_access, monarch_settings
 from torchtitan_monarch.launcher.controller import private
 from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.agent import AgentActor
@@ -52,10 +53,11 @@ class Meshes:
         self._stopping: queue.Queue[_Mesh] = queue.Queue()
         background.keep_running("mesh-stopper", self._keep_stopping)
 
-    def spawn_agents(self, name: str, workers: list[str], job: str, controller: str) -> None:
+    def spawn_agents(self, name: str, workers: list[str], job: str, secret: str, controller: str) -> None:
+        # Monarch takes no other `ca`. With a tls:// address it checks the certificates all the same.
         hosts = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[*workers])
         procs = hosts.spawn_procs(name=name)
-        self._meshes[name] = _Mesh(hosts, procs, procs.spawn(name, AgentActor, job, name, controller))
+        self._meshes[name] = _Mesh(hosts, procs, procs.spawn(name, AgentActor, job, secret, name, controller))
 
     def await_actors(self, name: str) -> None:
         self._meshes[name].actors.initialized.get()
@@ -109,7 +111,7 @@ def _portable(error: BaseException) -> Exception:
     return ConfigError(str(cause)) if isinstance(cause, ConfigError) else RuntimeError(str(error))
 
 
-def _serve(connection: Connection, transport: str) -> None:
+def _serve(connection: Connection, folder: Path, transport: str) -> None:
     lock = threading.Lock()
 
     def send(number: int | None, value: object) -> None:
@@ -119,6 +121,8 @@ def _serve(connection: Connection, transport: str) -> None:
     def answer(number: int, done: Future[object]) -> None:
         send(number, done.result() if (error := done.exception()) is None else _portable(error))
 
+    monarch_access.keep_sockets_in(folder)
+    monarch_access.admit_only_this_user()
     if transport:
         monarch.actor.enable_transport(transport)
     # Monarch's own hook ends this process at the first failure of any mesh.
@@ -135,6 +139,7 @@ def _serve(connection: Connection, transport: str) -> None:
                 continue
             with contextlib.suppress(Exception):  # A mesh that has just died refuses, and its agent tells.
                 work()
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # Monarch's clean-up would end the ranks, which save and end by themselves.
 
 
@@ -142,4 +147,4 @@ if __name__ == "__main__":
     # A scheduler may send these to every process of the job. They are notices to the controller.
     for notice in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(notice, signal.SIG_IGN)
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+    _serve(Connection(int(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])

@@ -6,7 +6,9 @@ fixed number of meshes, and ends when the last of them has. Replicas outlive a s
 
 import contextlib
 import itertools
+import os
 import queue
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,7 +20,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from torchtitan_monarch import background
-from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher import monarch_access, processes
+from torchtitan_monarch.launcher.host.pid_folder import make_private_folder
 
 MODULE = "torchtitan_monarch.launcher.controller.spawner_main"
 MESHES_PER_SPAWNER = 32
@@ -30,12 +33,21 @@ _FINISH_SECONDS = 600.0
 class Spawner:
     """Calls the methods of `spawner_main.Meshes`. Safe from any thread."""
 
-    def __init__(self, transport: str, on_mesh_failure: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, host: str, authority_key: bytes | None, on_mesh_failure: Callable[[str, str], None]
+    ) -> None:
+        self._folder = make_private_folder()
+        transport = ""
+        certificates = {}
+        if authority_key is not None:
+            transport = f"tls://{host}:0"
+            certificates = monarch_access.write_certificates(self._folder, authority_key, host)
         ours, theirs = socket.socketpair()
         with theirs:
             # Its own session keeps Ctrl-C from it, and the socket ends it however the controller ends.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", MODULE, str(theirs.fileno()), transport],
+                [sys.executable, "-m", MODULE, str(theirs.fileno()), str(self._folder), transport],
+                env=os.environ | certificates,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -76,6 +88,7 @@ class Spawner:
 
     def kill(self) -> None:
         processes.wait_for_exit(processes.kill_tree(self._id))
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _ended(self) -> RuntimeError:
         return RuntimeError(f"the process that runs Monarch ended with status {self._process.returncode}")
@@ -106,9 +119,15 @@ class Spawner:
 class Spawners:
     """The newest spawner, and the older ones that still own a mesh: at most one for each such mesh."""
 
-    def __init__(self, transport: str, num_berths: int, on_mesh_failure: Callable[[str, str], None]) -> None:
-        """`transport` is the address at which workers reach a spawner, or empty if they share its machine."""
-        self._start = lambda: Spawner(transport, on_mesh_failure)
+    def __init__(
+        self,
+        host: str,
+        authority_key: bytes | None,
+        num_berths: int,
+        on_mesh_failure: Callable[[str, str], None],
+    ) -> None:
+        """Workers reach a spawner at `host` over TLS, or with no `authority_key` through a Unix socket."""
+        self._start = lambda: Spawner(host, authority_key, on_mesh_failure)
         self._limit = 2 * num_berths + MESHES_PER_SPAWNER
         self._lock = threading.Lock()
         self._is_closed = False

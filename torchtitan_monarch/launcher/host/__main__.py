@@ -2,15 +2,18 @@
 
 import argparse
 import os
+import re
 import signal
 import socket
 import sys
+from pathlib import Path
 
 from torchtitan_monarch import background
+from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.chaos.faults import HOST_PID
 from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
-from torchtitan_monarch.launcher import monarch_settings, processes
+from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
 from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 
@@ -27,14 +30,19 @@ def _die_with_stdin(grace_seconds: float) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m torchtitan_monarch.launcher.host",
-        description="Offer this host to a controller. Whoever can reach it can run code as you.",
+        description="Offer this host to a controller. Whoever holds its secret can run code as you.",
     )
     mode = parser.add_mutually_exclusive_group(required=True)
     mode.add_argument(
         "--listen", metavar="HOST[:PORT]", help=f"serve one controller at a time; default port {DAEMON_PORT}"
     )
     mode.add_argument("--call", metavar="HOST:PORT", help="serve the controller there, once")
-    mode.add_argument("address", nargs="?", help="be a bare Monarch worker at tcp://HOST:PORT or ipc://PATH")
+    mode.add_argument(
+        "address", nargs="?", help="be a job's Monarch worker, as a daemon or a controller asks"
+    )
+    parser.add_argument(
+        "--secret-file", metavar="FILE", type=Path, help=f"the controller's; by default {user_secret_path()}"
+    )
     parser.add_argument(
         "--idle-seconds", type=float, help="with --listen: exit when dismissed, or unused for this long"
     )
@@ -50,10 +58,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _work(arguments: argparse.Namespace) -> None:
+    if not re.match(r"([^/]*@)?(tls|ipc)://", arguments.address):
+        raise ConfigError(
+            f"Anyone could run code at {arguments.address}; start a daemon with --listen instead."
+        )
     if arguments.outlast_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Its processes inherit this.
     monarch_settings.apply()
     os.environ.update(rank_main.worker_environment(), **{HOST_PID: str(os.getpid())})
+    if (ranks := PidFolder.find(os.environ)) is not None:
+        ranks.folder.mkdir(mode=0o700, exist_ok=True)
+        monarch_access.keep_sockets_in(ranks.folder)
+    monarch_access.admit_only_this_user()
     from monarch.actor import run_worker_loop_forever
 
     if arguments.lifeline:
@@ -61,17 +77,23 @@ def _work(arguments: argparse.Namespace) -> None:
     run_worker_loop_forever(address=arguments.address, ca="trust_all_connections")
 
 
-def main() -> None:
-    arguments = _parser().parse_args()
-    if arguments.address:
-        return _work(arguments)
+def _serve(arguments: argparse.Namespace) -> None:
     from torchtitan_monarch.launcher.host.daemon import Daemon
 
+    daemon = Daemon(arguments.secret_file)
+    if arguments.listen is not None:
+        daemon.listen(split_host(arguments.listen), arguments.idle_seconds)
+    else:
+        daemon.call(split_host(arguments.call), arguments.ticket, arguments.name)
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
     try:
-        if arguments.listen is not None:
-            Daemon().listen(split_host(arguments.listen), arguments.idle_seconds)
+        if arguments.address:
+            _work(arguments)
         else:
-            Daemon().call(split_host(arguments.call), arguments.ticket, arguments.name)
+            _serve(arguments)
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)

@@ -19,10 +19,10 @@ _WATCH_SECONDS = 0.02
 class AgentActor(Actor):
     """Does on its host what a hung or dead rank cannot. It never imports torch."""
 
-    def __init__(self, job: str, name: str, controller: str) -> None:
+    def __init__(self, job: str, secret: str, name: str, controller: str) -> None:
         hello = Hello(job=job, name=name, rank=current_rank().rank)
         self._client = Client(lambda message: None, lambda: None)
-        self._client.open(controller, lambda: hello)
+        self._client.open(controller, secret, lambda: hello)
         background.keep_running("pulse", self._keep_pulsing)
         self._dying: list[ProcessId] = []
         self._stacks: list[stacks.StackReader] = []

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import queue
 import resource
 import shutil
 import signal
@@ -17,14 +18,18 @@ from typing import Any
 import psutil
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access.gate import Gate
+from torchtitan_monarch.access.handshake import RefusedError, Session
+from torchtitan_monarch.access.secret_files import read_secret, user_secret, user_secret_path
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.launcher import monarch_settings, processes
+from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
 from torchtitan_monarch.launcher.host import checkup, survey
 from torchtitan_monarch.launcher.host.compile_cache import CompileCache
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder, make_private_folder
 from torchtitan_monarch.launcher.host.template import Template
 from torchtitan_monarch.launcher.schedulers.lease import (
     CONNECT_SECONDS,
+    PURPOSE,
     SAVE_SECONDS,
     WORKER_START_SECONDS,
     Wire,
@@ -41,10 +46,13 @@ def _say(line: str) -> None:
 
 
 class Daemon:
-    def __init__(self) -> None:
+    def __init__(self, secret_file: Path | None) -> None:
+        """With no `secret_file` of a job's, it serves the controllers that hold the user's secret."""
+        self._secret_file = secret_file
+        self._secret = ""
         self._has_notice = False
         self._noticed_at = 0.0
-        self._listener: socket.socket | None = None
+        self._callers: queue.Queue[tuple[socket.socket, Session]] = queue.Queue()
         # Orphans then stay its descendants, so that none can keep a GPU.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # SLURM gives a job the login node's soft limit, which is often too low for RDMA.
@@ -53,14 +61,24 @@ class Daemon:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_has_notice", True))
 
     def listen(self, address: tuple[str, int], idle_seconds: float | None) -> None:
+        if self._secret_file is None:  # A job's file may not be there yet.
+            self._read_secret()
         try:
-            self._listener = socket.create_server(address)
+            listener = socket.create_server(address, backlog=1024)
         except OSError as error:
             raise ConfigError(
                 f"Cannot listen on {address[0]}:{address[1]} ({error.strerror}); "
                 "pass an address of this host, with a free port."
             ) from None
-        _say("Listening on {}:{}".format(*self._listener.getsockname()))
+        gate = Gate(
+            "daemon",
+            listener,
+            purpose=PURPOSE,
+            secret=self._read_secret,
+            admit=lambda sock, session: self._callers.put((sock, session)),
+            report=_say,
+        )
+        _say(f"Listening on {gate.address}, with the secret in {self._secret_file or user_secret_path()}")
         used_at = time.monotonic()
         while not self._has_notice and (idle_seconds is None or time.monotonic() - used_at < idle_seconds):
             if (wire := self._accept(_POLL_SECONDS)) is None:
@@ -76,8 +94,15 @@ class Daemon:
         deadline = time.monotonic() + _CALL_SECONDS
         while True:
             try:
-                wire = Wire.dial(address)
+                wire = Wire.dial(address, self._read_secret())
                 break
+            except (ConfigError, RefusedError) as error:  # NFS may show an older file for a while.
+                if time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"{name} and the controller at {address[0]}:{address[1]} have no secret in common "
+                        f"({error}). Put dump_folder on a file system that all hosts share."
+                    ) from None
+                time.sleep(1)
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
                     raise ConfigError(
@@ -91,12 +116,15 @@ class Daemon:
                 if (request := wire.poll(_POLL_SECONDS)) is not None:
                     return self._serve(wire, request)
 
+    def _read_secret(self) -> str:
+        """The file is read for each caller, so one that is copied or replaced needs no restart."""
+        self._secret = user_secret() if self._secret_file is None else read_secret(self._secret_file)
+        return self._secret
+
     def _accept(self, seconds: float) -> Wire | None:
-        if self._listener is not None:
-            self._listener.settimeout(seconds)
-            with contextlib.suppress(OSError):
-                if (connection := net.accept(self._listener)) is not None:
-                    return Wire(connection)
+        """Return the next caller that has proved the secret, if one comes in that time."""
+        with contextlib.suppress(queue.Empty, OSError):
+            return Wire(*self._callers.get(timeout=seconds))
         return None
 
     def _serve(self, wire: Wire, request: dict[str, Any]) -> None:
@@ -113,7 +141,7 @@ class Daemon:
             is_survey = request.get("survey") is not None
             wire.send(fitness=asdict(fitness), is_refused=bool(fitness.why_unfit) and not is_survey)
             if is_survey:
-                return survey.serve(wire, request, lambda: self._has_notice)
+                return survey.serve(wire, request, self._secret, lambda: self._has_notice)
             if fitness.why_unfit:
                 return _say(f"This host is unfit: {fitness.why_unfit}")
             # A rank that finds its GPU gone then fails. Otherwise it would train on the CPU.
@@ -131,10 +159,12 @@ class Daemon:
         host = wire.socket.getsockname()[0]
         with net.listen(host) as probe:
             port = probe.getsockname()[1]
-        address = f"{request.get('identity')}@tcp://{host}:{port}"
+        address = f"{request.get('identity')}@tls://{host}:{port}"
         _say(f"Leased to the controller at {wire.socket.getpeername()[0]}")
         module = "torchtitan_monarch.launcher.host"
         ranks, preloader = PidFolder(make_private_folder()), request.get("preloader")
+        key = monarch_access.authority_key(self._secret, str(request.get("job")))
+        variables = variables | monarch_access.write_certificates(ranks.folder, key, host)
         template = Template.start(preloader) if isinstance(preloader, str) else None
         environment = {**os.environ, **monarch_settings.outlasting(outage_seconds), **ranks.environment}
         worker = subprocess.Popen(

@@ -12,32 +12,35 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access import handshake
+from torchtitan_monarch.access.gate import Gate, on_own_thread
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, Wire
 
+_PURPOSE = "doctor"
 _BLOCK_BYTES = 1 << 22
 _WRITE_BLOCKS = 16
 _SEND_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 
 
-def serve(wire: Wire, request: dict[str, Any], has_notice: Callable[[], bool]) -> None:
+def serve(wire: Wire, request: dict[str, Any], secret: str, has_notice: Callable[[], bool]) -> None:
     """Stands in for the Monarch worker until the host is released. Raises if the wire does."""
     host = wire.socket.getsockname()[0]
     with contextlib.suppress(ConfigError):  # The host's checks have reported it.
         host = net.interface_address(request["interface"]) if request["interface"] else host
-    with contextlib.closing(Sink(host)) as sink:
+    with contextlib.closing(Sink(host, secret)) as sink:
         wire.send(worker=sink.address, num_cores=len(os.sched_getaffinity(0)))
         while not has_notice() and "release" not in (order := wire.poll(_POLL_SECONDS) or {}):
             if order:
-                wire.send(**_measure(order, request["survey"]["folder"]))
+                wire.send(**_measure(order, request["survey"]["folder"], secret))
 
 
-def _measure(order: dict[str, Any], folder: str) -> dict[str, Any]:
+def _measure(order: dict[str, Any], folder: str, secret: str) -> dict[str, Any]:
     trials: dict[str, tuple[Callable[[str], float | None], str | None]] = {
-        "controller": (_reach, order["controller"]),
-        "peer": (_send_rate, order["peer"]),
+        "controller": (lambda sink: _call(sink, secret).close(), order["controller"]),
+        "peer": (lambda sink: _send_rate(sink, secret), order["peer"]),
         "storage": (_write_rate, folder),
     }
     rates, errors = {}, {}
@@ -86,14 +89,15 @@ def data_problems(paths: dict[str, str]) -> Iterator[Problem]:
 class Sink:
     """Listens on a free port, as a rank would, and discards what it is sent."""
 
-    def __init__(self, host: str) -> None:
-        self._listener = net.listen(host)
-        self.address = "{}:{}".format(*self._listener.getsockname())
-        net.serve("sink", self._listener, _discard)
+    def __init__(self, host: str, secret: str) -> None:
+        admit = on_own_thread("doctor's port", lambda sock, _: _discard(sock))
+        self._gate = Gate(
+            "doctor's port", net.listen(host), purpose=_PURPOSE, secret=lambda: secret, admit=admit
+        )
+        self.address = self._gate.address
 
     def close(self) -> None:
-        with contextlib.suppress(OSError), self._listener:
-            self._listener.shutdown(socket.SHUT_RDWR)
+        self._gate.close()
 
 
 def _discard(connection: socket.socket) -> None:
@@ -103,10 +107,10 @@ def _discard(connection: socket.socket) -> None:
             pass
 
 
-def _send_rate(sink: str) -> float:
+def _send_rate(sink: str, secret: str) -> float:
     """Bytes a second over one TCP connection. Raises `OSError`."""
     block, num_blocks = bytes(_BLOCK_BYTES), 0
-    with socket.create_connection(net.split_address(sink), CONNECT_SECONDS) as connection:
+    with _call(sink, secret) as connection:
         began = time.monotonic()
         while time.monotonic() - began < _SEND_SECONDS:
             connection.sendall(block)
@@ -116,6 +120,12 @@ def _send_rate(sink: str) -> float:
         return num_blocks * _BLOCK_BYTES / (time.monotonic() - began)
 
 
-def _reach(sink: str) -> None:
+def _call(sink: str, secret: str) -> socket.socket:
     """Raises `OSError`."""
-    socket.create_connection(net.split_address(sink), CONNECT_SECONDS).close()
+    with contextlib.ExitStack() as on_error:
+        connection = on_error.enter_context(
+            socket.create_connection(net.split_address(sink), CONNECT_SECONDS)
+        )
+        handshake.call(connection, secret, _PURPOSE)
+        on_error.pop_all()
+    return connection

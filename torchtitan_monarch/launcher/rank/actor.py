@@ -56,7 +56,7 @@ class RankActor(Actor):
             job, self._rules, self._name, self._rank, self._host, self._stacks, self._rename_log
         )
         hello = Hello(job=job.id, name=self._name, rank=self._rank)
-        site.link.open(self._controller, lambda: hello, self._rules.pulse_seconds)
+        site.link.open(self._controller, job.token, lambda: hello, self._rules.pulse_seconds)
         try:
             self._train(site, rendezvous)
         except BaseException as error:
@@ -75,10 +75,11 @@ class RankActor(Actor):
             placement.devices, job.fault_tolerance.process_group, shares_device_as
         )
         train = job.workload.load()
-        from torchtitan_monarch.ft.runtime.store import (
-            meet_at,
-        )  # It imports torch, which needs its mask first.
+        # These import torch, which needs its mask first.
+        from torchtitan_monarch.ft.runtime import signed_pickles
+        from torchtitan_monarch.ft.runtime.store import meet_at
 
+        signed_pickles.install(job.token)
         local_rank = self._rank % job.monarch.procs_per_host
         meet_at(rendezvous, self._rendezvous, self._rank, job.num_ranks, local_rank)
         site.await_assignment()

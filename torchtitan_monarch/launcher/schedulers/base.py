@@ -48,6 +48,9 @@ class Scheduler(Protocol):
         of this host that the replicas can reach.
         """
 
+    def authority_key(self) -> bytes | None:
+        """Return the key under which Monarch speaks TLS, or None if it stays on this machine."""
+
     def acquire(self, name: str) -> Allocation:
         """Get hosts for one replica. Called on a thread of its own, and may wait in a queue for days.
 

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from torchtitan_monarch import background, net
+from torchtitan_monarch.access.secret_files import read_secret, user_secret
 from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Report
 from torchtitan_monarch.launcher.schedulers.lease import Lease, UnfitError, Wire, end_leases
@@ -25,6 +27,7 @@ HOST_MODULE = "torchtitan_monarch.launcher.host"
 _REPEAT_NEWS_SECONDS = 600.0
 _SET_ASIDE_SECONDS = 600.0
 _EXTRA_TRIES = 2
+_REMOVE_SECONDS = 5.0
 
 
 def run_name(run_dir: Path) -> str:
@@ -59,9 +62,15 @@ class SharedPoll(Generic[T]):
 
 
 class ClusterScheduler(abc.ABC):
+    starts_daemons = True
+    """Daemons that are started for a job read its secret from the run folder. Others hold the user's."""
+
     def __init__(self, job: Job, report: Report) -> None:
         self._job = job
         self._report = report
+        self.secret = job.token
+        """What this controller and its daemons prove to each other."""
+
         self.survey: dict[str, Any] | None = None
         """What `doctor --cluster` asks of each host. With it, unfit hosts are leased too, and none trains."""
 
@@ -116,7 +125,14 @@ class ClusterScheduler(abc.ABC):
         address = self._prepare()
         self._is_started = True
         self._logs.mkdir(parents=True, exist_ok=True)
+        if self.starts_daemons:
+            self._write_secret()
+        else:
+            self.secret = user_secret()
         return address
+
+    def authority_key(self) -> bytes:
+        return monarch_access.authority_key(self.secret, self._job.id)
 
     def acquire(self, name: str) -> Allocation:
         leases: list[Lease] = []
@@ -178,6 +194,28 @@ class ClusterScheduler(abc.ABC):
             self._leases.clear()
         end_leases(leases)
         self._give_back_all()
+        if self.starts_daemons:
+            background.start("secret remover", self._remove_secret).join(_REMOVE_SECONDS)
+
+    def _write_secret(self) -> None:
+        """A file that is there was left by a killed job, or came with a copy of the run folder."""
+        path = self._job.secret_file
+        try:
+            path.unlink(missing_ok=True)
+            path.touch(mode=0o600, exist_ok=False)
+            path.write_text(f"{self.secret}\n")
+            mode = path.stat().st_mode
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path} ({error.strerror}); check dump_folder.") from None
+        if mode & 0o007:
+            detail = f"The storage keeps no permissions, so whoever can read {path} can run code as you."
+            self._report("warning", detail=detail)
+
+    def _remove_secret(self) -> None:
+        """The folder may be another run's by now."""
+        with contextlib.suppress(OSError, ConfigError):
+            if read_secret(self._job.secret_file) == self.secret:
+                self._job.secret_file.unlink()
 
     def _lease(self, wire: Wire, host: str) -> Lease:
         outage_seconds = self._job.fault_tolerance.outage_timeout_seconds
@@ -202,6 +240,7 @@ class ClusterScheduler(abc.ABC):
         )
         cache = {"name": run_name(job.run_dir), "archive": str(job.run_dir / "compile_cache.zip")}
         return {
+            "job": job.id,
             "needs": asdict(needs),
             "interface": settings.interface,
             "compile_cache": cache,

@@ -3,17 +3,22 @@
 import shlex
 import time
 
+from torchtitan_monarch.access.handshake import RefusedError
+from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire, end_leases
+from torchtitan_monarch.version import __version__
 
 _REST_SECONDS = 2.0
 
 
 class HostsScheduler(ClusterScheduler):
+    starts_daemons = False
+
     def __init__(self, job: Job, report: Report, addresses: list[str]) -> None:
         super().__init__(job, report)
         self._addresses = addresses
@@ -26,11 +31,13 @@ class HostsScheduler(ClusterScheduler):
             )
         # When each free host may be tried. One that has just failed comes last.
         self._free = dict.fromkeys(addresses, 0.0)
+        self._have_refused: set[str] = set()
 
     def describe(self) -> str:
         num_spares = len(self._addresses) - self._num_needed
         lines = [f"{self._num_needed} host(s) and {num_spares} spare(s). On each, start its daemon:"]
         lines += [f"  python -m {HOST_MODULE} --listen {shlex.quote(host)}" for host in self._addresses]
+        lines.append(f"First copy {user_secret_path()} to each that has another home folder.")
         return "\n".join(lines)
 
     def _known_hosts(self) -> set[str]:
@@ -49,7 +56,9 @@ class HostsScheduler(ClusterScheduler):
                 continue
             try:
                 for host in hosts:
-                    leases.append(self._lease(Wire.dial(split_host(host)), host))
+                    leases.append(self._lease(Wire.dial(split_host(host), self.secret), host))
+            except RefusedError as error:
+                self._on_refusal(host, error)
             except OSError as error:
                 self._say_waiting(f"no lease from the daemon at {host}: {error.strerror or error}")
             finally:
@@ -57,6 +66,22 @@ class HostsScheduler(ClusterScheduler):
                     end_leases(leases)
                     self._put_back(hosts, failed=[hosts[len(leases)]])
                     leases.clear()
+
+    def _on_refusal(self, host: str, error: RefusedError) -> None:
+        """A host's first refusal raises, which ends only a job that has not begun. Later ones wait."""
+        if error.reason != "secret":
+            advice = f"Install torchtitan-monarch {__version__} there, and start its daemon again."
+        elif self.starts_daemons:  # Shared storage can be slow to show a new file.
+            return self._say_waiting(f"the daemon at {host} does not see {self._job.secret_file}")
+        else:
+            advice = (
+                f"Copy {user_secret_path()} to that host, over the file that its daemon named as it started."
+            )
+        problem = f"The daemon at {host} cannot be used: {error}. {advice}"
+        if host not in self._have_refused:
+            self._have_refused.add(host)
+            raise ConfigError(problem)
+        self._say_waiting(problem)
 
     def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
         failed = [lease.host for lease in leases if lease in silent or lease.has_notice]

@@ -155,7 +155,7 @@ class KubernetesScheduler(ClusterScheduler):
                 continue
             running_since = running_since or time.monotonic()
             with contextlib.suppress(OSError, KeyError):
-                lease = self._lease(Wire.dial((status["podIP"], DAEMON_PORT)), node)
+                lease = self._lease(Wire.dial((status["podIP"], DAEMON_PORT), self.secret), node)
                 with self._lock:
                     self._seen.add(node)
                     self._suspect.discard(node)

@@ -86,7 +86,7 @@ def host_pod(
     """`owner` is the name and uid of the controller's pod. `barred` and `avoided` are nodes."""
     settings = job.monarch.kubernetes
     command = [_literal(settings.python), "-m", HOST_MODULE, "--listen", f"$({POD_IP})"]
-    command += ["--idle-seconds", str(_IDLE_SECONDS)]
+    command += ["--idle-seconds", str(_IDLE_SECONDS), "--secret-file", _literal(str(job.secret_file))]
     gpus = {settings.gpu_resource: job.monarch.procs_per_host} if settings.gpu_resource else {}
     shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": settings.shared_memory}}
     spec = _pod_spec(job, command, {POD_IP: "status.podIP"}, {"/dev/shm": shared_memory})

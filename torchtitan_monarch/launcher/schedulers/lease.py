@@ -2,9 +2,11 @@
 
 The daemon runs a Monarch worker for as long as it is open. So a controller that ends in any way frees
 its hosts, and a host that ends in any way is known to be lost. A live controller sends "release" first.
-Without that it is taken for dead, and its ranks get time to save. Messages are lines of JSON.
+Without that it is taken for dead, and its ranks get time to save. After the handshake, each message is a
+line with a signature and JSON.
 """
 
+import base64
 import contextlib
 import json
 import socket
@@ -14,9 +16,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from torchtitan_monarch.access import handshake
+from torchtitan_monarch.access.handshake import Session
 from torchtitan_monarch.config.fitness import Fitness
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.version import __version__
 
+PURPOSE = "lease"
 CONNECT_SECONDS = 5.0
 CHECK_SECONDS = 120.0
 WORKER_START_SECONDS = 120.0
@@ -31,9 +37,7 @@ _MAX_MESSAGE_BYTES = 1 << 16
 def software() -> str:
     """What must be the same on every host, because the job is sent as a pickle."""
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
-    return ", ".join(
-        [python, *(f"{n} {metadata.version(n)}" for n in ("torchtitan-monarch", "torchmonarch"))]
-    )
+    return f"{python}, torchtitan-monarch {__version__}, torchmonarch {metadata.version('torchmonarch')}"
 
 
 class UnfitError(RuntimeError):
@@ -47,8 +51,9 @@ class UnfitError(RuntimeError):
 class Wire:
     """Every failure is an `OSError`."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, session: Session) -> None:
         self.socket = connection
+        self._session = session
         self._buffer = b""
         # The kernels exchange the heartbeats, so a busy or suspended process keeps its lease.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -63,19 +68,22 @@ class Wire:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
     @classmethod
-    def dial(cls, address: tuple[str, int]) -> "Wire":
+    def dial(cls, address: tuple[str, int], secret: str) -> "Wire":
+        """Raises `RefusedError` if the two ends do not prove the secret to each other."""
         connection = socket.socket(socket.AF_INET)
         try:
             connection.settimeout(CONNECT_SECONDS)
             connection.connect(address)
+            session = handshake.call(connection, secret, PURPOSE)
         except OSError:
             connection.close()
             raise
-        return cls(connection)
+        return cls(connection, session)
 
     def send(self, **fields: Any) -> None:
         self.socket.settimeout(CONNECT_SECONDS)
-        self.socket.sendall(json.dumps(fields).encode() + b"\n")
+        text = json.dumps(fields).encode()
+        self.socket.sendall(base64.b64encode(self._session.sign(text)) + b" " + text + b"\n")
 
     def poll(self, seconds: float = 0.0) -> dict[str, Any] | None:
         """The next message, or None if none comes in that time."""
@@ -94,9 +102,10 @@ class Wire:
                 raise ConnectionError("the connection was closed")
             self._buffer += data
         line, _, self._buffer = self._buffer.partition(b"\n")
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(message := json.loads(line), dict):
-                return message
+        signature, _, text = line.partition(b" ")
+        with contextlib.suppress(ValueError):
+            self._session.check(base64.b64decode(signature), text)
+            return json.loads(text)
         raise ConnectionError("something else answers there")
 
     def receive(self, seconds: float) -> dict[str, Any]:

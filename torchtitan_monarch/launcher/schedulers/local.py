@@ -81,6 +81,9 @@ class LocalScheduler:
         self._log = LogPipe(self._job.run_dir / "logs" / self._job.id / "hosts.log")
         return net.LOOPBACK
 
+    def authority_key(self) -> None:
+        """Monarch uses only Unix sockets here."""
+
     def acquire(self, name: str) -> Allocation:
         while (allocation := self._try_to_acquire(name)) is None:
             time.sleep(_POLL_SECONDS)

@@ -27,6 +27,8 @@ _VISIT_SECONDS = 60.0
 
 
 class SkyPilotScheduler(HostsScheduler):
+    starts_daemons = True
+
     def __init__(self, job: Job, report: Report) -> None:
         nodes = os.environ.get(NODE_IPS, "").split() or [f"node{n}" for n in range(_count_nodes(job))]
         super().__init__(job, report, nodes[1:])
@@ -42,6 +44,9 @@ class SkyPilotScheduler(HostsScheduler):
         background.keep_running("spares", self._keep_spares)
         return address
 
+    def _dial(self, address: str) -> Wire:
+        return Wire.dial(split_host(address), self.secret)
+
     def _keep_spares(self) -> None:
         """A connection restarts a daemon's idle time."""
         while not self._closed.wait(_VISIT_SECONDS):
@@ -49,12 +54,12 @@ class SkyPilotScheduler(HostsScheduler):
                 spares = self._free.keys() - self._retired
             for address in spares:
                 with contextlib.suppress(OSError):
-                    Wire.dial(split_host(address)).close()
+                    self._dial(address).close()
 
     def _give_back_all(self) -> None:
         """The task ends when every node's command has."""
         for address in self._addresses:
-            with contextlib.suppress(OSError), contextlib.closing(Wire.dial(split_host(address))) as wire:
+            with contextlib.suppress(OSError), contextlib.closing(self._dial(address)) as wire:
                 wire.send(dismiss=True)
 
 
@@ -71,7 +76,8 @@ def task(job: Job) -> dict[str, Any]:
             raise ConfigError(f"SkyPilot copies only the working folder to the nodes; move {path} into it.")
         return f"./{path.relative_to(job.cwd)}"
 
-    daemon = shlex.join([settings.python, "-m", HOST_MODULE, "--idle-seconds", str(_IDLE_SECONDS)])
+    options = ["--idle-seconds", str(_IDLE_SECONDS), "--secret-file", str(job.secret_file)]
+    daemon = shlex.join([settings.python, "-m", HOST_MODULE, *options])
     run = [
         'if [ "$SKYPILOT_NODE_RANK" = 0 ]; then',
         f"  {shlex.join(own_command(job, settings.python, in_workdir))}",

@@ -12,18 +12,18 @@ import time
 from pathlib import Path
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access.gate import Gate, on_own_thread
+from torchtitan_monarch.access.handshake import Session
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import slurm_commands as commands
 from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
-from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, Lease, Wire
+from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, PURPOSE, Lease, Wire
 
 _POLL_SECONDS = 5.0
 _RESUBMIT_SECONDS = 30.0
 _DRAIN_SECONDS = 15.0
-# All of a job's nodes may call at the same moment, and each calls only once.
-_MAX_CALLS_AT_ONCE = 4096
 
 
 class SlurmScheduler(ClusterScheduler):
@@ -68,16 +68,18 @@ class SlurmScheduler(ClusterScheduler):
             ) from None
         host = job.monarch.slurm.controller_address or self._own_address(list(self._nodes.values()))
         try:
-            self._listener = net.listen(host)
+            listener = net.listen(host)
         except OSError as error:
             raise ConfigError(
                 f"Cannot listen on {host} ({error.strerror}); set monarch.slurm.controller_address to an "
                 "address of this host."
             ) from None
-        host, port = self._listener.getsockname()
-        self._address = f"{host}:{port}"
-        net.serve("listener for nodes", self._listener, self._answer_call, _MAX_CALLS_AT_ONCE)
-        return host
+        admit = on_own_thread("port for nodes", self._answer_call)
+        self._gate = Gate(
+            "port for nodes", listener, purpose=PURPOSE, secret=lambda: self.secret, admit=admit
+        )
+        self._address = self._gate.address
+        return net.split_address(self._address)[0]
 
     def _find_hosts(self, name: str, leases: list[Lease]) -> None:
         calls = self._calls[self._ticket(name)] = queue.SimpleQueue()
@@ -103,8 +105,7 @@ class SlurmScheduler(ClusterScheduler):
                 commands.run("scancel", job_id)
 
     def _give_back_all(self) -> None:
-        with contextlib.suppress(OSError), self._listener:
-            self._listener.shutdown(socket.SHUT_RDWR)
+        self._gate.close()
         deadline = time.monotonic() + _DRAIN_SECONDS
         cancel = ["scancel", *commands.own_jobs(self._job)]
         try:
@@ -146,9 +147,9 @@ class SlurmScheduler(ClusterScheduler):
             raise RuntimeError(f"SLURM job {job_id} runs, but does not call: {_last_words(self._log(name))}")
         return running_since or time.monotonic()
 
-    def _answer_call(self, connection: socket.socket) -> None:
+    def _answer_call(self, connection: socket.socket, session: Session) -> None:
         try:
-            wire = Wire(connection)
+            wire = Wire(connection, session)
             hello = wire.receive(CONNECT_SECONDS)
             self._calls[str(hello["ticket"])].put((str(hello["host"]), wire))
         except (OSError, KeyError):

@@ -101,7 +101,8 @@ def script(job: Job, controller: str, ticket: str, log: Path) -> str:
     srun = ["srun", "--kill-on-bad-exit=1", "--cpu-bind=none"]
     srun += [f"--cpus-per-task={slurm.cpus_per_node}"] if slurm.cpus_per_node else []
     named = ["sh", "-c", 'exec "$@" --name "$SLURMD_NODENAME"', "sh"]
-    daemon = [sys.executable, "-m", HOST_MODULE, "--call", controller, "--ticket", ticket]
+    daemon = [sys.executable, "-m", HOST_MODULE, "--secret-file", str(job.secret_file)]
+    daemon += ["--call", controller, "--ticket", ticket]
     lines = [
         "#!/bin/bash",
         f"exec >>{shlex.quote(str(log))} 2>&1 || exit",

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable
 
 from torchtitan_monarch import background, net
+from torchtitan_monarch.access import handshake
+from torchtitan_monarch.access.handshake import RefusedError
 from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.runtime.link import wire
@@ -19,6 +21,13 @@ _RECONNECT_SECONDS = 0.2
 _FLUSH_SECONDS = 0.2
 _MAX_BACKLOG_BYTES = 1 << 20
 _NUM_REMEMBERED = 64
+
+
+def connect(sock: socket.socket, secret: str) -> Wire[Downward]:
+    """Do the handshake. A paused host is waited for, for as long as its kernel answers."""
+    wire.keep_alive(sock)
+    sock.settimeout(None)
+    return Wire(sock, handshake.call(sock, secret, wire.PURPOSE), wire.DOWNWARD)
 
 
 class Client:
@@ -35,8 +44,8 @@ class Client:
 
         self.problem: OSError | None = None
 
-    def open(self, address: str, hello: Callable[[], Hello]) -> None:
-        background.keep_running("link", lambda: self._run(address, hello))
+    def open(self, address: str, secret: str, hello: Callable[[], Hello]) -> None:
+        background.keep_running("link", lambda: self._run(address, secret, hello))
 
     def send(self, message: Pulse | wire.Pulses | Status | wire.Stepping | wire.Relayed) -> None:
         """For a message that is of no use if it comes late. It may be lost."""
@@ -57,18 +66,18 @@ class Client:
             messages = [each.message for each in (*self._acknowledged, *self._unacknowledged)]
         return [message for message in messages if isinstance(message, wire.Record)]
 
-    def _run(self, address: str, hello: Callable[[], Hello]) -> None:
+    def _run(self, address: str, secret: str, hello: Callable[[], Hello]) -> None:
         was_cut_off = False
         while True:
             try:
                 greeting = hello()
                 with socket.create_connection(net.split_address(address), _CONNECT_SECONDS) as sock:
                     if sock.getsockname() != sock.getpeername():  # Linux can connect a port to itself.
-                        return self._serve(Wire(sock, wire.DOWNWARD), greeting)
+                        return self._serve(connect(sock, secret), greeting)
             except OSError as error:
                 self.problem = error
                 if not isinstance(error, ConnectionRefusedError):
-                    was_cut_off = not isinstance(error, ConnectionResetError | BrokenPipeError)
+                    was_cut_off = not isinstance(error, ConnectionResetError | BrokenPipeError | RefusedError)
                 elif not was_cut_off:  # After a timeout, a refusal may be a firewall's doing.
                     self._on_death()
             finally:

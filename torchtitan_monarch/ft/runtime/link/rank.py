@@ -42,19 +42,19 @@ class RankLink:
         self._relay: Relay | None = None
         self._to_relay = Client(lambda message: None, lambda: None)
 
-    def open(self, address: str, hello: Callable[[], Hello], pulse_seconds: float) -> None:
-        self.client.open(address, hello)
+    def open(self, address: str, secret: str, hello: Callable[[], Hello], pulse_seconds: float) -> None:
+        self.client.open(address, secret, hello)
         background.on_warning = lambda detail: self.emit("warning", detail=detail)
         background.keep_running("pulse", lambda: self._keep_pulsing(pulse_seconds))
 
-    def open_relay(self, host: str, job: str) -> str:
+    def open_relay(self, host: str, secret: str) -> str:
         """On rank 0. Returns the address that the other ranks give to `pulse_through`."""
-        self._relay = Relay(host, job)
+        self._relay = Relay(host, secret)
         return self._relay.address
 
-    def pulse_through(self, address: str, job: str, rank: int) -> None:
+    def pulse_through(self, address: str, secret: str, rank: int) -> None:
         """While it cannot connect there, its pulses go straight to the roster's host."""
-        self._to_relay.open(address, lambda: Hello(job=job, name="", rank=rank))
+        self._to_relay.open(address, secret, lambda: Hello(job="", name="", rank=rank))
 
     def subscribe(self, post: Callable[[ev.Event], None]) -> None:
         """The replica's machine is ready for events."""

@@ -6,16 +6,17 @@ from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.runtime.link.server import Server
-from torchtitan_monarch.ft.runtime.link.wire import Hello, Refusal, Welcome
+from torchtitan_monarch.ft.runtime.link.wire import Hello, Welcome
 from torchtitan_monarch.ft.runtime.loop import Loop
 
 
 class Relay:
-    def __init__(self, host: str, job: str) -> None:
-        self._job, self._loop, listener = job, Loop(), net.listen(host)
+    def __init__(self, host: str, secret: str) -> None:
+        self._loop = Loop()
+        listener = net.listen(host)
         self.address = f"{host}:{listener.getsockname()[1]}"
         self._heard: dict[int, tuple[Pulse, float]] = {}
-        self._server = Server(listener, self._loop, self._greet, self._on_message)
+        self._server = Server("relay of pulses", listener, secret, self._loop, self._greet, self._on_message)
         background.keep_running("relay", self._run)
 
     def pulses(self) -> dict[int, tuple[Pulse, float]]:
@@ -24,7 +25,7 @@ class Relay:
         return {rank: (pulse, now - heard_at) for rank, (pulse, heard_at) in self._heard.copy().items()}
 
     def _greet(self, hello: Hello) -> list[Message]:
-        return [Welcome(roster="relay") if hello.job == self._job else Refusal(detail="It is another job's.")]
+        return [Welcome(roster="relay")]
 
     def _on_message(self, name: str, rank: int, message: Message) -> None:
         if isinstance(message, Pulse):

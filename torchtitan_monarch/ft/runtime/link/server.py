@@ -1,11 +1,11 @@
 """The host's end of every link. It runs on the host's loop."""
 
-import contextlib
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchtitan_monarch import net
+from torchtitan_monarch.access.gate import Gate, warn
+from torchtitan_monarch.access.handshake import Session
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.runtime.link import wire
 from torchtitan_monarch.ft.runtime.link.wire import Ack, Hello, Numbered, Refusal, Upward, Wire
@@ -24,19 +24,31 @@ class _Connection:
 class Server:
     def __init__(
         self,
+        name: str,
         listener: socket.socket,
+        secret: str,
         loop: Loop,
         greet: Callable[[Hello], list[Message]],
         on_message: Callable[[str, int, Message], None],
+        report: Callable[[str], None] = warn,
     ) -> None:
-        """`greet` gives the answer to a new connection, which ends with a `Welcome` or a `Refusal`."""
-        listener.setblocking(False)
-        self._listener, self._loop, self._greet, self._on_message = listener, loop, greet, on_message
+        """`greet` gives the answer to a new connection, which ends with a `Welcome` or a `Refusal`.
+
+        `report` is told of strangers, on another thread.
+        """
+        self._loop, self._greet, self._on_message = loop, greet, on_message
         self._connections: dict[str, dict[int, _Connection]] = {}
         self._delivered: dict[str, dict[int, int]] = {}
         self._unacknowledged: set[tuple[str, int]] = set()
         self._backlogged: set[_Connection] = set()
-        loop.watch(listener, self._accept)
+        self._gate = Gate(
+            name,
+            listener,
+            purpose=wire.PURPOSE,
+            secret=lambda: secret,
+            admit=lambda sock, session: loop.post(lambda: self._admit(sock, session)),
+            report=report,
+        )
 
     def is_connected(self, name: str) -> bool:
         return 0 in self._connections.get(name, ())
@@ -65,17 +77,17 @@ class Server:
         self._backlogged = {connection for connection in self._backlogged if connection.wire.backlog}
 
     def close(self) -> None:
-        self._loop.unwatch(self._listener)
-        self._listener.close()
+        self._gate.close()
         for ranks in self._connections.values():
             for connection in list(ranks.values()):
                 self._drop(connection)
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            if (sock := net.accept(self._listener)) is not None:
-                connection = _Connection(Wire(sock, wire.UPWARD))
-                self._loop.watch(sock, lambda: self._read(connection))
+    def _admit(self, sock: socket.socket, session: Session) -> None:
+        try:
+            connection = _Connection(Wire(sock, session, wire.UPWARD))
+        except OSError:
+            return sock.close()
+        self._loop.watch(sock, lambda: self._read(connection))
 
     def _read(self, connection: _Connection) -> None:
         try:

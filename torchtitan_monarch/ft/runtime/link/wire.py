@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, Session
 from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import VERSION, Failure, Message, Orders, Status
@@ -16,7 +17,9 @@ from torchtitan_monarch.ft.protocol.watchdog import Pulse
 
 T = TypeVar("T")
 
-_HEADER = struct.Struct("!4sI")
+PURPOSE = "link"
+
+_HEADER = struct.Struct(f"!4sI{SIGNATURE_BYTES}s")
 _MAGIC = b"ttm" + bytes([VERSION])
 _MAX_MESSAGE_BYTES = 64 << 20
 # The kernel gives a connection up after this long with no answer, so that a new one is tried. Left
@@ -28,17 +31,31 @@ class StrangerError(ConnectionError):
     """What answers there does not speak this version of the link."""
 
 
+class Folder(Message, frozen=True):
+    """Tells a folder from a copy of it, on every host that mounts it."""
+
+    path: str
+    inode: int
+
+    def is_same(self, other: "Folder") -> bool:
+        """A move or another mount point keeps the inode. Some FUSE mounts keep only the path."""
+        return self.inode == other.inode or self.path == other.path
+
+
 class Peer(Message, frozen=True):
     """A process of the job that the run folder names."""
 
     name: str
     slot: int
     beacon: str
+    folder: Folder | None = None
+    """Where it signed in, so that a copy of the run folder does not take it for its own."""
 
 
 class Application(Message, frozen=True):
     """What a replica under torchrun tells the roster, which a controller would know already."""
 
+    version: str
     member: Member
     rules: Rules
     settings: dict[str, str]
@@ -162,16 +179,21 @@ UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
 DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
 
 
-class Wire(Generic[T]):
-    """Every failure is an `OSError` from `receive`."""
+def keep_alive(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _UNREACHABLE_SECONDS // 2)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_SECONDS * 1000)
 
-    def __init__(self, sock: socket.socket, decoder: "msgspec.msgpack.Decoder[T]") -> None:
+
+class Wire(Generic[T]):
+    """Carries signed messages after the handshake. Every failure is an `OSError` from `receive`."""
+
+    def __init__(self, sock: socket.socket, session: Session, decoder: "msgspec.msgpack.Decoder[T]") -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _UNREACHABLE_SECONDS // 2)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_SECONDS * 1000)
+        keep_alive(sock)
+        self._session = session
         self.socket = sock
         self._decoder = decoder
         self._unsent = bytearray()
@@ -184,7 +206,7 @@ class Wire(Generic[T]):
 
     def send(self, message: Message) -> None:
         body = msgspec.msgpack.encode(message, enc_hook=_plain)
-        self._unsent += _HEADER.pack(_MAGIC, len(body)) + body
+        self._unsent += _HEADER.pack(_MAGIC, len(body), self._session.sign(body)) + body
         self.flush()
 
     def flush(self) -> None:
@@ -208,13 +230,15 @@ class Wire(Generic[T]):
         self._unread += data
         messages = []
         while len(self._unread) >= _HEADER.size:
-            magic, size = _HEADER.unpack_from(self._unread)
+            magic, size, signature = _HEADER.unpack_from(self._unread)
             if magic != _MAGIC or size > _MAX_MESSAGE_BYTES:
                 raise StrangerError("it speaks another protocol, or another version of this one")
             if len(self._unread) < (end := _HEADER.size + size):
                 break
+            body = bytes(self._unread[_HEADER.size : end])
+            self._session.check(signature, body)
             try:
-                messages.append(self._decoder.decode(self._unread[_HEADER.size : end]))
+                messages.append(self._decoder.decode(body))
             except msgspec.DecodeError as error:
                 raise StrangerError(f"it sent a message that cannot be read: {error}") from error
             del self._unread[:end]

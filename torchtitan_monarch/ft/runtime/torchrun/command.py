@@ -3,6 +3,7 @@
 import functools
 import signal
 import socket
+import sys
 import time
 from collections import deque
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan_monarch import net
+from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol.messages import Failure, Message
@@ -34,6 +36,7 @@ from torchtitan_monarch.ft.runtime.loop import Loop
 from torchtitan_monarch.ft.runtime.roster_host import TICK_SECONDS, RosterHost
 from torchtitan_monarch.ft.runtime.torchrun.peers import Sighting, look_for
 from torchtitan_monarch.observe.alerts import Notifier
+from torchtitan_monarch.version import __version__
 
 _LOOK_AGAIN_SECONDS = 0.25
 # The run folder may name processes of an earlier launch, on hosts that no longer answer.
@@ -73,10 +76,19 @@ class _Job:
 
 
 class _Service:
-    def __init__(self, listener: socket.socket, host: str, alerts: AlertsConfig) -> None:
+    def __init__(self, listener: socket.socket, host: str, secret: str, alerts: AlertsConfig) -> None:
         self._alerts, self.notifier = alerts, Notifier(alerts)
         self.loop = Loop()
-        self._server = Server(listener, self.loop, self._greet, self._on_message)
+        self._secret = secret
+        self._server = Server(
+            "lighthouse",
+            listener,
+            secret,
+            self.loop,
+            self._greet,
+            self._on_message,
+            report=lambda detail: self.loop.post(lambda: self._warn(detail)),
+        )
         self._bound_to, self._host = listener.getsockname()[0], host
         self._lighthouse = Lighthouse(self._bound_to)
         self._job: _Job | None = None
@@ -117,6 +129,9 @@ class _Service:
         job, application = self._job, hello.application
         if application is None:
             return [Welcome(roster=job.host.state.id if job else "")]
+        if application.version != __version__:
+            versions = f"torchtitan-monarch {application.version}, and the lighthouse has {__version__}"
+            return [Refusal(detail=f"This replica has {versions}; install the same on every host.")]
         if job is None or self._is_new_launch(job, hello.name, application):
             job = self._job = self._new_job(application)
         if problem := _find_mismatch(job.first, application):
@@ -159,7 +174,7 @@ class _Service:
         rules, saved_step = application.rules, application.saved_step
         size = application.size or rules.num_replicas
         host = RosterHost(rules, self._server, self._emit, self._carry_out, saved_step, size)
-        host.feed(ev.LighthouseMoved(self._lighthouse.url.replace(self._bound_to, self._host)))
+        host.feed(ev.LighthouseMoved(self._lighthouse.new_url().replace(self._bound_to, self._host)))
         return _Job(application, host, Alarms(self._alerts, self.notifier, application.run_dir, self._emit))
 
     def _on_message(self, name: str, rank: int, message: Message) -> None:
@@ -178,6 +193,11 @@ class _Service:
             return
         self._job.unwritten.append(Record(event=event, fields={"time": time.time(), **fields}))
 
+    def _warn(self, detail: str) -> None:
+        print(f"warning: {detail}", file=sys.stderr, flush=True)
+        if self._job is not None and not self._job.is_finished:
+            self._emit("warning", detail=detail)
+
     def _carry_out(self, effect: fx.Effect) -> None:
         if (job := self._job) is None:
             return
@@ -188,7 +208,7 @@ class _Service:
         elif isinstance(effect, fx.ReplaceLighthouse):
             self._lighthouse.close()
             self._lighthouse = Lighthouse(self._bound_to)
-            url = self._lighthouse.url.replace(self._bound_to, self._host)
+            url = self._lighthouse.new_url().replace(self._bound_to, self._host)
             self.loop.post(lambda: job.host.feed(ev.LighthouseMoved(url)))
 
     def _look_for_absentees(self, job: _Job) -> None:
@@ -198,7 +218,8 @@ class _Service:
             if is_due and not known.is_dead and not self._server.is_connected(name):
                 known.looked_at = float("inf")
                 self.loop.offload(
-                    functools.partial(look_for, known.peer), functools.partial(self._on_sighting, job, known)
+                    functools.partial(look_for, known.peer, self._secret),
+                    functools.partial(self._on_sighting, job, known),
                 )
 
     def _on_sighting(self, job: _Job, known: _Known, result: Future[Sighting]) -> None:
@@ -239,6 +260,7 @@ def _find_mismatch(first: Application, other: Application) -> str | None:
 
 def serve(bind: str, alerts: AlertsConfig | None = None) -> int:
     """Serve replicas that run under torchrun, until interrupted."""
+    secret = user_secret()
     try:
         host, port = net.split_address(bind)
         is_everywhere = host in ("0.0.0.0", "[::]")
@@ -248,9 +270,11 @@ def serve(bind: str, alerts: AlertsConfig | None = None) -> int:
             f"Cannot listen on {bind!r} ({error}); pass --bind HOST:PORT with a free port."
         ) from error
     host = socket.gethostname() if is_everywhere else host
-    service, interrupts = _Service(listener, host, alerts or AlertsConfig()), []
+    service, interrupts = _Service(listener, host, secret, alerts or AlertsConfig()), []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: interrupts.append(number))
+    note = f"Replicas need the secret in {user_secret_path()}. Copy it to hosts with another home folder."
+    print(f"note: {note}", file=sys.stderr, flush=True)
     print(f"export TORCHFT_LIGHTHOUSE=http://{host}:{listener.getsockname()[1]}", flush=True)
     while not interrupts:
         service.loop.run_for(service.rest_seconds)

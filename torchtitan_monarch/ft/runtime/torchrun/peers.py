@@ -4,16 +4,21 @@ import contextlib
 import itertools
 import os
 import re
-import secrets
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from torchtitan_monarch import background, net
-from torchtitan_monarch.ft.runtime.link.wire import Peer
+from torchtitan_monarch import net
+from torchtitan_monarch.access import handshake
+from torchtitan_monarch.access.gate import Gate
+from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, RefusedError, Session
+from torchtitan_monarch.access.secret_files import create_private_file, new_secret, user_secret
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.runtime.link.wire import Folder, Peer
 
 _PROBE_SECONDS = 2.0
 _ATTEMPTS_KEPT = 3
@@ -25,31 +30,45 @@ class Sighting(NamedTuple):
     """The one that it is connected to, if it could say."""
 
 
-def light_beacon(host: str, name: str, roster: Callable[[], str | None]) -> str:
+class _Secret(msgspec.Struct):
+    folder: Folder
+    secret: str
+
+
+def light_beacon(host: str, name: str, secret: str, roster: Callable[[], str | None]) -> str:
     """A port that is open for exactly as long as this process lives, also while it is paused."""
     listener = net.listen(host)
     os.register_at_fork(after_in_child=listener.close)
 
-    def answer() -> None:
-        for connection in net.connections(listener):
-            with contextlib.suppress(OSError), connection:
-                connection.sendall(f"{name} {roster() or ''}".encode())
+    def answer(connection: socket.socket, session: Session) -> None:
+        text = (roster() or "").encode()
+        with contextlib.suppress(OSError), connection:
+            connection.sendall(session.sign(text) + text)
 
-    background.keep_running("beacon", answer)
-    return f"{host}:{listener.getsockname()[1]}"
+    return Gate("beacon", listener, purpose=f"beacon of {name}", secret=lambda: secret, admit=answer).address
 
 
-def look_for(peer: Peer) -> Sighting:
+def look_for(peer: Peer, secret: str | None = None) -> Sighting:
+    """`secret` is the user's by default."""
+    secret = secret or user_secret()
     try:
         connection = socket.create_connection(net.split_address(peer.beacon), _PROBE_SECONDS)
     except OSError as error:
         return Sighting("dead" if isinstance(error, ConnectionRefusedError) else "unreachable")
     with connection:
         try:
-            name, _, roster = connection.recv(256).decode(errors="replace").partition(" ")
-        except OSError as error:
-            return Sighting("alive" if isinstance(error, TimeoutError) else "dead")
-    return Sighting("alive", roster) if name == peer.name else Sighting("dead")
+            session = handshake.call(connection, secret, f"beacon of {peer.name}")
+            answer = connection.recv(256)
+            roster = answer[SIGNATURE_BYTES:]
+            session.check(answer[:SIGNATURE_BYTES], roster)
+        except RefusedError as error:
+            # With another secret it knew its name, so it lives, on a host with another home folder.
+            return Sighting("alive" if error.reason == "secret" else "dead")
+        except TimeoutError:
+            return Sighting("alive")
+        except OSError:  # It may have died just now, or be turning strangers away. The next look tells.
+            return Sighting("unreachable")
+    return Sighting("alive", roster.decode())
 
 
 class Register:
@@ -58,43 +77,48 @@ class Register:
     def __init__(self, run_dir: str) -> None:
         self._folder = Path(run_dir, "replicas")
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._here = Folder(path=os.path.realpath(self._folder), inode=self._folder.stat().st_ino)
 
     def token(self) -> str:
-        """The first replica to come makes it."""
-        with contextlib.suppress(FileExistsError):
-            self._create("token", secrets.token_hex(32).encode())
-        return (self._folder / "token").read_text()
+        """Return the job's secret, which the first replica makes. A copy of the folder gets a new one."""
+        for number in itertools.count():
+            path = self._folder / f"secret-{number}"
+            if not path.exists():
+                with contextlib.suppress(FileExistsError):
+                    create_private_file(path, msgspec.json.encode(_Secret(self._here, new_secret())))
+            try:
+                stored = msgspec.json.decode(path.read_bytes(), type=_Secret)
+            except (OSError, msgspec.DecodeError) as error:
+                raise ConfigError(
+                    f"Cannot read the job's secret in {path} ({error}). Start every replica as the same "
+                    "user, or delete the file while no replica runs."
+                ) from None
+            if stored.folder.is_same(self._here):
+                break
+        return stored.secret
 
     def sign(self, peer: Peer) -> int:
         """Returns the number of this attempt."""
+        contents = msgspec.json.encode(replace(peer, folder=self._here))
         earlier = [attempt for slot, attempt in self._files() if slot == peer.slot]
         for attempt in itertools.count(max(earlier, default=-1) + 1):
             with contextlib.suppress(FileExistsError):
-                self._create(f"replica-{peer.slot}.{attempt}.json", msgspec.json.encode(peer))
+                create_private_file(self._folder / f"replica-{peer.slot}.{attempt}.json", contents)
                 break
         for old in sorted(earlier)[:-_ATTEMPTS_KEPT]:
             (self._folder / f"replica-{peer.slot}.{old}.json").unlink(missing_ok=True)
         return attempt
 
     def peers(self) -> tuple[Peer, ...]:
+        """Return the processes that signed in here, and not in a folder of which this is a copy."""
         peers = []
         for path in self._files().values():
             with contextlib.suppress(OSError, msgspec.DecodeError):
                 peers.append(msgspec.json.decode(path.read_bytes(), type=Peer))
-        return tuple(peers)
+        return tuple(peer for peer in peers if peer.folder is not None and peer.folder.is_same(self._here))
 
     def _files(self) -> dict[tuple[int, int], Path]:
         matches = {
             re.fullmatch(r"replica-(\d+)\.(\d+)\.json", p.name): p for p in self._folder.glob("*.json")
         }
         return {(int(match[1]), int(match[2])): path for match, path in matches.items() if match}
-
-    def _create(self, name: str, contents: bytes) -> None:
-        """Whole or not at all, and never over another's. A link is atomic, also on NFS."""
-        draft = self._folder / f".{name}.{secrets.token_hex(4)}"
-        try:
-            draft.touch(mode=0o600)
-            draft.write_bytes(contents)
-            os.link(draft, self._folder / name)
-        finally:
-            draft.unlink(missing_ok=True)

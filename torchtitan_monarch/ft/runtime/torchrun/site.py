@@ -13,16 +13,18 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import xxhash
 from msgspec.structs import replace
 
 from torchtitan_monarch import net, rocm
+from torchtitan_monarch.access.handshake import RefusedError, sign
+from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
+from torchtitan_monarch.ft.runtime import signed_pickles
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import step_to_restore
 from torchtitan_monarch.ft.runtime.control.desk import Desk
 from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
@@ -45,11 +47,14 @@ from torchtitan_monarch.ft.runtime.torchrun.log import LogCopy
 from torchtitan_monarch.ft.runtime.torchrun.peers import Register, light_beacon
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.wording import closing_line
+from torchtitan_monarch.version import __version__
 
 logger = logging.getLogger(__name__)
 
 _HOW_TO_START = "Start `torchtitan-monarch lighthouse` and export what it prints"
 _WARN_SECONDS = 10.0
+# Another version's lighthouse hangs up without a word. So may a dying one, but not for this long.
+_HANG_UP_SECONDS = 5.0
 _LAST_WORD_SECONDS = 5.0
 _REPLY_SECONDS = 15.0
 
@@ -123,10 +128,12 @@ class TorchrunSite:
         self._training_thread = threading.current_thread()
         self.name = f"replica-{settings.replica_id}"
         self.token = self._register.token()
+        self._user_secret = user_secret()
+        signed_pickles.install(self.token)
         self.host = net.choose_address(settings.interface, self._url)
         self.backend = rocm.prepare_worker(None, settings.process_group, None)
         self.link = _Link(self._log)
-        job = xxhash.xxh3_64_hexdigest(self.token.encode())[:8]
+        job = sign(self.token, "job").hex()[:8]
         self.rules = rules_of(job, settings, checkpointing, total_steps=total_steps, monarch=None)
 
     def on_ranks_met(self) -> None:
@@ -144,7 +151,7 @@ class TorchrunSite:
             )
         else:
             hello = Hello(job=self.rules.job, name=name, rank=ranks.rank)
-            self.link.open(self._address, lambda: hello, self.rules.pulse_seconds)
+            self.link.open(self._address, self._user_secret, lambda: hello, self.rules.pulse_seconds)
 
     def on_ready(self, replica: object) -> None:
         signal.signal(signal.SIGTERM, self.link.on_signal)
@@ -175,12 +182,13 @@ class TorchrunSite:
     def _apply(self, name: str, processes: list[tuple[int, str]]) -> str | None:
         """Returns why it cannot join, if it cannot."""
         settings, client = self._settings, self.link.client
-        beacon = light_beacon(self.host, name, lambda: client.roster)
+        beacon = light_beacon(self.host, name, self._user_secret, lambda: client.roster)
         attempt = self._register.sign(Peer(name=name, slot=settings.replica_id, beacon=beacon))
         log = f"logs/{self.rules.job}/replica-{settings.replica_id}-attempt-{attempt}.log"
         self._log_copy = LogCopy(Path(self._checkpointing.run_dir, log))
         saved_step = step_to_restore(self._checkpointing)
         application = Application(
+            version=__version__,
             member=Member(settings.replica_id, attempt),
             rules=self.rules,
             settings=self._shared_settings | {"the number of ranks (--nproc-per-node)": str(len(processes))},
@@ -193,6 +201,7 @@ class TorchrunSite:
             },
             job_fields={
                 "format": EVENTS_FORMAT,
+                "version": __version__,
                 "step": saved_step or 0,
                 "num_replicas": self._control.size(settings),
                 "platform": rocm.detect_platform(),
@@ -214,11 +223,23 @@ class TorchrunSite:
             )
             return Hello(job=self.rules.job, name=name, rank=0, application=current)
 
-        self.link.open(self._address, hello, self.rules.pulse_seconds)
-        started_at = warned_at = time.monotonic()
+        self.link.open(self._address, self._user_secret, hello, self.rules.pulse_seconds)
+        started_at = warned_at = unanswered_at = time.monotonic()
         while client.roster is None and self.link.refusal is None:
-            if isinstance(client.problem, StrangerError):
-                return f"What answers at {self._url} is not this version's lighthouse. {_HOW_TO_START}."
+            problem = client.problem
+            if isinstance(problem, RefusedError) and problem.reason == "secret":
+                return (
+                    f"The lighthouse at {self._url} holds another secret than {socket.gethostname()}. Copy "
+                    f"the file that `lighthouse` named as it started to {user_secret_path()} here."
+                )
+            if not isinstance(problem, ConnectionResetError):
+                unanswered_at = time.monotonic()
+            keeps_hanging_up = time.monotonic() - unanswered_at > _HANG_UP_SECONDS
+            if keeps_hanging_up or isinstance(problem, RefusedError | StrangerError):
+                return (
+                    f"What answers at {self._url} is not this version's lighthouse. Install "
+                    f"torchtitan-monarch {__version__} on its host too. {_HOW_TO_START}."
+                )
             if time.monotonic() - started_at > settings.outage_timeout_seconds:
                 return f"Nothing answers at {self._url} ({client.problem}). {_HOW_TO_START}."
             if time.monotonic() - warned_at > _WARN_SECONDS:
