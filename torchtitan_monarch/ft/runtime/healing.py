@@ -219,6 +219,8 @@ class Fetcher:
                 manifest = result_unless(in_background("manifest", client.manifest), reason_to_abandon)
             except AbandonedError as error:
                 raise TransferError(str(error)) from error
+            if "ledger" not in manifest:
+                raise TransferError("it is not offering its state")
             ledger = msgspec.convert(manifest["ledger"], Ledger, str_keys=True)
             if reason := reason_to_abandon():
                 raise TransferError(reason)

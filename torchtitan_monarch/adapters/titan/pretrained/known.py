@@ -34,6 +34,9 @@ class TitanModel(KnownModel):
     def fixed_keys(self) -> tuple[str, ...]:
         return (_HF_MODEL,)
 
+    def pretrained_path(self) -> str | None:
+        return self._source.weights_folder if self._source else None
+
     def load_pretrained(self) -> str | None:
         if (source := self._source) is None:
             return None

@@ -46,6 +46,10 @@ class KnownModel:
         """Those of `settings` that a resume cannot change."""
         return ()
 
+    def pretrained_path(self) -> str | None:
+        """Return what `load_pretrained` would load, without reading it."""
+        return None
+
     def load_pretrained(self) -> str | None:
         """Every rank calls it where a run would start from the seed. Returns what it has loaded."""
         return None

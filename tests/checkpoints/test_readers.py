@@ -1,0 +1,57 @@
+"""Only a few replicas read what a job starts from, and the others wait for as long as that advances."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+from state_donors import joiner
+
+from torchtitan_monarch.ft.runtime.checkpoints.readers import await_reader
+from torchtitan_monarch.ft.runtime.offer import IDLE_SECONDS
+
+# A real state server, whose process reads a file until it is told to stop, and has a state once told again.
+READER = """
+import select, sys, types
+import torch
+from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.transport import open_server
+offer = Offer(types.SimpleNamespace(ledger={"step": 1}), lambda: None)
+settings = FaultToleranceConfig(transport="tcp")
+server = open_server(offer, host="127.0.0.1", token="secret", device=torch.device("cpu"), settings=settings)
+print(server.address, flush=True)
+while not select.select([sys.stdin], [], [], 0.02)[0]:
+    with open(sys.argv[1], "rb") as file:
+        file.read()
+input()
+input()
+offer.is_open = True
+sys.stdin.read()
+"""
+ONE_RANK = SimpleNamespace(gather=lambda value: [value])
+
+
+def test_a_reader_is_waited_for_while_it_reads_and_no_longer(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(1 << 20))
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor())
+        command = [sys.executable, "-c", READER, tmp_path / "weights"]
+        reader = stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
+        stack.callback(reader.kill)
+        client = joiner(reader.stdout.readline().strip(), transport="tcp")
+
+        waiting = pool.submit(await_reader, [client], ONE_RANK, 3.0)
+        time.sleep(7)  # The wait must outlast its patience, which is the subject here.
+        assert not waiting.done()
+        print(file=reader.stdin, flush=True)
+        assert waiting.result(60) is None
+
+        print(file=reader.stdin, flush=True)
+        dead = joiner("127.0.0.1:0", transport="tcp")
+        assert await_reader([dead, client], ONE_RANK, 600.0) == 1
+        assert IDLE_SECONDS not in client.manifest()
