@@ -325,6 +325,7 @@ class Replica:
             case fx.Train():
                 self._train, self._offer.has_offered = chore, False
             case fx.Apply():
+                self._site.on_taking(chore.commit, self._trainer.checkpointing)
                 self._offer.is_committing = True
                 (self._syncs.apply_to_part if self.is_following else self._syncs.apply)(chore)
                 self._applying = chore
@@ -408,6 +409,8 @@ class Replica:
         if (followed := self._fetcher.followed) is not None:
             self._trainer.go_to_step(followed.step)
         commit = ledger.commit if ledger else None
+        if commit is not None:
+            self._site.on_taking(commit, self._trainer.checkpointing)
         self._post(ev.Fetched(fetch.task, commit, problem, self._fetcher.has_written, followed))
 
     def _on_signal(self, signal: fx.Signal | fx.End) -> None:

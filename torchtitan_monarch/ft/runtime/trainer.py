@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from torchtitan_monarch.config.schema import FaultPhase
+from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime.feed import Feed
@@ -105,6 +106,9 @@ class Site(Protocol):
 
     def on_ready(self, replica: "Replica") -> None:
         """The trainer is built and compiled."""
+
+    def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
+        """This rank is about to apply the commit, or has fetched it and has yet to say so."""
 
     def reach(self, phase: FaultPhase, step: int) -> None:
         """A point at which a fault may be injected. Any thread calls it."""

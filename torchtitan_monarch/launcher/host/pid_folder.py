@@ -3,12 +3,15 @@
 import contextlib
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from torchtitan_monarch import background
 from torchtitan_monarch.launcher import monarch_settings, processes
+from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.processes import ProcessId
 
 Role = Literal["rank", "keeper", "relay", "worker"]
@@ -16,6 +19,7 @@ Role = Literal["rank", "keeper", "relay", "worker"]
 FOLDER_PREFIX = "ttm-"
 _VARIABLE = "TORCHTITAN_MONARCH_PIDS"
 _POLL_SECONDS = 0.05
+_FROZEN_POLL_SECONDS = 1.0
 RELAY_SECONDS = 2.0
 """At a job's end, how long a relay may take to write a log's last lines."""
 
@@ -28,7 +32,7 @@ def make_private_folder() -> Path:
 
 
 class PidFolder:
-    """A folder with an empty file for each process, so that it outlasts whoever made it."""
+    """A folder with a file for each process, so that it outlasts whoever made it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,12 +50,17 @@ class PidFolder:
         """For the host's Monarch worker."""
         return {_VARIABLE: str(self.folder)}
 
-    def add(self, role: Role, pid: int | None = None) -> None:
-        """Enter that process, or the calling one."""
+    def add(self, role: Role, pid: int | None = None) -> Path:
+        """Enter that process, or the calling one. Returns its file."""
         process = processes.identify(pid or os.getpid())
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.alive(role)
-        (self.folder / f"{role}_{process.pid}_{process.started}").touch()
+        path = self._file_of(role, process)
+        path.touch()
+        return path
+
+    def _file_of(self, role: Role, process: ProcessId) -> Path:
+        return self.folder / f"{role}_{process.pid}_{process.started}"
 
     def alive(self, role: Role = "rank") -> list[ProcessId]:
         """Also drops the entries of the dead."""
@@ -65,10 +74,25 @@ class PidFolder:
                     entry.unlink(missing_ok=True)
         return found
 
-    def wait_for_ranks(self, seconds: float) -> None:
+    def wait_for_ranks(self, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Let the ranks of a dead controller save and end. A frozen one is ended once that loses nothing."""
         deadline = time.monotonic() + seconds
-        while self.alive() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        is_over = threading.Event()
+
+        def keep_ending_frozen() -> None:
+            while not is_over.is_set():
+                for rank in self.alive():
+                    frozen_ranks.end_if_saved(rank, self._file_of("rank", rank))
+                is_over.wait(_FROZEN_POLL_SECONDS)
+
+        # It reads the run folder, which can hang.
+        background.keep_running("frozen ranks", keep_ending_frozen)
+        try:
+            while self.alive() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                meanwhile()
+        finally:
+            is_over.set()
 
     def kill(self) -> list[ProcessId]:
         """Returns those to wait for."""

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchtitan_monarch.launcher.host import proxy
+from torchtitan_monarch.launcher.host import frozen_ranks, proxy
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def command() -> "BootstrapCommand":
 
 
 def main() -> None:
-    PidFolder.of(os.environ).add("rank")
+    frozen_ranks.begin_record(PidFolder.of(os.environ).add("rank"))
     runpy.run_module("monarch._src.actor.bootstrap_main", run_name="__main__", alter_sys=True)
 
 

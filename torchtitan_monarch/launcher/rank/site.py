@@ -11,12 +11,14 @@ from torchtitan_monarch import background
 from torchtitan_monarch.chaos.faults import Injector
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
-from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime.link.rank import RankLink
 from torchtitan_monarch.ft.runtime.link.wire import Assignment, Downward, Refusal, Striking
+from torchtitan_monarch.ft.runtime.settings import Checkpointing
+from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.observe.events import EventLog
@@ -93,6 +95,9 @@ class ControllerSite:
         self._stacks.catch_crashes()  # TorchTitan's `train` has pointed them at the log.
         self._catch_notice()
         self.link.has_replica = True
+
+    def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
+        frozen_ranks.record_commit(self._job.id, commit, checkpointing)
 
     def reach(self, phase: FaultPhase, step: int) -> None:
         if phase == "compute":

@@ -20,7 +20,7 @@ from torchtitan_monarch.access.handshake import RefusedError, sign
 from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
-from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
@@ -156,6 +156,9 @@ class TorchrunSite:
     def on_ready(self, replica: object) -> None:
         signal.signal(signal.SIGTERM, self.link.on_signal)
         signal.signal(signal.SIGUSR1, self.link.on_signal)
+
+    def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
+        """Nothing of ours ends a frozen process under torchrun."""
 
     def reach(self, phase: FaultPhase, step: int) -> None:
         """[chaos] needs the controller."""
