@@ -102,7 +102,7 @@ def test_a_mask_gives_a_process_exactly_the_chosen_gpus(driver):
 def test_held_memory_fails_the_probe_unless_the_gpu_is_shared(driver):
     size = 2 * health.GIB + torch.cuda.get_device_properties(0).total_memory // 20
     held = torch.empty(size, dtype=torch.uint8, device=GPU)
-    assert "still holds" in health.check_device(driver, 0, shared=False, seconds=0)
+    assert "still holds" in health.check_device(driver, 0, shared=False, seconds=0).detail
     assert health.check_device(driver, 0, shared=True) is None
     del held
     torch.cuda.empty_cache()

@@ -100,6 +100,6 @@ def test_doctor_reads_both_versions_and_finds_rccl_able_to_abort(with_a_fake_gpu
 def test_the_probe_reports_a_gpu_that_the_runtime_cannot_find(with_a_fake_gpu):
     verdict = with_a_fake_gpu("""
         from torchtitan_monarch import rocm
-        result = rocm.probe_devices([0], shared=False)
+        result = rocm.probe_devices([0], shared=False).detail
     """)
     assert verdict.startswith("GPU 0: hipInit failed with hipErrorNoDevice")

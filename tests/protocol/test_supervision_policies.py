@@ -78,6 +78,13 @@ def test_a_host_is_retired_for_failures_within_an_hour():
     assert not record.record_failure("b", 3901)
 
 
+def test_a_retirement_ends_and_each_is_longer_than_the_last():
+    record = HostRecord(3)
+    assert record.retire("a", 100) == 600
+    assert [record.take_rested(now) for now in (699, 700, 701)] == [[], ["a"], []]
+    assert [record.retire("a", 1000) for _ in range(7)] == [1200, 2400, 4800, 9600, 19200, 21600, 21600]
+
+
 @seeded
 @given(st.integers())
 def test_chaos_is_seeded_and_protects_no_replica(seed):

@@ -33,8 +33,8 @@ def test_a_sound_host_says_what_it_has(machine, faults):
 def test_a_missing_or_faulty_gpu_counts_only_if_a_rank_needs_it(machine, faults):
     machine.with_rocm(7)
     assert "7 usable GPUs for 8 ranks" in judge().why_unfit
-    faults[6] = "GPU 6: another process still holds 90.0 of 192.0 GiB"
-    assert faults[6] in judge(7).why_unfit
+    faults[6] = probe.Fault("GPU 6: another process still holds 90.0 of 192.0 GiB", 90 << 30)
+    assert faults[6].detail in judge(7).why_unfit and judge(7).held_bytes == 90 << 30
     assert not judge(6).why_unfit
 
 

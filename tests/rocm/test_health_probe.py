@@ -16,13 +16,15 @@ GIB = health.GIB
 class FakeDriver:
     """Stands in for a sick GPU of 192 GiB. `used_gib` is what each look at its memory finds."""
 
+    CUDA_ERROR_OUT_OF_MEMORY = 2
+
     def __init__(self, used_gib, *, corrupts=False, error=None):
         self._used_gib, self._corrupts, self._error = list(used_gib), corrupts, error
         self.cuMemAlloc = self.cuMemFree = lambda *arguments: None
 
     def context(self, index):
         if self._error:
-            raise DriverError(self._error)
+            raise DriverError(*self._error)
         return contextlib.nullcontext()
 
     def cuMemGetInfo(self, free, total):
@@ -42,14 +44,38 @@ def test_the_probe_waits_for_a_dead_replicas_memory():
 @pytest.mark.parametrize(
     ("driver", "shared", "verdict"),
     [
-        (FakeDriver([150]), False, "another process still holds 150.0 of 192.0 GiB"),
+        (FakeDriver([150]), False, ("another process still holds 150.0 of 192.0 GiB", 150 * GIB)),
         (FakeDriver([150]), True, None),
-        (FakeDriver([1], corrupts=True), False, "a copy to its memory read back changed"),
-        (FakeDriver([], error="no context"), True, "no context"),
+        (FakeDriver([1], corrupts=True), False, ("a copy to its memory read back changed", None)),
+        (FakeDriver([], error=("no context", 3)), True, ("no context", None)),
+        (FakeDriver([], error=("out of memory", 2)), False, ("out of memory", health._ALL_MEMORY)),
     ],
 )
 def test_verdicts(driver, shared, verdict):
     assert health.check_device(driver, 0, shared, seconds=0) == verdict
+
+
+def test_held_memory_adds_up_and_a_lasting_fault_comes_first():
+    held = {0: None, 1: rocm.Fault("held", 5), 2: rocm.Fault("held too", 7)}
+    assert health.combine(held) == ("GPU 1: held", 12)
+    assert health.combine(held | {3: rocm.Fault("broken")}) == ("GPU 3: broken", None)
+
+
+@pytest.mark.parametrize(
+    ("held_bytes_at", "seconds"),
+    [
+        (lambda now: None, 0),
+        (lambda now: 150 * GIB, 60),
+        (lambda now: 150 * GIB + now % 20 * GIB, 60),
+        (lambda now: max(150 - now // 50 * 10, 30) * GIB, 660),
+        (lambda now: 150 * GIB - now * (4 << 20), 1800),
+    ],
+    ids=["broken", "steady", "in use", "falls for ten minutes", "trickles"],
+)
+def test_a_host_is_waited_for_while_its_held_memory_falls(held_bytes_at, seconds):
+    watch = rocm.ReleaseWatch()
+    times = range(0, 10_000, 10)
+    assert next(now for now in times if not watch.is_worth_waiting(held_bytes_at(now), now)) == seconds
 
 
 def test_the_cpu_is_always_healthy(machine):
@@ -61,7 +87,7 @@ def test_a_driver_that_does_not_load_is_the_verdict(machine):
     library = machine.torch.site / "torch/lib/libamdhip64.so"
     library.parent.mkdir(parents=True)
     library.touch()
-    verdict = rocm.probe_devices([1], shared=False)
+    verdict = rocm.probe_devices([1], shared=False).detail
     assert str(library) in verdict and "install ROCm 7.0 or later" in verdict
 
 

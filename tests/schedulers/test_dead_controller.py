@@ -1,19 +1,24 @@
 """A dead controller's ranks get time to save. Here a rank is a process that ends when its input does."""
 
 import contextlib
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
+from dataclasses import asdict
 
 import psutil
 import pytest
 from cluster_drills import HOST
+from jobs import SUPPORT
 from lab_network import wait_until
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.secret_files import user_secret
+from torchtitan_monarch.config.fitness import Needs
 from torchtitan_monarch.launcher.schedulers.lease import SAVE_SECONDS, Lease, Wire, end_leases
 from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
 
@@ -21,6 +26,15 @@ RANK = """
 import os, sys
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 PidFolder.of(os.environ).add("rank")
+print(flush=True)
+sys.stdin.read()
+"""
+
+RECORDING_RANK = """
+import os, sys
+from torchtitan_monarch.launcher.host import frozen_ranks
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder
+frozen_ranks.begin_record(PidFolder.of(os.environ).add("rank"))
 print(flush=True)
 sys.stdin.read()
 """
@@ -57,10 +71,10 @@ def start():
         yield run
 
 
-def add_rank(start, owner):
+def add_rank(start, owner, script=RANK):
     """The Monarch worker that `owner` started, and a new rank in its pid folder."""
     (worker,) = [child for child in psutil.Process(owner.pid).children() if "--lifeline" in child.cmdline()]
-    return worker, start(sys.executable, "-c", RANK, env=worker.environ())
+    return worker, start(sys.executable, "-c", script, env=worker.environ())
 
 
 def has_ended(process):
@@ -104,6 +118,27 @@ def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path)
     lease.wire.close()
     assert rank.wait() == -9
     wait_for_end_of_lease()
+
+
+def test_a_daemon_ends_a_frozen_rank_and_the_next_lease_waits_for_its_gpu_memory(start, tmp_path):
+    verdicts = tmp_path / "verdicts.json"
+    fake_probe = {"PYTHONPATH": str(SUPPORT / "fake_gpu_probe"), "FAKE_PROBE_VERDICTS": str(verdicts)}
+    with net.listen(net.LOOPBACK) as probe:
+        address = probe.getsockname()
+    daemon = start(*HOST, "--listen", "{}:{}".format(*address), env=os.environ | fake_probe)
+
+    lease = Lease(Wire.dial(address, user_secret()), "here", tmp_path, 900)
+    _, rank = add_rank(start, daemon, RECORDING_RANK)
+    rank.send_signal(signal.SIGSTOP)
+    lease.wire.close()
+    assert rank.wait() == -9
+    assert any(b"The lease is over" in line for line in daemon.stdout)
+
+    verdicts.write_text(json.dumps([("held", 90 << 30), ("held", 40 << 30), None]))
+    needs = asdict(Needs(1, None, "auto", "auto"))
+    lease = Lease(Wire.dial(address, user_secret()), "here", tmp_path, 900, needs=needs)
+    assert not lease.fitness.why_unfit and json.loads(verdicts.read_text()) == []
+    assert end_leases([lease]) == []
 
 
 def test_a_local_host_ends_ranks_that_outlast_the_outage_timeout(start, tmp_path):

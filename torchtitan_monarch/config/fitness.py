@@ -31,10 +31,13 @@ class Fitness:
     """What the host has, by the name of the check that judges it."""
 
     problems: list[Problem]
+    held_bytes: int | None = None
+    """Set if the GPUs' only fault is memory that another process holds, and may be about to free."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Fitness":
-        return cls(fields["platform"], fields["facts"], [Problem(**each) for each in fields["problems"]])
+        problems = [Problem(**each) for each in fields["problems"]]
+        return cls(fields["platform"], fields["facts"], problems, fields["held_bytes"])
 
     @property
     def why_unfit(self) -> str:

@@ -366,6 +366,9 @@ class JobState:
     def _on_host_retired(self, event: Event) -> None:
         self.retired_hosts.add(text(event, "host"))
 
+    def _on_host_reinstated(self, event: Event) -> None:
+        self.retired_hosts.discard(text(event, "host"))
+
     def _on_checkpoint(self, event: Event) -> None:
         self.checkpoint_step, self._is_set_aside = integer(event, "step"), False
         self._note_checkpoint("rescued" if event.get("is_rescue") is True else "saved", event)

@@ -9,11 +9,14 @@ from torchtitan_monarch.rocm.detect import (
     requested_platform,
 )
 from torchtitan_monarch.rocm.fitness import judge_this_host
-from torchtitan_monarch.rocm.probe import probe_devices
+from torchtitan_monarch.rocm.health import Fault
+from torchtitan_monarch.rocm.probe import ReleaseWatch, probe_devices
 from torchtitan_monarch.rocm.rdma import find_rdma_path
 from torchtitan_monarch.rocm.worker import prepare_worker
 
 __all__ = [
+    "Fault",
+    "ReleaseWatch",
     "count_devices",
     "detect_platform",
     "device_environment",

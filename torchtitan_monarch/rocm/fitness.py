@@ -16,8 +16,10 @@ def judge_this_host(needs: Needs) -> Fitness:
     num_visible = len(report["visible_gpus"])
     problems += _devices(host, num_visible, needs)
     is_sound = host.platform != "cpu" and not any(problem.fatal for problem in problems)
-    if is_sound and (fault := probe.probe_devices(range(needs.num_ranks))):
-        problems.append(Problem("devices", True, f"{fault}; end what holds the GPU, or look in `dmesg`."))
+    fault = probe.probe_devices(range(needs.num_ranks)) if is_sound else None
+    if fault is not None:
+        message = f"{fault.detail}; end what holds the GPU, or look in `dmesg`."
+        problems.append(Problem("devices", True, message))
     kinds = "/".join(sorted({gpu.arch for gpu in host.gpus}))
     rates = Counter(nic["gigabits"] for nic in report["nics"] if nic["usable"])
     memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
@@ -27,7 +29,7 @@ def judge_this_host(needs: Needs) -> Fitness:
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
         "rdma": ", ".join(f"{count} x {rate:g} Gb/s" for rate, count in rates.items()) or "no usable NIC",
     }
-    return Fitness(host.platform, facts, problems)
+    return Fitness(host.platform, facts, problems, fault.held_bytes if fault else None)
 
 
 def _devices(host: Host, num_visible: int, needs: Needs) -> Iterator[Problem]:

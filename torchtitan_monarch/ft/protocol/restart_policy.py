@@ -6,6 +6,8 @@ _MAX_BACKOFF_SECONDS = 60.0
 _MAX_REST_SECONDS = 3600.0
 _REST_IN_BACKOFFS = 60
 _HOST_WINDOW_SECONDS = 3600.0
+_FIRST_RETIREMENT_SECONDS = 600.0
+_LONGEST_RETIREMENT_SECONDS = 6 * 3600.0
 
 
 def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: float) -> float:
@@ -19,9 +21,13 @@ def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: fl
 
 
 class HostRecord:
+    """Counts each host's failures, and times its retirements."""
+
     def __init__(self, max_failures: int) -> None:
         self._max_failures = max_failures
         self._failures: defaultdict[str, list[float]] = defaultdict(list)
+        self._num_retirements: defaultdict[str, int] = defaultdict(int)
+        self._retired_until: dict[str, float] = {}
 
     def record_failure(self, host: str, now: float) -> bool:
         """Whether the host has now failed too often. Its count then starts again."""
@@ -32,3 +38,21 @@ class HostRecord:
 
     def pardon(self, host: str) -> None:
         del self._failures[host][-1:]
+
+    def retire(self, host: str, now: float) -> float:
+        """Return the seconds until the host may be checked again. They double with each retirement."""
+        doubled = _FIRST_RETIREMENT_SECONDS * 2 ** min(self._num_retirements[host], 32)
+        seconds = min(doubled, _LONGEST_RETIREMENT_SECONDS)
+        self._num_retirements[host] += 1
+        self._retired_until[host] = now + seconds
+        return seconds
+
+    def was_retired(self, host: str) -> bool:
+        return host in self._num_retirements
+
+    def take_rested(self, now: float) -> list[str]:
+        """Return the hosts whose retirement is over, each once."""
+        rested = [host for host, until in self._retired_until.items() if until <= now]
+        for host in rested:
+            del self._retired_until[host]
+        return rested

@@ -21,6 +21,7 @@ from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.controller.context import Context
 from torchtitan_monarch.launcher.controller.meshes import Hosts, RankMesh
 from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.rocm import Fault, ReleaseWatch
 
 _CAUSE_SECONDS = 0.5
 _MAX_STACKS = 4
@@ -190,7 +191,7 @@ class Berth:
         if self._is_lost:
             self._is_busy = False
         else:
-            self._context.loop.offload(dying.mesh.hosts.check, self._after_check)
+            self._check(dying.mesh.hosts)
 
     def _bury(self, mesh: RankMesh, failure: Failure) -> None:
         roster = self._context.roster
@@ -204,20 +205,42 @@ class Berth:
         if entry.member is None and entry.status is None and failure != SURPLUS:
             self._back_off(failure.headline)
 
-    def _after_check(self, problems: Future[dict[str, str]]) -> None:
-        self._is_busy = False
-        if problems.exception() is not None:
-            self._is_lost = True
-            return
-        for host, problem in problems.result().items():
-            self._retire(host, problem)
+    def _check(self, hosts: Hosts) -> None:
+        """Probe the hosts before anything starts there, and again for as long as held memory falls."""
+        context = self._context
+        watches: dict[str, ReleaseWatch] = {}
+
+        def settle(faults: Future[dict[str, Fault]]) -> None:
+            self._is_busy = False
+            if faults.exception() is not None:
+                self._is_lost = True
+                return
+            lasting = {}
+            for host, fault in faults.result().items():
+                if host not in watches and fault.held_bytes is not None:
+                    context.emit("note", detail=f"Waiting for {host} to free its GPUs: {fault.detail}.")
+                watch = watches.setdefault(host, ReleaseWatch())
+                if not watch.is_worth_waiting(fault.held_bytes, context.now):
+                    lasting[host] = fault
+            for host, fault in lasting.items():
+                self._retire(host, fault.detail)
+            if faults.result() and not (lasting or self._is_lost or self.is_dismissed):
+                probe()
+
+        def probe() -> None:
+            self._is_busy = True
+            context.loop.offload(hosts.check, settle)
+
+        probe()
 
     def _retire(self, host: str, why: str) -> None:
-        if self._context.scheduler.retire(host, self._context.num_berths):
+        context = self._context
+        if context.scheduler.retire(host, context.num_berths):
             self._is_lost = True
-            self._context.emit("host_retired", host=host, detail=why)
+            seconds = context.host_record.retire(host, context.now)
+            context.emit("host_retired", host=host, detail=why, seconds=seconds)
         else:
-            self._context.emit("warning", detail=f"{host} is unsound ({why}), but there is no other to use.")
+            context.emit("warning", detail=f"{host} is unsound ({why}), but there is no other to use.")
 
     def _release(self) -> None:
         hosts, self.hosts, self._is_lost, self._is_busy = self.hosts, None, False, True
@@ -252,6 +275,8 @@ class Berth:
                 self.hosts.heard_at = [context.now] * len(self.hosts.allocation.hosts)
                 if self._is_on_drained_host:  # Kubernetes may have had no other.
                     self._not_before = context.now + _DRAINED_HOST_SECONDS
+                elif any(map(context.host_record.was_retired, self.hosts.allocation.hosts)):
+                    self._check(self.hosts)
             elif self.is_dismissed:
                 return
             elif isinstance(error, ConfigError) and not context.roster.state.seated:

@@ -112,6 +112,7 @@ class Fleet:
             detail = f"{usable} replicas can still start, fewer than min_replica_size. Last error: "
             self.roster.feed(ev.StopAsked(EXIT_FAILED, detail + given_up[-1].last_error))
         self._take_back_slow_hosts(berths)
+        self._take_back_retired_hosts()
         self.lighthouse.tick()
         self.roster.decide(self._host_silence)
         if self._is_in_epilogue:
@@ -154,6 +155,13 @@ class Fleet:
         for host in [host for host, until in self._slow_hosts.items() if is_short or until < state.now]:
             del self._slow_hosts[host]
             self._context.scheduler.reinstate(host)
+
+    def _take_back_retired_hosts(self) -> None:
+        """A berth that gets such a host checks it first. A host that an operator has drained stays out."""
+        for host in self._context.host_record.take_rested(self._context.now):
+            if host not in self.roster.state.drained_hosts:
+                self._context.scheduler.reinstate(host)
+                self._emit("host_reinstated", host=host)
 
     def _on_mesh_failure(self, mesh_name: str, report: str) -> None:
         """Only a death counts. Monarch also reports meshes that it could not reach, which may be training."""

@@ -9,6 +9,7 @@ from torchtitan_monarch.launcher.controller.spawners import Spawner, Spawners
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Allocation
+from torchtitan_monarch.rocm import Fault
 
 _SPAWN_TIMEOUT_SECONDS = monarch_settings.SPAWN_SECONDS
 _AGENT_TIMEOUT_SECONDS = 10.0
@@ -61,7 +62,7 @@ class Hosts:
         )
         return [stack for stacks in replies for stack in stacks]
 
-    def check(self) -> dict[str, str]:
+    def check(self) -> dict[str, Fault]:
         """The hosts that are unfit for a restart, and why."""
         replies = self.spawner.ask(
             "call", self.name, "check", self.allocation.placement, seconds=_CHECK_TIMEOUT_SECONDS

@@ -14,6 +14,7 @@ from torchtitan_monarch.launcher.schedulers.base import Placement
 
 _PULSE_SECONDS = 1.0
 _WATCH_SECONDS = 0.02
+_EXIT_SECONDS = 10.0
 
 
 class AgentActor(Actor):
@@ -58,11 +59,13 @@ class AgentActor(Actor):
         return [reader.take() for reader in readers]
 
     @endpoint
-    def check(self, placement: Placement) -> str | None:
+    def check(self, placement: Placement) -> rocm.Fault | None:
         """What would keep a replica from starting here again, if anything."""
-        if not processes.wait_for_exit(self._dying):
-            return "a killed process does not exit"
-        return rocm.probe_devices(placement.devices, placement.shares_devices)
+        has_exited = processes.wait_for_exit(self._dying, _EXIT_SECONDS)
+        fault = rocm.probe_devices(placement.devices, placement.shares_devices)
+        if fault is None and not has_exited:
+            return rocm.Fault("a killed process does not exit", held_bytes=0)
+        return fault
 
     def _keep_pulsing(self) -> None:
         while True:

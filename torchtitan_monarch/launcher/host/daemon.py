@@ -21,6 +21,7 @@ from torchtitan_monarch import net
 from torchtitan_monarch.access.gate import Gate
 from torchtitan_monarch.access.handshake import RefusedError, Session
 from torchtitan_monarch.access.secret_files import read_secret, user_secret, user_secret_path
+from torchtitan_monarch.config.fitness import Fitness
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
 from torchtitan_monarch.launcher.host import checkup, survey
@@ -35,6 +36,7 @@ from torchtitan_monarch.launcher.schedulers.lease import (
     Wire,
     software,
 )
+from torchtitan_monarch.rocm import ReleaseWatch
 
 _POLL_SECONDS = 0.1
 _CALL_SECONDS = 30.0
@@ -137,8 +139,8 @@ class Daemon:
             )
         variables = {}
         if "needs" in request:
-            fitness = checkup.examine(request)
             is_survey = request.get("survey") is not None
+            fitness = checkup.examine(request) if is_survey else self._examine_patiently(wire, request)
             wire.send(fitness=asdict(fitness), is_refused=bool(fitness.why_unfit) and not is_survey)
             if is_survey:
                 return survey.serve(wire, request, self._secret, lambda: self._has_notice)
@@ -151,6 +153,16 @@ class Daemon:
                 opened = CompileCache(cache["name"], Path(cache["archive"]))
                 variables |= stack.enter_context(contextlib.closing(opened)).open()
             self._run_worker(wire, request, variables)
+
+    def _examine_patiently(self, wire: Wire, request: dict[str, Any]) -> Fitness:
+        """Check this host, and again while the GPU memory that an earlier process held is falling."""
+        watch = ReleaseWatch()
+        while True:
+            fitness = checkup.examine(request)
+            if self._has_notice or not watch.is_worth_waiting(fitness.held_bytes, time.monotonic()):
+                return fitness
+            _say(f"Waiting for the GPUs to be free: {fitness.why_unfit}")
+            wire.send(is_checking=True)
 
     def _run_worker(self, wire: Wire, request: dict[str, Any], variables: dict[str, str]) -> None:
         outage = request.get("outage")
@@ -219,10 +231,8 @@ class Daemon:
     def _let_ranks_save(self, worker: subprocess.Popen[bytes], ranks: PidFolder, seconds: float) -> None:
         if ranks.alive():
             _say(f"The controller is gone; waiting up to {seconds:.0f} s for its ranks to save and end")
-        deadline = time.monotonic() + seconds
-        while ranks.alive() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            self._look_after(worker, ranks, "the ranks of a dead controller are still saving")
+        busy = "the ranks of a dead controller are still saving"
+        ranks.wait_for_ranks(seconds, lambda: self._look_after(worker, ranks, busy))
 
     def _look_after(self, worker: subprocess.Popen[bytes], ranks: PidFolder, busy: str) -> None:
         """Turn another controller away, pass a notice on, and reap an orphan."""

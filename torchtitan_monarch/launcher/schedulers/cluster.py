@@ -278,7 +278,7 @@ class ClusterScheduler(abc.ABC):
                 or (hosts is not None and len(hosts - self._retired) < num_needed)
             )
         if is_new:
-            self._report("host_retired", host=error.host, detail=error.why)
+            self._report("host_retired", host=error.host, detail=error.why, seconds=seconds)
             background.start("set aside", lambda: self._try_again_later(error.host, seconds))
         if is_hopeless:
             raise ConfigError(f"No host has passed its checks. {error}")
@@ -289,9 +289,11 @@ class ClusterScheduler(abc.ABC):
 
     def _try_again(self, host: str) -> None:
         with self._lock:
-            if host in self._unfit:
-                self._unfit.discard(host)
-                self._retired.discard(host)
+            if host not in self._unfit:
+                return
+            self._unfit.discard(host)
+            self._retired.discard(host)
+        self._report("host_reinstated", host=host)
 
     def _pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):

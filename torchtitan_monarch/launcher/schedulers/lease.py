@@ -138,7 +138,10 @@ class Lease:
             terms |= {"marker": str(marker), "software": software(), "outage": outage_seconds}
             wire.send(identity=identity, **terms)
             seconds = max(CHECK_SECONDS, WORKER_START_SECONDS) + CONNECT_SECONDS
-            if "fitness" in (reply := wire.receive(seconds)):
+            reply = wire.receive(seconds)
+            while "is_checking" in reply:
+                reply = wire.receive(seconds)
+            if "fitness" in reply:
                 self.fitness = Fitness.from_json(reply["fitness"])
                 if reply["is_refused"]:
                     raise UnfitError(host, self.fitness.why_unfit)

@@ -1,0 +1,50 @@
+"""Recipes whose replicas train well, but have a fault beside their training."""
+
+import errno
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import paced_recipe
+
+from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.ft.protocol import restart_policy
+from torchtitan_monarch.ft.runtime import quorum
+
+
+class AilingTrainer(paced_recipe.PacedTrainer):
+    """At step 6, replica 1's heartbeat thread dies and replica 0's pulse thread raises once.
+
+    From then on replica 0 fails every joiner, until the test makes the file RUN_DIR/gate-donor.
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(paced_recipe.PacedTrainer.Config):
+        pass
+
+    def train_step(self, data_iterator):
+        member = self._site.link.member
+        if member and member.attempt == 0 and self.step == 6:
+            if member.slot == 1:
+                quorum._HEARTBEAT_SECONDS = "no number"
+            else:
+                self._site.link._is_compiling = self._raise_once
+                self.replica._offer._on_chunk = self._fail_joiner
+        super().train_step(data_iterator)
+
+    def _raise_once(self):
+        del self._site.link._is_compiling
+        raise MemoryError
+
+    def _fail_joiner(self):
+        if not Path(self.run_dir, "gate-donor").exists():
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+
+def ailing():
+    return derive(paced_recipe.tiny(), AilingTrainer.Config)
+
+
+def short_retirements():
+    restart_policy._FIRST_RETIREMENT_SECONDS = 1.0
+    return paced_recipe.tiny()
