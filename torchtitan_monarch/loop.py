@@ -17,6 +17,7 @@ from torchtitan_monarch.adapters.pytorch.buffers import Buffers
 from torchtitan_monarch.adapters.pytorch.rates import Rates
 from torchtitan_monarch.adapters.pytorch.session import Session
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.state.inner import is_dry_step
 
 __all__ = ["Run"]
 
@@ -165,8 +166,8 @@ class Run:
 
         yield from self._offer(self._batches.stand_in(), on_loss)
 
-    def _check_step(self, *_: object) -> None:
-        if not self._may_step:
+    def _check_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._may_step and not is_dry_step(optimizer):
             raise ConfigError(
                 "The optimizer stepped on gradients that are not complete. Step it only under "
                 "`if run.backward(loss):`, and before run.validate."

@@ -65,6 +65,7 @@ class Session:
             dist.init_process_group("gloo")
         site, self._ranks = launched.site, Ranks()
         site.on_ranks_met()
+        self._schedulers = schedulers
         rates = Rates(optimizers, schedulers)
         for optimizer in optimizers:
             create_state(optimizer)
@@ -163,6 +164,7 @@ class Session:
         """After the last backward pass. If it is false, the optimizer must not step."""
         if not self._is_reduced:
             self.before_last_pass()
+            self.replica.state.notice_changes()  # Not every script moves its weights by our optimizers.
             self._is_reduced = not self.replica.state.is_per_step or self.replica.reduce_gradients()
         return self._is_reduced
 
@@ -220,7 +222,7 @@ class Session:
         self._model.zero_grad()
         if self.bridge.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
-        self.replica = Replica(self.bridge, launched.settings, launched.site)
+        self.replica = Replica(self.bridge, launched.settings, launched.site, self._schedulers)
         launched.stage = "training"
         launched.around_loop.enter_context(self.replica.guard())
         self.replica.start()

@@ -109,7 +109,7 @@ class FaultTolerantTrainer(Trainer):
         loader.on_skip = functools.cache(lambda detail: link.emit("line_skipped", detail=detail))
         bridge = self._bridge = Bridge(self, self._checkpointing, loader.feed, rules.feeding.num_shards)
         bridge.backward = self._backward
-        replica = self.replica = Replica(bridge, self._settings, self._site)
+        replica = self.replica = Replica(bridge, self._settings, self._site, list(core.lr_schedulers))
         core.checkpointer = components.JoiningCheckpointer(core.checkpointer, replica)
         if layout.validator_of(self.config):
             self.validator = components.GlobalValidator(self.validator, replica, link)

@@ -137,15 +137,20 @@ class Collectives:
 
         def average() -> Average:
             self._site.reach("reduce", effect.sync.step)
-            reduced = {}
+            reduced, shares = {}, {}
             for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True):
                 share = Share(weight, len(members), all_reduce, *verdict.scale_and_correction(effect.member))
+                shares[fragment] = share
                 for part in self._state.fragments[fragment]:
                     if isinstance(part, Gradients) and verdict.keeps_head_start:
                         reduced[part.name] = part.finish_sum(self._await_head_start(group), True, share)
                     else:
                         reduced[part.name] = part.reduce(exchange.updates.get(part.name), share)
-            return Average(verdict.id, reduced, self._exchange_parcels(effect, exchange.parcel, all_reduce))
+            parcels = self._exchange_parcels(effect, exchange.parcel, all_reduce)
+            agreement = self._state.reduce_unfrozen(
+                effect.sync, parcels, effect.member.slot, exchange.updates, shares
+            )
+            return Average(verdict.id, reduced, parcels, agreement)
 
         self._site.reach("configure", effect.sync.step)
         if len(members) > 1 and not group.is_connected:

@@ -7,6 +7,7 @@ from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.runtime.feed import Reading
 from torchtitan_monarch.ft.runtime.threads import Stopwatch
 from torchtitan_monarch.ft.state.cursor import Position
+from torchtitan_monarch.ft.state.unfrozen import Agreement
 
 
 @dataclass
@@ -16,6 +17,8 @@ class Average:
     """By part, in the form that the part gave it."""
 
     parcels: dict[int, bytes]
+    agreement: Agreement | None = None
+    """None if no sender has changed which weights it trains."""
 
 
 @dataclass

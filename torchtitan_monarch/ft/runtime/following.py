@@ -17,8 +17,13 @@ class PartialCopy:
         self.commit_id = ledger.commit.id
         """Of the commit that all its chunks belong to."""
 
+        self._additions = ledger.additions
         stale = [part for part in parts if not ledger.digests or part.digest() != ledger.digests[part.name]]
         self._blocks = [(part.paired_block(), set[int]()) for part in stale]
+
+    def is_of(self, ledger: Ledger) -> bool:
+        """A commit that has added weights has changed the blocks' layout, so the copy must begin again."""
+        return self.commit_id == ledger.commit.id and self._additions == ledger.additions
 
     @property
     def is_whole(self) -> bool:

@@ -20,6 +20,7 @@ from torchtitan_monarch.ft.runtime.trainer import Site
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
 from torchtitan_monarch.transport import Block, StateClient, TransferError, open_client
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Fetcher:
         self._is_reported = reason is None
         self._is_cancelled: Callable[[], bool] = lambda: False
         self._can_follow = True
+        self._donors_changes = TrainingChanges()
         self.partial: PartialCopy | None = None
         self.followed: Commit | None = None
         """After a fetch that has left a partial copy, the commit that it is of."""
@@ -111,7 +113,8 @@ class Fetcher:
         state, self.followed = self._state, None
         self.partial = self.partial if order.follows else None
         if not self._has_inner:
-            self._together(lambda: self._read(client, state.inner.block(), ""))
+            self._newer_ledger(client, needs_digests=False)  # For the layout of the donor's blocks.
+            self._together(lambda: self._read_inner(client))
             if not self._ranks.all(state.inner.is_finite()):  # The donor is about to find out too.
                 state.inner.clear()
             self._has_inner = True
@@ -119,6 +122,12 @@ class Fetcher:
             self._follow(client, order.yields)
         if not (order.follows and self._can_follow):
             self._read_whole(client)
+
+    def _read_inner(self, client: StateClient) -> None:
+        self._read(client, self._state.inner.block(), "")
+        # The block has frozen weights as they are now, and the donor has begun to train some of them.
+        for fragment in self._state.unsynced_among(self._donors_changes):
+            self._read(client, fragment.block(), "")
 
     def _follow(self, client: StateClient, yields: bool) -> None:
         """The donor cannot commit without us. Until it knows that, a slice may span a commit, and is lost."""
@@ -137,7 +146,7 @@ class Fetcher:
 
         ledger = self._newer_ledger(client, needs_digests=False)
         for _ in range(_MAX_PASSES):
-            if self.partial is None or self.partial.commit_id != ledger.commit.id:
+            if self.partial is None or not self.partial.is_of(ledger):
                 self.partial = PartialCopy(state.parts, ledger)
             partial = self.partial
             if not self._ranks.all(partial.is_whole):
@@ -167,7 +176,10 @@ class Fetcher:
         state = self._state
         digests = {part.name: part.digest() for part in state.parts}
         for passes in range(_MAX_PASSES + 1):
+            additions = state.additions
             ledger = self._newer_ledger(client)
+            if state.additions != additions:
+                digests.update({part.name: part.digest() for part in state.parts})
             stale = [part for part in state.parts if digests[part.name] != ledger.digests[part.name]]
             if set(self._ranks.gather((ledger.commit.mark, bool(stale)))) == {(ledger.commit.mark, False)}:
                 state.ledger = ledger
@@ -205,7 +217,22 @@ class Fetcher:
         ledger, ours = self._together(lambda: self._settled_ledger(client, needs_digests)), self._state.ledger
         if not self._ranks.all(ours is None or ours.commit.mark <= ledger.commit.mark):
             raise TransferError("its state is older than ours")
+        self._train_the_same_weights(ledger)
         return ledger
+
+    def _train_the_same_weights(self, ledger: Ledger) -> None:
+        """Freeze and unfreeze what the donor has, so that the blocks have its layout."""
+        state = self._state
+        # The ranks may have asked at different steps, and must not differ in which weights have gradients.
+        changes, is_same = zip(
+            *self._ranks.gather((self._donors_changes, ledger.additions == state.additions)), strict=True
+        )
+        if any(changes):
+            state.adopt_changes(merge(changes))
+        if not all(is_same):
+            state.ledger = None
+            state.arrange(ledger.additions)
+            self._done.clear()
 
     def _settled_ledger(self, client: StateClient, needs_digests: bool) -> Ledger:
         """The donor's ledger, once no commit is under way that would outdate it."""
@@ -222,6 +249,7 @@ class Fetcher:
             if "ledger" not in manifest:
                 raise TransferError("it is not offering its state")
             ledger = msgspec.convert(manifest["ledger"], Ledger, str_keys=True)
+            self._donors_changes = msgspec.convert(manifest["changes"], TrainingChanges)
             if reason := reason_to_abandon():
                 raise TransferError(reason)
             if manifest["is_committing"]:

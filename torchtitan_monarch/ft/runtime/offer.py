@@ -71,10 +71,16 @@ class Offer:
         is_committing, ledger = self.is_committing, self._state.ledger
         if not self.is_open or ledger is None:
             return {IDLE_SECONDS: self._reading.idle_seconds()}
-        return {"is_committing": is_committing, "ledger": msgspec.to_builtins(ledger, str_keys=True)}
+        return {
+            "is_committing": is_committing,
+            "ledger": msgspec.to_builtins(ledger, str_keys=True),
+            # They are read after the ledger, so they cover its additions.
+            "changes": msgspec.to_builtins(self._state.trainable.changes),
+        }
 
     def block(self, name: str) -> Block:
-        part = next((part for part in self._state.parts if part.name == name.removeprefix(PAIRED)), None)
+        parts = (*self._state.unsynced, *self._state.parts)
+        part = next((part for part in parts if part.name == name.removeprefix(PAIRED)), None)
         if part is None:
             return self._state.inner.block()
         return part.paired_block() if name.startswith(PAIRED) else part.block()

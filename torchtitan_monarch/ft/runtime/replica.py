@@ -3,8 +3,10 @@
 import contextlib
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
@@ -39,7 +41,9 @@ _NOTICE_END_SECONDS = 3.0
 
 
 class Replica:
-    def __init__(self, trainer: Trainer, settings: FaultToleranceConfig, site: Site) -> None:
+    def __init__(
+        self, trainer: Trainer, settings: FaultToleranceConfig, site: Site, schedulers: Sequence[LRScheduler]
+    ) -> None:
         """Does all that needs no slot, so that a standby has done it already."""
         self._trainer, self._settings, self._site, self._link = trainer, settings, site, site.link
         self._chores: Lane[fx.Chore | fx.Collective] = Lane()
@@ -58,6 +62,8 @@ class Replica:
             trainer.canonical_name,
             trainer.backward.order if trainer.backward else (),
             trainer.routers,
+            schedulers,
+            lambda: trainer.step,
         )
         state.inner.clear()  # Of what the warm-up steps left.
         state.warm_up()

@@ -65,6 +65,7 @@ class Syncs:
 
     def offer(self, train: fx.Train, *, wants_end: bool = False) -> None:
         """A joiner offers no update, and takes part with a weight of zero."""
+        self._state.notice_changes()
         position = self._progress.committed
         exchange = self.exchange = Exchange(train.task, train.sync, position, position)
         if self._trainer.backward is not None:
@@ -114,23 +115,26 @@ class Syncs:
         is_exact = self._trainer.step == sync.start and state.sends_float32
         before = self._before = state.ledger
         digests = {} if state.is_per_step else before.digests
-        after = before.after(apply.commit, digests, average.parcels)
+        additions = state.prepare_commit(average.agreement)
+        after = replace(before.after(apply.commit, digests, average.parcels), additions=additions)
         self._ranks.gather(None)  # No rank changes its shard unless all are here to change theirs.
         with exchange.outer, state.changing_to(after):
-            for part in state.parts_of(sync.fragments):
-                part.apply(
-                    average.reduced.pop(part.name),
-                    apply.commit.outer,
-                    keep_progress=not (is_exact or sync.is_last),
-                )
+            keep_progress = not (is_exact or sync.is_last)
+            state.apply(
+                sync, average.reduced, average.agreement, apply.commit.outer, keep_progress=keep_progress
+            )
             tensors.synchronize(state.device)
 
     def apply_to_part(self, apply: fx.Apply) -> None:
         """As a follower, whose tensors no ledger claims."""
         exchange = self.exchange
         assert exchange is not None and exchange.average is not None
-        for part in self._state.parts_of(exchange.sync.fragments):
-            part.apply(exchange.average.reduced.pop(part.name), apply.commit.outer, keep_progress=False)
+        state, average = self._state, exchange.average
+        additions = state.prepare_commit(average.agreement)
+        state.apply(
+            exchange.sync, average.reduced, average.agreement, apply.commit.outer, keep_progress=False
+        )
+        state.arrange(additions)
 
     def finish(self, apply: fx.Apply) -> dict[str, object]:
         """Returns the fields of the `commit` event that this rank knows, but for the time blocked."""
@@ -197,17 +201,20 @@ class Syncs:
         state, progress, fragments = self._state, self._progress, exchange.sync.fragments
         reading = exchange.reading = self._trainer.feed.report()
         cursor = self._trainer.cursor()
-        exchange.end, exchange.parcel = cursor.position, Parcel(cursor.encode(), reading.bookmarks).encode()
+        exchange.end = cursor.position
+        exchange.parcel = Parcel(cursor.encode(), reading.bookmarks, state.trainable.changes or None).encode()
         exchange.effort, exchange.num_steps = state.inner.effort, progress.num_steps
         counts = [exchange.end.tokens - exchange.start.tokens, *map(progress.unsynced_tokens, fragments)]
-        shares = self._ranks.gather((counts, len(exchange.parcel), self._site.link.has_notice))
-        all_counts, sizes, notices = zip(*shares, strict=True)
+        own = counts, len(exchange.parcel), self._site.link.has_notice, state.trainable.relative_size()
+        all_counts, sizes, notices, relative_sizes = zip(*self._ranks.gather(own), strict=True)
         if any(notices):
             self._post(ev.Notified())
         # Ranks that split a model between them read the same tokens.
         copies = self._ranks.size // self._trainer.dp_degree
         exchange.new_tokens, *tokens = (sum(column) // copies for column in zip(*all_counts, strict=True))
         efforts = [1.0 if state.is_per_step else progress.unsynced_effort(fragment) for fragment in fragments]
+        # Otherwise the update that follows an unfreezing would look like an outlier.
+        efforts = [effort * max(relative_sizes) for effort in efforts]
         # With no history to go by: an optimizer such as Adam moves each weight by about its rate.
         guesses = (
             effort * math.sqrt(self._num_weights[n]) for effort, n in zip(efforts, fragments, strict=True)

@@ -1,6 +1,6 @@
 """DiLoCo's shared state: anchors and outer momentum in flat buffers, by fragment."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -97,6 +97,9 @@ class Fragment:
             )
             for places, size in _pack(slices)
         ]
+        self.frozen: Collection[int] = ()
+        """The `id` of each weight that nobody trains any more. The outer momentum does not move these."""
+
         self.anchor_to_weights()
 
     def block(self) -> Block:
@@ -121,6 +124,26 @@ class Fragment:
                 span.delta.copy_(delta, non_blocking=True)
         return [span.delta for span in self._spans], squared_norm
 
+    def no_update(self) -> list[torch.Tensor]:
+        """Return the update of a replica that has not changed the weights."""
+        return [span.delta.zero_() for span in self._spans]
+
+    def broadcast_anchors(self, share: Share, *, is_source: bool) -> list[torch.Tensor]:
+        """Return copies of the anchors of the one member that is the source."""
+        copies = []
+        for span in self._spans:
+            copy = span.anchor.to(self._device, copy=True)
+            share.all_reduce(copy if is_source else copy.zero_())
+            copies.append(self._at_home(copy))
+        return copies
+
+    def start_from(self, anchors: Sequence[torch.Tensor]) -> None:
+        """Take what `broadcast_anchors` has returned, with no momentum."""
+        for span, anchor in zip(self._spans, anchors, strict=True):
+            span.anchor.copy_(anchor)
+            if span.momentum is not None:
+                span.momentum.zero_()
+
     def reduce(self, update: list[torch.Tensor] | None, share: Share) -> Reduced:
         if update is not None and share.num_members == 1:
             return [(delta, delta) for delta in update]
@@ -144,7 +167,7 @@ class Fragment:
             sent = self._on_device(sent) if keep_progress and sent is not None else None
             for piece, place in span.places:
                 outer_step(
-                    AVERAGE if self._is_averaged else sgd,
+                    AVERAGE if self._is_averaged or id(piece.tensor) in self.frozen else sgd,
                     anchor[place],
                     None if momentum is None else momentum[place],
                     piece.weights,

@@ -1,12 +1,51 @@
 """The state that a replica trains with besides its weights: the inner optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.transport import Block
+
+_IS_DRY = "is_dry"
+
+
+def create_state(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Tensor]) -> None:
+    """Have the optimizer make its state for those of these weights that it holds and has none for.
+
+    It takes a dry step on them alone, which moves no weight. The state is left at zero, as good as new.
+    """
+    wanted = {id(weight) for weight in weights if not optimizer.state.get(weight)}
+    groups = optimizer.param_groups
+    dry_groups = [_dry_group(group, wanted) for group in groups]
+    gradients = [(weight, weight.grad) for group in dry_groups for weight in group["params"]]
+    if not gradients:
+        return
+    for weight, _ in gradients:
+        weight.grad = torch.zeros_like(weight)
+    optimizer.param_groups = [group for group in dry_groups if group["params"]]
+    try:
+        optimizer.step()
+    finally:
+        optimizer.param_groups = groups
+        for weight, gradient in gradients:
+            weight.grad = gradient
+    for weight, _ in gradients:
+        for moment in _tensors_in(optimizer.state.get(weight)):
+            tensors.local(moment).zero_()
+
+
+def is_dry_step(optimizer: torch.optim.Optimizer) -> bool:
+    """For an optimizer's hook: return whether the step is that of `create_state`."""
+    return _IS_DRY in optimizer.param_groups[0]
+
+
+def _dry_group(group: dict[str, Any], wanted: set[int]) -> dict[str, Any]:
+    places = [place for place, weight in enumerate(group["params"]) if id(weight) in wanted]
+    dry = group | {key: group[key] * 0 for key in ("lr", "weight_decay") if group.get(key) is not None}
+    dry |= {key: [group[key][place] for place in places] for key in ("params", "param_names") if key in group}
+    return dry | {_IS_DRY: True}
 
 
 class InnerState:
@@ -15,6 +54,21 @@ class InnerState:
     ) -> None:
         self._optimizers = optimizers
         self._copied = copied
+        for optimizer in optimizers:
+            if optimizer.state:  # A weight may have been unfrozen since its state was made.
+                create_state(optimizer, [weight for weight in _weights_in(optimizer) if weight.requires_grad])
+        self._at_start = [
+            weight
+            for optimizer in optimizers
+            for weight in _weights_in(optimizer)
+            if weight.requires_grad or optimizer.state.get(weight)
+        ]
+        self.added: Sequence[torch.Tensor] = ()
+        """Weights that began to be optimized later, once a commit has told every replica of them.
+
+        Blocks hold the state of no others, so that they have one layout on all replicas.
+        """
+
         self.effort = 0.0
         """The sum of the learning rates of all steps so far."""
 
@@ -31,19 +85,16 @@ class InnerState:
         is newer than its second can be divided by zero.
         """
         groups = [[tensors.local(tensor)] for tensor in self._copied]
-        for moments in self._moments():
+        for moments in self._moments_in_blocks().values():
             groups += _by_length(moments)
         return Block("inner", groups, self._write_count)
 
     def groups_with(self, parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         """The same tensors, and each weight in the group of its moments. Step counts come first."""
-        states = {
-            id(parameter): state for each in self._optimizers for parameter, state in each.state.items()
-        }
-        small, large = [], [[tensors.local(tensor)] for tensor in self._copied]
-        for parameter in parameters:
-            own = [parameter, *_tensors_in(states.get(id(parameter), {}))]
-            first, *others = _by_length([tensors.local(tensor) for tensor in own])
+        moments = self._moments_in_blocks()
+        small, large = [], []
+        for weight in (*self._copied, *parameters):
+            first, *others = _by_length([tensors.local(weight), *moments.get(id(weight), ())])
             small += others
             large.append(first)
         return small + large
@@ -64,22 +115,32 @@ class InnerState:
         return float(self._optimizers[0].param_groups[0]["lr"])
 
     def _moments(self) -> list[list[torch.Tensor]]:
-        states = (
-            optimizer.state.get(parameter, {})
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        )
-        return [[tensors.local(leaf) for leaf in _tensors_in(state)] for state in states]
+        return [self._moments_of(weight) for each in self._optimizers for weight in _weights_in(each)]
 
-    def _before_step(self, *_: object) -> None:
+    def _moments_in_blocks(self) -> dict[int, list[torch.Tensor]]:
+        """Return them by the `id` of their weight."""
+        return {id(weight): self._moments_of(weight) for weight in (*self._at_start, *self.added)}
+
+    def _moments_of(self, weight: torch.Tensor) -> list[torch.Tensor]:
+        states = (optimizer.state.get(weight) for optimizer in self._optimizers)
+        return [tensors.local(leaf) for state in states for leaf in _tensors_in(state)]
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if is_dry_step(optimizer):
+            return
         self.around_step(False)
         self.effort += max(float(group["lr"]) for each in self._optimizers for group in each.param_groups)
         self._write_count.add_(1)
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if is_dry_step(optimizer):
+            return
         self._write_count.add_(1)
         self.around_step(True)
+
+
+def _weights_in(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _by_length(flats: list[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -8,19 +8,32 @@ from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Spans
+from torchtitan_monarch.ft.state.trainable import TrainingChanges
+from torchtitan_monarch.ft.state.unfrozen import Additions
 
 Bookmarks = dict[int, dict[int, bytes]]
 """By shard and by place in it, the state that a loader had there."""
 
 
-class Parcel(Struct, frozen=True):
+class Parcel(Struct, frozen=True, omit_defaults=True):
     """What one rank of a member adds to the ledger in a sync."""
 
     cursor: bytes
     bookmarks: Bookmarks
+    changes: TrainingChanges | None = None
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
+
+
+class _ChangesInParcel(Struct):
+    changes: TrainingChanges | None = None
+
+
+def changes_in(parcels: Mapping[int, bytes]) -> dict[int, TrainingChanges]:
+    """Return, by slot, what each sender has changed in which weights it trains."""
+    decoded = {slot: msgspec.msgpack.decode(each, type=_ChangesInParcel) for slot, each in parcels.items()}
+    return {slot: decoded[slot].changes or TrainingChanges() for slot in sorted(decoded)}
 
 
 class Ledger(Struct, frozen=True):
@@ -34,6 +47,8 @@ class Ledger(Struct, frozen=True):
     bookmarks: Bookmarks = {}
     """The last one at or before each stretch of the data that is not done."""
 
+    additions: Additions = Additions()
+
     def after(self, commit: Commit, digests: dict[str, str], parcels: Mapping[int, bytes]) -> "Ledger":
         cursors, bookmarks = dict(self.cursors), dict(self.bookmarks)
         for slot, encoded in parcels.items():
@@ -41,7 +56,7 @@ class Ledger(Struct, frozen=True):
             cursors[slot] = parcel.cursor
             for shard, new in parcel.bookmarks.items():
                 bookmarks[shard] = bookmarks.get(shard, {}) | new
-        return Ledger(commit, digests, cursors, _needed(bookmarks, commit.deal.undone))
+        return Ledger(commit, digests, cursors, _needed(bookmarks, commit.deal.undone), self.additions)
 
     def bookmark_before(self, shard: int, position: int) -> tuple[int, bytes | None]:
         """And its place. With None, a new loader is at the start of the shard."""

@@ -1,21 +1,27 @@
 """A replica's copy of the shared state, in the parts that its sync method calls for."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1
-from torchtitan_monarch.ft.protocol.schedule import balance
+from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1, OuterSGD
+from torchtitan_monarch.ft.protocol.schedule import Sync, balance
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.state.gradients import Gradients, Router
 from torchtitan_monarch.ft.state.inner import InnerState
-from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.ledger import Ledger, changes_in
 from torchtitan_monarch.ft.state.part import Part, Share
+from torchtitan_monarch.ft.state.trainable import TrainableWeights, TrainingChanges
+from torchtitan_monarch.ft.state.unfrozen import Additions, Agreement, UnfrozenFragments, agree, first_step_of
+
+_BUFFERS = "buffers"
 
 
 class SharedState:
@@ -28,6 +34,8 @@ class SharedState:
         canonical_name: Callable[[str], str] = str,
         gradient_order: Sequence[int] = (),
         routers: Sequence[Router] = (),
+        schedulers: Sequence[LRScheduler] = (),
+        current_step: Callable[[], int] = int,
     ) -> None:
         self.device = device
         self.is_per_step = settings.semi_sync_method == "none"
@@ -39,12 +47,25 @@ class SharedState:
         self.ledger: Ledger | None = None
         """None while the tensors are not a whole copy of some commit."""
 
-        self.lock = threading.Lock()
-        """Held while a commit changes the anchors."""
+        self.lock = threading.RLock()
+        """Held while a commit changes the anchors, and while an unfrozen weight gets its own."""
 
         self._next_ledger: Ledger | None = None
         self.is_torn = False
         """An optimizer step that is part of a commit has begun and not ended."""
+
+        copied = self.model.copied.items()
+        frozen = {name: each for name, each in copied if isinstance(each, torch.nn.Parameter)}
+        self.trainable = TrainableWeights(self.model.trained | frozen, optimizers, schedulers, current_step)
+        self._new_fragment = functools.partial(
+            Fragment,
+            device=device,
+            has_momentum=settings.semi_sync_method == "diloco" and settings.outer_momentum != 0,
+            delta_dtype=settings.delta_dtype,
+            on_host=settings.enable_host_offload,
+        )
+        self._unfrozen = UnfrozenFragments(self.trainable, settings.num_fragments, self._new_fragment)
+        self.additions = Additions()
 
         self.fragments: list[list[Part]]
         self.gradients: Gradients | None = None
@@ -56,14 +77,26 @@ class SharedState:
             self.fragments = [[fragment] for fragment in self._split(settings)]
         if self.model.averaged:
             self.fragments[0].append(
-                Fragment("buffers", slices_of(self.model.averaged), self.device, is_averaged=True)
+                Fragment(_BUFFERS, slices_of(self.model.averaged), self.device, is_averaged=True)
             )
+        self._fragments_at_start = self.fragments
         self.parts = self.parts_of(range(len(self.fragments)))
-        self.anchored = [part for part in self.parts if isinstance(part, Fragment)]
         biases = {id(router.bias) for router in routers}
         self._biases = [
             view for part in self.anchored for view in part.views() if id(view[0].tensor) in biases
         ]
+
+    @property
+    def anchored(self) -> list[Fragment]:
+        return [part for part in self.parts if isinstance(part, Fragment)] + self.unsynced
+
+    @property
+    def unsynced(self) -> list[Fragment]:
+        """The fragments of weights that are unfrozen here, and that no commit has had yet."""
+        return list(self._unsynced().values())
+
+    def unsynced_among(self, changes: TrainingChanges) -> list[Fragment]:
+        return [fragment for name, fragment in self._unsynced().items() if name in changes.switches]
 
     def parts_of(self, fragments: Iterable[int]) -> list[Part]:
         return [part for fragment in fragments for part in self.fragments[fragment]]
@@ -83,9 +116,109 @@ class SharedState:
 
         Buffers do not move with the learning rate, so they show in the norm only if they are not finite.
         """
-        taken = {part.name: part.take_update() for part in self.fragments[fragment]}
-        weights, *buffers = (square for _, square in taken.values())
-        return {name: update for name, (update, _) in taken.items()}, weights + 0 * sum(buffers)
+        homes = self._unfrozen.homes
+        unsynced = [part for name, part in self._unsynced().items() if homes[name] == fragment]
+        taken = {part.name: part.take_update() for part in (*self.fragments[fragment], *unsynced)}
+        first, *others = (square * 0 if name == _BUFFERS else square for name, (_, square) in taken.items())
+        if self.is_per_step:
+            unfrozen = self._unfrozen_in(self.trainable.changes)
+            gradients = [self.trainable.weights[name].grad for name in unfrozen]
+            if flats := [tensors.local(each) for each in gradients if each is not None]:
+                others.append(torch.nn.utils.get_total_norm(flats).float().square())
+        return {name: update for name, (update, _) in taken.items()}, sum(others, first)
+
+    def notice_changes(self) -> None:
+        """Look for weights that the script has frozen or unfrozen, before anything has moved them."""
+        with self.lock:
+            self.trainable.notice()
+            self._anchor_unfrozen()
+
+    def adopt_changes(self, changes: TrainingChanges, *, with_options: bool = False) -> None:
+        """Freeze and unfreeze weights as another replica has. Every rank calls it."""
+        with self.lock:
+            self.trainable.adopt(changes, with_options=with_options)
+            self._anchor_unfrozen()
+
+    def reduce_unfrozen(
+        self,
+        sync: Sync,
+        parcels: Mapping[int, bytes],
+        own_slot: int,
+        updates: Mapping[str, Any],
+        shares: Mapping[int, Share],
+    ) -> Agreement | None:
+        """Reduce the weights that no part holds, now that the parcels have told every member of them."""
+        sent = changes_in(parcels)
+        if not any(sent.values()):
+            return None
+        agreement = agree(self.trainable, sent, None if self.is_per_step else first_step_of(sync))
+        unfrozen = self._unfrozen_in(agreement.changes)
+        new = [name for name in unfrozen if name not in self.additions.synced]
+        if not self.is_per_step:
+            agreement.first_synced = {name for name in new if self._unfrozen.homes[name] in shares}
+            self._unfrozen.reduce_first(agreement, sent, own_slot, updates, shares)
+        elif weights := [self.trainable.weights[name] for name in unfrozen if name not in agreement.frozen]:
+            gradients = Gradients(weights, self.inner, self.device)
+            agreement.gradients = gradients, gradients.reduce(bool(updates), shares[0])
+        return agreement
+
+    def prepare_commit(self, agreement: Agreement | None) -> Additions:
+        """Adopt the senders' changes, which moves no weight. Returns the additions of the commit."""
+        if agreement is None:
+            return self.additions
+        # With a sync at every step, the optimizer's next step must be the same on every member.
+        self.adopt_changes(agreement.changes, with_options=self.is_per_step)
+        return self.additions.plus(agreement.first_synced, self.trainable.newly_optimized(agreement.changes))
+
+    def apply(
+        self,
+        sync: Sync,
+        reduced: dict[str, Any],
+        agreement: Agreement | None,
+        sgd: OuterSGD,
+        *,
+        keep_progress: bool,
+    ) -> None:
+        """Apply a sync's averages, after `prepare_commit`. It empties `reduced`, to free each in turn."""
+        agreement = agreement or Agreement(TrainingChanges(), frozen=set())
+        frozen = [self.trainable.weights[name] for name in agreement.frozen]
+        parts = self.parts_of(sync.fragments)
+        for name in agreement.first_synced:
+            fragment = self._unfrozen.by_weight[name]
+            fragment.start_from(agreement.anchors.pop(name))
+            reduced[fragment.name] = agreement.deltas.pop(fragment.name)
+            parts.append(fragment)
+        frozen_ids = set(map(id, frozen))
+        for part in parts:
+            if isinstance(part, Fragment):
+                part.frozen = frozen_ids
+            part.apply(reduced.pop(part.name), sgd, keep_progress=keep_progress)
+        if agreement.gradients is not None:
+            gradients, total = agreement.gradients
+            gradients.apply(total, sgd, keep_progress=keep_progress)
+            agreement.gradients = None
+        if self.is_per_step:
+            for weight in frozen:  # With zeros, weight decay and momentum would go on moving it.
+                weight.grad = None
+
+    def all_additions(self) -> Additions:
+        """Return the additions that there would be if every change that is known here were committed."""
+        optimized = self.trainable.newly_optimized(self.trainable.changes)
+        return Additions().plus(set(self._unfrozen.by_weight), optimized)
+
+    def arrange(self, additions: Additions) -> None:
+        """Lay the parts and the blocks out for a commit with these additions, whose changes are adopted."""
+        if additions == self.additions:
+            return
+        fragments = [list(parts) for parts in self._fragments_at_start]
+        for name in additions.synced:
+            if name in self._unfrozen.by_weight:
+                fragments[self._unfrozen.homes[name]].append(self._unfrozen.by_weight[name])
+        self.fragments = fragments
+        self.parts = self.parts_of(range(len(fragments)))
+        weights = self.trainable.weights
+        self.inner.added = [weights[name] for name in additions.optimized if name in weights]
+        self.additions = additions
 
     @contextlib.contextmanager
     def changing_to(self, ledger: Ledger) -> Iterator[None]:
@@ -102,6 +235,7 @@ class SharedState:
             if self.is_per_step:
                 self._next_ledger = ledger
             else:
+                self.arrange(ledger.additions)
                 self.ledger = ledger
 
     def skip_optimizer_step(self) -> None:
@@ -109,6 +243,8 @@ class SharedState:
         self._around_optimizer_step(is_over=True)
 
     def _around_optimizer_step(self, is_over: bool) -> None:
+        if not is_over:
+            self.notice_changes()
         if self.is_per_step and is_over:
             for piece, anchor, _ in self._biases:  # Every replica has moved them by the same loads.
                 anchor.copy_(piece.weights)
@@ -116,6 +252,7 @@ class SharedState:
             with self.lock:
                 self.is_torn = not is_over
                 if is_over:
+                    self.arrange(self._next_ledger.additions)
                     self.ledger, self._next_ledger = self._next_ledger, None
 
     def weights_to_anchors(self) -> None:
@@ -151,17 +288,21 @@ class SharedState:
                 fragment.apply(reduced, RELEASE_1, keep_progress=keep_progress)
             fragment.digest()
 
+    def _unsynced(self) -> dict[str, Fragment]:
+        fragments = self._unfrozen.by_weight
+        return {name: fragments[name] for name in sorted(fragments.keys() - set(self.additions.synced))}
+
+    def _unfrozen_in(self, changes: TrainingChanges) -> list[str]:
+        return sorted(changes.switches.keys() & self.trainable.frozen_at_start)
+
+    def _anchor_unfrozen(self) -> None:
+        if not self.is_per_step and (names := self._unfrozen.missing()):
+            self._unfrozen.add(names)
+
     def _split(self, settings: FaultToleranceConfig) -> list[Fragment]:
         slices = slices_of(self.model.trained)
         return [
-            Fragment(
-                f"fragment{number}",
-                [slices[index] for index in indices],
-                self.device,
-                has_momentum=settings.semi_sync_method == "diloco" and settings.outer_momentum != 0,
-                delta_dtype=settings.delta_dtype,
-                on_host=settings.enable_host_offload,
-            )
+            self._new_fragment(f"fragment{number}", [slices[index] for index in indices])
             for number, indices in enumerate(
                 balance([piece.count for piece in slices], settings.num_fragments)
             )

@@ -11,6 +11,7 @@ from torchtitan_monarch.ft.runtime.checkpoints.manifest import Form
 from torchtitan_monarch.ft.runtime.checkpoints.record import Record
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.part import Part
 from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.transport import Block
 
@@ -22,7 +23,7 @@ class BlockCopy:
 
     def __init__(self, state: SharedState, record: Record, rank: int) -> None:
         self._rank, self._record, self._layout = rank, record, _layout(state)
-        self._tensors = [copy for part in state.parts for copy in _copies(part.block())]
+        self._tensors = [copy for part in _parts(state) for copy in _copies(part.block())]
         if not state.is_per_step:
             self._tensors += _copy_inner(state)
         live = [tensor for block in _blocks(state) for tensor in _tensors(block)]
@@ -89,9 +90,14 @@ def are_finite(candidates: Sequence[torch.Tensor]) -> bool:
     return bool(torch.nn.utils.get_total_norm(floats, float("inf")).isfinite())
 
 
+def _parts(state: SharedState) -> list[Part]:
+    """Weights that are unfrozen and not yet synced have their values of the commit only in their anchors."""
+    return [*state.parts, *state.unsynced]
+
+
 def _blocks(state: SharedState) -> list[Block]:
     """With a sync at every step, the optimizer is in a part's block already."""
-    return [part.block() for part in state.parts] + ([] if state.is_per_step else [state.inner.block()])
+    return [part.block() for part in _parts(state)] + ([] if state.is_per_step else [state.inner.block()])
 
 
 def _layout(state: SharedState) -> bytes:

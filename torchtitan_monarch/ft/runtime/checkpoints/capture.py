@@ -61,7 +61,8 @@ def take_last(
                     c, ranks, ledger, has_own_work=is_finite and not (is_rescue or share)
                 )
                 return Capture(ledger.commit, copy, state.inner.lr, is_rescue, share)
-        blocks = on_each(ranks, lambda: BlockCopy(state, Record(ledger), c.rank))
+        record = Record(ledger, changes=state.trainable.changes or None)
+        blocks = on_each(ranks, lambda: BlockCopy(state, record, c.rank))
         return Capture(ledger.commit, blocks, state.inner.lr, is_rescue)
 
 
@@ -96,8 +97,11 @@ def _copy_with_trainer(c: Context, ranks: Ranks, ledger: Ledger, *, has_own_work
 
         def prepare() -> tuple[Cursor | None, dict[str, object]]:
             tensors.reshard(c.state.model_parts)
+            c.state.notice_changes()
+            c.state.trainable.create_state()  # A resume expects it of every weight in the record.
             own_weights = stack.enter_context(c.state.global_weights())
-            record = Record(ledger, c.progress.uncommitted() if has_own_work else None)
+            own_work = c.progress.uncommitted() if has_own_work else None
+            record = Record(ledger, own_work, c.state.trainable.changes or None)
             copied = {**outer.copy_to_host(c.state), outer.rank_key(c.rank, "record"): record.encode()}
             if has_own_work:
                 copied |= {outer.rank_key(c.rank, f"local.{name}"): w for name, w in own_weights.items()}

@@ -24,6 +24,7 @@ from torchtitan_monarch.ft.runtime.progress import Uncommitted
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.runtime.trainer import Contents
 from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
 
 
 def load_ours(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, is_initial: bool) -> list[str]:
@@ -38,6 +39,10 @@ def load_ours(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, is_in
     changes.check(path, manifest, c.layout, c.config, is_initial=is_initial)
     stored, old_lr = _load_record(c, ranks, path, manifest), manifest.lr
     ledger, step = replace(stored.ledger, digests={}), stored.ledger.commit.step
+    c.state.adopt_changes(_training_changes(c, ranks, path, manifest, stored))
+    if manifest.form == "dcp":  # Every replica gets all of the writer's changes, so they count as synced.
+        ledger = replace(ledger, additions=c.state.all_additions())
+    c.state.arrange(ledger.additions)
     if "dataloader" in set(c.config.excluded) - excluded and not _is_same_data(c, ranks, ledger):
         excluded.add("dataloader")
     why_data_starts_again = changes.why_data_starts_again(old, c.layout, excluded)
@@ -150,6 +155,18 @@ def _load_record(c: Context, ranks: Ranks, path: Path, manifest: Manifest) -> re
         return record.decode(block_form.read_record(path, source), manifest)
     dcp_form.load(path, values := {(key := outer.rank_key(source, "record")): ""}, ranks)
     return record.decode(values[key], manifest)
+
+
+def _training_changes(
+    c: Context, ranks: Ranks, path: Path, manifest: Manifest, own: record.Record
+) -> TrainingChanges:
+    """Return those of every rank that may have held this rank's weights, as with other pipeline stages."""
+    records = [own]
+    if manifest.format > 2 and manifest.form == "dcp" and not manifest.layout.shards_like(c.layout):
+        texts = {outer.rank_key(rank, "record"): "" for rank in range(manifest.layout.num_ranks)}
+        dcp_form.load(path, texts, ranks)
+        records = [record.decode(text, manifest) for text in texts.values()]
+    return merge(each.changes for each in records if each.changes)
 
 
 def _load_blocks(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, with_optimizer: bool) -> None:

@@ -13,12 +13,16 @@ from torchtitan_monarch.ft.runtime.checkpoints.manifest import Manifest
 from torchtitan_monarch.ft.runtime.progress import Uncommitted
 from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.trainable import TrainingChanges
 
 
 class Record(Struct, frozen=True):
     ledger: Ledger
     progress: Uncommitted | None = None
     """The writer's own work beyond the commit, if that was saved."""
+
+    changes: TrainingChanges | None = None
+    """Which weights the writer had frozen or unfrozen since the run began, if any."""
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
