@@ -27,7 +27,8 @@ It runs two replicas on this machine, in outputs/ under the script's name, unles
 
 Exit status: 0 finished, 2 bad input, 75 stopped with its state saved (run it again to resume), 1 failed."""
 
-_OPERATION_HELP = "Exit status: 0 the job has accepted it, 2 bad input, 1 it cannot be done now."
+_WAITING_HELP = "It waits until it is done. Exit status: 0 done, 2 bad input, 1 it cannot be done now."
+_QUEUING_HELP = "It only queues its work. Exit status: 0 accepted, 2 bad input, 1 it cannot be done now."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -86,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument(
         "--check",
         action="store_true",
-        help="for cron: say why and exit 1 if it has failed, stalled or is short",
+        help="for cron: say why and exit 1 if it has failed, stalled, is short or cannot save",
     )
     status.set_defaults(run=_status)
 
@@ -140,8 +141,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_operations(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    def add(name: str, help: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=help, description=help, epilog=_OPERATION_HELP)
+    def add(name: str, help: str, epilog: str = _QUEUING_HELP) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=help, description=help, epilog=epilog)
         command.add_argument("run_dir", metavar="RUN_DIR", help="the run's dump_folder")
         command.set_defaults(run=_operate, operation=name)
         return command
@@ -152,9 +153,9 @@ def _add_operations(commands: "argparse._SubParsersAction[argparse.ArgumentParse
     target = drain.add_mutually_exclusive_group(required=True)
     target.add_argument("--replica", metavar="R", type=int, help="its number")
     target.add_argument("--host", metavar="H", help="all that runs on this host, as `status` names it")
-    add("save", "have a live job save its next commit")
+    add("save", "have a live job save its next commit", _WAITING_HELP).set_defaults(run=_save)
     add("stop", "have a live job save and exit with status 75")
-    rollback = add("rollback", "take a live or a stopped run back to a checkpoint")
+    rollback = add("rollback", "take a live or a stopped run back to a checkpoint", _WAITING_HELP)
     rollback.add_argument("--to", metavar="STEP", type=int, required=True, help="the checkpoint's step")
     rollback.add_argument("--skip-data", action="store_true", help="leave out the data read since then")
     rollback.set_defaults(run=_rollback)
@@ -332,20 +333,26 @@ def _operate(arguments: argparse.Namespace) -> int:
             request = requests.Scale(size=arguments.size)
         case "drain":
             request = requests.Drain(replica=arguments.replica, host=arguments.host)
-        case "save":
-            request = requests.Save()
         case _:
             request = requests.Stop()
-    return Command(arguments.run_dir).run(request)
+    command = Command(arguments.run_dir)
+    return command.run(lambda: command.ask(request))
+
+
+def _save(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch.ft.runtime.control.commands import Command
+    from torchtitan_monarch.ft.runtime.control.saving import save
+
+    command = Command(arguments.run_dir)
+    return command.run(lambda: save(command))
 
 
 def _rollback(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.protocol.roster.requests import Rollback
     from torchtitan_monarch.ft.runtime.control.commands import Command
-    from torchtitan_monarch.launcher import stopped_run
+    from torchtitan_monarch.launcher.rollback_command import roll_back
 
-    request = Rollback(step=arguments.to, skips_data=arguments.skip_data)
-    return Command(arguments.run_dir, lambda folder: stopped_run.roll_back(folder, request)).run(request)
+    command = Command(arguments.run_dir)
+    return command.run(lambda: roll_back(command, arguments.to, skips_data=arguments.skip_data))
 
 
 def _logs(arguments: argparse.Namespace) -> int:

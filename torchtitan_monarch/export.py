@@ -57,11 +57,13 @@ def _export(run_dir: Path, out: OutFolder, step: int | None) -> str:
 
 
 def _candidates(run_dir: Path, step: int | None) -> list[Checkpoint]:
-    """Those of the run's present history, newest first."""
+    """Those of the run's present history, newest first. A rollback counts from when it is ordered."""
     config = ControlFolder(run_dir).checkpointing()
     folders = folders_of(config)
     found, root = Lineage(folders, config), folders[0].root
     ours = [each for each in found.history if each.owner == "us"]
+    if step is None:
+        step = found.ordered_step
     if step is not None and (named := [each for each in found.at_step(step) if each.owner == "us"]):
         return named
     if step is None and ours:

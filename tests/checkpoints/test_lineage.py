@@ -1,7 +1,9 @@
 """Real folders under scripted and random histories, with no trainer."""
 
 import dataclasses
+import errno
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -11,12 +13,15 @@ import pytest
 from checkpoint_files import contents_of, flip_a_bit, write_plain
 from operating import command
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints import drafts, files, lineage, rollback
+from torchtitan_monarch.ft.protocol.schedule import Schedule
+from torchtitan_monarch.ft.runtime.checkpoints import drafts, files, keeping, lineage, rollback
 from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft
 from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage, step_to_restore
 from torchtitan_monarch.ft.runtime.checkpoints.manifest import MANIFEST, Layout, Manifest
+from torchtitan_monarch.ft.runtime.checkpoints.trial import try_storage
 from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
 from torchtitan_monarch.ft.runtime.settings import Checkpointing
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
@@ -33,6 +38,8 @@ class Run:
             run_dir=str(run_dir), folder="checkpoint", is_enabled=True, is_load_only=False, interval=1,
             saves_first_commit=False, num_kept=0, load_step=None, excluded=(),
         )  # fmt: skip
+        identity = run_folder.identify(Path(run_dir))
+        self.id = identity.id if identity else ""
         self.set(**settings)
         self.root, self.epoch = self.folders[0].root, 0
 
@@ -74,8 +81,8 @@ class Run:
         checksum = files.write(draft.create() / "__0_0.distcp", (text or f"{self.epoch} {step}").encode())
         load_step = -1 if self.config.load_step is None else self.config.load_step
         manifest = Manifest(
-            format=format, step=step, epoch=self.epoch, job="job", load_step=load_step, digest=checksum,
-            writer=0, layout=LAYOUT, files={"__0_0.distcp": checksum},
+            format=format, step=step, epoch=self.epoch, job="job", run=self.id, load_step=load_step,
+            digest=checksum, writer=0, layout=LAYOUT, files={"__0_0.distcp": checksum},
         )  # fmt: skip
         files.write(draft.contents / MANIFEST, manifest.encode())
         return draft
@@ -317,3 +324,108 @@ def test_skipped_data_is_that_of_the_present_history_and_is_skipped_at_each_rest
         assert stopped.look().skipped_at(stopped.resume()) == ((0, 0, 20), (1, 0, 9))
     roll_back(stopped, 10)
     assert stopped.look().skipped_at(10) == ()
+
+
+def test_a_rollback_checks_a_checkpoint_of_any_size(stopped):
+    """A sparse file makes it large. Only its last byte is wrong."""
+    path = stopped.folders[0].root / "step-10"
+    manifest = json.loads((path / MANIFEST).read_text())
+    with (path / "large").open("wb") as file:
+        file.truncate(2**30 + 1)
+    manifest["files"]["large"] = files.checksum(path / "large")
+    (path / MANIFEST).write_text(json.dumps(manifest))
+    with (path / "large").open("r+b") as file:
+        file.seek(2**30)
+        file.write(b"x")
+    assert "large fails its checksum" in roll_back(stopped, 10, status=2)
+    assert stopped.resume() == 30
+
+
+def started(run_dir, **settings):
+    run_folder.claim(run_dir)
+    run = Run(run_dir, **settings)
+    run.step = run.resume()
+    return run
+
+
+def steps_in(root):
+    return sorted(int(path.name.split("-")[1]) for path in root.glob("step-*"))
+
+
+def test_the_fallback_follows_a_run_and_not_its_path(tmp_path):
+    fallback = {"fallback_folder": str(tmp_path / "fallback")}
+    started(tmp_path / "run", **fallback).save(10, folder=1)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert started(tmp_path / "run", **fallback).step == 0
+    assert started(shutil.copytree(moved, tmp_path / "copy"), **fallback).step == 0
+    assert started(moved, **fallback).step == 10
+
+
+def test_a_run_from_before_identities_keeps_its_part_of_the_fallback(tmp_path):
+    fallback = {"fallback_folder": str(tmp_path / "fallback")}
+    old = Run(tmp_path / "run", **fallback)
+    old.resume(), old.save(10, folder=1)
+    (tmp_path / "run" / "events.jsonl").touch()
+    assert started(tmp_path / "run", **fallback).step == 10
+
+
+def test_another_runs_checkpoint_is_loaded_only_if_named_or_alone_and_is_never_touched(tmp_path):
+    other, run = started(tmp_path / "other"), started(tmp_path / "run", num_kept=2)
+    theirs = other.save(20, 50)
+    given = shutil.copytree(theirs[0], run.root / "step-20")
+    assert run.resume() == 20
+    run.save(30, 40)
+    stray = shutil.copytree(theirs[1], run.root / "step-50")
+    before = contents_of(given, stray)
+    assert run.resume() == 40
+    run.save(50, 60, 70)
+    assert steps_in(run.root) == [20, 50, 60, 70]
+    assert run.set(load_step=50).resume() == run.set(load_step=None).resume() == 50
+    assert run.set(load_step=20).resume() == 20 and contents_of(given, stray) == before
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_copy_prunes_only_what_it_has_a_copy_of(tmp_path, is_linked):
+    if is_linked:
+        (tmp_path / "scratch").mkdir(), (tmp_path / "run").mkdir()
+        (tmp_path / "run" / "checkpoint").symlink_to(tmp_path / "scratch")
+    original = started(tmp_path / "run")
+    original.save(10, 20)
+    copy = started(shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=True), num_kept=2)
+    assert copy.step == 20
+    copy.save(30, 40, 50)
+    assert steps_in(copy.root) == ([10, 20, 40, 50] if is_linked else [40, 50])
+    assert original.resume() == 20
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_milestone_keeps_the_first_checkpoint_that_covers_it(run, seed):
+    draw, schedule = random.Random(seed), Schedule(7, 1, 0)
+    run.set(interval=10, num_kept=2)
+    step, written = 0, []
+    while step < 400:
+        last, step = step, step + draw.randint(3, 12)
+        if step // 10 > last // 10:
+            draft = run.write(step)
+            draft.publish(run.root / f"step-{step}", replaces=False)
+            spared = keeping.spared_steps(run.look(), run.config, schedule, lambda step: step % 50 == 0)
+            draft.prune(run.look().history, 2, spared)
+            written.append(step)
+    milestones = {min(each for each in written if each >= due) for due in range(50, step + 1, 50)}
+    assert steps_in(run.root) == sorted(milestones | set(written[-2:]))
+
+
+@pytest.mark.parametrize("call", ["write", "fsync", "rename"])
+def test_the_trial_finds_each_call_that_a_save_needs(tmp_path, monkeypatch, call):
+    """The failing call is the fake for a file system that lacks it, or is full."""
+    run = Run(tmp_path / "run", fallback_folder=str(tmp_path / "fallback"))
+    assert try_storage(run.config) == [] and not list(tmp_path.iterdir())
+
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, refuse)
+        with pytest.raises(ConfigError, match="quota exceeded"):
+            try_storage(run.config)
+        assert len(try_storage(run.set(is_enabled=False).config)) == 2

@@ -141,4 +141,19 @@ def test_the_check_for_cron_is_silent_until_the_run_needs_a_person(tmp_path):
     assert check(9999, lambda run: run.finish(), 0) == check(9999, lambda run: run.finish("stopped"), 0) == ""
     assert "no commit for" in check(200, lambda run: None, 1)
     assert "1 of its 2 replicas" in check(80, lose_one, 1)
+    assert "could not save step 4" in check(20, lambda run: run.emit("checkpoint_failed", step=4), 1)
+    assert check(20, lambda run: run.emit("checkpoint_failed", step=4, is_skipped=True), 0) == ""
     assert "The job failed: no data" in check(20, lambda run: run.finish("failed", detail="no data"), 1)
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_the_check_notices_saves_that_neither_succeed_nor_fail(tmp_path, saves):
+    run = ScriptedRun(tmp_path)
+    run.now = time.time() - 500
+    run.launch(stall_seconds=100, save_steps=8)
+    while run.now < time.time():
+        run.round()
+        if saves:
+            run.emit("checkpoint", step=run.step)
+    said = command(SimpleNamespace(run_dir=run.dir), "status", "--check", status=0 if saves else 1)
+    assert saves or "saved nothing since step 0" in said

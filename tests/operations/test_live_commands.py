@@ -2,29 +2,27 @@
 
 import json
 import signal
-import sys
 import time
 from pathlib import Path
 
 from audit import audit, lineage
 from jobs import CLI, fault
 from lab_network import wait_until
-from operating import ENDLESS, assert_left_with_its_work, command, scale_and_drain, wait_for_work
-
-COMMAND = [sys.executable, "-m", "torchtitan_monarch"]
+from operating import (
+    COMMAND,
+    ENDLESS,
+    assert_left_with_its_work,
+    command,
+    save,
+    scale_and_drain,
+    wait_for_work,
+)
 
 
 def count_hosts(job):
     """The local scheduler keeps a folder for each host that it has started and not yet ended."""
     sockets = json.loads((job.run_dir / "local_hosts.json").read_text())["sockets"]
     return len(list(Path(sockets).glob("*.pids")))
-
-
-def save(job):
-    """Returns the step."""
-    count = len(job.events("checkpoint"))
-    command(job, "save")
-    return wait_until(lambda: job.events("checkpoint")[count:])[0]["step"]
 
 
 def data_of(commits):

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,17 +45,37 @@ def launch(tmp_path):
             folder, settings = ControlFolder(run_dir), FaultToleranceConfig(**keys)
             config = dataclasses.replace(folder.checkpointing(), is_load_only=is_load_only)
             rules = rules_of("job", settings, config, total_steps=100, monarch=MonarchConfig())
-            effects, name = [], f"desk{time.monotonic_ns()}"
-            host = RosterHost(rules, None, lambda *_, **__: None, effects.append, None, folder.size(settings))
+            effects, events, name = [], [], f"desk{time.monotonic_ns()}"
+            host = RosterHost(
+                rules,
+                None,
+                lambda event, **_: events.append(event),
+                effects.append,
+                None,
+                folder.size(settings),
+            )
             for slot in range(host.state.size):
                 host.add(ev.Arrived(f"worker{slot}", {"hosts": [f"node{slot}"]}), 1)
             host.feed(ev.Tick())
-            opened = Desk(name, settings, config, lambda request: host.ask(request, capacity), has_roster)
+            asked = []
+
+            def ask(request):
+                asked.append(request)
+                return host.ask(request, capacity)
+
+            opened = Desk(name, settings, config, ask, has_roster)
             stack.callback(opened.close)
             wait_until((folder.path / "checkpointing.json").exists)
             wait_until((folder.path / f"{name}.desk").exists)
             return SimpleNamespace(
-                run_dir=run_dir, host=host, desk=opened, name=name, folder=folder, effects=effects
+                run_dir=run_dir,
+                host=host,
+                desk=opened,
+                name=name,
+                folder=folder,
+                effects=effects,
+                events=events,
+                asked=asked,
             )
 
         yield start
@@ -91,6 +112,22 @@ def test_a_drain_can_be_repeated_and_needs_a_host_to_spare(launch):
     assert "already on its way out" in command(job, "drain", "--replica", 1)
     assert "no host to spare" in command(job, "drain", "--host", "node0", status=1)
     assert job.effects == [fx.BarHost("node1")]
+
+
+def test_a_command_that_only_queues_its_work_says_so(launch):
+    job = launch()
+    for words in (["drain", "--replica", 0], ["scale", 3], ["stop"]):
+        assert command(job, *words).startswith("Queued: ")
+
+
+def test_a_save_fails_if_the_job_ends_first(launch):
+    job = launch()
+    with ThreadPoolExecutor() as pool:
+        saving = pool.submit(command, job, "save", status=1)
+        wait_until(lambda: job.asked)
+        assert not saving.done()
+        job.desk.close()
+        assert "No job is running" in saving.result()
 
 
 def test_a_second_stop_is_no_second_signal(launch):
@@ -145,9 +182,9 @@ def test_what_a_killed_command_leaves_is_never_carried_out(launch):
 
 def test_of_several_desks_only_one_takes_a_request(launch):
     jobs = [launch() for _ in range(4)]
-    for _ in range(10):
-        command(jobs[0], "save")
-    assert sum(job.host.state.saves_asked for job in jobs) == 10
+    for size in range(3, 13):
+        command(jobs[0], "scale", size)
+    assert sum(job.events.count("job_resized") for job in jobs) == 10
 
 
 def test_frozen_storage_is_named(launch, monkeypatch):

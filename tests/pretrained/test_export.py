@@ -14,7 +14,9 @@ from titan_models import TOKENS, build, config_of, logits, save_run
 from torchtitan_monarch import cli
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.titan.pretrained import writing
+from torchtitan_monarch.ft.runtime.checkpoints import rollback
 from torchtitan_monarch.ft.runtime.checkpoints.pins import Pinned
+from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
 
 pytestmark = [pytest.mark.main, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
@@ -175,3 +177,19 @@ def test_a_model_with_no_twin_in_transformers_is_refused(run, tmp_path, capsys):
     run = Run(tmp_path, capsys, "tiny_moe")
     run.save(2, epoch=2)
     assert "Qwen3Model is a mixture of experts" in run.export(status=2)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/model", "gs://bucket", "s3:/bucket/model", "hf://me/model"])
+def test_a_url_is_refused_and_makes_no_folder(run, tmp_path, monkeypatch, capsys, url):
+    run.save(1)
+    (cwd := tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(cwd)
+    assert cli.main(["export", str(run.path), url]) == 2
+    assert "is a URL" in capsys.readouterr().err and not list(cwd.iterdir())
+
+
+def test_a_rollback_counts_from_when_it_is_ordered(run):
+    run.save(1), run.save(2)
+    rollback.order(ControlFolder(run.path).checkpointing(), 1, ())
+    assert "Step 1 is exported" in run.export()
+    run.assert_exported(1)

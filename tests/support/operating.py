@@ -2,11 +2,18 @@
 
 import contextlib
 import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 from lab_network import wait_until
+from warm_start import MARK
 
 from torchtitan_monarch import cli
 
+COMMAND = [sys.executable, "-m", "torchtitan_monarch"]
 # Steps that mostly sleep cost little while a test waits for a replica to be built.
 ENDLESS = {"is_paced": False, "step_seconds": 0.25, "training": {"steps": 100_000}}
 
@@ -18,6 +25,18 @@ def command(job, name, *words, status=0):
         actual = cli.main([name, str(job.run_dir), *map(str, words)])
     assert actual == status, output.getvalue()
     return output.getvalue()
+
+
+def start_command(job, name, *words):
+    """In a process of its own, which is not counted as one of the job's."""
+    environment = {key: value for key, value in job.environment.items() if key != MARK}
+    return subprocess.Popen(
+        [*COMMAND, name, job.run_dir, *map(str, words)],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
 
 
 def wait_for_work(job, slots):
@@ -56,3 +75,27 @@ def scale_and_drain(job, count_allocations, *, by_host):
     wait_for_work(job, [0, 1])
     wait_until(lambda: count_allocations() == 2)
     assert not job.events("replica_failed") and not job.events("job_restarted")
+
+
+def save(job):
+    """Returns the step, whose checkpoint must be there by the time that the command returns."""
+    found = re.search(r"Step (\d+) is saved in (.+)", command(job, "save"))
+    assert Path(found[2], "manifest.json").exists()
+    return int(found[1])
+
+
+def saved_steps(job, subfolder="."):
+    paths = job.run_dir.glob(f"checkpoint/{subfolder}/step-*")
+    return sorted(int(path.name.split("-")[1]) for path in paths)
+
+
+def assert_all_agree(job):
+    """`status`, `export` and a resume name one step of a stopped run. Returns it."""
+    status = json.loads(command(job, "status", "--json"))
+    step = status["step"]
+    assert status["checkpoint_step"] == step
+    assert f"Step {step} is exported" in command(job, "export", job.folder / "model")
+    count = len(job.events("restored"))
+    job.start()
+    assert wait_until(lambda: job.events("restored")[count:], 300)[0]["step"] == step
+    return step

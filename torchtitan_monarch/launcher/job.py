@@ -11,6 +11,7 @@ from torchtitan_monarch.access.secret_files import new_secret
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.runtime.workload import Workload
+from torchtitan_monarch.run_folder import Identity
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Job:
     workload: Workload
     num_script_words: int = 0
     """The command ends with that many, which are a script and its own arguments."""
+
+    run: Identity | None = None
+    """Known once the controller has taken the run folder."""
 
     cwd: str = field(default_factory=os.getcwd)
     python_path: tuple[str, ...] = field(default_factory=lambda: tuple(map(os.path.abspath, sys.path)))

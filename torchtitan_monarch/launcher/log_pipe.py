@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from torchtitan_monarch import background
+from torchtitan_monarch import background, run_folder
 from torchtitan_monarch.launcher.host.pid_folder import RELAY_SECONDS, PidFolder
 
 _RELAY = (sys.executable, "-E", "-S", "-m", "torchtitan_monarch.launcher.log_relay")
@@ -26,6 +26,7 @@ class LogPipe:
     def __init__(self, path: Path, host: PidFolder | None = None) -> None:
         """Without a `host` to end it, the relay waits only briefly for the storage at its end."""
         self._path, self._host = path.absolute(), host
+        self._hold = run_folder.describe_hold(path)
         self._is_closed = False
         self._lock = threading.Lock()
         # With the reading end open here too, the relay's death breaks no write.
@@ -64,7 +65,7 @@ class LogPipe:
         detach = ("/bin/sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh")
         with theirs, contextlib.suppress(OSError, subprocess.CalledProcessError, psutil.NoSuchProcess):
             pid = subprocess.check_output(
-                [*detach, *_RELAY, str(self._path), *map(str, files), str(linger_seconds)],
+                [*detach, *_RELAY, str(self._path), *map(str, files), str(linger_seconds), self._hold],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd=Path(__file__).parents[2],

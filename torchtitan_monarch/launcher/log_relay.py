@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from torchtitan_monarch import background
+from torchtitan_monarch import background, run_folder
 from torchtitan_monarch.observe.background_file import BackgroundFile
 
 MAX_BYTES = 16 * 2**20
@@ -38,4 +38,5 @@ def main(path: str, pipe: int, control: int, linger_seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    run_folder.take_over_hold(sys.argv[5])
     main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

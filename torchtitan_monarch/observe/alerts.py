@@ -25,6 +25,11 @@ RETRY_SECONDS = (2.0, 30.0)
 CLOSE_SECONDS = 10.0
 
 
+def is_save_overdue(step: int, saved_step: int, interval: int) -> bool:
+    """Whether two saves have fallen due since the last. One that kills its writer reports no failure."""
+    return interval > 0 and step // interval - saved_step // interval >= 2
+
+
 class Notifier:
     def __init__(self, config: AlertsConfig) -> None:
         """Refuses at once what could never work, so that nobody finds out when the job has failed."""

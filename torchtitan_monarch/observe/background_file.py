@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
-from torchtitan_monarch import background
+from torchtitan_monarch import background, run_folder
 
 CLOSE_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
@@ -128,19 +128,21 @@ class BackgroundFile:
 
     def _move(self) -> None:
         if (wanted := self._wanted_path) != self._path:
-            wanted.parent.mkdir(parents=True, exist_ok=True)
+            target = run_folder.locate(wanted)
+            target.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
-                self._path.rename(wanted)
+                run_folder.locate(self._path).rename(target)
             self._path = wanted
 
     def _append(self) -> None:
         """Opens the file each time: NFS reports a full disk on close, and a failover can void a handle."""
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
         try:
-            file = os.open(self._path, flags, 0o666)
+            file = os.open(run_folder.locate(self._path), flags, 0o666)
         except FileNotFoundError:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            file = os.open(self._path, flags, 0o666)
+            path = run_folder.locate(self._path)  # The run folder may have gone just now.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = os.open(path, flags, 0o666)
         try:
             # A full disk or another writer's death can tear a line at any time.
             size = os.fstat(file).st_size if self._has_lines else 0

@@ -33,6 +33,7 @@ class Console:
         self._retried_step: int | None = None
         self._restored: tuple[int | None, str] | None = None
         self._said_once: set[str | None] = set()
+        self._was_unsaved = False
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._thread = background.keep_running("console", self._run)
@@ -45,6 +46,9 @@ class Console:
                     self._say(line)
             if event.get("event") == "job_finished" and has_traceback(self._state.detail):
                 self._lines += readable(self._state.detail).splitlines()[-MAX_TRACEBACK_LINES:]
+            if event.get("event") == "checkpoint_failed" and not self._was_unsaved:
+                self._lines += readable(text(event, "traceback")).splitlines()[-MAX_TRACEBACK_LINES:]
+            self._was_unsaved = self._state.unsaved is not None
             # These pile up only while the stream is stalled, and the event log has them all.
             del self._lines[:-1000]
 

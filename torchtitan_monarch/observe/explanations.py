@@ -151,12 +151,16 @@ def advice(summary: RunSummary) -> str | None:
         return f"{'Remove the cause.' if not mend or mend.startswith('Nothing') else mend} {resume}"
     if status == "stopped":
         return resume
+    if status == "copied":
+        return "To go on from its last checkpoint as a run of its own, give this folder as dump_folder."
     if status == "crashed":
         return f"Find what ended the controller, such as a time limit or a lack of memory. {resume}"
     if status == "silent":
         return f"Check that the job runs and can write its folder. If it is gone: {resume}"
     if not summary.is_alive:
         return None
+    if state.unsaved is not None:
+        return "Remove the cause, and run `torchtitan-monarch save`. The replica's log has the traceback."
     if (seconds := _unusual_silence(summary)) is not None:
         return (
             f"No event has been written for {duration(seconds)}. Check that the run folder can be written "

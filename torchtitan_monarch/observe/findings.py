@@ -3,6 +3,8 @@
 import math
 
 from torchtitan_monarch.observe.error_text import brief
+from torchtitan_monarch.observe.events import text
+from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import RunSummary
 from torchtitan_monarch.observe.wording import count, one_line
 
@@ -17,6 +19,14 @@ _TROUBLE = {
 }
 
 
+def describe_unsaved(state: JobState) -> str:
+    failure = state.unsaved or {}
+    last = "" if state.checkpoint_step is None else f" (the last checkpoint is step {state.checkpoint_step})"
+    return one_line(
+        f"The job could not save step {text(failure, 'step')}{last}: {brief(text(failure, 'detail'))}"
+    )
+
+
 def findings(summary: RunSummary) -> list[str]:
     """One sentence for each thing that needs a look, the gravest first."""
     state, found = summary.state, []
@@ -25,12 +35,16 @@ def findings(summary: RunSummary) -> list[str]:
             "" if state.checkpoint_step is None else f" Its last checkpoint is step {state.checkpoint_step}."
         )
         found.append(f"The job's process is gone and recorded no end.{saved}")
+    elif summary.status == "copied":
+        found.append("This folder is a copy of a run, made while its job was live. No job runs in it.")
     elif summary.status == "silent":
         found.append("The job has gone quiet and recorded no end. Check whether it still runs.")
     elif summary.status in ("failed", "waiting"):
         verb = "failed" if summary.status == "failed" else "is waiting"
         detail = brief(state.detail) or "no reason was recorded"
         found.append(f"The job is {detail}" if detail.startswith("waiting ") else f"The job {verb}: {detail}")
+    if state.unsaved is not None:
+        found.append(describe_unsaved(state))
     if state.loss and not math.isfinite(state.loss.loss):
         found.append(f"The loss is {state.loss.loss} at step {state.loss.step}.")
     if state.num_forks:

@@ -89,11 +89,14 @@ def main(run_dir: str, replica: int | None, follow: bool) -> int:
         for line in logs.new_lines(is_last=is_last):
             print(line, flush=follow)
 
+    def has_no_job() -> bool:
+        return status_of(logs.state, time.time(), Path(run_dir)) in ("crashed", "copied")
+
     try:
         show(is_last=not follow)
         if replica is not None and replica not in logs.state.slots and (logs.state.slots or not follow):
             raise ConfigError(f"The run has had no replica {replica}, only {sorted(logs.state.slots)}.")
-        while follow and not logs.state.finished and status_of(logs.state, time.time()) != "crashed":
+        while follow and not logs.state.finished and not has_no_job():
             time.sleep(_POLL_SECONDS)
             show(is_last=False)
         if follow:

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from dataclasses import replace
 
+from torchtitan_monarch.observe.alerts import is_save_overdue
 from torchtitan_monarch.observe.events import Event, finite, integer, items, number, text
 from torchtitan_monarch.observe.facts import (
     BLAMELESS_CAUSES,
@@ -44,6 +45,9 @@ class JobState:
         self.step = 0
         self.committed_step = 0
         self.checkpoint_step: int | None = None
+        self.unsaved: Event | None = None
+        """The `checkpoint_failed` event of this launch's last save, if that has failed."""
+        self.save_overdue_since: float | None = None
         self.loss: Loss | None = None
         self.held_out_loss: Loss | None = None
         self.commit: Commit | None = None
@@ -69,6 +73,8 @@ class JobState:
         self._mark: tuple[int, int] | None = None
         """The epoch and index of this launch's newest commit, if its commits have them."""
         self._is_set_aside = False
+        self._rollback_step: int | None = None
+        """Where a rollback has taken the run, until a replica has started from there."""
         self._losses: dict[int, list[Loss]] = {}
         self._held_out: tuple[int, list[float]] | None = None
         self._digests: dict[tuple[int, int | None], str] = {}
@@ -155,6 +161,7 @@ class JobState:
     def _on_job_started(self, event: Event) -> None:
         self.launch, self.status, self.detail = event, "starting", ""
         self.wait, self.queued, self._mark = None, "", None
+        self.unsaved = self.save_overdue_since = self._rollback_step = None
         self.size = integer(event, "num_replicas")
         self.progressed_at, self.short_since, self._end_step = None, self.time, None
         self.retired_hosts.clear()
@@ -180,7 +187,8 @@ class JobState:
 
     def _on_rollback(self, event: Event) -> None:
         self._on_job_restarted(event)
-        self.checkpoint_step = integer(event, "step")
+        self.checkpoint_step = self._rollback_step = integer(event, "step")
+        self.unsaved = None
         for slot in self.slots.values():
             slot.step = slot.loss = None
 
@@ -195,6 +203,7 @@ class JobState:
     def _on_restored(self, event: Event) -> None:
         step, replica = integer(event, "step"), integer(event, "replica")
         slot = None if replica is None else self.slots[replica]
+        self._rollback_step = None
         if self._is_set_aside and text(event, "path"):
             self.checkpoint_step, self._is_set_aside = step, False
         # Under torchrun, a replacement that reads the disk is the only sign that all replicas died.
@@ -309,6 +318,9 @@ class JobState:
         self._close_losses(self.committed_step)
         self.num_commits += 1
         self.committed_step = max(self.committed_step, step)
+        saved_step = self.checkpoint_step or integer(self.launch, "step") or 0
+        is_overdue = is_save_overdue(step, saved_step, integer(self.launch, "save_steps") or 0)
+        self.save_overdue_since = (self.save_overdue_since or self.time) if is_overdue else None
         blocked = finite(event, "blocked_seconds")
         size, self.progressed_at = self.num_replicas, self.time
         self.short_since = self.short_since or self.time if len(participants) < size else None
@@ -371,12 +383,15 @@ class JobState:
 
     def _on_checkpoint(self, event: Event) -> None:
         self.checkpoint_step, self._is_set_aside = integer(event, "step"), False
+        self.unsaved = self.save_overdue_since = None
         self._note_checkpoint("rescued" if event.get("is_rescue") is True else "saved", event)
 
     def _on_exported(self, event: Event) -> None:
         self._note_checkpoint("exported", event)
 
     def _on_checkpoint_failed(self, event: Event) -> None:
+        if event.get("is_skipped") is not True:
+            self.unsaved = event
         self._note_checkpoint("failed", event)
 
     def _on_checkpoint_skipped(self, event: Event) -> None:
@@ -407,3 +422,6 @@ class JobState:
         self._end_launch(kept=self.status != "failed")
         step = integer(event, "step")
         self.step = self.step if step is None else step
+        if self._rollback_step is not None:  # The last events of the old branch may have come after it.
+            self._start_from(self._rollback_step)
+            self.checkpoint_step = self._rollback_step

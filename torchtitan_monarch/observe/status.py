@@ -14,7 +14,7 @@ from torchtitan_monarch.observe.check import find_trouble
 from torchtitan_monarch.observe.events import EVENTS_FILE, to_json
 from torchtitan_monarch.observe.explanations import Explanation, advice, explain, waiting_for
 from torchtitan_monarch.observe.findings import findings
-from torchtitan_monarch.observe.summary import RunSummary, summarize
+from torchtitan_monarch.observe.summary import NO_JOB, RunSummary, summarize
 from torchtitan_monarch.observe.wording import count, duration, one_line, percent
 
 MAX_LISTED = 5
@@ -54,7 +54,7 @@ def _read_the_end(path: str) -> None:
 def snapshot(summary: RunSummary) -> dict[str, Any]:
     """The object that `status --json` prints."""
     state, recoveries = summary.state, summary.recovery_seconds
-    is_dead = summary.status in ("crashed", "silent")
+    is_dead = summary.status in NO_JOB
     return {
         "status": summary.status,
         "detail": state.detail,

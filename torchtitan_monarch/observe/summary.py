@@ -1,6 +1,7 @@
 """A whole run as typed series, for `status`, `report` and the benchmarks."""
 
 import bisect
+import contextlib
 import os
 import socket
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.events import EVENTS_FILE, Event, finite, integer, read_events, text
 from torchtitan_monarch.observe.facts import Checkpoint, Commit, Fact, Failure, Loss, Recovery, Rewind, Span
@@ -21,6 +23,7 @@ from torchtitan_monarch.observe.state import JobState
 
 SILENT_AFTER_SECONDS = 600.0
 MAX_NOTICES = 200
+NO_JOB = ("crashed", "silent", "copied")
 # A process's start time is derived from the boot time, which moves when the clock is set.
 _CLOCK_SLACK_SECONDS = 60.0
 
@@ -33,7 +36,7 @@ class RunSummary:
     state: JobState = field(default_factory=JobState)
     """The job after its last event: step, slots, counts of events, and `time_spent`."""
     status: str = ""
-    """The job's own status, or `crashed` or `silent` if it says nothing of its end."""
+    """The job's own status, or `crashed`, `silent` or `copied` if it says nothing of its end."""
     losses: list[Loss] = field(default_factory=list)
     held_out_losses: list[Loss] = field(default_factory=list)
     commits: list[Commit] = field(default_factory=list)
@@ -49,7 +52,7 @@ class RunSummary:
 
     @property
     def is_alive(self) -> bool:
-        return not self.state.finished and self.status not in ("crashed", "silent")
+        return not self.state.finished and self.status not in NO_JOB
 
     @property
     def goodput(self) -> float | None:
@@ -137,13 +140,16 @@ def _fold(run_dir: Path, events: Iterable[Event]) -> RunSummary:
     for incident in incidents.all if state.has_epochs else ():
         state.failures_by_host -= Counter(host for f in incident.failures_of_no_host for host in f.hosts)
     summary.recoveries.sort(key=lambda recovery: recovery.failure.time)
-    summary.status = status_of(state, time.time())
+    summary.status = status_of(state, time.time(), run_dir)
     return summary
 
 
-def status_of(state: JobState, now: float) -> str:
+def status_of(state: JobState, now: float, run_dir: Path) -> str:
     if state.finished:
         return state.status
+    with contextlib.suppress(OSError, ConfigError):
+        if run_folder.original_of(run_dir) is not None:
+            return "copied"
     pid = integer(state.launch, "pid")
     if pid and text(state.launch, "host") == socket.gethostname():
         return state.status if _is_alive(pid, finite(state.launch, "time") or now) else "crashed"

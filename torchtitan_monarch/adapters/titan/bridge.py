@@ -40,6 +40,8 @@ class Bridge:
         self.known_model = TitanModel(self.model_parts, owner.tokenizer)
         self.optimizers: Sequence[torch.optim.Optimizer] = list(trainer.optimizers)
         self.checkpointing = checkpointing
+        rule = getattr(layout.checkpoint_of(owner.config), "purge_exempt", None)  # TorchTitan 0.3 has none.
+        self.is_purge_exempt = None if rule is None else rule.build()
         self.dp_degree = self._data.dp_degree
         self.dp_rank = self._data.dp_rank
         num_passes = owner.gradient_accumulation_steps * self.dp_degree

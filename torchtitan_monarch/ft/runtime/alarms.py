@@ -1,4 +1,4 @@
-"""When a person is told: the job has failed, has stalled or is short of replicas, and when that is over."""
+"""Tells a person when the job fails, stalls, is short of replicas or cannot save, and when that is over."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE
 from torchtitan_monarch.ft.protocol.roster.state import Roster
-from torchtitan_monarch.observe.alerts import Notifier
+from torchtitan_monarch.observe.alerts import Notifier, is_save_overdue
 from torchtitan_monarch.observe.error_text import brief
 from torchtitan_monarch.observe.wording import duration
 
@@ -19,8 +19,8 @@ class Alarms:
         self, config: AlertsConfig, notifier: Notifier, run_dir: str, emit: Callable[..., None]
     ) -> None:
         self._config, self._notifier, self._run_dir, self._emit = config, notifier, run_dir, emit
-        self._mark, self._step = NOWHERE, 0
-        self._committed_at = self._whole_at = 0.0
+        self._mark, self._step, self._saved_step = NOWHERE, 0, 0
+        self._committed_at = self._whole_at = self._saves_kept_up_at = 0.0
         self._raised: set[str] = set()
 
     def watch(self, s: Roster) -> None:
@@ -34,6 +34,7 @@ class Alarms:
         self._mark, num_up = mark, len(s.seated)
         if num_up >= s.size:
             self._whole_at = s.now
+        self._watch_saves(s)
         if s.ending is not None:
             if s.ending.exit_status not in (EXIT_COMPLETED, EXIT_STOPPED):
                 self.fail(s.ending.detail)
@@ -60,6 +61,20 @@ class Alarms:
         """Waits a little for the alerts that are under way."""
         self._notifier.close()
         self._report_problems()
+
+    def _watch_saves(self, s: Roster) -> None:
+        saved_step = s.saved_step or 0
+        if (
+            not is_save_overdue(s.newest.step, saved_step, s.rules.save_steps)
+            or saved_step != self._saved_step
+        ):
+            self._saves_kept_up_at, self._saved_step = s.now, saved_step
+        if s.unsaved is not None:
+            self._raise("unsaved", f"could not save step {s.unsaved.step}: {brief(s.unsaved.detail)}")
+        elif s.now - self._saves_kept_up_at > self._config.stall_seconds:
+            self._raise("unsaved", f"has saved nothing since step {saved_step}, although saves fell due")
+        elif s.saved != NOWHERE:
+            self._clear("unsaved", f"has step {saved_step} on disk")
 
     def _raise(self, kind: str, what: str) -> None:
         if kind not in self._raised:

@@ -20,7 +20,7 @@ from torchtitan_monarch.ft.runtime.loop import Loop
 from torchtitan_monarch.ft.runtime.settings import Checkpointing, rules_of
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.fleet import Fleet
-from torchtitan_monarch.launcher.controller.run_lock import STALE_SECONDS, RunLock
+from torchtitan_monarch.launcher.controller.run_start import taking_run
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler, status_after_stop_command
 from torchtitan_monarch.observe.alerts import Notifier
@@ -46,7 +46,7 @@ def run_controller(
     warnings = rocm.preflight(settings.process_group, settings.transport) if is_local else []
     monarch_settings.apply(settings.outage_timeout_seconds)
     with contextlib.ExitStack() as stack:
-        stack.callback(RunLock(job.run_dir, job.id, STALE_SECONDS).release)
+        job, storage_warnings = stack.enter_context(taking_run(job, checkpointing))
         loop = Loop()
         scheduler = open_scheduler(job, lambda event, **fields: loop.post(lambda: emit(event, **fields)))
         stack.callback(scheduler.close)
@@ -55,6 +55,9 @@ def run_controller(
         stack.callback(log.close, settings.outage_timeout_seconds)
         emit = stack.enter_context(_recording(open_exporters(), log))
         background.on_warning = lambda detail: loop.post(lambda: emit("warning", detail=detail))
+        rules = rules_of(
+            job.id, settings, checkpointing, total_steps=total_steps or ENDLESS, monarch=job.monarch
+        )
         saved_step = step_to_restore(checkpointing)
         size = ControlFolder(job.run_dir).size(settings)
         emit(
@@ -66,19 +69,18 @@ def run_controller(
             platform=rocm.detect_platform() if is_local else None,  # A cluster's hosts report theirs.
             total_steps=None if settings.is_bounded_by_data else total_steps,
             sync_steps=settings.sync_steps,
+            save_steps=rules.save_steps,
             job=job.id,
+            run=job.run and job.run.id,
             pid=os.getpid(),
             host=socket.gethostname(),
             **job.monarch.alerts.limits,
         )
         if size != settings.num_replicas:
             emit("note", detail=f"The job keeps the size of {size} that the scale command gave it.")
-        for warning in warnings:
+        for warning in (*warnings, *storage_warnings):
             emit("warning", detail=warning)
 
-        rules = rules_of(
-            job.id, settings, checkpointing, total_steps=total_steps or ENDLESS, monarch=job.monarch
-        )
         fleet = Fleet(job, rules, loop, scheduler, address, emit, saved_step, size)
         desk = Desk(f"controller-{job.id}", settings, checkpointing, fleet.ask)
         alarms = Alarms(job.monarch.alerts, notifier, str(job.run_dir), emit)

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass, field
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.controller.spawners import Spawner, Spawners
@@ -122,7 +123,8 @@ class LighthouseMesh:
 
     def spawn(self, job: Job, host: str) -> tuple[ProcessId, str]:
         log = job.run_dir / "logs" / job.id / "lighthouse.log"
-        return self._spawner.ask("spawn_lighthouse", self.name, log, host, seconds=_SPAWN_TIMEOUT_SECONDS)
+        arguments = (self.name, log, run_folder.describe_hold(log), host)
+        return self._spawner.ask("spawn_lighthouse", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
 
     def kill(self) -> None:
         if self.process is not None:

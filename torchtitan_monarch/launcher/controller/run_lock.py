@@ -10,10 +10,10 @@ import threading
 import time
 from pathlib import Path
 
-from torchtitan_monarch import background
+from torchtitan_monarch import background, run_folder
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.run_folder import LOCK_FILE
 
-LOCK_FILE = "controller.lock"
 STALE_SECONDS = 120.0
 """An NFS server keeps the locks of a dead client for its lease time, which is 90 s by default."""
 
@@ -29,9 +29,14 @@ class RunLock:
     Where there are no locks, as on Lustre mounted `noflock`, the holder keeps rewriting the file instead.
     """
 
-    def __init__(self, run_dir: Path, job: str, wait_seconds: float = 0.0) -> None:
-        """Waits up to `wait_seconds` for a holder on another host, which may be dead."""
-        self._path = run_dir / LOCK_FILE
+    def __init__(
+        self, run_dir: Path, job: str, wait_seconds: float = 0.0, setting: str = "dump_folder"
+    ) -> None:
+        """Waits up to `wait_seconds` for a holder on another host, which may be dead.
+
+        `setting` is the one that names the folder.
+        """
+        self._path, self._setting = run_dir / LOCK_FILE, setting
         self._signature = f"{job} pid {os.getpid()} on {socket.gethostname()}\n"
         self._released = threading.Event()
         self._beating: threading.Thread | None = None
@@ -41,15 +46,16 @@ class RunLock:
                 self._file = on_error.enter_context(self._path.open("a+"))
                 self.has_locks = self._lock(wait_seconds)
                 if self.has_locks:
+                    self._lock_folder(on_error)
                     self._file.truncate(0)
                     self._file.write(self._signature)
                     self._file.flush()
                 else:
                     self._take_by_beating()
-                on_error.pop_all()
+                self._open_files = on_error.pop_all()
         except OSError as error:
             raise ConfigError(
-                f"Cannot write in {run_dir} ({error.strerror}); choose another dump_folder."
+                f"Cannot write in {run_dir} ({error.strerror}); choose another {setting}."
             ) from error
 
     def release(self) -> None:
@@ -57,7 +63,7 @@ class RunLock:
         if self._beating is not None:
             self._beating.join(_BEAT_SECONDS)
         with contextlib.suppress(OSError):  # The lock goes even if the storage has failed.
-            self._file.close()
+            self._open_files.close()
 
     def _lock(self, wait_seconds: float) -> bool:
         """False if the file system has no locks."""
@@ -77,6 +83,17 @@ class RunLock:
                 has_said = True
                 self._say_waiting(wait_seconds)
             time.sleep(_POLL_SECONDS)
+
+    def _lock_folder(self, open_files: contextlib.ExitStack) -> None:
+        """People delete lock files. On this host, at least, the folder's own lock is still there then."""
+        descriptor = os.open(self._path.parent, os.O_RDONLY)
+        open_files.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._refusal() from None
+        except OSError:
+            pass  # Not every file system can lock a folder.
 
     def _take_by_beating(self) -> None:
         if before := self._path.read_text():
@@ -101,12 +118,13 @@ class RunLock:
 
     def _write(self, text: str) -> None:
         """By a rename, since a rival that read an empty file would take the folder for free."""
-        partial = self._path.with_name(f".{LOCK_FILE}.{socket.gethostname()}.{os.getpid()}")
+        path = run_folder.locate(self._path)
+        partial = path.with_name(f".{LOCK_FILE}.{socket.gethostname()}.{os.getpid()}")
         partial.write_text(text)
-        partial.replace(self._path)
+        partial.replace(path)
 
     def _holder(self) -> str:
-        return self._path.read_text().partition("\n")[0].partition(" ")[2]
+        return self._path.read_text().partition("\n")[0].partition(" ")[2] or "on this host"
 
     def _say_waiting(self, seconds: float) -> None:
         waiting = f"waiting up to {seconds:.0f} s, in case it has died"
@@ -115,5 +133,5 @@ class RunLock:
     def _refusal(self) -> ConfigError:
         return ConfigError(
             f"A controller ({self._holder()}) is already running in {self._path.parent}; "
-            "stop it or choose another dump_folder."
+            f"stop it or choose another {self._setting}."
         )

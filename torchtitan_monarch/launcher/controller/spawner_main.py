@@ -72,10 +72,10 @@ class Meshes:
         actors = procs.spawn(name, RankActor, job, rules, name, placement, controller)
         self._meshes[name] = _Mesh(hosts, procs, actors)
 
-    def spawn_lighthouse(self, name: str, log: Path, host: str) -> tuple[ProcessId, str]:
+    def spawn_lighthouse(self, name: str, log: Path, hold: str, host: str) -> tuple[ProcessId, str]:
         hosts = monarch.actor.this_host()
         procs = hosts.spawn_procs(name=name)
-        actor = procs.spawn(name, LighthouseActor, log)
+        actor = procs.spawn(name, LighthouseActor, log, hold)
         self._meshes[name] = _Mesh(hosts, procs, actor)
         return actor.serve.call_one(host).get()
 

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from monarch.actor import Actor, endpoint
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.runtime.lighthouse import Lighthouse
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.processes import ProcessId
 
 
 class LighthouseActor(Actor):
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, hold: str) -> None:
+        run_folder.take_over_hold(hold)
         processes.redirect_output(log)
 
     @endpoint

@@ -7,7 +7,7 @@ import traceback
 
 from monarch.actor import Actor, current_rank, endpoint
 
-from torchtitan_monarch import background, net, rocm
+from torchtitan_monarch import background, net, rocm, run_folder
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime import failures
@@ -25,6 +25,8 @@ class RankActor(Actor):
         self._job, self._rules, self._name, self._placement = job, rules, name, placement
         self._controller = controller
         self._rank = current_rank().rank
+        assert job.run is not None
+        run_folder.hold(job.run_dir, job.run, job.id)
         self._log = processes.redirect_output(job.run_dir / job.log_path(name, None, self._rank))
         self._stacks = StackWriter()
 

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from torchtitan_monarch import background, net
+from torchtitan_monarch import background, net, run_folder
 from torchtitan_monarch.access.secret_files import read_secret, user_secret
 from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
@@ -214,8 +214,9 @@ class ClusterScheduler(abc.ABC):
     def _remove_secret(self) -> None:
         """The folder may be another run's by now."""
         with contextlib.suppress(OSError, ConfigError):
-            if read_secret(self._job.secret_file) == self.secret:
-                self._job.secret_file.unlink()
+            path = run_folder.locate(self._job.secret_file)
+            if read_secret(path) == self.secret:
+                path.unlink()
 
     def _lease(self, wire: Wire, host: str) -> Lease:
         outage_seconds = self._job.fault_tolerance.outage_timeout_seconds

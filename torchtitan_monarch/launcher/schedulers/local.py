@@ -1,8 +1,6 @@
 """Replicas on this machine. Each gets a share of it, with a Monarch worker of its own as its host."""
 
-import contextlib
 import itertools
-import json
 import os
 import shutil
 import socket
@@ -25,6 +23,7 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.log_pipe import LogPipe
 from torchtitan_monarch.launcher.monarch_settings import SPAWN_SECONDS
 from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.launcher.schedulers import local_record
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
 
 _MAX_SHARES_PER_CORE = 8
@@ -45,7 +44,6 @@ class LocalScheduler:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._num_gpus = rocm.count_devices()
-        self._record = job.run_dir / "local_hosts.json"
         self._sockets = ""
         self._template: Template | None = None
         self._log: LogPipe | None = None
@@ -68,15 +66,11 @@ class LocalScheduler:
         settings = self._job.fault_tolerance
         if settings.interface:
             net.interface_address(settings.interface)
-        with contextlib.suppress(OSError, ValueError, LookupError):
-            record = json.loads(self._record.read_text())
-            if record["machine"] == _machine():
-                self._let_ranks_save(record["sockets"])
-                _end(record["sockets"], [ProcessId(*process) for process in record.get("processes", [])])
+        if (left_behind := local_record.sockets_left_behind(self._job.run_dir)) is not None:
+            self._let_ranks_save(left_behind)
+            _end(left_behind, [])
         self._sockets = str(make_private_folder())
-        # The scheduler's only write in the run folder. It tells a later controller what to clear away.
-        with contextlib.suppress(OSError):
-            self._record.write_text(json.dumps({"machine": _machine(), "sockets": self._sockets}))
+        local_record.write(self._job.run_dir, self._sockets)
         self._template = Template.start(self._job.workload.preloader)
         self._log = LogPipe(self._job.run_dir / "logs" / self._job.id / "hosts.log")
         return net.LOOPBACK
@@ -170,7 +164,7 @@ class LocalScheduler:
 
     def _let_ranks_save(self, sockets: str) -> None:
         seconds = self._job.fault_tolerance.outage_timeout_seconds
-        deadline, folders = time.monotonic() + seconds, _pid_folders(sockets)
+        deadline, folders = time.monotonic() + seconds, local_record.pid_folders(sockets)
         if pids := [str(rank.pid) for ranks in folders for rank in ranks.alive()]:
             print(
                 f"note: the ranks of a dead controller (pid {', '.join(pids)}) are still saving; "
@@ -195,19 +189,9 @@ class LocalScheduler:
 
 
 def _end(sockets: str, workers: list[ProcessId]) -> None:
-    folders = _pid_folders(sockets)
+    folders = local_record.pid_folders(sockets)
     workers = [*workers, *(worker for folder in folders for worker in folder.alive("worker"))]
     victims = [victim for worker in workers for victim in processes.kill_tree(worker)]
     processes.wait_for_exit(victims + kill_all(folders))
     if Path(sockets).name.startswith(FOLDER_PREFIX):
         shutil.rmtree(sockets, ignore_errors=True)
-
-
-def _pid_folders(sockets: str) -> list[PidFolder]:
-    is_ours = Path(sockets).name.startswith(FOLDER_PREFIX)
-    return [PidFolder(folder) for folder in Path(sockets).glob("*.pids")] if is_ours else []
-
-
-def _machine() -> str:
-    """A pid means something only on one boot of one machine, in one namespace."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")

@@ -49,8 +49,13 @@ def check_version(banner: str) -> None:
 
 
 def own_jobs(job: Job) -> list[str]:
-    """Options that select every job of this run folder, whichever controller submitted it."""
-    return [f"--user={os.getuid()}", f"--name={run_name(job.run_dir)}"]
+    """Options that select every job of this run, whichever controller submitted it."""
+    return [f"--user={os.getuid()}", f"--name={_job_name(job)}"]
+
+
+def _job_name(job: Job) -> str:
+    """It has the run's id, so that a new run at the same path cancels no job of the old one."""
+    return run_name(job.run_dir) + (f"-{job.run.id}" if job.run else "")
 
 
 def queue(job: Job) -> dict[str, tuple[str, str]]:
@@ -76,7 +81,7 @@ def sbatch_words(job: Job, excluded: Iterable[str] = ()) -> list[str]:
     extra = [word for word in slurm.extra_args if not word.startswith("--exclude=")]
     excluded = [*(w.partition("=")[2] for w in slurm.extra_args if w not in extra), *sorted(excluded)]
     options = {
-        "job-name": run_name(job.run_dir),
+        "job-name": _job_name(job),
         "nodes": job.monarch.hosts_per_replica,
         "ntasks-per-node": 1,
         "output": "/dev/null",  # SLURM would expand % in a path, so the script opens the log.

@@ -19,16 +19,18 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
 )
 from torchtitan_monarch.ft.protocol.roster.state import Out, RollingBack, Roster, dismiss, kill
 
+_GO_AHEAD = Answer(detail="The rollback can go ahead.")
+
 
 def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
     """The save is done once a commit that follows the first request is on disk."""
     if s.ending is not None:
-        return s, cannot("The job is ending.")
+        return s, _GO_AHEAD if request.is_for_rollback else cannot("The job is ending.")
     after = request.after
     if after is None and s.newest.mark != NOWHERE:
         after = Position(s.newest.mark, s.newest.step)
     if request.is_for_rollback and _need_not_wait_for_save(s, after):
-        return s, Answer(detail="The rollback can go ahead.")
+        return s, _GO_AHEAD
     if after is not None and s.saved > after.mark:
         if (s.saved_step or 0) > after.step:
             return s, Answer(detail=f"Step {s.saved_step} is saved.", after=after)
@@ -51,6 +53,8 @@ def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]
     """The checkpoint folder holds the order, so the next start from disk carries it out."""
     under_way = Answer(detail=f"The job starts again from step {request.step}.", is_pending=True)
     if s.rollback is not None and s.rollback.request.id == request.id:
+        if s.rollback.holders is None and s.is_started:  # The command then looks whether it was obeyed.
+            return s, cannot("The job has started again.")
         if _has_stood_still(s, since=s.rollback.accepted_at):
             return s, cannot(f"The job does not start again ({s.waiting or 'see its status'}).")
         return s, under_way
@@ -60,8 +64,6 @@ def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]
         return s, not_yet("The job has yet to hear from all its replicas.")
     if request.was_accepted and not s.is_started:
         return s, under_way  # An earlier roster ended the replicas, and this start will find the order.
-    if s.save_after is not None and _can_commit(s):
-        return s, not_yet("The job is writing a checkpoint that `save` has asked for.")
 
     is_saved = request.after is not None and s.saved > request.after.mark and s.save_after is None
     failure = Failure(cause="restart", detail=f"the job is rolled back to step {request.step}")

@@ -6,14 +6,14 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
-from torchtitan_monarch import background
+from torchtitan_monarch import background, run_folder
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.runtime.checkpoints import changes, data, descriptions, lineage
 from torchtitan_monarch.ft.runtime.checkpoints.context import Context
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Checkpoint
+from torchtitan_monarch.ft.runtime.checkpoints.folder import Checkpoint, folders_of
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import Fork, Lineage
 from torchtitan_monarch.ft.runtime.checkpoints.load import load_ours, load_with_framework
 from torchtitan_monarch.ft.runtime.checkpoints.readers import take_from_readers
@@ -30,13 +30,13 @@ def from_copy(c: Context, ranks: Ranks, begin: fx.Begin, copy: Commit) -> int | 
 
     def fork() -> None:
         with contextlib.suppress(OSError):
-            found = Lineage(c.folders, c.config)
+            found = Lineage(folders_of(c.config), c.config)
             _follow(c, found, found.fork_at(epoch, copy.step, copy.mark.epoch), {})
 
     def claim() -> int | None:
         last = None
         with contextlib.suppress(OSError):
-            last = lineage.open_epoch(c.folders, epoch, begin.roster)
+            last = lineage.open_epoch(folders_of(c.config), epoch, begin.roster)
         if last is None:
             background.start("fork", fork).join(STALL_SECONDS)
         return last
@@ -55,12 +55,13 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.Begin, settings: FaultToleranc
     epoch = begin.start.epoch
 
     def claim() -> int | None:
-        lineage.restore_claims(c.folders)
-        return lineage.open_epoch(c.folders, epoch, begin.roster)
+        folders = folders_of(c.config)
+        lineage.restore_claims(folders)
+        return lineage.open_epoch(folders, epoch, begin.roster)
 
     if last := _from_first(ranks, claim):
         return last
-    found = _from_first(ranks, lambda: Lineage(c.folders, c.config))
+    found = _from_first(ranks, lambda: Lineage(folders_of(c.config), c.config))
     candidates = [each for each in _from_first(ranks, found.candidates) if each.epoch < epoch]
     if candidates and take_from_readers(c, ranks, begin.start, settings):
         assert c.state.ledger is not None
@@ -96,7 +97,9 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.Begin, settings: FaultToleranc
 def _describe(c: Context, ranks: Ranks, epoch: int) -> None:
     """Only `export` needs it, so training goes on without it."""
     try:
-        _from_first(ranks, lambda: descriptions.keep(Path(c.config.run_dir), epoch, c.model))
+        _from_first(
+            ranks, lambda: descriptions.keep(run_folder.locate(Path(c.config.run_dir)), epoch, c.model)
+        )
     except OSError as error:
         c.emit(
             "warning", detail=f"The model's config is not saved for `export` until the next start: {error}"
@@ -158,6 +161,16 @@ def _notes_on_folder(c: Context, found: Lineage, fork: Fork) -> list[str]:
         notes.append(f"{theirs[0].path} is neither loaded nor touched, because checkpoint.enable is off.")
     elif left := [each.path.name for each in theirs if each.id in fork.abandoned]:
         notes.append(f"The job does not descend from TorchTitan's {', '.join(left)}, which stay in place.")
+    if found.strays:
+        notes.append(
+            f"{found.strays[0].path} was written by another run, so it is neither loaded nor touched. To go "
+            "on from it, name its step in `rollback` or checkpoint.load_step."
+        )
+    elif given := [each for each in found.history if each.is_foreign and each.step == fork.step]:
+        notes.append(
+            f"The job starts from {given[0].path}, which another run wrote. It never removes that run's "
+            "checkpoints."
+        )
     return notes
 
 

@@ -1,5 +1,6 @@
 """What all parts of saving and restoring work on, and how a replica's ranks fail together."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,7 +9,6 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import cause_of
 from torchtitan_monarch.ft.runtime.checkpoints.drafts import SupersededError
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder
 from torchtitan_monarch.ft.runtime.checkpoints.known_model import KnownModel
 from torchtitan_monarch.ft.runtime.checkpoints.manifest import Layout
 from torchtitan_monarch.ft.runtime.progress import Progress
@@ -27,10 +27,11 @@ class Context:
     state: SharedState
     progress: Progress
     config: Checkpointing
-    folders: list[Folder]
     layout: Layout
     rank: int
     model: KnownModel
+    is_exempt: Callable[[int], bool] | None
+    """The recipe's own rule for the steps whose checkpoints are never pruned."""
 
     def emit(self, event: str, **fields: str | int | bool | None) -> None:
         if self.rank == 0:
@@ -40,6 +41,11 @@ class Context:
 class SaveError(Exception):
     """Every rank raises it together, so they stay in step."""
 
+    def __init__(self, problem: str, trace: str = "") -> None:
+        super().__init__(problem)
+        self.trace = trace
+        """The traceback of the error behind it, on the rank where that was raised."""
+
 
 class UnfitError(SaveError):
     """No later try can save this state: it is not sound, or its epoch is over."""
@@ -47,16 +53,17 @@ class UnfitError(SaveError):
 
 def on_each(ranks: Ranks, work: Callable[[], T]) -> T:
     """Returns this rank's result, unless the work has failed on any rank."""
-    results, problem, is_superseded = [], "", False
+    results, problem, trace, is_superseded = [], "", "", False
     try:
         results.append(work())
     except (Exception, CheckpointException) as error:
         cause = cause_of(error)
         problem = str(cause) if isinstance(cause, OSError) else f"{type(cause).__name__}: {cause}"
         problem, is_superseded = problem or type(cause).__name__, isinstance(cause, SupersededError)
-    for found, is_final in ranks.gather((problem, is_superseded)):
+        trace = "".join(traceback.format_exception(cause))
+    for found, its_trace, is_final in ranks.gather((problem, trace, is_superseded)):
         if found:
-            raise (UnfitError if is_final else SaveError)(found)
+            raise (UnfitError if is_final else SaveError)(found, its_trace)
     return results[0]
 
 

@@ -10,10 +10,11 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.runtime.checkpoints import files
 from torchtitan_monarch.ft.runtime.checkpoints.folder import Checkpoint, Folder, free_path
 from torchtitan_monarch.ft.runtime.checkpoints.stalls import note_progress
@@ -45,13 +46,19 @@ class Draft:
     def contents(self) -> Path:
         return self.path / f"step-{self.step}"
 
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.epoch, self.step
+
     def create(self) -> Path:
+        self._check_place()
         self.contents.mkdir(parents=True, exist_ok=True)
         return self.contents
 
     def publish(self, wanted: Path, *, replaces: bool) -> tuple[Path, Path | None]:
         """Returns where it went, and where what it replaced went. Only one of ours may be replaced."""
         files.sync_folder(self.contents)
+        self._check_place()
         if self.folder.epochs.is_over(self.epoch):
             raise SupersededError("the job has started again without this replica")
         note_progress()
@@ -65,10 +72,12 @@ class Draft:
         files.sync_folder(path.parent)
         return path, aside
 
-    def prune(self, history: list[Checkpoint], num_kept: int) -> None:
-        """`history` is newest first. What is not ours neither counts nor goes."""
-        ours = [c for c in history if c.manifest and c.path.parent == self.folder.root]
+    def prune(self, history: list[Checkpoint], num_kept: int, spared_steps: Collection[int] = ()) -> None:
+        """`history` is newest first. What is not this run's neither counts nor goes."""
+        ours = [c for c in history if c.manifest and c.is_own and c.path.parent == self.folder.root]
         for old in [c for c in ours if c.step <= self.step][num_kept:] if num_kept else []:
+            if old.step in spared_steps:
+                continue
             note_progress()
             with contextlib.suppress(FileNotFoundError):
                 old.path.rename(self.path / f"pruned-{old.path.name}")
@@ -83,6 +92,10 @@ class Draft:
         with contextlib.suppress(OSError):
             return sum(entry.stat().st_size for entry in os.scandir(self.contents))
         return 0
+
+    def _check_place(self) -> None:
+        if run_folder.locate(self.path) != self.path:
+            raise OSError("the run folder has been moved or deleted")
 
 
 def drafts_in(folder: Folder) -> list[Draft]:

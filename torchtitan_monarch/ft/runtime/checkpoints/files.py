@@ -78,6 +78,7 @@ def checksum(path: Path) -> str:
 def checksum_of(file: BinaryIO) -> str:
     hasher = xxhash.xxh3_64()
     while data := file.read(_PIECE_BYTES):
+        note_progress()
         hasher.update(data)
     return hasher.hexdigest()
 

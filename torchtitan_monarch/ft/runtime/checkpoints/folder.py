@@ -3,12 +3,13 @@
 import itertools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import xxhash
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.runtime.checkpoints import files, manifest
 from torchtitan_monarch.ft.runtime.checkpoints.epochs import Epochs
 from torchtitan_monarch.ft.runtime.checkpoints.manifest import MANIFEST, Manifest
@@ -30,6 +31,12 @@ class Checkpoint:
     """Stays the same when the run is copied or moved."""
 
     manifest: Manifest | None = None
+    is_foreign: bool = False
+    """Another run wrote it. It can be loaded, but is never moved, replaced or pruned."""
+
+    @property
+    def is_own(self) -> bool:
+        return self.owner == "us" and not self.is_foreign
 
     @property
     def epoch(self) -> int:
@@ -68,11 +75,18 @@ class Folder:
     epochs: Epochs
     """The claims that a writer to this folder obeys."""
 
+    own_runs: frozenset[str] | None = None
+    """The ids in the manifests of this run's checkpoints. None if the run has no identity yet."""
+
+    is_fallback: bool = False
+
     def checkpoints(self) -> list[Checkpoint]:
         found = []
         for match in filter(None, map(_NAME.fullmatch, files.names_in(self.root))):
             note_progress()
             checkpoint = inspect(self.root / match[0], int(match[1]))
+            if checkpoint.manifest and self.own_runs and checkpoint.manifest.run not in self.own_runs:
+                checkpoint = replace(checkpoint, is_foreign=True)
             if checkpoint.path.is_dir():  # Another replica may have just moved it.
                 found.append(checkpoint)
         return found
@@ -90,12 +104,32 @@ def free_path(wanted: Path) -> Path:
 
 
 def folders_of(config: Checkpointing) -> list[Folder]:
-    """The checkpoint folder, then the fallback. Runs may share a fallback, so each has a part of it."""
-    root = Path(config.run_dir, config.folder)
-    folders = [Folder(root, Epochs(Path(config.run_dir)))]
-    if config.fallback_folder is not None:
-        run = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.abspath(root)))[:8]
-        name = os.path.basename(os.path.abspath(config.run_dir))
-        part = Path(config.fallback_folder, f"{name}-{run}").absolute()
-        folders.append(Folder(part, Epochs(part)))
-    return folders
+    """The checkpoint folder, wherever the run folder is now, and then the fallback."""
+    held = run_folder.holder_of(Path(config.run_dir))
+    run_dir = run_folder.locate(Path(config.run_dir))
+    identity = held.identity if held else run_folder.identify(run_dir)
+    root = run_folder.locate(Path(config.run_dir, config.folder))
+    own_runs = None
+    if identity is not None:
+        # A copy has its own copies of its original's checkpoints, unless they lie outside the run folder.
+        is_shared = identity.ancestors and is_outside(root, run_dir)
+        own_runs = frozenset([identity.id] if is_shared else [identity.id, *identity.ancestors, ""])
+    return [Folder(root, Epochs(run_dir), own_runs), *fallback_of(config, identity)]
+
+
+def fallback_of(config: Checkpointing, identity: run_folder.Identity | None) -> list[Folder]:
+    """Runs may share a fallback, so each has a part of it. This makes no storage call."""
+    if config.fallback_folder is None:
+        return []
+    name = identity.fallback_part if identity else None
+    if name is None:
+        root = os.path.abspath(Path(config.run_dir, config.folder))
+        path_hash = xxhash.xxh3_64_hexdigest(os.fsencode(root))[:8]
+        name = f"{os.path.basename(os.path.abspath(config.run_dir))}-{path_hash}"
+    part = Path(config.fallback_folder, name).absolute()
+    return [Folder(part, Epochs(part), is_fallback=True)]
+
+
+def is_outside(root: Path, run_dir: Path) -> bool:
+    """Whether a checkpoint folder is elsewhere, by its name or by a link, so that other runs can name it."""
+    return not root.resolve().is_relative_to(run_dir.resolve())

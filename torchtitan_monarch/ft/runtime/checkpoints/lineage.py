@@ -52,6 +52,9 @@ class Fork(Struct, frozen=True, kw_only=True):
     abandoned: frozenset[str] = frozenset()
     """The ids of the checkpoints that this epoch does not descend from."""
 
+    adopted: frozenset[str] = frozenset()
+    """The ids of those that it does descend from, although another run wrote them."""
+
 
 class Lineage:
     """The folders as they were when this was made."""
@@ -64,7 +67,12 @@ class Lineage:
         self.rollback = ordered if ordered != self.fork.rollback else None
         found = (checkpoint for folder in folders for checkpoint in folder.checkpoints())
         self.all = sorted(found, key=lambda c: (c.step, c.manifest is not None, c.epoch), reverse=True)
-        kept = [c for c in self.all if c.id not in self.fork.abandoned]
+        # A run with no checkpoint of its own starts from those that it is given.
+        has_own = any(c.is_own for c in self.all)
+        self.strays = [c for c in self.all if c.is_foreign and has_own and c.id not in self.fork.adopted]
+        """Other runs' checkpoints, which are no part of this run's history unless they are named."""
+
+        kept = [c for c in self.all if c.id not in self.fork.abandoned and c not in self.strays]
         # A fork may be missing: format 1 had none, and storage may have been down as the epoch began.
         unrecorded = [c for c in kept if c.manifest and (c.epoch > self.fork.epoch or not self.fork.epoch)]
         firsts = {(c.epoch, self._follows_rollback(c)): c for c in unrecorded}.values()  # Of each branch.
@@ -92,6 +100,11 @@ class Lineage:
         """Of the present history, or else of a branch that has been moved back into the folder."""
         named = [c for c in self.all if c.step == step and self._is_usable(c)]
         return [c for c in named if c in self.history] or named
+
+    @property
+    def ordered_step(self) -> int | None:
+        """The step that a rollback goes back to, until a start from disk has carried it out."""
+        return self.rollback.step if self.rollback else None
 
     def skipped_at(self, step: int) -> Spans:
         """The data to leave out in a start from that step. A later checkpoint has left it out already."""
@@ -130,7 +143,7 @@ class Lineage:
         history = {c.path for c in self.history}
 
         def is_kept(c: Checkpoint) -> bool:
-            if c == parent or c.epoch >= epoch:
+            if c == parent or c.epoch >= epoch or c in self.strays:
                 return True
             if c.path not in history or not self._is_usable(c):
                 return c.path in history
@@ -146,6 +159,7 @@ class Lineage:
             rollback=self.rollback if self.rollback and parent else self.fork.rollback,
             abandoned=frozenset(c.id for c in self.all if not is_kept(c))
             - {c.id for c in self.all if is_kept(c)},
+            adopted=frozenset(c.id for c in self.all if c.is_foreign and (c == parent or c.path in history)),
         )
 
     def follow(self, fork: Fork) -> list[tuple[Checkpoint, Path]]:
@@ -156,7 +170,7 @@ class Lineage:
             with contextlib.suppress(OSError):
                 _write_fork(folder, fork)
                 for c in self.all:
-                    if c.id in fork.abandoned and c.owner == "us" and c.path.parent == folder.root:
+                    if c.id in fork.abandoned and c.is_own and c.path.parent == folder.root:
                         with contextlib.suppress(FileNotFoundError):
                             if inspect(c.path, c.step).id == c.id:  # This caller may have been paused.
                                 moved.append((c, c.path.rename(folder.place_aside(c.path.name, fork.epoch))))
@@ -210,11 +224,11 @@ def step_to_restore(config: Checkpointing) -> int | None:
         candidates = Lineage(folders_of(config), config).candidates()
         if not candidates and not config.is_initial_model_only:
             candidates = list(filter(None, [initial_checkpoint(config)]))
-        return next((c.step for c in candidates if looks_sound(c)), None)
+        return next((c.step for c in candidates if _looks_sound(c)), None)
     return None
 
 
-def looks_sound(checkpoint: Checkpoint) -> bool:
+def _looks_sound(checkpoint: Checkpoint) -> bool:
     try:
         names = checkpoint.manifest.files if checkpoint.manifest else {}
         size = sum((checkpoint.path / name).stat().st_size for name in names)

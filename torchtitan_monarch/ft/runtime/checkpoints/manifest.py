@@ -46,6 +46,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     epoch: int = 0
     form: Form = "dcp"
     job: str
+    run: str = ""
+    """The id of the run that wrote it. Releases 1 and 2 gave none."""
+
     load_step: int
     digest: str | None
     digest_version: int = 1

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,11 @@ class OutFolder:
         """Raises `ConfigError` unless it is absent, empty, or an export."""
         if not name.strip():
             raise ConfigError("OUT_DIR is empty; name the folder to make.")
+        if re.match(r"[A-Za-z][\w+.-]*:/", name):
+            raise ConfigError(
+                f"{name} is a URL, and `export` writes only to a file system. Export to a folder, and copy "
+                "that to the bucket."
+            )
         self._name, self._path = name, Path(os.path.realpath(name))
         if os.path.lexists(self._path) and not self._path.is_dir():
             raise ConfigError(f"{name} is a file; name a folder that is new or empty.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 import threading
 import time
@@ -15,12 +16,12 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.messages import Unsaved
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.runtime.checkpoints import begin, capture, outer, shares
 from torchtitan_monarch.ft.runtime.checkpoints.context import Context, SaveError, UnfitError
 from torchtitan_monarch.ft.runtime.checkpoints.export import export
-from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
 from torchtitan_monarch.ft.runtime.checkpoints.known_model import KnownModel
 from torchtitan_monarch.ft.runtime.checkpoints.releases import Release, Releases
 from torchtitan_monarch.ft.runtime.checkpoints.writer import Writer
@@ -30,6 +31,8 @@ from torchtitan_monarch.ft.runtime.threads import vital_in_background
 from torchtitan_monarch.ft.runtime.trainer import Site, Trainer
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.shared import SharedState
+
+logger = logging.getLogger(__name__)
 
 # Training waits for a write that is younger than this, so that a fast job saves at every interval.
 _SHORT_WRITE_SECONDS = 2.0
@@ -57,9 +60,8 @@ class Checkpoints:
             fixed_keys=trainer.checkpointing.fixed_keys + model.fixed_keys(),
         )
         layout = outer.layout_of(state, settings, site.rules.feeding, trainer.dp_rank, self._ranks)
-        self._c = Context(
-            site, trainer, state, progress, config, folders_of(config), layout, self._ranks.rank, model
-        )
+        is_exempt = getattr(trainer, "is_purge_exempt", None)
+        self._c = Context(site, trainer, state, progress, config, layout, self._ranks.rank, model, is_exempt)
         self._writer = Writer(self._c)
         self._releases = Releases()
         self._writing: list[Future[None]] = []
@@ -94,19 +96,26 @@ class Checkpoints:
     def snapshot(self, commit: Commit) -> None:
         """Copy the state to host memory and write it in the background. It is published after `release`."""
         release = self._releases.expect()
+        if not self._ranks.all(self._await_short_write()):
+            detail = "it is skipped, because the one before is still being written"
+            return self._c.emit("checkpoint_failed", step=commit.step, detail=detail, is_skipped=True)
+
+        def report(error: SaveError, *, is_storage: bool) -> None:
+            self._warn(commit.step, error)
+            unsaved = Unsaved(mark=commit.mark, step=commit.step, detail=str(error), is_storage=is_storage)
+            self._post(ev.SaveFailed(unsaved))
+
         try:
-            if not self._ranks.all(self._await_short_write()):
-                raise SaveError("it is skipped, because the one before is still being written")
             taken = capture.take_snapshot(self._c, self._ranks, commit)
         except SaveError as error:
-            return self._warn(commit.step, error)
+            return report(error, is_storage=False)
 
         def write() -> None:
             try:
                 if self._writer.save(self._write_ranks, taken, release):
                     self._post(ev.Published(commit.mark, commit.step))
             except SaveError as error:
-                self._warn(commit.step, error)
+                report(error, is_storage=not isinstance(error, UnfitError))
 
         self._writing, self._began_at = [vital_in_background("checkpoint", write)], time.monotonic()
         self._c.site.reach("save", commit.step)
@@ -203,5 +212,7 @@ class Checkpoints:
         """A last save is retried for as long as an outage lasts, and says each problem once."""
         failure = step, re.sub(r"\.partial-[\w-]+", "", str(error))
         if failure != self._last_failure:
-            self._c.emit("checkpoint_failed", step=step, detail=str(error))
+            self._c.emit("checkpoint_failed", step=step, detail=str(error), traceback=error.trace or None)
+            if self._c.rank == 0:
+                logger.error("Step %d could not be saved: %s\n%s", step, error, error.trace)
         self._last_failure = failure

@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from torch.distributed.checkpoint.storage import WriteResult
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.runtime.checkpoints import files
+from torchtitan_monarch.ft.runtime.checkpoints import files, keeping
 from torchtitan_monarch.ft.runtime.checkpoints.capture import Capture
 from torchtitan_monarch.ft.runtime.checkpoints.context import (
     Context,
@@ -21,12 +22,13 @@ from torchtitan_monarch.ft.runtime.checkpoints.context import (
 )
 from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import DcpCopy
 from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft, discard_drafts, drafts_in
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder
+from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder, fallback_of, folders_of
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
 from torchtitan_monarch.ft.runtime.checkpoints.manifest import CHECKPOINT_FORMAT, MANIFEST, Form, Manifest
 from torchtitan_monarch.ft.runtime.checkpoints.releases import Release
 from torchtitan_monarch.ft.runtime.checkpoints.shares import write_share
 from torchtitan_monarch.ft.runtime.checkpoints.stalls import STALL_SECONDS, Storage
+from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.state.digest import DIGEST_VERSION
 
@@ -40,7 +42,9 @@ _EXIT_STALL_SECONDS = 1.0
 class Writer:
     def __init__(self, context: Context) -> None:
         self._c = context
-        self._storages = {folder.root: Storage() for folder in context.folders}
+        self._run_storage, self._fallback_storage = Storage(), Storage()
+        held = run_folder.holder_of(Path(context.config.run_dir))
+        self._identity = held.identity if held else None
         self._others_drafts: list[tuple[Path, int]] = []
         self._others_wrote_at = 0.0
 
@@ -56,13 +60,14 @@ class Writer:
 
     def help(self, ranks: Ranks, capture: Capture) -> None:
         """Leave this replica's share in a draft, which the writer removes."""
-        folder, commit = self._c.folders[0], capture.commit
-        draft = ranks.from_first(
-            lambda: Draft.name(folder, commit.step, commit.mark.epoch, self._c.progress.slot)
-        )
+        commit = capture.commit
         try:
+            folder = self._find_folders(ranks)[0]
+            draft = ranks.from_first(
+                lambda: Draft.name(folder, commit.step, commit.mark.epoch, self._c.progress.slot)
+            )
             on_each(ranks, lambda: capture.copy.share_out(ranks))
-            on_each(ranks, lambda: self._storages[folder.root].call(lambda: self._write(draft, capture)))
+            on_each(ranks, lambda: self._run_storage.call(lambda: self._write(draft, capture)))
             if self.is_on_disk(ranks, commit, ANY_FORM):  # The writer has done without it.
                 self.on_first(ranks, folder, draft.discard)
         finally:
@@ -70,8 +75,9 @@ class Writer:
 
     def in_a_draft(self, ranks: Ranks, commit: Commit, work: Callable[[Draft], T]) -> T:
         """Do the work in a draft of each folder in turn, until it succeeds."""
-        c, problems = self._c, []
-        for folder in c.folders:
+        c = self._c
+        folders, problems = self._reachable_folders(ranks)
+        for folder in folders:
             name = functools.partial(Draft.name, folder, commit.step, commit.mark.epoch, c.progress.slot)
             draft = ranks.from_first(name)
             try:
@@ -79,7 +85,7 @@ class Writer:
             except UnfitError:
                 raise
             except SaveError as error:
-                problems.append(f"{folder.root}: {error}")
+                problems.append(SaveError(f"{folder.root}: {error}", error.trace))
             else:
                 if problems:
                     c.emit("warning", detail=f"Step {commit.step} went to the fallback folder. {problems[0]}")
@@ -87,16 +93,16 @@ class Writer:
             finally:
                 with contextlib.suppress(SaveError):
                     self.on_first(ranks, folder, draft.discard)
-        raise SaveError("; ".join(problems))
+        raise SaveError("; ".join(map(str, problems)), problems[0].trace)
 
     def on_first(self, ranks: Ranks, folder: Folder, work: Callable[[], T]) -> T:
-        return on_first(ranks, lambda: self._storages[folder.root].call(work))
+        return on_first(ranks, lambda: self._storage_of(folder).call(work))
 
     def is_on_disk(self, ranks: Ranks, commit: Commit, forms: Collection[Form]) -> bool:
         return any(self._ask_each(ranks, lambda folder: self._holds(folder, commit, forms)))
 
     def has_checkpoints(self, ranks: Ranks) -> bool:
-        return any(self._ask_each(ranks, lambda folder: any(c.owner == "us" for c in folder.checkpoints())))
+        return any(self._ask_each(ranks, lambda folder: any(c.is_own for c in folder.checkpoints())))
 
     def await_others(self, ranks: Ranks, commit: Commit, seconds: float) -> bool:
         """Whether another replica saves the commit. Waits that long, and on while one is seen writing it."""
@@ -123,16 +129,32 @@ class Writer:
 
     def hurry(self) -> None:
         """The process is about to exit, so it waits only for writes that are making progress."""
-        for storage in self._storages.values():
+        for storage in (self._run_storage, self._fallback_storage):
             storage.stall_seconds = _EXIT_STALL_SECONDS
 
     def announce(self, aside: Path | None) -> None:
         if aside is not None:
             self._c.emit("checkpoint_set_aside", path=str(aside), detail="a new one of its step replaces it")
 
+    def _storage_of(self, folder: Folder) -> Storage:
+        return self._fallback_storage if folder.is_fallback else self._run_storage
+
+    def _find_folders(self, ranks: Ranks) -> list[Folder]:
+        """They are looked for each time, because the run folder may have been moved or deleted."""
+        return on_first(ranks, lambda: self._run_storage.call(lambda: folders_of(self._c.config)))
+
+    def _reachable_folders(self, ranks: Ranks) -> tuple[list[Folder], list[SaveError]]:
+        """If the run folder cannot be read, that leaves the fallback and the error."""
+        config = self._c.config
+        try:
+            return self._find_folders(ranks), []
+        except SaveError as error:
+            problem = SaveError(f"{Path(config.run_dir, config.folder)}: {error}", error.trace)
+            return fallback_of(config, self._identity), [problem]
+
     def _ask_each(self, ranks: Ranks, question: Callable[[Folder], T]) -> Iterator[T]:
         """A folder that cannot be read gives no answer."""
-        for folder in self._c.folders:
+        for folder in self._reachable_folders(ranks)[0]:
             with contextlib.suppress(SaveError):
                 yield self.on_first(ranks, folder, functools.partial(question, folder))
 
@@ -140,7 +162,7 @@ class Writer:
         return Lineage([folder], self._c.config).holds(commit.mark.epoch, commit.step, commit.digest, forms)
 
     def _save(self, ranks: Ranks, draft: Draft, capture: Capture, release: Release) -> bool:
-        storage, copy = self._storages[draft.folder.root], capture.copy
+        storage, copy = self._storage_of(draft.folder), capture.copy
         try:
             share = on_each(
                 ranks, lambda: storage.call(lambda: self._write(draft, capture), release.is_refused)
@@ -161,8 +183,7 @@ class Writer:
         if published := self.on_first(ranks, draft.folder, publish):
             self._c.emit("checkpoint", step=draft.step, path=str(published[0]), is_rescue=capture.is_rescue)
             self.announce(published[1])
-            with contextlib.suppress(SaveError):  # The next save tries again.
-                self.on_first(ranks, draft.folder, lambda: self._tidy(draft, copy.form))
+            self._tidy(ranks, draft, copy.form)
         return True
 
     def _write(self, draft: Draft, capture: Capture) -> tuple[dict[str, str], list[WriteResult]]:
@@ -175,7 +196,7 @@ class Writer:
     ) -> tuple[Path, Path | None] | None:
         c, commit, form = self._c, capture.commit, capture.copy.form
         wanted = draft.folder.root / f"step-{commit.step}"
-        rivals = [each for each in draft.folder.checkpoints() if each.path == wanted and each.owner == "us"]
+        rivals = [each for each in draft.folder.checkpoints() if each.path == wanted and each.is_own]
         if any(r.manifest and r.epoch >= draft.epoch and r.manifest.form in ("dcp", form) for r in rivals):
             return None
         manifest = Manifest(
@@ -184,6 +205,7 @@ class Writer:
             epoch=commit.mark.epoch,
             form=form,
             job=c.site.rules.job,
+            run=self._identity.id if self._identity else "",
             load_step=-1 if c.config.load_step is None else c.config.load_step,
             digest=commit.digest,
             digest_version=DIGEST_VERSION,
@@ -196,7 +218,26 @@ class Writer:
         files.write(draft.contents / MANIFEST, manifest.encode())
         return draft.publish(wanted, replaces=bool(rivals))
 
-    def _tidy(self, draft: Draft, form: Form) -> None:
-        if form == "dcp":  # Raw blocks fit only one layout, so they displace no ordinary checkpoint.
-            draft.prune(Lineage([draft.folder], self._c.config).history, self._c.config.num_kept)
-        discard_drafts(draft.folder, lambda other: (other.epoch, other.step) <= (draft.epoch, draft.step))
+    def _tidy(self, ranks: Ranks, draft: Draft, form: Form) -> None:
+        """What fails here is tried again after the next save."""
+        c = self._c
+
+        def is_held() -> bool:
+            return ControlFolder(run_folder.locate(Path(c.config.run_dir))).is_pruning_held()
+
+        def tidy(may_prune: bool) -> None:
+            discard_drafts(draft.folder, lambda other: other != draft and other.order <= draft.order)
+            if may_prune:
+                found = Lineage([draft.folder], c.config)
+                spared = keeping.spared_steps(found, c.config, c.site.rules.schedule, c.is_exempt)
+                draft.prune(found.history, c.config.num_kept, spared)
+            draft.discard()
+
+        # Raw blocks fit only one layout, so they displace no ordinary checkpoint.
+        may_prune = form == "dcp" and c.config.num_kept > 0
+        with contextlib.suppress(SaveError):  # No command can be at work in a run folder that is down.
+            may_prune = may_prune and not on_first(ranks, lambda: self._run_storage.call(is_held))
+        try:
+            self.on_first(ranks, draft.folder, lambda: tidy(may_prune))
+        except SaveError as error:
+            c.emit("warning", detail=f"Older checkpoints in {draft.folder.root} are not removed: {error}")

@@ -1,16 +1,21 @@
 """The job's side: a thread that takes requests from the run folder, and answers them there."""
 
 import contextlib
+import logging
+import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from torchtitan_monarch import background
+from torchtitan_monarch import background, run_folder
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS, FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.roster.requests import (
+    Abandon,
     Answer,
     Request,
     Rollback,
@@ -23,6 +28,8 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
 from torchtitan_monarch.ft.runtime.checkpoints import rollback
 from torchtitan_monarch.ft.runtime.control.folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder, Letter
 from torchtitan_monarch.ft.runtime.settings import Checkpointing
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 2.0
@@ -43,8 +50,9 @@ class Desk:
         """`name` is never reused. While it has no roster, it leaves the requests to other desks."""
         self._name, self._settings, self._checkpointing = name, settings, checkpointing
         self._ask_roster, self._has_roster = ask_roster, has_roster
-        self._folder = ControlFolder(checkpointing.run_dir)
-        self._sign = self._folder.path / f"{name}.desk"
+        self._folder = ControlFolder(os.path.abspath(checkpointing.run_dir))
+        self._held = run_folder.holder_of(Path(checkpointing.run_dir))
+        self.has_lost_folder = False
         self._touched_at = float("-inf")
         self._closing = threading.Event()
         self._thread = background.keep_running("desk", self._run)
@@ -53,10 +61,16 @@ class Desk:
         self._closing.set()
         self._thread.join(_CLOSE_SECONDS)
 
+    @property
+    def _sign(self) -> Path:
+        return self._folder.path / f"{self._name}.desk"
+
     def _run(self) -> None:
         is_tidy = False
         while not self._closing.wait(_POLL_SECONDS):
             with contextlib.suppress(OSError):
+                if self._follow_run_folder():
+                    is_tidy = False
                 if not is_tidy:
                     self._tidy()
                     is_tidy = True
@@ -67,6 +81,20 @@ class Desk:
                         self._serve(id)
         with contextlib.suppress(OSError):
             self._sign.unlink()
+
+    def _follow_run_folder(self) -> bool:
+        """A job that has lost its folder saves elsewhere and ends. Returns whether the desk has moved."""
+        if self._held is None:
+            return False
+        place = self._held.find()
+        if place != self._held.path and not self.has_lost_folder and self._has_roster():
+            detail = self._held.explain(place)
+            self.has_lost_folder = self._ask_roster(Abandon(detail=detail)).is_accepted
+        if ControlFolder(place).path == self._folder.path:
+            return False
+        logger.error("%s", self._held.explain(place))
+        self._folder = ControlFolder(place)
+        return True
 
     def _touch(self) -> float:
         """Returns the storage's time."""
@@ -94,7 +122,7 @@ class Desk:
         except msgspec.DecodeError as error:
             letter, answer = None, bad_input(f"The job cannot read the request ({error}); use its version.")
         is_stale = self._touch() - stat.st_mtime > STALE_SECONDS
-        if letter is not None and self._name not in letter.desks and not is_stale:
+        if letter is not None and not self._is_addressed(letter) and not is_stale:
             return
         taken = path.rename(path.with_suffix(".taken"))
         if is_stale:
@@ -107,6 +135,9 @@ class Desk:
         self._folder.write(f"{id}.answer", answer)
         taken.unlink()
 
+    def _is_addressed(self, letter: Letter) -> bool:
+        return self._name in letter.desks and (self._held is None or letter.run == self._held.identity.id)
+
     def _decide(self, request: Request) -> Answer:
         if isinstance(request, Rollback):
             return self._roll_back(request)
@@ -114,17 +145,27 @@ class Desk:
         if not answer.is_accepted:
             return answer
         try:
-            return Answer(detail=answer.detail + self._remember(request))
+            return replace(answer, detail=answer.detail + self._remember(request))
         except OSError as error:
             return Answer(detail=f"{answer.detail} The run folder did not record that ({error.strerror}).")
 
     def _roll_back(self, request: Rollback) -> Answer:
-        """The order is on disk before any replica is ended, so whoever starts next finds it."""
+        """The order is on disk before any replica is ended, so whoever starts next finds it.
+
+        The command has checked the target's files, and repeats its request until the order is carried out.
+        """
         config, step = self._checkpointing, request.step
         try:
-            rollback.find_target(config, step)
+            match rollback.state_of(config, request.id):
+                case "carried out":
+                    return Answer(detail=_describe_rollback(request))
+                case "ordered":
+                    return self._ask_roster(request)
+                case "absent" if request.was_accepted:
+                    return cannot(rollback.REPLACED)
+            rollback.checkpoints_at(config, step)
             skipped = rollback.data_after(config, step) if request.skips_data else ()
-            take_back = rollback.order(config, step, skipped)
+            take_back = rollback.order(config, step, skipped, request.id)
         except ConfigError as error:
             return bad_input(str(error))
         except OSError as error:
@@ -138,7 +179,7 @@ class Desk:
         match request:
             case Scale(size=size) if self._settings.delta_dtype == "int8" and size > MAX_INT8_REPLICAS:
                 return bad_input(f'fault_tolerance.delta_dtype "int8" allows {MAX_INT8_REPLICAS} replicas.')
-            case Save() if self._checkpointing.is_load_only:
+            case Save(is_for_rollback=False) if self._checkpointing.is_load_only:
                 return cannot("The job has checkpoint.load_only set, so it writes no checkpoints.")
         return None
 
@@ -151,3 +192,8 @@ class Desk:
             self._folder.forget_size()
             return " Its size will then be fault_tolerance.num_replicas again."
         return ""
+
+
+def _describe_rollback(request: Rollback) -> str:
+    skip = ", and leaves out the data that it had read since" if request.skips_data else ""
+    return f"The job has gone back to step {request.step}{skip}. Any later checkpoints are set aside."

@@ -4,6 +4,7 @@
     ID.request    From a command. A desk takes it by renaming it ID.taken, and a command withdraws it by
                   removing it, so exactly one of them succeeds.
     ID.answer     From that desk.
+    ID.hold       From a rollback, which touches it every few seconds. Meanwhile no checkpoint is pruned.
     size.json     The size that `scale` last asked for.
     checkpointing.json    Where the checkpoints are, for a rollback while no job runs.
 
@@ -32,6 +33,9 @@ class Letter(Struct, frozen=True):
     request: Request
     desks: tuple[str, ...]
     """Those that were open when it was written. A later launch must not act on it."""
+
+    run: str | None = None
+    """The id of the run that the folder held then."""
 
 
 class _Size(Struct, frozen=True):
@@ -68,6 +72,15 @@ class ControlFolder:
         finally:
             draft.unlink(missing_ok=True)
 
+    def is_pruning_held(self) -> bool:
+        """A live job's desks tell the storage's time, so the hold of a killed command lapses."""
+        touched_at: dict[Path, float] = {}
+        for path in self.path.glob("*"):
+            with contextlib.suppress(FileNotFoundError), path.open():  # Opening it makes NFS look again.
+                touched_at[path] = path.stat().st_mtime
+        now = max(touched_at.values(), default=0.0)
+        return any(path.suffix == ".hold" and now - at < STALE_SECONDS for path, at in touched_at.items())
+
     def size(self, settings: FaultToleranceConfig) -> int:
         """The job's size. A change of `num_replicas` in its config overrides what `scale` asked for."""
         configured = settings.num_replicas
@@ -102,7 +115,7 @@ class ControlFolder:
                 run_dir=str(run_dir), folder="checkpoint", is_enabled=True, is_load_only=False, interval=1,
                 saves_first_commit=False, num_kept=0, load_step=None, excluded=(),
             )  # fmt: skip
-        # The job's own name for the run folder names its part of the fallback. A copy must not use it.
+        # The job's own name for the run folder may name its part of the fallback. A copy must not use it.
         is_same = os.path.exists(config.run_dir) and run_dir.samefile(config.run_dir)
         return config if is_same else dataclasses.replace(config, run_dir=str(run_dir))
 

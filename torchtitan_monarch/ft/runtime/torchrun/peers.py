@@ -1,6 +1,7 @@
 """How the processes of a job under torchrun are found in the run folder, and told alive from dead."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -19,6 +20,7 @@ from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, RefusedError, S
 from torchtitan_monarch.access.secret_files import create_private_file, new_secret, user_secret
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.runtime.link.wire import Folder, Peer
+from torchtitan_monarch.ft.runtime.threads import in_background
 
 _PROBE_SECONDS = 2.0
 _ATTEMPTS_KEPT = 3
@@ -69,6 +71,13 @@ def look_for(peer: Peer, secret: str | None = None) -> Sighting:
         except OSError:  # It may have died just now, or be turning strangers away. The next look tells.
             return Sighting("unreachable")
     return Sighting("alive", roster.decode())
+
+
+def has_live_replicas(run_dir: Path) -> bool:
+    """Whether a replica that torchrun has started is running in that folder."""
+    peers = Register(str(run_dir)).peers() if (run_dir / "replicas").exists() else ()
+    sightings = [in_background("look", functools.partial(look_for, peer)) for peer in peers]
+    return any(sighting.result().state == "alive" for sighting in sightings)
 
 
 class Register:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from torchtitan_monarch import net, rocm
+from torchtitan_monarch import net, rocm, run_folder
 from torchtitan_monarch.access.handshake import RefusedError, sign
 from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
@@ -26,6 +26,7 @@ from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
 from torchtitan_monarch.ft.runtime import signed_pickles
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import step_to_restore
+from torchtitan_monarch.ft.runtime.checkpoints.trial import try_storage
 from torchtitan_monarch.ft.runtime.control.desk import Desk
 from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
 from torchtitan_monarch.ft.runtime.link.rank import RankLink
@@ -44,7 +45,7 @@ from torchtitan_monarch.ft.runtime.link.wire import (
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.runtime.settings import Checkpointing, rules_of
 from torchtitan_monarch.ft.runtime.torchrun.log import LogCopy
-from torchtitan_monarch.ft.runtime.torchrun.peers import Register, light_beacon
+from torchtitan_monarch.ft.runtime.torchrun.peers import Register, has_live_replicas, light_beacon
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.wording import closing_line
 from torchtitan_monarch.version import __version__
@@ -123,6 +124,10 @@ class TorchrunSite:
         self._control = ControlFolder(checkpointing.run_dir)
         self._desk: Desk | None = None
         self._log_copy: LogCopy | None = None
+        run_dir = Path(checkpointing.run_dir)
+        if run_folder.has_controller(run_dir):
+            raise ConfigError(f"A controller is running in {run_dir}; stop it or choose another dump_folder.")
+        identity = run_folder.claim(run_dir)
         self._register = Register(checkpointing.run_dir)
         self._log = EventLog(checkpointing.run_dir)
         self._training_thread = threading.current_thread()
@@ -134,6 +139,8 @@ class TorchrunSite:
         self.backend = rocm.prepare_worker(None, settings.process_group, None)
         self.link = _Link(self._log)
         job = sign(self.token, "job").hex()[:8]
+        run_folder.hold(run_dir, identity, job)
+        self._run = identity.id
         self.rules = rules_of(job, settings, checkpointing, total_steps=total_steps, monarch=None)
 
     def on_ranks_met(self) -> None:
@@ -176,15 +183,32 @@ class TorchrunSite:
         self._log.close()
         # After any other status torchrun would start the replica again.
         stopped = EXIT_COMPLETED if self.link.is_unwanted else EXIT_STOPPED
+        if self._desk is not None and self._desk.has_lost_folder:
+            stopped = EXIT_FAILED  # The same command would not resume the run.
         if threading.current_thread() is not self._training_thread:
             print(f"error: {end.failure.detail if end.failure else end.ending}", file=sys.stderr, flush=True)
             os._exit(stopped if end.ending == "stopped" else EXIT_FAILED)
         if end.ending == "stopped":
             raise SystemExit(stopped)
 
+    def _try_storage(self) -> str | None:
+        """Returns why the job should not start. One that is under way is joined whatever the trial finds."""
+        try:
+            warnings = try_storage(self._checkpointing)
+        except ConfigError as error:
+            if not has_live_replicas(Path(self._checkpointing.run_dir)):
+                return str(error)
+            warnings = [str(error)]
+        for warning in warnings:
+            logger.warning("%s", warning)
+        return None
+
     def _apply(self, name: str, processes: list[tuple[int, str]]) -> str | None:
         """Returns why it cannot join, if it cannot."""
         settings, client = self._settings, self.link.client
+        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if not is_restart and (refusal := self._try_storage()):
+            return refusal
         beacon = light_beacon(self.host, name, self._user_secret, lambda: client.roster)
         attempt = self._register.sign(Peer(name=name, slot=settings.replica_id, beacon=beacon))
         log = f"logs/{self.rules.job}/replica-{settings.replica_id}-attempt-{attempt}.log"
@@ -210,11 +234,13 @@ class TorchrunSite:
                 "platform": rocm.detect_platform(),
                 "total_steps": None if settings.is_bounded_by_data else self.rules.total_steps,
                 "sync_steps": settings.sync_steps,
+                "save_steps": self.rules.save_steps,
                 "job": self.rules.job,
+                "run": self._run,
             },
             saved_step=saved_step,
             run_dir=os.path.abspath(self._checkpointing.run_dir),
-            is_restart=os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
+            is_restart=is_restart,
         )
 
         def hello() -> Hello:
