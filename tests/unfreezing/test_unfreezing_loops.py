@@ -154,3 +154,28 @@ def digests_in(checkpoint):
     """The names of the parts whose digests all replicas have compared."""
     dcp.load(record := {"outer.rank0.record": ""}, checkpoint_id=checkpoint, no_dist=True)
     return set(json.loads(record["outer.rank0.record"])["ledger"]["digests"])
+
+
+FROM_ONE_WEIGHT_TO_ALL = """
+import torch
+from torchtitan_monarch import loop
+model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 1)).requires_grad_(False)
+model[1].bias.requires_grad_(True)
+optimizer = torch.optim.AdamW(model.parameters())
+run = loop.Run(model, optimizer, torch.utils.data.DataLoader(torch.randn(8, 512), 2), steps=16)
+for batch in run:
+    model[0].requires_grad_(run.step >= 9)
+    if run.step == 14:
+        optimizer = torch.optim.AdamW(model.parameters())
+    if run.backward(model(batch).mean()):
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("method", "status"), [("diloco", 0), ("none", 2)])
+def test_a_far_larger_update_is_no_outlier_and_exact_mode_refuses_a_new_optimizer(new_job, method, status):
+    job = new_job(fault_tolerance={"semi_sync_method": method, "num_replicas": 1})
+    (job.folder / "script.py").write_text(FROM_ONE_WEIGHT_TO_ALL)
+    job.launch("script.py").finish(status)
+    assert not job.events("update_rejected") and job.events("commit", step=12)
+    assert ("new optimizer in mid-run" in job.output) == (method == "none")

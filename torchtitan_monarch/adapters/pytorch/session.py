@@ -224,6 +224,9 @@ class Session:
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
         self.replica = Replica(self.bridge, launched.settings, launched.site, self._schedulers)
         launched.stage = "training"
+        if self.replica.state.is_per_step:
+            check = checks.refuse_later_optimizers(self._model, self.bridge.optimizers, lambda: self.step)
+            launched.around_loop.enter_context(check)
         launched.around_loop.enter_context(self.replica.guard())
         self.replica.start()
 
