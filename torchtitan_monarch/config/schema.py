@@ -70,7 +70,7 @@ class MonarchConfig:
     """Serve metrics for Prometheus at this `HOST:PORT`, such as `127.0.0.1:9464`. Unset, nothing listens."""
 
     alerts: AlertsConfig = field(default_factory=AlertsConfig)
-    """Whom to tell when the job fails, stalls or stays below its size."""
+    """Whom to tell when the job fails, stalls, cannot save or stays below its size."""
 
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     """For the `slurm` scheduler."""

@@ -82,7 +82,7 @@ def run_controller(
             emit("warning", detail=warning)
 
         fleet = Fleet(job, rules, loop, scheduler, address, emit, saved_step, size)
-        desk = Desk(f"controller-{job.id}", settings, checkpointing, fleet.ask)
+        desk = Desk(f"controller-{job.id}", settings, checkpointing, fleet.ask, is_alone=True)
         alarms = Alarms(job.monarch.alerts, notifier, str(job.run_dir), emit)
 
         def on_signal(number: int, _: object) -> None:

@@ -46,8 +46,14 @@ class Desk:
         checkpointing: Checkpointing,
         ask_roster: Callable[[Request], Answer],
         has_roster: Callable[[], bool] = lambda: True,
+        *,
+        is_alone: bool = False,
     ) -> None:
-        """`name` is never reused. While it has no roster, it leaves the requests to other desks."""
+        """`name` is never reused. While it has no roster, it leaves the requests to other desks.
+
+        A controller's desk `is_alone`. Under torchrun each replica has one.
+        """
+        self._is_alone = is_alone
         self._name, self._settings, self._checkpointing = name, settings, checkpointing
         self._ask_roster, self._has_roster = ask_roster, has_roster
         self._folder = ControlFolder(os.path.abspath(checkpointing.run_dir))
@@ -105,6 +111,9 @@ class Desk:
 
     def _tidy(self) -> None:
         now, folder, configured = self._touch(), self._folder, self._settings.num_replicas
+        if self._is_alone:  # Commands would wait for the desks that a killed job or a copy has left.
+            for name in set(folder.names(".desk")) - {self._name}:
+                (folder.path / f"{name}.desk").unlink()
         if folder.size(self._settings) == configured and folder.names(".desk") == [self._name]:
             folder.forget_size()  # Or it would come back if the config were changed back.
         folder.keep_checkpointing(self._checkpointing)
