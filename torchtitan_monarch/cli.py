@@ -10,10 +10,10 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import metadata
 
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
+from torchtitan_monarch.version import __version__
 
 _TRAIN_HELP = """\
 Any setting of the file can be a flag, which wins over the file:
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchtitan-monarch", description="Fault-tolerant TorchTitan training."
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=__version__, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     # Only for --help: the settings of `train` depend on the recipe, so `_train` reads them itself.
@@ -159,12 +159,6 @@ def _add_operations(commands: "argparse._SubParsersAction[argparse.ArgumentParse
     rollback.add_argument("--to", metavar="STEP", type=int, required=True, help="the checkpoint's step")
     rollback.add_argument("--skip-data", action="store_true", help="leave out the data read since then")
     rollback.set_defaults(run=_rollback)
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
-        print(metadata.version("torchtitan-monarch"))
-        parser.exit()
 
 
 @contextmanager

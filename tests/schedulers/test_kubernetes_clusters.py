@@ -53,6 +53,7 @@ def test_any_part_of_a_pod_can_be_set_without_losing_the_rest(job_with):
     host, controller = both_pods(job, barred=["bad"])
     main, sidecar = host["spec"]["containers"]
     assert main["securityContext"] == {"runAsUser": 7, "capabilities": {"add": ["IPC_LOCK"]}}
+    assert manifests.user_of(host) == 7 and manifests.user_of(controller) is None
     assert [variable.get("value") for variable in main["env"]] == [None, "2"] and sidecar == {
         "name": "sidecar"
     }

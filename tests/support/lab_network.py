@@ -34,7 +34,9 @@ def wait_until(condition, seconds=60):
 
 def python_paths():
     """The folders that another root file system needs in order to run this checkout."""
-    paths = {Path(path).resolve() for path in (sys.prefix, sys.base_prefix, CHECKOUT)} - {Path("/usr")}
+    layers = [path for path in sys.path if path.endswith("site-packages")]  # A venv may stand on another.
+    paths = {Path(path).resolve() for path in (sys.prefix, sys.base_prefix, CHECKOUT, *layers)}
+    paths = {path for path in paths if path != Path("/usr")}
     return sorted(path for path in paths if not paths & set(path.parents))
 
 

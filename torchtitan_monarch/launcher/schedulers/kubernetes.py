@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any
 
+from torchtitan_monarch.access import handshake
 from torchtitan_monarch.config.clusters import DAEMON_PORT
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
@@ -57,6 +58,14 @@ class KubernetesScheduler(ClusterScheduler):
         if allocation.is_surplus:
             self._cancelled.add(allocation.name)
         super().release(allocation)
+
+    def _write_secret(self) -> None:
+        """A controller that runs as root gives the file to the user that the replicas' pods name."""
+        super()._write_secret()
+        user = manifests.user_of(self._manifest("any"))
+        if user is not None and os.geteuid() == 0:
+            with contextlib.suppress(OSError):  # Storage that squashes root has one owner for all.
+                os.chown(self._job.secret_file, user, -1)
 
     def _known_hosts(self) -> None:
         """The controller may not list nodes."""
@@ -139,6 +148,7 @@ class KubernetesScheduler(ClusterScheduler):
     def _await_lease(self, name: str) -> Lease | None:
         """None if the pod has been taken away. Raises if it does not work."""
         running_since = None
+        why_not = "no route"
         while True:
             self._pause(0)
             try:
@@ -154,16 +164,21 @@ class KubernetesScheduler(ClusterScheduler):
                     self._say_waiting(f"a replica's pod is pending: {why}")
                 continue
             running_since = running_since or time.monotonic()
-            with contextlib.suppress(OSError, KeyError):
+            try:
                 lease = self._lease(Wire.dial((status["podIP"], DAEMON_PORT), self.secret), node)
                 with self._lock:
                     self._seen.add(node)
                     self._suspect.discard(node)
                 return lease
+            except handshake.RefusedError as error:
+                needs = f"the controller's image, and a user who can read {self._job.secret_file}"
+                why_not = f"{error}. It needs {needs}"
+            except (OSError, KeyError):
+                pass
             if status["phase"] == "Failed" or time.monotonic() - running_since > _UNANSWERED_SECONDS:
                 with self._lock:
                     self._suspect.add(node)
-                raise RuntimeError(f"pod {name} on {node} does not answer: {explain(status) or 'no route'}")
+                raise RuntimeError(f"pod {name} on {node} does not answer: {explain(status) or why_not}")
 
     def _delete(self, pod: str) -> None:
         with contextlib.suppress(OSError):  # With no lease, its daemon soon exits and frees the GPUs.

@@ -116,6 +116,13 @@ def host_pod(
     return merged(pod, {"metadata": identity})
 
 
+def user_of(pod: Manifest) -> int | None:
+    """Return the user that a pod's daemon runs as, unless that is left to its image."""
+    spec = pod["spec"]
+    contexts = spec.get("securityContext", {}) | spec["containers"][0].get("securityContext", {})
+    return contexts.get("runAsUser")
+
+
 def merged(base: Any, override: Any) -> Any:
     """Tables merge by key, and lists of named items by name. Anything else is replaced. It is a copy."""
     if isinstance(base, dict) and isinstance(override, dict):

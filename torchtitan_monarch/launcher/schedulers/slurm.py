@@ -18,8 +18,9 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import slurm_commands as commands
 from torchtitan_monarch.launcher.schedulers.base import Report
-from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
+from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler, SharedPoll
 from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, PURPOSE, Lease, Wire
+from torchtitan_monarch.version import __version__
 
 _POLL_SECONDS = 5.0
 _RESUBMIT_SECONDS = 30.0
@@ -139,6 +140,11 @@ class SlurmScheduler(ClusterScheduler):
             self._say_waiting(str(error))
             return running_since
         if state in ("", "COMPLETING"):
+            if _has_older_release(self._log(name)):
+                raise ConfigError(
+                    f"The nodes of SLURM job {job_id} have an older release; install torchtitan-monarch "
+                    f"{__version__} for {sys.executable} on every node."
+                )
             raise RuntimeError(f"SLURM job {job_id} ended before it was used: {_last_words(self._log(name))}")
         if state != "RUNNING":
             self._say_waiting(f"SLURM has a replica's job {state.lower()} ({reason})")
@@ -163,6 +169,13 @@ class SlurmScheduler(ClusterScheduler):
 
     def _script(self, name: str) -> str:
         return commands.script(self._job, self._address, self._ticket(name), self._log(name))
+
+
+def _has_older_release(log: Path) -> bool:
+    """Release 2's daemon does not know the option for the secret, so it ends before it calls."""
+    with contextlib.suppress(OSError):
+        return f"{HOST_MODULE}: error: unrecognized arguments" in log.read_text(errors="replace")
+    return False
 
 
 def _last_words(log: Path) -> str:
