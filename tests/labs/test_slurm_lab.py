@@ -1,5 +1,6 @@
 """The `slurm` scheduler: real training on a real SLURM of three nodes."""
 
+import shutil
 import signal
 import sys
 
@@ -183,6 +184,13 @@ def test_bad_settings_are_refused_before_anything_is_queued_and_a_job_is_operate
     assert "node configuration is not available" in job.output
     start(slurm, job, "--monarch.slurm.setup", "module load rocm", "--monarch.max_restarts", "0").finish(1)
     assert "module: command not found" in job.output
+    # A stand-in for release 2 on the nodes, whose daemon has no option for a secret.
+    older = shutil.copytree(CHECKOUT / "torchtitan_monarch", job.folder / "older/torchtitan_monarch")
+    daemon = older / "launcher/host/__main__.py"
+    daemon.write_text(daemon.read_text().replace('"--secret-file"', '"--other"'))
+    start(slurm, job, "--monarch.slurm.setup", f"cd {older.parent}").finish(2)
+    assert "have an older release; install torchtitan-monarch" in job.output
+    assert not list(job.run_dir.glob("*.secret"))
     assert not slurm.queue()
 
     job = start(slurm, new_job(**ENDLESS, monarch=on_slurm()))

@@ -172,9 +172,9 @@ class SlurmScheduler(ClusterScheduler):
 
 
 def _has_older_release(log: Path) -> bool:
-    """Release 2's daemon does not know the option for the secret, so it ends before it calls."""
+    """Release 2's daemon does not know the option for the secret, so its parser ends it."""
     with contextlib.suppress(OSError):
-        return f"{HOST_MODULE}: error: unrecognized arguments" in log.read_text(errors="replace")
+        return f"{HOST_MODULE}: error:" in log.read_text(errors="replace")
     return False
 
 
