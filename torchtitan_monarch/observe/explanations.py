@@ -32,6 +32,7 @@ _ADVICE = {
     "rejected": "If this repeats on one host, check the host; if on all, lower the learning rate.",
     "collective": "Check the host's GPUs and network card.",
     "unreachable": "Check the network between this host and the others, and fault_tolerance.interface.",
+    "donor": "Read the log of the replica that fails every joiner. To replace it, stop the job and resume.",
     "excused": "If this repeats, check whether the host is overloaded, paused or cut off.",
     "storage": "Make the run folder writable, and free space on it.",
     "outage": "Check the controller's host and the network to it.",

@@ -10,7 +10,7 @@ ReplicaState = Literal[
 CheckpointChange = Literal["saved", "rescued", "exported", "failed", "unusable", "set aside"]
 
 PHASES = ("detect", "promote", "fetch", "regroup")
-BLAMELESS_CAUSES = ("preempted", "restart", "rescue", "outage", "replaced", "storage")
+BLAMELESS_CAUSES = ("preempted", "restart", "rescue", "outage", "replaced", "storage", "donor")
 """A replica that ends for one of these says nothing about its host."""
 
 

@@ -11,6 +11,7 @@ from torchtitan_monarch.observe.wording import count, one_line
 # Counted events that mean trouble even when the job goes on.
 _TROUBLE = {
     "job_restarted": "The job went back to a checkpoint or an older copy {times}.",
+    "donor_failing": "A replica was found to fail every joiner {times}; the event donor_failing names it.",
     "state_corrupt": "A replica's state was found corrupt {times}.",
     "update_rejected": "A replica's update was left out of a sync {times}.",
     "batch_skipped": "Data that crashed a replica was skipped {times}.",

@@ -32,6 +32,8 @@ _TEMPLATES = {
     "note": "note",
     "hosts_checked": "the hosts train on",
     "host_retired": "retired host {host}",
+    "host_reinstated": "host {host} may be checked and used again",
+    "donor_failing": "replica {replica} fails every joiner",
     "job_restarted": "restarting the job",
     "checkpoint": "saved step {step} to {path}",
     "checkpoint_failed": "could not save step {step}",
