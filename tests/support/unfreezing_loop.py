@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from torchtitan_monarch import loop
 from torchtitan_monarch.adapters.pytorch import launched
+from torchtitan_monarch.observe.events import read_events
 
 BATCH_SIZE, WIDTH = 4, 6
 # The step at which each layer changes. `base` stays frozen, and `head` is always trained.
@@ -78,12 +80,25 @@ def shard(model):
     fully_shard(model)
 
 
+def wait_until_all_have_failed():
+    """Otherwise a quick replacement could heal from a replica that has yet to meet its own fault."""
+    job = launched.current()
+    while True:
+        events = [event["event"] for event in read_events(job.checkpointing.run_dir)]
+        if not 0 < events.count("fault_injected") < job.settings.num_replicas:
+            return
+        time.sleep(0.1)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("steps", type=int)
     parser.add_argument("--only-in-slot", type=int, help="the other replicas make no change themselves")
     parser.add_argument("--lag", type=int, default=0, help="steps by which each slot is later than the last")
+    parser.add_argument("--all-fail", action="store_true")
     args = parser.parse_args()
+    if args.all_fail:
+        wait_until_all_have_failed()
 
     training = Training(shard) if int(os.environ["WORLD_SIZE"]) > 1 else Training()
     loader = DataLoader(make_dataset(), BATCH_SIZE)

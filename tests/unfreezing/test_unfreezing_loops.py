@@ -133,7 +133,7 @@ def test_sharded_streaming_fragments_go_through_a_rescue(new_job):
         monarch={"procs_per_host": 2},
         checkpoint={"interval": 8, "keep_latest_k": 0},
     )
-    launch(job, 40, "--lag=1", faults=[fault("exception", slot, 7) for slot in (0, 1)])
+    launch(job, 40, "--lag=1", "--all-fail", faults=[fault("exception", slot, 7) for slot in (0, 1)])
 
     at_start = Training().model.state_dict()
     with Pinned(inspect(job.checkpoint(4), 4)) as pinned:
