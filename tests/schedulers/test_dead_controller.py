@@ -35,6 +35,7 @@ import os, sys
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 frozen_ranks.begin_record(PidFolder.of(os.environ).add("rank"))
+frozen_ranks.begin_beating()
 print(flush=True)
 sys.stdin.read()
 """

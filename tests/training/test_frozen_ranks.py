@@ -20,6 +20,7 @@ from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 pids, run_dir, job, epoch, step = sys.argv[1:]
 frozen_ranks.begin_record(PidFolder(Path(pids)).add("rank"))
+frozen_ranks.begin_beating()
 commit = SimpleNamespace(mark=Mark(int(epoch), 0), step=int(step))
 checkpointing = SimpleNamespace(run_dir=run_dir, folder="checkpoint", fallback_folder=None)
 frozen_ranks.record_commit(job, commit, checkpointing)
@@ -73,3 +74,13 @@ def test_a_rank_is_spared_unless_it_is_frozen_and_its_own_job_has_saved_its_comm
             pids.wait_for_ranks(2)
         pids.wait_for_ranks(2)
         assert {name for name, rank in ranks.items() if rank.poll() is not None} == {"saved", "older"}
+
+
+def test_a_rank_that_was_spawned_and_never_started_is_not_waited_for(tmp_path):
+    """Its controller died between the two, so it has no link on which to notice that."""
+    script = RANK.partition("frozen_ranks.begin_beating()")[0] + "print(flush=True); sys.stdin.read()"
+    command = [sys.executable, "-c", script, tmp_path, *"1234"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
+        assert rank.stdout.readline()
+        PidFolder(tmp_path).wait_for_ranks(900)
+        assert rank.wait() == -signal.SIGKILL

@@ -40,8 +40,13 @@ def begin_record(path: Path) -> None:
     global _record
     with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
         if file.write(_BEAT.pack(time.monotonic()).ljust(_RECORD_BYTES, b"\0")) == _RECORD_BYTES:
-            record = _record = mmap.mmap(file.fileno(), _RECORD_BYTES)
-            background.keep_running("beat", lambda: _keep_beating(record))
+            _record = mmap.mmap(file.fileno(), _RECORD_BYTES)
+
+
+def begin_beating() -> None:
+    """Call it once the rank can notice its controller's death. One that never gets so far counts as frozen."""
+    if (record := _record) is not None:
+        background.keep_running("beat", lambda: _keep_beating(record))
 
 
 def _keep_beating(record: mmap.mmap) -> None:

@@ -13,6 +13,7 @@ from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.runtime import failures
 from torchtitan_monarch.ft.runtime.link.wire import Done, Hello
 from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.rank.site import ControllerSite
@@ -46,6 +47,7 @@ class RankActor(Actor):
 
     @endpoint
     def start(self, rendezvous: str) -> None:
+        frozen_ranks.begin_beating()
         background.start_vital("training", lambda: self._run(rendezvous))
 
     def _rename_log(self, member: Member) -> None:
