@@ -44,7 +44,7 @@ def begin_record(path: Path) -> None:
 
 
 def begin_beating() -> None:
-    """Call it once the rank can notice its controller's death. One that never gets so far counts as frozen."""
+    """Call it once the rank can notice its controller's death. Until then the rank counts as frozen."""
     if (record := _record) is not None:
         background.keep_running("beat", lambda: _keep_beating(record))
 
