@@ -109,8 +109,14 @@ def _is_copy(run_dir: Path, stored: Identity) -> bool:
     """Whether its original is still in place. Inodes alone would mislead a command on another mount."""
     if stored.path == os.path.realpath(run_dir):
         return False
+
+    def fingerprint(folder: Path) -> tuple[int, int]:
+        """It is the same through two mounts of one folder, whose device numbers differ."""
+        return folder.stat().st_ino, (folder / IDENTITY_FILE).stat().st_ctime_ns
+
     try:
-        return _id_in(Path(stored.path)) == stored.id and not run_dir.samefile(stored.path)
+        original = Path(stored.path)
+        return _id_in(original) == stored.id and fingerprint(original) != fingerprint(run_dir)
     except OSError:
         return False
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from lab_network import wait_until
+from msgspec.structs import replace
 from operating import command
 from scripted_run import ScriptedRun
 from simulator import runs
@@ -17,6 +18,10 @@ from simulator.scenario import Scenario
 from torchtitan_monarch import net
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.protocol.clock import Clock
+from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.messages import Status
+from torchtitan_monarch.ft.protocol.roster.state import new_roster
 from torchtitan_monarch.ft.runtime.alarms import Alarms
 from torchtitan_monarch.observe import alerts
 from torchtitan_monarch.observe.alerts import Notifier
@@ -72,6 +77,22 @@ def test_a_simulated_job_raises_each_alert_once(webhook, faults, kinds):
     assert [event["kind"] for event in events] == kinds
     assert sorted(body["kind"] for body in webhook.bodies) == sorted(kinds)
     assert all(body["text"].startswith("/run, step ") for body in webhook.bodies)
+
+
+def test_saves_that_fall_due_and_never_come_raise_an_alert(webhook):
+    config, events = AlertsConfig(webhook_file=str(webhook.file), stall_seconds=30), []
+    alarms = Alarms(config, Notifier(config), "/run", lambda event, **fields: events.append(fields))
+    s = new_roster(replace(runs.new_world(Scenario.parse("quiet_at=1")).rules, save_steps=10), "roster")
+
+    def kinds_after(seconds, step, saved_step):
+        newest, saved = Status(mark=Mark(1, step), step=step), Mark(1, saved_step)
+        alarms.watch(replace(s, clock=Clock(seconds), newest=newest, saved=saved, saved_step=saved_step))
+        return [event["kind"] for event in events]
+
+    assert kinds_after(1, 11, 10) == kinds_after(100, 29, 10) == kinds_after(120, 30, 10) == []
+    assert kinds_after(131, 31, 10) == ["unsaved"]
+    assert kinds_after(132, 32, 30) == ["unsaved", "recovered"]
+    alarms.close()
 
 
 @pytest.mark.parametrize(("statuses", "num_tries", "problem"), [([503], 2, None), ([404], 1, "status 404")])
