@@ -25,6 +25,7 @@ from torchtitan_monarch.errors import ConfigError
 IDENTITY_FILE = "identity.json"
 IDENTITY_FORMAT = 1
 LOCK_FILE = "controller.lock"
+HOW_TO_GO_ON = "To go on, start it again with --dump_folder"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +202,7 @@ class HeldFolder:
                 f"The run folder {self.path} was deleted, or holds another run now, so the job saves in "
                 f"{place} and ends."
             )
-        return f"{what} To go on, start it again with --dump_folder {place}"
+        return f"{what} {HOW_TO_GO_ON} {place}"
 
     def _find(self) -> Path:
         if self._refuge is not None:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import TypedDict
 
+from torchtitan_monarch import run_folder
 from torchtitan_monarch.observe.error_text import crashed_rank, gist, raised_at
 from torchtitan_monarch.observe.facts import Failure
 from torchtitan_monarch.observe.incidents import Incident
@@ -147,6 +148,8 @@ def advice(summary: RunSummary) -> str | None:
     saved = state.checkpoint_step
     resume = "Run the same command to " + ("start again." if saved is None else f"resume from step {saved}.")
     unended = [i for i in summary.incidents if i.is_current and i.ended_at is None]
+    if status == "failed" and run_folder.HOW_TO_GO_ON in state.detail:
+        return "Start the job again with this folder as its dump_folder."
     if status == "failed":
         mend = _advise_on(unended[-1]) if unended else ""
         return f"{'Remove the cause.' if not mend or mend.startswith('Nothing') else mend} {resume}"

@@ -98,7 +98,8 @@ class Desk:
             self.has_lost_folder = self._ask_roster(Abandon(detail=detail)).is_accepted
         if ControlFolder(place).path == self._folder.path:
             return False
-        logger.error("%s", self._held.explain(place))
+        if not self._is_alone:  # Under torchrun no console shows the job's events.
+            logger.error("%s", self._held.explain(place))
         self._folder = ControlFolder(place)
         return True
 
