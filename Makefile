@@ -1,7 +1,6 @@
 # Every target sets up .venv first. A torch that $(PYTHON) already has is used, never replaced.
 PYTHON ?= $(shell python3 tools/pick_python.py)
 TORCH ?= torch==2.13.0
-SEED ?= 0
 
 BIN := .venv/bin
 READY := .venv/.ready
@@ -40,8 +39,9 @@ test-labs: $(READY)
 
 simulate: COUNT ?= 1000000
 simulate: $(READY)
-	$(BIN)/python tests/sim/simulate.py --seed $(SEED) --count $(COUNT)
+	$(BIN)/python tests/sim/simulate.py $(if $(SEED),--seed $(SEED)) --count $(COUNT)
 
+soak: SEED ?= 0
 soak: COUNT ?= 500
 soak: $(READY)
 	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT)

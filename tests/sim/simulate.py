@@ -5,6 +5,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import secrets
 import sys
 import time
 from collections import Counter
@@ -15,6 +16,8 @@ from simulator.scenario import Scenario
 
 _SEEDS_AT_ONCE = 20
 _MAX_FAILURES = 20
+# So many that two draws almost never share a seed.
+_NUM_SEEDS = 10**12
 
 
 def run_seeds(first):
@@ -62,14 +65,16 @@ def simulate(seed, count, num_workers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario", nargs="?", type=Path, help="run this file instead, and print its trace")
-    parser.add_argument("--seed", type=int, default=0, help="of the first run")
+    parser.add_argument("--seed", type=int, help="of the first run; by default a new one is drawn")
     parser.add_argument("--count", type=int, default=1_000_000, help="of faults")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
     if args.count < 1 or args.workers < 1:
         parser.error("--count and --workers must be at least 1")
     if args.scenario is None:
-        return simulate(args.seed, args.count, args.workers)
+        seed = secrets.randbelow(_NUM_SEEDS) if args.seed is None else args.seed
+        print(f"# From seed {seed}. To repeat it: make simulate SEED={seed} COUNT={args.count}", flush=True)
+        return simulate(seed, args.count, args.workers)
     scenario = Scenario.parse(args.scenario.read_text())
     print(runs.report(scenario, num_lines=sys.maxsize))
     return int(runs.failure_of(scenario) is not None)

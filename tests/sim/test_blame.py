@@ -1,4 +1,4 @@
-"""Failures of the code, the data, the hosts and the state. Every run is also held to the five rules."""
+"""Failures of the code, the data, the hosts and the state. Every run is also held to the six rules."""
 
 import pytest
 

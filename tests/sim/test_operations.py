@@ -1,4 +1,4 @@
-"""Scale, drain and save. Every run is also held to the five rules, so each sample is trained on once."""
+"""Scale, drain and save. Every run is also held to the six rules, so each sample is trained on once."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Pauses, partitions, and a roster or storage that is away. Every run is also held to the five rules."""
+"""Pauses, partitions, and a roster or storage that is away. Every run is also held to the six rules."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Data that changes hands. Every run is also held to the five rules, of which rule 4 is each sample once."""
+"""Data that changes hands. Every run is also held to the six rules, of which rule 4 is each sample once."""
 
 import pytest
 

@@ -12,7 +12,7 @@ from simulator.scenario import Scenario, Settings
 from torchtitan_monarch.ft.protocol import verdict
 from torchtitan_monarch.ft.protocol.replica import duties
 from torchtitan_monarch.ft.protocol.replica import effects as fx
-from torchtitan_monarch.ft.protocol.roster import health, slots, waits
+from torchtitan_monarch.ft.protocol.roster import copies, slots, waits
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 
@@ -28,6 +28,16 @@ def test_seeded_runs_keep_the_rules(first):
 def test_a_kept_scenario_passes(path):
     scenario = Scenario.parse(path.read_text())
     assert runs.failure_of(scenario) is None, runs.report(scenario)
+
+
+def test_the_command_draws_a_new_seed_unless_it_is_given_one(monkeypatch, capsys):
+    seeds = []
+    monkeypatch.setattr(simulate, "simulate", lambda seed, *_: seeds.append(seed))
+    for words in ([], [], ["--seed", "0"]):
+        monkeypatch.setattr("sys.argv", ["simulate.py", *words])
+        simulate.main()
+        assert f"SEED={seeds[-1]} " in capsys.readouterr().out
+    assert seeds[0] != seeds[1] and seeds[2] == 0
 
 
 def test_a_run_is_the_same_again_from_its_text():
@@ -55,7 +65,7 @@ def leave_out_anyone_who_is_late(monkeypatch):
 
 
 def kill_the_last_copy(monkeypatch):
-    monkeypatch.setattr(health, "_is_last_copy", lambda *_: False)
+    monkeypatch.setattr(copies, "_is_last_copy", lambda *_: False)
 
 
 def wait_in_silence(monkeypatch):

@@ -139,5 +139,9 @@ def test_with_no_majority_the_job_rolls_back_and_says_so(new_job):
     job, _ = run(new_job, faults, 60, checkpoint={"enable": True, "interval": 20})
     assert {failure["cause"] for failure in job.events("replica_failed")} == {"no_majority"}
     assert "no majority" in job.output
+    aside = [
+        json.loads(path.read_text()) for path in job.run_dir.glob("checkpoint/set-aside/*/*/manifest.json")
+    ]
+    assert [each["step"] for each in aside] == [40, 40] and aside[0]["digest"] != aside[1]["digest"]
     # Replica 0 wrote step 40 from its corrupt state, and that was never published.
     assert [event["step"] for event in job.events("restored")] == [0, 0, 20, 20]

@@ -1,14 +1,18 @@
 """Each torchrun is a replica, and there is no controller."""
 
+import contextlib
+import json
 import re
 import shutil
 import signal
+import socket
 import sys
 import time
 
 import pytest
 from audit import audit
 from jobs import CLI, SUPPORT, TORCHTITAN, assert_loss_fell, torchrun
+from lab_network import wait_until
 from operating import ENDLESS, command, wait_for_work
 
 NO_CONTROLLER = {"enable": False}
@@ -70,6 +74,48 @@ def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_jo
     assert not job.events("restored", attempt=1)
     assert [event["step"] for event in job.events("checkpoint")] == [40, 80]
     assert len(job.events("job_started")) == len(job.events("job_finished", status="completed")) == 1
+
+
+@contextlib.contextmanager
+def host_that_does_not_answer():
+    """Yields the address of a listener whose queue is full, so that the kernel ignores every call."""
+    listener = socket.create_server(("127.0.0.1", 0), backlog=0)
+    with listener, socket.create_connection(listener.getsockname()):
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def test_a_launch_waits_for_a_host_that_does_not_answer_unless_the_last_job_has_ended(new_job):
+    job = new_job(**ENDLESS, monarch=NO_CONTROLLER, fault_tolerance={"num_replicas": 1})
+    _, url = start_lighthouse(job)
+    register = job.run_dir / "replicas"
+
+    def launch():
+        attempt = len(job.events("replica_started"))
+        return start_replica(job, url, 0), attempt
+
+    def move_to(attempt, address):
+        path = register / f"replica-0.{attempt}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"beacon": address}))
+
+    replica, _ = launch()
+    job.wait_for("commit")
+    command(job, "stop")
+    assert replica.wait() == 75, job.output
+    with host_that_does_not_answer() as address:
+        move_to(0, address)
+        (register / "replica-0.0.ended").unlink()  # As if its host had been lost before the job stopped.
+        replica, attempt = launch()
+        job.wait_for("commit", attempt=attempt)
+        assert "does not answer" not in job.output
+        replica.kill(), replica.wait()
+
+    with host_that_does_not_answer() as address:
+        move_to(attempt, address)
+        _, url = start_lighthouse(job)
+        replica, _ = launch()
+        wait_until(lambda: "replica 0, whose host does not answer" in job.output)
+        assert "for up to 900 s" in job.output and len(job.events("restored")) == 2
+    job.wait_for("restored", attempt=2)
 
 
 def test_a_frozen_replica_that_was_replaced_ends_when_it_wakes(new_job):

@@ -50,7 +50,6 @@ class _RollingBack:
             saved = save(self._command, is_for_rollback=True)
             if not saved.is_accepted:
                 return cannot(f"The job is not rolled back, because it must save first. {saved.detail}")
-            self._request = replace(self._request, after=saved.after)
         answer = self._command.repeat(self._ask)
         if answer.is_accepted:
             return answer

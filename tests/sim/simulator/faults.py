@@ -44,7 +44,7 @@ def inflict(w, _, fault, name):
         w.strike(kind)
     elif kind in operations.KINDS:
         if w.host:
-            w.soon(operations.ask, w.host, fault, lane="operator")
+            w.soon(operations.begin, w.host, fault, lane="operator")
             w.strike(kind)
     elif kind in _OF_HOST:
         if w.host and _OF_HOST[kind](w, w.host, until) is not False:
@@ -110,7 +110,7 @@ def _slow(w, p, fault, until):
 
 
 def _seek(w, p, fault, until):
-    p.seeks_until = until
+    p.seeks_until = max(until, p.seeks_until)
 
 
 def _cut(w, p, fault, until):
@@ -142,12 +142,13 @@ def _corrupt(w, p, fault, until):
 def _preempt(w, p, fault, until):
     if p.machine is None:
         return False
+    w.is_stop_asked = True
     w.soon(hosts.tell_replica, p, ev.Notified(), lane=("notice", p.name))
     w.later(until - w.now, crash, p, None, None, "preempted")
 
 
 def _stop(w, host, until):
-    host.num_signals, w.signalled_job = host.num_signals + 1, len(w.results)
+    host.num_signals += 1
     w.soon(hosts.tell, host, roster_ev.StopAsked(EXIT_STOPPED, "a signal came"), lane="signal")
 
 

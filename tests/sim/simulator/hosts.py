@@ -26,6 +26,7 @@ _STARTUP, _WAIT = watchdog.Pulse("startup"), watchdog.Pulse("wait")
 
 
 def start_job(w, _=None):
+    w.job_began_at, w.is_stop_asked, w.written_off, w.unsigned = w.now, False, {}, {}
     start_roster(w)
     for number in range(w.size + w.settings.standbys * w.rules.can_restart):
         spawn(w, None, number, len(w.results))
@@ -42,7 +43,7 @@ def _is_wanted(w, slot):
 
 
 def start_roster(w, _=None):
-    name, saved = w.new_name("roster"), w.storage.checkpoint
+    name, saved = w.new_name("roster"), w.storage.next_start
     rules = replace(w.rules, num_replicas=w.size)
     w.nodes[name] = w.host = Host(name, new_roster(rules, name, saved and saved.commit.step), w.now)
     _start_lighthouse(w, w.host, None if w.rules.can_restart else "lighthouse")
@@ -55,6 +56,7 @@ def restart_roster(w, _, job):
 
 def orphan_all(w):
     """The controller has died. Processes that are still being built have nothing to save."""
+    w.note_mishap()
     if not w.processes:
         _end_job(w, None)
     for p in list(w.processes.values()):
@@ -65,6 +67,8 @@ def orphan_all(w):
 
 
 def tell_replica(w, p, event):
+    if isinstance(event, ev.RosterDied) and p.machine.phase == "ended":
+        return die(w, p, None)
     w.feed(p, event)
 
 
@@ -107,7 +111,9 @@ def spawn(w, _, slot, job, is_replacement=False):
 def _connect(w, p):
     if w.host and (w.rules.can_restart or w.are_linked(p.name, "roster")):
         p.roster, w.pulses[p.name] = w.host.name, (_pulse(w, p), w.now, w.now)
-        w.soon(tell, w.host, roster_ev.Arrived(p.name, {}, *(p.wanted or ())), lane=("status", p.name))
+        was_admitted = p.machine is not None and p.machine.member is not None
+        application = (*p.wanted, w.storage.epoch, was_admitted) if p.wanted else ()
+        w.soon(tell, w.host, roster_ev.Arrived(p.name, {}, *application), lane=("status", p.name))
 
 
 def _build(w, p):
@@ -127,6 +133,8 @@ def die(w, p, failure):
     if w.host and p.roster == w.host.name:
         w.soon(_notice_death, w.host, p.name, failure, lane=("status", p.name))
     if not w.rules.can_restart:
+        if not (p.machine and p.machine.phase == "ended") and not w.are_linked(p.name, "roster"):
+            w.unsigned = w.unsigned | {p.name: p.slot}
         w.later(1.0, spawn, None, p.slot, len(w.results))
     elif w.host is None and not w.processes:
         _end_job(w, None)
@@ -212,8 +220,12 @@ def tell(w, host, event, is_news=True):
     host.machine, effects = roster.step(host.machine, event, w.now)
     if host.machine.excused is not before.excused:
         host.wait_began_at = host.machine.now
+        excused = host.machine.excused
+        w.written_off = w.written_off | {n: max(m, w.written_off.get(n, m)) for n, m in excused.items()}
+    w.is_stop_asked |= host.machine.stop is not None
     if host.machine.start is not before.start:
         host.newest_at_start = host.machine.newest.commit_id
+        checks.on_epoch_ordered(w, host.machine.epoch)
     if w.trace is not None:
         w.note(host.name, event, *effects)
     for effect in effects:
@@ -233,7 +245,9 @@ def _carry_out(w, host, effect):
             w.send(obey, p, effect.orders, lane=("orders", p.name))
         case roster_fx.Emit(event, fields):
             w.emit(event, fields)
-            host.has_declared_loss |= event == "job_restarted"
+            if event == "job_restarted":
+                host.has_declared_loss = True
+                checks.on_loss_declared(w)
         case roster_fx.Kill(name, failure) if p:
             checks.on_destroyed(w, p, f"and was killed ({failure.cause}: {failure.headline})")
             p.is_doomed = True
@@ -241,7 +255,7 @@ def _carry_out(w, host, effect):
                 w.later(0.05, _kill, None, name, failure, lane=("kill", name))
         case roster_fx.Reply(answer):
             w.emit("answer", {"detail": answer.detail, "exit_status": answer.exit_status})
-            w.size = host.machine.size
+            w.size, host.answer = host.machine.size, answer
         case roster_fx.BlameHost(name):
             w.emit("host_blamed", {"name": name})
         case roster_fx.ReplaceLighthouse():
@@ -263,13 +277,26 @@ def tick(w, host):
             laggards.add(name)
         if signs and (errand := watchdog.find_errand(signs)):
             errands[name] = errand
-    strangers = tuple(p.slot for p in w.processes.values() if p.wanted and p.name not in host.machine.entries)
+    strangers, unreachable = _find_absentees(w, host)
     slow = tuple(p.slot for p in w.processes.values() if p.slow_until > w.now)
     if slow or any(entry.slow_since is not None for entry in host.machine.entries.values()):
         tell(w, host, roster_ev.Paced(slow), is_news=False)
-    event = roster_ev.Tick(stalls, strangers, errands, frozenset(laggards), w.settings.step_seconds)
+    event = roster_ev.Tick(
+        stalls, strangers, errands, frozenset(laggards), w.settings.step_seconds, unreachable
+    )
     tell(w, host, event, is_news=False)
     checks.on_roster_tick(w, host)
+
+
+def _find_absentees(w, host):
+    """Under torchrun: slots with a process that the roster has not met, whose host answers or does not."""
+    if w.rules.can_restart:
+        return (), ()
+    listed = {p.name: p.slot for p in w.processes.values()} | w.unsigned
+    absent = {name: slot for name, slot in listed.items() if name not in host.machine.entries}
+    answers = {name: w.are_linked(name, "roster") for name in absent}
+    strangers = tuple(slot for name, slot in absent.items() if answers[name] and name in w.processes)
+    return strangers, tuple(slot for name, slot in absent.items() if not answers[name])
 
 
 def _unusual_signs(w, name):
@@ -306,9 +333,12 @@ def beat(w, _):
         else:
             last, heard_at, host_heard_at = w.pulses.get(p.name) or (_STARTUP, now, now)
             w.pulses[p.name] = (last, heard_at, now if is_heard else host_heard_at)
-        is_well = is_running and pulse.activity != "compute" and w.are_linked(p.name, "roster")
-        p.impaired_since = None if is_well and is_listening else p.impaired_since or now
+        is_in_reach = is_running and is_listening and w.are_linked(p.name, "roster")
+        p.out_of_reach_since = None if is_in_reach else p.out_of_reach_since or now
+        if not is_in_reach or pulse.activity == "compute":
+            p.impaired_at = now
         if is_running and p.machine:
+            w.is_stop_asked |= p.machine.orphaned_at is not None
             if p.collective:
                 collectives.watch(w, p)
             w.feed(p, _TICK)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Orders
 from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.roster.requests import Answer
 from torchtitan_monarch.ft.protocol.roster.state import Roster
 from torchtitan_monarch.ft.protocol.spans import Spans
 
@@ -25,14 +26,15 @@ class Copy(NamedTuple):
     """The data that has gone into the weights, or was skipped."""
 
     num_skipped: int = 0
+    branch: int = 0
+    """The number of rollbacks that had been carried out when its history last started from disk."""
+
+    is_intact: bool = True
+    """No bit has flipped since the commit was applied. The replica's own checks tell it of such a flip."""
 
     @property
     def digest(self):
         return f"{self.weights:x}"
-
-    @property
-    def is_intact(self):
-        return self.commit.digest in (None, self.digest)
 
     @property
     def is_sound(self):
@@ -109,7 +111,13 @@ class Process(Struct):
     slow_until: float = 0.0
     seeks_until: float = 0.0
     breaks_until: float = 0.0
-    impaired_since: float | None = None
+    out_of_reach_since: float | None = None
+    given_up_for: int = 0
+    """The epoch that a roster opened without it, after the outage timeout."""
+
+    impaired_at: float = float("-inf")
+    """The last time that it was stuck, paused or out of the roster's reach."""
+
     pending: frozenset[str] = frozenset()
     """Faults that strike at its next collective, update or commit."""
 
@@ -129,12 +137,41 @@ class Host(Struct):
 
     has_declared_loss: bool = False
     wait_began_at: float = 0.0
+    answer: Answer | None = None
+    """To the last request."""
+
+
+class Order(NamedTuple):
+    """A rollback's word to the next start from disk."""
+
+    id: str
+    step: int
+    after_epoch: int = 0
 
 
 class Storage(Struct):
     epoch: int = 0
     claimed_by: str = ""
-    checkpoint: Copy | None = None
+    history: tuple[Copy, ...] = ()
+    """The checkpoints that a resume or a rollback can take, oldest first."""
+
+    aside: tuple[Copy, ...] = ()
+    """On disk, where no resume takes them."""
+
+    order: Order | None = None
+    carried_out: Order | None = None
+    branch: int = 0
     stalled_until: float = 0.0
     full_until: float = 0.0
     read_only_until: float = 0.0
+
+    @property
+    def checkpoint(self):
+        return self.history[-1] if self.history else None
+
+    @property
+    def next_start(self):
+        """The checkpoint that the next start from disk loads."""
+        if self.order is None:
+            return self.checkpoint
+        return [copy for copy in self.history if copy.commit.step == self.order.step][-1]

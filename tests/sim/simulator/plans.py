@@ -14,6 +14,7 @@ _KINDS = {
     "stall_storage": 1.5, "fill_storage": 1.5, "read_only": 0.5, "stop": 1, "pause_roster": 2,
     "kill_roster": 1, "kill_lighthouse": 4, "slow": 5,
 }  # fmt: skip
+_COMMANDS = {"scale": 3, "drain": 3, "save": 2, "rollback": 1.5, "stop_command": 0.3}
 _PHASES = {
     "": 30, "voting": 8, "reducing": 10, "confirming": 14, "committing": 14, "training": 5, "fetching": 4,
     "donating": 3, "joining": 3, "announcing": 3, "restoring": 2, "standby": 2, "closing": 2, "saving": 2,
@@ -56,7 +57,7 @@ def scenario_for(seed):
     # Each run leaves out some kinds, so that the others are not always hidden behind them.
     kinds = {kind: weight for kind, weight in _KINDS.items() if r.random() < 0.6 or kind == "half_commit"}
     longest, faults = 300 if has_outages else r.choice([2, 8, 40]), []
-    for _ in range(int(span * r.choice([0.3, 1, 2, 3]) * max(1, size / 4) ** 0.5)):
+    for _ in range(int(span * r.choices([0.05, 0.3, 1, 2, 3], [1, 2, 2, 2, 2])[0] * max(1, size / 4) ** 0.5)):
         kind, at = pick(kinds), round(2 + span * r.random(), 2)
         fields = {"slot": r.choice(["any"] * 12 + [r.randrange(size)] * 7 + ["all"])}
         if phase := pick(_PHASES):
@@ -78,9 +79,10 @@ def scenario_for(seed):
 
 
 def _operations(seed, size, span):
-    """Half of the jobs have an operator."""
+    """Two jobs in three have an operator."""
     r = random.Random(f"operator {seed}")
-    kinds = r.choices(["scale", "drain", "save"], [3, 3, 1], k=r.choice([0, 0, 0, 2, span // 4, span]))
+    used = {kind: weight for kind, weight in _COMMANDS.items() if r.random() < 0.7 or kind == "save"}
+    kinds = r.choices(list(used), list(used.values()), k=r.choice([0, 0, 2, 4, span // 4, span]))
     return [Fault(kind, round(0.5 + span * r.random(), 2), number=r.randint(1, size + 3)) for kind in kinds]
 
 

@@ -1,4 +1,4 @@
-"""The five rules, and how a broken one is reported."""
+"""The six rules, and how a broken one is reported."""
 
 RULES = {
     1: "one history",
@@ -6,6 +6,7 @@ RULES = {
     3: "every wait has a bound and a name",
     4: "each sample once",
     5: "progress resumes once faults stop",
+    6: "commands mean what they say",
 }
 
 

@@ -34,6 +34,7 @@ def run_on(w):
         if w.now > deadline:
             rests = [slot.not_before - w.host.machine.now for slot in w.host.machine.slots] if w.host else []
             waiting = w.host.machine.waiting if w.host else "there is no roster"
+            waiting += f"; {w.num_commands} commands have not returned" if w.num_commands else ""
             checks.require(max(rests, default=-1e9) > -QUIET_SECONDS / 4, 5, f"it has not: {waiting}")
             deadline += QUIET_SECONDS / 4
         for _ in range(20):
@@ -43,7 +44,8 @@ def run_on(w):
 
 
 def _has_recovered(w):
-    return w.full_commits >= _COMMITS_TO_PASS and w.host is not None and w.host.machine.stop is None
+    is_settled = w.host is not None and w.host.machine.stop is None and not w.num_commands
+    return is_settled and w.full_commits >= _COMMITS_TO_PASS
 
 
 def failure_of(scenario, **options):

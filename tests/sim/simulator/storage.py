@@ -1,4 +1,4 @@
-"""The run folder: the last epoch that was claimed, and the newest checkpoint."""
+"""The run folder: the last epoch that was claimed, the checkpoints, and a rollback's order."""
 
 from msgspec.structs import replace
 
@@ -8,6 +8,7 @@ from simulator.trainer import does, finish, rewind, then, with_digest
 from simulator.world import carries_out
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.messages import Unsaved
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 
@@ -16,7 +17,7 @@ _STALLED_SAVE_SECONDS = 10.0
 _SUPERSEDED = "a later epoch has been opened"
 
 
-def _problem(w):
+def find_problem(w):
     storage = w.storage
     if storage.stalled_until > w.now:
         return "the storage does not answer"
@@ -30,14 +31,19 @@ def _begin(w, p, chore):
 
 def _claim(w, p):
     storage, (task, start, roster) = w.storage, (p.chore.task, p.chore.start, p.chore.roster)
-    if _problem(w):
+    if max(storage.stalled_until, storage.read_only_until) > w.now:  # A full disk still takes an empty file.
         return then(w, p, 1.0, _claim)
     is_new = start.epoch > storage.epoch
     if not is_new and (start.epoch, roster) != (storage.epoch, storage.claimed_by):
         return finish(w, p, ev.Started(task, None, storage.epoch))
     storage.epoch, storage.claimed_by = start.epoch, roster
     seed = Copy(Commit(mark=Mark(0, 0)), SEED_WEIGHTS, SEED_WEIGHTS)
-    base = p.held if start.copy else storage.checkpoint or seed
+    if is_new:
+        checks.on_epoch_claimed(w, p.held if start.copy else storage.next_start or seed)
+    if storage.order is not None and storage.order.after_epoch < start.epoch and not start.copy:
+        _obey_order(w)
+    earlier = [copy for copy in storage.history if copy.commit.mark.epoch < start.epoch] or [seed]
+    base = p.held if start.copy else earlier[-1]._replace(branch=storage.branch)
     commit = replace(
         base.commit,
         mark=Mark(start.epoch, base.commit.mark.index),
@@ -47,25 +53,39 @@ def _claim(w, p):
         lighthouse=None,
     )
     p.held = with_digest(base._replace(commit=dealing.open_epoch(commit, w.rules)))
-    if is_new:
-        checks.on_epoch_opened(w, p.held)
+    checks.on_started(w, p.held, is_new)
     if not start.copy:
         rewind(w, p)
         w.emit("restored", {"replica": p.slot, "step": commit.step})
     finish(w, p, ev.Started(task, p.held.commit))
 
 
-def _publish(w, p, copy):
+def _obey_order(w):
+    storage = w.storage
+    count = storage.history.index(storage.next_start) + 1
+    storage.history, storage.aside = storage.history[:count], storage.aside + storage.history[count:]
+    storage.carried_out, storage.order, storage.branch = storage.order, None, storage.branch + 1
+    w.full_commits = 0
+    w.emit("rolled_back", {"step": storage.carried_out.step})
+
+
+def roll_back_stopped_run(w):
+    """The command claims an epoch itself, although replicas that have lost their controller may live on."""
+    w.storage.epoch, w.storage.claimed_by = w.storage.epoch + 1, checks.OPERATOR
+    _obey_order(w)
+
+
+def _publish(w, p, copy, is_rescue=False):
     """Says what kept it from doing so."""
     storage, mark = w.storage, copy.commit.mark
     if storage.checkpoint and storage.checkpoint.commit.mark >= mark and storage.stalled_until <= w.now:
         return ""
-    if problem := _problem(w):
+    if problem := find_problem(w):
         return problem
     if mark.epoch < storage.epoch:
         return _SUPERSEDED
-    checks.on_published(w, copy)
-    storage.checkpoint = copy
+    checks.on_published(w, p, copy, is_rescue)
+    storage.history += (copy,)
     w.emit("checkpoint", {"replica": p.slot, "step": copy.commit.step, "is_sound": copy.is_sound})
     w.soon(tell, p, ev.Published(mark, copy.commit.step), lane=("storage", p.name))
     return ""
@@ -77,8 +97,18 @@ def tell(w, p, event):
 
 @does(fx.Snapshot)
 def _snapshot(w, p, chore):
-    if not p.is_writing and p.held.is_intact:
+    if p.is_writing:
+        return
+    if p.held.is_intact:
         p.staged = p.held
+    else:
+        _report_failure(w, p, p.held, "it fails its digest check", is_storage=False)
+
+
+def _report_failure(w, p, copy, problem, is_storage):
+    w.note_mishap()
+    unsaved = Unsaved(mark=copy.commit.mark, step=copy.commit.step, detail=problem, is_storage=is_storage)
+    w.soon(tell, p, ev.SaveFailed(unsaved), lane=("storage", p.name))
 
 
 @carries_out(fx.Release)
@@ -93,13 +123,28 @@ def _write(w, p, copy):
     if w.storage.stalled_until > w.now:
         return w.later(w.storage.stalled_until - w.now, _write, p, copy)
     p.is_writing = False
-    _publish(w, p, copy)
+    if problem := _publish(w, p, copy):
+        _report_failure(w, p, copy, problem, is_storage=problem != _SUPERSEDED)
 
 
-def _save(w, p, task):
+def _set_aside(w, p, copy):
+    if problem := find_problem(w):
+        return problem
+    checks.on_set_aside(w, copy)
+    w.storage.aside += (copy,)
+    w.emit("checkpoint_set_aside", {"replica": p.slot, "step": copy.commit.step, "is_sound": copy.is_sound})
+    return ""
+
+
+def _save(w, p, task, rescue=None):
     if p.held is None or not p.held.is_intact:
         return ev.Saved(task, "it fails its digest check", is_hopeless=True)
-    problem = _publish(w, p, with_digest(p.held))
+    if rescue and rescue.sets_aside:
+        problem = _set_aside(w, p, with_digest(p.held))
+    else:
+        problem = _publish(w, p, with_digest(p.held), is_rescue=rescue is not None)
+    if problem:
+        w.note_mishap()
     if not problem or p.cannot_save_since is None:
         waited = _STALLED_SAVE_SECONDS if w.storage.stalled_until > w.now else 0.0
         p.cannot_save_since = w.now - waited if problem else None
@@ -127,8 +172,18 @@ def _saved_last(w, p):
 
 @carries_out(fx.Rescue)
 def _rescue(w, p, effect):
-    w.later(_save_seconds(w, effect), _rescued, p, effect.task, lane=("storage", p.name))
+    w.later(_save_seconds(w, effect), _rescued, p, effect, lane=("storage", p.name))
 
 
-def _rescued(w, p, task):
-    w.feed(p, _save(w, p, task))
+def _rescued(w, p, rescue):
+    w.feed(p, _save(w, p, rescue.task, rescue))
+
+
+@carries_out(fx.Examine)
+def _examine(w, p, effect):
+    w.later(0.005, _examined, p, effect, lane=("storage", p.name))
+
+
+def _examined(w, p, effect):
+    is_fit = p.held is not None and p.held.is_intact and p.held.commit.mark == effect.mark
+    w.feed(p, ev.Examined(effect.task, p.held.digest if is_fit else ""))

@@ -35,6 +35,10 @@ def _word(thing):
         case ev.Answered(_, ballots) if ballots:
             votes = (f"{_member(b.member)}@{_member(b.parent)}{'*' * b.has_seat}" for b in ballots)
             return f"Answered({' '.join(votes)})"
+        case roster_fx.Reply(answer):
+            return f"Reply({answer.detail[:60]})"
+        case roster_ev.Asked(request):
+            return type(request).__name__
         case fx.Emit(event, fields) | roster_fx.Emit(event, fields):
             return f"{event}({', '.join(repr(value)[:90] for value in fields.values())})"
     fields = (getattr(thing, name, None) for name in ("name", "problem", "lighthouse", "url", "is_answered"))

@@ -61,7 +61,7 @@ def work(w, p, chore, action, args):
 
 
 def flip(w, copy):
-    return copy._replace(weights=hash((copy.weights, w.serial)))
+    return copy._replace(weights=hash((copy.weights, w.serial)), is_intact=False)
 
 
 @does(fx.Take)
@@ -191,6 +191,9 @@ def _is_hit(w, p, bug, step, taken):
 def crash(w, p, failure):
     if p.held and w.newest and p.held.weights != w.newest.true_weights:
         checks.on_copy_lost(w, p)  # It will not adopt the commit now. A copy that it has is still there.
+    if p.held and isinstance(p.chore, fx.Fetch):
+        checks.on_copy_lost(w, p)  # Nothing tells whether the fetch had begun to overwrite it.
+        p.held = None
     p.has_crashed = True
     CARRIERS[Failure](w, p, failure)
     w.feed(p, ev.Crashed(failure))
@@ -213,12 +216,12 @@ def _applied(w, p):
     done = spans.joined(sorted([*parent.done, *(span for each in works for span in each.data)]))
     change, num_skipped = hash(works), parent.num_skipped + sum(each.num_skipped for each in works)
     weights, true_weights = hash((parent.weights, change)), hash((parent.true_weights, change))
-    new = Copy(chore.commit, weights, true_weights, done, num_skipped)
+    new = Copy(chore.commit, weights, true_weights, done, num_skipped, parent.branch)
     if "corrupt_commit" in p.pending:
         p.pending -= {"corrupt_commit"}
         w.strike("corrupt_commit", p.name)
         checks.on_copy_lost(w, p)
-        new = flip(w, new)
+        new = flip(w, new)._replace(is_intact=True)
     p.held = new = with_digest(new) if chore.needs_digest else new
     p.prepared, commit = None, new.commit
     checks.on_applied(w, p, parent, new, works)
@@ -250,8 +253,9 @@ def _check(w, p, chore):
 
 
 def _checked(w, p):
-    p.held = held = with_digest(p.held)
-    finish(w, p, ev.Checked(p.chore.task, held.commit.digest, held.is_intact))
+    if p.held.is_intact:
+        p.held = with_digest(p.held)
+    finish(w, p, ev.Checked(p.chore.task, p.held.digest, p.held.is_intact))
 
 
 @carries_out(fx.Emit)

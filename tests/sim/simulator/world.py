@@ -44,7 +44,28 @@ class World:
 
         self.armed, self.bugs, self.is_over, self.keeps_commits = [], [], False, keeps_commits
         self.history, self.newest, self.lost_copy_at, self.full_commits = {}, None, None, 0
-        self.signalled_job = None
+        self.job_began_at = 0.0
+        self.num_commands = 0
+        """Those that have not returned yet."""
+
+        self.made_at = {}
+        """The time of each commit, by its mark."""
+
+        self.mishap_epoch = 0
+        """The last in which a save failed, or a copy or a controller was lost."""
+
+        self.is_stop_asked = False
+        """In this launch, by a roster, by a notice, or because the roster was away for too long."""
+
+        self.unsound_epochs = frozenset()
+        """Those in which a flip got into a commit, where no check of the replica's own can find it."""
+
+        self.written_off = {}
+        """For each slot, the last stay that any roster of this launch has excused."""
+
+        self.unsigned = {}
+        """Under torchrun, the slot of each dead process that the run folder still lists as running."""
+
         self.results, self.events, self.struck, self.trace = [], [], Counter(), trace
 
     def copy(self):
@@ -110,6 +131,9 @@ class World:
     def strike(self, kind, target=""):
         self.struck[kind] += 1
         self.note("FAULT", kind, target)
+
+    def note_mishap(self):
+        self.mishap_epoch = self.storage.epoch
 
     def note(self, who, *what):
         if self.trace is not None:

@@ -122,6 +122,9 @@ class Ballot(Message, frozen=True):
     """The number of a request for a checkpoint that no commit has met yet."""
 
     is_leaving: bool = False
+    has_notice: bool = False
+    """It leaves because its hosts are being taken away, and not just because the roster says so."""
+
     is_closing: bool = False
     is_complete: bool = False
     has_saved: bool = False
@@ -193,6 +196,15 @@ class Status(Message, frozen=True):
     """Of the commits that it has only heard of, or holds part of."""
 
     commit_id: str = ""
+    digest: str | None = None
+    """Of its copy. None until one is taken, and empty if taking one has failed."""
+
+    is_first_hand: bool = False
+    """The replica helped to make that commit, so its digest is an opinion of its own."""
+
+    is_disputed: bool = False
+    """Copies of that commit differ, and no digest has a majority."""
+
     step: int = 0
     has_seat: bool = False
     is_used: bool = False
@@ -211,6 +223,9 @@ class Status(Message, frozen=True):
     saved: Mark = NOWHERE
     saved_step: int = 0
     unsaved: Unsaved | None = None
+    discarded: Mark = NOWHERE
+    """Of the last checkpoint that it began and then threw away, because no quorum confirmed it."""
+
     last_epoch: int = 0
     """The highest that it knows to have been opened."""
 
@@ -224,6 +239,8 @@ class Status(Message, frozen=True):
     trouble: Trouble | None = None
     failure: Failure | None = None
     ending: Ending | None = None
+    ends_job: bool = False
+    """Its ending is the job's. Otherwise the members have only saved to make way for others."""
 
     inherited: tuple[Member, ...] = ()
     """Whom earlier rosters excused."""
@@ -294,7 +311,13 @@ class Orders(Message, frozen=True):
     leave: bool = False
     """Give up the slot once the work in hand is committed."""
 
+    examine: bool = False
+    """Stop training and report a digest, so that the copies can be compared before one is saved."""
+
     rescue: bool = False
     """Save the last commit now, because the process is about to end."""
+
+    is_disputed: bool = False
+    """Nobody knows whether this replica's copy is sound, so a rescue must set it aside."""
 
     quit: Failure | None = None

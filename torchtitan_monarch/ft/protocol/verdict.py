@@ -66,6 +66,11 @@ class Verdict(Struct, frozen=True):
         return max(ballot.wants_save for ballot in self.members)
 
     @property
+    def ends_job(self) -> bool:
+        """Whether the members want the job to stop. If they all leave on the roster's orders, they do not."""
+        return any(b.wants_stop for b in self.members) or all(b.has_notice for b in self.members)
+
+    @property
     def id(self) -> str:
         return hash_of(
             [self.parent, [(ballot.member, ballot.term) for ballot in self.members + self.followers]]
@@ -165,6 +170,18 @@ def counted(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
     return [ballot for slot, ballot in newest.items() if slot not in excused or ballot.member > excused[slot]]
 
 
+def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
+    """Return the digest that most copies of one commit have, if there is one.
+
+    Each opinion is a digest, and whether its holder made the commit itself. A copy of a donor's state is no
+    second opinion, so it counts only in place of a donor that is gone.
+    """
+    votes = Counter(digest for digest, is_first_hand in opinions if is_first_hand)
+    for digest, _ in opinions:
+        votes.setdefault(digest, 1)
+    return next((digest for digest, count in votes.items() if 2 * count > votes.total()), None)
+
+
 def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     present = counted(ballots, rules.job)
     parent = max((ballot.parent for ballot in present), default=NOWHERE)
@@ -185,13 +202,11 @@ def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
         return verdict
 
     if len({ballot.digest for ballot in holders} - {None}) > 1:
-        # A copy of a donor's state is no second opinion.
-        votes = Counter(ballot.digest for ballot in holders if ballot.has_seat and ballot.digest)
-        majority = [digest for digest, count in votes.items() if 2 * count > votes.total()]
-        if not majority:
+        majority = find_majority([(b.digest, b.has_seat) for b in holders if b.digest])
+        if majority is None:
             found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in holders)
             return Verdict("split", parent, detail=f"the shared state differs and has no majority: {found}")
-        excluded |= {b.member: "corrupt" for b in holders if b.digest not in (majority[0], None)}
+        excluded |= {b.member: "corrupt" for b in holders if b.digest not in (majority, None)}
 
     sound = tuple(ballot for ballot in holders if ballot.member not in excluded)
     updates = {ballot.member: ballot.update for ballot in sound if ballot.update is not None}

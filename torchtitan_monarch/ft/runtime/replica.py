@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -96,6 +96,7 @@ class Replica:
         )
         self._driver = self._new_driver(tuple(self._ranks.gather(self._server.address)))
         self._threads: list[Future[None]] = []
+        self._last_turn: list[Future[None]] = []
         self._train: fx.Train | None = None
         self._last_spare_step = 0
         self._applying: fx.Apply | None = None
@@ -350,6 +351,8 @@ class Replica:
             case fx.Begin():
                 with self._doing("seek"):
                     started = self._checkpoints.begin(chore)
+                if chore.start.copy is None:
+                    self.state.seal()
                 self._offer.is_open, self._fetcher = self.state.ledger is not None, None
                 if started.commit and self._ranks.rank == 0 and self._link.member == chore.start.members[0]:
                     for event, detail in describe_rule(self._settings, self._site.rules, started.commit):
@@ -410,6 +413,8 @@ class Replica:
             if fetch.reason == "corrupt":
                 self.state.ledger = None
         problem = self._fetcher.fetch(fetch, lambda: self.collectives.cancelled >= fetch.task)
+        if not problem:
+            self.state.seal()
         ledger = self.state.ledger
         self._offer.is_open = ledger is not None
         if (followed := self._fetcher.followed) is not None:
@@ -427,13 +432,23 @@ class Replica:
                 self._checkpoints.release(is_confirmed)
             case fx.Rescue():
                 has_raised = self._error is not None
-                vital_in_background(
-                    "rescue", lambda: self._post(self._checkpoints.rescue(signal, has_raised))
-                )
+                self._in_turn("rescue", lambda: self._checkpoints.rescue(signal, has_raised))
+            case fx.Examine():
+                self._in_turn("examine", lambda: self._checkpoints.examine(signal))
             case fx.End() if not self._end.done():
                 self._end.set_result(signal)
                 if signal.failure is not None and not self._has_noticed_end.wait(_NOTICE_END_SECONDS):
                     self._site.on_end(signal, self._committed_step)
+
+    def _in_turn(self, name: str, work: Callable[[], ev.Event]) -> None:
+        """Do the work on a thread of its own, after the last such work. All ranks then keep one order."""
+        earlier = self._last_turn
+
+        def run() -> None:
+            wait(earlier)
+            self._post(work())
+
+        self._last_turn = [vital_in_background(name, run)]
 
     def _notice(self, end: fx.End) -> None:
         self._has_noticed_end.set()

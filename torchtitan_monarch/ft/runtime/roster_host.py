@@ -120,7 +120,10 @@ class RosterHost:
                 self._emit(message.event, **message.fields)
 
     def decide(
-        self, host_silence: Callable[[str, int], float | None], strangers: tuple[int, ...] = ()
+        self,
+        host_silence: Callable[[str, int], float | None],
+        strangers: tuple[int, ...] = (),
+        unreachable: tuple[int, ...] = (),
     ) -> None:
         """`host_silence` gives the seconds since the agent beside a rank was heard."""
         began = time.thread_time()
@@ -138,7 +141,7 @@ class RosterHost:
                 errands[name] = errand
             if name not in stalls and name not in laggards and not errand:
                 ranks.well_until = ranks.heard_at + min(2 * interval, timeout)
-        self.feed(ev.Tick(stalls, strangers, errands, frozenset(laggards), self._step_seconds))
+        self.feed(ev.Tick(stalls, strangers, errands, frozenset(laggards), self._step_seconds, unreachable))
         if now - self._paced_at > interval / 2:
             self._paced_at = now
             self._judge_pace()

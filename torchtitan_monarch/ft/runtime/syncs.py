@@ -72,6 +72,8 @@ class Syncs:
             self._trainer.backward.stop()
         if (head_start := self._collectives.head_start) is not None:
             head_start.send_the_rest()
+        parts = self._state.parts if train.is_joining else self._state.parts_of(train.sync.fragments)
+        is_intact = self._state.begin_check(parts)
         # The trainer runs ahead of its GPU, and the queue of work between them takes long to fill again.
         trains_on = not train.is_joining and train.sync.start <= self._trainer.step < train.sync.step
         if not trains_on:
@@ -91,12 +93,11 @@ class Syncs:
                 update = None if train.is_joining else self._describe_update(exchange, wants_end)
             if update is not None and train.head_start is not None:
                 update = replace(update, head_start=train.head_start * self._is_sound(head_start))
-            parts = self._state.parts_of(train.sync.fragments) if update else self._state.parts
 
             def check() -> None:
                 with self._stream.use():
                     seconds = queued.wait()
-                    own = [float(square) for _, square in taken], self._state.is_intact(parts)
+                    own = [float(square) for _, square in taken], is_intact()
                 exchange.outer.seconds += seconds
                 exchange.blocked.seconds += seconds * trains_on
                 squares, are_intact = zip(*self._check_ranks.gather(own), strict=True)
@@ -146,6 +147,7 @@ class Syncs:
                 state.ledger = with_digests(
                     state.ledger, state.parts_of(exchange.sync.fragments), self._ranks
                 )
+        state.seal()
         if exchange.updates:
             self._progress.commit(exchange, state.ledger)
         for shard, *batches in exchange.reading.skipped if self._ranks.rank == 0 else ():
@@ -182,10 +184,9 @@ class Syncs:
         if state.ledger is None:
             return
         is_intact = self._ranks.all(state.is_intact(state.parts))
-        if state.ledger.commit.digest is None:
+        if is_intact and state.ledger.commit.digest is None:  # A joiner would trust a corrupt state's digest.
             state.ledger = with_digests(replace(state.ledger, digests={}), state.parts, self._ranks)
-        assert state.ledger.commit.digest is not None
-        self._post(ev.Checked(task, state.ledger.commit.digest, is_intact))
+        self._post(ev.Checked(task, state.ledger.commit.digest or "", is_intact))
 
     def _is_sound(self, head_start: HeadStart | None) -> bool:
         own = (False, False) if head_start is None else (head_start.is_sound(), head_start.was_too_early)

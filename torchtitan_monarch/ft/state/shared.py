@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.state.gradients import Gradients, Router
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger, changes_in
 from torchtitan_monarch.ft.state.part import Part, Share
+from torchtitan_monarch.ft.state.seal import Seal
 from torchtitan_monarch.ft.state.trainable import TrainableWeights, TrainingChanges
 from torchtitan_monarch.ft.state.unfrozen import Additions, Agreement, UnfrozenFragments, agree, first_step_of
 
@@ -50,6 +51,7 @@ class SharedState:
         self.lock = threading.RLock()
         """Held while a commit changes the anchors, and while an unfrozen weight gets its own."""
 
+        self._seal = Seal(device)
         self._next_ledger: Ledger | None = None
         self.is_torn = False
         """An optimizer step that is part of a commit has begun and not ended."""
@@ -102,10 +104,33 @@ class SharedState:
         return [part for fragment in fragments for part in self.fragments[fragment]]
 
     def is_intact(self, parts: Sequence[Part]) -> bool:
-        """Whether the anchors are still what the last commit made them."""
-        recorded = self.ledger.digests if self.ledger else {}
-        checked = [part for part in parts if isinstance(part, Fragment) and part.name in recorded]
-        return all(part.digest() == recorded[part.name] for part in checked)
+        """Whether these parts are still what the last commit made them."""
+        return self.begin_check(parts)()
+
+    def begin_check(self, parts: Sequence[Part]) -> Callable[[], bool]:
+        """Queue on the device what `is_intact` can, and return the rest of it, for any thread to call."""
+        ledger = self.ledger
+        if ledger is None:
+            return lambda: True
+        differences = self._seal.look(ledger.commit.step)
+        anchored = [part for part in parts if isinstance(part, Fragment) and part.name in ledger.digests]
+
+        def finish() -> bool:
+            is_sealed = self._seal.is_unbroken(differences)
+            return is_sealed and all(part.digest() == ledger.digests[part.name] for part in anchored)
+
+        return finish
+
+    def seal(self) -> None:
+        """With a sync at every step: note what the tensors are, now that they are a copy of a commit."""
+        if self.gradients is None or self.ledger is None:
+            return
+        # On a GPU it costs a few percent, so it is kept for the one size that can have no majority.
+        if self.device.type != "cpu" and len(self.ledger.commit.members) != 2:
+            self._seal.cover([])
+        elif self.ledger.digests or self._seal.is_empty:  # Listing the tensors is too slow for every step.
+            self._seal.cover([tensor for group in self.gradients.block().groups for tensor in group])
+        self._seal.put(self.ledger.commit.step)
 
     def num_weights(self, fragment: int) -> int:
         first = self.fragments[fragment][0]
@@ -219,6 +244,7 @@ class SharedState:
         weights = self.trainable.weights
         self.inner.added = [weights[name] for name in additions.optimized if name in weights]
         self.additions = additions
+        self._seal.cover([])
 
     @contextlib.contextmanager
     def changing_to(self, ledger: Ledger) -> Iterator[None]:

@@ -31,6 +31,7 @@ class _Link(RankLink):
         super().__init__()
         self._on_assignment = on_assignment
         self.has_replica = False
+        self.is_roster_dead = False
         """From the end of its start-up until it has ended. Only then may it have state to save."""
 
     def _on_message(self, message: Downward) -> None:
@@ -41,6 +42,7 @@ class _Link(RankLink):
         super()._on_message(message)
 
     def _on_roster_died(self) -> None:
+        self.is_roster_dead = True
         if not self.has_replica:
             _exit("The controller is gone.", EXIT_FAILED)
         self._post(ev.RosterDied())
@@ -120,7 +122,8 @@ class ControllerSite:
         """A live controller ends the process. Without one, what it was not told goes to the log from here."""
         if not end.is_alone:
             self.link.has_replica = False
-            return
+            if not self.link.is_roster_dead:  # It may have died since the machine decided to end.
+                return
         log = EventLog(self._job.run_dir)
         log.emit_missing([{"event": each.event, **each.fields} for each in self.link.client.recent_records()])
         if end.speaks_for_job and self._rank == 0:

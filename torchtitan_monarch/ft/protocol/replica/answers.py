@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import verdict as verdicts
-from torchtitan_monarch.ft.protocol.messages import Failure
+from torchtitan_monarch.ft.protocol.messages import Ending, Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import moves
 from torchtitan_monarch.ft.protocol.replica.events import Answered
@@ -38,7 +38,7 @@ def on_answered(s: Replica, event: Answered, out: Out) -> Replica:
     if s.phase == "announcing" or s.followed is not None:
         return _after_announcing(s, verdict, out)
     if verdict.action == "split" and s.mark == verdict.parent:
-        s = replace(moves.renounce(s, out, "corrupt", verdict.parent), head=None)
+        s = replace(moves.renounce(s, out, "corrupt", verdict.parent), is_disputed=True)
         return moves.park(s, out, Failure(cause="no_majority", detail=verdict.detail))
     if verdict.action == "adopt" and s.prepared is not None and s.prepared.id == verdict.adopted:
         return moves.commit(s, out)
@@ -133,6 +133,7 @@ def _reduce(s: Replica, verdict: Verdict, out: Out) -> Replica:
 def _close(s: Replica, verdict: Verdict, out: Out) -> Replica:
     assert s.head is not None
     head = s.head
+    s = replace(s, ends_job=s.ends_job or verdict.ends_job)
     if not s.is_complete and any(ballot.is_complete for ballot in verdict.members):
         head = replace(head, data_end_step=head.step)
         s = replace(s, head=head)
@@ -141,7 +142,8 @@ def _close(s: Replica, verdict: Verdict, out: Out) -> Replica:
         return moves.close(s, out)
     if any(ballot.has_saved for ballot in verdict.members):
         s = replace(s, saved=head.mark, saved_step=head.step)
-        return moves.end(s, out, "completed" if s.is_complete else "stopped", wrote=s.has_saved_last)
+        ending: Ending = "completed" if s.is_complete else "stopped"
+        return moves.end(s, out, ending, wrote=s.has_saved_last, ends_job=s.ends_job or s.is_complete)
     writers = [ballot.member for ballot in verdict.members if ballot.is_closing][:_MAX_WRITERS]
     if verdict.writer != s.member:
         if s.member in writers and s.helped != head.mark:

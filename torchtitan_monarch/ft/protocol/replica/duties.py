@@ -10,7 +10,7 @@ from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Repli
 
 # With the roster given up, the members have this long to reach a sync and stop together.
 STOP_TOGETHER_SECONDS = 20.0
-_FINISH_COMMIT_SECONDS = 10.0
+_FINISH_SECONDS = 10.0
 _PROBE_SECONDS = 3.0
 _MAX_PROBED_PEERS = 8
 _MAX_RETRY_DELAY_SECONDS = 1.0
@@ -21,6 +21,8 @@ _ROSTER_LOST = Failure(cause="outage", detail="The controller is gone, so the re
 
 def reconsider(s: Replica, out: Out) -> Replica:
     orders = s.orders
+    if orders.is_disputed and not s.is_disputed:
+        s = replace(s, is_disputed=True)
     if s.phase == "ended" or (s.phase == "rescuing" and orders.quit is None):
         return s
     if s.orphaned_at is None and s.is_roster_away and s.now - s.told_at > s.rules.outage_seconds:
@@ -28,8 +30,13 @@ def reconsider(s: Replica, out: Out) -> Replica:
     if orders.quit is not None:
         return moves.end(s, out, "stopped" if orders.quit.cause == "preempted" else "failed", orders.quit)
     if orders.view.ending is not None and s.phase != "saving":
-        return moves.end(s, out, orders.view.ending)
+        return moves.end(s, out, orders.view.ending, ends_job=True)
     if s.phase != "parked" and (reason := _reason_to_park(s)):
+        if s.phase == "fetching":
+            s = _cancel_fetch(s, out)
+            assert s.heal is not None
+            if s.now - s.heal.cancelled_at < _FINISH_SECONDS:
+                return s  # Only its result tells whether the replica holds a whole copy.
         s = moves.park(s, out, reason)
     if s.phase == "parked":
         return _leave_safely(s, out)
@@ -68,8 +75,8 @@ def retry(s: Replica, out: Out, detail: str, *, is_own: bool = False) -> Replica
 
 
 def _reason_to_park(s: Replica) -> Failure | None:
-    if s.orders.rescue:
-        if s.phase == "committing" and s.now - s.since < _FINISH_COMMIT_SECONDS:
+    if s.orders.rescue or s.orders.examine:
+        if s.phase == "committing" and s.now - s.since < _FINISH_SECONDS:
             return None  # Or the commit would be applied and recorded, and its parent saved.
         return Failure(cause="rescue", detail="the roster had it save and end")
     if s.phase == "saving":
@@ -87,6 +94,9 @@ def _leave_safely(s: Replica, out: Out) -> Replica:
     is_unsaved = s.head is not None and s.saved < s.head.mark
     if is_unsaved and not s.has_tried_rescue and (s.orders.rescue or s.is_roster_away):
         return moves.rescue(s, out, 0.0 if s.orders.rescue else None)
+    if s.orders.examine and s.head is not None and s.digest is None and not s.is_examining:
+        out.append(fx.Examine(s.task + 1, s.head.mark))
+        return replace(s, task=s.task + 1, is_examining=True)
     # A controller that is only away will end the process itself, and needs to hear the cause first.
     if s.orphaned_at is not None or (s.is_roster_away and not s.rules.can_restart):
         is_stop = s.failure.cause in ("outage", "preempted") and not is_unsaved
@@ -111,10 +121,16 @@ def _is_left_behind(s: Replica) -> bool:
 
 def _watch_fetch(s: Replica, out: Out) -> Replica:
     assert s.heal is not None
-    if not s.heal.donors or (s.is_admitted and not s.is_excused(s.heal.donors[0].member)):
+    is_wanted = s.is_admitted and not any(s.is_excused(donor.member) for donor in s.heal.donors[:1])
+    return s if is_wanted else _cancel_fetch(s, out)
+
+
+def _cancel_fetch(s: Replica, out: Out) -> Replica:
+    assert s.heal is not None
+    if not s.heal.donors:
         return s
     out.append(fx.Cancel(s.task))
-    return replace(s, heal=replace(s.heal, donors=()))
+    return replace(s, heal=replace(s.heal, donors=(), cancelled_at=s.now))
 
 
 def _seek_state(s: Replica, out: Out) -> Replica:

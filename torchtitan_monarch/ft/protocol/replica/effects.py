@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.ledger import Commit, Member
+from torchtitan_monarch.ft.protocol.ledger import Commit, Mark, Member
 from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Field, Start, Status
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans
@@ -67,6 +67,15 @@ class Rescue(Signal, frozen=True):
 
     task: int
     delay_seconds: float
+    sets_aside: bool = False
+    """Write it where no resume will take it, because the job's history cannot have it."""
+
+
+class Examine(Signal, frozen=True):
+    """Take the digest of this commit's copy, without the trainer's help. `Examined`."""
+
+    task: int
+    mark: Mark
 
 
 class Collective(Effect, frozen=True):
@@ -198,3 +207,6 @@ class End(Chore, frozen=True):
 
     speaks_for_job: bool = False
     """This replica wrote the last checkpoint."""
+
+    closes_epoch: int = 0
+    """If the whole job has ended, its epoch. The next launch need not wait for that epoch's processes."""

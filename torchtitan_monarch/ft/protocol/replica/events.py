@@ -116,6 +116,11 @@ class Checked(Result, frozen=True):
     is_intact: bool
 
 
+class Examined(Result, frozen=True):
+    digest: str
+    """Empty if the tensors are not a sound copy of the commit that was named."""
+
+
 class Saved(Result, frozen=True):
     problem: str = ""
     is_hopeless: bool = False

@@ -40,7 +40,7 @@ def _report(s: Replica, out: Out) -> Replica:
     news = (
         s.mark, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
         s.unsaved, s.last_epoch, s.trouble, s.failure, s.ending, s.phase if s.heal else None,
-        s.rules.has_uneven_rounds and s.phase == "training",
+        s.rules.has_uneven_rounds and s.phase == "training", s.digest,
     )  # fmt: skip
     if news == s.reported and s.now - s.reported_at < s.rules.pulse_seconds:
         return s
@@ -68,7 +68,7 @@ def _on_told(s: Replica, event: ev.Told, out: Out) -> Replica:
     newer = {slot: member for slot, member in view.excused.items() if not s.is_excused(member)}
     if view.epoch < s.epoch or not view.epoch:
         # A roster with no epoch yet cannot let it go on without others, but it can take its own seat.
-        newer = {slot: member for slot, member in newer.items() if member == s.member}
+        newer = {slot: member for slot, member in newer.items() if s.member and slot == s.member.slot}
     return replace(s, excused=s.excused | newer) if newer else s
 
 
@@ -215,15 +215,23 @@ def _on_checked(s: Replica, event: ev.Checked, out: Out) -> Replica:
     return moves.ask(replace(s, head=head, checked_at=s.now), out)
 
 
+def _on_examined(s: Replica, event: ev.Examined, out: Out) -> Replica:
+    return replace(s, examined=event.digest)
+
+
 def _on_saved(s: Replica, event: ev.Saved, out: Out) -> Replica:
     assert s.head is not None
     head, is_rescue = s.head, s.phase == "rescuing"
     if not event.problem:
+        if s.sets_aside:  # The copy is safe, and nobody may go on from it.
+            return replace(s, phase="parked", head=None, heal=Heal("stale"))
         if is_rescue:
             return replace(s, phase="parked", saved=head.mark, saved_step=head.step)
         return moves.ask(replace(moves.enter(s, "closing"), has_saved_last=True), out)
     if event.is_hopeless:
         failure = Failure(cause="exception", detail=f"Its state cannot be saved: {event.problem}")
+        if not s.sets_aside:  # It may only be that its epoch is over.
+            return moves.rescue(replace(moves.park(s, out, failure), sets_aside=True), out, 0.0)
         return moves.park(replace(s, head=None, heal=Heal("corrupt")), out, failure)
     s = replace(s, unsaved=Unsaved(mark=head.mark, step=head.step, detail=event.problem))
     if s.now - s.since > s.rules.outage_seconds:
@@ -258,5 +266,6 @@ _HANDLERS: dict[type, Callable[[Replica, Any, Out], Replica]] = {
     ev.Broke: _on_broke,
     ev.Applied: _on_applied,
     ev.Checked: _on_checked,
+    ev.Examined: _on_examined,
     ev.Saved: _on_saved,
 }

@@ -11,6 +11,8 @@ from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
 Out = list[fx.Effect]
 
 _RESCUE_STAGGER_SECONDS = 3.0
+# The roster gives a replica that it cannot reach only so long to save.
+_LONGEST_STAGGER_SECONDS = 45.0
 # An answer can be lost with no sign of it, if the link is cut while the process is paused.
 _LONGEST_ASK_SECONDS = 180.0
 
@@ -81,7 +83,7 @@ def commit(s: Replica, out: Out) -> Replica:
     )
     if s.phase != "confirming" and len(verdict.group_ballots) > 1:
         s = withdraw(s, out)
-    s = replace(enter(s, "committing"), reduce_seconds=s.now - s.reducing_since)
+    s = replace(enter(s, "committing"), reduce_seconds=s.now - s.reducing_since, ends_job=verdict.ends_job)
     out.append(fx.Apply(s.task, new, not is_ordinary, s.num_retries))
     return s
 
@@ -95,9 +97,10 @@ def is_save_due(s: Replica, step: int) -> bool:
 
 
 def release(s: Replica, out: Out, is_confirmed: bool) -> Replica:
-    if s.snapshot is not None:
-        out.append(fx.Release(is_confirmed))
-    return replace(s, snapshot=None)
+    if s.snapshot is None:
+        return s
+    out.append(fx.Release(is_confirmed))
+    return replace(s, snapshot=None, discarded=s.discarded if is_confirmed else s.snapshot)
 
 
 def renounce(s: Replica, out: Out, reason: str, mark: Mark) -> Replica:
@@ -160,17 +163,24 @@ def rescue(s: Replica, out: Out, delay_seconds: float | None = None) -> Replica:
     if delay_seconds is None:
         members = s.head.members
         place = members.index(s.member) if s.member in members else len(members)
-        delay_seconds = place * _RESCUE_STAGGER_SECONDS
+        delay_seconds = place * min(_RESCUE_STAGGER_SECONDS, _LONGEST_STAGGER_SECONDS / len(members))
+    s = replace(s, sets_aside=s.sets_aside or s.is_disputed)
     s = replace(s, task=s.task + 1, has_tried_rescue=True, since=s.since if s.has_tried_rescue else s.now)
-    out.append(fx.Rescue(s.task, delay_seconds))
+    out.append(fx.Rescue(s.task, delay_seconds, s.sets_aside))
     return replace(s, phase="rescuing")
 
 
 def end(
-    s: Replica, out: Out, ending: Ending, failure: Failure | None = None, *, wrote: bool = False
+    s: Replica,
+    out: Out,
+    ending: Ending,
+    failure: Failure | None = None,
+    *,
+    wrote: bool = False,
+    ends_job: bool = False,
 ) -> Replica:
     if s.phase == "fetching":
         out.append(fx.Cancel(s.task))
     s = release(withdraw(s, out), out, False)
-    out.append(fx.End(ending, failure, s.is_roster_away, wrote))
+    out.append(fx.End(ending, failure, s.is_roster_away, wrote, s.epoch if ends_job else 0))
     return replace(enter(s, "ended"), ending=ending)

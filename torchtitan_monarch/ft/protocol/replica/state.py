@@ -60,6 +60,8 @@ class Heal(Struct, frozen=True):
     donors: tuple[Donor, ...] = ()
     """Of the fetch under way."""
 
+    cancelled_at: float = 0.0
+
 
 class Proposal(Struct, frozen=True):
     """A verdict that this replica has acted on."""
@@ -148,6 +150,7 @@ class Replica(Struct, frozen=True, kw_only=True):
     saved: Mark = NOWHERE
     saved_step: int = 0
     unsaved: Unsaved | None = None
+    discarded: Mark = NOWHERE
     saves_met: int = 0
     """Of this roster's requests."""
 
@@ -157,7 +160,18 @@ class Replica(Struct, frozen=True, kw_only=True):
 
     has_notice: bool = False
     failure: Failure | None = None
+    ends_job: bool = False
+    """A quorum that it was in has wanted the job to stop. The roster that asked for that may be gone."""
+
+    is_examining: bool = False
+    examined: str | None = None
+    """The digest that `Examine` gave for a head that has none."""
+
+    is_disputed: bool = False
     has_tried_rescue: bool = False
+    sets_aside: bool = False
+    """Its rescue goes beside the job's history, and not into it."""
+
     ending: Ending | None = None
 
     reported: tuple[object, ...] = ()
@@ -170,6 +184,17 @@ class Replica(Struct, frozen=True, kw_only=True):
     @property
     def mark(self) -> Mark:
         return self.head.mark if self.head else NOWHERE
+
+    @property
+    def digest(self) -> str | None:
+        return None if self.head is None else self.head.digest or self.examined
+
+    @property
+    def is_first_hand(self) -> bool:
+        """Whether these processes were a member of the head, in this turn or an earlier one."""
+        if self.head is None or self.member is None:
+            return False
+        return any(member[:2] == self.member[:2] for member in self.head.members)
 
     @property
     def base(self) -> Commit | None:
@@ -276,9 +301,10 @@ class Replica(Struct, frozen=True, kw_only=True):
             prepared=self.prepared,
             update=self.update if self.phase == "voting" else None,
             suspects=self.orders.suspects,
-            wants_stop=self.wants_stop,
+            wants_stop=self.wants_stop or (self.ends_job and self.phase == "closing"),
             wants_save=asked if (asked := self.orders.view.saves_asked) > self.saves_met else 0,
             is_leaving=self.is_leaving,
+            has_notice=self.has_notice,
             is_closing=self.phase == "closing",
             is_complete=self.is_complete,
             has_saved=self.has_saved_last,
@@ -300,6 +326,9 @@ class Replica(Struct, frozen=True, kw_only=True):
             mark=self.mark,
             newest_seen=max(self.renounced, self.followed.mark if self.followed else NOWHERE),
             commit_id=head.id if head else "",
+            digest=self.digest,
+            is_first_hand=self.is_first_hand,
+            is_disputed=self.is_disputed,
             step=head.step if head else 0,
             has_seat=self.has_seat,
             is_used=self.is_used,
@@ -309,6 +338,7 @@ class Replica(Struct, frozen=True, kw_only=True):
             withdrawn=self.withdrawn,
             saved=self.saved,
             saved_step=self.saved_step,
+            discarded=self.discarded,
             unsaved=self.unsaved if self.unsaved and self.unsaved.mark > self.saved else None,
             last_epoch=max(self.last_epoch, self.epoch),
             waited_seconds=self.now - self.since if waits_for else 0.0,
@@ -319,6 +349,7 @@ class Replica(Struct, frozen=True, kw_only=True):
             trouble=self.trouble,
             failure=self.failure,
             ending=self.ending,
+            ends_job=self.ends_job,
             inherited=tuple(self.excused.values()) if self.has_new_roster else (),
             awaited=tuple(self.awaited) if is_held_up or not self.orders.view.epoch else (),
         )

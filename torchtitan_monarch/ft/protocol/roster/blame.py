@@ -32,10 +32,8 @@ def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
     s = replace(s, entries={key: other for key, other in s.entries.items() if key != name})
     if s.ending is not None or failure.cause == "refused" or (s.stop and failure.cause == "rescue"):
         return s
-    fields = {**identity(entry), "cause": failure.cause, "detail": failure.detail, **entry.whereabouts}
-    fields |= {key: value for key in ("step", "batch") if (value := getattr(failure, key)) is not None}
-    fields |= {"shard": failure.data[0].shard} if failure.data else {}
-    out.append(fx.Emit("standby_failed" if entry.member is None else "replica_failed", fields))
+    if not entry.is_failure_announced:
+        announce_failure(entry, failure, out)
 
     if failure.cause in ("fatal", "data"):
         return stop(s, Result(EXIT_FAILED, failure.detail), out)
@@ -66,6 +64,13 @@ def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
     elif failure.cause in _HOST_CAUSES and not is_shared:
         out.append(fx.BlameHost(name))
     return _spend_restart(s, number, failure, out)
+
+
+def announce_failure(entry: Entry, failure: Failure, out: Out) -> None:
+    fields = {**identity(entry), "cause": failure.cause, "detail": failure.detail, **entry.whereabouts}
+    fields |= {key: value for key in ("step", "batch") if (value := getattr(failure, key)) is not None}
+    fields |= {"shard": failure.data[0].shard} if failure.data else {}
+    out.append(fx.Emit("standby_failed" if entry.member is None else "replica_failed", fields))
 
 
 def skips_for(s: Roster, entry: Entry) -> Spans:

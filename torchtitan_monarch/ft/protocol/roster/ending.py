@@ -38,7 +38,7 @@ def watch(s: Roster, out: Out) -> Roster:
         if has_closed and status.mark.epoch >= s.epoch:
             if status.ending == "completed":
                 return finish(s, Result(EXIT_COMPLETED))
-            if s.stop is not None or not (s.rules.can_restart or entry.is_leaving):
+            if s.stop is not None or (status.ends_job and not s.rules.can_restart):
                 return finish(s, s.stop or Result(EXIT_STOPPED))
         # Ending one that has nothing to save would only make its scheduler start another.
         is_idle = status.phase == "standby" and status.mark == NOWHERE and not s.seated

@@ -16,7 +16,7 @@ class Tick(Event, frozen=True):
 
     stalls: dict[str, Stall] = {}
     strangers: tuple[int, ...] = ()
-    """Slots with a live process of this job that has not spoken to this roster."""
+    """Slots with a process of this job that has not spoken to this roster, and is not known to be dead."""
 
     errands: dict[str, Activity] = {}
     """What `watchdog.find_errand` says, for each name of which it says anything."""
@@ -26,6 +26,9 @@ class Tick(Event, frozen=True):
 
     step_seconds: float = 0.0
     """What a step usually takes. 0 is unknown."""
+
+    unreachable: tuple[int, ...] = ()
+    """As `strangers`, for processes whose host does not answer. They may be dead, or training on."""
 
 
 class Arrived(Event, frozen=True):
@@ -37,6 +40,11 @@ class Arrived(Event, frozen=True):
     """Under torchrun a process comes with its slot and its attempt."""
 
     attempt: int = 0
+    last_epoch: int = 0
+    """The last that has been claimed in the run folder."""
+
+    was_admitted: bool = False
+    """By an earlier roster, so it may hold the model."""
 
 
 class Heard(Event, frozen=True):

@@ -4,15 +4,15 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark
+from torchtitan_monarch.ft.protocol.ledger import NOWHERE
 from torchtitan_monarch.ft.protocol.messages import Failure, Roll, Trouble
+from torchtitan_monarch.ft.protocol.roster import copies
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.copies import SAVE_SECONDS
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, dismiss, kill
-from torchtitan_monarch.ft.protocol.verdict import TOO_FEW, roll_of, slots_of
+from torchtitan_monarch.ft.protocol.verdict import roll_of, slots_of
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 
-# Replicas that are cut off save and end by themselves at the outage timeout. This gives them time to.
-SAVE_SECONDS = 120.0
 _STUCK_STOP_SECONDS = 30.0
 _LIGHTHOUSE_SECONDS = 10.0
 _MAX_FAILED_FETCHES = 5
@@ -25,57 +25,27 @@ _WAITING_PHASES = ("voting", "reducing", "confirming", "closing")
 
 
 def watch(s: Roster, out: Out) -> Roster:
+    s = copies.watch(s, out)
     seated = s.seated
     well = [entry for entry in seated if entry.is_well]
     anyone_heard = any(not (e.stall and e.stall.kind == "silent") for e in s.entries.values())
     if not well if seated else not anyone_heard:
         s = replace(s, troubled_at=s.now)
     for entry in s.entries.values():
-        if entry.is_dying:
+        if entry.is_dying or entry.failure is not None:
             continue
-        if entry.failure is not None:
-            s = _end_failed(s, s.entries[entry.name], entry.failure, well, out)
-        elif entry.stall is not None and (s.epoch or s.rules.can_restart):
+        if entry.stall is not None and (s.epoch or s.rules.can_restart):
             s = _watch_stall(s, entry, entry.stall, well, out)
     if s.epoch and s.now - s.troubled_at > 0:
         s = _watch_links(s, out)
     return s
 
 
-def _is_last_copy(s: Roster, entry: Entry) -> bool:
+def _is_only_holder(s: Roster, entry: Entry) -> bool:
     """With no seated replica that is well: whether ending it could lose a commit."""
     if entry.mark <= s.saved or entry.mark == NOWHERE:
         return False
     return not any(e.is_well and e.mark >= entry.mark and e is not entry for e in s.entries.values())
-
-
-def _end_failed(s: Roster, entry: Entry, failure: Failure, well: list[Entry], out: Out) -> Roster:
-    if failure.cause == "no_majority":
-        # A joiner may hold a copy of either side, so nobody's state can be trusted.
-        for other in s.entries.values():
-            if other.status is not None and other.status.is_used:
-                s = kill(s, other.name, failure, out)
-        return s
-    if well and not s.is_urgent:
-        # One that is behind will catch up, unless it has given up its seat and we have yet to hear.
-        return kill(s, entry.name, failure, out) if any(other.mark >= entry.mark for other in well) else s
-    if entry.rescue_at is not None and s.now - entry.rescue_at > s.rules.outage_seconds + SAVE_SECONDS:
-        return kill(s, entry.name, failure, out)
-    if entry.status is not None and entry.stall is None and not s.is_up_to_date(entry):
-        return s  # It may have committed since its last report.
-    if entry.rescue_at is not None and entry.status is not None and entry.status.phase == "committing":
-        return s  # It saves once that commit is applied.
-    if entry.stall is None and NOWHERE < entry.mark < Mark(s.newest.mark.epoch, 0):
-        return kill(s, entry.name, failure, out)  # The run folder takes nothing from an epoch that is over.
-    is_unreachable = entry.stall is not None and entry.stall.kind != "stuck"
-    if failure.cause == "fatal" or not (
-        _is_last_copy(s, entry) or (is_unreachable and entry.mark != NOWHERE)
-    ):
-        return kill(s, entry.name, failure, out)
-    writers = (e for e in s.entries.values() if e.rescue_at is not None and e.mark >= entry.mark)
-    if entry.rescue_at is None and (is_unreachable or not any(e.stall is None for e in writers)):
-        return change(s, entry.name, rescue_at=s.now)
-    return s
 
 
 def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: Out) -> Roster:
@@ -83,7 +53,7 @@ def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: 
     failure = Failure(cause=cause, detail=stall.charge, rank=stall.rank)
     # Only time in which another replica was well counts. What strikes all at once is no fault of theirs.
     seconds = min(stall.seconds, s.now - s.troubled_at)
-    is_backed = bool(well) or not (entry.has_seat or _is_last_copy(s, entry) or _may_hold_more(s, entry))
+    is_backed = bool(well) or not (entry.has_seat or _is_only_holder(s, entry) or _may_hold_more(s, entry))
     if is_backed and seconds > stall.limit_seconds and s.rules.can_restart:
         return kill(s, entry.name, failure, out)
     is_in_the_way = seconds > stall.grace_seconds and any(_has_waited(s, other, stall) for other in well)
@@ -97,7 +67,7 @@ def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: 
             return dismiss(s, entry.name, failure)
     elif is_overdue and (stall.kind == "frozen" or stall.seconds > s.rules.outage_seconds + SAVE_SECONDS):
         return kill(s, entry.name, failure, out)
-    is_hung = stall.kind != "silent" and stall.seconds > stall.limit_seconds
+    is_hung = stall.kind == "stuck" and stall.seconds > stall.limit_seconds
     if is_hung and entry.has_seat and _has_heir(s, entry):
         return bench(s, entry.name, f"{stall.charge}, and a joiner has a copy of its state", out)
     return s
@@ -142,9 +112,9 @@ def _watch_links(s: Roster, out: Out) -> Roster:
             return replace(s, lighthouse=None)
     for name, status in heard.items():
         has_failed = status.failed_fetches >= _MAX_FAILED_FETCHES and name not in seated
-        if is_calm and seated and has_failed and not _may_be_needed(s, status.mark):
+        if is_calm and seated and has_failed:
             detail = f"{status.failed_fetches} fetches in a row failed; it waits for {status.waits_for}"
-            s = kill(s, name, Failure(cause="unreachable", detail=detail), out)
+            s = dismiss(s, name, Failure(cause="unreachable", detail=detail))
     troubles = {
         name: status.trouble
         for name, status in heard.items()
@@ -155,13 +125,6 @@ def _watch_links(s: Roster, out: Out) -> Roster:
     if any(t.tries >= _MAX_TRIES or (is_calm and t.unreachable) for t in troubles.values()):
         return _find_culprit(s, troubles, seated, out)
     return s
-
-
-def _may_be_needed(s: Roster, mark: Mark) -> bool:
-    """The seated check their copies when they commit or wait for more replicas, but not in a stuck sync."""
-    if any(entry.status and entry.status.waits_for.startswith(TOO_FEW) for entry in s.seated):
-        return False
-    return s.saved < mark == s.newest.mark and s.now - s.committed_at < s.rules.outage_seconds
 
 
 def _group(s: Roster, roll: Roll) -> dict[int, Entry]:
@@ -194,7 +157,7 @@ def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out
     culprit = group[slot]
     if own[slot] > 1 and sum(count > 1 for count in own.values()) == 1:
         detail = f"its collectives keep failing, and the others' do not: {troubles[culprit.name].detail}"
-        return kill(s, culprit.name, Failure(cause="collective", detail=detail), out)
+        return dismiss(s, culprit.name, Failure(cause="collective", detail=detail))
     if cuts[slot]:
         return _accuse(s, culprit, "the link between it and other replicas is cut", out)
     return _accuse(s, culprit, f"syncs with it keep failing: {worst.detail}", out)
@@ -202,5 +165,5 @@ def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out
 
 def _accuse(s: Roster, entry: Entry, detail: str, out: Out) -> Roster:
     if entry.strikes >= _MAX_STRIKES:
-        return kill(s, entry.name, Failure(cause="unreachable", detail=detail), out)
+        return dismiss(s, entry.name, Failure(cause="unreachable", detail=detail))
     return bench(change(s, entry.name, strikes=entry.strikes + 1), entry.name, detail, out)

@@ -6,8 +6,9 @@ from torchtitan_monarch.errors import EXIT_FAILED
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
 from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Start
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster import ending
-from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, bench, kill
+from torchtitan_monarch.ft.protocol.roster import ending, saving
+from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, bench, change, kill
+from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 
 # How long replicas that are ready wait, so that all start together: for those that are still
 # building, and for slots that have no process yet.
@@ -20,7 +21,7 @@ _MAY_GAIN_A_SEAT = ("restoring", "reducing", "confirming", "committing")
 
 def keep_going(s: Roster, out: Out) -> Roster:
     if s.epoch and (seated := s.seated):
-        s = _excuse_the_unknown(s, seated)
+        s = _note_who_cannot_go_on(_excuse_the_unknown(s, seated), seated)
         return s if s.ready_at is None else replace(s, ready_at=None)
     built = [entry for entry in s.entries.values() if entry.status is not None and not entry.is_dying]
     if not s.epoch:
@@ -28,6 +29,8 @@ def keep_going(s: Roster, out: Out) -> Roster:
             return s
         if _can_carry_on(s):
             return replace(s, epoch=s.newest.mark.epoch, settled_serial=s.serial + 1)
+        if s.unreachable and s.now < s.rules.outage_seconds:
+            return s  # It may be training on behind a cut link, and a new epoch would end its history.
         if any(e.status and e.status.phase == "committing" and e.is_well for e in built):
             return s
     elif not _have_all_spoken(s, built) or any(_may_gain_a_seat(s, entry) for entry in built):
@@ -38,16 +41,24 @@ def keep_going(s: Roster, out: Out) -> Roster:
             s = bench(s, entry.name, "no seated replica is left to settle the commit that it was in", out)
         return s
 
+    if any(_may_have_gone_on(s, entry) for entry in built):
+        return s
+
     best = max((entry.mark for entry in built), default=NOWHERE)
     if best != NOWHERE and best >= s.saved:
         heirs = [entry for entry in built if entry.mark == best and entry.is_well and entry.is_admitted]
+        is_anyone_seated = any(entry.has_seat for entry in heirs)
+        if heirs and not is_anyone_seated and any(_is_being_rescued(entry, best) for entry in built):
+            return s  # The run folder would take nothing more from its epoch.
         if heirs:
             # A new roster may find seated replicas, which can commit once more before they hear from it.
             return _promote(s, [entry for entry in heirs if entry.has_seat] or heirs, best, out)
-        if best > s.saved or any(entry.mark == best and entry.is_well for entry in built):
-            return s  # Its holder is being rescued, waited for, or admitted again.
+        if _is_best_copy_awaited(s, built, best):
+            return s
     if any(_awaits_judgement(entry) for entry in s.entries.values()):
         return s  # Its failure is judged once it is gone, and may end the job instead.
+    if s.rollback is not None and s.rollback.is_saving:
+        return saving.go_back(s, out)
     if s.stop is not None:
         if any(entry.rescue_at is not None and entry.mark >= s.saved for entry in built):
             return s  # It is out of reach, and may have committed since its last report.
@@ -61,9 +72,35 @@ def _excuse_the_unknown(s: Roster, seated: list[Entry]) -> Roster:
     if s.rules.can_restart or not awaited:
         return s
     known = {entry.wanted[:2] for entry in s.entries.values() if entry.wanted}
-    gone = (m for m in awaited if m[:2] not in known and m.slot not in s.strangers)
+    expected = s.strangers + (s.unreachable if s.now < HOST_SILENCE_SECONDS else ())
+    gone = (m for m in awaited if m[:2] not in known and m.slot not in expected)
     newly = {m.slot: m for m in gone if m > s.excused.get(m.slot, Member(m.slot, -1))}
     return replace(s, excused=s.excused | newly, settled_serial=s.serial + 1) if newly else s
+
+
+def _note_who_cannot_go_on(s: Roster, seated: list[Entry]) -> Roster:
+    """Once a seated replica knows of an excusal, each of its ballots tells the excused replica of it."""
+    unsure = [entry.name for entry in s.entries.values() if entry.may_go_on]
+    if unsure and any(s.is_up_to_date(entry) and entry.mark == s.newest.mark for entry in seated):
+        for name in unsure:
+            s = change(s, name, may_go_on=False)
+    return s
+
+
+def _may_have_gone_on(s: Roster, entry: Entry) -> bool:
+    """Whether it may have made commits that the roster has not heard of, in spite of its excusal."""
+    if entry.status is not None and entry.status.phase == "committing" and entry.mark >= s.newest.mark:
+        return entry.is_excused
+    return entry.may_go_on and entry.is_unreachable and not s.is_up_to_date(entry)
+
+
+def _is_best_copy_awaited(s: Roster, built: list[Entry], best: Mark) -> bool:
+    """Whether its holder is being rescued, waited for, or admitted again."""
+    return best > s.saved or any(entry.mark == best and entry.is_well for entry in built)
+
+
+def _is_being_rescued(entry: Entry, mark: Mark) -> bool:
+    return entry.failure is not None and entry.mark == mark and entry.stall is None and not entry.cannot_save
 
 
 def _awaits_judgement(entry: Entry) -> bool:

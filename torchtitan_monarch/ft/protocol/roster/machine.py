@@ -47,9 +47,12 @@ def step(s: Roster, event: ev.Event, now: float) -> tuple[Roster, list[fx.Effect
             slots.turn_away(s, name, status, out)
         case ev.Tick():
             s = _on_tick(s, event, out)
-        case ev.Arrived(name, whereabouts, slot, attempt) if name not in s.entries:
+        case ev.Arrived(name, whereabouts, slot, attempt, last_epoch, was_admitted) if name not in s.entries:
+            s = replace(s, last_epoch=max(s.last_epoch, last_epoch))
             wanted = None if slot is None else Member(slot, attempt)
-            entry = Entry(name=name, whereabouts=whereabouts, arrived_at=s.now, wanted=wanted)
+            entry = Entry(
+                name=name, whereabouts=whereabouts, arrived_at=s.now, wanted=wanted, was_admitted=was_admitted
+            )
             s = with_slots(replace(s, entries=s.entries | {name: entry}), (slot or 0) + 1)
         case ev.Raised(name, failure) if name in s.entries and s.entries[name].failure is None:
             s = dismiss(s, name, failure)
@@ -90,6 +93,8 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
         s = replace(s, unsaved=status.unsaved)
     if s.unsaved is not None and s.unsaved.mark <= s.saved:
         s = replace(s, unsaved=None)
+    if status.discarded > s.discarded:
+        s = replace(s, discarded=status.discarded)
     if status.last_epoch > s.last_epoch:
         s = replace(s, last_epoch=status.last_epoch)
     if newer := {m.slot: m for m in status.inherited if m > s.excused.get(m.slot, Member(m.slot, -1))}:
@@ -109,12 +114,12 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
 
 def _on_tick(s: Roster, tick: ev.Tick, out: Out) -> Roster:
     stalled = {
-        name: replace(entry, stall=stall)
+        name: replace(entry, stall=stall, reached_at=s.now if entry.is_unreachable else entry.reached_at)
         for name, entry in s.entries.items()
         if (stall := tick.stalls.get(name)) != entry.stall
     }
     s = replace(s, entries=s.entries | stalled if stalled else s.entries, strangers=tick.strangers)
-    s = ending.watch(replace(s, step_seconds=tick.step_seconds), out)
+    s = ending.watch(replace(s, step_seconds=tick.step_seconds, unreachable=tick.unreachable), out)
     if s.ending is None:
         s = slots.fill(s, out)
         s = pace.watch(s, tick.laggards)
@@ -159,7 +164,9 @@ def _send_orders(s: Roster, out: Out) -> Roster:
             skips=blame.skips_for(s, entry),
             suspects=suspects(entry),
             leave=entry.is_leaving,
+            examine=entry.examine_at is not None,
             rescue=entry.rescue_at is not None,
+            is_disputed=s.is_disputed(entry),
             quit=entry.failure if entry.is_dying else None,
         )
         if orders != last:

@@ -44,9 +44,6 @@ class Rollback(Message, frozen=True):
     id: str = ""
     """Of its order in the checkpoint folder. A request that is repeated keeps it."""
 
-    after: Position | None = None
-    """Of the save that went before it. Without that save, the last copy is rescued."""
-
     was_accepted: bool = False
 
 

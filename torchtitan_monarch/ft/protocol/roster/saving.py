@@ -53,7 +53,7 @@ def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]
     """The checkpoint folder holds the order, so the next start from disk carries it out."""
     under_way = Answer(detail=f"The job starts again from step {request.step}.", is_pending=True)
     if s.rollback is not None and s.rollback.request.id == request.id:
-        if s.rollback.holders is None and s.is_started:  # The command then looks whether it was obeyed.
+        if not s.rollback.is_saving and s.is_started:  # The command then looks whether it was obeyed.
             return s, cannot("The job has started again.")
         if _has_stood_still(s, since=s.rollback.accepted_at):
             return s, cannot(f"The job does not start again ({s.waiting or 'see its status'}).")
@@ -65,36 +65,39 @@ def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]
     if request.was_accepted and not s.is_started:
         return s, under_way  # An earlier roster ended the replicas, and this start will find the order.
 
-    is_saved = request.after is not None and s.saved > request.after.mark and s.save_after is None
-    failure = Failure(cause="restart", detail=f"the job is rolled back to step {request.step}")
-    names = []
+    s = replace(s, rollback=RollingBack(request, s.now))
     for entry in s.entries.values():
         is_founder = entry.member is not None and (entry.status is not None or s.epoch)
-        if not (is_founder or (entry.status is not None and entry.status.is_used)):
-            continue
-        names.append(entry.name)
-        if is_saved or entry.status is None:
-            s = kill(s, entry.name, failure, out)
-        elif entry.failure is None:
-            s = dismiss(s, entry.name, failure)
-    s = replace(s, rollback=RollingBack(request, s.now, tuple(names)))
-    return _go_back_once_clear(s, out), under_way
+        if is_founder and entry.failure is None:
+            s = dismiss(s, entry.name, _rolled_back(request))
+    return s, under_way
 
 
 def watch(s: Roster, out: Out) -> Roster:
     """Runs on each tick, before an epoch can be opened."""
-    s = _go_back_once_clear(s, out)
+    if s.rollback is not None and s.rollback.is_saving:
+        for entry in s.entries.values():
+            if entry.status is not None and entry.status.is_used and entry.failure is None:
+                s = dismiss(s, entry.name, _rolled_back(s.rollback.request))
     if s.save_after is None:
         return s
     has_failed = s.unsaved is not None and s.unsaved.mark > s.save_after
     if s.saved > s.save_after or has_failed:
         return replace(s, save_after=None)
-    # The save may have been lost: with its writer, or behind one that was under way.
-    return s if s.save_asked_amid == (s.settled_serial, s.saved) else _ask_for_save(s)
+    return s if s.save_asked_amid == _hazards(s) else _ask_for_save(s)
+
+
+def _hazards(s: Roster) -> tuple[object, ...]:
+    """A save is lost with its writer, with its writer's seat, or behind another that was under way."""
+    return s.settled_serial, s.discarded, s.saved, s.unsaved
 
 
 def _ask_for_save(s: Roster) -> Roster:
-    return replace(s, saves_asked=s.saves_asked + 1, save_asked_amid=(s.settled_serial, s.saved))
+    return replace(s, saves_asked=s.saves_asked + 1, save_asked_amid=_hazards(s))
+
+
+def _rolled_back(request: Rollback) -> Failure:
+    return Failure(cause="restart", detail=f"the job is rolled back to step {request.step}")
 
 
 def _need_not_wait_for_save(s: Roster, after: Position | None) -> bool:
@@ -115,19 +118,19 @@ def _has_stood_still(s: Roster, since: float) -> bool:
     return s.now - max(since, s.committed_at) > s.rules.outage_seconds and not _can_commit(s)
 
 
-def _go_back_once_clear(s: Roster, out: Out) -> Roster:
-    """Forget the old branch when the last replica that holds it has saved and is being ended."""
+def go_back(s: Roster, out: Out) -> Roster:
+    """Forget the old branch, now that its newest commit is on disk or beyond saving."""
     rollback = s.rollback
-    if rollback is None or rollback.holders is None:
-        return s
-    if any(name in s.entries and not s.entries[name].is_dying for name in rollback.holders):
-        return s
+    assert rollback is not None
     request = rollback.request
+    for entry in s.entries.values():
+        if entry.status is not None and entry.status.is_used:
+            s = kill(s, entry.name, entry.failure or _rolled_back(request), out)
     out.append(fx.Emit("rollback", {"step": request.step, "skip_data": request.skips_data, "id": request.id}))
     out.append(fx.Emit("job_restarted", {"detail": "All start again from disk, for the rollback."}))
     return replace(
         s,
-        rollback=rollback._replace(holders=None),
+        rollback=rollback._replace(is_saving=False),
         newest=Status(),
         saved=NOWHERE,
         saved_step=request.step,

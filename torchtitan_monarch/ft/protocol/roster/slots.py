@@ -11,6 +11,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     change,
     change_slot,
     dismiss,
+    excuse,
     identity,
     kill,
 )
@@ -59,7 +60,8 @@ def _readmit(s: Roster, entry: Entry, out: Out) -> Roster:
     member, status = entry.member, entry.status
     assert member is not None
     if status is not None and status.member is not None and status.member > member:  # An earlier roster's.
-        return change(s, entry.name, member=status.member, is_excused=False)
+        s = change(s, entry.name, member=status.member, is_excused=False)
+        return s if entry.failure is None else excuse(s, entry.name)
     last = s.excused.get(member.slot)
     if last is None or member > last:
         return s
@@ -84,7 +86,7 @@ def _has_a_senior(s: Roster, entry: Entry, wanted: Member) -> bool:
     """A new roster may meet a replacement before the replica that is still training in the slot."""
     if s.epoch or s.now > _RIVAL_SECONDS:
         return False
-    return wanted.slot in s.strangers or any(
+    return wanted.slot in s.strangers + s.unreachable or any(
         other.wanted is not None and other.wanted.slot == wanted.slot and other.wanted < wanted
         for other in s.entries.values()
     )

@@ -30,8 +30,15 @@ class RollingBack(NamedTuple):
 
     request: Rollback
     accepted_at: float
-    holders: tuple[str, ...] | None
-    """The entries that may hold the old branch. None once they have all been ended."""
+    is_saving: bool = True
+    """The old branch is still the job's, because its newest commit may not be on disk yet."""
+
+
+class Dispute(NamedTuple):
+    """Copies of a commit differ, with no majority. No state of that epoch can be trusted but a checkpoint."""
+
+    mark: Mark
+    failure: Failure
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -41,6 +48,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     whereabouts: dict[str, Field]
     arrived_at: float
     wanted: Member | None = None
+    was_admitted: bool = False
     member: Member | None = None
     is_excused: bool = False
     status: Status | None = None
@@ -50,7 +58,16 @@ class Entry(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
     """It will train no more."""
 
+    failed_at: float = 0.0
+    is_failure_announced: bool = False
+    may_go_on: bool = False
+    """It is excused, but no seated replica knows that yet. Until it hears, it may be training on alone."""
+
+    examine_at: float | None = None
     rescue_at: float | None = None
+    reached_at: float = 0.0
+    """When a time in which it was frozen or silent last ended."""
+
     is_dying: bool = False
     is_struck: bool = False
     strikes: int = 0
@@ -72,6 +89,16 @@ class Entry(Struct, frozen=True, kw_only=True):
     @property
     def mark(self) -> Mark:
         return self.status.mark if self.status and not self.is_dying else NOWHERE
+
+    @property
+    def is_unreachable(self) -> bool:
+        return self.stall is not None and self.stall.kind != "stuck"
+
+    @property
+    def cannot_save(self) -> bool:
+        """Its last try at saving its copy has failed."""
+        unsaved = self.status.unsaved if self.status else None
+        return unsaved is not None and unsaved.mark >= self.mark and self.rescue_at is not None
 
     @property
     def is_admitted(self) -> bool:
@@ -118,6 +145,7 @@ class Roster(Struct, frozen=True, kw_only=True):
     clock: Clock = Clock()
     entries: dict[str, Entry] = {}
     strangers: tuple[int, ...] = ()
+    unreachable: tuple[int, ...] = ()
 
     epoch: int = 0
     last_epoch: int = 0
@@ -136,11 +164,13 @@ class Roster(Struct, frozen=True, kw_only=True):
 
     committed_at: float = 0.0
     furthest_step: int = 0
+    dispute: Dispute | None = None
     saved: Mark = NOWHERE
     saved_step: int | None = None
     unsaved: Unsaved | None = None
     """The newest save that has failed, until that commit or a later one is saved."""
 
+    discarded: Mark = NOWHERE
     overdue: Mark = NOWHERE
     step_seconds: float = 0.0
     troubled_at: float = 0.0
@@ -164,8 +194,8 @@ class Roster(Struct, frozen=True, kw_only=True):
     save_after: Mark | None = None
     """An operator is waiting for a checkpoint of a later commit than this."""
 
-    save_asked_amid: tuple[int, Mark] = (0, NOWHERE)
-    """`settled_serial` and `saved`, when `saves_asked` last rose."""
+    save_asked_amid: tuple[object, ...] = ()
+    """What could have cost the job that save, as it was when `saves_asked` last rose."""
 
     rollback: RollingBack | None = None
     is_stopped_by_command: bool = False
@@ -208,8 +238,13 @@ class Roster(Struct, frozen=True, kw_only=True):
         """Under torchrun: slots whose process may hold state that this roster has not been told of."""
         recent = self.now - _FIRST_STATUS_PULSES * self.rules.pulse_seconds
         mute = (e for e in self.entries.values() if e.status is None and not e.is_dying)
-        due = [e.wanted.slot for e in mute if e.wanted and (e.stall or e.arrived_at > recent)]
+        due = [
+            e.wanted.slot for e in mute if e.wanted and (e.was_admitted or e.stall or e.arrived_at > recent)
+        ]
         return [*self.strangers, *due]
+
+    def is_disputed(self, entry: Entry) -> bool:
+        return self.dispute is not None and entry.mark.epoch == self.dispute.mark.epoch
 
     def is_up_to_date(self, entry: Entry) -> bool:
         """Its status was written in the knowledge of every excusal and start."""
@@ -247,7 +282,8 @@ def excuse(s: Roster, name: str) -> Roster:
     if not member or entry.is_excused:
         return s
     excused = s.excused | {member.slot: max(member, s.excused.get(member.slot, member))}
-    return replace(change(s, name, is_excused=True), excused=excused, settled_serial=s.serial + 1)
+    s = change(s, name, is_excused=True, may_go_on=bool(s.seated))
+    return replace(s, excused=excused, settled_serial=s.serial + 1)
 
 
 def bench(s: Roster, name: str, detail: str, out: Out) -> Roster:
@@ -264,8 +300,8 @@ def kill(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
 
 
 def dismiss(s: Roster, name: str, failure: Failure) -> Roster:
-    """It is killed once that loses nothing. If it holds the last copy, it saves that first."""
-    return change(excuse(s, name), name, failure=failure)
+    """It is killed once that loses nothing: when the others have made a later commit, or its own is saved."""
+    return change(excuse(s, name), name, failure=failure, failed_at=s.now)
 
 
 def stop(s: Roster, result: Result, out: Out) -> Roster:

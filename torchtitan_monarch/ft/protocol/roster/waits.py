@@ -47,6 +47,11 @@ def _find(s: Roster, errands: dict[str, Activity]) -> str:
         return f"every replica that holds the model is {what}; waiting for up to {timeout}"
     if not s.epoch and s.unheard:
         return f"waiting to hear from replica {s.unheard[0]}, which is alive, for up to {timeout}"
+    if not s.epoch and s.unreachable:
+        return (
+            f"waiting to hear from replica {s.unreachable[0]}, whose host does not answer and which may hold "
+            f"newer work, for up to {timeout}"
+        )
     if not s.was_ever_ready:
         return ""
     statuses = [entry.status for entry in s.entries.values() if entry.status and entry.is_admitted]

@@ -61,7 +61,7 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.Begin, settings: FaultToleranc
 
     if last := _from_first(ranks, claim):
         return last
-    found = _from_first(ranks, lambda: Lineage(folders_of(c.config), c.config))
+    found = _from_first(ranks, lambda: Lineage(folders_of(c.config), c.config, epoch))
     candidates = [each for each in _from_first(ranks, found.candidates) if each.epoch < epoch]
     if candidates and take_from_readers(c, ranks, begin.start, settings):
         assert c.state.ledger is not None

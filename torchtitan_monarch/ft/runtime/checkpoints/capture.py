@@ -1,11 +1,12 @@
 """Copying a commit to host memory, if it is fit to save. Nothing here touches storage."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
 from torchtitan_monarch.ft.runtime.checkpoints import outer
 from torchtitan_monarch.ft.runtime.checkpoints.block_form import BlockCopy, are_finite
 from torchtitan_monarch.ft.runtime.checkpoints.context import Context, SaveError, UnfitError, on_each
@@ -29,6 +30,8 @@ class Capture:
     lr: float
     is_rescue: bool = False
     share: Share | None = None
+    sets_aside: bool = False
+    """It is no part of the run's history, so it goes where no resume takes it."""
 
 
 def take_snapshot(c: Context, ranks: Ranks, commit: Commit) -> Capture:
@@ -45,10 +48,7 @@ def take_last(
     """Of a replica that ends, so it gives up all else to keep the shared state. A rescue names no commit."""
     state, is_rescue = c.state, commit is None
     with contextlib.ExitStack() as stack:
-        if has_lock := state.lock.acquire(timeout=_LOCK_SECONDS):
-            stack.callback(state.lock.release)
-        if not ranks.all(has_lock):
-            raise SaveError("a commit is still being applied")
+        stack.enter_context(_holding_still(c, ranks))
         if not can_use_trainer:  # The trainer's stream may be stuck in a collective.
             stack.enter_context(tensors.SideStream(state.device).use())
         ledger = _fit_ledger(c, ranks)
@@ -66,6 +66,25 @@ def take_last(
         return Capture(ledger.commit, blocks, state.inner.lr, is_rescue)
 
 
+def take_digest(c: Context, ranks: Ranks, mark: Mark) -> str:
+    """Return the digest of a sound copy of that commit. The trainer may be stuck, or have raised."""
+    with _holding_still(c, ranks), tensors.SideStream(c.state.device).use():
+        commit = _fit_ledger(c, ranks).commit
+    if commit.mark != mark or commit.digest is None:
+        raise UnfitError("it holds another commit")
+    return commit.digest
+
+
+@contextlib.contextmanager
+def _holding_still(c: Context, ranks: Ranks) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if has_lock := c.state.lock.acquire(timeout=_LOCK_SECONDS):
+            stack.callback(c.state.lock.release)
+        if not ranks.all(has_lock):
+            raise SaveError("a commit is still being applied")
+        yield
+
+
 def _fit_ledger(c: Context, ranks: Ranks) -> Ledger:
     """The ledger, with its digests, if all ranks hold one sound commit."""
     state, ledger = c.state, c.state.ledger
@@ -75,11 +94,11 @@ def _fit_ledger(c: Context, ranks: Ranks) -> Ledger:
     if len(set(held)) > 1:
         raise UnfitError("its ranks hold different commits")
     assert ledger is not None
+    if not ranks.all(on_each(ranks, lambda: state.is_intact(state.parts))):
+        raise UnfitError("it does not match its digests")
     if not ranks.all(ledger.commit.digest is not None):
         digests = on_each(ranks, lambda: {part.name: part.digest() for part in state.parts})
         ledger = with_digests(replace(ledger, digests=digests), [], ranks)
-    elif not ranks.all(on_each(ranks, lambda: state.is_intact(state.parts))):
-        raise UnfitError("it does not match its digests")
     shared = [tensor for part in state.parts for group in part.block().groups for tensor in group]
     if not ranks.all(on_each(ranks, lambda: are_finite(shared))):
         raise UnfitError("the shared state is not finite")

@@ -72,6 +72,15 @@ class Draft:
         files.sync_folder(path.parent)
         return path, aside
 
+    def set_aside(self) -> Path:
+        """Move it to where no resume takes it, even if its epoch is over. Returns that place."""
+        files.sync_folder(self.contents)
+        self._check_place()
+        note_progress()
+        path = self.contents.rename(self.folder.place_aside(self.contents.name, self.epoch))
+        files.sync_folder(path.parent)
+        return path
+
     def prune(self, history: list[Checkpoint], num_kept: int, spared_steps: Collection[int] = ()) -> None:
         """`history` is newest first. What is not this run's neither counts nor goes."""
         ours = [c for c in history if c.manifest and c.is_own and c.path.parent == self.folder.root]

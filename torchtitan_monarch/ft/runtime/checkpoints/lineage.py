@@ -37,6 +37,9 @@ class Rollback(Struct, frozen=True, kw_only=True):
     skipped: Spans = ()
     """Data that the run leaves out whenever it starts from that step."""
 
+    after_epoch: int = 0
+    """The last that had been claimed. Some of its founders may have loaded already, so none of them obeys."""
+
 
 class Fork(Struct, frozen=True, kw_only=True):
     """Where an epoch began. It is written before anything is moved, and only the latest counts."""
@@ -59,11 +62,14 @@ class Fork(Struct, frozen=True, kw_only=True):
 class Lineage:
     """The folders as they were when this was made."""
 
-    def __init__(self, folders: Sequence[Folder], config: Checkpointing) -> None:
+    def __init__(self, folders: Sequence[Folder], config: Checkpointing, epoch: int | None = None) -> None:
+        """A founder names its `epoch`, and then finds only a rollback that was ordered before that began."""
         self._folders, self._config = folders, config
         forks = (fork for folder in folders for fork in _read_forks(folder))
         self.fork = max(forks, key=lambda fork: fork.epoch, default=Fork())
         ordered = _read_rollback(folders[0])
+        if ordered is not None and epoch is not None and epoch <= ordered.after_epoch:
+            ordered = None
         self.rollback = ordered if ordered != self.fork.rollback else None
         found = (checkpoint for folder in folders for checkpoint in folder.checkpoints())
         self.all = sorted(found, key=lambda c: (c.step, c.manifest is not None, c.epoch), reverse=True)

@@ -73,7 +73,10 @@ def order(config: Checkpointing, step: int, skipped: Spans, id: str | None = Non
     """Leave word for the run's next start from disk. Returns what takes that back."""
     folders = folders_of(config)
     earlier = Lineage(folders, config).rollback
-    lineage.write_rollback(folders[0], Rollback(id=id or secrets.token_hex(4), step=step, skipped=skipped))
+    new = Rollback(
+        id=id or secrets.token_hex(4), step=step, skipped=skipped, after_epoch=folders[0].epochs.last
+    )
+    lineage.write_rollback(folders[0], new)
     return lambda: lineage.write_rollback(folders[0], earlier)
 
 

@@ -159,6 +159,13 @@ class Checkpoints:
         except RuntimeError as error:  # The device is broken, or another rank has died.
             return ev.Saved(rescue.task, str(error), is_hopeless=True)
 
+    def examine(self, order: fx.Examine) -> ev.Examined:
+        """On a thread of its own, and never beside a rescue."""
+        try:
+            return ev.Examined(order.task, capture.take_digest(self._c, self._rescue_ranks, order.mark))
+        except (SaveError, RuntimeError):  # If this copy is needed, its rescue gives the cause.
+            return ev.Examined(order.task, "")
+
     def close(self) -> None:
         """A write uses a process group, so it must end first. One that has stalled is given up."""
         self._writer.hurry()
@@ -170,7 +177,9 @@ class Checkpoints:
             torch.cuda.set_device(c.state.device)
         wait(self._writing)
         held = ranks.from_first(lambda: c.state.ledger.commit if c.state.ledger else None)
-        if held is not None and writer.await_others(ranks, held, rescue.delay_seconds):
+        if rescue.sets_aside:
+            time.sleep(rescue.delay_seconds)
+        elif held is not None and writer.await_others(ranks, held, rescue.delay_seconds):
             return ev.Saved(rescue.task)
         try:
             with contextlib.ExitStack() as stack:
@@ -179,7 +188,10 @@ class Checkpoints:
                 # After an error the trainer's groups may be broken, or its ranks in different collectives.
                 is_safe = ranks.all(is_idle and (ranks.size == 1 or not has_raised))
                 taken = capture.take_last(c, ranks, None, can_use_trainer=is_safe)
-            if not writer.await_others(ranks, taken.commit, 0.0):
+            if rescue.sets_aside:
+                if not writer.is_set_aside(ranks, taken.commit):
+                    writer.save(ranks, dataclasses.replace(taken, sets_aside=True), Release(True))
+            elif not writer.await_others(ranks, taken.commit, 0.0):
                 writer.save(ranks, taken, Release(True))
         except SaveError as error:
             return self._failed(rescue.task, held.step if held else 0, error)

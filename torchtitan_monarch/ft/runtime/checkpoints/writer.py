@@ -22,7 +22,13 @@ from torchtitan_monarch.ft.runtime.checkpoints.context import (
 )
 from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import DcpCopy
 from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft, discard_drafts, drafts_in
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder, fallback_of, folders_of
+from torchtitan_monarch.ft.runtime.checkpoints.folder import (
+    SET_ASIDE,
+    Folder,
+    fallback_of,
+    folders_of,
+    inspect,
+)
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
 from torchtitan_monarch.ft.runtime.checkpoints.manifest import CHECKPOINT_FORMAT, MANIFEST, Form, Manifest
 from torchtitan_monarch.ft.runtime.checkpoints.releases import Release
@@ -100,6 +106,18 @@ class Writer:
 
     def is_on_disk(self, ranks: Ranks, commit: Commit, forms: Collection[Form]) -> bool:
         return any(self._ask_each(ranks, lambda folder: self._holds(folder, commit, forms)))
+
+    def is_set_aside(self, ranks: Ranks, commit: Commit) -> bool:
+        """Whether another replica has set aside a copy with this digest."""
+
+        def has_copy(folder: Folder) -> bool:
+            paths = folder.root.glob(f"{SET_ASIDE}/epoch-{commit.mark.epoch}/step-{commit.step}*")
+            manifests = (inspect(path).manifest for path in paths)
+            return any(
+                each and (each.step, each.digest) == (commit.step, commit.digest) for each in manifests
+            )
+
+        return any(self._ask_each(ranks, has_copy))
 
     def has_checkpoints(self, ranks: Ranks) -> bool:
         return any(self._ask_each(ranks, lambda folder: any(c.is_own for c in folder.checkpoints())))
@@ -180,7 +198,11 @@ class Writer:
             checksums |= {name: checksum for written, _ in shares for name, checksum in written.items()}
             return self._publish(draft, capture, checksums)
 
-        if published := self.on_first(ranks, draft.folder, publish):
+        published = self.on_first(ranks, draft.folder, publish)
+        if published and capture.sets_aside:
+            detail = f"it is replica {draft.slot}'s copy, which the job cannot go on from"
+            self._c.emit("checkpoint_set_aside", path=str(published[0]), detail=detail)
+        elif published:
             self._c.emit("checkpoint", step=draft.step, path=str(published[0]), is_rescue=capture.is_rescue)
             self.announce(published[1])
             self._tidy(ranks, draft, copy.form)
@@ -197,7 +219,10 @@ class Writer:
         c, commit, form = self._c, capture.commit, capture.copy.form
         wanted = draft.folder.root / f"step-{commit.step}"
         rivals = [each for each in draft.folder.checkpoints() if each.path == wanted and each.is_own]
-        if any(r.manifest and r.epoch >= draft.epoch and r.manifest.form in ("dcp", form) for r in rivals):
+        is_there = any(
+            r.manifest and r.epoch >= draft.epoch and r.manifest.form in ("dcp", form) for r in rivals
+        )
+        if is_there and not capture.sets_aside:
             return None
         manifest = Manifest(
             format=CHECKPOINT_FORMAT,
@@ -216,6 +241,8 @@ class Writer:
             settings=c.config.settings,
         )
         files.write(draft.contents / MANIFEST, manifest.encode())
+        if capture.sets_aside:
+            return draft.set_aside(), None
         return draft.publish(wanted, replaces=bool(rivals))
 
     def _tidy(self, ranks: Ranks, draft: Draft, form: Form) -> None:

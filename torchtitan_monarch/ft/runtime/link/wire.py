@@ -48,6 +48,9 @@ class Peer(Message, frozen=True):
     name: str
     slot: int
     beacon: str
+    has_ended: bool = False
+    """It or its job has ended in good order, so it holds nothing that a new launch should wait for."""
+
     folder: Folder | None = None
     """Where it signed in, so that a copy of the run folder does not take it for its own."""
 
@@ -71,6 +74,9 @@ class Application(Message, frozen=True):
     run_dir: str = ""
     size: int | None = None
     """The job's, as the run folder has it."""
+
+    last_epoch: int = 0
+    """The last that has been claimed in the run folder."""
 
     is_restart: bool = False
     was_admitted: bool = False

@@ -13,7 +13,7 @@ from typing import Any
 from torchtitan_monarch import net
 from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.config.alerts import AlertsConfig
-from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED, ConfigError
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol.messages import Failure, Message
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
@@ -39,8 +39,8 @@ from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.version import __version__
 
 _LOOK_AGAIN_SECONDS = 0.25
-# The run folder may name processes of an earlier launch, on hosts that no longer answer.
-_UNREACHABLE_SECONDS = 15.0
+# A look at a host that does not answer takes a thread for seconds.
+_LOOK_AFAR_AGAIN_SECONDS = 5.0
 _TWO_LIGHTHOUSES = (
     "Replica {slot} trains in the same dump_folder under another lighthouse. Give all replicas the same "
     "TORCHFT_LIGHTHOUSE, or each job a dump_folder of its own."
@@ -54,9 +54,9 @@ _TWO_FOLDERS = (
 @dataclass
 class _Known:
     peer: Peer
-    since: float
     looked_at: float = float("-inf")
     is_dead: bool = False
+    is_unreachable: bool = False
 
 
 @dataclass
@@ -71,6 +71,7 @@ class _Job:
     recorded: set[tuple[int, int]] = field(default_factory=set)
     """Slots and attempts whose start an earlier roster has recorded."""
 
+    last_wait: str = ""
     is_announced: bool = False
     is_finished: bool = False
 
@@ -102,9 +103,13 @@ class _Service:
             return
         self._look_for_absentees(job)
         entries = job.host.state.entries
-        strangers = [k.peer.slot for name, k in job.known.items() if not k.is_dead and name not in entries]
+        absent = [known for name, known in job.known.items() if not known.is_dead and name not in entries]
+        strangers = tuple(known.peer.slot for known in absent if not known.is_unreachable)
+        unreachable = tuple(
+            known.peer.slot for known in absent if known.is_unreachable and not known.peer.has_ended
+        )
         quitting = {name for name, orders in job.host.state.sent.items() if orders.quit}
-        job.host.decide(lambda name, rank: None, tuple(strangers))
+        job.host.decide(lambda name, rank: None, strangers, unreachable)
         state = job.host.state
         job.alarms.watch(state)
         if state.epoch and not job.is_announced:
@@ -113,6 +118,10 @@ class _Service:
                 started_at = job.unwritten[0].fields["time"] if job.unwritten else time.time()
                 fields = {"time": started_at, **job.first.job_fields, **self._alerts.limits}
                 job.unwritten.appendleft(Record(event="job_started", fields=fields))
+        if not job.is_announced and state.waiting != job.last_wait:  # No event can be written yet.
+            job.last_wait = state.waiting
+            if state.waiting:
+                print(f"note: {state.waiting}", file=sys.stderr, flush=True)
         if state.ending is not None and not job.is_finished:
             job.is_finished = job.is_announced = True
             self._emit("job_finished", **job.host.finish_fields())
@@ -134,8 +143,6 @@ class _Service:
             return [Refusal(detail=f"This replica has {versions}; install the same on every host.")]
         if job is None or self._is_new_launch(job, hello.name, application):
             job = self._job = self._new_job(application)
-        if problem := _find_mismatch(job.first, application):
-            return [Refusal(detail=problem)]
         ending = job.host.state.ending
         if (
             ending is not None
@@ -144,19 +151,28 @@ class _Service:
         ):
             records, job.unwritten = job.unwritten, deque()
             return [*records, Refusal(detail=f"The job has ended. {ending.detail}")]
+        if problem := _find_mismatch(job.first, application):
+            return [Refusal(detail=problem)]
         for peer in application.peers:
-            job.known.setdefault(peer.name, _Known(peer, time.monotonic()))
+            known = job.known.setdefault(peer.name, _Known(peer))
+            if peer.has_ended:
+                known.peer = peer
         if hello.name not in job.host.state.entries:
             job.known[hello.name] = _Known(
-                Peer(name=hello.name, slot=application.member.slot, beacon=application.beacon),
-                time.monotonic(),
+                Peer(name=hello.name, slot=application.member.slot, beacon=application.beacon)
             )
             slot, attempt, _ = application.member
             if application.was_admitted:
                 job.recorded.add((slot, attempt))
-            job.host.add(
-                ev.Arrived(hello.name, application.whereabouts, slot, attempt), application.num_ranks
+            arrived = ev.Arrived(
+                hello.name,
+                application.whereabouts,
+                slot,
+                attempt,
+                application.last_epoch,
+                application.was_admitted,
             )
+            job.host.add(arrived, application.num_ranks)
         return [Welcome(roster=job.host.state.id)]
 
     def _is_new_launch(self, job: _Job, name: str, application: Application) -> bool:
@@ -166,6 +182,8 @@ class _Service:
             return False
         is_restart = application.is_restart and application.rules.job == state.rules.job
         if state.ending is not None:
+            if state.ending.exit_status == EXIT_FAILED:  # A folder that was deleted comes back with a new id.
+                is_restart |= application.is_restart and application.run_dir == job.first.run_dir
             was_preempted = state.ending.exit_status == EXIT_STOPPED and not state.is_stopped_by_command
             return not is_restart or was_preempted
         return not state.entries and not is_restart
@@ -214,7 +232,10 @@ class _Service:
     def _look_for_absentees(self, job: _Job) -> None:
         now = time.monotonic()
         for name, known in job.known.items():
-            is_due = now - known.looked_at > _LOOK_AGAIN_SECONDS
+            is_afar = known.is_unreachable and name not in job.host.state.entries
+            if is_afar and known.peer.has_ended:
+                continue
+            is_due = now - known.looked_at > (_LOOK_AFAR_AGAIN_SECONDS if is_afar else _LOOK_AGAIN_SECONDS)
             if is_due and not known.is_dead and not self._server.is_connected(name):
                 known.looked_at = float("inf")
                 self.loop.offload(
@@ -232,8 +253,8 @@ class _Service:
                 cause="unknown", detail="its process has ended; torchrun's output has the cause"
             )
             job.host.remove(entry.name, entry.failure or unknown)
-        is_lost = sighting.state == "unreachable" and known.looked_at - known.since > _UNREACHABLE_SECONDS
-        known.is_dead = sighting.state == "dead" or (is_lost and entry is None)
+        known.is_dead = sighting.state == "dead"
+        known.is_unreachable = sighting.state == "unreachable"
         if sighting.roster not in ("", state.id) and entry is None and not state.epoch:
             for name in state.entries:
                 self._server.dismiss(name, _TWO_LIGHTHOUSES.format(slot=known.peer.slot))

@@ -115,15 +115,30 @@ class Register:
                 create_private_file(self._folder / f"replica-{peer.slot}.{attempt}.json", contents)
                 break
         for old in sorted(earlier)[:-_ATTEMPTS_KEPT]:
-            (self._folder / f"replica-{peer.slot}.{old}.json").unlink(missing_ok=True)
+            for suffix in ("json", "ended"):
+                (self._folder / f"replica-{peer.slot}.{old}.{suffix}").unlink(missing_ok=True)
         return attempt
 
-    def peers(self) -> tuple[Peer, ...]:
+    def sign_off(self, slot: int, attempt: int, closed_epoch: int) -> None:
+        """Record that this attempt has ended, and with an epoch above 0, that its whole job has.
+
+        That also speaks for the job's processes that were lost on the way, and could not sign off.
+        """
+        if closed_epoch:
+            (self._folder / f"epoch-{closed_epoch}.closed").touch()
+        (self._folder / f"replica-{slot}.{attempt}.ended").touch()
+        for path in self._folder.glob("epoch-*.closed"):
+            if int(path.stem.removeprefix("epoch-")) < closed_epoch:
+                path.unlink(missing_ok=True)
+
+    def peers(self, last_epoch: int = 0) -> tuple[Peer, ...]:
         """Return the processes that signed in here, and not in a folder of which this is a copy."""
+        is_closed = (self._folder / f"epoch-{last_epoch}.closed").exists()
         peers = []
         for path in self._files().values():
             with contextlib.suppress(OSError, msgspec.DecodeError):
-                peers.append(msgspec.json.decode(path.read_bytes(), type=Peer))
+                peer = msgspec.json.decode(path.read_bytes(), type=Peer)
+                peers.append(replace(peer, has_ended=is_closed or path.with_suffix(".ended").exists()))
         return tuple(peer for peer in peers if peer.folder is not None and peer.folder.is_same(self._here))
 
     def _files(self) -> dict[tuple[int, int], Path]:

@@ -25,6 +25,7 @@ from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
 from torchtitan_monarch.ft.runtime import signed_pickles
+from torchtitan_monarch.ft.runtime.checkpoints.epochs import Epochs
 from torchtitan_monarch.ft.runtime.checkpoints.lineage import step_to_restore
 from torchtitan_monarch.ft.runtime.checkpoints.trial import try_storage
 from torchtitan_monarch.ft.runtime.control.desk import Desk
@@ -44,6 +45,7 @@ from torchtitan_monarch.ft.runtime.link.wire import (
 )
 from torchtitan_monarch.ft.runtime.ranks import Ranks
 from torchtitan_monarch.ft.runtime.settings import Checkpointing, rules_of
+from torchtitan_monarch.ft.runtime.threads import in_background
 from torchtitan_monarch.ft.runtime.torchrun.log import LogCopy
 from torchtitan_monarch.ft.runtime.torchrun.peers import Register, has_live_replicas, light_beacon
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
@@ -57,6 +59,7 @@ _WARN_SECONDS = 10.0
 # Another version's lighthouse hangs up without a word. So may a dying one, but not for this long.
 _HANG_UP_SECONDS = 5.0
 _LAST_WORD_SECONDS = 5.0
+_SIGN_OFF_SECONDS = 5.0
 _REPLY_SECONDS = 15.0
 
 
@@ -122,6 +125,7 @@ class TorchrunSite:
             )
         self._settings, self._checkpointing, self._shared_settings = settings, checkpointing, shared_settings
         self._control = ControlFolder(checkpointing.run_dir)
+        self._attempt = 0
         self._desk: Desk | None = None
         self._log_copy: LogCopy | None = None
         run_dir = Path(checkpointing.run_dir)
@@ -175,6 +179,7 @@ class TorchrunSite:
             has_roster = not end.is_alone and self.link.has_last_word.wait(_LAST_WORD_SECONDS)
             if end.speaks_for_job and not has_roster:
                 self._log.emit("job_finished", status=end.ending, step=step)
+            self._sign_off(end)
         if self._desk is not None:
             self._desk.close()
         if self._log_copy is not None:
@@ -190,6 +195,14 @@ class TorchrunSite:
             os._exit(stopped if end.ending == "stopped" else EXIT_FAILED)
         if end.ending == "stopped":
             raise SystemExit(stopped)
+
+    def _sign_off(self, end: End) -> None:
+        """Spare the next launch a wait for this host, unless the storage is down."""
+        signing = in_background(
+            "sign-off",
+            lambda: self._register.sign_off(self._settings.replica_id, self._attempt, end.closes_epoch),
+        )
+        wait([signing], _SIGN_OFF_SECONDS)
 
     def _try_storage(self) -> str | None:
         """Returns why the job should not start. One that is under way is joined whatever the trial finds."""
@@ -210,7 +223,9 @@ class TorchrunSite:
         if not is_restart and (refusal := self._try_storage()):
             return refusal
         beacon = light_beacon(self.host, name, self._user_secret, lambda: client.roster)
-        attempt = self._register.sign(Peer(name=name, slot=settings.replica_id, beacon=beacon))
+        attempt = self._attempt = self._register.sign(
+            Peer(name=name, slot=settings.replica_id, beacon=beacon)
+        )
         log = f"logs/{self.rules.job}/replica-{settings.replica_id}-attempt-{attempt}.log"
         self._log_copy = LogCopy(Path(self._checkpointing.run_dir, log))
         saved_step = step_to_restore(self._checkpointing)
@@ -244,9 +259,11 @@ class TorchrunSite:
         )
 
         def hello() -> Hello:
+            last_epoch = Epochs(Path(self._checkpointing.run_dir)).last
             current = replace(
                 application,
-                peers=self._register.peers(),
+                peers=self._register.peers(last_epoch),
+                last_epoch=last_epoch,
                 was_admitted=self.link.member is not None,
                 size=self._control.size(settings),
             )

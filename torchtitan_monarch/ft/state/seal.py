@@ -1,0 +1,100 @@
+"""A replica's own check that no bit of its weights or optimizer has flipped between two steps."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+_WORDS = 1 << 32
+
+
+class Seal:
+    """The sums of the tensors' bits after a commit, to compare with their sums before the next one.
+
+    With a sync at every step there are no anchors, and digests are too slow for every step. Two replicas
+    whose digests differ cannot tell which is right, so each must be able to find its own flip.
+
+    A recipe may change its weights between two steps, as when it clamps them. So only the trace of a flip
+    breaks the seal: one tensor's sum has moved by a power of two, and nothing has changed that tensor before.
+    Any other difference is left to the digests.
+
+    It reads the tensors twice a step. On a GPU it does so on a stream of its own, beside the step's work.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = None if device.type == "cpu" else torch.cuda.Stream(device)
+        self._step: int | None = None
+        self._words: list[torch.Tensor] = []
+        self._sums = torch.empty(0)
+        self._edited: set[int] = set()
+        """The addresses of the tensors that the recipe has been seen to change."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._words
+
+    def cover(self, flats: Sequence[torch.Tensor]) -> None:
+        """Name the flat tensors that `put` seals from now on."""
+        on_device = (flat for flat in flats if flat.device.type == self._device.type)
+        self._words = [words for words in map(_as_words, on_device) if words is not None]
+        self._step = None
+
+    def put(self, step: int) -> None:
+        """Seal the tensors as the state of that step."""
+        if not self._words:
+            return
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self._sums = self._add_up()
+        self._step = step
+
+    def look(self, step: int) -> torch.Tensor | None:
+        """Begin a comparison, and return what `is_unbroken` takes. None means that this step has no seal."""
+        if step != self._step:
+            return None
+        sums = self._add_up()
+        with self._on_stream():
+            return sums - self._sums
+
+    def is_unbroken(self, differences: torch.Tensor | None) -> bool:
+        """Finish a comparison. On a GPU this waits for it."""
+        if differences is None:
+            return True
+        with self._on_stream():
+            values = differences.tolist()
+        changes = {
+            words.data_ptr(): value
+            for words, value in zip(self._words, values, strict=True)
+            if value and words.data_ptr() not in self._edited
+        }
+        if len(changes) == 1 and all(map(_is_one_bit, changes.values())):
+            return False
+        self._edited |= changes.keys()
+        return True
+
+    def _add_up(self) -> torch.Tensor:
+        with self._on_stream():
+            sums = torch.empty(len(self._words), dtype=torch.int32, device=self._device)
+            for words, total in zip(self._words, sums, strict=True):
+                torch.sum(words, dim=0, dtype=torch.int32, out=total)
+            return sums
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            yield
+
+
+def _as_words(flat: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor's whole 32-bit words. A counter or a scalar has none: it may change by one bit."""
+    if not flat.is_floating_point() or len(flat) < 2:
+        return None
+    raw = flat.view(torch.uint8)
+    start = -raw.storage_offset() % 4
+    count = (len(raw) - start) // 4
+    return raw[start : start + 4 * count].view(torch.int32) if count > 0 else None
+
+
+def _is_one_bit(difference: int) -> bool:
+    return (difference % _WORDS).bit_count() == 1 or (-difference % _WORDS).bit_count() == 1
