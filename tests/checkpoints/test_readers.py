@@ -7,6 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import hf_models
+from hf_models import TEXT, tables_for
 from state_donors import joiner
 
 from torchtitan_monarch.ft.runtime.checkpoints.readers import await_reader
@@ -55,3 +57,18 @@ def test_a_reader_is_waited_for_while_it_reads_and_no_longer(tmp_path):
         dead = joiner("127.0.0.1:0", transport="tcp")
         assert await_reader([dead, client], ONE_RANK, 600.0) == 1
         assert IDLE_SECONDS not in client.manifest()
+
+
+def test_a_pretrained_model_comes_from_the_readers_and_trains_as_if_all_had_read_it(new_job, tmp_path):
+    model = hf_models.make(tmp_path / "model", num_hidden_layers=1)
+    tables = tables_for(tmp_path, model, TEXT, 32, 8)
+    control = new_job(**tables).start()
+    job = new_job(**tables | {"base": tables["base"] | {"module": "one_reader_recipe", "config": "tiny"}})
+    job.start().finish()
+    control.finish()
+
+    reader, other = sorted(job.events("restored"), key=lambda event: event["replica"])
+    assert other["is_from_peers"] and "is_from_peers" not in reader
+    assert reader["path"] == other["path"] == control.events("restored")[0]["path"]
+    assert not any("is_from_peers" in event for event in control.events("restored"))
+    assert job.events("commit", step=8)[0]["digest"] == control.events("commit", step=8)[0]["digest"]

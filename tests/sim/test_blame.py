@@ -71,6 +71,26 @@ def test_a_dying_donor_is_passed_over(play):
     assert job.events("fetched", replica=0)[0]["donor"] == 2 and not job.events("job_restarted")
 
 
+@pytest.mark.parametrize("host", ["controller", "torchrun"])
+def test_a_donor_that_fails_every_joiner_is_named_and_their_hosts_are_not_blamed(play, host):
+    job = play(f"host={host}", "refuse_joiners at=4 slot=0 seconds=25", "preempt at=5 slot=1 seconds=30")
+    assert job.values("donor_failing", "replica") == [0]
+    assert set(job.values("replica_failed", "replica", "cause")) == {(1, "preempted"), (1, "donor")}
+    assert not job.events("host_blamed") and job.events("commit")[-1]["senders"] == [0, 1]
+
+
+def test_a_failing_donor_is_named_although_others_serve_its_joiners(play):
+    crashes = [f"crash at={at} slot=2" for at in (5, 15, 25)]
+    job = play("replicas=3 steps=200", "refuse_joiners at=4 slot=0 seconds=40", *crashes)
+    assert job.values("donor_failing", "replica") == [0] and set(job.values("fetched", "donor")) == {1}
+
+
+def test_a_joiner_that_is_cut_off_is_blamed_and_its_donor_is_not_named(play):
+    job = play("steps=300", "crash at=5 slot=1", "cut slot=1 peer=0 phase=fetching seconds=40")
+    assert job.values("replica_failed", "cause") == ["signal", "unreachable"]
+    assert len(job.events("host_blamed")) == 2 and not job.events("donor_failing")
+
+
 def test_two_deaths_at_once_cost_no_restart(play):
     job = play("replicas=3", "crash at=5 slot=0", "crash at=5 slot=2")
     assert len(job.events("replica_failed")) == 2 and not job.events("job_restarted")

@@ -13,9 +13,9 @@ from torchtitan_monarch.ft.runtime import quorum
 
 
 class AilingTrainer(paced_recipe.PacedTrainer):
-    """At step 6, replica 1's heartbeat thread dies and replica 0's pulse thread raises once.
+    """Replica 0's pulse thread raises once at step 2, and replica 1's heartbeat thread dies at step 6.
 
-    From then on replica 0 fails every joiner, until the test makes the file RUN_DIR/gate-donor.
+    Replica 0 also fails every joiner, until the test makes the file RUN_DIR/gate-donor.
     """
 
     @dataclass(kw_only=True, slots=True)
@@ -24,10 +24,10 @@ class AilingTrainer(paced_recipe.PacedTrainer):
 
     def train_step(self, data_iterator):
         member = self._site.link.member
-        if member and member.attempt == 0 and self.step == 6:
-            if member.slot == 1:
+        if member and member.attempt == 0:
+            if member.slot == 1 and self.step == 6:
                 quorum._HEARTBEAT_SECONDS = "no number"
-            else:
+            elif member.slot == 0 and self.step == 2:
                 self._site.link._is_compiling = self._raise_once
                 self.replica._offer._on_chunk = self._fail_joiner
         super().train_step(data_iterator)

@@ -3,10 +3,33 @@
 import json
 import os
 
+from audit import audit
 from jobs import SUPPORT
 
 GIB = 1 << 30
 ENDLESS = {"training": {"steps": 100_000}, "is_paced": False, "step_seconds": 0.2}
+
+
+def test_dead_threads_lead_to_recovery_and_a_donor_that_fails_every_joiner_is_named(new_job):
+    job = new_job(
+        base={"module": "ailing_recipe", "config": "ailing"}, monarch={"max_host_failures": 2}, **ENDLESS
+    ).start()
+    failure = job.wait_for("replica_failed", replica=1, attempt=0)
+    assert failure["cause"] == "exception" and "_keep_beating" in failure["detail"]
+    job.wait_for("warning", lambda warning: '"pulse" has raised MemoryError' in warning["detail"], replica=0)
+
+    assert job.wait_for("replica_failed", replica=1, attempt=1)["cause"] == "donor"
+    job.open_gate("donor")
+    rejoined = job.wait_for("replica_rejoined", replica=1)
+    job.wait_for("commit", lambda commit: commit["time"] > rejoined["time"], participants=[0, 1])
+    job.process.terminate()
+    job.finish(75)
+
+    (named,) = job.events("donor_failing")
+    assert named["replica"] == 0 and "Cannot allocate memory" in named["detail"]
+    assert "replica 0 fails every joiner" in job.output
+    assert not job.events("host_retired") and not job.events("replica_failed", replica=0)
+    assert audit(job)
 
 
 def test_a_host_is_waited_for_while_its_memory_falls_and_a_retired_one_is_checked_again(new_job, tmp_path):

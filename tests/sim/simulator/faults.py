@@ -131,6 +131,10 @@ def _break_always(w, p, fault, until):
     return False  # Each collective that it breaks is counted.
 
 
+def _refuse_joiners(w, p, fault, until):
+    p.refuses_until = max(until, p.refuses_until)
+
+
 def _corrupt(w, p, fault, until):
     """Between a digest's check and the commit, a flip is what `corrupt_commit` does."""
     if p.held is None or isinstance(p.chore, fx.Fetch):
@@ -178,6 +182,7 @@ _OF_PROCESS = {
     "seek": _seek,
     "cut": _cut,
     "break_always": _break_always,
+    "refuse_joiners": _refuse_joiners,
     "corrupt": _corrupt,
     "preempt": _preempt,
 }

@@ -3,6 +3,7 @@
 from simulator import checks
 from simulator.trainer import does, finish, then
 from simulator.world import carries_out
+from torchtitan_monarch.ft.protocol.messages import DonorTry
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 
@@ -17,6 +18,7 @@ _MID_SYNC = ("reducing", "confirming", "committing")
 def _fetch(w, p, chore):
     if chore.reason == "corrupt" and p.machine.head is None:
         p.held = None
+    p.tries = ()
     return then(w, p, 0.005, _connect, 0, 0, False)
 
 
@@ -26,8 +28,9 @@ def _connect(w, p, number, num_polls, has_written):
         return _answer(w, p, "no donor could be read", has_written)
     donor = w.processes.get(chore.donors[number].addresses[0])
     is_refused = donor is None or donor.held is None or not donor.held.is_intact
+    is_refused = is_refused or (donor.refuses_until > w.now and _can_read(w, p, donor))
     if is_refused or isinstance(donor.chore, fx.Fetch) or num_polls == _MAX_POLLS:
-        return _connect(w, p, number + 1, 0, has_written)
+        return _pass_over(w, p, number, donor, has_written)
     if (
         not _can_read(w, p, donor)
         or donor.machine.phase in _MID_SYNC
@@ -35,6 +38,7 @@ def _connect(w, p, number, num_polls, has_written):
     ):
         return then(w, p, _POLL_SECONDS, _connect, number, num_polls + 1, has_written)
     if p.held and p.held.is_intact and p.held.commit.mark >= donor.held.commit.mark:
+        p.tries += (DonorTry(chore.donors[number].member),)
         return _answer(w, p, "", has_written)
     checks.on_destroyed(w, p, "and overwrote it")
     p.held = None
@@ -45,18 +49,27 @@ def _connect(w, p, number, num_polls, has_written):
 def _receive(w, p, number, copy):
     donor = w.processes.get(p.chore.donors[number].addresses[0])
     if donor is None or not _can_read(w, p, donor) or p.cancelled == p.chore.task:
-        return _connect(w, p, number + 1, 0, True)
+        return _pass_over(w, p, number, donor, True)
     partial, p.partial = p.partial, None
+    tries = (*p.tries, DonorTry(p.chore.donors[number].member))
     if p.chore.yields:
         if donor.held is None or donor.held.commit.id != copy.commit.id:
             return _connect(w, p, number, 0, True)
         left = partial[1] - 1 if partial and partial[0] == copy.commit.id else int(_MAX_SLICES * w.random())
         if left > 0 or not copy.commit.digest:
             p.partial = (copy.commit.id, left)
-            return finish(w, p, ev.Fetched(p.chore.task, None, followed=copy.commit))
+            return finish(w, p, ev.Fetched(p.chore.task, None, followed=copy.commit, tries=tries))
     p.held = copy
+    p.tries = tries
     w.emit("fetched", {"replica": p.slot, "donor": donor.slot, "reason": p.chore.reason})
     _answer(w, p, "", True)
+
+
+def _pass_over(w, p, number, donor, has_written):
+    if p.cancelled != p.chore.task:
+        is_reached = donor is None or w.are_linked(p.name, donor.name)
+        p.tries += (DonorTry(p.chore.donors[number].member, "it could not be read", is_reached),)
+    return _connect(w, p, number + 1, 0, has_written)
 
 
 def _can_read(w, p, donor):
@@ -64,7 +77,7 @@ def _can_read(w, p, donor):
 
 
 def _answer(w, p, problem, has_written):
-    finish(w, p, ev.Fetched(p.chore.task, p.held and p.held.commit, problem, has_written))
+    finish(w, p, ev.Fetched(p.chore.task, p.held and p.held.commit, problem, has_written, tries=p.tries))
 
 
 @carries_out(fx.Cancel)

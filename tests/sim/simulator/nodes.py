@@ -84,6 +84,8 @@ class Process(Struct):
     has_crashed: bool = False
     cancelled: int = 0
     hurried: int = 0
+    tries: tuple = ()
+    """The donors that the fetch under way has tried."""
 
     group: str | None = None
     members: tuple[str, ...] = ()
@@ -111,6 +113,7 @@ class Process(Struct):
     slow_until: float = 0.0
     seeks_until: float = 0.0
     breaks_until: float = 0.0
+    refuses_until: float = 0.0
     out_of_reach_since: float | None = None
     given_up_for: int = 0
     """The epoch that a roster opened without it, after the outage timeout."""

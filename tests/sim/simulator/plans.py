@@ -12,7 +12,7 @@ _KINDS = {
     "half_reduce": 6, "half_commit": 10, "corrupt": 1.5, "corrupt_commit": 1, "nan_update": 2,
     "huge_update": 2, "bug": 0.5, "bad_batch": 0.7, "preempt": 2, "lose": 7, "delay": 7, "repeat": 7,
     "stall_storage": 1.5, "fill_storage": 1.5, "read_only": 0.5, "stop": 1, "pause_roster": 2,
-    "kill_roster": 1, "kill_lighthouse": 4, "slow": 5,
+    "kill_roster": 1, "kill_lighthouse": 4, "slow": 5, "refuse_joiners": 1.5,
 }  # fmt: skip
 _COMMANDS = {"scale": 3, "drain": 3, "save": 2, "rollback": 1.5, "stop_command": 0.3}
 _PHASES = {

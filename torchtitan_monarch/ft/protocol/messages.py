@@ -176,6 +176,22 @@ class Unsaved(Message, frozen=True):
     """Otherwise the state itself was unfit to save."""
 
 
+class DonorTry(NamedTuple):
+    """How a joiner fared with one donor."""
+
+    donor: Member
+    problem: str = ""
+    is_reached: bool = True
+    """The donor's host took or refused a connection, so the link is not cut."""
+
+
+class FetchReport(NamedTuple):
+    """The donors that one fetch has tried, in order."""
+
+    task: int
+    tries: tuple[DonorTry, ...]
+
+
 class Status(Message, frozen=True):
     """From a replica that is built and compiled."""
 
@@ -236,6 +252,7 @@ class Status(Message, frozen=True):
 
     lighthouse_lost_seconds: float = 0.0
     failed_fetches: int = 0
+    last_fetch: FetchReport | None = None
     trouble: Trouble | None = None
     failure: Failure | None = None
     ending: Ending | None = None
@@ -258,7 +275,7 @@ class Start(Message, frozen=True):
     """The commit that the members hold and go on from. With None they load a checkpoint, or the seed."""
 
     readers: tuple[Donor, ...] = ()
-    """If there are any, only they read the checkpoint, and the other members take it from them."""
+    """If there are any, only they read a checkpoint or a model, and the other members take it from them."""
 
     @property
     def id(self) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from typing import TypeVar
 
 import msgspec
 
+from torchtitan_monarch import net
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.protocol.messages import Donor
+from torchtitan_monarch.ft.protocol.messages import Donor, DonorTry
 from torchtitan_monarch.ft.protocol.replica.effects import Fetch
 from torchtitan_monarch.ft.runtime.following import PartialCopy
 from torchtitan_monarch.ft.runtime.ranks import Ranks
@@ -30,6 +32,16 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.005
 _MAX_PASSES = 3
 _DIGESTS_TIMEOUT_SECONDS = 2.0
+_PROBE_SECONDS = 2.0
+
+
+def _is_reachable(address: str) -> bool:
+    """The kernel takes or refuses a connection whatever state the donor is in, so this tests the link."""
+    try:
+        socket.create_connection(net.split_address(address), _PROBE_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True
 
 
 class Fetcher:
@@ -64,6 +76,8 @@ class Fetcher:
         """After a fetch that has left a partial copy, the commit that it is of."""
 
         self.has_written = False
+        self.tries: list[DonorTry] = []
+        """Those of the last fetch, less any that was cancelled."""
 
     def fetch(self, order: Fetch, is_cancelled: Callable[[], bool]) -> str:
         """Try the donors in turn, each helped by the later ones. If none could be read, returns why.
@@ -71,6 +85,7 @@ class Fetcher:
         Success does not promise a whole state: the donor may commit faster than we can follow.
         """
         self._is_cancelled, problem, donors = is_cancelled, "", order.donors
+        self.tries = []
         for number, donor in enumerate(donors):
             client = open_client(
                 donor.addresses[self._ranks.rank],
@@ -89,8 +104,11 @@ class Fetcher:
             self.has_written |= not self._ranks.all(client.bytes_received == 0)
             if not problem:
                 self._report(donor, client)
+                self.tries.append(DonorTry(donor.member))
             if not problem or not self._ranks.all(not is_cancelled()):
                 break
+            is_reached = self._ranks.all(_is_reachable(donor.addresses[self._ranks.rank]))
+            self.tries.append(DonorTry(donor.member, problem, is_reached))
         return problem
 
     def _report(self, donor: Donor, client: StateClient) -> None:

@@ -422,7 +422,8 @@ class Replica:
         commit = ledger.commit if ledger else None
         if commit is not None:
             self._site.on_taking(commit, self._trainer.checkpointing)
-        self._post(ev.Fetched(fetch.task, commit, problem, self._fetcher.has_written, followed))
+        tries = tuple(self._fetcher.tries)
+        self._post(ev.Fetched(fetch.task, commit, problem, self._fetcher.has_written, followed, tries))
 
     def _on_signal(self, signal: fx.Signal | fx.End) -> None:
         match signal:

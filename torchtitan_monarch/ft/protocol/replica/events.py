@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
-from torchtitan_monarch.ft.protocol.messages import Ballot, Failure, Orders, Unsaved, Update
+from torchtitan_monarch.ft.protocol.messages import Ballot, DonorTry, Failure, Orders, Unsaved, Update
 
 
 class Event(Struct, frozen=True):
@@ -74,6 +74,8 @@ class Fetched(Result, frozen=True):
     has_written: bool = True
     followed: Commit | None = None
     """The commit that it holds part of."""
+
+    tries: tuple[DonorTry, ...] = ()
 
 
 class Offered(Result, frozen=True):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import outliers
-from torchtitan_monarch.ft.protocol.messages import Failure, Trouble, Unsaved
+from torchtitan_monarch.ft.protocol.messages import Failure, FetchReport, Trouble, Unsaved
 from torchtitan_monarch.ft.protocol.replica import answers, duties, moves, pacing
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -124,7 +124,8 @@ def _on_started(s: Replica, event: ev.Started, out: Out) -> Replica:
 
 def _on_fetched(s: Replica, event: ev.Fetched, out: Out) -> Replica:
     assert s.heal is not None
-    heal, commit = replace(s.heal, donors=()), event.commit
+    heal = replace(s.heal, donors=(), last_fetch=FetchReport(event.task, event.tries))
+    commit = event.commit
     s = replace(s, head=commit, is_used=s.is_used or event.has_written, others_renounced=frozenset())
     s = replace(s, renounced=max(s.renounced, s.mark))
     if event.problem:

@@ -10,6 +10,7 @@ from torchtitan_monarch.ft.protocol.messages import (
     Donor,
     Ending,
     Failure,
+    FetchReport,
     Orders,
     Phase,
     Prepared,
@@ -59,6 +60,8 @@ class Heal(Struct, frozen=True):
     num_failures: int = 0
     donors: tuple[Donor, ...] = ()
     """Of the fetch under way."""
+
+    last_fetch: FetchReport | None = None
 
     cancelled_at: float = 0.0
 
@@ -346,6 +349,7 @@ class Replica(Struct, frozen=True, kw_only=True):
             spare_steps=self.sync.step - self.sync.start + self.spare_steps if self.sync else 0,
             lighthouse_lost_seconds=0.0 if lost_at is None else self.now - lost_at,
             failed_fetches=self.heal.num_failures if self.heal else 0,
+            last_fetch=self.heal.last_fetch if self.heal else None,
             trouble=self.trouble,
             failure=self.failure,
             ending=self.ending,

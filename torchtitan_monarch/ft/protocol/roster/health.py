@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE
 from torchtitan_monarch.ft.protocol.messages import Failure, Roll, Trouble
-from torchtitan_monarch.ft.protocol.roster import copies
+from torchtitan_monarch.ft.protocol.roster import copies, donors
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.copies import SAVE_SECONDS
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, dismiss, kill
@@ -114,7 +114,8 @@ def _watch_links(s: Roster, out: Out) -> Roster:
         has_failed = status.failed_fetches >= _MAX_FAILED_FETCHES and name not in seated
         if is_calm and seated and has_failed:
             detail = f"{status.failed_fetches} fetches in a row failed; it waits for {status.waits_for}"
-            s = dismiss(s, name, Failure(cause="unreachable", detail=detail))
+            cause = "donor" if donors.are_to_blame(s, status.last_fetch) else "unreachable"
+            s = dismiss(s, name, Failure(cause=cause, detail=detail))
     troubles = {
         name: status.trouble
         for name, status in heard.items()

@@ -149,7 +149,7 @@ def _open(s: Roster, founders: list[Entry], copy: Mark | None) -> Roster:
     epoch = max(s.epoch, s.last_epoch) + 1
     donors = sorted(Donor(e.member, e.status.addresses.state) for e in founders if e.member and e.status)
     count = max(_MIN_READERS, len(donors) // _REPLICAS_PER_READER)
-    readers = tuple(donors[:count]) if copy is None and s.saved_step and count < len(donors) else ()
+    readers = tuple(donors[:count]) if copy is None and count < len(donors) else ()
     start = Start(epoch=epoch, members=tuple(donor.member for donor in donors), copy=copy, readers=readers)
     return replace(s, epoch=epoch, start=start, committed_at=s.now, settled_serial=s.serial + 1)
 

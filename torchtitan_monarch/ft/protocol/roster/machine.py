@@ -8,6 +8,7 @@ from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Orders, Statu
 from torchtitan_monarch.ft.protocol.roster import (
     blame,
     commands,
+    donors,
     ending,
     health,
     history,
@@ -107,6 +108,8 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
             slot = s.slots[member.slot]
             if slot.failures_in_a_row and status.progress_step > slot.step_to_pass:
                 s = change_slot(s, member.slot, failures_in_a_row=0)
+    if status.last_fetch is not None and (last is None or status.last_fetch != last.last_fetch):
+        s = donors.on_fetch(s, entry, status.last_fetch, out)
     if status.failure is not None and (entry.failure is None or status.failure.cause == "fatal"):
         s = dismiss(s, name, status.failure)
     return s
@@ -133,14 +136,14 @@ def _on_tick(s: Roster, tick: ev.Tick, out: Out) -> Roster:
 
 def _send_orders(s: Roster, out: Out) -> Roster:
     seated, suspects = s.seated, blame.suspects(s)
-    donors = seated[:: -(-len(seated) // _MAX_DONORS) or 1]
+    offered = seated[:: -(-len(seated) // _MAX_DONORS) or 1]
     view = View(
         epoch=s.epoch,
         start=s.start,
         lighthouse=s.lighthouse,
         excused=s.excused,
         withdrawn=s.withdrawn,
-        donors=tuple(Donor(e.member, e.status.addresses.state) for e in donors if e.member and e.status),
+        donors=tuple(Donor(e.member, e.status.addresses.state) for e in offered if e.member and e.status),
         saves_asked=s.saves_asked,
         overdue=s.overdue,
         stop=s.stop is not None,

@@ -41,6 +41,19 @@ class Dispute(NamedTuple):
     failure: Failure
 
 
+class DonorRecord(Struct, frozen=True):
+    """The fetches that a donor has failed since it last served one."""
+
+    since: float
+    num_failures: int = 0
+    """Those of joiners that reached it."""
+
+    cut_off: frozenset[str] = frozenset()
+    """The hosts of joiners that did not."""
+
+    is_named: bool = False
+
+
 class Entry(Struct, frozen=True, kw_only=True):
     """One replica's processes: a standby until it has a member."""
 
@@ -73,6 +86,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     strikes: int = 0
     """Times that it was excused as the likely cause of failing syncs, since it last committed work."""
 
+    donor_record: DonorRecord | None = None
     drain: DrainReason | None = None
     """It is to be replaced."""
 

@@ -10,6 +10,7 @@ from torchtitan_monarch import background, run_folder
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.messages import Start
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.runtime.checkpoints import changes, data, descriptions, lineage
 from torchtitan_monarch.ft.runtime.checkpoints.context import Context
@@ -69,6 +70,8 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.Begin, settings: FaultToleranc
         origin = next((each for each in candidates if each.step == step), candidates[0])
         c.emit("restored", step=step, path=str(origin.path), digest=digest, is_from_peers=True)
         return None
+    if not candidates and _take_first_state(c, ranks, begin.start, settings):
+        return None
     parent, damage = _first_sound(c, ranks, candidates, _way_out(c, found))
     source = parent or _initial(c, ranks)
     if source is not None and source.manifest is not None:
@@ -92,6 +95,18 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.Begin, settings: FaultToleranc
         for note in notes + _notes_on_folder(c, found, fork):
             c.emit("note", detail=note)
     return None
+
+
+def _take_first_state(c: Context, ranks: Ranks, start: Start, settings: FaultToleranceConfig) -> bool:
+    """Fetch what a run with no checkpoint of its own starts from. A seed needs no fetch."""
+    path = c.config.initial_path or c.model.pretrained_path()
+    with_optimizer = c.config.initial_path is not None and not c.config.is_initial_model_only
+    if path is None or not take_from_readers(c, ranks, start, settings, with_optimizer=with_optimizer):
+        return False
+    assert c.state.ledger is not None
+    commit = c.state.ledger.commit
+    c.emit("restored", step=commit.step, path=path, digest=commit.digest, is_from_peers=True)
+    return True
 
 
 def _describe(c: Context, ranks: Ranks, epoch: int) -> None:
