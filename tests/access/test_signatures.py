@@ -1,6 +1,7 @@
 """The Lighthouse and torch's collectives serve anyone, so what travels through them is signed."""
 
 import contextlib
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,30 @@ def test_a_ballot_counts_only_from_its_sender_at_its_own_url(lighthouse, monkeyp
     assert meet(lighthouse.new_url(), "secret", 1, read.replica_id, read.data)[0] == {1}
     assert meet(url, "secret", 1, "stranger", dict.fromkeys(read.data, "é"))[0] == {1}
     assert "not signed with this job's secret" in warnings[0]
+
+
+def test_a_ballot_that_is_no_json_only_fails_the_answers_that_hold_it(lighthouse, monkeypatch, caplog):
+    dumps = json.dumps  # TorchFT's client calls it.
+    monkeypatch.setattr(json, "dumps", lambda data: "no JSON" if "raw" in data else dumps(data))
+    replica = Attendance(lighthouse.url, "secret", lambda _: None)
+    stranger, is_over = LighthouseClient(lighthouse.url, PATIENCE), threading.Event()
+    own = Ballot(member=Member(0, 0), job="job")
+
+    def keep_asking():
+        while not is_over.is_set():
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                stranger.quorum("stranger", timedelta(seconds=0.2), data={"raw": 1})
+
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        stack.callback(is_over.set)
+        pool.submit(keep_asking)
+        for _ in range(3):
+            while replica.ask(own) is not None:
+                pass
+    while (answer := replica.ask(own)) is None:
+        pass
+    replica.leave()
+    assert answer == (own,) and caplog.text.count("Lost the Lighthouse") == 1
 
 
 class Trap:

@@ -13,6 +13,7 @@ import hmac
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -21,7 +22,7 @@ import msgspec
 from torchft.coordination import LighthouseClient
 
 from torchtitan_monarch import background
-from torchtitan_monarch.access.gate import RefusalLog
+from torchtitan_monarch.access.gate import REPORT_SECONDS, RefusalLog
 from torchtitan_monarch.access.handshake import sign
 from torchtitan_monarch.ft.protocol.messages import VERSION, Ballot
 
@@ -47,6 +48,7 @@ class Attendance:
         self._client: LighthouseClient | None = None
         self._changed = threading.Condition()
         self._has_left = False
+        self._warned_at = float("-inf")
         background.start_vital("heartbeat", self._keep_beating)
 
     def leave(self) -> None:
@@ -65,7 +67,9 @@ class Attendance:
         try:
             quorum = client.quorum(self._id, _QUORUM_TIMEOUT, step=ballot.parent.index, data=data)
         except (RuntimeError, TimeoutError) as error:
-            logger.warning("Lost the Lighthouse at %s: %s", self._url, error)
+            if time.monotonic() - self._warned_at > REPORT_SECONDS:  # A stranger can fail every answer.
+                self._warned_at = time.monotonic()
+                logger.warning("Lost the Lighthouse at %s: %s", self._url, error)
             return None
         ballots = (self._ballot_of(member) for member in quorum.participants)
         return tuple(ballot for ballot in ballots if ballot is not None)
