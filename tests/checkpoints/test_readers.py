@@ -16,13 +16,19 @@ from torchtitan_monarch.ft.runtime.offer import IDLE_SECONDS
 
 # A real state server, whose process reads a file until it is told to stop, and has a state once told again.
 READER = """
-import select, sys, types
+import select, sys
 import torch
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
 from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.transport import open_server
-offer = Offer(types.SimpleNamespace(ledger={"step": 1}), lambda: None)
 settings = FaultToleranceConfig(transport="tcp")
+model = torch.nn.Linear(2, 2)
+state = SharedState([model], [torch.optim.AdamW(model.parameters())], torch.device("cpu"), settings)
+state.ledger = Ledger(Commit(mark=Mark(1, 0), step=0))
+offer = Offer(state, lambda: None)
 server = open_server(offer, host="127.0.0.1", token="secret", device=torch.device("cpu"), settings=settings)
 print(server.address, flush=True)
 while not select.select([sys.stdin], [], [], 0.02)[0]:
