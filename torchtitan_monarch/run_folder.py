@@ -211,21 +211,21 @@ class HeldFolder:
         if id_here == self.identity.id and not self._is_replaced():
             self._remember()
             return self.path
+        if (moved := self._moved_to()) is not None:
+            return moved
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-        was_seen = self._device is not None
-        is_link_gone = was_seen and not self.path.exists() and self._is_in_place()
-        if id_here is None and nearest.stat().st_dev != self._device and not is_link_gone:
+        if id_here is None and nearest.stat().st_dev != self._device and not self._is_deleted():
             raise OSError(errno.ENOENT, f"the storage of {self.path} is not mounted")
-        return self._moved_to() or self._make_refuge(nearest)
+        return self._make_refuge(nearest)
 
     def _remember(self) -> None:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_RDONLY)
         self._device = self.path.stat().st_dev
 
-    def _is_in_place(self) -> bool:
-        """Whether the folder is still there under its real name, as when only a link to it was removed."""
-        return _id_in(Path(self.identity.path)) == self.identity.id
+    def _is_deleted(self) -> bool:
+        """It tells a deletion from an outage where the path is a link to another file system."""
+        return self._descriptor is not None and os.fstat(self._descriptor).st_nlink == 0
 
     def _is_replaced(self) -> bool:
         """Whether a copy, such as a backup, has taken the folder's place."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,6 +119,15 @@ def test_a_folder_whose_link_is_removed_is_followed(path, tmp_path):
     assert held.find() == path
     path.unlink()
     assert held.find() == real
+
+
+def test_a_folder_that_is_deleted_behind_a_link_to_another_file_system_is_not_an_outage(path):
+    path.parent.mkdir()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as real:
+        path.symlink_to(real)
+        held = run_folder.hold(path, run_folder.claim(path), "job")
+        assert held.find() == path
+    assert held.find() == path.with_name("run.saved-job")
 
 
 def test_a_folder_that_was_never_seen_is_waited_for(path):

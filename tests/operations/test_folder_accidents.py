@@ -22,11 +22,6 @@ def runs_in(run_dir):
     return {json.loads(path.read_text())["run"] for path in run_dir.glob("checkpoint/step-*/manifest.json")}
 
 
-def delete(run_dir):
-    """The job may add a file while the folder is being emptied, and a user would then try again."""
-    wait_until(lambda: shutil.rmtree(run_dir, ignore_errors=True) or not run_dir.exists())
-
-
 def test_a_copy_of_a_live_run_is_a_run_of_its_own(new_job):
     original = new_job(**ALONE).start()
     wait_for_work(original, [0])
@@ -88,6 +83,7 @@ def test_a_job_leaves_a_path_that_another_has_taken(new_job, accident):
     ]
     assert [folder.name for folder in (path / "logs").iterdir()] == [started["job"]]
 
+    assert f"Step {end} is exported" in command(old, "export", old.folder / "model")
     old.start("--dump_folder", old.run_dir).wait_for("restored", step=end)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.runtime.checkpoints import files, keeping
+from torchtitan_monarch.ft.runtime.checkpoints import descriptions, files, keeping
 from torchtitan_monarch.ft.runtime.checkpoints.capture import Capture
 from torchtitan_monarch.ft.runtime.checkpoints.context import (
     Context,
@@ -206,7 +206,16 @@ class Writer:
             self._c.emit("checkpoint", step=draft.step, path=str(published[0]), is_rescue=capture.is_rescue)
             self.announce(published[1])
             self._tidy(ranks, draft, copy.form)
+            with contextlib.suppress(SaveError):  # The next start writes it too.
+                on_first(ranks, lambda: self._run_storage.call(lambda: self._describe_in_new_folder(draft)))
         return True
+
+    def _describe_in_new_folder(self, draft: Draft) -> None:
+        """`export` needs the model's config, which a deleted run folder took with it."""
+        run_dir = Path(self._c.config.run_dir)
+        place = run_folder.locate(run_dir)
+        if place != run_dir and descriptions.find(place, draft.epoch) is None:
+            descriptions.keep(place, draft.epoch, self._c.model)
 
     def _write(self, draft: Draft, capture: Capture) -> tuple[dict[str, str], list[WriteResult]]:
         if capture.share is None or not isinstance(capture.copy, DcpCopy):
