@@ -31,17 +31,6 @@ class StrangerError(ConnectionError):
     """What answers there does not speak this version of the link."""
 
 
-class Folder(Message, frozen=True):
-    """Tells a folder from a copy of it, on every host that mounts it."""
-
-    path: str
-    inode: int
-
-    def is_same(self, other: "Folder") -> bool:
-        """A move or another mount point keeps the inode. Some FUSE mounts keep only the path."""
-        return self.inode == other.inode or self.path == other.path
-
-
 class Peer(Message, frozen=True):
     """A process of the job that the run folder names."""
 
@@ -51,8 +40,8 @@ class Peer(Message, frozen=True):
     has_ended: bool = False
     """It or its job has ended in good order, so it holds nothing that a new launch should wait for."""
 
-    folder: Folder | None = None
-    """Where it signed in, so that a copy of the run folder does not take it for its own."""
+    run: str = ""
+    """The id of its run. A copy of the run folder has another, and so does not take it for its own."""
 
 
 class Application(Message, frozen=True):

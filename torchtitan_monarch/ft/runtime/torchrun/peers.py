@@ -13,13 +13,12 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from torchtitan_monarch import net
+from torchtitan_monarch import net, run_folder
 from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.gate import Gate
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, RefusedError, Session
-from torchtitan_monarch.access.secret_files import create_private_file, new_secret, user_secret
-from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.link.wire import Folder, Peer
+from torchtitan_monarch.access.secret_files import create_private_file, new_secret, read_secret, user_secret
+from torchtitan_monarch.ft.runtime.link.wire import Peer
 from torchtitan_monarch.ft.runtime.threads import in_background
 
 _PROBE_SECONDS = 2.0
@@ -30,11 +29,6 @@ class Sighting(NamedTuple):
     state: Literal["alive", "dead", "unreachable"]
     roster: str = ""
     """The one that it is connected to, if it could say."""
-
-
-class _Secret(msgspec.Struct):
-    folder: Folder
-    secret: str
 
 
 def light_beacon(host: str, name: str, secret: str, roster: Callable[[], str | None]) -> str:
@@ -75,7 +69,10 @@ def look_for(peer: Peer, secret: str | None = None) -> Sighting:
 
 def has_live_replicas(run_dir: Path) -> bool:
     """Whether a replica that torchrun has started is running in that folder."""
-    peers = Register(str(run_dir)).peers() if (run_dir / "replicas").exists() else ()
+    identity = run_folder.identify(run_dir)
+    if identity is None or not (run_dir / "replicas").exists():
+        return False
+    peers = Register(str(run_dir), identity.id).peers()
     sightings = [in_background("look", functools.partial(look_for, peer)) for peer in peers]
     return any(sighting.result().state == "alive" for sighting in sightings)
 
@@ -83,32 +80,22 @@ def has_live_replicas(run_dir: Path) -> bool:
 class Register:
     """A file for each attempt at each slot."""
 
-    def __init__(self, run_dir: str) -> None:
+    def __init__(self, run_dir: str, run: str) -> None:
+        """`run` is the id of the folder's identity."""
         self._folder = Path(run_dir, "replicas")
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._here = Folder(path=os.path.realpath(self._folder), inode=self._folder.stat().st_ino)
+        self._run = run
 
     def token(self) -> str:
         """Return the job's secret, which the first replica makes. A copy of the folder gets a new one."""
-        for number in itertools.count():
-            path = self._folder / f"secret-{number}"
-            if not path.exists():
-                with contextlib.suppress(FileExistsError):
-                    create_private_file(path, msgspec.json.encode(_Secret(self._here, new_secret())))
-            try:
-                stored = msgspec.json.decode(path.read_bytes(), type=_Secret)
-            except (OSError, msgspec.DecodeError) as error:
-                raise ConfigError(
-                    f"Cannot read the job's secret in {path} ({error}). Start every replica as the same "
-                    "user, or delete the file while no replica runs."
-                ) from None
-            if stored.folder.is_same(self._here):
-                break
-        return stored.secret
+        path = self._folder / f"secret-{self._run}"
+        with contextlib.suppress(FileExistsError):
+            create_private_file(path, new_secret().encode())
+        return read_secret(path)
 
     def sign(self, peer: Peer) -> int:
         """Returns the number of this attempt."""
-        contents = msgspec.json.encode(replace(peer, folder=self._here))
+        contents = msgspec.json.encode(replace(peer, run=self._run))
         earlier = [attempt for slot, attempt in self._files() if slot == peer.slot]
         for attempt in itertools.count(max(earlier, default=-1) + 1):
             with contextlib.suppress(FileExistsError):
@@ -139,7 +126,7 @@ class Register:
             with contextlib.suppress(OSError, msgspec.DecodeError):
                 peer = msgspec.json.decode(path.read_bytes(), type=Peer)
                 peers.append(replace(peer, has_ended=is_closed or path.with_suffix(".ended").exists()))
-        return tuple(peer for peer in peers if peer.folder is not None and peer.folder.is_same(self._here))
+        return tuple(peer for peer in peers if peer.run == self._run)
 
     def _files(self) -> dict[tuple[int, int], Path]:
         matches = {

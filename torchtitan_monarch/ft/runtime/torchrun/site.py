@@ -132,7 +132,7 @@ class TorchrunSite:
         if run_folder.has_controller(run_dir):
             raise ConfigError(f"A controller is running in {run_dir}; stop it or choose another dump_folder.")
         identity = run_folder.claim(run_dir)
-        self._register = Register(checkpointing.run_dir)
+        self._register = Register(checkpointing.run_dir, identity.id)
         self._log = EventLog(checkpointing.run_dir)
         self._training_thread = threading.current_thread()
         self.name = f"replica-{settings.replica_id}"
