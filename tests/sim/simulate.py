@@ -15,6 +15,8 @@ from simulator import plans, runs
 from simulator.scenario import Scenario
 
 _SEEDS_AT_ONCE = 20
+# Results are read in order, so that a seed gives the same totals. A slow batch must not idle the cores.
+_BATCHES_AHEAD = 32
 _MAX_FAILURES = 20
 # So many that two draws almost never share a seed.
 _NUM_SEEDS = 10**12
@@ -41,7 +43,7 @@ def simulate(seed, count, num_workers):
     firsts, failed = itertools.count(seed, _SEEDS_AT_ONCE), []
     with multiprocessing.Pool(num_workers) as pool:
         begin = functools.partial(pool.apply_async, run_seeds)
-        batches = [begin((next(firsts),)) for _ in range(2 * num_workers)]
+        batches = [begin((next(firsts),)) for _ in range(_BATCHES_AHEAD * num_workers)]
         while struck.total() < count and len(failed) < _MAX_FAILURES:
             more, more_sizes, more_commits, more_failed = batches.pop(0).get()
             for each in more_failed:

@@ -53,7 +53,8 @@ def _is_written_off(w, process):
     return member <= w.written_off.get(member.slot, (-1,)) or _has_outlasted_the_timeout(w, process)
 
 
-def on_loss_declared(w):
+def on_restart_declared(w):
+    """From disk."""
     for process in _holders(w):
         require(_may_lose(w, process), 2, f"the job goes back, and {process.name} still has newer work")
 
@@ -218,7 +219,8 @@ def _check_step_of_stop(w):
 def on_save_answered(w, step, after):
     """The roster has said that this step is saved."""
     require(step > after.step, 6, f"a save after step {after.step} was answered with step {step}")
-    is_stored = any(copy.commit.step == step for copy in w.storage.history + w.storage.aside)
+    stored = [copy.commit for copy in w.storage.history + w.storage.aside]
+    is_stored = any(each.step == step or (each.step > step and each.mark > after.mark) for each in stored)
     require(is_stored, 6, f"a save was answered as done, and step {step} is not on disk")
 
 

@@ -247,7 +247,8 @@ def _carry_out(w, host, effect):
             w.emit(event, fields)
             if event == "job_restarted":
                 host.has_declared_loss = True
-                checks.on_loss_declared(w)
+            if event == "job_restarted" and "step" not in fields:
+                checks.on_restart_declared(w)
         case roster_fx.Kill(name, failure) if p:
             checks.on_destroyed(w, p, f"and was killed ({failure.cause}: {failure.headline})")
             p.is_doomed = True

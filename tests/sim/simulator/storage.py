@@ -42,6 +42,8 @@ def _claim(w, p):
         checks.on_epoch_claimed(w, p.held if start.copy else storage.next_start or seed)
     if storage.order is not None and storage.order.after_epoch < start.epoch and not start.copy:
         _obey_order(w)
+    if is_new and start.copy and storage.order is None:
+        _set_later_ones_aside(storage, p.held.commit)
     earlier = [copy for copy in storage.history if copy.commit.mark.epoch < start.epoch] or [seed]
     base = p.held if start.copy else earlier[-1]._replace(branch=storage.branch)
     commit = replace(
@@ -58,6 +60,14 @@ def _claim(w, p):
         rewind(w, p)
         w.emit("restored", {"replica": p.slot, "step": commit.step})
     finish(w, p, ev.Started(task, p.held.commit))
+
+
+def _set_later_ones_aside(storage, commit):
+    """The roster may not have heard of a checkpoint that is ahead of the copy that it goes on from."""
+    count = sum(
+        c.commit.step <= commit.step and c.commit.mark.epoch <= commit.mark.epoch for c in storage.history
+    )
+    storage.history, storage.aside = storage.history[:count], storage.aside + storage.history[count:]
 
 
 def _obey_order(w):

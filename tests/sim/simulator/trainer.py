@@ -201,7 +201,7 @@ def crash(w, p, failure):
 
 @does(fx.Apply)
 def _apply(w, p, chore):
-    return then(w, p, 0.01, _applied)
+    return p.cancelled != chore.task and then(w, p, 0.01, _applied)
 
 
 def _applied(w, p):

@@ -331,6 +331,8 @@ class Replica:
                 self._syncs.offer(chore)
             case fx.Train():
                 self._train, self._offer.has_offered = chore, False
+            case fx.Apply() if self._is_cancelled(chore):
+                pass
             case fx.Apply():
                 self._site.on_taking(chore.commit, self._trainer.checkpointing)
                 self._offer.is_committing = True
@@ -378,6 +380,10 @@ class Replica:
         self._link.report_activity(activity, self._trainer.step)
         yield
         self._link.report_activity(then, self._trainer.step)
+
+    def _is_cancelled(self, apply: fx.Apply) -> bool:
+        """Only a commit that waits for the steps of a delay can be given up before its turn."""
+        return not self.state.is_per_step and not self._ranks.all(self.collectives.cancelled < apply.task)
 
     def _finish_commit(self, apply: fx.Apply) -> None:
         if self.is_following:

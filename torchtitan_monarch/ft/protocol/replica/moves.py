@@ -153,6 +153,8 @@ def park(s: Replica, out: Out, failure: Failure) -> Replica:
     if s.phase == "fetching":
         out.append(fx.Cancel(s.task))
         s = replace(s, head=None)
+    elif s.phase == "committing":  # A commit that its trainer applied later would go unreported.
+        out.append(fx.Cancel(s.task))
     s = release(withdraw(s, out), out, False)
     return replace(enter(s, "parked"), failure=s.failure or failure)
 

@@ -91,7 +91,7 @@ def _may_have_gone_on(s: Roster, entry: Entry) -> bool:
     """Whether it may have made commits that the roster has not heard of, in spite of its excusal."""
     if entry.status is not None and entry.status.phase == "committing" and entry.mark >= s.newest.mark:
         return entry.is_excused
-    return entry.may_go_on and entry.is_unreachable and not s.is_up_to_date(entry)
+    return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
 
 
 def _is_best_copy_awaited(s: Roster, built: list[Entry], best: Mark) -> bool:
@@ -159,7 +159,10 @@ def _promote(s: Roster, heirs: list[Entry], copy: Mark, out: Out) -> Roster:
     assert status is not None
     if s.lighthouse is None:
         return s
-    if status.step < s.newest.step or copy.epoch < s.newest.mark.epoch:
+    is_same_state = bool(status.digest) and (status.step, status.digest) == (s.newest.step, s.newest.digest)
+    if (s.saved_step or 0) > status.step:  # The new epoch sets that checkpoint aside.
+        s = replace(s, saved_step=None)
+    if status.step < s.newest.step or (copy.epoch < s.newest.mark.epoch and not is_same_state):
         detail = (
             f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
         )

@@ -12,6 +12,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     Roster,
     change,
     change_slot,
+    dismiss,
     identity,
     kill,
 )
@@ -92,8 +93,11 @@ def watch(s: Roster, out: Out) -> Roster:
             num_spares -= leaves
         if leaves and not entry.has_seat:
             # It has no work in hand. An order could arrive late, when its copy had become the last.
-            if leaves := bool(staying) or s.newest.mark <= s.saved:
+            leaves = bool(staying) or s.newest.mark <= s.saved
+            if staying:
                 s = kill(s, entry.name, _NO_WORK, out)
+            elif leaves:  # Its next report may show a commit that is not saved.
+                s = dismiss(s, entry.name, _NO_WORK)
         elif leaves:
             staying.discard(entry.name)
         if leaves != entry.is_leaving:

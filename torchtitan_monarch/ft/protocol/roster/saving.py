@@ -20,12 +20,15 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
 from torchtitan_monarch.ft.protocol.roster.state import Out, RollingBack, Roster, dismiss, kill
 
 _GO_AHEAD = Answer(detail="The rollback can go ahead.")
+_LOADING = "The job is loading a checkpoint."
 
 
 def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
     """The save is done once a commit that follows the first request is on disk."""
     if s.ending is not None:
         return s, _GO_AHEAD if request.is_for_rollback else cannot("The job is ending.")
+    if request.is_for_rollback and _is_loading(s) and not _has_stood_still(s, since=s.committed_at):
+        return s, Answer(detail=_LOADING, is_pending=True)
     after = request.after
     if after is None and s.newest.mark != NOWHERE:
         after = Position(s.newest.mark, s.newest.step)
@@ -64,6 +67,8 @@ def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]
         return s, not_yet("The job has yet to hear from all its replicas.")
     if request.was_accepted and not s.is_started:
         return s, under_way  # An earlier roster ended the replicas, and this start will find the order.
+    if _is_loading(s) and not _has_stood_still(s, since=s.committed_at):
+        return s, not_yet(_LOADING)
 
     s = replace(s, rollback=RollingBack(request, s.now))
     for entry in s.entries.values():
@@ -108,6 +113,15 @@ def _need_not_wait_for_save(s: Roster, after: Position | None) -> bool:
         return True
     # A state that cannot be saved, such as one that is not finite, is the very reason to go back.
     return s.unsaved is not None and s.unsaved.mark > after.mark and not s.unsaved.is_storage
+
+
+def _is_loading(s: Roster) -> bool:
+    """Whether a start from disk is under way, of which nobody could say whether it finds a new order."""
+    if s.start is None or s.start.copy is not None or s.newest.mark.epoch >= s.start.epoch:
+        return False
+    return any(
+        e.member in s.start.members and e.failure is None and not e.is_dying for e in s.entries.values()
+    )
 
 
 def _can_commit(s: Roster) -> bool:
