@@ -1,0 +1,46 @@
+"""Two orders of events around an excusal that seeded runs reach only once in thousands."""
+
+import pytest
+
+from torchtitan_monarch.ft.protocol.ledger import Mark, Member
+from torchtitan_monarch.ft.protocol.messages import Addresses, Orders, Status, View
+from torchtitan_monarch.ft.protocol.replica import machine as replica
+from torchtitan_monarch.ft.protocol.replica.events import Told
+from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.roster import machine as roster
+from torchtitan_monarch.ft.protocol.roster.state import Entry, Roster, Slot, bench
+from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.schedule import Schedule
+from torchtitan_monarch.ft.protocol.watchdog import Stall
+
+RULES = Rules(job="j", num_replicas=2, min_replicas=1, total_steps=99, schedule=Schedule(4, 1, 0))
+
+
+def status(slot, serial, has_seat):
+    fields = {"phase": "voting", "roster": "r", "mark": Mark(1, 3), "step": 12}
+    return Status(member=Member(slot, 0), serial=serial, has_seat=has_seat, **fields)
+
+
+@pytest.mark.parametrize(("was_seated_when_it_heard", "epoch"), [(True, 2), (False, 1)])
+def test_no_epoch_opens_while_a_silent_replica_may_have_been_left_the_history(
+    was_seated_when_it_heard, epoch
+):
+    entries = {
+        name: Entry(name=name, whereabouts={}, arrived_at=0, member=Member(n, 0), status=status(n, 0, True))
+        for n, name in enumerate(["heard", "silent"])
+    }
+    s = Roster(rules=RULES, id="r", slots=(Slot(),) * 2, entries=entries, epoch=1, lighthouse="url")
+    s = bench(s, "silent", "it is in the way", [])
+    tick = ev.Tick({"silent": Stall("silent", 0, 5.0, 2.0, 15.0)})
+    for has_seat in (was_seated_when_it_heard, False):
+        s, _ = roster.step(s, ev.Heard("heard", status(0, s.settled_serial, has_seat)), 0.0)
+        s, _ = roster.step(s, tick, 0.0)
+    assert s.epoch == epoch
+
+
+def test_a_roster_with_no_epoch_excuses_a_replica_through_a_later_attempt_at_its_slot():
+    s = Replica(rules=RULES, addresses=Addresses(), member=Member(0, 2))
+    view = View(excused={0: Member(0, 4), 1: Member(1, 0)})
+    s, _ = replica.step(s, Told(Orders(roster="new", serial=1, view=view)), 0.0)
+    assert not s.is_admitted and not s.is_excused(Member(1, 0))
