@@ -24,7 +24,8 @@ _OUTVOTED = Failure(cause="restart", detail="its copy of the model differs from 
 
 def watch(s: Roster, out: Out) -> Roster:
     """Run on each tick: end each failed replica that can go, and have the last copy saved."""
-    if any(entry.failure is not None and not entry.is_dying for entry in s.entries.values()):
+    has_failures = any(entry.failure is not None and not entry.is_dying for entry in s.entries.values())
+    if has_failures or not s.epoch or not s.seated:  # An epoch may be about to open from one of the copies.
         s = _compare(s, out)
     s = _spread_dispute(s)
     well = [entry for entry in s.seated if entry.is_well]
@@ -118,7 +119,7 @@ def _digest(entry: Entry) -> str | None:
 
 
 def _compare(s: Roster, out: Out) -> Roster:
-    """Compare the digests as a quorum does, but with those of failed replicas, which do not vote."""
+    """Compare the digests as a quorum does, but with those of replicas that do not vote."""
     for entry in s.entries.values():
         status = entry.status
         if status is not None and status.is_disputed and entry.failure is not None and not entry.is_dying:

@@ -93,8 +93,9 @@ def watch(s: Roster, out: Out) -> Roster:
             num_spares -= leaves
         if leaves and not entry.has_seat:
             # It has no work in hand. An order could arrive late, when its copy had become the last.
-            leaves = bool(staying) or s.newest.mark <= s.saved
-            if staying:
+            # The newest unsaved commit stays in its hands until the next one shows that others hold it too.
+            leaves = s.newest.mark <= s.saved or (bool(staying) and entry.mark < s.newest.mark)
+            if leaves and staying:
                 s = kill(s, entry.name, _NO_WORK, out)
             elif leaves:  # Its next report may show a commit that is not saved.
                 s = dismiss(s, entry.name, _NO_WORK)

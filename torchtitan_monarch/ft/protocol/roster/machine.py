@@ -112,6 +112,8 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
         s = donors.on_fetch(s, entry, status.last_fetch, out)
     if status.failure is not None and (entry.failure is None or status.failure.cause == "fatal"):
         s = dismiss(s, name, status.failure)
+    elif entry.failure is not None:  # It may have failed before this roster knew which member it was.
+        s = excuse(s, name)
     return s
 
 
