@@ -114,6 +114,7 @@ def test_each_job_has_its_own_secret_in_the_run_folder(start_daemon, start_sched
     second, scheduler = start_scheduler(scheduler="skypilot", skypilot={"num_spare_nodes": 0})
     assert secret_files.read_secret(path) == second.token != first.token
     assert path.stat().st_mode & 0o777 == 0o600
+    monkeypatch.setattr("sys.argv", ["torchtitan-monarch", "train", "job.toml"])  # The task repeats it.
     assert second.token not in scheduler.describe() + repr(second)
 
     killed.close()

@@ -48,7 +48,12 @@ def world(tmp_path_factory):
     source, index, tools = world / "source", world / "index", world / "tools"
     for name in ("torchtitan_monarch/rocm", "train_configs", "tools"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "torchtitan_monarch/__init__.py"):
+    for name in (
+        "pyproject.toml",
+        "README.md",
+        "torchtitan_monarch/__init__.py",
+        "torchtitan_monarch/version.py",
+    ):
         shutil.copy(ROOT / name, source / name)
     for words in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm Source"):
         subprocess.run(["git", *words.split()], cwd=source, check=True)
