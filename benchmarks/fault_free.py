@@ -39,7 +39,7 @@ def main() -> None:
     checkouts = [("Other", options.other.absolute()), ("This", HERE.absolute().parent)]
     config = CONFIGS / f"{options.model}.toml"
     for name, checkout in checkouts:  # This fills the caches of bytecode and kernels.
-        measure(checkout, options.out.absolute() / f"warm-{name}", config, ["--training.steps=8", *extra])
+        measure(checkout, options.out.absolute() / f"warm-{name}", config, ["--training.steps=40", *extra])
 
     figures: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number, (method, flags) in enumerate(METHODS.items()):
