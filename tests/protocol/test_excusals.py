@@ -33,7 +33,7 @@ def test_no_epoch_opens_while_a_silent_replica_may_have_been_left_the_history(
     s = Roster(rules=RULES, id="r", slots=(Slot(),) * 2, entries=entries, epoch=1, lighthouse="url")
     s = bench(s, "silent", "it is in the way", [])
     tick = ev.Tick({"silent": Stall("silent", 0, 5.0, 2.0, 15.0)})
-    for has_seat in (was_seated_when_it_heard, False):
+    for has_seat in (was_seated_when_it_heard, False, False):  # It reports again once it has lost its seat.
         s, _ = roster.step(s, ev.Heard("heard", status(0, s.settled_serial, has_seat)), 0.0)
         s, _ = roster.step(s, tick, 0.0)
     assert s.epoch == epoch

@@ -88,6 +88,9 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
     if status.mark > s.newest.mark:
         furthest_step = max(s.furthest_step, status.step)
         s = replace(s, newest=status, committed_at=s.now, furthest_step=furthest_step, is_started=True)
+    if entry.has_seat and not status.has_seat and not s.seated:
+        # A joiner may have gained a seat since its last report, so all must report again before a new epoch.
+        s = replace(s, settled_serial=s.serial + 1)
     if status.saved > s.saved:
         s = replace(s, saved=status.saved, saved_step=status.saved_step)
     if status.unsaved is not None and (s.unsaved is None or status.unsaved.mark >= s.unsaved.mark):
