@@ -74,7 +74,9 @@ def test_a_replica_that_stays_slow_is_swapped_and_its_host_stays_out(new_job):
     left = assert_left_with_its_work(job, 1, 0, "slow")
     assert left["time"] - job.events("straggler", replica=1)[0]["time"] > 14
     assert job.wait_for("replica_started", replica=1, attempt=1)["standby"]
-    assert job.wait_for("standby_ready", lambda event: event["time"] > left["time"])["hosts"] != left["hosts"]
+    # The next standby is asked for when the drain begins, so it may be ready before the replica has left.
+    drained_at = job.events("replica_draining")[0]["time"]
+    assert job.wait_for("standby_ready", lambda event: event["time"] > drained_at)["hosts"] != left["hosts"]
 
 
 def test_under_torchrun_the_replicas_pass_the_commands_on(new_job):
