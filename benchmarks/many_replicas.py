@@ -24,9 +24,10 @@ from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import Pulse, pulse_seconds
-from torchtitan_monarch.ft.runtime.link.client import connect
-from torchtitan_monarch.ft.runtime.link.server import Server
-from torchtitan_monarch.ft.runtime.link.wire import (
+from torchtitan_monarch.ft.roster.host import RosterHost
+from torchtitan_monarch.ft.roster.link.client import connect
+from torchtitan_monarch.ft.roster.link.server import Server
+from torchtitan_monarch.ft.roster.link.wire import (
     Downward,
     Hello,
     Numbered,
@@ -35,8 +36,7 @@ from torchtitan_monarch.ft.runtime.link.wire import (
     Stepping,
     Welcome,
 )
-from torchtitan_monarch.ft.runtime.loop import Loop
-from torchtitan_monarch.ft.runtime.roster_host import RosterHost
+from torchtitan_monarch.ft.roster.loop import Loop
 from torchtitan_monarch.observe.events import EventLog
 
 _NUM_RANKS = 8

@@ -10,7 +10,7 @@ from pathlib import Path
 from runs import HERE, Event, Run
 
 from torchtitan_monarch import rocm
-from torchtitan_monarch.ft.runtime import lighthouse
+from torchtitan_monarch.ft import lighthouse
 
 
 class System:

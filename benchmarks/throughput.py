@@ -17,7 +17,7 @@ from pathlib import Path
 from runs import CONFIGS, HERE, TRAIN, Run, parser, print_table
 
 from torchtitan_monarch import config_registry, rocm
-from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.replica.rendezvous import open_store
 
 _PATIENCE_SECONDS = 600.0
 

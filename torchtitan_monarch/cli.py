@@ -316,7 +316,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _operate(arguments: argparse.Namespace) -> int:
     from torchtitan_monarch.ft.protocol.roster import requests
-    from torchtitan_monarch.ft.runtime.control.commands import Command
+    from torchtitan_monarch.ft.roster.control.commands import Command
 
     request: requests.Request
     match arguments.operation:
@@ -334,15 +334,15 @@ def _operate(arguments: argparse.Namespace) -> int:
 
 
 def _save(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.runtime.control.commands import Command
-    from torchtitan_monarch.ft.runtime.control.saving import save
+    from torchtitan_monarch.ft.roster.control.commands import Command
+    from torchtitan_monarch.ft.roster.control.saving import save
 
     command = Command(arguments.run_dir)
     return command.run(lambda: save(command))
 
 
 def _rollback(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.runtime.control.commands import Command
+    from torchtitan_monarch.ft.roster.control.commands import Command
     from torchtitan_monarch.launcher.rollback_command import roll_back
 
     command = Command(arguments.run_dir)
@@ -376,7 +376,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _lighthouse(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.runtime.torchrun import command
+    from torchtitan_monarch.launcher.torchrun import command
 
     alerts = AlertsConfig(
         webhook_file=arguments.alert_webhook_file,

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints import descriptions
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Checkpoint, folders_of
-from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
-from torchtitan_monarch.ft.runtime.checkpoints.out_folder import OutFolder
-from torchtitan_monarch.ft.runtime.checkpoints.pins import Pinned, PrunedError
-from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
+from torchtitan_monarch.ft.checkpoint import descriptions
+from torchtitan_monarch.ft.checkpoint.folder import Checkpoint, folders_of
+from torchtitan_monarch.ft.checkpoint.lineage import Lineage
+from torchtitan_monarch.ft.checkpoint.out_folder import OutFolder
+from torchtitan_monarch.ft.checkpoint.pins import Pinned, PrunedError
+from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 
 _MAX_CHECKPOINTS = 3
 

@@ -10,7 +10,7 @@ from torchtitan_monarch.config import launch as launch_config
 from torchtitan_monarch.config import render
 from torchtitan_monarch.config.launch import LaunchConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.settings import Checkpointing, flatten, shared_keys
+from torchtitan_monarch.ft.settings import Checkpointing, flatten, shared_keys
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.observe.prometheus import parse_bind
 
@@ -48,8 +48,8 @@ class Launch:
         return "\n".join([render.settings(self._config), *comments])
 
     def run(self) -> int:
-        from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
-        from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage
+        from torchtitan_monarch.ft.checkpoint.folder import folders_of
+        from torchtitan_monarch.ft.checkpoint.lineage import Lineage
         from torchtitan_monarch.launcher.controller.main import run_controller
         from torchtitan_monarch.launcher.schedulers import is_outside
         from torchtitan_monarch.observe.exporters import Exporter

@@ -110,7 +110,7 @@ def _ready(config: "Trainer.Config") -> "Trainer.Config":
 
 
 def _check_scaled_slot(config: "Trainer.Config") -> None:
-    from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
+    from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 
     settings = config.fault_tolerance
     size = max(ControlFolder(config.dump_folder).size(settings), settings.num_replicas)
@@ -194,7 +194,7 @@ def _build_trainer(config: "Trainer.Config") -> "Trainer":
     os.environ.setdefault("RUST_LOG", "WARN")  # TorchFT reads it as it is imported.
     from torchtitan_monarch.adapters.titan.settings import checkpointing_of, shared_settings
     from torchtitan_monarch.adapters.titan.trainer import build_trainer
-    from torchtitan_monarch.ft.runtime.torchrun.site import TorchrunSite
+    from torchtitan_monarch.launcher.torchrun.site import TorchrunSite
 
     settings = config.fault_tolerance
     site = TorchrunSite(

@@ -15,7 +15,7 @@ from torchtitan_monarch import net
 from torchtitan_monarch.access import gate, handshake
 from torchtitan_monarch.access.handshake import RefusedError
 from torchtitan_monarch.ft.protocol.messages import Orders
-from torchtitan_monarch.ft.runtime.link import client, wire
+from torchtitan_monarch.ft.roster.link import client, wire
 from torchtitan_monarch.launcher.schedulers import lease
 from torchtitan_monarch.transport import TransferError
 

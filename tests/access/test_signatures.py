@@ -13,11 +13,11 @@ from torch.distributed import distributed_c10d
 from torchft.coordination import LighthouseClient
 
 from torchtitan_monarch import background, net
+from torchtitan_monarch.ft.lighthouse import Lighthouse
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Ballot
-from torchtitan_monarch.ft.runtime import signed_pickles
-from torchtitan_monarch.ft.runtime.lighthouse import Lighthouse
-from torchtitan_monarch.ft.runtime.quorum import Attendance
+from torchtitan_monarch.ft.replica import signed_pickles
+from torchtitan_monarch.ft.replica.quorum import Attendance
 
 PATIENCE = timedelta(seconds=120)
 

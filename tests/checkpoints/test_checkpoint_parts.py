@@ -14,19 +14,19 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.checkpoint import changes
+from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy
+from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
+from torchtitan_monarch.ft.checkpoint.context import SaveError, UnfitError, on_each
+from torchtitan_monarch.ft.checkpoint.drafts import SupersededError
+from torchtitan_monarch.ft.checkpoint.folder import inspect
+from torchtitan_monarch.ft.checkpoint.manifest import Layout, Manifest
+from torchtitan_monarch.ft.checkpoint.pins import Pinned
+from torchtitan_monarch.ft.checkpoint.record import Record
+from torchtitan_monarch.ft.checkpoint.releases import Releases
+from torchtitan_monarch.ft.checkpoint.stalls import Storage, note_progress
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
-from torchtitan_monarch.ft.runtime.checkpoints import changes
-from torchtitan_monarch.ft.runtime.checkpoints.block_form import BlockCopy
-from torchtitan_monarch.ft.runtime.checkpoints.block_index import StoredBlocks
-from torchtitan_monarch.ft.runtime.checkpoints.context import SaveError, UnfitError, on_each
-from torchtitan_monarch.ft.runtime.checkpoints.drafts import SupersededError
-from torchtitan_monarch.ft.runtime.checkpoints.folder import inspect
-from torchtitan_monarch.ft.runtime.checkpoints.manifest import Layout, Manifest
-from torchtitan_monarch.ft.runtime.checkpoints.pins import Pinned
-from torchtitan_monarch.ft.runtime.checkpoints.record import Record
-from torchtitan_monarch.ft.runtime.checkpoints.releases import Releases
-from torchtitan_monarch.ft.runtime.checkpoints.stalls import Storage, note_progress
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
+from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state import fragment
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.shared import SharedState

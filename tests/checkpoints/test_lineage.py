@@ -15,15 +15,15 @@ from operating import command
 
 from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.checkpoint import drafts, files, keeping, lineage, rollback
+from torchtitan_monarch.ft.checkpoint.drafts import Draft
+from torchtitan_monarch.ft.checkpoint.folder import folders_of
+from torchtitan_monarch.ft.checkpoint.lineage import Lineage, step_to_restore
+from torchtitan_monarch.ft.checkpoint.manifest import MANIFEST, Layout, Manifest
+from torchtitan_monarch.ft.checkpoint.trial import try_storage
 from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.runtime.checkpoints import drafts, files, keeping, lineage, rollback
-from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft
-from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of
-from torchtitan_monarch.ft.runtime.checkpoints.lineage import Lineage, step_to_restore
-from torchtitan_monarch.ft.runtime.checkpoints.manifest import MANIFEST, Layout, Manifest
-from torchtitan_monarch.ft.runtime.checkpoints.trial import try_storage
-from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
+from torchtitan_monarch.ft.roster.control.folder import ControlFolder
+from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.observe.events import EventLog
 

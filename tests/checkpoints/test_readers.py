@@ -11,8 +11,8 @@ import hf_models
 from hf_models import TEXT, tables_for
 from state_donors import joiner
 
-from torchtitan_monarch.ft.runtime.checkpoints.readers import await_reader
-from torchtitan_monarch.ft.runtime.offer import IDLE_SECONDS
+from torchtitan_monarch.ft.checkpoint.readers import await_reader
+from torchtitan_monarch.ft.replica.donor import IDLE_SECONDS
 
 # A real state server, whose process reads a file until it is told to stop, and has a state once told again.
 READER = """
@@ -20,7 +20,7 @@ import select, sys
 import torch
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
-from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.ft.replica.donor import Offer
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.transport import open_server

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from torchtitan_monarch.ft.runtime.checkpoints import shares
-from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import DcpCopy
-from torchtitan_monarch.ft.runtime.checkpoints.drafts import Draft
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Folder
+from torchtitan_monarch.ft.checkpoint import shares
+from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
+from torchtitan_monarch.ft.checkpoint.drafts import Draft
+from torchtitan_monarch.ft.checkpoint.folder import Folder
 
 NAMES = [f"layers.{number}.weight" for number in range(6)]
 

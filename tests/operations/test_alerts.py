@@ -22,7 +22,7 @@ from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import Mark
 from torchtitan_monarch.ft.protocol.messages import Status
 from torchtitan_monarch.ft.protocol.roster.state import new_roster
-from torchtitan_monarch.ft.runtime.alarms import Alarms
+from torchtitan_monarch.ft.roster.alarms import Alarms
 from torchtitan_monarch.observe import alerts
 from torchtitan_monarch.observe.alerts import Notifier
 

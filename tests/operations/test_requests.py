@@ -21,11 +21,11 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.requests import Scale, Stop
-from torchtitan_monarch.ft.runtime.control import commands, desk
-from torchtitan_monarch.ft.runtime.control.desk import Desk
-from torchtitan_monarch.ft.runtime.control.folder import ControlFolder, Letter
-from torchtitan_monarch.ft.runtime.roster_host import RosterHost
-from torchtitan_monarch.ft.runtime.settings import rules_of
+from torchtitan_monarch.ft.roster.control import commands, desk
+from torchtitan_monarch.ft.roster.control.desk import Desk
+from torchtitan_monarch.ft.roster.control.folder import ControlFolder, Letter
+from torchtitan_monarch.ft.roster.host import RosterHost
+from torchtitan_monarch.ft.settings import rules_of
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -201,7 +201,7 @@ def test_only_the_owner_of_the_run_folder_gives_commands(launch):
     def scale_as_nobody(run_dir):
         script = (
             "import os, sys, locale, shutil; from torchtitan_monarch import cli; "
-            "import torchtitan_monarch.ft.runtime.control.commands; "
+            "import torchtitan_monarch.ft.roster.control.commands; "
             f"os.setuid({NOBODY}); sys.exit(cli.main(sys.argv[1:]))"
         )
         return subprocess.run([sys.executable, "-c", script, "scale", run_dir, "3"], capture_output=True)

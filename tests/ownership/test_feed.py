@@ -15,8 +15,8 @@ from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
-from torchtitan_monarch.ft.runtime.feed import Feed
-from torchtitan_monarch.ft.runtime.shelf import Shelf
+from torchtitan_monarch.ft.replica.feed import Feed
+from torchtitan_monarch.ft.replica.loader_cache import Shelf
 from torchtitan_monarch.ft.state.cursor import Position
 from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
 

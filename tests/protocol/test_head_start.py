@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from torchtitan_monarch.ft.runtime.group import Group
-from torchtitan_monarch.ft.runtime.head_start import HeadStart
-from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.head_start import HeadStart
+from torchtitan_monarch.ft.replica.rendezvous import open_store
 from torchtitan_monarch.ft.state import gradients as buckets
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.inner import InnerState

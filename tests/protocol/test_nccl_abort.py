@@ -9,8 +9,8 @@ import fake_nccl
 import pytest
 import torch
 
-from torchtitan_monarch.ft.runtime.group import Group
-from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.rendezvous import open_store
 
 
 @pytest.fixture

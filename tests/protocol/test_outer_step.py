@@ -13,10 +13,10 @@ import torchft
 from torchft.local_sgd import DiLoCo
 
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS
+from torchtitan_monarch.ft import lighthouse
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, RELEASE_1
-from torchtitan_monarch.ft.runtime import lighthouse
-from torchtitan_monarch.ft.runtime.group import Group
-from torchtitan_monarch.ft.runtime.store import open_store
+from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.rendezvous import open_store
 from torchtitan_monarch.ft.state.compression import average_floats, average_int8
 from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.state.part import Share

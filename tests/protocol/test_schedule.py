@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.outer_rule import adaptive
 from torchtitan_monarch.ft.protocol.schedule import Schedule, balance
-from torchtitan_monarch.ft.runtime.settings import outer_of, schedule_of
+from torchtitan_monarch.ft.settings import outer_of, schedule_of
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 

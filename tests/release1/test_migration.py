@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torchtitan_monarch import export
 from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints.folder import inspect
+from torchtitan_monarch.ft.checkpoint.folder import inspect
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 on_0_4 = pytest.mark.titan04
@@ -129,8 +129,8 @@ def test_a_llama_of_another_size_is_refused_by_the_weight_that_differs():
     shims.install()
     from titan_models import build
 
-    from torchtitan_monarch.ft.runtime.checkpoints.dcp_form import stored_keys
-    from torchtitan_monarch.ft.runtime.checkpoints.fusing import Fusing
+    from torchtitan_monarch.ft.checkpoint.dcp_form import stored_keys
+    from torchtitan_monarch.ft.checkpoint.fusing import Fusing
     from torchtitan_monarch.recipes.models import model_registry
 
     fusing = Fusing(TWO_RANKS, plan(model := model_registry("tiny"), stored_keys(TWO_RANKS)))

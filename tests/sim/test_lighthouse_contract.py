@@ -8,7 +8,7 @@ import pytest
 from simulator.lighthouse import Lighthouse
 from torchft.coordination import LighthouseClient
 
-from torchtitan_monarch.ft.runtime import lighthouse
+from torchtitan_monarch.ft import lighthouse
 
 TIMEOUT = lighthouse.HEARTBEAT_TIMEOUT_MS / 1000
 SETTLE_SECONDS = 0.2

@@ -15,7 +15,7 @@ def main(rank: int) -> None:
     backend = rocm.prepare_worker([rank] if count > 1 else [0], "auto", None if count > 1 else f"drill{rank}")
     import torch
 
-    from torchtitan_monarch.ft.runtime.group import Group
+    from torchtitan_monarch.ft.replica.group import Group
 
     store = input()
     device = torch.device("cuda" if backend == "nccl" else "cpu")

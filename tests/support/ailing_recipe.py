@@ -9,7 +9,7 @@ import paced_recipe
 
 from torchtitan_monarch.adapters.titan.names import derive
 from torchtitan_monarch.ft.protocol import restart_policy
-from torchtitan_monarch.ft.runtime import quorum
+from torchtitan_monarch.ft.replica import quorum
 
 
 class AilingTrainer(paced_recipe.PacedTrainer):

@@ -10,7 +10,7 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan_monarch.adapters.titan.data import batches
 from torchtitan_monarch.adapters.titan.names import derive
 from torchtitan_monarch.adapters.versions import is_0_4
-from torchtitan_monarch.ft.runtime.offer import Offer
+from torchtitan_monarch.ft.replica.donor import Offer
 from torchtitan_monarch.ft.state import gradients
 from torchtitan_monarch.recipes import models
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader

@@ -4,8 +4,8 @@ import time
 
 import paced_recipe
 
+from torchtitan_monarch.ft.checkpoint import begin
 from torchtitan_monarch.ft.protocol.roster import history
-from torchtitan_monarch.ft.runtime.checkpoints import begin
 
 history._MIN_READERS = 1
 _take_from_readers = begin.take_from_readers

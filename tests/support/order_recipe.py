@@ -9,9 +9,9 @@ import paced_recipe
 import torch.distributed as dist
 
 from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.ft.checkpoint import shares
 from torchtitan_monarch.ft.protocol.roster import history
-from torchtitan_monarch.ft.runtime.checkpoints import shares
-from torchtitan_monarch.ft.runtime.group import Group
+from torchtitan_monarch.ft.replica.group import Group
 
 # As in a large job: both replicas write the last checkpoint, and one takes it from the other on a resume.
 history._MIN_READERS, shares.MIN_BYTES = 1, 0

@@ -8,8 +8,8 @@ import torch.distributed.checkpoint as dcp
 from torchtitan_monarch import config_registry
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.versions import is_0_4
-from torchtitan_monarch.ft.runtime.checkpoints import descriptions, files
-from torchtitan_monarch.ft.runtime.checkpoints.manifest import CHECKPOINT_FORMAT, MANIFEST, Layout, Manifest
+from torchtitan_monarch.ft.checkpoint import descriptions, files
+from torchtitan_monarch.ft.checkpoint.manifest import CHECKPOINT_FORMAT, MANIFEST, Layout, Manifest
 
 TOKENS = torch.randint(258, (128,), generator=torch.Generator().manual_seed(0))
 

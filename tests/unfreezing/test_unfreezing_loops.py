@@ -11,9 +11,9 @@ from audit import lineage
 from jobs import fault, read_weights
 from unfreezing_loop import BATCH_SIZE, STEPS, Training
 
-from torchtitan_monarch.ft.runtime.checkpoints.block_index import StoredBlocks
-from torchtitan_monarch.ft.runtime.checkpoints.folder import inspect
-from torchtitan_monarch.ft.runtime.checkpoints.pins import Pinned
+from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
+from torchtitan_monarch.ft.checkpoint.folder import inspect
+from torchtitan_monarch.ft.checkpoint.pins import Pinned
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is disabled", "ignore:Detected call of `lr_scheduler.step"

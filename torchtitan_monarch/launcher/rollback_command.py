@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.checkpoint import rollback
+from torchtitan_monarch.ft.checkpoint.folder import Checkpoint
+from torchtitan_monarch.ft.checkpoint.stalls import note_progress
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Rollback, cannot, not_yet
-from torchtitan_monarch.ft.runtime.checkpoints import rollback
-from torchtitan_monarch.ft.runtime.checkpoints.folder import Checkpoint
-from torchtitan_monarch.ft.runtime.checkpoints.stalls import note_progress
-from torchtitan_monarch.ft.runtime.control.commands import Command, NoJobError
-from torchtitan_monarch.ft.runtime.control.saving import save
-from torchtitan_monarch.ft.runtime.torchrun.peers import has_live_replicas
+from torchtitan_monarch.ft.roster.control.commands import Command, NoJobError
+from torchtitan_monarch.ft.roster.control.saving import save
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import local_record
+from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
 from torchtitan_monarch.observe.events import EventLog, read_events, text
 from torchtitan_monarch.observe.wording import count
 

@@ -13,7 +13,7 @@ from transformers import Trainer
 from torchtitan_monarch.adapters.huggingface import shims
 from torchtitan_monarch.adapters.pytorch.numbers import Numbers
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.readers import IGNORED_LABEL
+from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL
 
 
 class StepData(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import PreTrainedModel, Trainer
 
 from torchtitan_monarch.adapters.huggingface import shims
-from torchtitan_monarch.ft.runtime.checkpoints.known_model import KnownModel, Naming
+from torchtitan_monarch.ft.checkpoint.known_model import KnownModel, Naming
 
 
 class TrainerModel(KnownModel):

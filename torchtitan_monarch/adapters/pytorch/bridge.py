@@ -13,10 +13,10 @@ from torchtitan_monarch.adapters.pytorch import shims
 from torchtitan_monarch.adapters.pytorch.generators import Generators
 from torchtitan_monarch.adapters.pytorch.rates import Rates
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints.known_model import KnownModel
-from torchtitan_monarch.ft.runtime.feed import Feed
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
-from torchtitan_monarch.ft.runtime.trainer import Contents, Site
+from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
+from torchtitan_monarch.ft.replica.feed import Feed
+from torchtitan_monarch.ft.replica.interfaces import Contents, Site
+from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.ft.state.gradients import Router

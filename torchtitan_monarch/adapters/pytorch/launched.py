@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
-from torchtitan_monarch.ft.runtime.trainer import SupervisedSite
+from torchtitan_monarch.ft.replica.interfaces import SupervisedSite
+from torchtitan_monarch.ft.settings import Checkpointing
 
 
 @dataclass

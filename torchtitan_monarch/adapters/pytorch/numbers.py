@@ -10,7 +10,7 @@ import torch
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.shards import Feeding
-from torchtitan_monarch.ft.runtime.readers import IGNORED_LABEL, Batch
+from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

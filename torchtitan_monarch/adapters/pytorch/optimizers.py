@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.settings import flatten
+from torchtitan_monarch.ft.settings import flatten
 from torchtitan_monarch.ft.state import tensors
 
 # Adamax adds its epsilon to a moment.

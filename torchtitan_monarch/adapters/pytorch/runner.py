@@ -16,8 +16,8 @@ from torchtitan_monarch.adapters.pytorch.launched import Launched, set_current
 from torchtitan_monarch.adapters.pytorch.workload import Script
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError, FatalError
-from torchtitan_monarch.ft.runtime.group import limit_waits
-from torchtitan_monarch.ft.runtime.trainer import SupervisedSite
+from torchtitan_monarch.ft.replica.group import limit_waits
+from torchtitan_monarch.ft.replica.interfaces import SupervisedSite
 
 # All replicas must start from the same weights, so that the first sync moves no state.
 _DEFAULT_SEED = 0

@@ -21,12 +21,12 @@ from torchtitan_monarch.adapters.pytorch.rates import Rates
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
-from torchtitan_monarch.ft.runtime.feed import Feed
-from torchtitan_monarch.ft.runtime.head_start import may_overlap
-from torchtitan_monarch.ft.runtime.ranks import Ranks
-from torchtitan_monarch.ft.runtime.replica import Replica
-from torchtitan_monarch.ft.runtime.settings import flatten
-from torchtitan_monarch.ft.runtime.shelf import Shelf
+from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.ft.replica.feed import Feed
+from torchtitan_monarch.ft.replica.head_start import may_overlap
+from torchtitan_monarch.ft.replica.loader_cache import Shelf
+from torchtitan_monarch.ft.replica.runtime import Replica
+from torchtitan_monarch.ft.settings import flatten
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
 

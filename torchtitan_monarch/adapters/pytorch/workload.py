@@ -10,8 +10,8 @@ from importlib.util import decode_source
 
 from torchtitan_monarch.adapters import versions
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
-from torchtitan_monarch.ft.runtime.workload import Train
+from torchtitan_monarch.ft.replica.workload import Train
+from torchtitan_monarch.ft.settings import Checkpointing
 
 
 @dataclass(frozen=True)

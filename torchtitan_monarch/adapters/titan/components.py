@@ -5,8 +5,8 @@ from typing import Any
 
 from torchtitan_monarch.adapters.titan import validation
 from torchtitan_monarch.adapters.titan.names import metrics
-from torchtitan_monarch.ft.runtime.link.rank import RankLink
-from torchtitan_monarch.ft.runtime.replica import Replica
+from torchtitan_monarch.ft.replica.runtime import Replica
+from torchtitan_monarch.ft.roster.link.rank import RankLink
 
 
 class _Wrapper:

@@ -8,8 +8,8 @@ from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.adapters.titan.names import BaseDataLoader, DataloaderExhaustedError
 from torchtitan_monarch.adapters.titan.shims import private
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.feed import Feed
-from torchtitan_monarch.ft.runtime.readers import Batch, bookmark_of, loader_state_in
+from torchtitan_monarch.ft.replica.feed import Feed
+from torchtitan_monarch.ft.replica.readers import Batch, bookmark_of, loader_state_in
 from torchtitan_monarch.ft.state.cursor import Position
 
 batches = shims.of_this_release("batches")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torchtitan_monarch import net
 from torchtitan_monarch.adapters.titan.names import init_logger
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, FatalError
-from torchtitan_monarch.ft.runtime.store import meet_at
+from torchtitan_monarch.ft.replica.rendezvous import meet_at
 
 
 def default_to_one_rank() -> None:

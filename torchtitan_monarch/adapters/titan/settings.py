@@ -7,7 +7,7 @@ from typing import Any
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.runtime.settings import Checkpointing, flatten, shared_keys
+from torchtitan_monarch.ft.settings import Checkpointing, flatten, shared_keys
 
 _SHARED_TABLES = ("optimizer", "lr_scheduler", "parallelism")
 _SHARED_KEYS = (

@@ -20,12 +20,12 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
-from torchtitan_monarch.ft.runtime.feed import Feed
-from torchtitan_monarch.ft.runtime.group import limit_waits
-from torchtitan_monarch.ft.runtime.ranks import Ranks
-from torchtitan_monarch.ft.runtime.replica import Replica
-from torchtitan_monarch.ft.runtime.shelf import Shelf
-from torchtitan_monarch.ft.runtime.trainer import Site
+from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.ft.replica.feed import Feed
+from torchtitan_monarch.ft.replica.group import limit_waits
+from torchtitan_monarch.ft.replica.interfaces import Site
+from torchtitan_monarch.ft.replica.loader_cache import Shelf
+from torchtitan_monarch.ft.replica.runtime import Replica
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
 

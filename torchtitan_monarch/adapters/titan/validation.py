@@ -15,7 +15,7 @@ from torchtitan.tools import utils
 from torchtitan_monarch.adapters.titan.data import batches as native
 from torchtitan_monarch.adapters.titan.names import Validator
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.readers import Batch
+from torchtitan_monarch.ft.replica.readers import Batch
 
 
 def keep_ranks_in_step(validator: Any) -> None:

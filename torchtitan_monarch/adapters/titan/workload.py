@@ -12,10 +12,10 @@ import cloudpickle
 from torchtitan_monarch.adapters.titan import shims
 from torchtitan_monarch.adapters.titan.config.on_nodes import DeferredRecipe, Rebuild
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.runtime.workload import Train
+from torchtitan_monarch.ft.replica.workload import Train
 
 if TYPE_CHECKING:
-    from torchtitan_monarch.ft.runtime.trainer import Site
+    from torchtitan_monarch.ft.replica.interfaces import Site
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from torchtitan_monarch.chaos import outages
 from torchtitan_monarch.chaos.plan import FaultPlan
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.runtime.link.server import Server
-from torchtitan_monarch.ft.runtime.link.wire import Assignment, Striking
+from torchtitan_monarch.ft.roster.link.server import Server
+from torchtitan_monarch.ft.roster.link.wire import Assignment, Striking
 from torchtitan_monarch.launcher.controller.context import Context
 from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
-from torchtitan_monarch.ft.runtime.loop import Loop
-from torchtitan_monarch.ft.runtime.roster_host import RosterHost
+from torchtitan_monarch.ft.roster.host import RosterHost
+from torchtitan_monarch.ft.roster.loop import Loop
 from torchtitan_monarch.launcher.controller.spawners import Spawners
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Scheduler

@@ -17,10 +17,10 @@ from torchtitan_monarch.ft.protocol.roster.ending import WIND_DOWN_SECONDS
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
 from torchtitan_monarch.ft.protocol.roster.state import Result
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.runtime.link.server import Server
-from torchtitan_monarch.ft.runtime.link.wire import Done, Hello, RankDied, Refusal, Striking, Welcome
-from torchtitan_monarch.ft.runtime.loop import Loop
-from torchtitan_monarch.ft.runtime.roster_host import RosterHost
+from torchtitan_monarch.ft.roster.host import RosterHost
+from torchtitan_monarch.ft.roster.link.server import Server
+from torchtitan_monarch.ft.roster.link.wire import Done, Hello, RankDied, Refusal, Striking, Welcome
+from torchtitan_monarch.ft.roster.loop import Loop
 from torchtitan_monarch.launcher.controller.assignments import Assignments
 from torchtitan_monarch.launcher.controller.berth import Berth
 from torchtitan_monarch.launcher.controller.context import Context

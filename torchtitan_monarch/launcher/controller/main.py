@@ -10,14 +10,14 @@ from typing import Any
 
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.checkpoint.lineage import step_to_restore
 from torchtitan_monarch.ft.protocol.roster.events import StopAsked
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
-from torchtitan_monarch.ft.runtime.alarms import Alarms
-from torchtitan_monarch.ft.runtime.checkpoints.lineage import step_to_restore
-from torchtitan_monarch.ft.runtime.control.desk import Desk
-from torchtitan_monarch.ft.runtime.control.folder import ControlFolder
-from torchtitan_monarch.ft.runtime.loop import Loop
-from torchtitan_monarch.ft.runtime.settings import Checkpointing, rules_of
+from torchtitan_monarch.ft.roster.alarms import Alarms
+from torchtitan_monarch.ft.roster.control.desk import Desk
+from torchtitan_monarch.ft.roster.control.folder import ControlFolder
+from torchtitan_monarch.ft.roster.loop import Loop
+from torchtitan_monarch.ft.settings import Checkpointing, rules_of
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.fleet import Fleet
 from torchtitan_monarch.launcher.controller.run_start import taking_run

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints.folder import folders_of, is_outside
-from torchtitan_monarch.ft.runtime.checkpoints.trial import try_storage
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
-from torchtitan_monarch.ft.runtime.torchrun.peers import has_live_replicas
+from torchtitan_monarch.ft.checkpoint.folder import folders_of, is_outside
+from torchtitan_monarch.ft.checkpoint.trial import try_storage
+from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.controller.run_lock import STALE_SECONDS, RunLock
 from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
 
 
 @contextlib.contextmanager

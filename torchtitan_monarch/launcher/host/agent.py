@@ -6,8 +6,8 @@ from monarch.actor import Actor, current_rank, endpoint
 
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
-from torchtitan_monarch.ft.runtime.link.client import Client
-from torchtitan_monarch.ft.runtime.link.wire import Hello, RankDied
+from torchtitan_monarch.ft.roster.link.client import Client
+from torchtitan_monarch.ft.roster.link.wire import Hello, RankDied
 from torchtitan_monarch.launcher import processes, stacks
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Placement

@@ -6,7 +6,7 @@ from pathlib import Path
 from monarch.actor import Actor, endpoint
 
 from torchtitan_monarch import run_folder
-from torchtitan_monarch.ft.runtime.lighthouse import Lighthouse
+from torchtitan_monarch.ft.lighthouse import Lighthouse
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.processes import ProcessId
 

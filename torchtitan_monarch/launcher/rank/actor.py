@@ -10,8 +10,8 @@ from monarch.actor import Actor, current_rank, endpoint
 from torchtitan_monarch import background, net, rocm, run_folder
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.runtime import failures
-from torchtitan_monarch.ft.runtime.link.wire import Done, Hello
+from torchtitan_monarch.ft.replica import failures
+from torchtitan_monarch.ft.roster.link.wire import Done, Hello
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
@@ -80,8 +80,8 @@ class RankActor(Actor):
         )
         train = job.workload.load()
         # These import torch, which needs its mask first.
-        from torchtitan_monarch.ft.runtime import signed_pickles
-        from torchtitan_monarch.ft.runtime.store import meet_at
+        from torchtitan_monarch.ft.replica import signed_pickles
+        from torchtitan_monarch.ft.replica.rendezvous import meet_at
 
         signed_pickles.install(job.token)
         local_rank = self._rank % job.monarch.procs_per_host

@@ -15,9 +15,9 @@ from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.runtime.link.rank import RankLink
-from torchtitan_monarch.ft.runtime.link.wire import Assignment, Downward, Refusal, Striking
-from torchtitan_monarch.ft.runtime.settings import Checkpointing
+from torchtitan_monarch.ft.roster.link.rank import RankLink
+from torchtitan_monarch.ft.roster.link.wire import Assignment, Downward, Refusal, Striking
+from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.settings import flatten
+from torchtitan_monarch.ft.settings import flatten
 
 Place = tuple[Any, ...]
 

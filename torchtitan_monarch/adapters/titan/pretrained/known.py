@@ -13,9 +13,9 @@ from torchtitan.components.tokenizer import HuggingFaceTokenizer
 from torchtitan_monarch.adapters.titan.pretrained import byte_tokenizer, files, migration, models, shape
 from torchtitan_monarch.adapters.titan.pretrained.weights import Weights
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints.known_model import Fusion, KnownModel, Naming
-from torchtitan_monarch.ft.runtime.checkpoints.manifest import Manifest
-from torchtitan_monarch.ft.runtime.checkpoints.stored import copy_shard
+from torchtitan_monarch.ft.checkpoint.known_model import Fusion, KnownModel, Naming
+from torchtitan_monarch.ft.checkpoint.manifest import Manifest
+from torchtitan_monarch.ft.checkpoint.stored import copy_shard
 from torchtitan_monarch.ft.state.tensors import ModelTensors
 from torchtitan_monarch.recipes.tokenizer import ByteTokenizer
 

@@ -13,10 +13,10 @@ from torchtitan_monarch.adapters.titan.pretrained import models
 from torchtitan_monarch.adapters.titan.pretrained.weights import GATE_AND_UP, QKV, fuse_qkv
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints.changes import VERSION_KEY
-from torchtitan_monarch.ft.runtime.checkpoints.known_model import Fusion
-from torchtitan_monarch.ft.runtime.checkpoints.manifest import Manifest
-from torchtitan_monarch.ft.runtime.checkpoints.stored import is_weight
+from torchtitan_monarch.ft.checkpoint.changes import VERSION_KEY
+from torchtitan_monarch.ft.checkpoint.known_model import Fusion
+from torchtitan_monarch.ft.checkpoint.manifest import Manifest
+from torchtitan_monarch.ft.checkpoint.stored import is_weight
 
 _EXPERTS = "moe.routed_experts.inner_experts"
 _BACK = "pip install 'torchtitan<0.4'"

@@ -13,11 +13,11 @@ from torchtitan_monarch.adapters.titan.pretrained import files
 from torchtitan_monarch.adapters.titan.pretrained.shape import from_config
 from torchtitan_monarch.adapters.titan.pretrained.weights import Weights
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.checkpoints import descriptions
-from torchtitan_monarch.ft.runtime.checkpoints.block_index import StoredBlocks
-from torchtitan_monarch.ft.runtime.checkpoints.known_model import Naming
-from torchtitan_monarch.ft.runtime.checkpoints.pins import Pinned
-from torchtitan_monarch.ft.runtime.checkpoints.stored import Stored, is_weight
+from torchtitan_monarch.ft.checkpoint import descriptions
+from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
+from torchtitan_monarch.ft.checkpoint.known_model import Naming
+from torchtitan_monarch.ft.checkpoint.pins import Pinned
+from torchtitan_monarch.ft.checkpoint.stored import Stored, is_weight
 
 # No more than about this much is in memory at once.
 SHARD_BYTES = 4 << 30

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchtitan_monarch.ft.runtime.readers import Batch
+from torchtitan_monarch.ft.replica.readers import Batch
 
 
 def shape_of(arguments: dict[str, Any]) -> tuple[int, int]:

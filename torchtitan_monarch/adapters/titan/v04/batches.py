@@ -9,7 +9,7 @@ from torchtitan.components.data import GrainDataLoader, TokenizedTrainingMicroba
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
-from torchtitan_monarch.ft.runtime.readers import Batch
+from torchtitan_monarch.ft.replica.readers import Batch
 
 
 def shape_of(arguments: dict[str, Any]) -> tuple[int, int]:

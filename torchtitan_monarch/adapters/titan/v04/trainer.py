@@ -20,7 +20,7 @@ from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer, Step
 from torchtitan_monarch.adapters.titan.v04.switches import SwitchedCheckpointer
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.runtime.trainer import Site
+from torchtitan_monarch.ft.replica.interfaces import Site
 
 
 def degrees_of(parallelism: Any, num_ranks: int) -> Any:

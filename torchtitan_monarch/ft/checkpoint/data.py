@@ -1,0 +1,56 @@
+"""The place in the data that a resume goes on from."""
+
+from msgspec.structs import replace
+
+from torchtitan_monarch.ft.checkpoint.context import Context
+from torchtitan_monarch.ft.checkpoint.manifest import Layout
+from torchtitan_monarch.ft.protocol import dealing, shards
+from torchtitan_monarch.ft.protocol.ledger import Commit, Mark, Pace
+from torchtitan_monarch.ft.protocol.spans import Spans
+from torchtitan_monarch.ft.replica.readers import bookmark_of
+from torchtitan_monarch.ft.state.ledger import Ledger
+
+
+def from_the_start(c: Context, ledger: Ledger) -> Ledger:
+    commit = replace(ledger.commit, deal=dealing.new_deal(c.site.rules.feeding), data_end_step=None)
+    return replace(ledger, commit=commit, cursors={}, bookmarks={})
+
+
+def skip(c: Context, data: Spans) -> None:
+    """Never train on this data. Every rank calls it, once a checkpoint is loaded."""
+    ledger = c.state.ledger
+    assert ledger is not None
+    deal = ledger.commit.deal
+    known = tuple(span for span in data if span.shard < len(deal.free))
+    deal = shards.retire(deal, dict.fromkeys(deal.hands, ()), known)
+    c.state.ledger = replace(ledger, commit=replace(ledger.commit, deal=deal))
+    c.state.weights_to_anchors()  # The writer's own steps were on data that is now left out.
+    c.progress.return_to(c.state.ledger)
+
+
+def of_framework(c: Context, source: str | None) -> Ledger:
+    """A plain checkpoint has a loader's state for each of its ranks. Those become the shards."""
+    step, feeding = c.trainer.step, c.site.rules.feeding
+    # It has no count of tokens, and a bound must not start its learning rate's schedule again.
+    tokens = step * feeding.global_passes * feeding.pass_tokens if feeding.max_tokens else 0
+    commit = Commit(mark=Mark(0, 0), step=step, pace=Pace(step), total_tokens=tokens)
+    places = c.trainer.saved_places(source) if source and step else []
+    if not places:
+        return from_the_start(c, Ledger(commit))
+    deal = shards.starting_at([start for start, _ in places], feeding.samples_per_epoch)
+    bookmarks = {shard: {start: bookmark_of(state, start)} for shard, (start, state) in enumerate(places)}
+    cursors = {c.progress.slot: c.trainer.cursor().encode()}
+    return Ledger(replace(commit, deal=deal), cursors=cursors, bookmarks=bookmarks)
+
+
+def inexact_resume(ledger: Ledger, old: Layout, new: Layout) -> str:
+    """A stream is counted in batches, so only a place with a bookmark survives a change of their size."""
+    undone = ledger.commit.deal.undone
+    has_holes = len({span.shard for span in undone}) < len(undone)
+    is_marked = all(ledger.bookmark_before(span.shard, span.start)[0] == span.start for span in undone)
+    if new.is_indexed or old.batch_tokens in (None, new.batch_tokens) or (is_marked and not has_holes):
+        return ""
+    return (
+        "The batch has another size than in the checkpoint, in which replicas shared a shard of a stream. "
+        "Up to a round of each replica's data may be left out or trained on again."
+    )

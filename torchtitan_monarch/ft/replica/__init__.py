@@ -1,0 +1,1 @@
+"""One rank of a replica: it carries out what the protocol decides."""

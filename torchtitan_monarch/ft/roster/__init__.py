@@ -1,0 +1,1 @@
+"""The roster's host, its link to the replicas, and operators' requests. Nothing here imports torch."""

@@ -1,0 +1,135 @@
+"""How the processes of a job under torchrun are found in the run folder, and told alive from dead."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from torchtitan_monarch import net, run_folder
+from torchtitan_monarch.access import handshake
+from torchtitan_monarch.access.gate import Gate
+from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, RefusedError, Session
+from torchtitan_monarch.access.secret_files import create_private_file, new_secret, read_secret, user_secret
+from torchtitan_monarch.ft.roster.link.wire import Peer
+from torchtitan_monarch.ft.threads import in_background
+
+_PROBE_SECONDS = 2.0
+_ATTEMPTS_KEPT = 3
+
+
+class Sighting(NamedTuple):
+    state: Literal["alive", "dead", "unreachable"]
+    roster: str = ""
+    """The one that it is connected to, if it could say."""
+
+
+def light_beacon(host: str, name: str, secret: str, roster: Callable[[], str | None]) -> str:
+    """A port that is open for exactly as long as this process lives, also while it is paused."""
+    listener = net.listen(host)
+    os.register_at_fork(after_in_child=listener.close)
+
+    def answer(connection: socket.socket, session: Session) -> None:
+        text = (roster() or "").encode()
+        with contextlib.suppress(OSError), connection:
+            connection.sendall(session.sign(text) + text)
+
+    return Gate("beacon", listener, purpose=f"beacon of {name}", secret=lambda: secret, admit=answer).address
+
+
+def look_for(peer: Peer, secret: str | None = None) -> Sighting:
+    """`secret` is the user's by default."""
+    secret = secret or user_secret()
+    try:
+        connection = socket.create_connection(net.split_address(peer.beacon), _PROBE_SECONDS)
+    except OSError as error:
+        return Sighting("dead" if isinstance(error, ConnectionRefusedError) else "unreachable")
+    with connection:
+        try:
+            session = handshake.call(connection, secret, f"beacon of {peer.name}")
+            answer = connection.recv(256)
+            roster = answer[SIGNATURE_BYTES:]
+            session.check(answer[:SIGNATURE_BYTES], roster)
+        except RefusedError as error:
+            # With another secret it knew its name, so it lives, on a host with another home folder.
+            return Sighting("alive" if error.reason == "secret" else "dead")
+        except TimeoutError:
+            return Sighting("alive")
+        except OSError:  # It may have died just now, or be turning strangers away. The next look tells.
+            return Sighting("unreachable")
+    return Sighting("alive", roster.decode())
+
+
+def has_live_replicas(run_dir: Path) -> bool:
+    """Whether a replica that torchrun has started is running in that folder."""
+    identity = run_folder.identify(run_dir)
+    if identity is None or not (run_dir / "replicas").exists():
+        return False
+    peers = Register(str(run_dir), identity.id).peers()
+    sightings = [in_background("look", functools.partial(look_for, peer)) for peer in peers]
+    return any(sighting.result().state == "alive" for sighting in sightings)
+
+
+class Register:
+    """A file for each attempt at each slot."""
+
+    def __init__(self, run_dir: str, run: str) -> None:
+        """`run` is the id of the folder's identity."""
+        self._folder = Path(run_dir, "replicas")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._run = run
+
+    def token(self) -> str:
+        """Return the job's secret, which the first replica makes. A copy of the folder gets a new one."""
+        path = self._folder / f"secret-{self._run}"
+        with contextlib.suppress(FileExistsError):
+            create_private_file(path, new_secret().encode())
+        return read_secret(path)
+
+    def sign(self, peer: Peer) -> int:
+        """Returns the number of this attempt."""
+        contents = msgspec.json.encode(replace(peer, run=self._run))
+        earlier = [attempt for slot, attempt in self._files() if slot == peer.slot]
+        for attempt in itertools.count(max(earlier, default=-1) + 1):
+            with contextlib.suppress(FileExistsError):
+                create_private_file(self._folder / f"replica-{peer.slot}.{attempt}.json", contents)
+                break
+        for old in sorted(earlier)[:-_ATTEMPTS_KEPT]:
+            for suffix in ("json", "ended"):
+                (self._folder / f"replica-{peer.slot}.{old}.{suffix}").unlink(missing_ok=True)
+        return attempt
+
+    def sign_off(self, slot: int, attempt: int, closed_epoch: int) -> None:
+        """Record that this attempt has ended, and with an epoch above 0, that its whole job has.
+
+        That also speaks for the job's processes that were lost on the way, and could not sign off.
+        """
+        if closed_epoch:
+            (self._folder / f"epoch-{closed_epoch}.closed").touch()
+        (self._folder / f"replica-{slot}.{attempt}.ended").touch()
+        for path in self._folder.glob("epoch-*.closed"):
+            if int(path.stem.removeprefix("epoch-")) < closed_epoch:
+                path.unlink(missing_ok=True)
+
+    def peers(self, last_epoch: int = 0) -> tuple[Peer, ...]:
+        """Return the processes that signed in here, and not in a folder of which this is a copy."""
+        is_closed = (self._folder / f"epoch-{last_epoch}.closed").exists()
+        peers = []
+        for path in self._files().values():
+            with contextlib.suppress(OSError, msgspec.DecodeError):
+                peer = msgspec.json.decode(path.read_bytes(), type=Peer)
+                peers.append(replace(peer, has_ended=is_closed or path.with_suffix(".ended").exists()))
+        return tuple(peer for peer in peers if peer.run == self._run)
+
+    def _files(self) -> dict[tuple[int, int], Path]:
+        matches = {
+            re.fullmatch(r"replica-(\d+)\.(\d+)\.json", p.name): p for p in self._folder.glob("*.json")
+        }
+        return {(int(match[1]), int(match[2])): path for match, path in matches.items() if match}
