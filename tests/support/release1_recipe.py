@@ -1,4 +1,4 @@
-"""The recipe of the runs in tests/release1. Release 1 runs it too, and a change needs a new recording.
+"""The recipe of the runs in tests/jobs/release1. Release 1 runs it too, and a change needs a new recording.
 
 It is made so that another CPU or torch gives nearly the same weights: all is float32, the initial
 weights do not depend on how torch draws a sharded or a normal sample, and Adam's epsilon is large

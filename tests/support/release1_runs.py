@@ -1,4 +1,4 @@
-"""Sets up the runs of tests/release1, for the tests and for the script that records them."""
+"""Sets up the runs of tests/jobs/release1, for the tests and for the script that records them."""
 
 import shutil
 import tomllib
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jobs import read_weights
 
-FOLDER = Path(__file__).parents[1] / "release1"
+FOLDER = Path(__file__).parents[1] / "jobs/release1"
 FRESH = ("diloco", "local_sgd_two_ranks", "per_step")
 # Each stored run, and the step of its checkpoint.
 STORED = {"stored_defaults": 40, "stored_two_ranks": 8}

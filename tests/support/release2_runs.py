@@ -1,11 +1,11 @@
-"""Sets up the runs of tests/release2, for the tests and for the script that records them."""
+"""Sets up the runs of tests/jobs/release2, for the tests and for the script that records them."""
 
 import shutil
 from pathlib import Path
 
 from jobs import LAUNCH, read_weights
 
-FOLDER = Path(__file__).parents[1] / "release2"
+FOLDER = Path(__file__).parents[1] / "jobs/release2"
 # Each stored run, and the release of TorchTitan that it is for.
 STORED = {
     "diloco_text": "0.3",

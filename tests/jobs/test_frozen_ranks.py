@@ -47,7 +47,7 @@ def test_it_is_ended_when_its_peer_has_saved_and_the_resume_does_not_wait_for_it
 
 
 def test_a_rank_is_spared_unless_it_is_frozen_and_its_own_job_has_saved_its_commit(tmp_path):
-    run_dir = Path(__file__).parents[1] / "checkpoints/format3/run"
+    run_dir = Path(__file__).parents[1] / "store/format3/run"
     manifest = json.loads((run_dir / "checkpoint/step-8/manifest.json").read_text())
     job, epoch = manifest["job"], manifest["epoch"]
     held = {

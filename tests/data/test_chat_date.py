@@ -109,7 +109,7 @@ def test_a_template_with_no_date_leaves_no_trace_of_one(inputs):
 
 @pytest.mark.parametrize("is_in_new_folder", [False, True])
 def test_the_controller_finds_the_date_of_a_run_of_release_2(inputs, set_clock, capsys, is_in_new_folder):
-    """That run was made in a time zone a day behind UTC. tests/release2 resumes it."""
+    """That run was made in a time zone a day behind UTC. tests/jobs/release2 resumes it."""
     set_clock(NEXT_DAY, "EAST-14")
     unpack("exact_chat", inputs)
     shutil.copy(FOLDER / "jobs/exact_chat.toml", "job.toml")

@@ -41,7 +41,7 @@ def test_the_advice_never_replaces_a_rocm_torch(version):
 
 
 def test_the_ranges_are_those_of_the_package():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     for name, (oldest, newest) in versions.SUPPORTED.items():
         least = f"{name}>={oldest[0]}.{oldest[1]}"
         wanted = least if name == "torch" else f"{least}.0,<{newest[0]}.{newest[1] + 1}"

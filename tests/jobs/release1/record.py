@@ -1,7 +1,7 @@
 """Records weights/ and runs/ with the code of release 1, which is commit 7c46d4e.
 
     git worktree add ../release1 7c46d4e
-    .venv/bin/python tests/release1/record.py ../release1
+    .venv/bin/python tests/jobs/release1/record.py ../release1
 
 Record again only to add a run or after changing the recipe, never to make a test pass.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "support"))
 
 from jobs import SUPPORT, Job
 from release1_runs import FOLDER, FRESH, STORED, final_weights, prepare, prepare_resume, weights_file

@@ -1,8 +1,8 @@
 """Records stored/ and outcomes/ with the code of release 2, which is commit 1e9d669.
 
     git worktree add ../release2 1e9d669
-    .venv/bin/python tests/release2/record.py ../release2
-    .venv-0.4/bin/python tests/release2/record.py ../release2
+    .venv/bin/python tests/jobs/release2/record.py ../release2
+    .venv-0.4/bin/python tests/jobs/release2/record.py ../release2
 
 Each command records the runs of its own TorchTitan release. Record again only to add a run, never to make a
 test pass. An outcome may also be replaced by a change that is meant to alter what is trained.
@@ -26,7 +26,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "support"))
 
 import hf_models
 from jobs import SUPPORT, Job, offline_hub

@@ -1,4 +1,4 @@
-"""`format2/step-12` is what commit 1b83278 saved of the `per_step` run of tests/release1."""
+"""`format2/step-12` is what commit 1b83278 saved of the `per_step` run of tests/jobs/release1."""
 
 import shutil
 from pathlib import Path

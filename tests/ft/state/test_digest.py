@@ -105,7 +105,7 @@ def test_a_change_of_the_digest_needs_a_new_version():
 
 
 def test_the_gpu_kernel_matches_the_host_in_tritons_interpreter():
-    script = Path(__file__).parents[1] / "support" / "digest_kernel_check.py"
+    script = Path(__file__).parents[2] / "support" / "digest_kernel_check.py"
     subprocess.run([sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
 
 

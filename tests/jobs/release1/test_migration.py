@@ -21,8 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 on_0_4 = pytest.mark.titan04
 
 RECIPE = "--base.module=release1_recipe_0_4"
-FORMAT_2 = Path(__file__).parents[1] / "checkpoints/format2"
-FORMAT_3 = Path(__file__).parents[1] / "checkpoints/format3"
+FORMAT_2 = Path(__file__).parents[2] / "store/format2"
+FORMAT_3 = Path(__file__).parents[2] / "store/format3"
 TWO_RANKS = FOLDER / "runs/stored_two_ranks/checkpoint/step-8"
 
 
