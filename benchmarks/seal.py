@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from torchtitan_monarch.ft.state.seal import Seal
+from torchtitan_monarch.ft.methods.checksums import BitChecksums
 
 # The weights of Llama 3 1B.
 _LAYER = [2048 * 2048] * 2 + [512 * 2048] * 2 + [8192 * 2048] * 3 + [2048] * 2
@@ -15,7 +15,7 @@ _NUM_STEPS = 10
 
 def main() -> None:
     device = torch.device("cuda")
-    seal = Seal(device)
+    seal = BitChecksums(device)
     seal.cover([torch.randn(size, device=device) for size in _SIZES * 3])
     matrix = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
 

@@ -14,10 +14,10 @@ from torchft.coordination import LighthouseClient
 
 from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.lighthouse import Lighthouse
+from torchtitan_monarch.ft.patches import signed_pickles
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Ballot
-from torchtitan_monarch.ft.replica import signed_pickles
-from torchtitan_monarch.ft.replica.quorum import Attendance
+from torchtitan_monarch.ft.replica.quorum import LighthouseSession
 
 PATIENCE = timedelta(seconds=120)
 
@@ -34,7 +34,10 @@ def meet(url, secret, slot, name, data):
 
     Returns the slots that the replica has counted, and the replica's entry as the stranger read it.
     """
-    replica, stranger = Attendance(url, secret, lambda _: None), LighthouseClient(url.split("#")[0], PATIENCE)
+    replica, stranger = (
+        LighthouseSession(url, secret, lambda _: None),
+        LighthouseClient(url.split("#")[0], PATIENCE),
+    )
     counted, is_over = set(), threading.Event()
 
     def keep_asking():
@@ -78,7 +81,7 @@ def test_a_ballot_counts_only_from_its_sender_at_its_own_url(lighthouse, monkeyp
 def test_a_ballot_that_is_no_json_only_fails_the_answers_that_hold_it(lighthouse, monkeypatch, caplog):
     dumps = json.dumps  # TorchFT's client calls it.
     monkeypatch.setattr(json, "dumps", lambda data: "no JSON" if "raw" in data else dumps(data))
-    replica = Attendance(lighthouse.url, "secret", lambda _: None)
+    replica = LighthouseSession(lighthouse.url, "secret", lambda _: None)
     stranger, is_over = LighthouseClient(lighthouse.url, PATIENCE), threading.Event()
     own = Ballot(member=Member(0, 0), job="job")
 

@@ -15,11 +15,11 @@ def main(rank: int) -> None:
     backend = rocm.prepare_worker([rank] if count > 1 else [0], "auto", None if count > 1 else f"drill{rank}")
     import torch
 
-    from torchtitan_monarch.ft.replica.group import Group
+    from torchtitan_monarch.ft.replica.group import ReplicaGroup
 
     store = input()
     device = torch.device("cuda" if backend == "nccl" else "cpu")
-    group = Group("both", backend, timeout_seconds=20)
+    group = ReplicaGroup("both", backend, timeout_seconds=20)
     group.connect(store, 0, rank, 2)
     values = torch.full((1 << 20,), rank + 1.0, device=device)
     group.all_reduce(values)
@@ -34,7 +34,7 @@ def main(rank: int) -> None:
         # This returns only if the abort really ended the collective's kernel.
         torch.get_device_module(device).synchronize()
         print("aborted", flush=True)
-    group = Group("alone", backend, timeout_seconds=20)
+    group = ReplicaGroup("alone", backend, timeout_seconds=20)
     group.connect(store, 0, 0, 1)
     values = torch.full((8,), 5.0, device=device)
     group.all_reduce(values)

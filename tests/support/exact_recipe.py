@@ -10,8 +10,8 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan_monarch.adapters.titan.data import batches
 from torchtitan_monarch.adapters.titan.names import derive
 from torchtitan_monarch.adapters.versions import is_0_4
+from torchtitan_monarch.ft.methods import gradients
 from torchtitan_monarch.ft.replica.donor import Offer
-from torchtitan_monarch.ft.state import gradients
 from torchtitan_monarch.recipes import models
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.transport import blocks

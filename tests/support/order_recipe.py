@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torchtitan_monarch.adapters.titan.names import derive
 from torchtitan_monarch.ft.checkpoint import shares
 from torchtitan_monarch.ft.protocol.roster import history
-from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
 
 # As in a large job: both replicas write the last checkpoint, and one takes it from the other on a resume.
 history._MIN_READERS, shares.MIN_BYTES = 1, 0
@@ -35,7 +35,7 @@ class RecordingTrainer(paced_recipe.PacedTrainer):
             call = getattr(owner, name)
             setattr(owner, name, recorded)
 
-        record(Group, "begin_all_reduce")
+        record(ReplicaGroup, "begin_all_reduce")
         for name in ("all_reduce", *(name for name in _NAMES if hasattr(dist, name))):
             record(dist, name)
         super().train()

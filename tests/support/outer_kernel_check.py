@@ -4,12 +4,12 @@ import itertools
 
 import torch
 
+from torchtitan_monarch.ft.methods.outer_step import outer_step
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
-from torchtitan_monarch.ft.state.outer_step import outer_step
 
 
 def check(device):
-    from torchtitan_monarch.ft.state.outer_kernel import fused_outer_step
+    from torchtitan_monarch.ft.methods.outer_kernel import fused_outer_step
 
     optimizers = [OuterSGD(0.7, 0.9, True), OuterSGD(0.5, 0.8, False), AVERAGE]
     for sgd, dtype, keeps_progress in itertools.product(

@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.titan.names import derive
 from torchtitan_monarch.adapters.versions import is_0_4
-from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.observe.events import read_events
 from torchtitan_monarch.recipes.quickstart import quickstart
 
@@ -112,7 +112,7 @@ class PacedTrainer(Trainer):
             def all_reduce(group, tensor):
                 raise RuntimeError("unhandled system error")
 
-            Group.all_reduce = all_reduce
+            ReplicaGroup.all_reduce = all_reduce
 
     def _stall_transfers(self):
         reach, goal = self._site.reach, []

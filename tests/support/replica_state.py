@@ -16,10 +16,10 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan.trainer import Trainer
 
     from torchtitan_monarch.config.schema import FaultToleranceConfig
+    from torchtitan_monarch.ft.methods.part import MemberShare
+    from torchtitan_monarch.ft.methods.shared_state import SharedState
     from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1
     from torchtitan_monarch.ft.state.digest import digest
-    from torchtitan_monarch.ft.state.part import Share
-    from torchtitan_monarch.ft.state.shared import SharedState
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
     trainer = Trainer(shims.adapt(config_registry.load("quickstart", flags)))
@@ -29,7 +29,7 @@ def main(action: str, path: str, seed: str) -> None:
     trainer.train()
     for part in state.parts:
         part.apply(
-            part.reduce(part.take_update()[0], Share(1.0, 1, lambda tensor: None)),
+            part.reduce(part.take_update()[0], MemberShare(1.0, 1, lambda tensor: None)),
             RELEASE_1,
             keep_progress=False,
         )

@@ -25,11 +25,11 @@ from torchtitan_monarch.ft.checkpoint.pins import Pinned
 from torchtitan_monarch.ft.checkpoint.record import Record
 from torchtitan_monarch.ft.checkpoint.releases import Releases
 from torchtitan_monarch.ft.checkpoint.stalls import Storage, note_progress
+from torchtitan_monarch.ft.methods import fragment
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
 from torchtitan_monarch.ft.settings import Checkpointing
-from torchtitan_monarch.ft.state import fragment
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.ft.state.shared import SharedState
 
 LAYOUT = Layout(
     num_ranks=2, num_replicas=2, semi_sync_method="diloco", sync_steps=4, num_fragments=1,

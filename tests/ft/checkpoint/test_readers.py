@@ -22,7 +22,7 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
 from torchtitan_monarch.ft.replica.donor import Offer
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.transport import open_server
 settings = FaultToleranceConfig(transport="tcp")
 model = torch.nn.Linear(2, 2)

@@ -14,12 +14,12 @@ from torchft.local_sgd import DiLoCo
 
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS
 from torchtitan_monarch.ft import lighthouse
+from torchtitan_monarch.ft.methods.compression import average_floats, average_int8
+from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, RELEASE_1
-from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.rendezvous import open_store
-from torchtitan_monarch.ft.state.compression import average_floats, average_int8
-from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
-from torchtitan_monarch.ft.state.part import Share
 
 CPU = torch.device("cpu")
 SYNC_STEPS, ROUNDS = 3, 4
@@ -35,9 +35,9 @@ def on_replicas(count, run):
     store = open_store("127.0.0.1")
 
     def join(rank):
-        group = Group("test", "gloo", 60)
+        group = ReplicaGroup("test", "gloo", 60)
         group.connect(f"127.0.0.1:{store.port}", 0, rank, count)
-        return run(rank, Share(1 / count, count, group.all_reduce))
+        return run(rank, MemberShare(1 / count, count, group.all_reduce))
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(join, range(count)))
@@ -157,6 +157,8 @@ def test_the_average_stays_accurate_in_a_ring_of_any_size(average, count):
     def add_to_the_running_sum(part):
         ring.append(part.add_(ring[-1]) if ring else part)
 
-    *_, (result, _) = (average(delta, Share(1 / count, count, add_to_the_running_sum)) for delta in deltas)
+    *_, (result, _) = (
+        average(delta, MemberShare(1 / count, count, add_to_the_running_sum)) for delta in deltas
+    )
     exact = deltas.double().mean(0)
     assert (result - exact).norm() < 0.005 * exact.norm()

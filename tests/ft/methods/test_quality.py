@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.settings import outer_of, schedule_of
-from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
 
 STEPS, BATCH, REPLICAS, RATE, WIDTH, CLASSES = 600, 256, 4, 1e-2, 16, 16
 

@@ -9,7 +9,7 @@ import fake_nccl
 import pytest
 import torch
 
-from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.rendezvous import open_store
 
 
@@ -24,7 +24,7 @@ def script(monkeypatch):
 
 @pytest.fixture
 def group(script):
-    return Group("test", "nccl", 45)
+    return ReplicaGroup("test", "nccl", 45)
 
 
 @pytest.fixture

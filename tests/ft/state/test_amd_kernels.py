@@ -5,7 +5,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from torchtitan_monarch.ft.state import digest_kernel, outer_kernel
+from torchtitan_monarch.ft.methods import outer_kernel
+from torchtitan_monarch.ft.state import digest_kernel
 
 pytestmark = pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx950"])
 

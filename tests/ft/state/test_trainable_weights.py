@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 from torchtitan_monarch.adapters.pytorch.rates import Rates
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.state.trainable import TrainingChanges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")

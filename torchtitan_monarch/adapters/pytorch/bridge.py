@@ -14,12 +14,12 @@ from torchtitan_monarch.adapters.pytorch.generators import Generators
 from torchtitan_monarch.adapters.pytorch.rates import Rates
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
+from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import Contents, Site
 from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
-from torchtitan_monarch.ft.state.gradients import Router
 
 # A product that should be a whole number may fall short of it by less than this.
 _ROUNDING = 1e-6

@@ -25,7 +25,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.head_start import may_overlap
 from torchtitan_monarch.ft.replica.loader_cache import Shelf
-from torchtitan_monarch.ft.replica.runtime import Replica
+from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.settings import flatten
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
@@ -34,7 +34,7 @@ from torchtitan_monarch.ft.state.backward import Backward
 class Session:
     """A step is `next_step`, its passes, `reduce`, and if that is true the clipping and the optimizer."""
 
-    replica: Replica
+    replica: ReplicaRuntime
     """It exists from the first `next_step`."""
 
     def __init__(
@@ -222,7 +222,7 @@ class Session:
         self._model.zero_grad()
         if self.bridge.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
-        self.replica = Replica(self.bridge, launched.settings, launched.site, self._schedulers)
+        self.replica = ReplicaRuntime(self.bridge, launched.settings, launched.site, self._schedulers)
         launched.stage = "training"
         if self.replica.state.is_per_step:
             check = checks.refuse_later_optimizers(self._model, self.bridge.optimizers, lambda: self.step)

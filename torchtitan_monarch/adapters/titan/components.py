@@ -5,12 +5,12 @@ from typing import Any
 
 from torchtitan_monarch.adapters.titan import validation
 from torchtitan_monarch.adapters.titan.names import metrics
-from torchtitan_monarch.ft.replica.runtime import Replica
+from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 
 
 class _Wrapper:
-    def __init__(self, inner: Any, replica: Replica) -> None:
+    def __init__(self, inner: Any, replica: ReplicaRuntime) -> None:
         self._inner = inner
         self._replica = replica
 
@@ -32,7 +32,7 @@ class JoiningCheckpointer(_Wrapper):
 class GlobalValidator(_Wrapper):
     """Scores the weights of the last commit, and not this replica's own."""
 
-    def __init__(self, inner: Any, replica: Replica, link: RankLink) -> None:
+    def __init__(self, inner: Any, replica: ReplicaRuntime, link: RankLink) -> None:
         validation.keep_ranks_in_step(inner)
         super().__init__(inner, replica)
         self._link = link

@@ -25,7 +25,7 @@ from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.group import limit_waits
 from torchtitan_monarch.ft.replica.interfaces import Site
 from torchtitan_monarch.ft.replica.loader_cache import Shelf
-from torchtitan_monarch.ft.replica.runtime import Replica
+from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
 
@@ -48,7 +48,7 @@ def build_trainer(config: Any, settings: FaultToleranceConfig, site: Site) -> "F
 class FaultTolerantTrainer(Trainer):
     """A subclass for each release of TorchTitan calls `on_ranks_met`, and hooks the passes."""
 
-    replica: Replica | None = None
+    replica: ReplicaRuntime | None = None
     core: Any
     """What has the model, the optimizers, the checkpointer and the step, under TorchTitan 0.3's names."""
 
@@ -109,7 +109,7 @@ class FaultTolerantTrainer(Trainer):
         loader.on_skip = functools.cache(lambda detail: link.emit("line_skipped", detail=detail))
         bridge = self._bridge = Bridge(self, self._checkpointing, loader.feed, rules.feeding.num_shards)
         bridge.backward = self._backward
-        replica = self.replica = Replica(bridge, self._settings, self._site, list(core.lr_schedulers))
+        replica = self.replica = ReplicaRuntime(bridge, self._settings, self._site, list(core.lr_schedulers))
         core.checkpointer = components.JoiningCheckpointer(core.checkpointer, replica)
         if layout.validator_of(self.config):
             self.validator = components.GlobalValidator(self.validator, replica, link)

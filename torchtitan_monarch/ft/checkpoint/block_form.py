@@ -9,10 +9,10 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torchtitan_monarch.ft.checkpoint import block_index, files
 from torchtitan_monarch.ft.checkpoint.manifest import Form
 from torchtitan_monarch.ft.checkpoint.record import Record
+from torchtitan_monarch.ft.methods.part import Part
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.part import Part
-from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.transport import Block
 
 

@@ -11,8 +11,8 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.pins import Pinned
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.shared import SharedState
 
 
 class _Run(Struct, frozen=True):

@@ -12,9 +12,9 @@ from torchtitan_monarch.ft.checkpoint.context import Context, SaveError, UnfitEr
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
 from torchtitan_monarch.ft.checkpoint.record import Record
 from torchtitan_monarch.ft.checkpoint.shares import Share
+from torchtitan_monarch.ft.methods.shared_state import with_digests
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.digests import with_digests
 from torchtitan_monarch.ft.replica.readers import loader_state_in
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.cursor import Cursor

@@ -11,11 +11,11 @@ from torchtitan_monarch.ft.checkpoint.dcp_form import cause_of
 from torchtitan_monarch.ft.checkpoint.drafts import SupersededError
 from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.checkpoint.manifest import Layout
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.settings import Checkpointing
-from torchtitan_monarch.ft.state.shared import SharedState
 
 T = TypeVar("T")
 

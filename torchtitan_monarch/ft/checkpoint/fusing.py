@@ -14,10 +14,10 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import outer
 from torchtitan_monarch.ft.checkpoint.known_model import Fusion
 from torchtitan_monarch.ft.checkpoint.stored import Stored, copy_shard, is_weight
+from torchtitan_monarch.ft.methods.fragment import SPAN_ELEMENTS, WeightSlice
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.fragment import SPAN_ELEMENTS, Slice
-from torchtitan_monarch.ft.state.shared import SharedState
 
 # A key as what comes before a weight's name, the name, and what comes after.
 _KEY = re.compile(r"(optimizer\.state\.)(.+)(\.\w+)|(outer\.(?:momentum|anchor)\.|)(.+)()")
@@ -116,7 +116,7 @@ class Fusing:
         return key if key in self._stored.tensors else None
 
 
-def _weight_of(piece: Slice) -> str:
+def _weight_of(piece: WeightSlice) -> str:
     return piece.name.rpartition(".")[0]
 
 

@@ -19,8 +19,8 @@ from torchtitan_monarch.ft.checkpoint import (
 from torchtitan_monarch.ft.checkpoint.context import Context
 from torchtitan_monarch.ft.checkpoint.fusing import Fusing
 from torchtitan_monarch.ft.checkpoint.manifest import Manifest
+from torchtitan_monarch.ft.methods.shared_state import with_digests
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.digests import with_digests
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.replica.progress import Uncommitted
 from torchtitan_monarch.ft.state.ledger import Ledger

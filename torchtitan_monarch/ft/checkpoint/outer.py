@@ -6,13 +6,13 @@ import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.checkpoint.manifest import Layout
+from torchtitan_monarch.ft.methods.fragment import WeightSlice
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.fragment import Slice
-from torchtitan_monarch.ft.state.shared import SharedState
 
 
 def rank_key(rank: int, name: str) -> str:
@@ -36,7 +36,7 @@ def load(state: SharedState, stored: Collection[str], fill: Callable[[Contents],
             live.copy_(_part(whole[key], piece))
 
 
-def slices(state: SharedState, kind: str) -> list[tuple[Slice, torch.Tensor]]:
+def slices(state: SharedState, kind: str) -> list[tuple[WeightSlice, torch.Tensor]]:
     """The live tensors of one kind: the `local` weights, the `momentum`, or an `anchor` of another dtype."""
     if kind == "local":
         return [(piece, piece.weights) for fragment in state.anchored for piece, _, _ in fragment.views()]
@@ -67,7 +67,7 @@ def layout_of(
     )
 
 
-def _pieces(state: SharedState) -> Iterator[tuple[str, Slice, torch.Tensor]]:
+def _pieces(state: SharedState) -> Iterator[tuple[str, WeightSlice, torch.Tensor]]:
     for fragment in state.anchored:
         for piece, anchor, momentum in fragment.views():
             name = piece.name.rpartition(".")[0]
@@ -86,5 +86,5 @@ def _empty_tensors(state: SharedState) -> dict[str, torch.Tensor]:
         }
 
 
-def _part(whole: torch.Tensor, piece: Slice) -> torch.Tensor:
+def _part(whole: torch.Tensor, piece: WeightSlice) -> torch.Tensor:
     return tensors.local(whole)[piece.start : piece.start + piece.count]

@@ -19,6 +19,7 @@ from torchtitan_monarch.ft.checkpoint.export import export
 from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.checkpoint.releases import Release, Releases
 from torchtitan_monarch.ft.checkpoint.writer import Writer
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
@@ -29,7 +30,6 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.ft.threads import vital_in_background
 
 logger = logging.getLogger(__name__)

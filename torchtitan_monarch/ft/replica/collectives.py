@@ -11,18 +11,18 @@ from typing import TypeVar
 import torch
 
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, sign
+from torchtitan_monarch.ft.methods.gradients import Gradients
+from torchtitan_monarch.ft.methods.part import MemberShare
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.donor import Offer
 from torchtitan_monarch.ft.replica.exchange import Average, Exchange
-from torchtitan_monarch.ft.replica.group import Group
-from torchtitan_monarch.ft.replica.head_start import HeadStart
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
+from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
 from torchtitan_monarch.ft.replica.interfaces import Site
-from torchtitan_monarch.ft.state.gradients import Gradients
-from torchtitan_monarch.ft.state.part import Share
-from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.ft.state.tensors import SideStream
 from torchtitan_monarch.ft.threads import AbandonedError, in_background, result_unless
 
@@ -49,11 +49,11 @@ class Collectives:
         self._stream = SideStream(state.device)
         self._progress_at = 0.0
         self._group_lock = threading.Lock()
-        self.group: Group | None = None
+        self.group: ReplicaGroup | None = None
         self.cancelled = 0
         """The last task that was cancelled. So were all before it."""
 
-        self.head_start: HeadStart | None = None
+        self.head_start: OverlappedReduce | None = None
         self.was_overlapped = False
         self.exchange: Exchange | None = None
         self.lock = threading.Lock()
@@ -127,7 +127,7 @@ class Collectives:
         exchange.average, self.was_overlapped = None, verdict.keeps_head_start
         if (group := self.group) is None or group.name != verdict.group:
             self.disband()
-            group = self.group = Group(verdict.group, self._site.backend, self._timeout_seconds)
+            group = self.group = ReplicaGroup(verdict.group, self._site.backend, self._timeout_seconds)
         members = [ballot.member for ballot in verdict.group_ballots]
 
         def all_reduce(tensor: torch.Tensor) -> None:
@@ -139,7 +139,9 @@ class Collectives:
             self._site.reach("reduce", effect.sync.step)
             reduced, shares = {}, {}
             for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True):
-                share = Share(weight, len(members), all_reduce, *verdict.scale_and_correction(effect.member))
+                share = MemberShare(
+                    weight, len(members), all_reduce, *verdict.scale_and_correction(effect.member)
+                )
                 shares[fragment] = share
                 for part in self._state.fragments[fragment]:
                     if isinstance(part, Gradients) and verdict.keeps_head_start:
@@ -164,7 +166,7 @@ class Collectives:
         with exchange.reduce:
             exchange.average = self._await(effect.task, "reduce", average)
 
-    def _await_head_start(self, group: Group) -> torch.Tensor:
+    def _await_head_start(self, group: ReplicaGroup) -> torch.Tensor:
         head_start, self.head_start = self.head_start, None
         if head_start is None or head_start.group is not group:
             raise AbandonedError("its group was aborted during the step")

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from torchtitan_monarch.ft.state.part import PAIRED
-from torchtitan_monarch.ft.state.shared import SharedState
+from torchtitan_monarch.ft.methods.part import PAIRED
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.transport import Block, TransferError
 
 IDLE_SECONDS = "idle_seconds"

@@ -11,8 +11,8 @@ from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica import machine
 from torchtitan_monarch.ft.protocol.replica.state import Replica
-from torchtitan_monarch.ft.replica.lanes import Lane
-from torchtitan_monarch.ft.replica.quorum import Attendance
+from torchtitan_monarch.ft.replica.lanes import BroadcastQueue
+from torchtitan_monarch.ft.replica.quorum import LighthouseSession
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.threads import in_background
 
@@ -28,9 +28,9 @@ class Driver:
         state: Replica,
         link: RankLink,
         secret: str,
-        chores: Lane[fx.Chore | fx.Collective],
-        collectives: Lane[fx.Collective],
-        signals: Lane[fx.Signal | fx.End],
+        chores: BroadcastQueue[fx.Chore | fx.Collective],
+        collectives: BroadcastQueue[fx.Collective],
+        signals: BroadcastQueue[fx.Signal | fx.End],
         reduces_between_steps: bool,
     ) -> None:
         self.state = state
@@ -45,7 +45,7 @@ class Driver:
         self._chores, self._collectives, self._signals = chores, collectives, signals
         self._reduces_between_steps = reduces_between_steps
         self._lock = threading.Lock()
-        self._attendance: Attendance | None = None
+        self._attendance: LighthouseSession | None = None
 
     def start(self) -> None:
         # The link outlives its errors, but a step of the machine that raised has lost its effects.
@@ -77,7 +77,7 @@ class Driver:
             case fx.Attend(url):
                 if self._attendance is not None:
                     self._attendance.leave()
-                self._attendance = Attendance(url, self._secret, self._on_heartbeat) if url else None
+                self._attendance = LighthouseSession(url, self._secret, self._on_heartbeat) if url else None
             case fx.Ask() if (attendance := self._attendance) is not None:
                 background.start_vital("quorum", lambda: self._ask(attendance, effect))
             case fx.Hurry(task):
@@ -101,7 +101,7 @@ class Driver:
     def _on_heartbeat(self, is_answered: bool) -> None:
         self.post(ev.Heartbeat(is_answered))
 
-    def _ask(self, attendance: Attendance, ask: fx.Ask) -> None:
+    def _ask(self, attendance: LighthouseSession, ask: fx.Ask) -> None:
         if ask.delay_seconds:
             time.sleep(ask.delay_seconds)
         with self._lock:

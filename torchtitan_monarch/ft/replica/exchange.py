@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtitan_monarch.ft.methods.unfrozen import Agreement
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.replica.feed import Reading
 from torchtitan_monarch.ft.state.cursor import Position
-from torchtitan_monarch.ft.state.unfrozen import Agreement
 from torchtitan_monarch.ft.threads import Stopwatch
 
 

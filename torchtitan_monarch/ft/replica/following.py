@@ -6,8 +6,8 @@ the tensors' unread parts does no harm to the rest.
 
 from collections.abc import Callable
 
+from torchtitan_monarch.ft.methods.part import Part
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.ft.state.part import Part
 from torchtitan_monarch.transport import Block
 
 

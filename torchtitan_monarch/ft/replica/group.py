@@ -42,7 +42,7 @@ class _GlooCommunicator:
         self._group.abort(errored=False)
 
 
-class Group:
+class ReplicaGroup:
     """Serves one membership. After an error it is aborted and replaced, never mended."""
 
     def __init__(self, name: str, backend: str, timeout_seconds: float) -> None:

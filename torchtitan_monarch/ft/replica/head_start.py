@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.group import Group
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.interfaces import Site
-from torchtitan_monarch.ft.state.gradients import Gradients
 
 
 def may_overlap(site: Site, settings: FaultToleranceConfig, ranks: Ranks) -> bool:
@@ -20,10 +20,10 @@ def may_overlap(site: Site, settings: FaultToleranceConfig, ranks: Ranks) -> boo
     return site.rules.is_per_step and (is_proven or settings.enable_sharded_overlap)
 
 
-class HeadStart:
+class OverlappedReduce:
     """The backward pass itself issues the collectives, so each rank has them in one order with FSDP's."""
 
-    def __init__(self, group: Group, gradients: Gradients, scale: float) -> None:
+    def __init__(self, group: ReplicaGroup, gradients: Gradients, scale: float) -> None:
         self.group = group
         self.total = gradients.new_total()
         self._gradients, self._scale = gradients, scale

@@ -12,6 +12,7 @@ import msgspec
 
 from torchtitan_monarch import net
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Donor, DonorTry
 from torchtitan_monarch.ft.protocol.replica.effects import Fetch
@@ -20,7 +21,6 @@ from torchtitan_monarch.ft.replica.following import PartialCopy
 from torchtitan_monarch.ft.replica.interfaces import Site
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
 from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, in_background, result_unless
 from torchtitan_monarch.transport import Block, StateClient, TransferError, open_client

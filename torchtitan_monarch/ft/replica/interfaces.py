@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from torchtitan_monarch.config.schema import FaultPhase
+from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -15,10 +16,9 @@ from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
-from torchtitan_monarch.ft.state.gradients import Router
 
 if TYPE_CHECKING:
-    from torchtitan_monarch.ft.replica.runtime import Replica
+    from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 
 Contents = dict[str, Any]
 """Tensors and stateful objects by name, as torch's distributed checkpoints take them."""
@@ -104,7 +104,7 @@ class Site(Protocol):
     def on_ranks_met(self) -> None:
         """The replica's ranks can now talk to each other."""
 
-    def on_ready(self, replica: "Replica") -> None:
+    def on_ready(self, replica: "ReplicaRuntime") -> None:
         """The trainer is built and compiled."""
 
     def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:

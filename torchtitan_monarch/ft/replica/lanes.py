@@ -9,7 +9,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 T = TypeVar("T")
 
 
-class Lane(Generic[T]):
+class BroadcastQueue(Generic[T]):
     """Rank 0 fills it. One thread on each rank takes from it, and may use its `ranks`."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ _KEY = f"ballot{VERSION}"
 _BALLOTS = msgspec.msgpack.Decoder(Ballot)
 
 
-class Attendance:
+class LighthouseSession:
     """Rank 0's. Until `leave`, that Lighthouse keeps each quorum waiting for this replica."""
 
     def __init__(self, url: str, secret: str, on_heartbeat: Callable[[bool], None]) -> None:

@@ -13,6 +13,7 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.ft.checkpoint.service import Checkpoints
 from torchtitan_monarch.ft.lighthouse import Lighthouse
+from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Addresses, Ending, Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
@@ -27,12 +28,11 @@ from torchtitan_monarch.ft.replica.donor import Offer
 from torchtitan_monarch.ft.replica.driver import Driver
 from torchtitan_monarch.ft.replica.healing import Fetcher
 from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
-from torchtitan_monarch.ft.replica.lanes import Lane
+from torchtitan_monarch.ft.replica.lanes import BroadcastQueue
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.replica.rendezvous import open_store
-from torchtitan_monarch.ft.replica.syncs import Syncs
+from torchtitan_monarch.ft.replica.sync import SyncRunner
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.shared import SharedState
 from torchtitan_monarch.ft.threads import vital_in_background
 from torchtitan_monarch.transport import open_server
 
@@ -40,15 +40,15 @@ from torchtitan_monarch.transport import open_server
 _NOTICE_END_SECONDS = 3.0
 
 
-class Replica:
+class ReplicaRuntime:
     def __init__(
         self, trainer: Trainer, settings: FaultToleranceConfig, site: Site, schedulers: Sequence[LRScheduler]
     ) -> None:
         """Does all that needs no slot, so that a standby has done it already."""
         self._trainer, self._settings, self._site, self._link = trainer, settings, site, site.link
-        self._chores: Lane[fx.Chore | fx.Collective] = Lane()
-        self._collective_lane: Lane[fx.Collective] = Lane()
-        self._signals: Lane[fx.Signal | fx.End] = Lane()
+        self._chores: BroadcastQueue[fx.Chore | fx.Collective] = BroadcastQueue()
+        self._collective_lane: BroadcastQueue[fx.Collective] = BroadcastQueue()
+        self._signals: BroadcastQueue[fx.Signal | fx.End] = BroadcastQueue()
         self._ranks = self._chores.ranks
         self._busy = threading.Lock()
         """The training thread holds it, except while it waits for a chore or for its end."""
@@ -81,7 +81,7 @@ class Replica:
             self._post,
             settings.collective_timeout_seconds,
         )
-        self._syncs = Syncs(
+        self._syncs = SyncRunner(
             site,
             trainer,
             state,

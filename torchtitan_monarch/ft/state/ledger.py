@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Spans
-from torchtitan_monarch.ft.state.trainable import TrainingChanges
-from torchtitan_monarch.ft.state.unfrozen import Additions
+from torchtitan_monarch.ft.state.trainable import Additions, TrainingChanges
 
 Bookmarks = dict[int, dict[int, bytes]]
 """By shard and by place in it, the state that a loader had there."""

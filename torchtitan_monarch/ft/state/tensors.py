@@ -30,7 +30,7 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-class Queued:
+class QueuedWork:
     """Work that the training thread puts on the device in a `with` block, and another thread waits for."""
 
     def __init__(self, device: torch.device) -> None:

@@ -45,6 +45,21 @@ class TrainingChanges(Struct, frozen=True):
         return bool(self.switches or self.groups)
 
 
+class Additions(Struct, frozen=True):
+    """What the commits so far have added to the state that replicas copy from each other, by weight."""
+
+    synced: tuple[str, ...] = ()
+    """These were frozen at the start."""
+
+    optimized: tuple[str, ...] = ()
+    """These had no optimizer state at the start."""
+
+    def plus(self, synced: set[str], optimized: set[str]) -> "Additions":
+        return Additions(
+            tuple(sorted(synced.union(self.synced))), tuple(sorted(optimized.union(self.optimized)))
+        )
+
+
 def merge(all_changes: Iterable[TrainingChanges]) -> TrainingChanges:
     """Take each weight's latest switch, and every group. Where two are as recent, the first counts."""
     switches: dict[str, Switch] = {}

@@ -80,7 +80,7 @@ class RankActor(Actor):
         )
         train = job.workload.load()
         # These import torch, which needs its mask first.
-        from torchtitan_monarch.ft.replica import signed_pickles
+        from torchtitan_monarch.ft.patches import signed_pickles
         from torchtitan_monarch.ft.replica.rendezvous import meet_at
 
         signed_pickles.install(job.token)

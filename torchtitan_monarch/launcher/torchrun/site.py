@@ -23,12 +23,12 @@ from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED,
 from torchtitan_monarch.ft.checkpoint.epochs import Epochs
 from torchtitan_monarch.ft.checkpoint.lineage import step_to_restore
 from torchtitan_monarch.ft.checkpoint.trial import try_storage
+from torchtitan_monarch.ft.patches import signed_pickles
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica import signed_pickles
 from torchtitan_monarch.ft.roster.control.desk import Desk
 from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 from torchtitan_monarch.ft.roster.link.rank import RankLink

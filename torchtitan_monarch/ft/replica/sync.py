@@ -7,19 +7,18 @@ from concurrent.futures import Future
 import torch
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.collectives import Collectives
-from torchtitan_monarch.ft.replica.digests import with_digests
 from torchtitan_monarch.ft.replica.exchange import Exchange
-from torchtitan_monarch.ft.replica.head_start import HeadStart
+from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
 from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
-from torchtitan_monarch.ft.state.shared import SharedState
 
 _NO_OVERLAP = (
     "The recipe changes gradients after the backward pass has completed them, so from now on their "
@@ -27,7 +26,7 @@ _NO_OVERLAP = (
 )
 
 
-class Syncs:
+class SyncRunner:
     def __init__(
         self,
         site: Site,
@@ -59,7 +58,9 @@ class Syncs:
         copies = self._ranks.size // self._trainer.dp_degree
         tokens = sum(self._ranks.gather(self._progress.unsynced_tokens(0))) // copies
         if group is not None:
-            head_start = self._collectives.head_start = HeadStart(group, gradients, tokens / train.head_start)
+            head_start = self._collectives.head_start = OverlappedReduce(
+                group, gradients, tokens / train.head_start
+            )
             if backward is not None and self._may_overlap:
                 backward.watch(head_start.on_complete)
 
@@ -78,7 +79,7 @@ class Syncs:
         trains_on = not train.is_joining and train.sync.start <= self._trainer.step < train.sync.step
         if not trains_on:
             tensors.synchronize(self._state.device)  # So that the step's own time is not counted as blocked.
-        queued = tensors.Queued(self._state.device)
+        queued = tensors.QueuedWork(self._state.device)
         self._collectives.offer.has_offered = True
         with exchange.blocked:
             if self._checking is not None:
@@ -188,7 +189,7 @@ class Syncs:
             state.ledger = with_digests(replace(state.ledger, digests={}), state.parts, self._ranks)
         self._post(ev.Checked(task, state.ledger.commit.digest or "", is_intact))
 
-    def _is_sound(self, head_start: HeadStart | None) -> bool:
+    def _is_sound(self, head_start: OverlappedReduce | None) -> bool:
         own = (False, False) if head_start is None else (head_start.is_sound(), head_start.was_too_early)
         are_sound, were_too_early = zip(*self._ranks.gather(own), strict=True)
         if any(were_too_early) and self._may_overlap:

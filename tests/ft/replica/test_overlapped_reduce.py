@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from torchtitan_monarch.ft.replica.group import Group
-from torchtitan_monarch.ft.replica.head_start import HeadStart
+from torchtitan_monarch.ft.methods import gradients as buckets
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
+from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
 from torchtitan_monarch.ft.replica.rendezvous import open_store
-from torchtitan_monarch.ft.state import gradients as buckets
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.inner import InnerState
 
@@ -26,9 +26,9 @@ class Step:
         self.backward.stop()
         inner = InnerState([torch.optim.AdamW(parameters)], [], CPU)
         self.gradients = buckets.Gradients(parameters, inner, CPU, self.backward.order)
-        self.store, self.group = open_store("127.0.0.1"), Group("test", "gloo", 30)
+        self.store, self.group = open_store("127.0.0.1"), ReplicaGroup("test", "gloo", 30)
         self.group.connect(f"127.0.0.1:{self.store.port}", 0, 0, 1)
-        self.head_start = HeadStart(self.group, self.gradients, 0.5)
+        self.head_start = OverlappedReduce(self.group, self.gradients, 0.5)
         self.backward.watch(self.head_start.on_complete)
 
     def run(self):

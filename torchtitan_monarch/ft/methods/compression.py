@@ -3,7 +3,7 @@
 import torch
 
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS
-from torchtitan_monarch.ft.state.part import Share
+from torchtitan_monarch.ft.methods.part import MemberShare
 
 SCALE_BLOCK = 256
 """Values that share one scale. A delta's length is a multiple of it."""
@@ -12,14 +12,14 @@ SCALE_BLOCK = 256
 _MAX_BFLOAT16_MEMBERS = 16
 
 
-def average_floats(delta: torch.Tensor, share: Share) -> tuple[torch.Tensor, torch.Tensor]:
+def average_floats(delta: torch.Tensor, share: MemberShare) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the average, and the delta as the others received it."""
     total = (delta.float() if share.num_members > _MAX_BFLOAT16_MEMBERS else delta) * share.weight
     share.all_reduce(total)
     return total.to(delta.dtype), delta
 
 
-def average_int8(delta: torch.Tensor, share: Share) -> tuple[torch.Tensor, torch.Tensor]:
+def average_int8(delta: torch.Tensor, share: MemberShare) -> tuple[torch.Tensor, torch.Tensor]:
     """The members first agree on scales under which their sum cannot overflow.
 
     One ordinary all-reduce then adds the integers exactly, so each member knows its own rounding

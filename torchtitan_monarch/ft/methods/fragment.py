@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from torchtitan_monarch.ft.methods.compression import SCALE_BLOCK, average_floats, average_int8
+from torchtitan_monarch.ft.methods.outer_step import outer_step
+from torchtitan_monarch.ft.methods.part import PAIRED, MemberShare
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.compression import SCALE_BLOCK, average_floats, average_int8
 from torchtitan_monarch.ft.state.digest import digest
-from torchtitan_monarch.ft.state.outer_step import outer_step
-from torchtitan_monarch.ft.state.part import PAIRED, Share
 from torchtitan_monarch.transport import Block
 
 # Bounds each all-reduce, and the device memory that host offload needs. Checkpoints name slices
@@ -22,7 +22,7 @@ Reduced = list[tuple[torch.Tensor, torch.Tensor | None]]
 
 
 @dataclass(frozen=True)
-class Slice:
+class WeightSlice:
     """At most a span's worth of this rank's shard of one weight."""
 
     name: str
@@ -35,9 +35,9 @@ class Slice:
         return tensors.local(self.tensor)[self.start : self.start + self.count]
 
 
-def slices_of(named: dict[str, torch.Tensor]) -> list[Slice]:
+def slices_of(named: dict[str, torch.Tensor]) -> list[WeightSlice]:
     return [
-        Slice(f"{name}.{start // SPAN_ELEMENTS}", tensor, start, min(SPAN_ELEMENTS, count - start))
+        WeightSlice(f"{name}.{start // SPAN_ELEMENTS}", tensor, start, min(SPAN_ELEMENTS, count - start))
         for name, tensor in named.items()
         for count in [tensors.local(tensor).numel()]
         for start in range(0, count, SPAN_ELEMENTS)
@@ -46,16 +46,16 @@ def slices_of(named: dict[str, torch.Tensor]) -> list[Slice]:
 
 @dataclass
 class _Span:
-    places: list[tuple[Slice, slice]]
+    places: list[tuple[WeightSlice, slice]]
     anchor: torch.Tensor
     momentum: torch.Tensor | None
     delta: torch.Tensor
     """Kept for good. Made anew at each sync, it would split the blocks that the next steps reuse."""
 
 
-def _pack(slices: Sequence[Slice]) -> Iterator[tuple[list[tuple[Slice, slice]], int]]:
+def _pack(slices: Sequence[WeightSlice]) -> Iterator[tuple[list[tuple[WeightSlice, slice]], int]]:
     """Lay slices end to end in spans. Each starts a new scale block, which also aligns it."""
-    places: list[tuple[Slice, slice]] = []
+    places: list[tuple[WeightSlice, slice]] = []
     used = 0
     for piece in slices:
         if used + piece.count > SPAN_ELEMENTS:
@@ -73,7 +73,7 @@ class Fragment:
     def __init__(
         self,
         name: str,
-        slices: Sequence[Slice],
+        slices: Sequence[WeightSlice],
         device: torch.device,
         *,
         has_momentum: bool = False,
@@ -128,7 +128,7 @@ class Fragment:
         """Return the update of a replica that has not changed the weights."""
         return [span.delta.zero_() for span in self._spans]
 
-    def broadcast_anchors(self, share: Share, *, is_source: bool) -> list[torch.Tensor]:
+    def broadcast_anchors(self, share: MemberShare, *, is_source: bool) -> list[torch.Tensor]:
         """Return copies of the anchors of the one member that is the source."""
         copies = []
         for span in self._spans:
@@ -144,7 +144,7 @@ class Fragment:
             if span.momentum is not None:
                 span.momentum.zero_()
 
-    def reduce(self, update: list[torch.Tensor] | None, share: Share) -> Reduced:
+    def reduce(self, update: list[torch.Tensor] | None, share: MemberShare) -> Reduced:
         if update is not None and share.num_members == 1:
             return [(delta, delta) for delta in update]
         reduced: Reduced = []
@@ -179,7 +179,7 @@ class Fragment:
                 if span.momentum is not None and momentum is not None:
                     span.momentum.copy_(momentum, non_blocking=True)
 
-    def views(self) -> Iterator[tuple[Slice, torch.Tensor, torch.Tensor | None]]:
+    def views(self) -> Iterator[tuple[WeightSlice, torch.Tensor, torch.Tensor | None]]:
         """Each slice, with its anchor and its momentum."""
         for span in self._spans:
             for piece, place in span.places:

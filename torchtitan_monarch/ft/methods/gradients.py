@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
+from torchtitan_monarch.ft.methods.part import PAIRED, MemberShare
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.inner import InnerState
-from torchtitan_monarch.ft.state.part import PAIRED, Share
 from torchtitan_monarch.transport import Block
 
 # A bucket is closed at the first size, and goes in all-reduces of at most the second.
@@ -61,7 +61,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Sum:
+class GradientSum:
     total: torch.Tensor
     correction: float
     counts: torch.Tensor | None
@@ -113,7 +113,7 @@ class Gradients:
     def new_total(self) -> torch.Tensor:
         return torch.empty(sum(sum(bucket.sizes) for bucket in self.buckets), device=self._device)
 
-    def reduce(self, update: bool | None, share: Share) -> Sum | None:
+    def reduce(self, update: bool | None, share: MemberShare) -> GradientSum | None:
         if share.num_members == 1:
             return None
         total = self.new_total()
@@ -122,14 +122,14 @@ class Gradients:
                 share.all_reduce(message)
         return self.finish_sum(total, bool(update), share)
 
-    def finish_sum(self, total: torch.Tensor, has_update: bool, share: Share) -> Sum:
+    def finish_sum(self, total: torch.Tensor, has_update: bool, share: MemberShare) -> GradientSum:
         counts = None
         if self._counters:
             counts = torch.cat(self._counters).double() * has_update
             share.all_reduce(counts)
-        return Sum(total, share.correction, counts)
+        return GradientSum(total, share.correction, counts)
 
-    def apply(self, reduced: Sum | None, sgd: OuterSGD, *, keep_progress: bool) -> None:
+    def apply(self, reduced: GradientSum | None, sgd: OuterSGD, *, keep_progress: bool) -> None:
         if reduced is None:
             return
         for bucket in self.buckets:

@@ -20,7 +20,7 @@ def outer_step(
     the rounding error of compression, so error feedback needs no buffer of its own.
     """
     if anchor.is_cuda:
-        from torchtitan_monarch.ft.state.outer_kernel import fused_outer_step
+        from torchtitan_monarch.ft.methods.outer_kernel import fused_outer_step
 
         fused_outer_step(sgd.lr, sgd.momentum, sgd.nesterov, anchor, momentum, weights, average, sent)
         return

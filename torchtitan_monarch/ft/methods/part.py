@@ -13,7 +13,7 @@ PAIRED = "paired "
 
 
 @dataclass(frozen=True)
-class Share:
+class MemberShare:
     """One member's place in a weighted average."""
 
     weight: float
@@ -42,7 +42,7 @@ class Part(Protocol):
     def take_update(self) -> tuple[Any, torch.Tensor]:
         """This replica's update, and the square of its norm."""
 
-    def reduce(self, update: Any, share: Share) -> Any:
+    def reduce(self, update: Any, share: MemberShare) -> Any:
         """Average copies of the update. It changes nothing else, so it can be abandoned and retried."""
 
     def apply(self, reduced: Any, sgd: OuterSGD, *, keep_progress: bool) -> None:

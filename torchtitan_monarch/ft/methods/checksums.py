@@ -8,7 +8,7 @@ import torch
 _WORDS = 1 << 32
 
 
-class Seal:
+class BitChecksums:
     """The sums of the tensors' bits after a commit, to compare with their sums before the next one.
 
     With a sync at every step there are no anchors, and digests are too slow for every step. Two replicas

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from torchtitan_monarch.ft.state.seal import Seal
+from torchtitan_monarch.ft.methods.checksums import BitChecksums
 
 
 def sealed(*flats):
-    seal = Seal(torch.device("cpu"))
+    seal = BitChecksums(torch.device("cpu"))
     seal.cover(flats)
     seal.put(1)
     return seal

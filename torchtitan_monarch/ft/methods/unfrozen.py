@@ -10,29 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from msgspec import Struct
 
+from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.methods.gradients import Gradients, GradientSum
+from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.protocol.schedule import Sync, balance
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
-from torchtitan_monarch.ft.state.gradients import Gradients, Sum
-from torchtitan_monarch.ft.state.part import Share
 from torchtitan_monarch.ft.state.trainable import TrainableWeights, TrainingChanges, merge
-
-
-class Additions(Struct, frozen=True):
-    """What the commits so far have added to the state that replicas copy from each other, by weight."""
-
-    synced: tuple[str, ...] = ()
-    """These were frozen at the start."""
-
-    optimized: tuple[str, ...] = ()
-    """These had no optimizer state at the start."""
-
-    def plus(self, synced: set[str], optimized: set[str]) -> "Additions":
-        return Additions(
-            tuple(sorted(synced.union(self.synced))), tuple(sorted(optimized.union(self.optimized)))
-        )
 
 
 @dataclass
@@ -50,7 +34,7 @@ class Agreement:
     deltas: dict[str, Any] = field(default_factory=dict)
     """Their reduced updates, by part."""
 
-    gradients: tuple[Gradients, Sum | None] | None = None
+    gradients: tuple[Gradients, GradientSum | None] | None = None
     """With a sync at every step: the unfrozen weights that are trained, and the sum of their gradients."""
 
 
@@ -104,7 +88,7 @@ class UnfrozenFragments:
         sent: Mapping[int, TrainingChanges],
         own_slot: int,
         updates: Mapping[str, Any],
-        shares: Mapping[int, Share],
+        shares: Mapping[int, MemberShare],
     ) -> None:
         """Reduce the weights of `agreement.first_synced`. It changes no state, as training goes on."""
         for name in sorted(agreement.first_synced):

@@ -7,20 +7,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.checksums import BitChecksums
+from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.methods.gradients import Gradients, Router
+from torchtitan_monarch.ft.methods.part import MemberShare, Part
+from torchtitan_monarch.ft.methods.unfrozen import Agreement, UnfrozenFragments, agree, first_step_of
+from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1, OuterSGD
 from torchtitan_monarch.ft.protocol.schedule import Sync, balance
+from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.fragment import Fragment, slices_of
-from torchtitan_monarch.ft.state.gradients import Gradients, Router
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger, changes_in
-from torchtitan_monarch.ft.state.part import Part, Share
-from torchtitan_monarch.ft.state.seal import Seal
-from torchtitan_monarch.ft.state.trainable import TrainableWeights, TrainingChanges
-from torchtitan_monarch.ft.state.unfrozen import Additions, Agreement, UnfrozenFragments, agree, first_step_of
+from torchtitan_monarch.ft.state.trainable import Additions, TrainableWeights, TrainingChanges
 
 _BUFFERS = "buffers"
 
@@ -51,7 +54,7 @@ class SharedState:
         self.lock = threading.RLock()
         """Held while a commit changes the anchors, and while an unfrozen weight gets its own."""
 
-        self._seal = Seal(device)
+        self._seal = BitChecksums(device)
         self._next_ledger: Ledger | None = None
         self.is_torn = False
         """An optimizer step that is part of a commit has begun and not ended."""
@@ -170,7 +173,7 @@ class SharedState:
         parcels: Mapping[int, bytes],
         own_slot: int,
         updates: Mapping[str, Any],
-        shares: Mapping[int, Share],
+        shares: Mapping[int, MemberShare],
     ) -> Agreement | None:
         """Reduce the weights that no part holds, now that the parcels have told every member of them."""
         sent = changes_in(parcels)
@@ -307,7 +310,7 @@ class SharedState:
 
     def warm_up(self) -> None:
         """Commit a zero delta, so that a first sync compiles and allocates no more than any other."""
-        alone = Share(1.0, 1, lambda tensor: None)
+        alone = MemberShare(1.0, 1, lambda tensor: None)
         for fragment in self.anchored:
             reduced = fragment.reduce(fragment.take_update()[0], alone)
             for keep_progress in (True, False):
@@ -333,3 +336,10 @@ class SharedState:
                 balance([piece.count for piece in slices], settings.num_fragments)
             )
         ]
+
+
+def with_digests(ledger: Ledger, changed: Sequence[Part], ranks: Ranks) -> Ledger:
+    """The ledger once these parts have changed. Every rank calls it."""
+    digests = ledger.digests | {part.name: part.digest() for part in changed}
+    whole = hash_of(ranks.gather(sorted(digests.items())))
+    return replace(ledger, digests=digests, commit=replace(ledger.commit, digest=whole))

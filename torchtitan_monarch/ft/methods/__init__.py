@@ -1,0 +1,1 @@
+"""The sync methods: how replicas combine their work. Begin with `base.py`."""
