@@ -13,7 +13,7 @@ from state_donors import Donor, joiner, make_block, same
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access import gate, handshake
-from torchtitan_monarch.access.handshake import RefusedError
+from torchtitan_monarch.access.handshake import HandshakeError
 from torchtitan_monarch.ft.protocol.messages import Orders
 from torchtitan_monarch.ft.roster.link import client, wire
 from torchtitan_monarch.launcher.schedulers import lease
@@ -82,7 +82,7 @@ def pass_on(held, target):
 def test_only_the_secret_and_the_purpose_open_it(held, new_door):
     door = new_door()
     for reason, terms in (("secret", {"secret": "a guess"}), ("purpose", {"purpose": "another"})):
-        with pytest.raises(RefusedError) as refusal:
+        with pytest.raises(HandshakeError) as refusal:
             call(held, door.address, **terms)
         assert refusal.value.reason == reason
     for data in strangers.NONSENSE:
@@ -94,9 +94,9 @@ def test_only_the_secret_and_the_purpose_open_it(held, new_door):
     sock.close()
     signature = ours.sign(b"once")
     theirs.check(signature, b"once")
-    with pytest.raises(RefusedError):
+    with pytest.raises(HandshakeError):
         theirs.check(signature, b"once")
-    with pytest.raises(RefusedError):
+    with pytest.raises(HandshakeError):
         ours.check(signature, b"once")
 
 
@@ -127,7 +127,7 @@ def test_a_caller_believes_no_impostor(held, last_word):
             proof = sock.recv(1000)
             sock.sendall(last_word or proof)  # and its own proof.
 
-    with pytest.raises(RefusedError):
+    with pytest.raises(HandshakeError):
         call(held, serve_once(held, pose))
 
 
@@ -159,21 +159,21 @@ def test_a_stranger_who_passes_a_handshake_on_cannot_add_orders(held, new_door):
     rank = client.connect(held.enter_context(strangers.connect(address)), SECRET)
     held.enter_context(door.admitted.get()[0])
     near, _ = ends.get()
-    forger = wire.Wire(held.enter_context(near.dup()), handshake.Session(b"a guess", b""), wire.UPWARD)
+    forger = wire.Wire(held.enter_context(near.dup()), handshake.MessageSigner(b"a guess", b""), wire.UPWARD)
     forger.send(Orders(roster="forged", serial=1))
     select.select([rank.socket], [], [])
-    with pytest.raises(RefusedError):
+    with pytest.raises(HandshakeError):
         rank.receive()
 
 
 def test_a_stranger_who_passes_a_handshake_on_cannot_take_the_lease(held, new_door):
     door = new_door(lease.PURPOSE)
     address, ends = pass_on(held, door.address)
-    held.callback(lease.Wire.dial(net.split_address(address), SECRET).close)
-    daemon = held.enter_context(contextlib.closing(lease.Wire(*door.admitted.get())))
+    held.callback(lease.LeaseConnection.dial(net.split_address(address), SECRET).close)
+    daemon = held.enter_context(contextlib.closing(lease.LeaseConnection(*door.admitted.get())))
     _, far = ends.get()
-    lease.Wire(far, handshake.Session(b"a guess", b"")).send(preloader="os:abort")
-    with pytest.raises(RefusedError):
+    lease.LeaseConnection(far, handshake.MessageSigner(b"a guess", b"")).send(preloader="os:abort")
+    with pytest.raises(HandshakeError):
         daemon.receive(60)
 
 

@@ -19,9 +19,9 @@ from state_donors import Donor, joiner, same
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.ft.state.digest import digest
-from torchtitan_monarch.rocm import build, doctor, health, host, table, topology
+from torchtitan_monarch.rocm import doctor, health, host, libraries, table, topology
 from torchtitan_monarch.rocm.driver import DriverError, load_driver
-from torchtitan_monarch.rocm.rdma import GpuMemory
+from torchtitan_monarch.rocm.rdma import GpuMemoryMapper
 from torchtitan_monarch.transport import Block
 from torchtitan_monarch.transport.window import Window
 
@@ -75,7 +75,7 @@ def test_we_count_the_gpus_that_torch_and_the_driver_count(driver):
 
 def test_the_driver_is_the_copy_that_torch_loaded(driver):
     torch.ones(1, device=GPU)
-    assert len(build.loaded_copies(table.SONAMES[PLATFORM].partition(".so")[0])) == 1
+    assert len(libraries.loaded_copies(table.SONAMES[PLATFORM].partition(".so")[0])) == 1
     assert driver.version() >= ((7, 0) if PLATFORM == "rocm" else (12, 0))
 
 
@@ -119,7 +119,7 @@ def test_pinned_and_device_windows_hold_the_same_chunk(driver):
     data = torch.randint(256, (5_000_003,), dtype=torch.uint8, device=GPU)
     copy = torch.zeros_like(data)
     torch.cuda.synchronize()
-    pinned, direct = (Window(GPU, GpuMemory(driver, 0), direct=direct) for direct in (False, True))
+    pinned, direct = (Window(GPU, GpuMemoryMapper(driver, 0), direct=direct) for direct in (False, True))
     pinned.read([data], None)
     direct.read([data], None)
     assert pinned.checksum(data.numel()) == direct.checksum(data.numel())
@@ -136,7 +136,7 @@ def test_gpu_memory_exports_as_a_dma_buf_or_is_refused_cleanly(driver):
     """Some kernels and containers have no dma-buf. RDMA then goes through pinned memory."""
     tensor = torch.zeros(32 << 20, dtype=torch.uint8, device=GPU)
     try:
-        descriptor, offset = GpuMemory(driver, 0).export(tensor[4096:].data_ptr())
+        descriptor, offset = GpuMemoryMapper(driver, 0).export(tensor[4096:].data_ptr())
     except DriverError as error:
         print(f"\ndma-buf: not available ({error})")
         assert "MemGetHandleForAddressRange" in str(error) and not tensor.any()

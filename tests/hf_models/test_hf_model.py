@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from titan_models import TOKENS, config_of, logits, save_run, start
 
-from torchtitan_monarch import export
 from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.cli import export
 from torchtitan_monarch.errors import ConfigError
 
 pytestmark = [pytest.mark.main, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]

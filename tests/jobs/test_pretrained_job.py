@@ -8,7 +8,7 @@ from audit import lineage
 from hf_models import TEXT, first_row_loss, tables_for
 from jobs import fault
 
-from torchtitan_monarch import export
+from torchtitan_monarch.cli import export
 
 SEQ_LEN, STEPS = 32, 24
 

@@ -12,7 +12,7 @@ from jobs import fault
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer
 
-from torchtitan_monarch import export
+from torchtitan_monarch.cli import export
 from torchtitan_monarch.ft.protocol import spans
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -77,7 +77,7 @@ def test_the_copy_that_torch_loads_is_the_only_one(under_rocm, tmp_path, loaded_
     steps = [f"ctypes.CDLL({str(copy)!r})", "load_driver('rocm')"]
     copies = under_rocm(f"""
         import ctypes
-        from torchtitan_monarch.rocm.build import loaded_copies
+        from torchtitan_monarch.rocm.libraries import loaded_copies
         from torchtitan_monarch.rocm.driver import load_driver
         {"; ".join(steps if loaded_first else reversed(steps))}
         result = loaded_copies("libamdhip64")

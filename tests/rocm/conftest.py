@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 from fake_sysfs import add_amd_gpu
 
-from torchtitan_monarch.rocm import build, host, rdma, topology
+from torchtitan_monarch.rocm import host, rdma, topology
+from torchtitan_monarch.rocm import libraries as build
 
 
 class FakeMachine:

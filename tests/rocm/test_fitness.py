@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from torchtitan_monarch.rocm import build, probe
+from torchtitan_monarch.rocm import libraries, probe
 from torchtitan_monarch.rocm.fitness import Needs, judge_this_host
 
 
@@ -33,7 +33,7 @@ def test_a_sound_host_says_what_it_has(machine, faults):
 def test_a_missing_or_faulty_gpu_counts_only_if_a_rank_needs_it(machine, faults):
     machine.with_rocm(7)
     assert "7 usable GPUs for 8 ranks" in judge().why_unfit
-    faults[6] = probe.Fault("GPU 6: another process still holds 90.0 of 192.0 GiB", 90 << 30)
+    faults[6] = probe.DeviceFault("GPU 6: another process still holds 90.0 of 192.0 GiB", 90 << 30)
     assert faults[6].detail in judge(7).why_unfit and judge(7).held_bytes == 90 << 30
     assert not judge(6).why_unfit
 
@@ -65,6 +65,6 @@ def test_the_libraries_of_rocm_10_are_found(machine, tmp_path):
     library.parent.mkdir(parents=True)
     library.touch()
     os.environ["ROCM_PATH"] = str(tmp_path / "rocm")
-    assert build.find_library("libamdhip64.so.7") == str(library)
+    assert libraries.find_library("libamdhip64.so.7") == str(library)
     os.environ.update(ROCM_PATH=str(tmp_path), LD_LIBRARY_PATH=str(library.parent))
-    assert build.find_library("libamdhip64.so.7") == str(library)
+    assert libraries.find_library("libamdhip64.so.7") == str(library)

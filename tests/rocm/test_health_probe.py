@@ -7,7 +7,7 @@ import time
 import pytest
 
 from torchtitan_monarch import rocm
-from torchtitan_monarch.rocm import build, child, health
+from torchtitan_monarch.rocm import child, health, libraries
 from torchtitan_monarch.rocm.driver import DriverError
 
 GIB = health.GIB
@@ -56,9 +56,9 @@ def test_verdicts(driver, shared, verdict):
 
 
 def test_held_memory_adds_up_and_a_lasting_fault_comes_first():
-    held = {0: None, 1: rocm.Fault("held", 5), 2: rocm.Fault("held too", 7)}
+    held = {0: None, 1: rocm.DeviceFault("held", 5), 2: rocm.DeviceFault("held too", 7)}
     assert health.combine(held) == ("GPU 1: held", 12)
-    assert health.combine(held | {3: rocm.Fault("broken")}) == ("GPU 3: broken", None)
+    assert health.combine(held | {3: rocm.DeviceFault("broken")}) == ("GPU 3: broken", None)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_driver_that_does_not_load_is_the_verdict(machine):
 
 
 def test_a_library_that_is_loaded_is_the_one_that_is_found():
-    assert [build.find_library("libc.so.6")] == build.loaded_copies("libc")
+    assert [libraries.find_library("libc.so.6")] == libraries.loaded_copies("libc")
 
 
 def test_a_child_that_hangs_or_crashes_is_an_error():

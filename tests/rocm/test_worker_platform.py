@@ -8,7 +8,7 @@ import torch.distributed
 
 from torchtitan_monarch import rocm
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import build
+from torchtitan_monarch.rocm import libraries
 from torchtitan_monarch.rocm.masks import CUDA, HIP, ROCR
 
 
@@ -31,7 +31,7 @@ def test_detection_and_the_launch_checks_do_not_import_torch():
 
 
 def test_the_build_is_what_torch_says():
-    found = build.torch_build()
+    found = libraries.torch_build()
     assert (found.version, found.toolkit) == (torch.__version__, torch.version.hip or torch.version.cuda)
 
 

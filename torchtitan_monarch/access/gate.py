@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torchtitan_monarch import background, net
 from torchtitan_monarch.access import handshake
-from torchtitan_monarch.access.handshake import Challenge, RefusedError, Session
+from torchtitan_monarch.access.handshake import Challenge, HandshakeError, MessageSigner
 from torchtitan_monarch.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Gate:
         *,
         purpose: str,
         secret: Callable[[], str],
-        admit: Callable[[socket.socket, Session], None],
+        admit: Callable[[socket.socket, MessageSigner], None],
         report: Callable[[str], None] = warn,
     ) -> None:
         """`admit` gets each proved connection as a blocking socket, which it then owns. It must not wait.
@@ -141,7 +141,7 @@ class Gate:
     def _hear(self, caller: _Caller) -> None:
         try:
             session = self._answer(caller)
-        except RefusedError as error:
+        except HandshakeError as error:
             with contextlib.suppress(OSError):
                 caller.sock.send(handshake.refusal(error.reason))
             return self._refuse(caller, str(error))
@@ -159,14 +159,14 @@ class Gate:
             caller.sock.setblocking(True)
             self._admit(caller.sock, session)
 
-    def _answer(self, caller: _Caller) -> Session | None:
+    def _answer(self, caller: _Caller) -> MessageSigner | None:
         """Read what has come, and answer it if it is a whole line. Returns a session after the proof."""
         data = caller.sock.recv(handshake.MAX_LINE_BYTES)
         if not data:
             raise ConnectionResetError
         caller.unread += data
         if not handshake.could_be_line(caller.unread):
-            raise RefusedError("protocol")
+            raise HandshakeError("protocol")
         if b"\n" not in caller.unread:
             return None
         line = caller.unread
@@ -190,17 +190,17 @@ class Gate:
 
 
 def on_own_thread(
-    name: str, handle: Callable[[socket.socket, Session], None]
-) -> Callable[[socket.socket, Session], None]:
+    name: str, handle: Callable[[socket.socket, MessageSigner], None]
+) -> Callable[[socket.socket, MessageSigner], None]:
     """Return an `admit` for a gate, which calls `handle` on a new thread and so lets it wait."""
 
-    def handle_one(sock: socket.socket, session: Session) -> None:
+    def handle_one(sock: socket.socket, session: MessageSigner) -> None:
         with contextlib.ExitStack() as on_error:
             on_error.callback(sock.close)
             handle(sock, session)
             on_error.pop_all()
 
-    def admit(sock: socket.socket, session: Session) -> None:
+    def admit(sock: socket.socket, session: MessageSigner) -> None:
         try:
             background.start(f"{name} connection", lambda: handle_one(sock, session))
         except RuntimeError as error:

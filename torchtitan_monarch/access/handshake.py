@@ -9,7 +9,7 @@ It takes four lines of JSON:
 
 The listener may send a refusal in place of either line. A stranger who holds a port could pass these lines
 between two honest ends, and then write to either. So a connection either signs each later message with its
-`Session`, or has the listener's address in its purpose. Nothing is encrypted.
+`MessageSigner`, or has the listener's address in its purpose. Nothing is encrypted.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _REASONS: dict[Reason, str] = {
 }
 
 
-class RefusedError(ConnectionError):
+class HandshakeError(ConnectionError):
     """One end of a connection has not proved itself to the other."""
 
     def __init__(self, reason: Reason) -> None:
@@ -51,7 +51,7 @@ def sign(secret: str, *parts: str | bytes) -> bytes:
     return mac.digest()
 
 
-class Session:
+class MessageSigner:
     """Signs the messages that one end sends, and checks those that it receives, each in their order."""
 
     def __init__(self, sending_key: bytes, receiving_key: bytes) -> None:
@@ -65,18 +65,18 @@ class Session:
         return _sign_numbered(self._sending_key, self._num_sent, message)
 
     def check(self, signature: bytes, message: bytes) -> None:
-        """Raise `RefusedError` unless this is the next message that the other end has signed."""
+        """Raise `HandshakeError` unless this is the next message that the other end has signed."""
         self._num_received += 1
         expected = _sign_numbered(self._receiving_key, self._num_received, message)
         if not hmac.compare_digest(signature, expected):
-            raise RefusedError("secret")
+            raise HandshakeError("secret")
 
 
 def _sign_numbered(key: bytes, number: int, message: bytes) -> bytes:
     return hmac.digest(key, number.to_bytes(8) + message, "sha256")[:SIGNATURE_BYTES]
 
 
-def call(sock: socket.socket, secret: str, purpose: str) -> Session:
+def call(sock: socket.socket, secret: str, purpose: str) -> MessageSigner:
     """Do the caller's part on a blocking socket, within the socket's own timeout. Raises `OSError`."""
     nonce = secrets.token_hex(16)
     # Release 2's daemon answers a line with other `software`, and so shows what it is.
@@ -84,7 +84,7 @@ def call(sock: socket.socket, secret: str, purpose: str) -> Session:
     terms = (purpose, nonce, _field(_receive_line(sock), "nonce"))
     sock.sendall(_line(proof=sign(secret, "caller's proof", *terms).hex()))
     _check_proof(_receive_line(sock), sign(secret, "listener's proof", *terms))
-    return Session(sign(secret, "caller's key", *terms), sign(secret, "listener's key", *terms))
+    return MessageSigner(sign(secret, "caller's key", *terms), sign(secret, "listener's key", *terms))
 
 
 class Challenge:
@@ -100,15 +100,15 @@ class Challenge:
 
     def answer_greeting(self, line: bytes) -> bytes:
         if _field(line, "purpose") != self._purpose:
-            raise RefusedError("purpose")
+            raise HandshakeError("purpose")
         nonce = secrets.token_hex(16)
         self._terms = (self._purpose, _field(line, "nonce"), nonce)
         return _line(nonce=nonce)
 
-    def answer_proof(self, line: bytes, secret: str) -> tuple[bytes, Session]:
+    def answer_proof(self, line: bytes, secret: str) -> tuple[bytes, MessageSigner]:
         terms = self._terms
         _check_proof(line, sign(secret, "caller's proof", *terms))
-        session = Session(sign(secret, "listener's key", *terms), sign(secret, "caller's key", *terms))
+        session = MessageSigner(sign(secret, "listener's key", *terms), sign(secret, "caller's key", *terms))
         return _line(proof=sign(secret, "listener's proof", *terms).hex()), session
 
 
@@ -127,18 +127,18 @@ def _field(line: bytes, name: str) -> str:
     with contextlib.suppress(ValueError, RecursionError):
         message = json.loads(line)
     if not isinstance(message, dict):
-        raise RefusedError("protocol")
+        raise HandshakeError("protocol")
     if message.get("refused") in ("secret", "purpose"):
-        raise RefusedError(message["refused"])
+        raise HandshakeError(message["refused"])
     if not isinstance(message.get(name), str):
-        raise RefusedError("protocol")
+        raise HandshakeError("protocol")
     return message[name]
 
 
 def _check_proof(line: bytes, expected: bytes) -> None:
     proof = _field(line, "proof")
     if not (proof.isascii() and hmac.compare_digest(proof, expected.hex())):
-        raise RefusedError("secret")
+        raise HandshakeError("secret")
 
 
 def _receive_line(sock: socket.socket) -> bytes:
@@ -150,7 +150,7 @@ def _receive_line(sock: socket.socket) -> bytes:
             raise ConnectionResetError("the other end closed the connection")
         line += sock.recv(waiting.find(b"\n") + 1 or len(waiting))
         if not could_be_line(line):
-            raise RefusedError("protocol")
+            raise HandshakeError("protocol")
     return line
 
 

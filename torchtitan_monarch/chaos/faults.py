@@ -21,7 +21,7 @@ class InjectedError(Exception):
     pass
 
 
-class Injector:
+class FaultInjector:
     def __init__(self, config: ChaosConfig, run_dir: Path) -> None:
         self.replica: Any = None
         self._config, self._run_dir = config, run_dir

@@ -39,7 +39,7 @@ class Job:
         return self.run_dir / "job.secret"
 
     @property
-    def num_berths(self) -> int:
+    def num_allocations(self) -> int:
         return self.fault_tolerance.num_replicas + self.monarch.num_standbys
 
     @property

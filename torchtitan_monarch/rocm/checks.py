@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.rocm import collectives, masks, rdma, topology
-from torchtitan_monarch.rocm.host import Host, read_this_host
+from torchtitan_monarch.rocm.host import HostFacts, read_this_host
 
 MIN_ROCM_MAJOR = 7
 
 
-def _access(host: Host) -> Iterator[Problem]:
+def _access(host: HostFacts) -> Iterator[Problem]:
     if host.torch is None:
         return
     if host.torch.platform == "rocm" and host.amd_gpus and not host.gpus:
@@ -49,7 +49,7 @@ def _access(host: Host) -> Iterator[Problem]:
     )
 
 
-def _masks(host: Host) -> Iterator[Problem]:
+def _masks(host: HostFacts) -> Iterator[Problem]:
     if host.torch is None or host.torch.platform == "cpu" or not host.gpus:
         return
     platform, environ, shown = host.torch.platform, host.environ, masks.describe(host.environ)
@@ -75,7 +75,7 @@ def _masks(host: Host) -> Iterator[Problem]:
         yield Problem("masks", False, message)
 
 
-def _versions(host: Host, process_group: str) -> Iterator[Problem]:
+def _versions(host: HostFacts, process_group: str) -> Iterator[Problem]:
     if host.torch is None or host.platform == "cpu":
         return
     built = [int(part) for part in str(host.torch.toolkit).split(".")[:2]]
@@ -102,7 +102,7 @@ def _versions(host: Host, process_group: str) -> Iterator[Problem]:
             yield Problem("versions", True, str(error))
 
 
-def _kernel(host: Host) -> Iterator[Problem]:
+def _kernel(host: HostFacts) -> Iterator[Problem]:
     if host.platform != "rocm":
         return
     devices = host.sysfs / "bus/pci/devices"
@@ -119,7 +119,7 @@ def _kernel(host: Host) -> Iterator[Problem]:
         yield Problem("numa", False, message)
 
 
-def _transport(host: Host, transport: str) -> Iterator[Problem]:
+def _transport(host: HostFacts, transport: str) -> Iterator[Problem]:
     if transport == "rdma" and host.rdma_obstacle:
         yield Problem(
             "rdma",
@@ -130,7 +130,7 @@ def _transport(host: Host, transport: str) -> Iterator[Problem]:
         yield Problem("rdma", False, f"State will move over TCP because {host.rdma_obstacle}.")
 
 
-def find_problems(host: Host, process_group: str, transport: str) -> list[Problem]:
+def find_problems(host: HostFacts, process_group: str, transport: str) -> list[Problem]:
     problems = [Problem("platform", True, host.platform_error)] if host.platform_error else []
     if not host.cpu_requested:
         problems += [*_access(host), *_masks(host), *_versions(host, process_group), *_kernel(host)]

@@ -8,10 +8,10 @@ from typing import Any
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED
 from torchtitan_monarch.rocm import checks, collectives, masks, nics, rdma
-from torchtitan_monarch.rocm.host import Host, read_capture, read_this_host
+from torchtitan_monarch.rocm.host import HostFacts, read_capture, read_this_host
 
 
-def _versions(host: Host) -> dict[str, str | None]:
+def _versions(host: HostFacts) -> dict[str, str | None]:
     if host.torch is None:
         return {}
     versions: dict[str, str | None] = {"torch": host.torch.version}
@@ -22,7 +22,7 @@ def _versions(host: Host) -> dict[str, str | None]:
     return versions
 
 
-def build_report(host: Host) -> dict[str, Any]:
+def build_report(host: HostFacts) -> dict[str, Any]:
     ports = rdma.candidates(host.nics, host.environ)
     uuids = [gpu.uuid for gpu in host.gpus]
     return {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
-from torchtitan_monarch.rocm import build, table
+from torchtitan_monarch.rocm import libraries, table
 
 
 class DriverError(RuntimeError):
@@ -16,7 +16,7 @@ class DriverError(RuntimeError):
         self.status = status
 
 
-class Driver:
+class GpuDriver:
     """Has an attribute for each function and constant in the table. A call that fails raises."""
 
     def __init__(self, platform: str, path: str) -> None:
@@ -100,5 +100,5 @@ class Driver:
 
 
 @functools.cache
-def load_driver(platform: str) -> Driver:
-    return Driver(platform, build.find_library(table.SONAMES[platform]))
+def load_driver(platform: str) -> GpuDriver:
+    return GpuDriver(platform, libraries.find_library(table.SONAMES[platform]))

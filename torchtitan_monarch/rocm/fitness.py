@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torchtitan_monarch.config.fitness import Fitness, Needs, Problem
 from torchtitan_monarch.rocm import checks, doctor, probe
-from torchtitan_monarch.rocm.host import Host, read_this_host
+from torchtitan_monarch.rocm.host import HostFacts, read_this_host
 
 
 def judge_this_host(needs: Needs) -> Fitness:
@@ -32,7 +32,7 @@ def judge_this_host(needs: Needs) -> Fitness:
     return Fitness(host.platform, facts, problems, fault.held_bytes if fault else None)
 
 
-def _devices(host: Host, num_visible: int, needs: Needs) -> Iterator[Problem]:
+def _devices(host: HostFacts, num_visible: int, needs: Needs) -> Iterator[Problem]:
     has_signs_of_gpus = bool(host.gpus or host.amd_gpus or (host.torch and host.torch.platform != "cpu"))
     if host.cpu_requested:
         if needs.wants_gpus:

@@ -6,13 +6,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import build, child, collectives, detect, health, nics, rdma, table, topology
+from torchtitan_monarch.rocm import (
+    child,
+    collectives,
+    devices,
+    health,
+    libraries,
+    nics,
+    rdma,
+    table,
+    topology,
+)
 
 _VERSION_TIMEOUT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Host:
+class HostFacts:
     platform: str
     sysfs: Path
     amd_gpus: list[topology.Gpu]
@@ -21,7 +31,7 @@ class Host:
     """Those that this process can open, before any mask."""
     nics: list[nics.Nic]
     rdma_obstacle: str | None
-    torch: build.TorchBuild | None = None
+    torch: libraries.TorchBuild | None = None
     """None for a captured tree."""
     environ: Mapping[str, str] = field(default_factory=dict)
     platform_error: str | None = None
@@ -31,7 +41,7 @@ class Host:
 
 
 def library_versions(platform: str) -> dict[str, list[int] | str]:
-    paths = [build.find_library(sonames[platform]) for sonames in (table.SONAMES, collectives.SONAMES)]
+    paths = [libraries.find_library(sonames[platform]) for sonames in (table.SONAMES, collectives.SONAMES)]
     try:
         return child.call(
             health.library_versions, platform, *paths, environ=os.environ, seconds=_VERSION_TIMEOUT_SECONDS
@@ -40,18 +50,18 @@ def library_versions(platform: str) -> dict[str, list[int] | str]:
         return {"driver": f"Loading the GPU libraries failed ({error}); look for driver errors in `dmesg`."}
 
 
-def read_this_host() -> Host:
-    torch = build.torch_build()
+def read_this_host() -> HostFacts:
+    torch = libraries.torch_build()
     platform, platform_error, cpu_requested = "cpu", None, False
     try:
-        platform = detect.detect_platform()
-        cpu_requested = platform == "cpu" and detect.requested_platform(os.environ) is not None
+        platform = devices.detect_platform()
+        cpu_requested = platform == "cpu" and devices.requested_platform(os.environ) is not None
     except ConfigError as error:
         platform_error = str(error)
     ports = nics.list_nics(topology.SYSFS, topology.DEV)
     # With a CPU build of torch, the GPUs that it leaves idle are still worth naming.
     vendors = ("rocm", "cuda") if torch.platform == "cpu" else (torch.platform,)
-    return Host(
+    return HostFacts(
         platform=platform,
         sysfs=topology.SYSFS,
         amd_gpus=topology.amd_gpus(topology.SYSFS),
@@ -67,9 +77,9 @@ def read_this_host() -> Host:
     )
 
 
-def read_capture(root: Path) -> Host:
+def read_capture(root: Path) -> HostFacts:
     """Only what sysfs says: this host's torch, masks and limits tell nothing about the captured one."""
     if not (root / "class").is_dir():
         raise ConfigError(f"--sysfs-root {root} has no class/ folder; give the root of a copy of /sys.")
     gpus, ports = topology.amd_gpus(root), nics.list_nics(root, None)
-    return Host("rocm" if gpus else "cpu", root, gpus, gpus, ports, rdma.port_obstacle(ports, {}))
+    return HostFacts("rocm" if gpus else "cpu", root, gpus, gpus, ports, rdma.port_obstacle(ports, {}))

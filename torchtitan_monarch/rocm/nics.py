@@ -17,7 +17,7 @@ class Gid:
 
 
 @dataclass(frozen=True)
-class Place:
+class PciLocation:
     """Where a PCI device is: the bridges from the root down to it, and its NUMA node."""
 
     path: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Nic:
     gid_index: int | None
     """None when the port has no address."""
     accessible: bool
-    place: Place
+    place: PciLocation
 
     @property
     def usable(self) -> bool:
@@ -61,13 +61,13 @@ def _read_gids(port: Path) -> list[Gid]:
     ]
 
 
-def _place(device: Path) -> Place:
+def _place(device: Path) -> PciLocation:
     parts = Path(os.path.realpath(device)).parts
     root = next((index for index, part in enumerate(parts) if part[:3] == "pci" and ":" in part), len(parts))
-    return Place(parts[root:], read_text(device / "numa_node"))
+    return PciLocation(parts[root:], read_text(device / "numa_node"))
 
 
-def pci_place(sysfs: Path, address: str) -> Place:
+def pci_place(sysfs: Path, address: str) -> PciLocation:
     return _place(sysfs / "bus/pci/devices" / address)
 
 
@@ -105,7 +105,7 @@ def is_selected(nic: Nic, selection: str) -> bool:
     return not entries or listed != excluding
 
 
-def nearest(nics: Sequence[Nic], gpu: Place) -> Nic:
+def nearest(nics: Sequence[Nic], gpu: PciLocation) -> Nic:
     """The port behind the most bridges in common with the GPU, then on its NUMA node, then the fastest."""
 
     def closeness(nic: Nic) -> tuple[int, bool, float]:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from torchtitan_monarch.rocm import build, child, detect, health, table, topology
-from torchtitan_monarch.rocm.health import Fault
+from torchtitan_monarch.rocm import child, devices, health, libraries, table, topology
+from torchtitan_monarch.rocm.health import DeviceFault
 
 TIMEOUT_SECONDS = 30.0
 STEADY_SECONDS = 60.0
@@ -12,28 +12,28 @@ LONGEST_RELEASE_SECONDS = 1800.0
 _SMALLEST_FALL_BYTES = 16 << 20
 
 
-def probe_devices(indices: Sequence[int] | None, shared: bool = False) -> Fault | None:
+def probe_devices(indices: Sequence[int] | None, shared: bool = False) -> DeviceFault | None:
     """What is wrong with these of the visible GPUs (None: all), or None if nothing is.
 
     Each must give a context and return a copy intact. Unless `shared`, its memory must be free.
     """
-    platform = detect.detect_platform()
-    indices = list(range(detect.count_devices()) if indices is None else indices)
+    platform = devices.detect_platform()
+    indices = list(range(devices.count_devices()) if indices is None else indices)
     if platform == "cpu" or not indices:
         return None
     gpus = topology.usable_gpus(platform)
     # Partitions of one card can draw on the same memory, so a neighbour's use would count as a leak.
     shared = shared or len({gpu.pci_address for gpu in gpus}) < len(gpus)
-    masked = {**os.environ, **detect.device_environment(indices)}
+    masked = {**os.environ, **devices.device_environment(indices)}
     environ = {name: value for name, value in masked.items() if value is not None}
-    library = build.find_library(table.SONAMES[platform])
+    library = libraries.find_library(table.SONAMES[platform])
     try:
         found = child.call(
             health.first_problem, platform, library, indices, shared, environ=environ, seconds=TIMEOUT_SECONDS
         )
     except child.ChildError as error:
-        return Fault(f"the probe of GPUs {indices} failed: {error}")
-    return Fault(*found) if found else None
+        return DeviceFault(f"the probe of GPUs {indices} failed: {error}")
+    return DeviceFault(*found) if found else None
 
 
 class ReleaseWatch:

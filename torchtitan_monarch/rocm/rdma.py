@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import detect, nics, topology
-from torchtitan_monarch.rocm.driver import Driver, load_driver
+from torchtitan_monarch.rocm import devices, nics, topology
+from torchtitan_monarch.rocm.driver import GpuDriver, load_driver
 from torchtitan_monarch.rocm.table import DevicePointer
 
 NO_NIC = "this host has no RDMA NIC"
@@ -26,10 +26,10 @@ DISTRIBUTION_FOLDERS = ["/usr/lib/python3/dist-packages", f"/usr/lib64/{_PYTHON}
 
 
 @dataclass(frozen=True)
-class GpuMemory:
+class GpuMemoryMapper:
     """Makes memory reachable for one GPU and a NIC at once. A failure raises RuntimeError."""
 
-    driver: Driver
+    driver: GpuDriver
     index: int
 
     def pin(self, address: int, size: int) -> Callable[[], None]:
@@ -64,7 +64,7 @@ class RdmaPath:
     gid_index: int
     service_level: int
     traffic_class: int
-    gpu: GpuMemory | None
+    gpu: GpuMemoryMapper | None
     pkey_index: int = 0
     """The InfiniBand partition, by its place in the port's table."""
 
@@ -150,10 +150,10 @@ def find_rdma_path(gpu_index: int | None) -> RdmaPath | str:
     ports = nics.list_nics(topology.SYSFS, topology.DEV)
     if reason := obstacle(ports, os.environ):
         return reason
-    gpu, place = None, nics.Place()
+    gpu, place = None, nics.PciLocation()
     if gpu_index is not None:
         try:
-            gpu = GpuMemory(load_driver(detect.detect_platform()), gpu_index)
+            gpu = GpuMemoryMapper(load_driver(devices.detect_platform()), gpu_index)
             place = nics.pci_place(topology.SYSFS, gpu.driver.pci_address(gpu_index))
         except RuntimeError as error:
             return str(error)

@@ -12,7 +12,7 @@ SONAMES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so.7"}
 DevicePointer = c_ulonglong
 
 
-class Function(NamedTuple):
+class DriverFunction(NamedTuple):
     cuda: str
     """The exported symbol, which cuda.h hides behind a macro when it has a version suffix."""
     rocm: str
@@ -20,39 +20,43 @@ class Function(NamedTuple):
     """Every function returns a status, which is 0 for success."""
 
 
-class Constant(NamedTuple):
+class DriverConstant(NamedTuple):
     hip_name: str
     cuda: int
     rocm: int
 
 
 FUNCTIONS = {
-    "cuInit": Function("cuInit", "hipInit", (c_uint,)),
-    "cuDriverGetVersion": Function("cuDriverGetVersion", "hipDriverGetVersion", (POINTER(c_int),)),
-    "cuGetErrorName": Function("cuGetErrorName", "hipDrvGetErrorName", (c_int, POINTER(c_char_p))),
-    "cuDeviceGetCount": Function("cuDeviceGetCount", "hipGetDeviceCount", (POINTER(c_int),)),
-    "cuDeviceGet": Function("cuDeviceGet", "hipDeviceGet", (POINTER(c_int), c_int)),
-    "cuDeviceGetAttribute": Function(
+    "cuInit": DriverFunction("cuInit", "hipInit", (c_uint,)),
+    "cuDriverGetVersion": DriverFunction("cuDriverGetVersion", "hipDriverGetVersion", (POINTER(c_int),)),
+    "cuGetErrorName": DriverFunction("cuGetErrorName", "hipDrvGetErrorName", (c_int, POINTER(c_char_p))),
+    "cuDeviceGetCount": DriverFunction("cuDeviceGetCount", "hipGetDeviceCount", (POINTER(c_int),)),
+    "cuDeviceGet": DriverFunction("cuDeviceGet", "hipDeviceGet", (POINTER(c_int), c_int)),
+    "cuDeviceGetAttribute": DriverFunction(
         "cuDeviceGetAttribute", "hipDeviceGetAttribute", (POINTER(c_int), c_int, c_int)
     ),
-    "cuDevicePrimaryCtxRetain": Function(
+    "cuDevicePrimaryCtxRetain": DriverFunction(
         "cuDevicePrimaryCtxRetain", "hipDevicePrimaryCtxRetain", (POINTER(c_void_p), c_int)
     ),
-    "cuCtxGetCurrent": Function("cuCtxGetCurrent", "hipCtxGetCurrent", (POINTER(c_void_p),)),
-    "cuCtxSetCurrent": Function("cuCtxSetCurrent", "hipCtxSetCurrent", (c_void_p,)),
-    "cuMemGetInfo": Function("cuMemGetInfo_v2", "hipMemGetInfo", (POINTER(c_size_t), POINTER(c_size_t))),
-    "cuMemAlloc": Function("cuMemAlloc_v2", "hipMalloc", (POINTER(DevicePointer), c_size_t)),
-    "cuMemFree": Function("cuMemFree_v2", "hipFree", (DevicePointer,)),
-    "cuMemcpyHtoD": Function("cuMemcpyHtoD_v2", "hipMemcpyHtoD", (DevicePointer, c_void_p, c_size_t)),
-    "cuMemcpyDtoH": Function("cuMemcpyDtoH_v2", "hipMemcpyDtoH", (c_void_p, DevicePointer, c_size_t)),
-    "cuMemHostRegister": Function("cuMemHostRegister_v2", "hipHostRegister", (c_void_p, c_size_t, c_uint)),
-    "cuMemHostUnregister": Function("cuMemHostUnregister", "hipHostUnregister", (c_void_p,)),
-    "cuMemGetAddressRange": Function(
+    "cuCtxGetCurrent": DriverFunction("cuCtxGetCurrent", "hipCtxGetCurrent", (POINTER(c_void_p),)),
+    "cuCtxSetCurrent": DriverFunction("cuCtxSetCurrent", "hipCtxSetCurrent", (c_void_p,)),
+    "cuMemGetInfo": DriverFunction(
+        "cuMemGetInfo_v2", "hipMemGetInfo", (POINTER(c_size_t), POINTER(c_size_t))
+    ),
+    "cuMemAlloc": DriverFunction("cuMemAlloc_v2", "hipMalloc", (POINTER(DevicePointer), c_size_t)),
+    "cuMemFree": DriverFunction("cuMemFree_v2", "hipFree", (DevicePointer,)),
+    "cuMemcpyHtoD": DriverFunction("cuMemcpyHtoD_v2", "hipMemcpyHtoD", (DevicePointer, c_void_p, c_size_t)),
+    "cuMemcpyDtoH": DriverFunction("cuMemcpyDtoH_v2", "hipMemcpyDtoH", (c_void_p, DevicePointer, c_size_t)),
+    "cuMemHostRegister": DriverFunction(
+        "cuMemHostRegister_v2", "hipHostRegister", (c_void_p, c_size_t, c_uint)
+    ),
+    "cuMemHostUnregister": DriverFunction("cuMemHostUnregister", "hipHostUnregister", (c_void_p,)),
+    "cuMemGetAddressRange": DriverFunction(
         "cuMemGetAddressRange_v2",
         "hipMemGetAddressRange",
         (POINTER(DevicePointer), POINTER(c_size_t), DevicePointer),
     ),
-    "cuMemGetHandleForAddressRange": Function(
+    "cuMemGetHandleForAddressRange": DriverFunction(
         "cuMemGetHandleForAddressRange",
         "hipMemGetHandleForAddressRange",
         (c_void_p, DevicePointer, c_size_t, c_int, c_ulonglong),
@@ -60,13 +64,13 @@ FUNCTIONS = {
 }
 
 CONSTANTS = {
-    "CUDA_ERROR_OUT_OF_MEMORY": Constant("hipErrorOutOfMemory", 2, 2),
-    "CUDA_ERROR_NO_DEVICE": Constant("hipErrorNoDevice", 100, 100),
-    "CU_DEVICE_ATTRIBUTE_PCI_BUS_ID": Constant("hipDeviceAttributePciBusId", 33, 67),
-    "CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID": Constant("hipDeviceAttributePciDeviceId", 34, 68),
-    "CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID": Constant("hipDeviceAttributePciDomainID", 50, 69),
-    "CU_MEMHOSTREGISTER_PORTABLE": Constant("hipHostRegisterPortable", 1, 1),
-    "CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD": Constant("hipMemRangeHandleTypeDmaBufFd", 1, 1),
+    "CUDA_ERROR_OUT_OF_MEMORY": DriverConstant("hipErrorOutOfMemory", 2, 2),
+    "CUDA_ERROR_NO_DEVICE": DriverConstant("hipErrorNoDevice", 100, 100),
+    "CU_DEVICE_ATTRIBUTE_PCI_BUS_ID": DriverConstant("hipDeviceAttributePciBusId", 33, 67),
+    "CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID": DriverConstant("hipDeviceAttributePciDeviceId", 34, 68),
+    "CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID": DriverConstant("hipDeviceAttributePciDomainID", 50, 69),
+    "CU_MEMHOSTREGISTER_PORTABLE": DriverConstant("hipHostRegisterPortable", 1, 1),
+    "CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD": DriverConstant("hipMemRangeHandleTypeDmaBufFd", 1, 1),
 }
 
 # HIP keeps a thread's last error until this reads it, and torch would report it as its own.

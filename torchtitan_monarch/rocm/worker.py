@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import collectives, detect, masks
+from torchtitan_monarch.rocm import collectives, devices, masks
 
 # From AMD's tuning guides for Instinct GPUs; docs/rocm.md says what each does.
 ROCM_DEFAULTS = {
@@ -22,8 +22,8 @@ def worker_environment(
     if platform == "cpu":
         return dict(masks.NO_DEVICES)
     if indices is None and platform == "rocm" and masks.is_duplicated(os.environ):
-        indices = range(detect.count_devices())
-    changes = {} if indices is None else detect.device_environment(indices)
+        indices = range(devices.count_devices())
+    changes = {} if indices is None else devices.device_environment(indices)
     if platform == "rocm":
         changes |= {name: value for name, value in ROCM_DEFAULTS.items() if name not in os.environ}
     if shares_device_as is not None:
@@ -37,7 +37,7 @@ def prepare_worker(indices: Sequence[int] | None, process_group: str, shares_dev
 
     `shares_device_as` is a name unique to this process, given when other replicas use its GPU too.
     """
-    platform = detect.detect_platform()
+    platform = devices.detect_platform()
     backend = collectives.choose_backend(platform, process_group)
     changes = worker_environment(platform, indices, shares_device_as)
     moves_mask = any(os.environ.get(name) != changes[name] for name in masks.VARIABLES if name in changes)

@@ -36,7 +36,7 @@ class Connection:
         """Do the joiner's part of the handshake with the donor at that address."""
         try:
             handshake.call(self._socket, token, purpose_of(donor))
-        except handshake.RefusedError as error:
+        except handshake.HandshakeError as error:
             raise TransferError(f"it is no donor with this job's token: {error}") from error
 
     def send(self, header: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ from recorded_weights import assert_recorded_weights
 from release1_runs import FOLDER, final_weights, prepare, prepare_resume, weights_file, write_text
 from safetensors.torch import load_file
 
-from torchtitan_monarch import export
 from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.cli import export
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.folder import inspect
 

@@ -19,7 +19,7 @@ from lab_network import wait_until
 from torchtitan_monarch import net
 from torchtitan_monarch.access.secret_files import user_secret
 from torchtitan_monarch.config.fitness import Needs
-from torchtitan_monarch.launcher.schedulers.lease import SAVE_SECONDS, Lease, Wire, end_leases
+from torchtitan_monarch.launcher.schedulers.lease import SAVE_SECONDS, Lease, LeaseConnection, end_leases
 from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
 
 RANK = """
@@ -90,7 +90,7 @@ def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path)
     daemon = start(*HOST, "--listen", "{}:{}".format(*address))
 
     def take(outage_seconds):
-        return Lease(Wire.dial(address, user_secret()), "here", tmp_path, outage_seconds)
+        return Lease(LeaseConnection.dial(address, user_secret()), "here", tmp_path, outage_seconds)
 
     def wait_for_end_of_lease():
         assert any(b"The lease is over" in line for line in daemon.stdout)
@@ -128,7 +128,7 @@ def test_a_daemon_ends_a_frozen_rank_and_the_next_lease_waits_for_its_gpu_memory
         address = probe.getsockname()
     daemon = start(*HOST, "--listen", "{}:{}".format(*address), env=os.environ | fake_probe)
 
-    lease = Lease(Wire.dial(address, user_secret()), "here", tmp_path, 900)
+    lease = Lease(LeaseConnection.dial(address, user_secret()), "here", tmp_path, 900)
     _, rank = add_rank(start, daemon, RECORDING_RANK)
     rank.send_signal(signal.SIGSTOP)
     lease.wire.close()
@@ -137,7 +137,7 @@ def test_a_daemon_ends_a_frozen_rank_and_the_next_lease_waits_for_its_gpu_memory
 
     verdicts.write_text(json.dumps([("held", 90 << 30), ("held", 40 << 30), None]))
     needs = asdict(Needs(1, None, "auto", "auto"))
-    lease = Lease(Wire.dial(address, user_secret()), "here", tmp_path, 900, needs=needs)
+    lease = Lease(LeaseConnection.dial(address, user_secret()), "here", tmp_path, 900, needs=needs)
     assert not lease.fitness.why_unfit and json.loads(verdicts.read_text()) == []
     assert end_leases([lease]) == []
 

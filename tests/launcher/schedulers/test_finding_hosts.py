@@ -11,7 +11,7 @@ from lab_network import wait_until
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.launcher.schedulers import cluster, kubernetes, open_scheduler, skypilot
 from torchtitan_monarch.launcher.schedulers.base import Allocation
-from torchtitan_monarch.launcher.schedulers.kubernetes_api import RefusedError
+from torchtitan_monarch.launcher.schedulers.kubernetes_api import KubernetesApiError
 
 
 class FakePods:
@@ -21,9 +21,9 @@ class FakePods:
     def create(self, pod):
         time.sleep(0.01)
         if (name := pod["metadata"]["name"]) in self.made:
-            raise RefusedError(409, "already exists")
+            raise KubernetesApiError(409, "already exists")
         if len(self.made) >= self.quota:
-            raise RefusedError(403, "exceeded quota")
+            raise KubernetesApiError(403, "exceeded quota")
         self.made[name] = pod
         if self.loses_answer:
             raise TimeoutError
@@ -35,7 +35,7 @@ class FakePods:
 @pytest.fixture
 def api(monkeypatch):
     api = FakePods()
-    monkeypatch.setattr(kubernetes, "Pods", lambda namespace: api)
+    monkeypatch.setattr(kubernetes, "PodApi", lambda namespace: api)
     monkeypatch.setattr(kubernetes, "_RECREATE_SECONDS", 0.01)
     monkeypatch.setattr(
         kubernetes.KubernetesScheduler,

@@ -18,7 +18,7 @@ from torchtitan_monarch.launcher.controller import cluster_doctor
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.host import survey
 from torchtitan_monarch.launcher.schedulers import cluster, open_scheduler
-from torchtitan_monarch.launcher.schedulers.lease import UnfitError
+from torchtitan_monarch.launcher.schedulers.lease import UnfitHostError
 
 pytestmark = pytest.mark.xdist_group("host_checks")
 
@@ -61,7 +61,7 @@ def test_a_host_with_no_usable_gpu_is_set_aside_and_another_takes_its_place(on_h
     )
     with contextlib.closing(scheduler):
         scheduler.start()
-        with pytest.raises(UnfitError):
+        with pytest.raises(UnfitHostError):
             scheduler.acquire("first")
         assert events["host_retired"]["host"] == daemons["bad"].address and scheduler.capacity() == 2
         assert "GPU_PLATFORM=rocm, but" in events["host_retired"]["detail"]
@@ -78,12 +78,12 @@ def test_a_host_with_no_usable_gpu_is_set_aside_and_another_takes_its_place(on_h
 def test_hosts_that_are_set_aside_are_checked_again_and_none_at_all_is_bad_input(cluster_job, monkeypatch):
     monkeypatch.setattr(cluster, "_SET_ASIDE_SECONDS", 3600)
     scheduler = open_scheduler(cluster_job(scheduler="hosts", hosts={"addresses": ["a", "b", "c"]}))
-    scheduler._set_aside(UnfitError("a", "no GPU"))
-    scheduler._set_aside(UnfitError("b", "no GPU"))
+    scheduler._set_aside(UnfitHostError("a", "no GPU"))
+    scheduler._set_aside(UnfitHostError("b", "no GPU"))
     scheduler.retire("b", 0)  # As `drain --host` does.
     monkeypatch.setattr(cluster, "_SET_ASIDE_SECONDS", 0.2)
     with pytest.raises(ConfigError, match=r"No host has passed its checks\. c is unfit: no GPU"):
-        scheduler._set_aside(UnfitError("c", "no GPU"))
+        scheduler._set_aside(UnfitHostError("c", "no GPU"))
     wait_until(lambda: scheduler.capacity() == 1)
     scheduler._try_again("b")
     assert scheduler._retired == {"a", "b"}
@@ -95,7 +95,7 @@ def test_all_hosts_have_one_platform_and_a_warning_is_given_once(cluster_job):
     scheduler = open_scheduler(job, lambda name, **fields: events.append((name, fields["detail"])))
     for host in "ab":
         scheduler._admit(host, Fitness("rocm", {"devices": "rocm, 8"}, [Problem("numa", False, "Stalls.")]))
-    with pytest.raises(UnfitError, match="would train on cpu, and the other hosts on rocm"):
+    with pytest.raises(UnfitHostError, match="would train on cpu, and the other hosts on rocm"):
         scheduler._admit("c", Fitness("cpu", {}, []))
     assert events == [("hosts_checked", "rocm, 8"), ("warning", "a: Stalls.")]
 
@@ -114,12 +114,12 @@ def test_the_doctor_finds_a_sound_cluster_sound_beside_a_live_run(on_hosts, tmp_
 
 
 def test_the_doctor_names_each_host_at_fault(on_hosts, daemons, tmp_path, capsys, monkeypatch):
-    class Closed(survey.Sink):
+    class Closed(survey.DiscardServer):
         def __init__(self, host, secret):
             super().__init__(host, secret)
             self.close()
 
-    monkeypatch.setattr(cluster_doctor, "Sink", Closed)
+    monkeypatch.setattr(cluster_doctor, "DiscardServer", Closed)
     monkeypatch.setattr("fcntl.flock", lambda *_: None)  # As if each host had locks of its own.
     paths = {"dataloader.dataset_path": str(tmp_path / "absent")}
     assert cluster_doctor.examine_cluster(on_hosts("bad", "good"), paths, [], as_json=True) == 1

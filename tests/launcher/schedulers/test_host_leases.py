@@ -14,7 +14,7 @@ from torchtitan_monarch.access.secret_files import user_secret
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.schedulers import lease as lease_module
 from torchtitan_monarch.launcher.schedulers.cluster import SharedPoll
-from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire, end_leases
+from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, end_leases
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def worker_of(daemon):
 
 
 def take(daemon, marker):
-    return Lease(Wire.dial(daemon.address, user_secret()), "here", marker, outage_seconds=900)
+    return Lease(LeaseConnection.dial(daemon.address, user_secret()), "here", marker, outage_seconds=900)
 
 
 def test_a_host_serves_one_controller_at_a_time_and_keeps_nothing(daemon, tmp_path):
@@ -51,7 +51,7 @@ def test_a_host_serves_one_controller_at_a_time_and_keeps_nothing(daemon, tmp_pa
     assert "worker ended with status -9" in wait_until(second.why_lost)
     end_leases([second])
 
-    Wire.dial(daemon.address, user_secret()).send(dismiss=True)
+    LeaseConnection.dial(daemon.address, user_secret()).send(dismiss=True)
     assert daemon.wait() == 0
 
 
@@ -66,7 +66,7 @@ def test_sigterm_is_a_notice_and_a_killed_daemon_takes_its_worker_along(daemon, 
 
 
 def test_an_unfit_host_says_why_and_a_stranger_does_no_harm(daemon, tmp_path, monkeypatch):
-    stranger = Wire.dial(daemon.address, user_secret())
+    stranger = LeaseConnection.dial(daemon.address, user_secret())
     stranger.socket.sendall(b"GET / HTTP/1.1\r\n\r\n")
     with pytest.raises(ConfigError, match="file system that all hosts share"):
         take(daemon, tmp_path / "absent")

@@ -16,7 +16,7 @@ from torchtitan_monarch.launcher.schedulers import (
     open_scheduler,
 )
 from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
-from torchtitan_monarch.launcher.schedulers.lease import UnfitError
+from torchtitan_monarch.launcher.schedulers.lease import UnfitHostError
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -90,7 +90,7 @@ def test_a_pod_has_a_controller_for_drains_unless_kueue_is_to_queue_it(job_with,
 
 def test_a_node_that_failed_its_checks_gets_no_pod(job_with):
     scheduler = open_scheduler(job_with())
-    scheduler._set_aside(UnfitError("node", "no GPU"))
+    scheduler._set_aside(UnfitHostError("node", "no GPU"))
     assert "'node'" in str(scheduler._manifest("p")["spec"]["affinity"]["nodeAffinity"][REQUIRED])
 
 
@@ -128,12 +128,12 @@ def api(monkeypatch, tmp_path):
 def test_a_busy_server_is_asked_again_when_it_says_and_a_refusal_is_not(api):
     busy = (429, {"Retry-After": "7"}, "Too many requests, please try again later.\n")
     api.answers += [busy, (503, {}, "<html>"), (0, {}, "")]
-    assert kubernetes_api.Pods("n").list("a=b") == {}
+    assert kubernetes_api.PodApi("n").list("a=b") == {}
     assert api.waits[0] == 7 and 1 <= api.waits[1] < api.waits[2]
     api.answers += [(403, {}, '{"message": "forbidden"}'), *[busy] * 5]
     for message in ("^forbidden$", "^Too many requests"):
-        with pytest.raises(kubernetes_api.RefusedError, match=message):
-            kubernetes_api.Pods("n").list("a=b")
+        with pytest.raises(kubernetes_api.KubernetesApiError, match=message):
+            kubernetes_api.PodApi("n").list("a=b")
     assert not api.answers
 
 
@@ -159,7 +159,7 @@ def submission(job_with, monkeypatch):
             made.pods, made.job["status"] = [], {"conditions": [{"type": "Complete", "status": "True"}]}
         return ""
 
-    made = kubernetes_submit.Submission(job_with())
+    made = kubernetes_submit.KubernetesSubmission(job_with())
     made.job, made.pods, made.changes = {"metadata": {"labels": {}}, "spec": {}, "status": {}}, [], []
     monkeypatch.setattr(made, "_run", kubectl)
     monkeypatch.setattr(kubernetes_submit, "_POLL_SECONDS", 0.01)

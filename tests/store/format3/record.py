@@ -14,7 +14,7 @@ if __name__ == "__main__":
     from jobs import Job
     from release1_runs import write_text
 
-    from torchtitan_monarch import export
+    from torchtitan_monarch.cli import export
 
     WORK.mkdir()
     job = write_text(Job(WORK))

@@ -15,7 +15,7 @@ def _next_verdict(*arguments):
     path = Path(os.environ["FAKE_PROBE_VERDICTS"])
     verdict, *rest = json.loads(path.read_text()) or [None]
     path.write_text(json.dumps(rest))
-    return verdict and rocm.Fault(*verdict)
+    return verdict and rocm.DeviceFault(*verdict)
 
 
 def _judge(needs):

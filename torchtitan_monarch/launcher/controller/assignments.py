@@ -6,8 +6,8 @@ from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.roster.link.server import Server
 from torchtitan_monarch.ft.roster.link.wire import Assignment, Striking
-from torchtitan_monarch.launcher.controller.context import Context
-from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
+from torchtitan_monarch.launcher.controller.context import ControllerContext
+from torchtitan_monarch.launcher.controller.lighthouse import LighthouseSupervisor
 
 _MAY_END_THE_PROCESS = (
     "kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan", "pause", "partition",
@@ -15,7 +15,7 @@ _MAY_END_THE_PROCESS = (
 
 
 class Assignments:
-    def __init__(self, context: Context, server: Server, lighthouse: LighthouseKeeper) -> None:
+    def __init__(self, context: ControllerContext, server: Server, lighthouse: LighthouseSupervisor) -> None:
         self._context, self._server, self._lighthouse = context, server, lighthouse
         self._faults = FaultPlan(context.job.chaos, context.job.fault_tolerance.num_replicas)
         self._sent: dict[str, Assignment] = {}

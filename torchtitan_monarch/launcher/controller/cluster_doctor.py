@@ -15,7 +15,7 @@ from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.run_lock import LOCK_FILE, RunLock
-from torchtitan_monarch.launcher.host.survey import Sink
+from torchtitan_monarch.launcher.host.survey import DiscardServer
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
 from torchtitan_monarch.launcher.schedulers.base import Allocation
@@ -31,7 +31,7 @@ _CONTROLLER = "controller"
 
 
 @dataclass(frozen=True)
-class Finding:
+class ClusterFinding:
     check: str
     host: str
     result: str
@@ -40,7 +40,7 @@ class Finding:
     detail: str
 
     @classmethod
-    def of(cls, host: str, problem: Problem) -> "Finding":
+    def of(cls, host: str, problem: Problem) -> "ClusterFinding":
         return cls(problem.check, host, "error" if problem.fatal else "warning", problem.message)
 
 
@@ -56,7 +56,7 @@ def examine_cluster(job: Job, paths: dict[str, str], problems: list[Problem], *,
     job = _apart(job)
     if (exit_status := hand_over(job)) is not None:
         return exit_status
-    findings = [*(Finding.of(_CONTROLLER, problem) for problem in problems), *_survey(job, paths)]
+    findings = [*(ClusterFinding.of(_CONTROLLER, problem) for problem in problems), *_survey(job, paths)]
     print(json.dumps({"findings": list(map(asdict, findings))}, indent=2) if as_json else render(findings))
     return EXIT_FAILED if any(finding.result == "error" for finding in findings) else EXIT_COMPLETED
 
@@ -74,24 +74,24 @@ def _apart(job: Job) -> Job:
     return replace(job, monarch=monarch, run_dir=job.run_dir / "doctor")
 
 
-def _survey(job: Job, paths: dict[str, str]) -> list[Finding]:
+def _survey(job: Job, paths: dict[str, str]) -> list[ClusterFinding]:
     monarch_settings.apply()
     with contextlib.ExitStack() as stack:
         stack.callback(RunLock(job.run_dir, job.id).release)
-        pool = stack.enter_context(ThreadPoolExecutor(job.num_berths))
+        pool = stack.enter_context(ThreadPoolExecutor(job.num_allocations))
         scheduler = open_scheduler(job, lambda event, detail: print(f"note: {detail}", file=sys.stderr))
         assert isinstance(scheduler, ClusterScheduler)
         stack.callback(scheduler.close)
         scheduler.survey = {"folder": str(job.run_dir), "lock": str(job.run_dir / LOCK_FILE), "paths": paths}
         address = scheduler.start()
-        sink = stack.enter_context(contextlib.closing(Sink(address, scheduler.secret)))
-        asked = [pool.submit(scheduler.acquire, f"hosts{number}") for number in range(job.num_berths)]
+        sink = stack.enter_context(contextlib.closing(DiscardServer(address, scheduler.secret)))
+        asked = [pool.submit(scheduler.acquire, f"hosts{number}") for number in range(job.num_allocations)]
         allocations, findings = _gather(asked, _GATHER_SECONDS)
         leases = [lease for allocation in allocations for lease in scheduler.leases_of(allocation)]
         return [*findings, *_of_each(leases), *_between(leases, sink.address)]
 
 
-def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Allocation], list[Finding]]:
+def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Allocation], list[ClusterFinding]]:
     """Waits in the cluster's queue for the first replica's hosts, and then `seconds` for the others."""
     deadline = float("inf")
     while not all(each.done() for each in asked) and time.monotonic() < deadline:
@@ -99,27 +99,33 @@ def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Alloc
             deadline = min(deadline, time.monotonic() + seconds)
         time.sleep(0.1)
     done = [each for each in asked if each.done()]
-    findings = [Finding("hosts", _CONTROLLER, "error", str(e.exception())) for e in done if e.exception()]
+    findings = [
+        ClusterFinding("hosts", _CONTROLLER, "error", str(e.exception())) for e in done if e.exception()
+    ]
     if num_late := len(asked) - len(done):
         late = f"{num_late} of {len(asked)} replicas had no hosts {seconds:.0f} s after the first"
         findings.append(
-            Finding("hosts", _CONTROLLER, "warning", f"{late}, and are unchecked; see the notes.")
+            ClusterFinding("hosts", _CONTROLLER, "warning", f"{late}, and are unchecked; see the notes.")
         )
     return [each.result() for each in done if not each.exception()], findings
 
 
-def _of_each(leases: list[Lease]) -> Iterator[Finding]:
+def _of_each(leases: list[Lease]) -> Iterator[ClusterFinding]:
     reports = [(lease.host, lease.fitness) for lease in leases if lease.fitness]
     for host, fitness in reports:
         failed = {problem.check for problem in fitness.problems}
-        yield from (Finding(c, host, "ok", fact) for c, fact in fitness.facts.items() if c not in failed)
-        yield from (Finding.of(host, problem) for problem in fitness.problems)
+        yield from (
+            ClusterFinding(c, host, "ok", fact) for c, fact in fitness.facts.items() if c not in failed
+        )
+        yield from (ClusterFinding.of(host, problem) for problem in fitness.problems)
     platforms = [(host, fitness.platform) for host, fitness in reports if not fitness.why_unfit]
     for host, usual in _odd_ones(platforms):
         fix = "give all the same build of torch and GPU_PLATFORM"
-        yield Finding("devices", host, "error", f"Other hosts would train on {usual}; {fix}.")
+        yield ClusterFinding("devices", host, "error", f"Other hosts would train on {usual}; {fix}.")
     for host, usual in _odd_ones([(h, f.facts["versions"]) for h, f in reports if "versions" in f.facts]):
-        yield Finding("versions", host, "warning", f"Other hosts have {usual}; install the same on all.")
+        yield ClusterFinding(
+            "versions", host, "warning", f"Other hosts have {usual}; install the same on all."
+        )
 
 
 def _odd_ones(values: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -128,7 +134,7 @@ def _odd_ones(values: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(host, usual) for host, value in values if value != usual]
 
 
-def _between(leases: list[Lease], controller: str) -> Iterator[Finding]:
+def _between(leases: list[Lease], controller: str) -> Iterator[ClusterFinding]:
     """Each host calls the controller and sends to the next host, all at once as in a ring all-reduce."""
     pairs = list(zip(leases, leases[1:] + leases[:1], strict=True))
     for lease, peer in pairs:
@@ -139,19 +145,23 @@ def _between(leases: list[Lease], controller: str) -> Iterator[Finding]:
         try:
             answer: dict[str, Any] = lease.wire.receive(_ANSWER_SECONDS)
         except OSError as error:
-            yield Finding("hosts", lease.host, "error", f"It stopped answering ({error}); read its log.")
+            yield ClusterFinding(
+                "hosts", lease.host, "error", f"It stopped answering ({error}); read its log."
+            )
             continue
         errors = answer.get("errors", {})
         for target, name in (("controller", "the controller"), ("peer", peer.host)):
             if target in errors:
                 fix = "open all TCP ports between the hosts and the controller"
-                yield Finding("ports", lease.host, "error", f"No way to {name} ({errors[target]}); {fix}.")
+                yield ClusterFinding(
+                    "ports", lease.host, "error", f"No way to {name} ({errors[target]}); {fix}."
+                )
         if "storage" in errors:
-            yield Finding(
+            yield ClusterFinding(
                 "storage", lease.host, "error", f"Cannot write in dump_folder ({errors['storage']})."
             )
         if not errors.keys() & {"controller", "peer"}:
-            yield Finding("ports", lease.host, "ok", "open to the controller and to the next host")
+            yield ClusterFinding("ports", lease.host, "ok", "open to the controller and to the next host")
         for check, target in (("bandwidth", "peer"), ("storage", "storage")):
             if (rate := answer.get("rates", {}).get(target)) is not None:
                 rates[check].append((lease.host, rate))
@@ -159,17 +169,17 @@ def _between(leases: list[Lease], controller: str) -> Iterator[Finding]:
     yield from _judge_rates("storage", rates["storage"], "a write of 64 MiB, all hosts at once")
 
 
-def _judge_rates(check: str, rates: list[tuple[str, float]], method: str) -> Iterator[Finding]:
+def _judge_rates(check: str, rates: list[tuple[str, float]], method: str) -> Iterator[ClusterFinding]:
     median = statistics.median(rate for _, rate in rates) if rates else 0.0
     for host, rate in rates:
         if rate < _SLOW_FRACTION * median:
             slow = f"{rate / 1e6:,.0f} MB/s against a median of {median / 1e6:,.0f}"
-            yield Finding(check, host, "warning", f"{slow}; check its links, or exclude it.")
+            yield ClusterFinding(check, host, "warning", f"{slow}; check its links, or exclude it.")
         else:
-            yield Finding(check, host, "ok", f"median {median / 1e6:,.0f} MB/s ({method})")
+            yield ClusterFinding(check, host, "ok", f"median {median / 1e6:,.0f} MB/s ({method})")
 
 
-def render(findings: list[Finding]) -> str:
+def render(findings: list[ClusterFinding]) -> str:
     """A row for each distinct finding, with the hosts that share it. The worst come last."""
     hosts: dict[tuple[str, str, str], list[str]] = {}
     for finding in sorted(findings, key=lambda each: ("ok", "warning", "error").index(each.result)):

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
 from torchtitan_monarch.ft.roster.host import RosterHost
 from torchtitan_monarch.ft.roster.loop import Loop
-from torchtitan_monarch.launcher.controller.spawners import Spawners
+from torchtitan_monarch.launcher.controller.spawners import SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
 
 
 @dataclass
-class Context:
+class ControllerContext:
     job: Job
     loop: Loop
     scheduler: Scheduler
-    spawners: Spawners
+    spawners: SpawnerPool
     roster: RosterHost
     address: str
     """Where the links of the job's processes connect."""
@@ -27,7 +27,7 @@ class Context:
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     @property
-    def num_berths(self) -> int:
+    def num_allocations(self) -> int:
         """At the job's present size."""
         return self.roster.state.size + self.job.monarch.num_standbys
 

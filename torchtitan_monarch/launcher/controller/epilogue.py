@@ -2,14 +2,14 @@
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Result
-from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.meshes import RankMesh
 
 _AGAIN = "Training is complete, and the same command runs the code after the loop again."
 
 
 class Epilogue:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ControllerContext) -> None:
         self._context = context
         self.runner: str | None = None
         """The name of the replica that is to run it."""

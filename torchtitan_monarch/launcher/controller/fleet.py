@@ -22,12 +22,12 @@ from torchtitan_monarch.ft.roster.link.server import Server
 from torchtitan_monarch.ft.roster.link.wire import Done, Hello, RankDied, Refusal, Striking, Welcome
 from torchtitan_monarch.ft.roster.loop import Loop
 from torchtitan_monarch.launcher.controller.assignments import Assignments
-from torchtitan_monarch.launcher.controller.berth import Berth
-from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.epilogue import Epilogue
-from torchtitan_monarch.launcher.controller.lighthouse_keeper import LighthouseKeeper
+from torchtitan_monarch.launcher.controller.lighthouse import LighthouseSupervisor
+from torchtitan_monarch.launcher.controller.replica_hosts import ReplicaHosts
 from torchtitan_monarch.launcher.controller.seeds import SeedWatch
-from torchtitan_monarch.launcher.controller.spawners import Spawners
+from torchtitan_monarch.launcher.controller.spawners import SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import describe_signal
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
@@ -56,21 +56,23 @@ class Fleet:
             f"{host}:{listener.getsockname()[1]}",
             HostRecord(job.monarch.max_host_failures),
         )
-        self.spawners = Spawners(
+        self.spawners = SpawnerPool(
             host,
             scheduler.authority_key(),
-            job.num_berths,
+            job.num_allocations,
             lambda name, report: loop.post(lambda: self._on_mesh_failure(name, report)),
         )
-        self._context = Context(job, loop, scheduler, self.spawners, self.roster, address, emit, host_record)
-        self.lighthouse = LighthouseKeeper(self._context)
+        self._context = ControllerContext(
+            job, loop, scheduler, self.spawners, self.roster, address, emit, host_record
+        )
+        self.lighthouse = LighthouseSupervisor(self._context)
         self._assignments = Assignments(self._context, self._server, self.lighthouse)
         self._epilogue = Epilogue(self._context)
-        self._berths: list[Berth] = []
+        self._berths: list[ReplicaHosts] = []
         self._slow_hosts: dict[str, float] = {}
         """When each may be used again."""
 
-        self._berth_of: dict[str, Berth] = {}
+        self._berth_of: dict[str, ReplicaHosts] = {}
 
     @property
     def result(self) -> Result | None:
@@ -120,10 +122,12 @@ class Fleet:
         self._assignments.tick(self._epilogue.runner)
         self.roster.send_orders()
 
-    def _fit_berths(self) -> list[Berth]:
+    def _fit_berths(self) -> list[ReplicaHosts]:
         """Returns those in use: one for each slot and standby, and one for each replica on its way out."""
         state = self.roster.state
-        wanted = self._context.num_berths + sum(leaving.is_going(state, e) for e in state.entries.values())
+        wanted = self._context.num_allocations + sum(
+            leaving.is_going(state, e) for e in state.entries.values()
+        )
         berths = [berth for berth in self._berths if not berth.is_dismissed]
         if len(berths) > wanted:
             members = {name for name, entry in state.entries.items() if entry.member}
@@ -133,20 +137,20 @@ class Fleet:
             for berth in idle[: len(berths) - wanted]:
                 berth.dismiss()
         self._berths = [berth for berth in self._berths if not berth.is_closed]
-        self._berths += [Berth(self._context) for _ in range(wanted - len(berths))]
+        self._berths += [ReplicaHosts(self._context) for _ in range(wanted - len(berths))]
         return [berth for berth in self._berths if not berth.is_dismissed]
 
-    def _vacate(self, berth: Berth, is_slow: bool) -> None:
+    def _vacate(self, berth: ReplicaHosts, is_slow: bool) -> None:
         """Slow hosts stay out for a while. If the job has no others, it is a standby short meanwhile."""
         context = self._context
         for host in berth.hosts.allocation.hosts if is_slow and berth.hosts else ():
-            if not context.scheduler.retire(host, context.num_berths):
+            if not context.scheduler.retire(host, context.num_allocations):
                 berth.rests_until = context.now + _SLOW_HOST_SECONDS
                 return
             self._slow_hosts[host] = context.now + _SLOW_HOST_SECONDS
         berth.dismiss()
 
-    def _take_back_slow_hosts(self, berths: list[Berth]) -> None:
+    def _take_back_slow_hosts(self, berths: list[ReplicaHosts]) -> None:
         """After their time, or at once if a slot would be empty without them."""
         state = self.roster.state
         is_short = sum(b.hosts is not None and b.rests_until <= state.now for b in berths) < state.size

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.launcher import monarch_settings, processes
-from torchtitan_monarch.launcher.controller.spawners import Spawner, Spawners
+from torchtitan_monarch.launcher.controller.spawners import Spawner, SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Allocation
-from torchtitan_monarch.rocm import Fault
+from torchtitan_monarch.rocm import DeviceFault
 
 _SPAWN_TIMEOUT_SECONDS = monarch_settings.SPAWN_SECONDS
 _AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
 
 
-class Hosts:
+class AgentMesh:
     """An allocation, with an agent on each of its hosts."""
 
-    def __init__(self, spawners: Spawners, allocation: Allocation, job: Job, controller: str) -> None:
+    def __init__(self, spawners: SpawnerPool, allocation: Allocation, job: Job, controller: str) -> None:
         self.allocation = allocation
         self.name = allocation.name
         self.spawners = spawners
@@ -63,7 +63,7 @@ class Hosts:
         )
         return [stack for stacks in replies for stack in stacks]
 
-    def check(self) -> dict[str, Fault]:
+    def check(self) -> dict[str, DeviceFault]:
         """The hosts that are unfit for a restart, and why."""
         replies = self.spawner.ask(
             "call", self.name, "check", self.allocation.placement, seconds=_CHECK_TIMEOUT_SECONDS
@@ -86,7 +86,7 @@ class RankMesh:
     """The processes of one replica or standby."""
 
     name: str
-    hosts: Hosts
+    hosts: AgentMesh
     started_at: float
     ranks: list[ProcessId] = field(default_factory=list)
     done_ranks: set[int] = field(default_factory=set)
@@ -115,7 +115,7 @@ class RankMesh:
 
 
 class LighthouseMesh:
-    def __init__(self, spawners: Spawners, name: str) -> None:
+    def __init__(self, spawners: SpawnerPool, name: str) -> None:
         self.name = name
         self.process: ProcessId | None = None
         self._spawners = spawners

@@ -44,7 +44,7 @@ class _Mesh:
     actors: Any
 
 
-class Meshes:
+class MeshServer:
     """What the controller can ask for, by the name of a mesh. The controller keeps the timeouts."""
 
     def __init__(self) -> None:
@@ -129,7 +129,7 @@ def _serve(connection: Connection, folder: Path, transport: str) -> None:
     monarch.actor.unhandled_fault_hook = lambda failure: send(None, (failure.mesh_name, failure.report()))
     with monarch_settings.quiet_start():
         monarch.actor.context()
-    meshes = Meshes()
+    meshes = MeshServer()
     with contextlib.suppress(EOFError, OSError):
         while True:
             number, method, arguments = connection.recv()

@@ -116,19 +116,19 @@ class Spawner:
         self._connection.close()
 
 
-class Spawners:
+class SpawnerPool:
     """The newest spawner, and the older ones that still own a mesh: at most one for each such mesh."""
 
     def __init__(
         self,
         host: str,
         authority_key: bytes | None,
-        num_berths: int,
+        num_allocations: int,
         on_mesh_failure: Callable[[str, str], None],
     ) -> None:
         """Workers reach a spawner at `host` over TLS, or with no `authority_key` through a Unix socket."""
         self._start = lambda: Spawner(host, authority_key, on_mesh_failure)
-        self._limit = 2 * num_berths + MESHES_PER_SPAWNER
+        self._limit = 2 * num_allocations + MESHES_PER_SPAWNER
         self._lock = threading.Lock()
         self._is_closed = False
         self._owned: dict[Spawner, set[str]] = {}

@@ -78,9 +78,9 @@ def _work(arguments: argparse.Namespace) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    from torchtitan_monarch.launcher.host.daemon import Daemon
+    from torchtitan_monarch.launcher.host.daemon import HostDaemon
 
-    daemon = Daemon(arguments.secret_file)
+    daemon = HostDaemon(arguments.secret_file)
     if arguments.listen is not None:
         daemon.listen(split_host(arguments.listen), arguments.idle_seconds)
     else:

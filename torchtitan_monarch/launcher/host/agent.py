@@ -59,12 +59,12 @@ class AgentActor(Actor):
         return [reader.take() for reader in readers]
 
     @endpoint
-    def check(self, placement: Placement) -> rocm.Fault | None:
+    def check(self, placement: Placement) -> rocm.DeviceFault | None:
         """What would keep a replica from starting here again, if anything."""
         has_exited = processes.wait_for_exit(self._dying, _EXIT_SECONDS)
         fault = rocm.probe_devices(placement.devices, placement.shares_devices)
         if fault is None and not has_exited:
-            return rocm.Fault("a killed process does not exit", held_bytes=0)
+            return rocm.DeviceFault("a killed process does not exit", held_bytes=0)
         return fault
 
     def _keep_pulsing(self) -> None:

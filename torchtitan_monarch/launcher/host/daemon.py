@@ -19,12 +19,12 @@ import psutil
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.gate import Gate
-from torchtitan_monarch.access.handshake import RefusedError, Session
+from torchtitan_monarch.access.handshake import HandshakeError, MessageSigner
 from torchtitan_monarch.access.secret_files import read_secret, user_secret, user_secret_path
 from torchtitan_monarch.config.fitness import Fitness
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
-from torchtitan_monarch.launcher.host import checkup, survey
+from torchtitan_monarch.launcher.host import checks, survey
 from torchtitan_monarch.launcher.host.compile_cache import CompileCache
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder, make_private_folder
 from torchtitan_monarch.launcher.host.template import Template
@@ -33,7 +33,7 @@ from torchtitan_monarch.launcher.schedulers.lease import (
     PURPOSE,
     SAVE_SECONDS,
     WORKER_START_SECONDS,
-    Wire,
+    LeaseConnection,
     software,
 )
 from torchtitan_monarch.rocm import ReleaseWatch
@@ -47,14 +47,14 @@ def _say(line: str) -> None:
     print(time.strftime("%F %T"), line, flush=True)
 
 
-class Daemon:
+class HostDaemon:
     def __init__(self, secret_file: Path | None) -> None:
         """With no `secret_file` of a job's, it serves the controllers that hold the user's secret."""
         self._secret_file = secret_file
         self._secret = ""
         self._has_notice = False
         self._noticed_at = 0.0
-        self._callers: queue.Queue[tuple[socket.socket, Session]] = queue.Queue()
+        self._callers: queue.Queue[tuple[socket.socket, MessageSigner]] = queue.Queue()
         # Orphans then stay its descendants, so that none can keep a GPU.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # SLURM gives a job the login node's soft limit, which is often too low for RDMA.
@@ -96,9 +96,9 @@ class Daemon:
         deadline = time.monotonic() + _CALL_SECONDS
         while True:
             try:
-                wire = Wire.dial(address, self._read_secret())
+                wire = LeaseConnection.dial(address, self._read_secret())
                 break
-            except (ConfigError, RefusedError) as error:  # NFS may show an older file for a while.
+            except (ConfigError, HandshakeError) as error:  # NFS may show an older file for a while.
                 if time.monotonic() > deadline:
                     raise ConfigError(
                         f"{name} and the controller at {address[0]}:{address[1]} have no secret in common "
@@ -123,13 +123,13 @@ class Daemon:
         self._secret = user_secret() if self._secret_file is None else read_secret(self._secret_file)
         return self._secret
 
-    def _accept(self, seconds: float) -> Wire | None:
+    def _accept(self, seconds: float) -> LeaseConnection | None:
         """Return the next caller that has proved the secret, if one comes in that time."""
         with contextlib.suppress(queue.Empty, OSError):
-            return Wire(*self._callers.get(timeout=seconds))
+            return LeaseConnection(*self._callers.get(timeout=seconds))
         return None
 
-    def _serve(self, wire: Wire, request: dict[str, Any]) -> None:
+    def _serve(self, wire: LeaseConnection, request: dict[str, Any]) -> None:
         if request.get("software") != software():
             theirs = request.get("software")
             return wire.send(unfit=f"has {software()}, and the controller {theirs}; install the same.")
@@ -140,7 +140,7 @@ class Daemon:
         variables = {}
         if "needs" in request:
             is_survey = request.get("survey") is not None
-            fitness = checkup.examine(request) if is_survey else self._examine_patiently(wire, request)
+            fitness = checks.examine(request) if is_survey else self._examine_patiently(wire, request)
             wire.send(fitness=asdict(fitness), is_refused=bool(fitness.why_unfit) and not is_survey)
             if is_survey:
                 return survey.serve(wire, request, self._secret, lambda: self._has_notice)
@@ -154,17 +154,17 @@ class Daemon:
                 variables |= stack.enter_context(contextlib.closing(opened)).open()
             self._run_worker(wire, request, variables)
 
-    def _examine_patiently(self, wire: Wire, request: dict[str, Any]) -> Fitness:
+    def _examine_patiently(self, wire: LeaseConnection, request: dict[str, Any]) -> Fitness:
         """Check this host, and again while the GPU memory that an earlier process held is falling."""
         watch = ReleaseWatch()
         while True:
-            fitness = checkup.examine(request)
+            fitness = checks.examine(request)
             if self._has_notice or not watch.is_worth_waiting(fitness.held_bytes, time.monotonic()):
                 return fitness
             _say(f"Waiting for the GPUs to be free: {fitness.why_unfit}")
             wire.send(is_checking=True)
 
-    def _run_worker(self, wire: Wire, request: dict[str, Any], variables: dict[str, str]) -> None:
+    def _run_worker(self, wire: LeaseConnection, request: dict[str, Any], variables: dict[str, str]) -> None:
         outage = request.get("outage")
         outage_seconds = outage if isinstance(outage, int | float) and outage > 0 else 0.0
         wire.outlast(outage_seconds + SAVE_SECONDS)
@@ -214,7 +214,7 @@ class Daemon:
             time.sleep(_POLL_SECONDS)
         return False
 
-    def _hold(self, wire: Wire, worker: subprocess.Popen[bytes], ranks: PidFolder) -> bool:
+    def _hold(self, wire: LeaseConnection, worker: subprocess.Popen[bytes], ranks: PidFolder) -> bool:
         """True if the controller releases the host, and False if the worker ends. Raises if the wire does."""
         busy = f"it is leased to the controller at {wire.socket.getpeername()[0]}"
         has_told = False

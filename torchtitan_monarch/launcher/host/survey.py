@@ -16,7 +16,7 @@ from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.gate import Gate, on_own_thread
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, Wire
+from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, LeaseConnection
 
 _PURPOSE = "doctor"
 _BLOCK_BYTES = 1 << 22
@@ -25,12 +25,14 @@ _SEND_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 
 
-def serve(wire: Wire, request: dict[str, Any], secret: str, has_notice: Callable[[], bool]) -> None:
+def serve(
+    wire: LeaseConnection, request: dict[str, Any], secret: str, has_notice: Callable[[], bool]
+) -> None:
     """Stands in for the Monarch worker until the host is released. Raises if the wire does."""
     host = wire.socket.getsockname()[0]
     with contextlib.suppress(ConfigError):  # The host's checks have reported it.
         host = net.interface_address(request["interface"]) if request["interface"] else host
-    with contextlib.closing(Sink(host, secret)) as sink:
+    with contextlib.closing(DiscardServer(host, secret)) as sink:
         wire.send(worker=sink.address, num_cores=len(os.sched_getaffinity(0)))
         while not has_notice() and "release" not in (order := wire.poll(_POLL_SECONDS) or {}):
             if order:
@@ -86,7 +88,7 @@ def data_problems(paths: dict[str, str]) -> Iterator[Problem]:
             yield Problem("data", True, f"{key} ({path}) cannot be read here; put it on shared storage.")
 
 
-class Sink:
+class DiscardServer:
     """Listens on a free port, as a rank would, and discards what it is sent."""
 
     def __init__(self, host: str, secret: str) -> None:

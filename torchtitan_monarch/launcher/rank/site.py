@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from torchtitan_monarch import background
-from torchtitan_monarch.chaos.faults import Injector
+from torchtitan_monarch.chaos.faults import FaultInjector
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
@@ -74,7 +74,7 @@ class ControllerSite:
         self.host = host
         self.backend = ""
         self.link = _Link(self._on_assignment)
-        self.injector = Injector(job.chaos, job.run_dir)
+        self.injector = FaultInjector(job.chaos, job.run_dir)
         self._job, self._rank, self._stacks, self._on_slot = job, rank, stacks, on_slot
         self._assignment: Assignment | None = None
         self._assigned = threading.Condition()

@@ -63,5 +63,5 @@ def hand_over(job: Job) -> int | None:
     from torchtitan_monarch.launcher.schedulers import kubernetes_submit, skypilot
 
     if job.monarch.scheduler == "kubernetes":
-        return kubernetes_submit.Submission(job).run()
+        return kubernetes_submit.KubernetesSubmission(job).run()
     return skypilot.submit(job)

@@ -66,7 +66,7 @@ class Scheduler(Protocol):
     def why_lost(self, allocation: Allocation) -> str | None:
         """Set once the scheduler knows that the hosts are gone. Called often, so it must not block."""
 
-    def retire(self, host: str, num_berths: int) -> bool:
+    def retire(self, host: str, num_allocations: int) -> bool:
         """Allocate this host no more. False, with nothing done, if that many replicas need it."""
 
     def reinstate(self, host: str) -> None:

@@ -19,7 +19,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Report
-from torchtitan_monarch.launcher.schedulers.lease import Lease, UnfitError, Wire, end_leases
+from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, UnfitHostError, end_leases
 
 T = TypeVar("T")
 
@@ -160,8 +160,8 @@ class ClusterScheduler(abc.ABC):
         hosts = self._known_hosts()
         return None if hosts is None else len(hosts - self._retired) // self._job.monarch.hosts_per_replica
 
-    def retire(self, host: str, num_berths: int) -> bool:
-        hosts, num_needed = self._known_hosts(), num_berths * self._job.monarch.hosts_per_replica
+    def retire(self, host: str, num_allocations: int) -> bool:
+        hosts, num_needed = self._known_hosts(), num_allocations * self._job.monarch.hosts_per_replica
         with self._lock:
             if hosts is not None and len(hosts - self._retired - {host}) < num_needed:
                 return False
@@ -218,7 +218,7 @@ class ClusterScheduler(abc.ABC):
             if read_secret(path) == self.secret:
                 path.unlink()
 
-    def _lease(self, wire: Wire, host: str) -> Lease:
+    def _lease(self, wire: LeaseConnection, host: str) -> Lease:
         outage_seconds = self._job.fault_tolerance.outage_timeout_seconds
         if self.survey is not None:
             return Lease(wire, host, self._logs, 0.0, survey=self.survey, **self._terms())
@@ -229,7 +229,7 @@ class ClusterScheduler(abc.ABC):
                 assert lease.fitness is not None
                 self._admit(host, lease.fitness)
                 on_error.pop_all()
-        except UnfitError as error:
+        except UnfitHostError as error:
             self._set_aside(error)
             raise
         return lease
@@ -256,7 +256,7 @@ class ClusterScheduler(abc.ABC):
             self._warnings.update(warnings)
         if fitness.platform != self._platform:
             why = f"It would train on {fitness.platform}, and the other hosts on {self._platform}"
-            raise UnfitError(host, f"{why}; give all the same build of torch and GPU_PLATFORM.")
+            raise UnfitHostError(host, f"{why}; give all the same build of torch and GPU_PLATFORM.")
         if is_first:
             self._report(
                 "hosts_checked", host=host, platform=fitness.platform, detail=fitness.facts["devices"]
@@ -264,7 +264,7 @@ class ClusterScheduler(abc.ABC):
         for warning in warnings:
             self._report("warning", detail=f"{host}: {warning}")
 
-    def _set_aside(self, error: UnfitError) -> None:
+    def _set_aside(self, error: UnfitHostError) -> None:
         """Raises `ConfigError` if no host has passed yet, and it seems that none will."""
         job, hosts = self._job, self._known_hosts()
         seconds = _SET_ASIDE_SECONDS
@@ -275,7 +275,7 @@ class ClusterScheduler(abc.ABC):
             self._num_failed_checks += 1
             num_needed = job.fault_tolerance.min_replica_size * job.monarch.hosts_per_replica
             is_hopeless = self._platform is None and (
-                self._num_failed_checks >= job.num_berths + _EXTRA_TRIES
+                self._num_failed_checks >= job.num_allocations + _EXTRA_TRIES
                 or (hosts is not None and len(hosts - self._retired) < num_needed)
             )
         if is_new:

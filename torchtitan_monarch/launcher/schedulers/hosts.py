@@ -3,14 +3,14 @@
 import shlex
 import time
 
-from torchtitan_monarch.access.handshake import RefusedError
+from torchtitan_monarch.access.handshake import HandshakeError
 from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler
-from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire, end_leases
+from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, end_leases
 from torchtitan_monarch.version import __version__
 
 _REST_SECONDS = 2.0
@@ -22,11 +22,11 @@ class HostsScheduler(ClusterScheduler):
     def __init__(self, job: Job, report: Report, addresses: list[str]) -> None:
         super().__init__(job, report)
         self._addresses = addresses
-        self._num_needed = job.num_berths * job.monarch.hosts_per_replica
+        self._num_needed = job.num_allocations * job.monarch.hosts_per_replica
         if len(addresses) < self._num_needed:
             raise ConfigError(
-                f"{job.num_berths} replicas and standbys of {job.monarch.hosts_per_replica} host(s) need "
-                f"{self._num_needed} hosts, but monarch.{job.monarch.scheduler} has {len(addresses)}; "
+                f"{job.num_allocations} replicas and standbys of {job.monarch.hosts_per_replica} host(s) "
+                f"need {self._num_needed} hosts, but monarch.{job.monarch.scheduler} has {len(addresses)}; "
                 "add hosts, or lower fault_tolerance.num_replicas or monarch.num_standbys."
             )
         # When each free host may be tried. One that has just failed comes last.
@@ -56,8 +56,8 @@ class HostsScheduler(ClusterScheduler):
                 continue
             try:
                 for host in hosts:
-                    leases.append(self._lease(Wire.dial(split_host(host), self.secret), host))
-            except RefusedError as error:
+                    leases.append(self._lease(LeaseConnection.dial(split_host(host), self.secret), host))
+            except HandshakeError as error:
                 self._on_refusal(host, error)
             except OSError as error:
                 self._say_waiting(f"no lease from the daemon at {host}: {error.strerror or error}")
@@ -67,7 +67,7 @@ class HostsScheduler(ClusterScheduler):
                     self._put_back(hosts, failed=[hosts[len(leases)]])
                     leases.clear()
 
-    def _on_refusal(self, host: str, error: RefusedError) -> None:
+    def _on_refusal(self, host: str, error: HandshakeError) -> None:
         """A host's first refusal raises, which ends only a job that has not begun. Later ones wait."""
         if error.reason != "secret":
             advice = f"Install torchtitan-monarch {__version__} there, and start its daemon again."

@@ -17,8 +17,8 @@ from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manif
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Report
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
 from torchtitan_monarch.launcher.schedulers.handover import to_yaml
-from torchtitan_monarch.launcher.schedulers.kubernetes_api import Pods, RefusedError, will_pass
-from torchtitan_monarch.launcher.schedulers.lease import Lease, Wire
+from torchtitan_monarch.launcher.schedulers.kubernetes_api import KubernetesApiError, PodApi, will_pass
+from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection
 
 _POLL_SECONDS = 1.0
 _RECREATE_SECONDS = 10.0
@@ -31,7 +31,7 @@ class KubernetesScheduler(ClusterScheduler):
     def __init__(self, job: Job, report: Report) -> None:
         super().__init__(job, report)
         manifests.check(job)
-        self._api = Pods(job.monarch.kubernetes.namespace)
+        self._api = PodApi(job.monarch.kubernetes.namespace)
         self._selector = manifests.selector(job, "host")
         self._listing = SharedPoll(lambda: self._api.list(self._selector), _POLL_SECONDS)
         self._owner = (
@@ -48,9 +48,10 @@ class KubernetesScheduler(ClusterScheduler):
     def describe(self) -> str:
         job = self._job
         pod = to_yaml(self._manifest(self._pod_name())).splitlines()[1:]
+        num_pods = job.num_allocations * job.monarch.hosts_per_replica
         lines = [
             to_yaml(*manifests.controller_objects(job)),
-            f"# The controller then makes {job.num_berths * job.monarch.hosts_per_replica} pod(s) like this:",
+            f"# The controller then makes {num_pods} pod(s) like this:",
         ]
         return "\n".join([*lines, *(f"# {line}" for line in pod)])
 
@@ -91,7 +92,7 @@ class KubernetesScheduler(ClusterScheduler):
                 self._api.delete(name)
             self._api.create(self._manifest(f"{manifests.name_of(self._job)}-trial"), dry_run=True)
         except OSError as error:
-            is_contended = isinstance(error, RefusedError) and error.status == http.client.CONFLICT
+            is_contended = isinstance(error, KubernetesApiError) and error.status == http.client.CONFLICT
             return None if is_contended or "exceeded quota" in str(error) else error
         return None
 
@@ -138,7 +139,7 @@ class KubernetesScheduler(ClusterScheduler):
                 self._api.create(self._manifest(name))
                 return pods.append(name)
             except OSError as error:
-                status = error.status if isinstance(error, RefusedError) else None
+                status = error.status if isinstance(error, KubernetesApiError) else None
                 if status == http.client.CONFLICT:
                     return pods.append(name)  # An earlier try worked, and its answer was lost.
                 may_exist |= status is None or status >= http.client.INTERNAL_SERVER_ERROR
@@ -165,12 +166,12 @@ class KubernetesScheduler(ClusterScheduler):
                 continue
             running_since = running_since or time.monotonic()
             try:
-                lease = self._lease(Wire.dial((status["podIP"], DAEMON_PORT), self.secret), node)
+                lease = self._lease(LeaseConnection.dial((status["podIP"], DAEMON_PORT), self.secret), node)
                 with self._lock:
                     self._seen.add(node)
                     self._suspect.discard(node)
                 return lease
-            except handshake.RefusedError as error:
+            except handshake.HandshakeError as error:
                 needs = f"the controller's image, and a user who can read {self._job.secret_file}"
                 why_not = f"{error}. It needs {needs}"
             except (OSError, KeyError):

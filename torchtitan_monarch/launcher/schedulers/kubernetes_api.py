@@ -17,7 +17,7 @@ _BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0)
 _MAX_WAIT_SECONDS = 60.0
 
 
-class RefusedError(OSError):
+class KubernetesApiError(OSError):
     def __init__(self, status: int, message: str, retry_seconds: float = 0.0) -> None:
         super().__init__(message)
         self.status, self.retry_seconds = status, retry_seconds
@@ -25,13 +25,13 @@ class RefusedError(OSError):
 
 def will_pass(error: OSError) -> bool:
     """Whether the API server is busy or away. Any other refusal would only be repeated."""
-    if not isinstance(error, RefusedError):
+    if not isinstance(error, KubernetesApiError):
         return True
     busy = (http.client.REQUEST_TIMEOUT, http.client.TOO_MANY_REQUESTS)
     return error.status in busy or error.status >= http.client.INTERNAL_SERVER_ERROR
 
 
-class Pods:
+class PodApi:
     """Every failure is an `OSError`. One that will pass is first tried again, a few times."""
 
     def __init__(self, namespace: str) -> None:
@@ -48,7 +48,7 @@ class Pods:
     def delete(self, name: str) -> None:
         try:
             self._call("DELETE", f"/{name}")
-        except RefusedError as error:
+        except KubernetesApiError as error:
             if error.status != http.client.NOT_FOUND:
                 raise
 
@@ -60,7 +60,7 @@ class Pods:
                 # A timeout has had its wait, and more of them would hold up the end of a job for minutes.
                 if isinstance(error, TimeoutError) or not will_pass(error):
                     raise
-                asked = error.retry_seconds if isinstance(error, RefusedError) else 0.0
+                asked = error.retry_seconds if isinstance(error, KubernetesApiError) else 0.0
                 time.sleep(min(_MAX_WAIT_SECONDS, max(asked, seconds * random.uniform(1, 1.5))))
         return self._call_once(method, suffix, body)
 
@@ -81,7 +81,7 @@ class Pods:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             message = json.loads(text)["message"]
         wait = response.getheader("Retry-After", "")
-        raise RefusedError(response.status, message, int(wait) if wait.isdecimal() else 0)
+        raise KubernetesApiError(response.status, message, int(wait) if wait.isdecimal() else 0)
 
 
 def _connect() -> http.client.HTTPConnection:

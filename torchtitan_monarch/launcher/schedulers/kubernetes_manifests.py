@@ -13,7 +13,7 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
 from torchtitan_monarch.launcher.schedulers.handover import own_command, without_blanks
 
-Manifest = dict[str, Any]
+KubernetesObject = dict[str, Any]
 
 POD_NAME, POD_UID, POD_IP = (f"TORCHTITAN_MONARCH_POD_{field}" for field in ("NAME", "UID", "IP"))
 EXIT_STOPPED_BY_COMMAND = 76
@@ -48,7 +48,7 @@ def check(job: Job) -> None:
         )
 
 
-def controller_objects(job: Job) -> list[Manifest]:
+def controller_objects(job: Job) -> list[KubernetesObject]:
     """In the order of their creation, the Job last."""
     name, rbac = name_of(job), "rbac.authorization.k8s.io"
     files: dict[str, bytes] = {}
@@ -63,7 +63,7 @@ def controller_objects(job: Job) -> list[Manifest]:
     others = {key: base64.b64encode(data).decode() for key, data in files.items() if key not in texts}
     own_pods = {"podSelector": {"matchLabels": _labels(job)}}
     rule = {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "list", "delete"]}
-    bodies: list[tuple[str, str, Manifest]] = [
+    bodies: list[tuple[str, str, KubernetesObject]] = [
         ("networking.k8s.io/v1", "NetworkPolicy",
          {"spec": {**own_pods, "policyTypes": ["Ingress"], "ingress": [{"from": [own_pods]}]}}),
         ("v1", "ServiceAccount", {}),
@@ -82,7 +82,7 @@ def controller_objects(job: Job) -> list[Manifest]:
 
 def host_pod(
     job: Job, name: str, owner: tuple[str, str], barred: Collection[str] = (), avoided: Collection[str] = ()
-) -> Manifest:
+) -> KubernetesObject:
     """`owner` is the name and uid of the controller's pod. `barred` and `avoided` are nodes."""
     settings = job.monarch.kubernetes
     command = [_literal(settings.python), "-m", HOST_MODULE, "--listen", f"$({POD_IP})"]
@@ -116,7 +116,7 @@ def host_pod(
     return merged(pod, {"metadata": identity})
 
 
-def user_of(pod: Manifest) -> int | None:
+def user_of(pod: KubernetesObject) -> int | None:
     """Return the user that a pod's daemon runs as, unless that is left to its image."""
     spec = pod["spec"]
     contexts = spec.get("securityContext", {}) | spec["containers"][0].get("securityContext", {})
@@ -137,7 +137,7 @@ def _has_names(items: Any) -> bool:
     return isinstance(items, list) and all(isinstance(item, dict) and "name" in item for item in items)
 
 
-def _job_spec(job: Job, command: list[str]) -> Manifest:
+def _job_spec(job: Job, command: list[str]) -> KubernetesObject:
     fields = {POD_NAME: "metadata.name", POD_UID: "metadata.uid", POD_IP: "status.podIP"}
     files = {_FILES: {"configMap": {"name": name_of(job)}}}
     spec = _pod_spec(job, [_literal(word) for word in command], fields, files)
@@ -159,12 +159,14 @@ def _job_spec(job: Job, command: list[str]) -> Manifest:
     }
 
 
-def _pod_spec(job: Job, command: list[str], fields: dict[str, str], own: dict[str, Manifest]) -> Manifest:
+def _pod_spec(
+    job: Job, command: list[str], fields: dict[str, str], own: dict[str, KubernetesObject]
+) -> KubernetesObject:
     """`fields` are the pod's, by the variable that holds each, and `own` is more volumes by mount path."""
     settings = job.monarch.kubernetes
     volumes = {path: (source, False) for path, source in own.items()}
     volumes |= {volume.mount_path: (volume.source, volume.read_only) for volume in settings.volumes}
-    variables: list[Manifest] = [
+    variables: list[KubernetesObject] = [
         *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()),
         *({"name": name, "value": _literal(value)} for name, value in settings.environment.items()),
     ]
@@ -192,10 +194,10 @@ def _pod_spec(job: Job, command: list[str], fields: dict[str, str], own: dict[st
     return without_blanks(spec)
 
 
-def _keep_off(spec: Manifest, barred: Collection[str], avoided: Collection[str]) -> None:
+def _keep_off(spec: KubernetesObject, barred: Collection[str], avoided: Collection[str]) -> None:
     """Adds to the user's own affinity."""
 
-    def none_of(nodes: Collection[str]) -> list[Manifest]:
+    def none_of(nodes: Collection[str]) -> list[KubernetesObject]:
         return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
 
     if not barred and not avoided:
@@ -210,7 +212,7 @@ def _keep_off(spec: Manifest, barred: Collection[str], avoided: Collection[str])
         rules.setdefault("preferredDuringSchedulingIgnoredDuringExecution", []).append(preference)
 
 
-def _metadata(job: Job, name: str, *, is_queued: bool) -> Manifest:
+def _metadata(job: Job, name: str, *, is_queued: bool) -> KubernetesObject:
     settings = job.monarch.kubernetes
     queue = {QUEUE_LABEL: settings.queue} if is_queued and settings.queue else {}
     return {"name": name, "namespace": settings.namespace, "labels": settings.labels | queue | _labels(job)}

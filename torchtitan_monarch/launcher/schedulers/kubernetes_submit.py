@@ -20,7 +20,7 @@ _STRANDED_SECONDS = 60.0
 _KINDS = ("job,pod", "configmap,rolebinding,role,serviceaccount,networkpolicy")
 
 
-class Submission:
+class KubernetesSubmission:
     def __init__(self, job: Job) -> None:
         manifests.check(job)
         self._job = job

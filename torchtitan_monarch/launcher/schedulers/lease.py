@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_monarch.access import handshake
-from torchtitan_monarch.access.handshake import Session
+from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.config.fitness import Fitness
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.version import __version__
@@ -40,7 +40,7 @@ def software() -> str:
     return f"{python}, torchtitan-monarch {__version__}, torchmonarch {metadata.version('torchmonarch')}"
 
 
-class UnfitError(RuntimeError):
+class UnfitHostError(RuntimeError):
     """The host has failed its checks. Another may pass them."""
 
     def __init__(self, host: str, why: str) -> None:
@@ -48,10 +48,10 @@ class UnfitError(RuntimeError):
         self.host, self.why = host, why
 
 
-class Wire:
+class LeaseConnection:
     """Every failure is an `OSError`."""
 
-    def __init__(self, connection: socket.socket, session: Session) -> None:
+    def __init__(self, connection: socket.socket, session: MessageSigner) -> None:
         self.socket = connection
         self._session = session
         self._buffer = b""
@@ -68,8 +68,8 @@ class Wire:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
     @classmethod
-    def dial(cls, address: tuple[str, int], secret: str) -> "Wire":
-        """Raises `RefusedError` if the two ends do not prove the secret to each other."""
+    def dial(cls, address: tuple[str, int], secret: str) -> "LeaseConnection":
+        """Raises `HandshakeError` if the two ends do not prove the secret to each other."""
         connection = socket.socket(socket.AF_INET)
         try:
             connection.settimeout(CONNECT_SECONDS)
@@ -120,7 +120,9 @@ class Wire:
 class Lease:
     """The controller's end. `host` is the name that the scheduler can retire."""
 
-    def __init__(self, wire: Wire, host: str, marker: Path, outage_seconds: float, **terms: Any) -> None:
+    def __init__(
+        self, wire: LeaseConnection, host: str, marker: Path, outage_seconds: float, **terms: Any
+    ) -> None:
         """Raises `OSError` if the host may yet come up. `marker` is a file that the host must see.
 
         `terms` go to the daemon. It checks the host against `needs`, and keeps the `compile_cache`.
@@ -144,7 +146,7 @@ class Lease:
             if "fitness" in reply:
                 self.fitness = Fitness.from_json(reply["fitness"])
                 if reply["is_refused"]:
-                    raise UnfitError(host, self.fitness.why_unfit)
+                    raise UnfitHostError(host, self.fitness.why_unfit)
                 reply = wire.receive(seconds)
             match reply:
                 case {"worker": str(worker), "num_cores": int(num_cores)}:

@@ -55,8 +55,8 @@ class LocalScheduler:
 
     def describe(self) -> str:
         procs = self._job.monarch.procs_per_host
-        lines = [f"On this machine, {self._job.num_berths} process mesh(es) of {procs} rank(s):"]
-        for share in range(self._job.num_berths):
+        lines = [f"On this machine, {self._job.num_allocations} process mesh(es) of {procs} rank(s):"]
+        for share in range(self._job.num_allocations):
             placement = self._place(share)
             where = f"GPUs {list(placement.devices)}" if placement.devices else "the CPU"
             lines.append(f"  {self._name(share)}: {where}{', shared' if placement.shares_devices else ''}")
@@ -95,9 +95,9 @@ class LocalScheduler:
     def capacity(self) -> int:
         """A job that began with GPUs of its own uses NCCL, under which two ranks cannot share one."""
         job = self._job
-        if (num_shares := self._num_gpus // job.monarch.procs_per_host) >= job.num_berths:
+        if (num_shares := self._num_gpus // job.monarch.procs_per_host) >= job.num_allocations:
             return num_shares - len(self._retired)
-        return max(job.num_berths, _MAX_SHARES_PER_CORE * len(os.sched_getaffinity(0)))
+        return max(job.num_allocations, _MAX_SHARES_PER_CORE * len(os.sched_getaffinity(0)))
 
     def _try_to_acquire(self, name: str) -> Allocation | None:
         address = f"ipc://{self._sockets}/{name}"
@@ -129,10 +129,10 @@ class LocalScheduler:
         status = self._hosts[allocation.name][1].poll()
         return None if status is None else f"its Monarch worker ended with status {status}"
 
-    def retire(self, host: str, num_berths: int) -> bool:
+    def retire(self, host: str, num_allocations: int) -> bool:
         procs = self._job.monarch.procs_per_host
         num_left = self._num_gpus // procs - len(self._retired) - 1
-        if self._num_gpus and num_left < num_berths and num_berths:
+        if self._num_gpus and num_left < num_allocations and num_allocations:
             return False
         self._retired.add(host)
         return True
@@ -184,7 +184,11 @@ class LocalScheduler:
     def _place(self, share: int) -> Placement:
         job = self._job
         return place(
-            share, job.num_berths, job.monarch.procs_per_host, self._num_gpus, len(os.sched_getaffinity(0))
+            share,
+            job.num_allocations,
+            job.monarch.procs_per_host,
+            self._num_gpus,
+            len(os.sched_getaffinity(0)),
         )
 
 

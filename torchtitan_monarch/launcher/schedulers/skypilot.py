@@ -18,7 +18,7 @@ from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
 from torchtitan_monarch.launcher.schedulers.handover import heed_ctrl_c, own_command, to_yaml, without_blanks
 from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
-from torchtitan_monarch.launcher.schedulers.lease import Wire
+from torchtitan_monarch.launcher.schedulers.lease import LeaseConnection
 
 NODE_IPS = "SKYPILOT_NODE_IPS"
 # A daemon that the controller cannot dismiss must end by itself, or the cluster would stay up.
@@ -44,8 +44,8 @@ class SkyPilotScheduler(HostsScheduler):
         background.keep_running("spares", self._keep_spares)
         return address
 
-    def _dial(self, address: str) -> Wire:
-        return Wire.dial(split_host(address), self.secret)
+    def _dial(self, address: str) -> LeaseConnection:
+        return LeaseConnection.dial(split_host(address), self.secret)
 
     def _keep_spares(self) -> None:
         """A connection restarts a daemon's idle time."""
@@ -135,4 +135,4 @@ def _name(job: Job) -> str:
 
 
 def _count_nodes(job: Job) -> int:
-    return 1 + job.num_berths * job.monarch.hosts_per_replica + job.monarch.skypilot.num_spare_nodes
+    return 1 + job.num_allocations * job.monarch.hosts_per_replica + job.monarch.skypilot.num_spare_nodes

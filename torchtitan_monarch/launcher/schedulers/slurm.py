@@ -13,13 +13,13 @@ from pathlib import Path
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.gate import Gate, on_own_thread
-from torchtitan_monarch.access.handshake import Session
+from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import slurm_commands as commands
 from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler, SharedPoll
-from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, PURPOSE, Lease, Wire
+from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, PURPOSE, Lease, LeaseConnection
 from torchtitan_monarch.version import __version__
 
 _POLL_SECONDS = 5.0
@@ -35,11 +35,11 @@ class SlurmScheduler(ClusterScheduler):
         self._address = "CONTROLLER:PORT"
         self._nodes: dict[str, str] = {}
         self._job_ids: dict[str, str] = {}
-        self._calls: dict[str, queue.SimpleQueue[tuple[str, Wire]]] = {}
+        self._calls: dict[str, queue.SimpleQueue[tuple[str, LeaseConnection]]] = {}
 
     def describe(self) -> str:
         return (
-            f"{self._job.num_berths} job(s), one for each replica and standby:\n"
+            f"{self._job.num_allocations} job(s), one for each replica and standby:\n"
             f"{shlex.join(commands.sbatch_words(self._job))} <<'SCRIPT'\n{self._script('hosts0')}SCRIPT"
         )
 
@@ -85,7 +85,7 @@ class SlurmScheduler(ClusterScheduler):
     def _find_hosts(self, name: str, leases: list[Lease]) -> None:
         calls = self._calls[self._ticket(name)] = queue.SimpleQueue()
         job_id = self._submit(name)
-        wires: dict[str, Wire] = {}
+        wires: dict[str, LeaseConnection] = {}
         running_since = None
         with contextlib.ExitStack() as on_error:
             while len(wires) < self._job.monarch.hosts_per_replica:
@@ -153,9 +153,9 @@ class SlurmScheduler(ClusterScheduler):
             raise RuntimeError(f"SLURM job {job_id} runs, but does not call: {_last_words(self._log(name))}")
         return running_since or time.monotonic()
 
-    def _answer_call(self, connection: socket.socket, session: Session) -> None:
+    def _answer_call(self, connection: socket.socket, session: MessageSigner) -> None:
         try:
-            wire = Wire(connection, session)
+            wire = LeaseConnection(connection, session)
             hello = wire.receive(CONNECT_SECONDS)
             self._calls[str(hello["ticket"])].put((str(hello["host"]), wire))
         except (OSError, KeyError):

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from torchtitan_monarch import net, run_folder
 from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.gate import Gate
-from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, RefusedError, Session
+from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, HandshakeError, MessageSigner
 from torchtitan_monarch.access.secret_files import create_private_file, new_secret, read_secret, user_secret
 from torchtitan_monarch.ft.roster.link.wire import Peer
 from torchtitan_monarch.ft.threads import in_background
@@ -36,7 +36,7 @@ def light_beacon(host: str, name: str, secret: str, roster: Callable[[], str | N
     listener = net.listen(host)
     os.register_at_fork(after_in_child=listener.close)
 
-    def answer(connection: socket.socket, session: Session) -> None:
+    def answer(connection: socket.socket, session: MessageSigner) -> None:
         text = (roster() or "").encode()
         with contextlib.suppress(OSError), connection:
             connection.sendall(session.sign(text) + text)
@@ -57,7 +57,7 @@ def look_for(peer: Peer, secret: str | None = None) -> Sighting:
             answer = connection.recv(256)
             roster = answer[SIGNATURE_BYTES:]
             session.check(answer[:SIGNATURE_BYTES], roster)
-        except RefusedError as error:
+        except HandshakeError as error:
             # With another secret it knew its name, so it lives, on a host with another home folder.
             return Sighting("alive" if error.reason == "secret" else "dead")
         except TimeoutError:

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from torchtitan_monarch import net, rocm, run_folder
-from torchtitan_monarch.access.handshake import RefusedError, sign
+from torchtitan_monarch.access.handshake import HandshakeError, sign
 from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
@@ -273,7 +273,7 @@ class TorchrunSite:
         started_at = warned_at = unanswered_at = time.monotonic()
         while client.roster is None and self.link.refusal is None:
             problem = client.problem
-            if isinstance(problem, RefusedError) and problem.reason == "secret":
+            if isinstance(problem, HandshakeError) and problem.reason == "secret":
                 return (
                     f"The lighthouse at {self._url} holds another secret than {socket.gethostname()}. Copy "
                     f"the file that `lighthouse` named as it started to {user_secret_path()} here."
@@ -281,7 +281,7 @@ class TorchrunSite:
             if not isinstance(problem, ConnectionResetError):
                 unanswered_at = time.monotonic()
             keeps_hanging_up = time.monotonic() - unanswered_at > _HANG_UP_SECONDS
-            if keeps_hanging_up or isinstance(problem, RefusedError | StrangerError):
+            if keeps_hanging_up or isinstance(problem, HandshakeError | StrangerError):
                 return (
                     f"What answers at {self._url} is not this version's lighthouse. Install "
                     f"torchtitan-monarch {__version__} on its host too. {_HOW_TO_START}."

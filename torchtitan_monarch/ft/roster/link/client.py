@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from torchtitan_monarch import background, net
 from torchtitan_monarch.access import handshake
-from torchtitan_monarch.access.handshake import RefusedError
+from torchtitan_monarch.access.handshake import HandshakeError
 from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.roster.link import wire
@@ -77,7 +77,9 @@ class Client:
             except OSError as error:
                 self.problem = error
                 if not isinstance(error, ConnectionRefusedError):
-                    was_cut_off = not isinstance(error, ConnectionResetError | BrokenPipeError | RefusedError)
+                    was_cut_off = not isinstance(
+                        error, ConnectionResetError | BrokenPipeError | HandshakeError
+                    )
                 elif not was_cut_off:  # After a timeout, a refusal may be a firewall's doing.
                     self._on_death()
             finally:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchtitan_monarch.access.gate import Gate, warn
-from torchtitan_monarch.access.handshake import Session
+from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.roster.link import wire
 from torchtitan_monarch.ft.roster.link.wire import Ack, Hello, Numbered, Refusal, Upward, Wire
@@ -82,7 +82,7 @@ class Server:
             for connection in list(ranks.values()):
                 self._drop(connection)
 
-    def _admit(self, sock: socket.socket, session: Session) -> None:
+    def _admit(self, sock: socket.socket, session: MessageSigner) -> None:
         try:
             connection = _Connection(Wire(sock, session, wire.UPWARD))
         except OSError:

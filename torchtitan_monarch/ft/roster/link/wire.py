@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, Session
+from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, MessageSigner
 from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import VERSION, Failure, Message, Orders, Status
@@ -185,7 +185,9 @@ def keep_alive(sock: socket.socket) -> None:
 class Wire(Generic[T]):
     """Carries signed messages after the handshake. Every failure is an `OSError` from `receive`."""
 
-    def __init__(self, sock: socket.socket, session: Session, decoder: "msgspec.msgpack.Decoder[T]") -> None:
+    def __init__(
+        self, sock: socket.socket, session: MessageSigner, decoder: "msgspec.msgpack.Decoder[T]"
+    ) -> None:
         sock.setblocking(False)
         keep_alive(sock)
         self._session = session

@@ -6,15 +6,15 @@ from torchtitan_monarch import net
 from torchtitan_monarch.errors import EXIT_FAILED
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.controller.context import Context
+from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.meshes import LighthouseMesh
 from torchtitan_monarch.launcher.processes import ProcessId
 
 _MAX_FAILED_STARTS = 5
 
 
-class LighthouseKeeper:
-    def __init__(self, context: Context) -> None:
+class LighthouseSupervisor:
+    def __init__(self, context: ControllerContext) -> None:
         self._context = context
         self._failed_starts = 0
         self._current: LighthouseMesh | None = None

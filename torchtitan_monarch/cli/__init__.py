@@ -166,7 +166,7 @@ def _notes_only(print_notes: bool = True) -> Iterator[None]:
     """Show this package's warnings as notes, and hide TorchTitan's, which go to the root logger."""
     handler = logging.StreamHandler(sys.stderr) if print_notes else logging.NullHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
-    root, ours = logging.getLogger(), logging.getLogger(__package__)
+    root, ours = logging.getLogger(), logging.getLogger("torchtitan_monarch")
 
     def only_errors(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR
@@ -254,14 +254,14 @@ def _load_and_run(name: str, flags: list[str], *, is_dry_run: bool) -> int:
 
 def _launch(words: list[str]) -> int:
     from torchtitan_monarch.adapters.pytorch import workload
+    from torchtitan_monarch.cli.launch import ScriptLaunch
     from torchtitan_monarch.config.launch import script_index
-    from torchtitan_monarch.launch import Launch
     from torchtitan_monarch.launcher.host import template
 
     index = script_index(words)
     if {"-h", "--help"} & set(words[:index]):
         _parser().parse_args(["launch", "--help"])
-    launch = Launch([word for word in words[:index] if word not in ("--dry-run", "--")], words[index:])
+    launch = ScriptLaunch([word for word in words[:index] if word not in ("--dry-run", "--")], words[index:])
     if "--dry-run" in words[:index]:
         print(launch.describe())
         return EXIT_COMPLETED
@@ -309,7 +309,7 @@ def _report(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch import export
+    from torchtitan_monarch.cli import export
 
     return export.main(arguments.run_dir, arguments.out_dir, arguments.step)
 
@@ -342,8 +342,8 @@ def _save(arguments: argparse.Namespace) -> int:
 
 
 def _rollback(arguments: argparse.Namespace) -> int:
+    from torchtitan_monarch.cli.rollback import roll_back
     from torchtitan_monarch.ft.roster.control.commands import Command
-    from torchtitan_monarch.launcher.rollback_command import roll_back
 
     command = Command(arguments.run_dir)
     return command.run(lambda: roll_back(command, arguments.to, skips_data=arguments.skip_data))

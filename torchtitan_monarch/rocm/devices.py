@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import build, masks, topology
+from torchtitan_monarch.rocm import libraries, masks, topology
 
 PLATFORMS = ("rocm", "cuda", "cpu")
 OVERRIDES = ("GPU_PLATFORM", "MONARCH_GPU_PLATFORM")
@@ -32,7 +32,7 @@ def detect_platform() -> str:
     name, choice = requested_platform(os.environ) or (None, None)
     if choice == "cpu":
         return "cpu"
-    torch = build.torch_build()
+    torch = libraries.torch_build()
     if choice not in (None, torch.platform):
         raise ConfigError(
             f"{name}={choice}, but torch {torch.version} is a {torch.platform} build; "

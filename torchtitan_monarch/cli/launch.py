@@ -15,7 +15,7 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.observe.prometheus import parse_bind
 
 
-class Launch:
+class ScriptLaunch:
     def __init__(self, flags: Sequence[str], command: Sequence[str]) -> None:
         """`command` is the script and its arguments. Bad input is refused here, with no import of torch."""
         config = self._config = launch_config.resolve(flags, command[0] if command else "")

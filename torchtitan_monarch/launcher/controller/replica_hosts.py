@@ -18,10 +18,10 @@ from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.leaving import SURPLUS
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.controller.context import Context
-from torchtitan_monarch.launcher.controller.meshes import Hosts, RankMesh
+from torchtitan_monarch.launcher.controller.context import ControllerContext
+from torchtitan_monarch.launcher.controller.meshes import AgentMesh, RankMesh
 from torchtitan_monarch.launcher.processes import ProcessId
-from torchtitan_monarch.rocm import Fault, ReleaseWatch
+from torchtitan_monarch.rocm import DeviceFault, ReleaseWatch
 
 _CAUSE_SECONDS = 0.5
 _MAX_STACKS = 4
@@ -40,8 +40,8 @@ class _Dying:
         return self.failure.cause == "exception" and not self.is_being_killed
 
 
-class Berth:
-    def __init__(self, context: Context) -> None:
+class ReplicaHosts:
+    def __init__(self, context: ControllerContext) -> None:
         self._context = context
         self._is_busy = False
         self._is_lost = False
@@ -53,7 +53,7 @@ class Berth:
         self.rests_until = 0.0
         """Its hosts are slow, and are kept only in case the job runs short."""
 
-        self.hosts: Hosts | None = None
+        self.hosts: AgentMesh | None = None
         self.mesh: RankMesh | None = None
         self.last_error = ""
 
@@ -205,12 +205,12 @@ class Berth:
         if entry.member is None and entry.status is None and failure != SURPLUS:
             self._back_off(failure.headline)
 
-    def _check(self, hosts: Hosts) -> None:
+    def _check(self, hosts: AgentMesh) -> None:
         """Probe the hosts before anything starts there, and again for as long as held memory falls."""
         context = self._context
         watches: dict[str, ReleaseWatch] = {}
 
-        def settle(faults: Future[dict[str, Fault]]) -> None:
+        def settle(faults: Future[dict[str, DeviceFault]]) -> None:
             self._is_busy = False
             if faults.exception() is not None:
                 self._is_lost = True
@@ -235,7 +235,7 @@ class Berth:
 
     def _retire(self, host: str, why: str) -> None:
         context = self._context
-        if context.scheduler.retire(host, context.num_berths):
+        if context.scheduler.retire(host, context.num_allocations):
             self._is_lost = True
             seconds = context.host_record.retire(host, context.now)
             context.emit("host_retired", host=host, detail=why, seconds=seconds)
@@ -260,15 +260,15 @@ class Berth:
     def _acquire(self) -> None:
         context, name = self._context, f"hosts{next(self._context.numbers)}"
 
-        def acquire() -> Hosts:
+        def acquire() -> AgentMesh:
             allocation = context.scheduler.acquire(name)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(context.scheduler.release, allocation)
-                hosts = Hosts(context.spawners, allocation, context.job, context.address)
+                hosts = AgentMesh(context.spawners, allocation, context.job, context.address)
                 on_error.pop_all()
             return hosts
 
-        def settle(hosts: Future[Hosts]) -> None:
+        def settle(hosts: Future[AgentMesh]) -> None:
             self._is_busy, self._awaited = False, None
             if (error := hosts.exception()) is None:
                 self.hosts = hosts.result()
@@ -288,7 +288,7 @@ class Berth:
         self._is_busy, self._awaited = True, name
         context.loop.offload(acquire, settle)
 
-    def _spawn(self, hosts: Hosts) -> None:
+    def _spawn(self, hosts: AgentMesh) -> None:
         context = self._context
         if hosts.leave_old_spawner():
             context.roster.dismiss(hosts.name)
