@@ -3,6 +3,7 @@
 from simulator import data
 from simulator.nodes import SEED_WEIGHTS
 from simulator.rules import require
+
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NOWHERE
 from torchtitan_monarch.ft.protocol.roster import leaving

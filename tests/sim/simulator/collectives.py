@@ -2,6 +2,7 @@
 
 from simulator import checks
 from simulator.world import carries_out
+
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 

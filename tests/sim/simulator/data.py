@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from simulator.rules import require
+
 from torchtitan_monarch.ft.protocol import spans
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 

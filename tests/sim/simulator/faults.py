@@ -1,6 +1,7 @@
 """The kinds of fault. One is counted only when it has found something to strike."""
 
 from simulator import checks, hosts, operations, quorums, trainer
+
 from torchtitan_monarch.errors import EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx

@@ -3,6 +3,7 @@
 from simulator import checks
 from simulator.trainer import does, finish, then
 from simulator.world import carries_out
+
 from torchtitan_monarch.ft.protocol.messages import DonorTry
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev

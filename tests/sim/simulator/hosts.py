@@ -1,10 +1,10 @@
 """The roster's host, and the lives of the processes: under a controller, and under torchrun."""
 
 from msgspec.structs import replace
-
 from simulator import checks, collectives, quorums
 from simulator.nodes import Host, Process
 from simulator.world import carries_out
+
 from torchtitan_monarch.errors import EXIT_COMPLETED
 from torchtitan_monarch.ft.protocol import watchdog
 from torchtitan_monarch.ft.protocol.messages import Addresses, Failure

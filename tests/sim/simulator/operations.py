@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from simulator import checks, hosts, storage
 from simulator.nodes import Order
+
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 from torchtitan_monarch.ft.protocol.roster.requests import Drain, Position, Rollback, Save, Scale, Stop
 

@@ -3,7 +3,6 @@
 import random
 
 from msgspec.structs import replace
-
 from simulator.scenario import Fault, Scenario, Settings
 
 _SIZES = {2: 400, 3: 350, 4: 130, 5: 60, 8: 35, 16: 15, 32: 6, 64: 4}

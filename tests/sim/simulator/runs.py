@@ -3,7 +3,6 @@
 import re
 
 from msgspec.structs import replace
-
 from simulator import checks, faults, healing, hosts, storage  # noqa: F401 (They register their effects.)
 from simulator.tracing import describe
 from simulator.world import World

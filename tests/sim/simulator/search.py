@@ -7,9 +7,9 @@ a Lighthouse may stop counting anyone's heartbeats.
 import msgspec
 import xxhash
 from msgspec.structs import replace
-
 from simulator import collectives, faults, hosts, quorums, runs
 from simulator.scenario import Scenario
+
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.roster.state import bench
 

@@ -1,11 +1,11 @@
 """The run folder: the last epoch that was claimed, the checkpoints, and a rollback's order."""
 
 from msgspec.structs import replace
-
 from simulator import checks
 from simulator.nodes import SEED_WEIGHTS, Copy
 from simulator.trainer import does, finish, rewind, then, with_digest
 from simulator.world import carries_out
+
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
 from torchtitan_monarch.ft.protocol.messages import Unsaved

@@ -3,10 +3,10 @@
 import math
 
 from msgspec.structs import replace
-
 from simulator import checks, data
 from simulator.nodes import Copy, Work
 from simulator.world import CARRIERS, carries_out
+
 from torchtitan_monarch.ft.protocol import spans
 from torchtitan_monarch.ft.protocol.messages import Failure, Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx

@@ -6,6 +6,7 @@ from collections import Counter
 from heapq import heappop, heappush
 
 from simulator.nodes import Storage
+
 from torchtitan_monarch.ft.protocol.replica import machine as replica
 
 CARRIERS = {}
