@@ -8,7 +8,9 @@ from torchtitan_monarch.recipes.shapes import FLAVORS, HEAD_DIM, VOCAB_SIZE, Sha
 
 __all__ = ["FLAVORS", "HEAD_DIM", "VOCAB_SIZE", "Shape", "model_registry"]
 
-release = importlib.import_module(f"{__package__}.{'for_0_4' if is_0_4() else 'for_0_3'}")
+release = importlib.import_module(
+    "torchtitan_monarch.recipes.for_0_4" if is_0_4() else "torchtitan_monarch.recipes.for_0_3"
+)
 
 
 def model_registry(flavor: str, **options: Any) -> Any:

@@ -10,10 +10,34 @@ from torchtitan_monarch.adapters import versions
 logger = logging.getLogger(__name__)
 
 
+_BY_RELEASE = {
+    "batches": (
+        "torchtitan_monarch.adapters.titan.v03.batches",
+        "torchtitan_monarch.adapters.titan.v04.batches",
+    ),
+    "parsed_flags": (
+        "torchtitan_monarch.adapters.titan.v03.parsed_flags",
+        "torchtitan_monarch.adapters.titan.v04.parsed_flags",
+    ),
+    "recipes": (
+        "torchtitan_monarch.adapters.titan.v03.recipes",
+        "torchtitan_monarch.adapters.titan.v04.recipes",
+    ),
+    "shims": (
+        "torchtitan_monarch.adapters.titan.v03.shims",
+        "torchtitan_monarch.adapters.titan.v04.shims",
+    ),
+    "trainer": (
+        "torchtitan_monarch.adapters.titan.v03.trainer",
+        "torchtitan_monarch.adapters.titan.v04.trainer",
+    ),
+}
+
+
 def of_this_release(name: str) -> Any:
-    """The module of that name in `v03` or in `v04`, whichever TorchTitan is installed."""
-    release = "v04" if versions.is_0_4() else "v03"
-    return importlib.import_module(f"torchtitan_monarch.adapters.titan.{release}.{name}")
+    """The module of that name for whichever TorchTitan is installed."""
+    for_0_3, for_0_4 = _BY_RELEASE[name]
+    return importlib.import_module(for_0_4 if versions.is_0_4() else for_0_3)
 
 
 @functools.cache
@@ -21,7 +45,8 @@ def install() -> None:
     """Check the versions and apply the shims, before or after TorchTitan is imported."""
     versions.check()
 
-    from torchtitan_monarch.adapters.titan.shims import cpu, lazy_imports
+    import torchtitan_monarch.adapters.titan.shims.cpu as cpu
+    import torchtitan_monarch.adapters.titan.shims.lazy_imports as lazy_imports
 
     cpu.hide_gpus_if_asked()
     own = of_this_release("shims")
@@ -36,7 +61,7 @@ def check(config: Any) -> None:
     """Refuse a `Trainer.Config` that no change can make work on this host."""
     install()
 
-    from torchtitan_monarch.adapters.titan.shims import cpu
+    import torchtitan_monarch.adapters.titan.shims.cpu as cpu
 
     of_this_release("shims").check(config)
     if cpu.is_selected():
@@ -51,7 +76,9 @@ def adapt(config: Any) -> Any:
     """
     check(config)
 
-    from torchtitan_monarch.adapters.titan.shims import cpu, old_torch, peak_flops
+    import torchtitan_monarch.adapters.titan.shims.cpu as cpu
+    import torchtitan_monarch.adapters.titan.shims.old_torch as old_torch
+    import torchtitan_monarch.adapters.titan.shims.peak_flops as peak_flops
 
     peak_flops.install()
     required = old_torch.required_settings(config) + of_this_release("shims").required_settings(config)
