@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchtitan_monarch import config_registry, rocm
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.observe.events import EventLog
 
 Emit = Callable[..., object]
@@ -117,7 +117,7 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
         "localhost"
     )  # TorchFT advertises it, and all traffic is to stay on this host.
     backend = rocm.prepare_worker(None, "auto", f"replica{replica}-{attempt}")
-    shims.install()
+    patches.install()
     from torchtitan.config.override import derive
     from torchtitan.tools.logging import init_logger
 
@@ -125,7 +125,7 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
 
     init_logger()
     config = config_registry.load(config_path, flags)
-    recipe = shims.adapt(derive(config, config.recipe_type))
+    recipe = patches.adapt(derive(config, config.recipe_type))
     emit = functools.partial(EventLog(config.dump_folder).emit, replica=replica, attempt=attempt)
     emit("replica_started", pids=[os.getpid()])
     default_to_one_rank()

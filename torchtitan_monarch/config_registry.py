@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtitan_monarch import plugin
-from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.adapters.titan.config import checks, job
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.config import checks, loading
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
 
 
@@ -15,14 +15,14 @@ def load(name_or_path: str, flags: Sequence[str] = ()) -> Any:
 
     It is the same on any host. `plugin.validate` and `check_files` say whether it can run on this one.
     """
-    return job.resolve(name_or_path, list(flags), plugin.with_fault_tolerance)
+    return loading.resolve(name_or_path, list(flags), plugin.with_fault_tolerance)
 
 
 def check_files(config: Any) -> None:
     """If this host will train, refuse a missing checkpoint, tokenizer or dataset, and what it cannot run."""
     check_initial_checkpoint(config)
     if _trains_here(config):
-        shims.check(config)
+        patches.check(config)
         checks.check_local_files(config)
 
 
@@ -58,10 +58,10 @@ def __getattr__(name: str) -> Callable[[], Any]:
     def recipe() -> Any:
         try:
             flags = _flags_for(name)
-            config = load(name, shims.of_this_release("parsed_flags").ours(flags or []))
+            config = load(name, patches.of_this_release("parsed_flags").ours(flags or []))
             if flags is not None:
                 check_files(config)
-                shims.of_this_release("parsed_flags").mark_as_final(config)
+                patches.of_this_release("parsed_flags").mark_as_final(config)
         except ConfigError as error:
             print(f"error: {error}", file=sys.stderr)
             sys.exit(EXIT_BAD_INPUT)

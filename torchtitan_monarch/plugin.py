@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
 
 if TYPE_CHECKING:
-    from torchtitan_monarch.adapters.titan.names import Trainer
+    from torchtitan_monarch.adapters.titan.upstream import Trainer
 
 __all__ = ["ChaosConfig", "FaultToleranceConfig", "MonarchConfig", "run", "with_fault_tolerance"]
 
@@ -39,8 +39,8 @@ def with_fault_tolerance(
     `recipes` names (module, function) pairs that each replica calls first, for side effects such
     as registering a dataset. The recipe given by `--module` and `--config` needs no mention.
     """
-    shims.install()
-    from torchtitan_monarch.adapters.titan.names import derive
+    patches.install()
+    from torchtitan_monarch.adapters.titan.upstream import derive
 
     given = {"monarch": monarch, "fault_tolerance": fault_tolerance, "chaos": chaos}
     changes: dict[str, Any] = {name: table for name, table in given.items() if table is not None}
@@ -149,7 +149,7 @@ def _extend(recipe_type: type) -> type:
             f"{recipe_type.__qualname__} already has a {taken.pop()} table; "
             "start from a recipe without TorchFT, such as llama3's."
         )
-    hidden = shims.of_this_release("parsed_flags").HiddenTuple
+    hidden = patches.of_this_release("parsed_flags").HiddenTuple
     fields: list[Any] = [(name, cls, dataclasses.field(default_factory=cls)) for name, cls in _TABLES.items()]
     fields.append(("recipes", hidden, dataclasses.field(default=())))
     namespace = {"recipe_type": recipe_type, "build": _build}
@@ -159,17 +159,17 @@ def _extend(recipe_type: type) -> type:
 
 
 def _recipe_config(config: "Trainer.Config") -> "Trainer.Config":
-    from torchtitan_monarch.adapters.titan.names import derive
+    from torchtitan_monarch.adapters.titan.upstream import derive
 
     return derive(config, config.recipe_type)
 
 
 def _job(config: "Trainer.Config") -> Any:
-    from torchtitan_monarch.adapters.titan.workload import Recipe
+    from torchtitan_monarch.adapters.titan.workload import TitanWorkload
     from torchtitan_monarch.launcher.job import Job
 
     tables = {name: getattr(config, name) for name in _TABLES}
-    workload = Recipe.of(_recipe_config(config), config.recipes, tables)
+    workload = TitanWorkload.of(_recipe_config(config), config.recipes, tables)
     return Job(run_dir=Path(config.dump_folder).absolute(), workload=workload, **tables)
 
 
@@ -186,7 +186,7 @@ def _run_controller(config: "Trainer.Config") -> int:
 
 def _build_trainer(config: "Trainer.Config") -> "Trainer":
     recipe = _recipe_config(config)
-    shims.adapt(recipe)
+    patches.adapt(recipe)
     if not config.fault_tolerance.enable:
         from torchtitan_monarch.adapters.titan.pretrained import job as pretrained
 

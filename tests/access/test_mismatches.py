@@ -17,7 +17,7 @@ from lab_network import wait_until
 
 from torchtitan_monarch import __version__, background, net
 from torchtitan_monarch.access import secret_files
-from torchtitan_monarch.adapters.titan.workload import Recipe
+from torchtitan_monarch.adapters.titan.workload import TitanWorkload
 from torchtitan_monarch.config import overlay
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.errors import ConfigError
@@ -59,7 +59,7 @@ def start_scheduler(held, tmp_path):
     def start(**table):
         monarch = overlay.apply(MonarchConfig(), [("job.toml", table)], "monarch")
         settings = FaultToleranceConfig(num_replicas=1)
-        job = Job(monarch, settings, ChaosConfig(), tmp_path / "run", Recipe(b"", ()))
+        job = Job(monarch, settings, ChaosConfig(), tmp_path / "run", TitanWorkload(b"", ()))
         scheduler = open_scheduler(job)
         held.callback(scheduler.close)
         scheduler.start()

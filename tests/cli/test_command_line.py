@@ -6,7 +6,7 @@ import tomli
 from config_files import TINY, write
 
 from torchtitan_monarch import plugin
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.adapters.titan.config import reference
 from torchtitan_monarch.cli import main
 
@@ -74,7 +74,7 @@ def test_train_runs_the_job_and_returns_its_status(tmp_path, monkeypatch, spelli
 
 @pytest.fixture
 def parse_as_torchtitan(monkeypatch):
-    shims.install()
+    patches.install()
     from torchtitan.config import ConfigManager
 
     def parse(*words):
@@ -99,7 +99,7 @@ def test_torchtitans_entry_point_exits_2_with_one_line(parse_as_torchtitan, tmp_
 
 
 def test_torchtitans_own_parser_accepts_the_config():
-    shims.install()
+    patches.install()
     from torchtitan.config import ConfigManager
 
     words = ["--module", "torchtitan_monarch", "--config", "quickstart", "--fault_tolerance.sync_steps", "4"]

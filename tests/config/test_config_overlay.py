@@ -6,7 +6,7 @@ import pytest
 from config_files import TINY, refusal, write
 
 from torchtitan_monarch.config import files
-from torchtitan_monarch.config.schema import Fault
+from torchtitan_monarch.config.schema import FaultConfig
 from torchtitan_monarch.config_registry import load
 
 
@@ -39,7 +39,7 @@ def test_flags_take_the_type_of_their_field():
     assert (config.dump_folder, config.checkpoint.load_step, config.debug.seed) == ("007", -1, None)
     assert type(config.dump_folder) is str and type(config.training.steps) is int
     assert config.chaos.kinds == ["kill", "hang"]
-    assert config.chaos.faults == [Fault(kind="nan", step=3)]
+    assert config.chaos.faults == [FaultConfig(kind="nan", step=3)]
     kwargs = config.optimizer.param_groups[0].optimizer_kwargs
     assert (kwargs["betas"], kwargs["weight_decay"]) == ((0.8, 0.9), 0.1)
 
@@ -56,7 +56,7 @@ def test_lists_of_tables_replace_the_recipes(tmp_path):
     """
     config = load(write(tmp_path, TINY + text))
     assert [(g.pattern, g.optimizer_kwargs) for g in config.optimizer.param_groups] == [("norm", {"lr": 0.5})]
-    assert config.chaos.faults == [Fault(kind="hang", replica=1)]
+    assert config.chaos.faults == [FaultConfig(kind="hang", replica=1)]
 
 
 def test_type_chooses_a_tables_class(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from audit import audit
 from jobs import assert_loss_fell, fault
 
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 
 ABORT_AND_KILL = [fault("comm_abort", 1, 8, "reduce"), fault("kill", 0, 20)]
 CASES = {
@@ -62,7 +62,7 @@ def test_a_job_heals_on_the_gpu(new_job, case):
 
 @pytest.mark.parametrize("method", ["diloco", "none"])
 def test_sharded_replicas_keep_one_order_of_collectives(new_job, method):
-    shims.install()  # On an older torch, TorchTitan does not import without them.
+    patches.install()  # On an older torch, TorchTitan does not import without them.
     from order_recipe import check_order
 
     rounds = {"sync_steps": 6, "sync_delay_steps": 3} if method == "diloco" else {}

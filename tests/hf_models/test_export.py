@@ -13,10 +13,10 @@ from titan_models import TOKENS, build, config_of, logits, save_run
 
 from torchtitan_monarch import cli
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.titan.pretrained import writing
 from torchtitan_monarch.ft.checkpoint import rollback
 from torchtitan_monarch.ft.checkpoint.pins import Pinned
 from torchtitan_monarch.ft.roster.control.folder import ControlFolder
+from torchtitan_monarch.hf_models import writing
 
 pytestmark = [pytest.mark.main, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 

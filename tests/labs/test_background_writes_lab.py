@@ -20,7 +20,7 @@ RANK = f"""
 import os, sys
 from pathlib import Path
 from torchtitan_monarch.adapters.titan import process, shims
-from torchtitan_monarch.adapters.titan.shims import background_writes
+from torchtitan_monarch.adapters.titan.patches import background_writes
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.observe.events import EventLog
 shims.install()

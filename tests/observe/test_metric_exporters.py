@@ -9,7 +9,7 @@ from scripted_run import ScriptedRun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchtitan_monarch.adapters.titan.exporters import open_exporters
-from torchtitan_monarch.adapters.titan.names import MetricsProcessor
+from torchtitan_monarch.adapters.titan.upstream import MetricsProcessor
 from torchtitan_monarch.config.schema import MonarchConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.summary import summarize

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import paced_recipe
 
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.ft.protocol import restart_policy
 from torchtitan_monarch.ft.replica import quorum
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torchtitan.models.common import config_utils
 
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.recipes import models
 

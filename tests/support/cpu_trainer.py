@@ -8,11 +8,11 @@ import sys
 from unittest import mock
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 
 
 def train(config_name: str, flags: list[str]) -> dict[str, list[float]]:
-    config = shims.adapt(config_registry.load(config_name, flags))
+    config = patches.adapt(config_registry.load(config_name, flags))
 
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torchtitan.trainer import Trainer

@@ -3,15 +3,15 @@
 import operator
 from dataclasses import dataclass
 
-from torchtitan_monarch.adapters.titan import names
+from torchtitan_monarch.adapters.titan import upstream
 from torchtitan_monarch.adapters.versions import is_0_4
 
 
-class Trainer(names.Trainer):
+class Trainer(upstream.Trainer):
     """On TorchTitan 0.4 it also has, under 0.3's names, what has moved to the engine."""
 
     @dataclass(kw_only=True, slots=True)
-    class Config(names.Trainer.Config):
+    class Config(upstream.Trainer.Config):
         pass
 
     if is_0_4():
@@ -30,7 +30,7 @@ class Trainer(names.Trainer):
 
 def set_batch(config, num_rows, seq_len):
     if is_0_4():
-        from torchtitan_monarch.adapters.titan.v04.model import with_length
+        from torchtitan_monarch.adapters.titan.config.fitting import with_length
 
         config.training.num_tokens_per_microbatch_per_dp_rank = num_rows * seq_len
         config.training.max_context_length, config.model = seq_len, with_length(config.model, seq_len)

@@ -8,7 +8,7 @@ from either_release import use_model
 from torchtitan.components.loss import IGNORE_INDEX
 
 from torchtitan_monarch.adapters.titan.data import batches
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.ft.methods import gradients
 from torchtitan_monarch.ft.replica.donor import Offer

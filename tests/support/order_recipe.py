@@ -8,7 +8,7 @@ from pathlib import Path
 import paced_recipe
 import torch.distributed as dist
 
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.ft.checkpoint import shares
 from torchtitan_monarch.ft.protocol.roster import history
 from torchtitan_monarch.ft.replica.group import ReplicaGroup

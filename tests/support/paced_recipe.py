@@ -14,7 +14,7 @@ from either_release import Trainer, set_batch, use_model
 from torch.nn.attention.flex_attention import create_block_mask
 
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.observe.events import read_events

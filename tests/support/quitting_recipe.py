@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import paced_recipe
 from either_release import Trainer
 
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 
 
 class Enough(Exception):

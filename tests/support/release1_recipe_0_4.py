@@ -3,14 +3,14 @@
 from either_release import set_batch
 from torchtitan.components.optim import AdamW
 
-from torchtitan_monarch.recipes import for_0_4, shapes
+from torchtitan_monarch.recipes import builtin, shapes
 from torchtitan_monarch.recipes.quickstart import quickstart
 
 
 def recipe():
     shapes.FLAVORS["release1"] = shapes.Shape(dim=16, hidden_dim=24, num_layers=1)
     config = quickstart()
-    config.model = for_0_4.build_model("release1")
+    config.model = builtin.build_model("release1")
     set_batch(config, 2, 32)
     config.dataloader.dataset_path = "text.jsonl"
     config.optim.optimizer.optimizers = [AdamW.Config(pattern=".*", lr=3e-3, eps=1e-4)]

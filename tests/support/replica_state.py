@@ -7,11 +7,11 @@ import json
 import sys
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 
 
 def main(action: str, path: str, seed: str) -> None:
-    shims.install()
+    patches.install()
     import torch
     from torchtitan.trainer import Trainer
 
@@ -22,7 +22,7 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan_monarch.ft.state.digest import digest
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
-    trainer = Trainer(shims.adapt(config_registry.load("quickstart", flags)))
+    trainer = Trainer(patches.adapt(config_registry.load("quickstart", flags)))
     state = SharedState(
         trainer.model_parts, list(trainer.optimizers), trainer.device, FaultToleranceConfig(num_fragments=2)
     )

@@ -3,15 +3,15 @@
 import sys
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 
 if __name__ == "__main__":
-    shims.install()
-    from torchtitan_monarch.adapters.titan.names import derive, init_logger
+    patches.install()
+    from torchtitan_monarch.adapters.titan.upstream import derive, init_logger
 
     init_logger()
     config = config_registry.load(sys.argv[1], sys.argv[2:])
-    trainer = shims.adapt(derive(config, config.recipe_type)).build()
+    trainer = patches.adapt(derive(config, config.recipe_type)).build()
     assert not hasattr(trainer, "replica")
     trainer.train()
     trainer.close()

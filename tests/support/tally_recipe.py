@@ -19,7 +19,7 @@ from jobs import read_weights
 from paced_recipe import tiny
 
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.recipes.indexed import IndexedLoader

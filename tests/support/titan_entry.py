@@ -2,8 +2,8 @@
 
 import runpy
 
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 
 if __name__ == "__main__":
-    shims.install()
+    patches.install()
     runpy.run_module("torchtitan.train", run_name="__main__")

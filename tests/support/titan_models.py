@@ -32,7 +32,7 @@ def build(model_config):
 def start(config):
     """The model that a new job starts with, and the config that its ranks get."""
     from torchtitan_monarch.adapters.titan.pretrained import job
-    from torchtitan_monarch.adapters.titan.pretrained.known import TitanModel
+    from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 
     config = job.prepare(config)
     model = build(layout.model_of(config))
@@ -49,7 +49,7 @@ def logits(model, tokens=TOKENS):
 
 def save_run(config, model, step, epoch=1):
     """What a job leaves for `export`. Returns the checkpoint."""
-    from torchtitan_monarch.adapters.titan.pretrained.known import TitanModel
+    from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 
     run_dir = Path(config.dump_folder)
     dcp.save(model.state_dict(), checkpoint_id=(path := run_dir / f"checkpoint/step-{step}"), no_dist=True)

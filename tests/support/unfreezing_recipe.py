@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import paced_recipe
 
-from torchtitan_monarch.adapters.titan.names import derive
+from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 
 UNFREEZE_AT, FREEZE_AT = 5, 6

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from torchtitan_monarch.config.schema import KINDS_NEEDING_A_MODEL, ChaosConfig, Fault
+from torchtitan_monarch.config.schema import KINDS_NEEDING_A_MODEL, ChaosConfig, FaultConfig
 
 _DEFAULT_INTERVAL_SECONDS = 180.0
 
@@ -38,16 +38,16 @@ class FaultPlan:
             self._armed[next(self._ids)] = self.draw()
         return is_due
 
-    def draw(self) -> Fault:
+    def draw(self) -> FaultConfig:
         """The same seed gives the same sequence, whatever becomes of the replicas."""
         replica = self._random.randrange(self._num_replicas)
         kind, phase = self._random.choice(self._config.kinds), self._random.choice(self._config.phases)
         if phase == "startup" and kind in KINDS_NEEDING_A_MODEL:
             phase = "compute"
-        return Fault(kind=kind, replica=replica, phase=phase)
+        return FaultConfig(kind=kind, replica=replica, phase=phase)
 
-    def armed_for(self, slot: int) -> dict[int, Fault]:
+    def armed_for(self, slot: int) -> dict[int, FaultConfig]:
         return {number: fault for number, fault in self._armed.items() if fault.replica == slot}
 
-    def strike(self, number: int) -> Fault | None:
+    def strike(self, number: int) -> FaultConfig | None:
         return self._armed.pop(number, None)

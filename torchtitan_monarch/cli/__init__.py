@@ -193,7 +193,7 @@ def _importing_torch() -> Iterator[None]:
 
 
 def _split_config(words: list[str]) -> tuple[str, list[str]]:
-    """CONFIG, which comes first or as 0.2's `--job.config_file`, and the flags."""
+    """CONFIG, which comes first or as 0.2's `--loading.config_file`, and the flags."""
     for index, word in enumerate(words):
         option, equals, value = word.partition("=")
         if option in ("--job.config_file", "--job.config-file"):
@@ -211,14 +211,14 @@ def _train(words: list[str]) -> int:
 
     from torchtitan_monarch.adapters import versions
     from torchtitan_monarch.adapters.titan import workload
-    from torchtitan_monarch.adapters.titan.config import job
+    from torchtitan_monarch.adapters.titan.config import loading
     from torchtitan_monarch.launcher.host import template
 
     is_dry_run = "--dry-run" in words
     # If torch is imported, a script has called `main`, and the template must hold none of its state.
     if not is_dry_run and "WORLD_SIZE" not in os.environ and "torch" not in sys.modules:
         with _importing_torch(), _notes_only(print_notes=False):
-            job.check_syntax(name, flags)
+            loading.check_syntax(name, flags)
             versions.check()
             template.import_for_ranks(workload.preload_torchtitan)
         template.Template.fork_ahead()
@@ -279,14 +279,15 @@ def _launch(words: list[str]) -> int:
 
 def _migrate(arguments: argparse.Namespace) -> int:
     from torchtitan_monarch import config_registry
-    from torchtitan_monarch.config import files, legacy, overlay, render
+    from torchtitan_monarch.adapters.titan.compat import keys_0_2
+    from torchtitan_monarch.config import files, overlay, render
 
     path = files.find(arguments.file)
     table = files.read(path)
     with overlay.naming(str(path)):
-        if not legacy.is_legacy(table):
+        if not keys_0_2.is_legacy(table):
             raise ConfigError("this is not a TorchTitan 0.1 or 0.2 file, with [model] name and no [base].")
-        native, notes = legacy.translate(table)
+        native, notes = keys_0_2.translate(table)
     # Only TorchTitan knows the keys of the tables that are carried over whole.
     with _notes_only(print_notes=False):
         config_registry.load(str(path))

@@ -46,7 +46,7 @@ def _export(run_dir: Path, out: OutFolder, step: int | None) -> str:
                 print(f"note: {damage[-1]}.", file=sys.stderr)
                 continue
             # Torch takes seconds to import, and so far nothing has needed it.
-            from torchtitan_monarch.adapters.titan.pretrained import writing
+            from torchtitan_monarch.hf_models import writing
 
             with out.replacing(origin, checkpoint.step) as draft:
                 writing.write(pinned, description, draft)

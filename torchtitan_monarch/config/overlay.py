@@ -11,7 +11,14 @@ from typing import Annotated, Any, Protocol, get_args, get_origin, get_type_hint
 
 from torchtitan_monarch.config import values
 from torchtitan_monarch.config.legacy_keys import MOVED, RENAMED
-from torchtitan_monarch.config.problems import Problems, Refusal, gathering, messages_of, raise_any, suggest
+from torchtitan_monarch.config.problems import (
+    ConfigErrors,
+    RefusedSetting,
+    gathering,
+    messages_of,
+    raise_any,
+    suggest,
+)
 from torchtitan_monarch.errors import ConfigError
 
 Table = dict[str, Any]
@@ -124,7 +131,7 @@ def refusals(layers: list[tuple[str, Table]]) -> list[str]:
         f"{source}: {value}"
         for source, table in layers
         for value in table.values()
-        if isinstance(value, Refusal)
+        if isinstance(value, RefusedSetting)
     ]
 
 
@@ -139,7 +146,7 @@ def naming(source: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise Problems(f"{source}: {each}" if source else each for each in messages_of(error)) from None
+        raise ConfigErrors(f"{source}: {each}" if source else each for each in messages_of(error)) from None
 
 
 class _Overlay:
@@ -163,7 +170,7 @@ class _Overlay:
         for name, value in table.items():
             key = _join(path, name)
             try:
-                if isinstance(value, Refusal):
+                if isinstance(value, RefusedSetting):
                     raise ConfigError(str(value))
                 if name not in hints:
                     raise self._unknown(key, name, hints)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from torchtitan_monarch.errors import ConfigError
 
 
-class Problems(ConfigError):
+class ConfigErrors(ConfigError):
     """One or more mistakes, each on its own line."""
 
     def __init__(self, messages: Iterable[str]) -> None:
@@ -18,12 +18,12 @@ class Problems(ConfigError):
         return "\n".join(self.messages)
 
 
-class Refusal(str):
+class RefusedSetting(str):
     """In a translated table, the message about a setting that has no translation."""
 
 
 def messages_of(error: ConfigError) -> list[str]:
-    return error.messages if isinstance(error, Problems) else [str(error)]
+    return error.messages if isinstance(error, ConfigErrors) else [str(error)]
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def gathering(messages: list[str]) -> Iterator[None]:
 
 def raise_any(messages: list[str]) -> None:
     if messages:
-        raise Problems(messages)
+        raise ConfigErrors(messages)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

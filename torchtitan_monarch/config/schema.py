@@ -246,7 +246,7 @@ class FaultToleranceConfig:
 
 
 @dataclass(kw_only=True, slots=True)
-class Fault:
+class FaultConfig:
     kind: FaultKind
     """What goes wrong."""
 
@@ -293,7 +293,7 @@ class ChaosConfig:
     outage_seconds: float = 15.0
     """How long a `pause`, `partition`, `storage_stall`, `full_disk` or `controller_loss` lasts."""
 
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[FaultConfig] = field(default_factory=list)
     """Faults at named steps and phases, as `[[chaos.faults]]` tables."""
 
     def __post_init__(self) -> None:

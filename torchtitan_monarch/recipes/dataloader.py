@@ -13,8 +13,8 @@ import msgspec
 import torch
 from torchtitan.components.tokenizer import BaseTokenizer
 
-from torchtitan_monarch.adapters.titan import layout, shims
-from torchtitan_monarch.adapters.titan.names import BaseDataLoader
+from torchtitan_monarch.adapters.titan import layout, patches
+from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.data import documents, files, trail
 from torchtitan_monarch.data.documents import BadLine
@@ -25,7 +25,7 @@ from torchtitan_monarch.recipes.indexed import IndexedLoader
 from torchtitan_monarch.recipes.loader_config import LoaderConfig
 
 logger = logging.getLogger(__name__)
-batches = shims.of_this_release("batches")
+batches = patches.of_this_release("batches")
 
 # `check` reads this much in full, and then only the first document of each file.
 CHECKED_CHARS = 32 * 2**20

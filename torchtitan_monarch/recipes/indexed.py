@@ -10,8 +10,8 @@ import torch
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.components.tokenizer import BaseTokenizer
 
-from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.adapters.titan.names import BaseDataLoader
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.data import files
 from torchtitan_monarch.data.faults import START_AGAIN
@@ -24,7 +24,7 @@ from torchtitan_monarch.recipes.mixture import Mixture
 __all__ = ["IndexedLoader", "Source"]
 
 logger = logging.getLogger(__name__)
-batches = shims.of_this_release("batches")
+batches = patches.of_this_release("batches")
 
 
 class IndexedLoader(BaseDataLoader):

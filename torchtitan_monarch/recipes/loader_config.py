@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchtitan_monarch.adapters.titan.names import BaseDataLoader
+from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.errors import ConfigError
 

@@ -9,7 +9,9 @@ from torchtitan_monarch.recipes.shapes import FLAVORS, HEAD_DIM, VOCAB_SIZE, Sha
 __all__ = ["FLAVORS", "HEAD_DIM", "VOCAB_SIZE", "Shape", "model_registry"]
 
 release = importlib.import_module(
-    "torchtitan_monarch.recipes.for_0_4" if is_0_4() else "torchtitan_monarch.recipes.for_0_3"
+    "torchtitan_monarch.recipes.builtin"
+    if is_0_4()
+    else "torchtitan_monarch.adapters.titan.compat.titan_0_3.builtin"
 )
 
 

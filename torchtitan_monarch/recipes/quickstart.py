@@ -3,7 +3,7 @@
 from torchtitan.components.loss import CrossEntropyLoss
 from torchtitan.config import DebugConfig
 
-from torchtitan_monarch.adapters.titan.names import LRSchedulersContainer, MetricsProcessor, Trainer
+from torchtitan_monarch.adapters.titan.upstream import LRSchedulersContainer, MetricsProcessor, Trainer
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.recipes.models import VOCAB_SIZE, model_registry, release
 from torchtitan_monarch.recipes.tokenizer import ByteTokenizer

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.tokenizer import BaseTokenizer
 
 from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
-from torchtitan_monarch.adapters.titan.shims.loader_states import read_loader_states
 from torchtitan_monarch.data import chat_date
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.folder import folders_of

@@ -9,7 +9,7 @@ import cpu_trainer
 import pytest
 from config_files import TINY, write
 
-from torchtitan_monarch.adapters.titan.shims import old_torch
+from torchtitan_monarch.adapters.titan.patches import older_torch
 
 pytestmark = pytest.mark.xdist_group("cpu_training")  # So that one worker trains for all of them.
 
@@ -37,7 +37,7 @@ JOBS = {
     "recomputed": "--activation_checkpoint.type selective --loss.type chunked",
     "experts": "--base.flavor tiny_moe",
 }
-if old_torch.RELEASE >= (2, 13):
+if older_torch.RELEASE >= (2, 13):
     JOBS["expert parallel"] = "--base.flavor tiny_moe --parallelism.expert_parallel_degree 2"
 SAVING = "--checkpoint.enable --checkpoint.interval 2"
 

@@ -10,7 +10,7 @@ import torch
 from config_files import TINY, refusal, write
 
 from torchtitan_monarch import plugin
-from torchtitan_monarch.adapters.titan.config.on_nodes import DeferredRecipe
+from torchtitan_monarch.adapters.titan.config.deferred import DeferredRecipe
 from torchtitan_monarch.cli import main
 from torchtitan_monarch.config import files
 from torchtitan_monarch.config_registry import load

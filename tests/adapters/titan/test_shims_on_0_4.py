@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest
 
-from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.adapters.titan.shims import cpu_attention
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.patches import cpu_attention
 from torchtitan_monarch.errors import ConfigError
 
 pytestmark = pytest.mark.titan04
@@ -29,7 +29,7 @@ def test_attention_by_rows_is_dense_attention(lengths):
 
 
 def test_a_streams_cursor_is_read_as_plain_values_only(tmp_path, monkeypatch):
-    shims.install()
+    patches.install()
     import datasets
     from torchtitan.components import data
 

@@ -12,7 +12,7 @@ from recorded_weights import assert_recorded_weights
 from release1_runs import FOLDER, final_weights, prepare, prepare_resume, weights_file, write_text
 from safetensors.torch import load_file
 
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.cli import export
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.folder import inspect
@@ -100,17 +100,17 @@ def test_a_sharded_qwen3_of_format_3_is_exported_with_the_weights_that_it_reache
 
 
 def plan(model, keys=(), **changes):
-    shims.install()
-    from torchtitan_monarch.adapters.titan.pretrained import migration
+    patches.install()
+    from torchtitan_monarch.adapters.titan.compat import checkpoints_0_3
 
-    return migration.plan(
+    return checkpoints_0_3.plan(
         TWO_RANKS, replace(inspect(TWO_RANKS).manifest, **changes), keys, model, with_data=True
     )
 
 
 @on_0_4
 def test_what_does_not_migrate_is_refused_by_name():
-    shims.install()
+    patches.install()
     from torchtitan.config import ParallelismConfig
     from torchtitan.models import gpt_oss
 
@@ -126,7 +126,7 @@ def test_what_does_not_migrate_is_refused_by_name():
 
 @on_0_4
 def test_a_llama_of_another_size_is_refused_by_the_weight_that_differs():
-    shims.install()
+    patches.install()
     from titan_models import build
 
     from torchtitan_monarch.ft.checkpoint.dcp_form import stored_keys

@@ -1,6 +1,6 @@
 import pytest
 
-from torchtitan_monarch.adapters.titan.workload import Recipe
+from torchtitan_monarch.adapters.titan.workload import TitanWorkload
 from torchtitan_monarch.config import overlay
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.launcher.job import Job
@@ -12,6 +12,6 @@ def cluster_job(tmp_path):
 
     def make(run_dir=tmp_path / "run", **table):
         monarch = overlay.apply(MonarchConfig(), [("job.toml", table)], "monarch")
-        return Job(monarch, FaultToleranceConfig(), ChaosConfig(), run_dir, Recipe(b"", ()))
+        return Job(monarch, FaultToleranceConfig(), ChaosConfig(), run_dir, TitanWorkload(b"", ()))
 
     return make

@@ -14,8 +14,8 @@ from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.titan.data import DealtDataLoader
-from torchtitan_monarch.adapters.titan.pretrained.known import TitanModel
-from torchtitan_monarch.adapters.titan.shims.loader_states import read_loader_states
+from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
+from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.dcp_form import cause_of
 from torchtitan_monarch.ft.methods.gradients import Router

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchtitan_monarch.adapters.titan import layout, shims
+from torchtitan_monarch.adapters.titan import layout, patches
 from torchtitan_monarch.adapters.titan.feeding import check_feeding
 from torchtitan_monarch.adapters.titan.optimization import check_optimization
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.checkpoint.lineage import Lineage
 def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks: int) -> int:
     """Returns the number of shards that the job cuts its data into."""
     check_optimization(config)
-    own = shims.of_this_release("trainer")
+    own = patches.of_this_release("trainer")
     mode = layout.value_of(config, "comm.mode")
     try:
         dims = own.degrees_of(config.parallelism, num_ranks)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchtitan_monarch.adapters.titan import validation
-from torchtitan_monarch.adapters.titan.names import metrics
+from torchtitan_monarch.adapters.titan.upstream import metrics
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 

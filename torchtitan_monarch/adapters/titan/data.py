@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.adapters.titan.names import BaseDataLoader, DataloaderExhaustedError
-from torchtitan_monarch.adapters.titan.shims import private
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.patches import private
+from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader, DataloaderExhaustedError
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.readers import Batch, bookmark_of, loader_state_in
 from torchtitan_monarch.ft.state.cursor import Position
 
-batches = shims.of_this_release("batches")
+batches = patches.of_this_release("batches")
 
 
 class DealtDataLoader(BaseDataLoader):

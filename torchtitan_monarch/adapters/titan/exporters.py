@@ -35,7 +35,7 @@ class WandBRun:
     def __init__(self, folder: Path, config: dict[str, object]) -> None:
         import wandb
 
-        from torchtitan_monarch.adapters.titan.names import metrics
+        from torchtitan_monarch.adapters.titan.upstream import metrics
 
         # TorchTitan's logger passes none of these, so they go in as the defaults of its `wandb.init`.
         settings = wandb.setup().settings

@@ -63,7 +63,7 @@ def checkpoint_of(config: Any) -> Any:
     """The checkpoint's settings, only to be read. They are there, with `enable`, even if it is off."""
     if not is_0_4():
         return config.checkpoint
-    from torchtitan_monarch.adapters.titan.v04.switches import SwitchedCheckpointer
+    from torchtitan_monarch.adapters.titan.switches import SwitchedCheckpointer
 
     table = config.checkpointer or SwitchedCheckpointer.Config()
     settings = {field.name: getattr(table, field.name) for field in dataclasses.fields(table)}

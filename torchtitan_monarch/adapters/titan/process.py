@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torchtitan_monarch import net
-from torchtitan_monarch.adapters.titan.names import init_logger
+from torchtitan_monarch.adapters.titan.upstream import init_logger
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, FatalError
 from torchtitan_monarch.ft.replica.rendezvous import meet_at
 

@@ -11,11 +11,11 @@ import xxhash
 from msgspec.structs import replace
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
-from torchtitan_monarch.adapters.titan import components, data, feeding, layout, shims
+from torchtitan_monarch.adapters.titan import components, data, feeding, layout, patches
 from torchtitan_monarch.adapters.titan.bridge import Bridge
-from torchtitan_monarch.adapters.titan.names import Trainer
+from torchtitan_monarch.adapters.titan.patches import background_writes, private
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
-from torchtitan_monarch.adapters.titan.shims import background_writes, private
+from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import dealing
@@ -40,7 +40,7 @@ class StepDropped(Exception):
 def build_trainer(config: Any, settings: FaultToleranceConfig, site: Site) -> "FaultTolerantTrainer":
     background_writes.install()
     owner = private.owner_of(config)
-    hooked = shims.of_this_release("trainer").HookedTrainer
+    hooked = patches.of_this_release("trainer").HookedTrainer
     trainer_type = type(f"FaultTolerant{owner.__name__}", (hooked, owner), {})
     return trainer_type(copy.copy(config), settings, site)
 

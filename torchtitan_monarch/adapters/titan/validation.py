@@ -13,7 +13,7 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.tools import utils
 
 from torchtitan_monarch.adapters.titan.data import batches as native
-from torchtitan_monarch.adapters.titan.names import Validator
+from torchtitan_monarch.adapters.titan.upstream import Validator
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.readers import Batch
 

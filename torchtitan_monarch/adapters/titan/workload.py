@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.adapters.titan.config.on_nodes import DeferredRecipe, Rebuild
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.config.deferred import DeferredRecipe, Rebuild
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.replica.workload import Train
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TitanWorkload:
     pickled_config: bytes = field(repr=False)
     """The recipe's config as the controller resolved it, so editing the TOML cannot change a restart.
 
@@ -31,7 +31,7 @@ class Recipe:
     has_epilogue = False
 
     @classmethod
-    def of(cls, config: Any, recipes: tuple[tuple[str, str], ...], tables: dict[str, Any]) -> "Recipe":
+    def of(cls, config: Any, recipes: tuple[tuple[str, str], ...], tables: dict[str, Any]) -> "TitanWorkload":
         recipes = recipes or _recipe_on_command_line()
         for recipe in recipes:
             if isinstance(recipe, DeferredRecipe):
@@ -46,17 +46,17 @@ class Recipe:
         return config.run() if isinstance(config, Rebuild) else config
 
     def load(self) -> Train:
-        from torchtitan_monarch.adapters.titan.shims import no_final_sleep
+        from torchtitan_monarch.adapters.titan.patches import no_final_sleep
 
         gc.disable()  # As TorchTitan will. Collections are a fifth of the time that imports take.
-        shims.install()
+        patches.install()
         no_final_sleep.install()
         from torchtitan_monarch.adapters.titan import process
         from torchtitan_monarch.adapters.titan.trainer import build_trainer
 
         gc.freeze()
         process.init_logger()
-        config = shims.adapt(self.load_config())
+        config = patches.adapt(self.load_config())
         config.metrics.disable_color_printing = True
 
         def train(settings: FaultToleranceConfig, site: "Site") -> None:
@@ -69,7 +69,7 @@ class Recipe:
 
 def preload_torchtitan() -> None:
     """The part of `preload` that the controller needs too."""
-    shims.install()
+    patches.install()
     importlib.import_module("torchtitan.trainer")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from torchtitan_monarch.adapters.titan import layout, shims
+from torchtitan_monarch.adapters.titan import layout, patches
 from torchtitan_monarch.config.problems import suggest
 from torchtitan_monarch.errors import ConfigError
 
@@ -54,7 +54,7 @@ def build(base: BaseConfig) -> tuple[Any, tuple[tuple[str, str], ...]]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     module = _import_recipes(base.module, base.config)
-    own = shims.of_this_release("recipes")
+    own = patches.of_this_release("recipes")
     if base.config is None:
         config, recipes = own.defaults(module, base.flavor), []
     else:
@@ -71,7 +71,7 @@ def build(base: BaseConfig) -> tuple[Any, tuple[tuple[str, str], ...]]:
 
 def _import_recipes(name: str, function: str | None) -> ModuleType:
     """Of the modules that `name` stands for, the first that has the function, or else the last."""
-    own = shims.of_this_release("recipes")
+    own = patches.of_this_release("recipes")
     if name == PACKAGE:
         return importlib.import_module(OUR_RECIPES)
     if not all(name.split(".")) or "/" in name or name.endswith(".py"):

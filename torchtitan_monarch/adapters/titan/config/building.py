@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_monarch import rocm
-from torchtitan_monarch.adapters.titan import shims
-from torchtitan_monarch.adapters.titan.config import base, checks, on_nodes
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.config import base, checks, deferred
 from torchtitan_monarch.config import overlay
-from torchtitan_monarch.config.problems import Problems, messages_of
+from torchtitan_monarch.config.problems import ConfigErrors, messages_of
 from torchtitan_monarch.errors import ConfigError
 
 if TYPE_CHECKING:
-    from torchtitan_monarch.adapters.titan.shims.gpu_questions import StandIn
+    from torchtitan_monarch.adapters.titan.patches.gpu_questions import StandIn
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _asked_on_import: set[str | None] = set()
 
 
 @dataclass(frozen=True)
-class Source:
+class ConfigSource:
     """All that a config is made from. The tables are as they were read, whatever becomes of the files."""
 
     base: base.BaseConfig
@@ -31,7 +31,7 @@ class Source:
     extend: Callable[..., Any]
 
     def build(self) -> Any:
-        shims.install()
+        patches.install()
         from torchtitan_monarch.adapters.titan.pretrained import job as pretrained
         from torchtitan_monarch.recipes.dataloader import hold_out_for_validation
 
@@ -42,8 +42,8 @@ class Source:
                     pretrained.apply(recipe, self.base.hf_model, [table for _, table in self.layers])
                 config = self.extend(recipe, recipes=recipes)
         except ConfigError as error:
-            raise Problems([*messages_of(error), *overlay.refusals(self.layers)]) from None
-        translator = shims.of_this_release("recipes").translator_for(config)
+            raise ConfigErrors([*messages_of(error), *overlay.refusals(self.layers)]) from None
+        translator = patches.of_this_release("recipes").translator_for(config)
         layers = self.layers if self.base.module else [pretrained.WITH_NO_RECIPE, *self.layers]
         config = overlay.apply(config, layers, check=checks.check_values, translator=translator)
         with overlay.naming(overlay.sources(self.layers)):
@@ -59,10 +59,10 @@ class Source:
         return str(monarch.get("enable")).lower() == "true" and monarch.get("scheduler", "local") != "local"
 
 
-def build(source: Source) -> Any:
+def build(source: ConfigSource) -> Any:
     """If the recipe asks about the GPU and the ranks run elsewhere, the result has them build it again."""
-    shims.install()
-    from torchtitan_monarch.adapters.titan.shims import gpu_questions
+    patches.install()
+    from torchtitan_monarch.adapters.titan.patches import gpu_questions
 
     failures: dict[StandIn | None, Exception] = {}
     suits_another_gpu = False
@@ -87,7 +87,7 @@ def build(source: Source) -> Any:
                 "Those shown here are for %s.",
                 "this host" if stand_in is None else f"an {stand_in.name}",
             )
-            return on_nodes.defer(config, source.build, str(source.base.module), source.base.config)
+            return deferred.defer(config, source.build, str(source.base.module), source.base.config)
         elif stand_in is None or not depends_on_gpu:
             return config
         else:
@@ -95,12 +95,12 @@ def build(source: Source) -> Any:
     raise _explain(source, failures, suits_another_gpu)
 
 
-def _answerers(source: Source) -> list["StandIn | None"]:
+def _answerers(source: ConfigSource) -> list["StandIn | None"]:
     """Who answers the recipe's questions, the likeliest to be like the nodes first. None is this host."""
     import torch
 
-    from torchtitan_monarch.adapters.titan.shims import cpu
-    from torchtitan_monarch.adapters.titan.shims.gpu_questions import STAND_INS
+    from torchtitan_monarch.adapters.titan.patches import cpu
+    from torchtitan_monarch.adapters.titan.patches.gpu_questions import STAND_INS
 
     _, platform = rocm.requested_platform(os.environ) or (None, "cuda" if torch.version.cuda else "rocm")
     stand_ins = sorted(STAND_INS, key=lambda gpu: gpu.platform != platform)
@@ -109,7 +109,9 @@ def _answerers(source: Source) -> list["StandIn | None"]:
     return [None, *stand_ins]
 
 
-def _explain(source: Source, failures: dict["StandIn | None", Exception], suits_another: bool) -> ConfigError:
+def _explain(
+    source: ConfigSource, failures: dict["StandIn | None", Exception], suits_another: bool
+) -> ConfigError:
     if suits_another:
         problem = (
             f"the job needs a GPU that this host lacks ({failures[None]}). Run it on such a host, or set "

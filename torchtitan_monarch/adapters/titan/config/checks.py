@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from torchtitan_monarch.adapters.titan import layout, shims
+from torchtitan_monarch.adapters.titan import layout, patches
 from torchtitan_monarch.adapters.titan.optimization import check_optimization
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.versions import is_0_4
@@ -121,4 +121,4 @@ def check_local_files(config: Any) -> None:
     if check := getattr(loaders.get("validator.dataloader"), "check", None):
         check()
     for key, loader in loaders.items():
-        shims.of_this_release("recipes").check_dataset(key, loader)
+        patches.of_this_release("recipes").check_dataset(key, loader)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from torchtitan_monarch.adapters.titan import layout, shims
+from torchtitan_monarch.adapters.titan import layout, patches
 from torchtitan_monarch.adapters.titan.config import checks
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import ConfigError
@@ -50,4 +50,4 @@ def problems_here(config: Any) -> list[Problem]:
 
 
 def _reads_the_hub(loader: Any) -> bool:
-    return shims.of_this_release("recipes").reads_the_hub(loader)
+    return patches.of_this_release("recipes").reads_the_hub(loader)

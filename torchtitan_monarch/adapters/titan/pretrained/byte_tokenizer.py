@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from torchtitan_monarch.adapters.titan.pretrained.files import TOKENIZER, TOKENIZER_CONFIG
+from torchtitan_monarch.hf_models.files import TOKENIZER, TOKENIZER_CONFIG
 from torchtitan_monarch.recipes.tokenizer import BOS_ID
 
 _BOS, _EOS = "<|bos|>", "<|eos|>"

@@ -8,14 +8,15 @@ from typing import Any
 from torchtitan.components.tokenizer import HuggingFaceTokenizer
 
 from torchtitan_monarch.adapters.titan.layout import checkpoint_of, model_of, seq_len_of, set_model
-from torchtitan_monarch.adapters.titan.pretrained import files, models
-from torchtitan_monarch.adapters.titan.pretrained.known import TitanModel
+from torchtitan_monarch.adapters.titan.pretrained import models
+from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.folder import folders_of
 from torchtitan_monarch.ft.checkpoint.lineage import Lineage
+from torchtitan_monarch.hf_models import files
 
 # Such a job gets the quickstart's recipe, whose learning rate would undo the pretraining.
 WITH_NO_RECIPE = ("base.hf_model", {"optimizer": {"param_groups": {"0": {"optimizer_kwargs": {"lr": 2e-5}}}}})
@@ -86,7 +87,7 @@ def start_alone(trainer: Any) -> Any:
     return trainer
 
 
-def _uses_tokenizer_of(config: Any, source: files.Source) -> bool:
+def _uses_tokenizer_of(config: Any, source: files.PretrainedSource) -> bool:
     return (
         isinstance(config.tokenizer, HuggingFaceTokenizer.Config) and config.hf_assets_path == source.folder
     )

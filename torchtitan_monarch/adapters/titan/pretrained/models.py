@@ -12,10 +12,10 @@ from torchtitan.models.llama3.model import Llama3Model, Llama3TransformerBlock
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 
 from torchtitan_monarch.adapters.titan.layout import model_of, seq_len_of
-from torchtitan_monarch.adapters.titan.pretrained.files import Source
-from torchtitan_monarch.adapters.titan.pretrained.shape import LlamaRope, PlainRope, Shape, YarnRope
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.hf_models.architecture import Architecture, LlamaRope, PlainRope, YarnRope
+from torchtitan_monarch.hf_models.files import PretrainedSource
 
 _LENGTH = "max_context_length" if is_0_4() else "max_seq_len"
 # TorchTitan's name for each kind of scaling, and for each of its fields.
@@ -48,13 +48,13 @@ _RANDOM = {"weight": partial(nn.init.normal_, std=0.02)}
 class PretrainedLlama(Llama3Model):
     @dataclass(kw_only=True, slots=True)
     class Config(Llama3Model.Config):
-        _source: Source
+        _source: PretrainedSource
 
 
 class PretrainedQwen3(Qwen3Model):
     @dataclass(kw_only=True, slots=True)
     class Config(Qwen3Model.Config):
-        _source: Source
+        _source: PretrainedSource
 
 
 # Llama's RoPE is the kind that TorchTitan's own Hugging Face export expects of it, and so is Qwen3's.
@@ -64,11 +64,11 @@ _FAMILIES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def source_of(model: Any) -> Source | None:
+def source_of(model: Any) -> PretrainedSource | None:
     return getattr(model, "_source", None)
 
 
-def with_source(model: Any, source: Source) -> Any:
+def with_source(model: Any, source: PretrainedSource) -> Any:
     return replace(model, _source=source)
 
 
@@ -77,7 +77,7 @@ def is_llama_or_qwen3(model: Any) -> bool:
     return source_of(model) is not None or type(model) in (Llama3Model.Config, Qwen3Model.Config)
 
 
-def build(source: Source, recipe: Any) -> Any:
+def build(source: PretrainedSource, recipe: Any) -> Any:
     """A model config on 0.4, and a `ModelSpec` on 0.3. It runs as the recipe's own model would have."""
     shape, own, enable_sp = source.shape, model_of(recipe), recipe.parallelism.enable_sequence_parallel
     kernel = own.layers[0].attention.inner_attention if is_llama_or_qwen3(own) else None
@@ -117,12 +117,12 @@ def build(source: Source, recipe: Any) -> Any:
     )
 
 
-def _norm(shape: Shape, width: int, **more: Any) -> Any:
+def _norm(shape: Architecture, width: int, **more: Any) -> Any:
     init = {"weight": nn.init.ones_}
     return RMSNorm.Config(normalized_shape=width, eps=shape.rms_norm_eps, param_init=init, **more)
 
 
-def _block(shape: Shape, inner_attention: Any, length: int, enable_sp: bool) -> Any:
+def _block(shape: Architecture, inner_attention: Any, length: int, enable_sp: bool) -> Any:
     _, _, block_class, rope_class = _FAMILIES[shape.model_type]
     width, rope = shape.hidden_size, shape.rope_parameters
     scaling, fields = _SCALINGS[type(rope)]
@@ -180,7 +180,7 @@ def name_of(model: Any) -> str:
     return type(model).__qualname__.removesuffix(".Config")
 
 
-def shape_of(model: Any) -> Shape:
+def shape_of(model: Any) -> Architecture:
     """Raises `ConfigError` if no model of transformers computes the same."""
     if not is_llama_or_qwen3(model):
         raise ConfigError(f"its model is {name_of(model)}, and only Llama 3 and Qwen3 are mapped")
@@ -190,7 +190,7 @@ def shape_of(model: Any) -> Shape:
     return shapes.pop()
 
 
-def _shape_by(model: Any, layer: Any) -> Shape:
+def _shape_by(model: Any, layer: Any) -> Architecture:
     attention, feed_forward, name = layer.attention, layer.feed_forward, name_of(model)
     if not hasattr(feed_forward, "w2"):
         raise ConfigError(f"its {name} is a mixture of experts, and only dense models are mapped")
@@ -212,7 +212,7 @@ def _shape_by(model: Any, layer: Any) -> Shape:
     scaled_length = int(values.get("factor", 0) * values.get("original_max_position_embeddings", 0))
     if rope_class is YarnRope:
         values["attention_factor"] = 1.0
-    return Shape(
+    return Architecture(
         model_type="qwen3" if attention.qk_norm else "llama",
         vocab_size=model.vocab_size,
         hidden_size=model.dim,

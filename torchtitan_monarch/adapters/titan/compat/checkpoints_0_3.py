@@ -1,0 +1,81 @@
+"""Checkpoints of TorchTitan 0.3 on 0.4, which stores some weights fused and others under new names."""
+
+import functools
+import operator
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtitan_monarch.adapters.titan.pretrained import models
+from torchtitan_monarch.adapters.versions import is_0_4
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.checkpoint.changes import VERSION_KEY
+from torchtitan_monarch.ft.checkpoint.known_model import Fusion
+from torchtitan_monarch.ft.checkpoint.manifest import Manifest
+from torchtitan_monarch.ft.checkpoint.stored import is_weight
+from torchtitan_monarch.hf_models.weights import GATE_AND_UP, QKV, fuse_qkv
+
+_EXPERTS = "moe.routed_experts.inner_experts"
+_BACK = "pip install 'torchtitan<0.4'"
+
+
+def settings() -> dict[str, str]:
+    """A checkpoint with no version is from 0.3."""
+    return {VERSION_KEY: "0.4"} if is_0_4() else {}
+
+
+def plan(
+    path: Path, manifest: Manifest, keys: Collection[str], model: Any, *, with_data: bool
+) -> dict[str, Fusion] | None:
+    if (version := manifest.settings.get(VERSION_KEY)) == settings().get(VERSION_KEY):
+        return None
+    if version is not None:
+        raise ConfigError(
+            f"{path} was written on TorchTitan {version}, whose fused weights 0.3 cannot read. Run "
+            f"pip install 'torchtitan>={version}', or export the run and name that in a new job's "
+            "base.hf_model."
+        )
+    stay = f"It is unchanged: go on with it after {_BACK}"
+    if not models.is_llama_or_qwen3(model):
+        raise ConfigError(
+            f"{path} was written on TorchTitan 0.3, and only Llama 3 and Qwen3 migrate to 0.4, not "
+            f"{models.name_of(model)}. {stay}, or choose another dump_folder."
+        )
+    if manifest.form == "blocks":
+        raise ConfigError(
+            f"{path} was rescued as raw blocks on TorchTitan 0.3, which do not migrate to 0.4. {stay}, and "
+            "stop the job; the checkpoint that it writes does."
+        )
+    # TorchTitan 0.3's loaders store one pickle for each rank.
+    if with_data and any(re.fullmatch(r"dataloader\.dp_rank_\d+", key) for key in keys):
+        raise ConfigError(
+            f"{path} has the place of TorchTitan 0.3's own dataloader, and 0.4's reads the data in another "
+            f'order. {stay}, or set checkpoint.exclude_from_loading = ["dataloader"] to read from the start.'
+        )
+    return dict(pair for key in filter(is_weight, keys) for pair in _begun_by(key, models.head_dim_of(model)))
+
+
+def _begun_by(name: str, head_dim: int) -> Iterator[tuple[str, Fusion]]:
+    """The weight of 0.4 whose first source this is."""
+
+    def swapped(first: str, *others: str) -> tuple[str, ...]:
+        return tuple(name.replace(first, each) for each in (first, *others))
+
+    if f".{QKV[0]}." in name:
+        fuse = functools.partial(fuse_qkv, head_dim=head_dim)
+        yield name.replace(QKV[0], "qkv_linear.wqkv"), Fusion(swapped(*QKV), fuse)
+    elif f".{GATE_AND_UP[0]}." in name:
+        yield name.replace(GATE_AND_UP[0], "feed_forward.w13"), Fusion(swapped(*GATE_AND_UP), _stack(0))
+    elif name.endswith(gate := f"{_EXPERTS}.w1_EFD"):
+        sources = swapped(gate, f"{_EXPERTS}.w3_EFD")
+        yield name.replace(gate, "feed_forward.routed_experts.w13.weight"), Fusion(sources, _stack(1))
+    elif ".moe." in name and not name.endswith("w3_EFD"):
+        renamed = name.replace(f"{_EXPERTS}.w2_EDF", "moe.routed_experts.w2.weight")
+        yield renamed.replace(".moe.", ".feed_forward."), Fusion((name,), operator.itemgetter(0))
+
+
+def _stack(dim: int) -> functools.partial[torch.Tensor]:
+    return functools.partial(torch.stack, dim=dim)

@@ -1,0 +1,70 @@
+"""Keep what TorchTitan writes under `dump_folder` from blocking or ending a replica.
+
+That is its structured log, TensorBoard and W&B, and the folder for traces of collectives. Profiles and
+`debug.save_config_file` are still written by the training thread.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+from torchtitan_monarch import background
+from torchtitan_monarch.observe.background_file import BackgroundFile
+from torchtitan_monarch.observe.scalars import BackgroundLogger, ScalarLogger
+
+_MAX_BYTES = 64 * 2**20
+
+
+@functools.cache
+def install() -> None:
+    """Call it before the trainer is built. `torchtitan.train` has opened the structured log by then."""
+    from torchtitan.distributed import utils
+    from torchtitan.observability.structured_logger import structured_logging
+
+    from torchtitan_monarch.adapters.titan.upstream import metrics
+
+    structured = structured_logging._structured_logger
+    for handler in list(structured.handlers):
+        if isinstance(handler, logging.FileHandler):
+            structured.removeHandler(handler)
+            structured.addHandler(_BackgroundHandler(handler))
+
+    open_wandb = metrics.WandBLogger
+    metrics.WandBLogger = lambda *args, **kwargs: BackgroundLogger("W&B", lambda: open_wandb(*args, **kwargs))
+    metrics.TensorBoardLogger = _open_tensorboard
+    # The module makes one folder, for the flight recorder's dump.
+    utils.os = SimpleNamespace(**{**vars(os), "makedirs": _make_folder_soon})
+
+
+def _open_tensorboard(log_dir: str, tag: str | None = None) -> ScalarLogger:
+    from torchtitan_monarch.observe.tensorboard_file import TensorBoardFile
+
+    return TensorBoardFile(log_dir, tag)
+
+
+def _make_folder_soon(path: str, exist_ok: bool = True) -> None:
+    def make() -> None:
+        with contextlib.suppress(OSError):
+            os.makedirs(path, exist_ok=True)
+
+    background.start("make folder", make)
+
+
+class _BackgroundHandler(logging.Handler):
+    """Formats on the calling thread, because the formatter reads that thread's step."""
+
+    def __init__(self, original: logging.FileHandler) -> None:
+        super().__init__(original.level)
+        self.formatter, self.filters = original.formatter, original.filters
+        self._file = BackgroundFile(Path(original.baseFilename), _MAX_BYTES, has_lines=True)
+        with contextlib.suppress(OSError):
+            original.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._file.write(f"{self.format(record)}\n".encode())
+        except Exception:
+            self.handleError(record)
