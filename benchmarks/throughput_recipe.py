@@ -43,7 +43,7 @@ class TakingTurns(Trainer):
     def _report(self, activity: str) -> None:
         """Or the watchdog would take the wait for a turn for a hang."""
         if getattr(self, "replica", None) is not None:
-            self._site.link.report_activity(activity, self.step)
+            self._context.link.report_activity(activity, self.step)
 
     def _now(self) -> float:
         if self.device.type != "cpu":

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from torchtitan_monarch.adapters.pytorch import checks, launched
 from torchtitan_monarch.adapters.pytorch.alone import Alone
 from torchtitan_monarch.adapters.pytorch.batches import Batches
-from torchtitan_monarch.adapters.pytorch.buffers import Buffers
-from torchtitan_monarch.adapters.pytorch.rates import Rates
-from torchtitan_monarch.adapters.pytorch.session import Session
+from torchtitan_monarch.adapters.pytorch.buffers import BufferGuard
+from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
+from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state.inner import is_dry_step
 
@@ -51,16 +51,16 @@ class Run:
         self._model, self._optimizers, schedulers = model, _as_list(optimizer), _as_list(scheduler)
         checks.check_length(steps, epochs, accumulation_steps)
         self._batches = Batches(dataloader)
-        self._buffers = Buffers(model)
+        self._buffers = BufferGuard(model)
         checks.check_parallelism(model, self._batches.num_ranks)
         numbers = self._batches.numbers
-        self._session: Session | Alone
+        self._session: ScriptSteps | Alone
         if (job := launched.current()) is None:
             print(_ALONE, file=sys.stderr)
-            rates = Rates(self._optimizers, schedulers)
+            rates = SeekableSchedule(self._optimizers, schedulers)
             self._session = Alone(model, rates, numbers, steps, epochs, accumulation_steps)
         else:
-            self._session = Session(
+            self._session = ScriptSteps(
                 job, model, self._optimizers, schedulers, numbers,
                 steps=steps, epochs=epochs, passes=accumulation_steps,
             )  # fmt: skip
@@ -106,7 +106,7 @@ class Run:
             stack.callback(self._batches.close)
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(self._check_step))
-            if isinstance(session, Session):
+            if isinstance(session, ScriptSteps):
                 with session.rehearsal():
                     yield from self._offer(self._batches.stand_in(), _rehearse)
             while (passes := session.next_step()) is not None:

@@ -194,13 +194,13 @@ def _build_trainer(config: "Trainer.Config") -> "Trainer":
     os.environ.setdefault("RUST_LOG", "WARN")  # TorchFT reads it as it is imported.
     from torchtitan_monarch.adapters.titan.settings import checkpointing_of, shared_settings
     from torchtitan_monarch.adapters.titan.trainer import build_trainer
-    from torchtitan_monarch.launcher.torchrun.site import TorchrunSite
+    from torchtitan_monarch.launcher.torchrun.context import TorchrunRankContext
 
     settings = config.fault_tolerance
-    site = TorchrunSite(
+    context = TorchrunRankContext(
         settings, checkpointing_of(recipe, settings), recipe.training.steps, shared_settings(recipe, settings)
     )
-    return build_trainer(recipe, settings, site)
+    return build_trainer(recipe, settings, context)
 
 
 class _Controller:

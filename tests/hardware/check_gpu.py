@@ -23,7 +23,7 @@ from torchtitan_monarch.rocm import doctor, health, host, libraries, table, topo
 from torchtitan_monarch.rocm.driver import DriverError, load_driver
 from torchtitan_monarch.rocm.rdma import GpuMemoryMapper
 from torchtitan_monarch.transport import Block
-from torchtitan_monarch.transport.window import Window
+from torchtitan_monarch.transport.window import RdmaBuffer
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.device("cuda", 0)
@@ -119,7 +119,7 @@ def test_pinned_and_device_windows_hold_the_same_chunk(driver):
     data = torch.randint(256, (5_000_003,), dtype=torch.uint8, device=GPU)
     copy = torch.zeros_like(data)
     torch.cuda.synchronize()
-    pinned, direct = (Window(GPU, GpuMemoryMapper(driver, 0), direct=direct) for direct in (False, True))
+    pinned, direct = (RdmaBuffer(GPU, GpuMemoryMapper(driver, 0), direct=direct) for direct in (False, True))
     pinned.read([data], None)
     direct.read([data], None)
     assert pinned.checksum(data.numel()) == direct.checksum(data.numel())

@@ -53,9 +53,9 @@ def donor_process(*offered):
 
 
 @contextlib.contextmanager
-def connected(lender, **overrides):
-    reader = rdma.Reader(rdma.open_endpoint(CPU))
-    with contextlib.closing(reader), lender.admit(reader.pair.address) as address:
+def connected(rdma_sender, **overrides):
+    reader = rdma.RdmaReader(rdma.open_endpoint(CPU))
+    with contextlib.closing(reader), rdma_sender.admit(reader.pair.address) as address:
         reader.pair.connect(address | overrides, readable=False)
         yield reader
 
@@ -113,7 +113,7 @@ def test_a_donor_killed_during_a_read_gives_an_error_and_another_finishes(
 
         patch.setattr(verbs.QueuePair, "_post", kill_at_the_third_chunk)
         if host_is_lost:  # Nothing closes a lost host's sockets, so only the NIC's retries can tell.
-            patch.setattr(wire.Connection, "require_open", lambda self: None)
+            patch.setattr(wire.TransferConnection, "require_open", lambda self: None)
         with pytest.raises(TransferError, match="(?i)retry" if host_is_lost else "closed"):
             client.fetch(target, done)
     assert done == {0, 1}
@@ -156,8 +156,11 @@ def test_auto_falls_back_when_the_fabric_does_not_reach_the_donor(small_chunks, 
 
 def test_reads_respect_the_peers_message_limit_and_overlap(small_chunks, monkeypatch):
     """Soft-RoCE accepts any size, so this looks at what is posted."""
-    lender, data = rdma.Lender(rdma.open_endpoint(CPU), 1), torch.randint(256, (8000,), dtype=torch.uint8)
-    with connected(lender, max_message_bytes=300) as reader, lender.offer([data], None) as header:
+    rdma_sender, data = (
+        rdma.RdmaSender(rdma.open_endpoint(CPU), 1),
+        torch.randint(256, (8000,), dtype=torch.uint8),
+    )
+    with connected(rdma_sender, max_message_bytes=300) as reader, rdma_sender.offer([data], None) as header:
         lengths, posted_by_poll = [], []
         post, completions = reader.pair._post, reader.pair._completions
 
@@ -174,19 +177,25 @@ def test_reads_respect_the_peers_message_limit_and_overlap(small_chunks, monkeyp
 
 
 def test_a_window_cannot_be_read_once_its_joiners_have_left(small_chunks):
-    lender = rdma.Lender(rdma.open_endpoint(CPU), 1)
-    with connected(lender) as reader, lender.offer([torch.ones(64, dtype=torch.uint8)], None) as header:
+    rdma_sender = rdma.RdmaSender(rdma.open_endpoint(CPU), 1)
+    with (
+        connected(rdma_sender) as reader,
+        rdma_sender.offer([torch.ones(64, dtype=torch.uint8)], None) as header,
+    ):
         assert read(reader, header, 64) == b"\1" * 64
-    with connected(lender) as reader, pytest.raises(RdmaError, match=r"(?i)remote access"):
+    with connected(rdma_sender) as reader, pytest.raises(RdmaError, match=r"(?i)remote access"):
         read(reader, header, 64)
 
 
 def test_a_window_cannot_be_written(small_chunks, monkeypatch):
-    lender = rdma.Lender(rdma.open_endpoint(CPU), 1)
+    rdma_sender = rdma.RdmaSender(rdma.open_endpoint(CPU), 1)
     from pyverbs.enums import IBV_WR_RDMA_WRITE
 
-    with connected(lender) as reader, lender.offer([torch.ones(64, dtype=torch.uint8)], None) as header:
-        with connected(lender) as writer, monkeypatch.context() as patch:
+    with (
+        connected(rdma_sender) as reader,
+        rdma_sender.offer([torch.ones(64, dtype=torch.uint8)], None) as header,
+    ):
+        with connected(rdma_sender) as writer, monkeypatch.context() as patch:
             patch.setattr(verbs, "IBV_WR_RDMA_READ", IBV_WR_RDMA_WRITE)
             with pytest.raises(RdmaError, match=r"(?i)remote"):
                 read(writer, header, 64)
@@ -209,6 +218,6 @@ class FakeGpu:
 
 def test_pinned_staging_takes_over_when_the_nic_refuses_a_dma_buf(small_chunks):
     gpu = FakeGpu()
-    endpoint = rdma.Endpoint(rdma.open_endpoint(CPU).port, CPU, gpu)
+    endpoint = rdma.RdmaEndpoint(rdma.open_endpoint(CPU).port, CPU, gpu)
     assert not endpoint.direct and gpu.pinned
     assert "could not register GPU memory" in endpoint.description

@@ -11,7 +11,7 @@ from torchtitan_monarch.adapters.titan.data import batches
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.ft.methods import gradients
-from torchtitan_monarch.ft.replica.donor import Offer
+from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.recipes import models
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.transport import blocks
@@ -40,7 +40,7 @@ class SlowDonor(paced_recipe.PacedTrainer):
 
     def __init__(self, config):
         blocks.CHUNK_BYTES = 64 << 10
-        Offer.is_due = lambda offer: True
+        DonorState.is_due = lambda offer: True
         super().__init__(config)
 
 

@@ -52,11 +52,11 @@ def make_optimizer(model, num_steps):
 def wait_for_the_replacement():
     """Or slot 0 would end the job before slot 1 was back. It steps slowly once that one is built."""
     job = launched.current()
-    while job.site.link.member and job.site.link.member.slot == 0:
+    while job.context.link.member and job.context.link.member.slot == 0:
         events = [event["event"] for event in read_events(job.checkpointing.run_dir)]
         if "fault_injected" not in events or "replica_rejoined" in events:
             return
-        job.site.link.report_activity("wait", 0)
+        job.context.link.report_activity("wait", 0)
         time.sleep(0.5)
         if events.count("replica_ready") > job.settings.num_replicas:
             return

@@ -77,7 +77,7 @@ class PacedTrainer(Trainer):
 
     def should_continue_training(self):
         if (replica := getattr(self, "replica", None)) and replica.ending is None:
-            self._site.link.report_activity("wait", self.step)
+            self._context.link.report_activity("wait", self.step)
             if self.step in self.config.gates:
                 self._wait_at_gate(self.step)
             if self.config.is_paced and not replica.is_following and replica.state.ledger.commit.mark.index:
@@ -105,7 +105,7 @@ class PacedTrainer(Trainer):
         if self.dataloader.position.batches == self.config.bad_batch:
             raise ValueError("a sample that the recipe cannot handle")
         if (
-            self._site.link.member.attempt == self.config.broken_attempt
+            self._context.link.member.attempt == self.config.broken_attempt
             and self.step >= self.config.crash_step
         ):
 
@@ -115,19 +115,19 @@ class PacedTrainer(Trainer):
             ReplicaGroup.all_reduce = all_reduce
 
     def _stall_transfers(self):
-        reach, goal = self._site.reach, []
+        fault_point, goal = self._context.fault_point, []
 
         def count_commits():
             return sum(event["event"] == "commit" for event in read_events(self.run_dir))
 
-        def reach_slowly(phase, step):
+        def slow_fault_point(phase, step):
             if phase == "heal":
                 goal.append(count_commits() + self.config.commits_during_fetch)
                 while count_commits() < goal[0]:
                     time.sleep(0.05)
-            reach(phase, step)
+            fault_point(phase, step)
 
-        self._site.reach = reach_slowly
+        self._context.fault_point = slow_fault_point
 
     def _wait_for_replacements(self, participants):
         num_replicas = self._settings.num_replicas

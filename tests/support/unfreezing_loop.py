@@ -104,7 +104,7 @@ def main():
     loader = DataLoader(make_dataset(), BATCH_SIZE)
     run = loop.Run(training.model, training.optimizer, loader, steps=args.steps, scheduler=training.scheduler)
     for batch in run:
-        slot = launched.current().site.link.member.slot if run.step else None
+        slot = launched.current().context.link.member.slot if run.step else None
         if run.step and args.only_in_slot in (None, slot):
             training.change(run.step - slot * args.lag)
         if run.backward(training.loss(*batch)):

@@ -11,7 +11,7 @@ from state_donors import CPU, Donor, joiner, make_block, same
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.rocm import topology
 from torchtitan_monarch.transport import rdma, verbs
-from torchtitan_monarch.transport.window import Window
+from torchtitan_monarch.transport.window import RdmaBuffer
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_reads_cover_a_chunk_exactly_and_none_exceeds_the_limit(size, limit):
 @pytest.fixture(scope="module")
 def windows():
     """One that sums with NumPy, and one that sums with torch, as a window on a GPU does."""
-    return Window(CPU, None, direct=False), Window(CPU, None, direct=True)
+    return RdmaBuffer(CPU, None, direct=False), RdmaBuffer(CPU, None, direct=True)
 
 
 def checksum(window, data):

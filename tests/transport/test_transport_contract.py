@@ -13,8 +13,8 @@ import torch
 from state_donors import Donor, make_block, same
 
 from torchtitan_monarch.transport import Block, TransferError, blocks, rdma
-from torchtitan_monarch.transport.staging import Staging, staging_pool
-from torchtitan_monarch.transport.window import Window
+from torchtitan_monarch.transport.staging import StagingBuffer, staging_pool
+from torchtitan_monarch.transport.window import RdmaBuffer
 
 TRANSPORT = os.environ.get("CONTRACT_TRANSPORT", "tcp")
 client = functools.partial(state_donors.joiner, transport=TRANSPORT)
@@ -59,7 +59,7 @@ def test_other_shapes_are_refused(donors):
 
 
 def test_a_corrupt_chunk_is_refused_before_it_is_written(donors, monkeypatch):
-    kind = Window if TRANSPORT == "rdma" else Staging
+    kind = RdmaBuffer if TRANSPORT == "rdma" else StagingBuffer
     checksum = kind.checksum
 
     def flip_a_bit_after_the_donors_checksum(self, size):
@@ -202,7 +202,7 @@ def test_the_death_of_the_donor_fails_a_fetch_that_has_helpers(donors):
 
 
 def test_a_caller_that_has_a_digest_gets_the_same_bytes_with_no_checksums_over_tcp(donors, monkeypatch):
-    monkeypatch.delattr(Staging, "checksum")
+    monkeypatch.delattr(StagingBuffer, "checksum")
     source, target = make_block(0), make_block(1)
     client(donors(source).address).fetch(target, set(), checks=False)
     assert same(source, target)

@@ -7,13 +7,21 @@ import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.transport.blocks import Block, Source
+from torchtitan_monarch.transport.blocks import Block, StateSource
 from torchtitan_monarch.transport.client import StateClient
 from torchtitan_monarch.transport.errors import RdmaError, TransferError
-from torchtitan_monarch.transport.rdma import Endpoint, Lender, open_endpoint
+from torchtitan_monarch.transport.rdma import RdmaEndpoint, RdmaSender, open_endpoint
 from torchtitan_monarch.transport.server import StateServer
 
-__all__ = ["Block", "Source", "StateClient", "StateServer", "TransferError", "open_client", "open_server"]
+__all__ = [
+    "Block",
+    "StateClient",
+    "StateServer",
+    "StateSource",
+    "TransferError",
+    "open_client",
+    "open_server",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +32,7 @@ def _without_rdma(reason: str, settings: FaultToleranceConfig) -> str:
     return reason
 
 
-def _choose_endpoint(device: torch.device, settings: FaultToleranceConfig) -> Endpoint | str:
+def _choose_endpoint(device: torch.device, settings: FaultToleranceConfig) -> RdmaEndpoint | str:
     if settings.transport == "tcp":
         return 'fault_tolerance.transport is "tcp"'
     endpoint = open_endpoint(device)
@@ -32,20 +40,25 @@ def _choose_endpoint(device: torch.device, settings: FaultToleranceConfig) -> En
 
 
 def open_server(
-    source: Source, *, host: str, token: str, device: torch.device, settings: FaultToleranceConfig
+    source: StateSource, *, host: str, token: str, device: torch.device, settings: FaultToleranceConfig
 ) -> StateServer:
     """Offer `source` on a free port of `host`, to clients that hold `token`."""
     endpoint = _choose_endpoint(device, settings)
     try:
-        lender = endpoint if isinstance(endpoint, str) else Lender(endpoint, settings.num_streams)
+        rdma_sender = endpoint if isinstance(endpoint, str) else RdmaSender(endpoint, settings.num_streams)
     except RdmaError as error:
-        endpoint = lender = _without_rdma(str(error), settings)
+        endpoint = rdma_sender = _without_rdma(str(error), settings)
     if isinstance(endpoint, str):
         logger.info("State is offered over TCP: %s.", endpoint)
     else:
         logger.info("State is offered over RDMA: %s.", endpoint.description)
     return StateServer(
-        source, host=host, token=token, device=device, num_streams=settings.num_streams, lender=lender
+        source,
+        host=host,
+        token=token,
+        device=device,
+        num_streams=settings.num_streams,
+        rdma_sender=rdma_sender,
     )
 
 

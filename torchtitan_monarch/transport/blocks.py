@@ -91,7 +91,7 @@ def chunk_bytes(chunk: Chunk) -> int:
     return sum(view.numel() for view in chunk)
 
 
-class Source(Protocol):
+class StateSource(Protocol):
     """A donor's state. The server calls it from its own threads."""
 
     def manifest(self) -> dict[str, Any]:

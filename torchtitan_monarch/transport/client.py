@@ -14,10 +14,10 @@ import torch
 from torchtitan_monarch import net
 from torchtitan_monarch.transport.blocks import Block, chunk_bytes
 from torchtitan_monarch.transport.errors import RdmaError, TransferError
-from torchtitan_monarch.transport.fetch import Fetch
-from torchtitan_monarch.transport.rdma import Endpoint, Reader
+from torchtitan_monarch.transport.fetch import BlockFetch
+from torchtitan_monarch.transport.rdma import RdmaEndpoint, RdmaReader
 from torchtitan_monarch.transport.staging import staging_pool
-from torchtitan_monarch.transport.wire import TIMEOUT_SECONDS, Connection
+from torchtitan_monarch.transport.wire import TIMEOUT_SECONDS, TransferConnection
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class StateClient:
         token: str,
         device: torch.device,
         num_streams: int,
-        endpoint: Endpoint | str,
+        endpoint: RdmaEndpoint | str,
         may_fall_back: bool,
         helpers: Sequence[str] = (),
     ) -> None:
@@ -53,7 +53,7 @@ class StateClient:
         self._token = token
         self._device = device
         self._num_streams = num_streams
-        self._connections: set[Connection] = set()
+        self._connections: set[TransferConnection] = set()
 
     @property
     def transport(self) -> str:
@@ -93,20 +93,20 @@ class StateClient:
         a third of their work. RDMA keeps its checksums, since they decide the fall back to TCP.
         """
         try:
-            self._run(Fetch(block, done, after_chunk, yields, checks), cancelled)
+            self._run(BlockFetch(block, done, after_chunk, yields, checks), cancelled)
         except RdmaError as error:
             if not self._may_fall_back:
                 raise
             logger.warning("Fetching over TCP instead of RDMA: %s", error)
             self._endpoint = str(error)
-            self._run(Fetch(block, done, after_chunk, yields, checks), cancelled)
+            self._run(BlockFetch(block, done, after_chunk, yields, checks), cancelled)
 
     def interrupt(self) -> None:
         """Fail the calls in progress on other threads."""
         for connection in list(self._connections):
             connection.interrupt()
 
-    def _run(self, fetch: Fetch, cancelled: Callable[[], bool]) -> None:
+    def _run(self, fetch: BlockFetch, cancelled: Callable[[], bool]) -> None:
         if not fetch.todo:
             return
         helpers = [helper for helper in self._helpers if helper not in self._failed_helpers]
@@ -128,7 +128,7 @@ class StateClient:
                     pending = wait(pending, _POLL_SECONDS).not_done
                 self.bytes_received += sum(fetch.sizes)
 
-    def _stream(self, fetch: Fetch, helper: str | None) -> None:
+    def _stream(self, fetch: BlockFetch, helper: str | None) -> None:
         if helper is not None:
             fetch.has_begun.wait()
             try:
@@ -138,7 +138,7 @@ class StateClient:
                 self._failed_helpers.add(helper)
         self._read(fetch, self.address, TIMEOUT_SECONDS)
 
-    def _read(self, fetch: Fetch, address: str, timeout_seconds: int) -> None:
+    def _read(self, fetch: BlockFetch, address: str, timeout_seconds: int) -> None:
         """Take chunks from one source. Those that it asks for and does not get go back to `fetch`."""
         if not fetch.wants_more:
             return
@@ -182,16 +182,16 @@ class StateClient:
                 staging.write(chunk)
                 fetch.finish(asked.popleft(), size)
 
-    def _open_reader(self) -> contextlib.AbstractContextManager[Reader | None]:
+    def _open_reader(self) -> contextlib.AbstractContextManager[RdmaReader | None]:
         if isinstance(self._endpoint, str):
             return contextlib.nullcontext()
-        return contextlib.closing(Reader(self._endpoint))
+        return contextlib.closing(RdmaReader(self._endpoint))
 
     @contextlib.contextmanager
-    def _connect(self, address: str, timeout_seconds: int) -> Iterator[Connection]:
+    def _connect(self, address: str, timeout_seconds: int) -> Iterator[TransferConnection]:
         try:
             limit = min(timeout_seconds, _CONNECT_TIMEOUT_SECONDS)
-            connection = Connection(
+            connection = TransferConnection(
                 socket.create_connection(net.split_address(address), limit), timeout_seconds
             )
             self._connections.add(connection)

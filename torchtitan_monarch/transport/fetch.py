@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torchtitan_monarch.transport.blocks import Block
 
 
-class Fetch:
+class BlockFetch:
     def __init__(
         self, block: Block, done: set[int], after_chunk: Callable[[], None], yields: bool, checks: bool
     ) -> None:

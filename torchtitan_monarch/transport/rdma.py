@@ -16,21 +16,21 @@ from torchtitan_monarch import rocm
 from torchtitan_monarch.transport import blocks, verbs
 from torchtitan_monarch.transport.blocks import Chunk, chunk_bytes
 from torchtitan_monarch.transport.errors import RdmaError
-from torchtitan_monarch.transport.window import GpuMemory, Window
-from torchtitan_monarch.transport.wire import Connection
+from torchtitan_monarch.transport.window import GpuMemory, RdmaBuffer
+from torchtitan_monarch.transport.wire import TransferConnection
 
 _TRIAL_BYTES = 64 << 10
 _READ_ONLY = verbs.IBV_ACCESS_REMOTE_READ
 
 
-class Endpoint:
+class RdmaEndpoint:
     """This process's port, tried out with a read from itself, and the windows that work with it."""
 
     def __init__(self, port: verbs.Port, device: torch.device, gpu: GpuMemory | None) -> None:
         self.port = port
         self._device = device
         self._gpu = gpu
-        self._spare: queue.SimpleQueue[Window] = queue.SimpleQueue()
+        self._spare: queue.SimpleQueue[RdmaBuffer] = queue.SimpleQueue()
         self.direct = gpu is not None
         self.description = f"{port.name}, from host memory"
         if self.direct:
@@ -43,17 +43,17 @@ class Endpoint:
                 self.description = f"{port.name}, from pinned memory, as dma-buf fails ({error})"
         self._try_read()
 
-    def take_window(self) -> Window:
+    def take_window(self) -> RdmaBuffer:
         try:
             return self._spare.get_nowait()
         except queue.Empty:
             pass
         try:
-            return Window(self._device, self._gpu, direct=self.direct)
+            return RdmaBuffer(self._device, self._gpu, direct=self.direct)
         except RuntimeError as error:
             raise RdmaError(f"could not allocate a window: {error}") from error
 
-    def return_window(self, window: Window) -> None:
+    def return_window(self, window: RdmaBuffer) -> None:
         # Unpinning stalls the device, so host memory is kept. Device memory is too dear to keep.
         if not window.direct:
             self._spare.put(window)
@@ -67,7 +67,7 @@ class Endpoint:
             source.read([noise], None)
             region = stack.enter_context(contextlib.closing(source.register(self.port, _READ_ONLY)))
             donor = stack.enter_context(contextlib.closing(verbs.QueuePair(self.port)))
-            reader = stack.enter_context(contextlib.closing(Reader(self)))
+            reader = stack.enter_context(contextlib.closing(RdmaReader(self)))
             donor.connect(reader.pair.address, readable=True)
             reader.pair.connect(donor.address, readable=False)
             reader.window.read([~noise], None)
@@ -77,7 +77,7 @@ class Endpoint:
 
 
 @functools.cache
-def open_endpoint(device: torch.device) -> Endpoint | str:
+def open_endpoint(device: torch.device) -> RdmaEndpoint | str:
     """This process's endpoint for the device, or the reason why it has none."""
     index = None
     if device.type != "cpu":
@@ -89,15 +89,15 @@ def open_endpoint(device: torch.device) -> Endpoint | str:
         port = verbs.Port(
             path.nic, path.port, path.gid_index, path.service_level, path.traffic_class, path.pkey_index
         )
-        return Endpoint(port, device, path.gpu)
+        return RdmaEndpoint(port, device, path.gpu)
     except RdmaError as error:
         return str(error)
 
 
-class Reader:
+class RdmaReader:
     """The joiner's end of one stream."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: RdmaEndpoint) -> None:
         # Undone in reverse: the connection closes first, so no late read lands in a reused window.
         with contextlib.ExitStack() as stack:
             self.window = endpoint.take_window()
@@ -108,7 +108,7 @@ class Reader:
             stack.callback(self.pair.close)
             self._opened = stack.pop_all()
 
-    def read(self, connection: Connection, header: dict[str, Any], size: int) -> None:
+    def read(self, connection: TransferConnection, header: dict[str, Any], size: int) -> None:
         # A donor's death closes its socket long before the NIC runs out of retries.
         self.pair.read(header["region"], self.region, size, connection.require_open)
 
@@ -116,17 +116,17 @@ class Reader:
         self._opened.close()
 
 
-class Lender:
+class RdmaSender:
     """The donor's windows. They are registered, for reading only, while a joiner is connected."""
 
-    def __init__(self, endpoint: Endpoint, num_windows: int) -> None:
+    def __init__(self, endpoint: RdmaEndpoint, num_windows: int) -> None:
         self._port = endpoint.port
-        self._idle: queue.LifoQueue[Window] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[RdmaBuffer] = queue.LifoQueue()
         for _ in range(num_windows):
             self._idle.put(endpoint.take_window())
         self._lock = threading.Lock()
         self._num_readers = 0
-        self._regions: dict[Window, verbs.Region] = {}
+        self._regions: dict[RdmaBuffer, verbs.Region] = {}
 
     @contextlib.contextmanager
     def admit(self, peer: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -10,11 +10,11 @@ import torch
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.gate import Gate, on_own_thread
-from torchtitan_monarch.transport.blocks import Block, Chunk, Source, chunk_bytes
+from torchtitan_monarch.transport.blocks import Block, Chunk, StateSource, chunk_bytes
 from torchtitan_monarch.transport.errors import RdmaError, TransferError
-from torchtitan_monarch.transport.rdma import Lender
+from torchtitan_monarch.transport.rdma import RdmaSender
 from torchtitan_monarch.transport.staging import staging_pool
-from torchtitan_monarch.transport.wire import Connection, purpose_of
+from torchtitan_monarch.transport.wire import TransferConnection, purpose_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,16 +22,16 @@ logger = logging.getLogger(__name__)
 class StateServer:
     def __init__(
         self,
-        source: Source,
+        source: StateSource,
         *,
         host: str,
         token: str,
         device: torch.device,
         num_streams: int,
-        lender: Lender | str,
+        rdma_sender: RdmaSender | str,
     ) -> None:
-        """`lender` serves the joiners that ask for RDMA, or is the reason that they are given."""
-        self._lender = lender
+        """`rdma_sender` serves the joiners that ask for RDMA, or is the reason that they are given."""
+        self._rdma_sender = rdma_sender
         self._source = source
         self._pool = staging_pool(device)
         self._pool.reserve(num_streams)
@@ -41,7 +41,7 @@ class StateServer:
         self._blocks: weakref.WeakValueDictionary[str, Block] = weakref.WeakValueDictionary()
         self._blocks_lock = threading.Lock()
         self._is_closed = False
-        self._connections: set[Connection] = set()
+        self._connections: set[TransferConnection] = set()
         listener = net.listen(host)
         self.address = f"{host}:{listener.getsockname()[1]}"
         self._gate = Gate(
@@ -59,7 +59,7 @@ class StateServer:
             connection.interrupt()
 
     def _serve(self, sock: socket.socket) -> None:
-        connection = Connection(sock)
+        connection = TransferConnection(sock)
         self._connections.add(connection)
         try:
             if self._is_closed:  # It passed the gate as the server closed.
@@ -78,7 +78,7 @@ class StateServer:
             self._connections.discard(connection)
             connection.close()
 
-    def _answer(self, connection: Connection) -> None:
+    def _answer(self, connection: TransferConnection) -> None:
         request = connection.receive()
         if "block" not in request:
             connection.send({"manifest": self._source.manifest()})
@@ -89,25 +89,27 @@ class StateServer:
         if block.layout() != request["layout"]:
             raise TransferError(f"the donor's {block.name} has other shapes; both need the same config")
         if "verbs" in request:
-            self._lend_chunks(connection, block, request["verbs"])
+            self._send_chunks_over_rdma(connection, block, request["verbs"])
             return
         while True:
             self._send_chunk(connection, block, block.chunk(connection.receive()["chunk"]), request["checks"])
 
-    def _lend_chunks(self, connection: Connection, block: Block, peer: dict[str, Any]) -> None:
-        if isinstance(self._lender, str):
-            raise RdmaError(f"the donor has no RDMA: {self._lender}")
-        with self._lender.admit(peer) as address:
+    def _send_chunks_over_rdma(
+        self, connection: TransferConnection, block: Block, peer: dict[str, Any]
+    ) -> None:
+        if isinstance(self._rdma_sender, str):
+            raise RdmaError(f"the donor has no RDMA: {self._rdma_sender}")
+        with self._rdma_sender.admit(peer) as address:
             connection.send({"verbs": address})
             request = connection.receive()
             while True:
                 version = self._before_chunk()
-                with self._lender.offer(block.chunk(request["chunk"]), block.write_count) as header:
+                with self._rdma_sender.offer(block.chunk(request["chunk"]), block.write_count) as header:
                     connection.send({**header, "version": version, "is_due": self._source.is_due()})
                     # The next request, or the connection's end, says that the window has been read.
                     request = connection.receive()
 
-    def _send_chunk(self, connection: Connection, block: Block, chunk: Chunk, checks: bool) -> None:
+    def _send_chunk(self, connection: TransferConnection, block: Block, chunk: Chunk, checks: bool) -> None:
         version = self._before_chunk()
         size = chunk_bytes(chunk)
         with self._turns, self._pool.borrow() as staging:

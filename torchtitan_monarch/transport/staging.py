@@ -16,7 +16,7 @@ from torchtitan_monarch.transport.errors import TransferError
 _READ_TIMEOUT_SECONDS = 20.0
 
 
-class Staging:
+class StagingBuffer:
     """One chunk's worth of host memory, with a device stream apart from training's."""
 
     def __init__(self, device: torch.device) -> None:
@@ -82,18 +82,18 @@ class StagingPool:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._idle: queue.LifoQueue[Staging] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[StagingBuffer] = queue.LifoQueue()
 
     def reserve(self, count: int) -> None:
         while self._idle.qsize() < count:
-            self._idle.put(Staging(self._device))
+            self._idle.put(StagingBuffer(self._device))
 
     @contextlib.contextmanager
-    def borrow(self) -> Iterator[Staging]:
+    def borrow(self) -> Iterator[StagingBuffer]:
         try:
             staging = self._idle.get_nowait()
         except queue.Empty:
-            staging = Staging(self._device)
+            staging = StagingBuffer(self._device)
         try:
             yield staging
         finally:

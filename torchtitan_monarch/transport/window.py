@@ -11,7 +11,7 @@ import xxhash
 
 from torchtitan_monarch.transport import blocks, verbs
 from torchtitan_monarch.transport.errors import RdmaError
-from torchtitan_monarch.transport.staging import Staging
+from torchtitan_monarch.transport.staging import StagingBuffer
 
 _ROW_WORDS = 512
 _ROW_BYTES = 8 * _ROW_WORDS
@@ -25,7 +25,7 @@ class GpuMemory(Protocol):
     def export(self, address: int) -> tuple[int, int]: ...
 
 
-class Window(Staging):
+class RdmaBuffer(StagingBuffer):
     """Staging that a NIC can reach: GPU memory through dma-buf when `direct`, else host memory.
 
     The NIC never reads live tensors, which training may change under it, and never writes them

@@ -18,7 +18,7 @@ def purpose_of(donor: str) -> str:
     return f"state at {donor}"
 
 
-class Connection:
+class TransferConnection:
     def __init__(self, sock: socket.socket, timeout_seconds: int = TIMEOUT_SECONDS) -> None:
         # The kernel keeps the time limit, so a whole chunk moves in one call, outside the GIL.
         sock.settimeout(None)

@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import RepeatSampler
 
 from torchtitan_monarch.adapters.huggingface.batches import StepDataset
-from torchtitan_monarch.adapters.huggingface.memory import Memory
+from torchtitan_monarch.adapters.huggingface.memory import TrainerProgress
 from torchtitan_monarch.adapters.pytorch import launched
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
@@ -79,7 +79,7 @@ def test_a_replacement_has_the_best_metric_and_the_callbacks_state(tmp_path):
     old, new = (build(Trainer, tmp_path, patience=3) for _ in range(2))
     stopping = [each.callback_handler.callbacks[2] for each in (old, new)]
     old.state.best_metric, stopping[0].early_stopping_patience_counter = torch.tensor(0.5).numpy()[()], 2
-    Memory(new).load_state_dict(Memory(old).state_dict())
+    TrainerProgress(new).load_state_dict(TrainerProgress(old).state_dict())
     assert (new.state.best_metric, stopping[1].early_stopping_patience_counter) == (0.5, 2)
 
 

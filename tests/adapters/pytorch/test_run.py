@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from torchtitan_monarch import loop
 from torchtitan_monarch.adapters.pytorch import checks
-from torchtitan_monarch.adapters.pytorch.buffers import Buffers
-from torchtitan_monarch.adapters.pytorch.numbers import NumberLoader, Numbers
+from torchtitan_monarch.adapters.pytorch.buffers import BufferGuard
+from torchtitan_monarch.adapters.pytorch.numbers import NumberLoader, SampleNumbers
 from torchtitan_monarch.adapters.pytorch.optimizers import create_state
-from torchtitan_monarch.adapters.pytorch.rates import Rates
+from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state.inner import InnerState
 
@@ -76,7 +76,7 @@ def test_a_scheduler_is_put_at_any_step_whether_or_not_the_script_steps_it(make)
     for _ in range(100):
         expected.append((plain.param_groups[0]["lr"], plain.param_groups[0]["betas"]))
         plain.step(), plain_scheduler.step()
-    rates, draws = Rates([ours], [scheduler]), random.Random(0)
+    rates, draws = SeekableSchedule([ours], [scheduler]), random.Random(0)
     for step in [0, 1, 2, 2, 70, *draws.choices(range(100), k=60)]:
         rates.move_to(step)
         assert (ours.param_groups[0]["lr"], ours.param_groups[0]["betas"]) == expected[step]
@@ -157,7 +157,7 @@ def test_state_that_a_heal_would_miss_is_refused():
         checks.check_weights(model, [optim.SGD(nn.Linear(1, 1).parameters())])
     with pytest.raises(ConfigError, match="nothing averages the gradient"):
         checks.check_parallelism(model, num_ranks=2)
-    with pytest.raises(ConfigError, match="replaces its buffer running_mean"), Buffers(model).kept():
+    with pytest.raises(ConfigError, match="replaces its buffer running_mean"), BufferGuard(model).kept():
         model.running_mean = model.running_mean + 1
     lr_scheduler.StepLR(optimizer := optim.SGD(model.parameters()), 1)
     with pytest.raises(ConfigError, match="pass it as scheduler="):
@@ -165,7 +165,7 @@ def test_state_that_a_heal_would_miss_is_refused():
 
 
 def test_a_resume_refuses_other_data():
-    saved = NumberLoader(Numbers(per_epoch=10, per_pass=2)).state_dict()
-    NumberLoader(Numbers(per_epoch=10, per_pass=4)).load_state_dict(saved)
+    saved = NumberLoader(SampleNumbers(per_epoch=10, per_pass=2)).state_dict()
+    NumberLoader(SampleNumbers(per_epoch=10, per_pass=4)).load_state_dict(saved)
     with pytest.raises(ConfigError, match="samples was 10, and is now 12"):
-        NumberLoader(Numbers(per_epoch=12, per_pass=2)).load_state_dict(saved)
+        NumberLoader(SampleNumbers(per_epoch=12, per_pass=2)).load_state_dict(saved)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from torchtitan_monarch.adapters.pytorch.rates import Rates
+from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.methods.shared_state import SharedState
@@ -29,7 +29,7 @@ class Script:
         )
         self.optimizer = torch.optim.AdamW(self.model[1].parameters(), lr=0.1)
         self.scheduler = new_scheduler(self.optimizer)
-        self.rates = Rates([self.optimizer], [self.scheduler])
+        self.rates = SeekableSchedule([self.optimizer], [self.scheduler])
         self.take_step()
         settings = FaultToleranceConfig(semi_sync_method=method)
         self.state = SharedState(

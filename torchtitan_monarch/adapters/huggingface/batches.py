@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from torchtitan_monarch.adapters.huggingface import shims
-from torchtitan_monarch.adapters.pytorch.numbers import Numbers
+from torchtitan_monarch.adapters.pytorch.numbers import SampleNumbers
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL
 
@@ -31,7 +31,7 @@ class _Order(NamedTuple):
     bounds: np.ndarray
 
 
-def numbers_of(trainer: Trainer, steps: "StepDataset", first: StepData) -> Numbers:
+def numbers_of(trainer: Trainer, steps: "StepDataset", first: StepData) -> SampleNumbers:
     """The job deals whole steps, so a step ends with its epoch, and GRPO's groups stay together."""
     args = trainer.args
     identity = {
@@ -44,7 +44,7 @@ def numbers_of(trainer: Trainer, steps: "StepDataset", first: StepData) -> Numbe
         "num_iterations": getattr(args, "num_iterations", None),
     }
     tokens = first.weight * args.world_size
-    return Numbers(per_epoch=len(steps), per_pass=1, identity=identity, tokens_per_pass=tokens)
+    return SampleNumbers(per_epoch=len(steps), per_pass=1, identity=identity, tokens_per_pass=tokens)
 
 
 class StepDataset:

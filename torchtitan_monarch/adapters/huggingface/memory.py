@@ -13,7 +13,7 @@ from torchtitan_monarch.adapters.huggingface import shims
 _STATE_FIELDS = ("best_metric", "best_global_step", "num_input_tokens_seen", "total_flos")
 
 
-class Memory:
+class TrainerProgress:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._loss_sum: torch.Tensor | float = 0.0

@@ -13,11 +13,11 @@ from transformers import Trainer, TrainingArguments
 from torchtitan_monarch.adapters.huggingface import refusals, shims
 from torchtitan_monarch.adapters.huggingface.batches import StepData, StepDataset, numbers_of
 from torchtitan_monarch.adapters.huggingface.description import TrainerModel
-from torchtitan_monarch.adapters.huggingface.memory import Memory
+from torchtitan_monarch.adapters.huggingface.memory import TrainerProgress
 from torchtitan_monarch.adapters.pytorch import checks
-from torchtitan_monarch.adapters.pytorch.launched import Launched
+from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
 from torchtitan_monarch.adapters.pytorch.read_ahead import ReadAhead
-from torchtitan_monarch.adapters.pytorch.session import Session
+from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps
 
 _NO_SAVING = (
     "The Trainer's save_strategy and save_steps are not used. The job saves every checkpoint.interval "
@@ -32,7 +32,7 @@ class _StepDropped(Exception):
 class _Passes:
     """One step's hooks. The gradients are reduced after the last pass, and so before the clipping."""
 
-    def __init__(self, session: Session, memory: Memory, count: int) -> None:
+    def __init__(self, session: ScriptSteps, memory: TrainerProgress, count: int) -> None:
         self._session, self._memory, self._left = session, memory, count
         self._loss: torch.Tensor | float = 0.0
 
@@ -53,17 +53,19 @@ class _Passes:
 
 
 class Training:
-    def __init__(self, trainer: Trainer, steps: shims.Steps, loader: DataLoader[Any], job: Launched) -> None:
+    def __init__(
+        self, trainer: Trainer, steps: shims.Steps, loader: DataLoader[Any], job: LaunchedJob
+    ) -> None:
         refusals.check_prepared(trainer, loader)
         checks.check_parallelism(steps.model, trainer.args.world_size)
         self._trainer, self._steps, self._job = trainer, steps, job
-        self._data, self._memory = StepDataset(trainer, loader), Memory(trainer)
+        self._data, self._memory = StepDataset(trainer, loader), TrainerProgress(trainer)
         with torch.random.fork_rng(devices=[]):  # A collator may mask tokens at random.
             self._first = self._data[0]
         self._reader = ReadAhead(loader, self._data, operator.itemgetter(0), list)
         args = trainer.args
         self._num_epochs = None if args.max_steps > 0 else args.num_train_epochs
-        self._session = Session(
+        self._session = ScriptSteps(
             job,
             steps.model,
             [trainer.optimizer.optimizer],  # Inside Accelerate's wrapper.
@@ -97,7 +99,7 @@ class Training:
         usual = TrainingArguments.save_strategy, TrainingArguments.save_steps
         wants_saves = args.save_strategy != "no" and (args.save_strategy, args.save_steps) != usual
         if wants_saves and (session.step, session.replica.slot, args.process_index) == (1, 0, 0):
-            self._job.site.link.emit("note", detail=_NO_SAVING)
+            self._job.context.link.emit("note", detail=_NO_SAVING)
 
     def _read(self, passes: list[range]) -> list[StepData]:
         data, left = [], list(passes)
@@ -171,6 +173,6 @@ class Training:
         args = self._trainer.args
         if not getattr(args, "log_completions", False):
             return contextlib.nullcontext()
-        folder = os.path.join(self._job.checkpointing.run_dir, "replicas", self._job.site.name)
+        folder = os.path.join(self._job.checkpointing.run_dir, "replicas", self._job.context.name)
         os.makedirs(os.path.join(folder, "completions"), exist_ok=True)
         return shims.replaced(args, output_dir=folder)

@@ -6,8 +6,8 @@ from typing import SupportsFloat
 
 import torch
 
-from torchtitan_monarch.adapters.pytorch.numbers import Numbers
-from torchtitan_monarch.adapters.pytorch.rates import Rates
+from torchtitan_monarch.adapters.pytorch.numbers import SampleNumbers
+from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
 
 _PASSES_AHEAD = 1000
 
@@ -18,8 +18,8 @@ class Alone:
     def __init__(
         self,
         model: torch.nn.Module,
-        rates: Rates,
-        numbers: Numbers,
+        rates: SeekableSchedule,
+        numbers: SampleNumbers,
         steps: int | None,
         epochs: float | None,
         passes: int,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from torchtitan_monarch.adapters.pytorch.numbers import Numbers
+from torchtitan_monarch.adapters.pytorch.numbers import SampleNumbers
 from torchtitan_monarch.adapters.pytorch.read_ahead import ReadAhead
 from torchtitan_monarch.data.order import Order, Part
 from torchtitan_monarch.errors import ConfigError
@@ -30,7 +30,9 @@ class Batches:
             dist.broadcast_object_list(seeds, src=0)  # A script may seed each rank in its own way.
         self._order = Order([Part(length, "all", 1)], [length], seeds[0])
         identity = {"length": length, "the shuffle's seed": seeds[0]}
-        self.numbers = Numbers(per_epoch=per_epoch, per_pass=self._size * self.num_ranks, identity=identity)
+        self.numbers = SampleNumbers(
+            per_epoch=per_epoch, per_pass=self._size * self.num_ranks, identity=identity
+        )
         self._reader = ReadAhead(loader, loader.dataset, loader.collate_fn, self._indices)
 
     def num_rows(self, numbers: range) -> int:

@@ -10,7 +10,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state import tensors
 
 
-class Buffers:
+class BufferGuard:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         state = tensors.ModelTensors([model], canonical_name)

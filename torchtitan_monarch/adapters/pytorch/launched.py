@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.replica.interfaces import SupervisedSite
+from torchtitan_monarch.ft.replica.interfaces import SupervisedRankContext
 from torchtitan_monarch.ft.settings import Checkpointing
 
 
 @dataclass
-class Launched:
+class LaunchedJob:
     settings: FaultToleranceConfig
     checkpointing: Checkpointing
-    site: SupervisedSite
+    context: SupervisedRankContext
     log_freq: int
     stage: Literal["before", "built", "training", "stopped", "complete"] = "before"
     """Where the script is, with respect to its loop."""
@@ -22,14 +22,14 @@ class Launched:
     """The script's exceptions pass through it. An iterator never sees those of its loop's body."""
 
 
-_current: Launched | None = None
+_current: LaunchedJob | None = None
 
 
-def current() -> Launched | None:
+def current() -> LaunchedJob | None:
     """None unless `launch` has started this process."""
     return _current
 
 
-def set_current(launched: Launched) -> None:
+def set_current(launched: LaunchedJob) -> None:
     global _current
     _current = launched

@@ -14,7 +14,7 @@ from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Numbers:
+class SampleNumbers:
     """They count on through the epochs, and every rank of a replica is given the same ones."""
 
     per_epoch: int
@@ -54,7 +54,7 @@ class Numbers:
 class NumberLoader:
     """An indexed loader whose labels are the numbers."""
 
-    def __init__(self, numbers: Numbers) -> None:
+    def __init__(self, numbers: SampleNumbers) -> None:
         self._size = numbers.per_pass
         self._identity = {"samples": numbers.per_epoch, **numbers.identity}
         self.next_sample = 0

@@ -18,7 +18,7 @@ _STEPS_BETWEEN_MARKS = 32
 _Mark = tuple[list[dict[str, Any]], list[dict[str, Any]]]
 
 
-class Rates:
+class SeekableSchedule:
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]) -> None:
         _check(optimizers, schedulers)
         self._schedulers = schedulers

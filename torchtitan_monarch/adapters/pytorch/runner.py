@@ -12,12 +12,12 @@ from typing import Any, TextIO, cast
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchtitan_monarch.adapters.pytorch import generators
-from torchtitan_monarch.adapters.pytorch.launched import Launched, set_current
+from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob, set_current
 from torchtitan_monarch.adapters.pytorch.workload import Script
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.ft.replica.group import limit_waits
-from torchtitan_monarch.ft.replica.interfaces import SupervisedSite
+from torchtitan_monarch.ft.replica.interfaces import SupervisedRankContext
 
 # All replicas must start from the same weights, so that the first sync moves no state.
 _DEFAULT_SEED = 0
@@ -28,8 +28,8 @@ _USE_THE_API = (
 )
 
 
-def run(script: Script, settings: FaultToleranceConfig, site: SupervisedSite) -> None:
-    launched = Launched(settings, script.checkpointing, site, script.log_freq)
+def run(script: Script, settings: FaultToleranceConfig, context: SupervisedRankContext) -> None:
+    launched = LaunchedJob(settings, script.checkpointing, context, script.log_freq)
     set_current(launched)
     limit_waits(settings.collective_timeout_seconds)
     generators.seed_all(_DEFAULT_SEED)
@@ -61,7 +61,7 @@ def _become(script: Script) -> types.ModuleType:
     return main
 
 
-def _check_end(launched: Launched, name: str, status: object, last_line: str) -> None:
+def _check_end(launched: LaunchedJob, name: str, status: object, last_line: str) -> None:
     how = "ended"
     if status:
         said = f' after printing "{last_line}"' if last_line else ""
@@ -82,7 +82,7 @@ def _check_end(launched: Launched, name: str, status: object, last_line: str) ->
             raise FatalError(f"{name} {how}, after its loop.")
 
 
-def _refuse_training_alone(launched: Launched, script: Script) -> None:
+def _refuse_training_alone(launched: LaunchedJob, script: Script) -> None:
     """Or a script that knows nothing of us would train to its end in every replica, to no purpose."""
     num_steps = 0
 

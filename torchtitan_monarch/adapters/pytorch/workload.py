@@ -46,7 +46,7 @@ def check_versions() -> None:
 def preload() -> None:
     check_versions()
     importlib.import_module("torchtitan_monarch.adapters.pytorch.runner")
-    importlib.import_module("torchtitan_monarch.adapters.pytorch.session")
+    importlib.import_module("torchtitan_monarch.adapters.pytorch.steps")
     importlib.import_module("torch._dynamo")  # Every optimizer imports it.
 
 

@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.state.cursor import Position
 batches = patches.of_this_release("batches")
 
 
-class DealtDataLoader(BaseDataLoader):
+class AssignedDataLoader(BaseDataLoader):
     """What the trainer gets in place of the recipe's loader. The ledger holds the place in the data."""
 
     feed: Feed
@@ -81,13 +81,13 @@ class _Pairs:
 
 
 def dealt(config: Any, snapshot_batches: Callable[[], int]) -> Any:
-    """A copy of a dataloader's config that builds a `DealtDataLoader`."""
+    """A copy of a dataloader's config that builds a `AssignedDataLoader`."""
 
-    def build(self: Any, **arguments: Any) -> DealtDataLoader:
+    def build(self: Any, **arguments: Any) -> AssignedDataLoader:
         if "snapshot_every_n_steps" in arguments:
             # Between a loader's snapshots, a jump replays batches.
             arguments["snapshot_every_n_steps"] = snapshot_batches()
-        return DealtDataLoader(config, arguments)
+        return AssignedDataLoader(config, arguments)
 
     return private.building_with(config, build)
 

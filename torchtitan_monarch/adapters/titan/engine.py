@@ -20,7 +20,7 @@ from torchtitan_monarch.adapters.titan.switches import SwitchedCheckpointer
 from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer, StepDropped
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.replica.interfaces import Site
+from torchtitan_monarch.ft.replica.interfaces import RankContext
 
 
 def degrees_of(parallelism: Any, num_ranks: int) -> Any:
@@ -40,7 +40,7 @@ def unsupported(config: Any) -> list[tuple[bool, str, str]]:
 class HookedTrainer(FaultTolerantTrainer):
     engine_cls: Any
 
-    def __init__(self, config: Any, settings: FaultToleranceConfig, site: Site) -> None:
+    def __init__(self, config: Any, settings: FaultToleranceConfig, context: RankContext) -> None:
         _leave_bad_numbers_to_the_sync()
         config.checkpointer = config.checkpointer or SwitchedCheckpointer.Config()
         if validator := layout.validator_of(config):
@@ -53,7 +53,7 @@ class HookedTrainer(FaultTolerantTrainer):
         self.can_overlap = not has_graph and config.sdc_replayer is None
         own = self.engine_cls
         self.engine_cls = functools.partial(type(f"Hooked{own.__name__}", (HookedEngine, own), {}), self)
-        super().__init__(config, settings, site)
+        super().__init__(config, settings, context)
         if not isinstance(self.engine, HookedEngine):
             raise ConfigError(
                 "The trainer builds its engine by itself; have it name the class in engine_cls."

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.titan.data import DealtDataLoader
+from torchtitan_monarch.adapters.titan.data import AssignedDataLoader
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.shards import Feeding
@@ -39,7 +39,7 @@ def take_share(config: Any, settings: FaultToleranceConfig, dp_degree: int) -> N
 
 
 def feeding_of(trainer: Any, settings: FaultToleranceConfig, loader: Any, global_batch_size: int) -> Feeding:
-    data: DealtDataLoader = trainer.dataloader
+    data: AssignedDataLoader = trainer.dataloader
     config, passes = trainer.config, trainer.gradient_accumulation_steps
     pass_size = layout.pass_size(config) * data.dp_degree
     return Feeding(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.adapters.titan import components, data, feeding, layout, patches
-from torchtitan_monarch.adapters.titan.bridge import Bridge
+from torchtitan_monarch.adapters.titan.adapter import TitanAdapter
 from torchtitan_monarch.adapters.titan.patches import background_writes, private
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.titan.upstream import Trainer
@@ -23,7 +23,7 @@ from torchtitan_monarch.ft.protocol.spans import ENDLESS
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.group import limit_waits
-from torchtitan_monarch.ft.replica.interfaces import Site
+from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.replica.loader_cache import Shelf
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.state import tensors
@@ -37,12 +37,14 @@ class StepDropped(Exception):
     """The sync did not admit this step's gradients, so the optimizer must not apply them."""
 
 
-def build_trainer(config: Any, settings: FaultToleranceConfig, site: Site) -> "FaultTolerantTrainer":
+def build_trainer(
+    config: Any, settings: FaultToleranceConfig, context: RankContext
+) -> "FaultTolerantTrainer":
     background_writes.install()
     owner = private.owner_of(config)
     hooked = patches.of_this_release("trainer").HookedTrainer
     trainer_type = type(f"FaultTolerant{owner.__name__}", (hooked, owner), {})
-    return trainer_type(copy.copy(config), settings, site)
+    return trainer_type(copy.copy(config), settings, context)
 
 
 class FaultTolerantTrainer(Trainer):
@@ -58,58 +60,60 @@ class FaultTolerantTrainer(Trainer):
 
     validator: Any
 
-    def __init__(self, config: Any, settings: FaultToleranceConfig, site: Site) -> None:
+    def __init__(self, config: Any, settings: FaultToleranceConfig, context: RankContext) -> None:
         self._settings = settings
-        self._site = site
+        self._context = context
         self._is_throwaway = False
         self._wants_end = False
         self._backward: Backward | None = None
         self._checkpointing = checkpointing_of(config, settings)
         self.run_dir = config.dump_folder
-        config.dump_folder = os.path.join(self.run_dir, "replicas", site.name)
+        config.dump_folder = os.path.join(self.run_dir, "replicas", context.name)
         if config.debug.seed is None:
             config.debug.seed = _DEFAULT_SEED
         self._global_batch_size = layout.value_of(config, feeding.GLOBAL_BATCH)
-        if site.logs_metrics:
+        if context.logs_metrics:
             config.metrics.enable_tensorboard = config.metrics.enable_wandb = False
-        round_steps = site.rules.schedule.round_steps
+        round_steps = context.rules.schedule.round_steps
         config.dataloader = data.dealt(config.dataloader, lambda: round_steps * self._batches_per_step)
         limit_waits(settings.collective_timeout_seconds)
         super().__init__(config)
-        if not isinstance(self.dataloader, data.DealtDataLoader):
+        if not isinstance(self.dataloader, data.AssignedDataLoader):
             raise ConfigError(
                 "The trainer replaced the dataloader that its config builds, so replicas would read the same "
                 "data. Set config.dataloader in the recipe, not through an override or in the trainer."
             )
 
     def on_ranks_met(self, dp_degree: int) -> None:
-        self._site.on_ranks_met()
+        self._context.on_ranks_met()
         feeding.take_share(self.config, self._settings, dp_degree)
 
     def train(self) -> None:
         self._seed = torch.initial_seed()
         self._step_ranks = Ranks()
-        core, link = self.core, self._site.link
+        core, link = self.core, self._context.link
         shows_loss = self._step_ranks.gather(getattr(core, "pp_has_last_stage", True)).index(True)
         components.report_metrics(
             self.metrics_processor,
             link if self._step_ranks.rank == shows_loss else None,
             lambda: self._is_throwaway,
         )
-        is_proven = self._step_ranks.size == 1 or self._site.backend != "nccl"
-        may_overlap = self._site.rules.is_per_step and (is_proven or self._settings.enable_sharded_overlap)
+        is_proven = self._step_ranks.size == 1 or self._context.backend != "nccl"
+        may_overlap = self._context.rules.is_per_step and (is_proven or self._settings.enable_sharded_overlap)
         # A pipeline's stages finish their passes at different times, and its schedule may scale gradients.
         if may_overlap and self.can_overlap and self.config.parallelism.pipeline_parallel_degree == 1:
             self._backward = Backward(tensors.ModelTensors(core.model_parts, canonical_fqn).trained.values())
         self._sample = self._plan_data()
         self._warm_up()
-        rules, loader = self._site.rules, self.dataloader
+        rules, loader = self._context.rules, self.dataloader
         shelf = Shelf(loader.build, rules.feeding, loader.dp_rank * loader.num_rows)
         loader.feed = Feed(shelf, rules.feeding, self._step_ranks, self._sample, is_endless=loader.is_endless)
         loader.on_skip = functools.cache(lambda detail: link.emit("line_skipped", detail=detail))
-        bridge = self._bridge = Bridge(self, self._checkpointing, loader.feed, rules.feeding.num_shards)
+        bridge = self._bridge = TitanAdapter(self, self._checkpointing, loader.feed, rules.feeding.num_shards)
         bridge.backward = self._backward
-        replica = self.replica = ReplicaRuntime(bridge, self._settings, self._site, list(core.lr_schedulers))
+        replica = self.replica = ReplicaRuntime(
+            bridge, self._settings, self._context, list(core.lr_schedulers)
+        )
         core.checkpointer = components.JoiningCheckpointer(core.checkpointer, replica)
         if layout.validator_of(self.config):
             self.validator = components.GlobalValidator(self.validator, replica, link)
@@ -127,7 +131,7 @@ class FaultTolerantTrainer(Trainer):
         if not self.replica.should_continue():
             return False
         training = self.config.training
-        planned, training.steps = training.steps, self._site.rules.total_steps
+        planned, training.steps = training.steps, self._context.rules.total_steps
         self._wants_end = not super().should_continue_training()
         training.steps = planned
         return True
@@ -199,7 +203,7 @@ class FaultTolerantTrainer(Trainer):
                 optimizers=self.core.optimizers, training_steps=training.steps
             )
         total_steps = ENDLESS if plan.is_bounded else training.steps
-        self._site.rules = replace(self._site.rules, feeding=plan, total_steps=total_steps)
+        self._context.rules = replace(self._context.rules, feeding=plan, total_steps=total_steps)
         return data.first_batch(loader)
 
     def _warm_up(self) -> None:

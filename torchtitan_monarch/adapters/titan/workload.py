@@ -15,7 +15,7 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.replica.workload import Train
 
 if TYPE_CHECKING:
-    from torchtitan_monarch.ft.replica.interfaces import Site
+    from torchtitan_monarch.ft.replica.interfaces import RankContext
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class TitanWorkload:
         config = patches.adapt(self.load_config())
         config.metrics.disable_color_printing = True
 
-        def train(settings: FaultToleranceConfig, site: "Site") -> None:
-            trainer = build_trainer(config, settings, site)
+        def train(settings: FaultToleranceConfig, context: "RankContext") -> None:
+            trainer = build_trainer(config, settings, context)
             trainer.train()
             trainer.close()
 

@@ -45,7 +45,7 @@ def from_copy(c: Context, ranks: Ranks, begin: fx.Begin, copy: Commit) -> int | 
     def claim_in_time() -> int | None:
         # Only under torchrun can another roster have claimed it, so only there is the answer needed.
         claiming = in_background("claim", claim)
-        is_done = wait([claiming], STALL_SECONDS if c.site.rules.can_restart else None).done
+        is_done = wait([claiming], STALL_SECONDS if c.context.rules.can_restart else None).done
         return claiming.result() if is_done else None
 
     return _from_first(ranks, claim_in_time)

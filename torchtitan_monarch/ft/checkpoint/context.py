@@ -13,7 +13,7 @@ from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.checkpoint.manifest import Layout
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
+from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.settings import Checkpointing
 
@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Context:
-    site: Site
-    trainer: Trainer
+    context: RankContext
+    trainer: TrainerAdapter
     state: SharedState
     progress: Progress
     config: Checkpointing
@@ -35,7 +35,7 @@ class Context:
 
     def emit(self, event: str, **fields: str | int | bool | None) -> None:
         if self.rank == 0:
-            self.site.link.emit(event, **fields)
+            self.context.link.emit(event, **fields)
 
 
 class SaveError(Exception):

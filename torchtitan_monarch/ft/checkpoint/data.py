@@ -12,7 +12,7 @@ from torchtitan_monarch.ft.state.ledger import Ledger
 
 
 def from_the_start(c: Context, ledger: Ledger) -> Ledger:
-    commit = replace(ledger.commit, deal=dealing.new_deal(c.site.rules.feeding), data_end_step=None)
+    commit = replace(ledger.commit, deal=dealing.new_deal(c.context.rules.feeding), data_end_step=None)
     return replace(ledger, commit=commit, cursors={}, bookmarks={})
 
 
@@ -30,7 +30,7 @@ def skip(c: Context, data: Spans) -> None:
 
 def of_framework(c: Context, source: str | None) -> Ledger:
     """A plain checkpoint has a loader's state for each of its ranks. Those become the shards."""
-    step, feeding = c.trainer.step, c.site.rules.feeding
+    step, feeding = c.trainer.step, c.context.rules.feeding
     # It has no count of tokens, and a bound must not start its learning rate's schedule again.
     tokens = step * feeding.global_passes * feeding.pass_tokens if feeding.max_tokens else 0
     commit = Commit(mark=Mark(0, 0), step=step, pace=Pace(step), total_tokens=tokens)

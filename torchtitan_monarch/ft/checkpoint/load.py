@@ -82,7 +82,7 @@ def load_ours(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, is_in
         ledger = replace(ledger, commit=replace(ledger.commit, yardsticks={}))
     _go_on_from(c, ranks, ledger, stored.progress if keeps_own_work else None)
     may_differ = not manifest.settings or changes.changes(manifest, c.config.settings)
-    if may_differ and old_lr is not None and step < c.site.rules.total_steps:
+    if may_differ and old_lr is not None and step < c.context.rules.total_steps:
         notes += filter(None, [changes.rate_jump(step, old_lr, c.state.inner.lr)])
     return notes
 

@@ -32,13 +32,13 @@ def take_from_readers(
 
     def client_of(reader: Donor) -> StateClient:
         address = reader.addresses[ranks.rank]
-        return open_client(address, token=c.site.token, device=c.state.device, settings=settings)
+        return open_client(address, token=c.context.token, device=c.state.device, settings=settings)
 
     ready = await_reader([client_of(reader) for reader in readers], ranks, settings.outage_timeout_seconds)
     if ready is None:
         return False
     fetch = Fetch(0, readers[ready:][:_NUM_DONORS], "restart")
-    Fetcher(c.site, c.state, ranks, settings, None).fetch(fetch, lambda: False)
+    Fetcher(c.context, c.state, ranks, settings, None).fetch(fetch, lambda: False)
     ledger = c.state.ledger
     if ledger is None or ledger.commit.id != start.id:
         c.state.ledger = None

@@ -27,7 +27,7 @@ from torchtitan_monarch.ft.protocol.messages import Unsaved
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
+from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.threads import vital_in_background
@@ -42,8 +42,8 @@ _TRAINER_IDLE_SECONDS = 2.0
 class Checkpoints:
     def __init__(
         self,
-        site: Site,
-        trainer: Trainer,
+        context: RankContext,
+        trainer: TrainerAdapter,
         state: SharedState,
         progress: Progress,
         settings: FaultToleranceConfig,
@@ -59,9 +59,11 @@ class Checkpoints:
             settings=trainer.checkpointing.settings | model.settings(),
             fixed_keys=trainer.checkpointing.fixed_keys + model.fixed_keys(),
         )
-        layout = outer.layout_of(state, settings, site.rules.feeding, trainer.dp_rank, self._ranks)
+        layout = outer.layout_of(state, settings, context.rules.feeding, trainer.dp_rank, self._ranks)
         is_exempt = getattr(trainer, "is_purge_exempt", None)
-        self._c = Context(site, trainer, state, progress, config, layout, self._ranks.rank, model, is_exempt)
+        self._c = Context(
+            context, trainer, state, progress, config, layout, self._ranks.rank, model, is_exempt
+        )
         self._writer = Writer(self._c)
         self._releases = Releases()
         self._writing: list[Future[None]] = []
@@ -89,7 +91,7 @@ class Checkpoints:
             stops=False,
             lighthouse=None,
         )
-        commit = dealing.open_epoch(commit, self._c.site.rules)
+        commit = dealing.open_epoch(commit, self._c.context.rules)
         state.ledger = replace(state.ledger, commit=commit)
         return ev.Started(order.task, commit)
 
@@ -118,7 +120,7 @@ class Checkpoints:
                 report(error, is_storage=not isinstance(error, UnfitError))
 
         self._writing, self._began_at = [vital_in_background("checkpoint", write)], time.monotonic()
-        self._c.site.reach("save", commit.step)
+        self._c.context.fault_point("save", commit.step)
 
     def release(self, is_confirmed: bool) -> None:
         self._releases.give(is_confirmed)
@@ -132,7 +134,7 @@ class Checkpoints:
             if self._needs_last(commit, save.is_complete):
                 share = self._share(commit, 0, save.num_writers)
                 taken = capture.take_last(c, ranks, commit, can_use_trainer=True, share=share)
-                c.site.reach("save", commit.step)
+                c.context.fault_point("save", commit.step)
                 writer.save(ranks, taken, Release(True))
             if save.is_complete and c.config.export_form:
                 export(c, writer, ranks, commit)

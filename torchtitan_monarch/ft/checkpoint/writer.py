@@ -238,7 +238,7 @@ class Writer:
             step=commit.step,
             epoch=commit.mark.epoch,
             form=form,
-            job=c.site.rules.job,
+            job=c.context.rules.job,
             run=self._identity.id if self._identity else "",
             load_step=-1 if c.config.load_step is None else c.config.load_step,
             digest=commit.digest,
@@ -265,7 +265,7 @@ class Writer:
             discard_drafts(draft.folder, lambda other: other != draft and other.order <= draft.order)
             if may_prune:
                 found = Lineage([draft.folder], c.config)
-                spared = keeping.spared_steps(found, c.config, c.site.rules.schedule, c.is_exempt)
+                spared = keeping.spared_steps(found, c.config, c.context.rules.schedule, c.is_exempt)
                 draft.prune(found.history, c.config.num_kept, spared)
             draft.discard()
 

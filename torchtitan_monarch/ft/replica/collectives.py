@@ -18,11 +18,11 @@ from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.donor import Offer
+from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.exchange import Average, Exchange
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
-from torchtitan_monarch.ft.replica.interfaces import Site
+from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.state.tensors import SideStream
 from torchtitan_monarch.ft.threads import AbandonedError, in_background, result_unless
 
@@ -38,13 +38,13 @@ _ROW_HEADER = struct.Struct(f"!{SIGNATURE_BYTES}sQ")
 class Collectives:
     def __init__(
         self,
-        site: Site,
+        context: RankContext,
         state: SharedState,
-        offer: Offer,
+        offer: DonorState,
         post: Callable[[ev.Event], None],
         timeout_seconds: float,
     ) -> None:
-        self._site, self._state, self.offer, self._ranks, self._post = site, state, offer, Ranks(), post
+        self._context, self._state, self.offer, self._ranks, self._post = context, state, offer, Ranks(), post
         self._timeout_seconds = timeout_seconds
         self._stream = SideStream(state.device)
         self._progress_at = 0.0
@@ -127,7 +127,7 @@ class Collectives:
         exchange.average, self.was_overlapped = None, verdict.keeps_head_start
         if (group := self.group) is None or group.name != verdict.group:
             self.disband()
-            group = self.group = ReplicaGroup(verdict.group, self._site.backend, self._timeout_seconds)
+            group = self.group = ReplicaGroup(verdict.group, self._context.backend, self._timeout_seconds)
         members = [ballot.member for ballot in verdict.group_ballots]
 
         def all_reduce(tensor: torch.Tensor) -> None:
@@ -136,7 +136,7 @@ class Collectives:
             self._progress_at = time.monotonic()
 
         def average() -> Average:
-            self._site.reach("reduce", effect.sync.step)
+            self._context.fault_point("reduce", effect.sync.step)
             reduced, shares = {}, {}
             for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True):
                 share = MemberShare(
@@ -154,7 +154,7 @@ class Collectives:
             )
             return Average(verdict.id, reduced, parcels, agreement)
 
-        self._site.reach("configure", effect.sync.step)
+        self._context.fault_point("configure", effect.sync.step)
         if len(members) > 1 and not group.is_connected:
             store, place = verdict.members[0].addresses.store, members.index(effect.member)
             with exchange.regroup:
@@ -190,7 +190,7 @@ class Collectives:
         table = torch.zeros(len(senders), _ROW_HEADER.size + width, dtype=torch.uint8)
 
         def signature_of(parcel: bytes) -> bytes:
-            return sign(self._site.token, "parcel", verdict_id, parcel)[:SIGNATURE_BYTES]
+            return sign(self._context.token, "parcel", verdict_id, parcel)[:SIGNATURE_BYTES]
 
         if effect.member in updates:
             row = bytearray(_ROW_HEADER.pack(signature_of(parcel), len(parcel)) + parcel)
@@ -211,7 +211,7 @@ class Collectives:
             raise AbandonedError("it was cancelled")
 
         def barrier() -> None:
-            self._site.reach("confirm", exchange.sync.step)
+            self._context.fault_point("confirm", exchange.sync.step)
             group.all_reduce(torch.zeros(1, device=self._state.device))
 
         with exchange.reduce:

@@ -53,7 +53,7 @@ def _bytes_read() -> int:
     return num_bytes
 
 
-class Offer:
+class DonorState:
     """A `transport.Source`. It takes no lock: a joiner checks what it got against the digests."""
 
     def __init__(self, state: SharedState, on_chunk: Callable[[], None]) -> None:

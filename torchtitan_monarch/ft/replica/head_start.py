@@ -12,12 +12,12 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
-from torchtitan_monarch.ft.replica.interfaces import Site
+from torchtitan_monarch.ft.replica.interfaces import RankContext
 
 
-def may_overlap(site: Site, settings: FaultToleranceConfig, ranks: Ranks) -> bool:
-    is_proven = ranks.size == 1 or site.backend != "nccl"
-    return site.rules.is_per_step and (is_proven or settings.enable_sharded_overlap)
+def may_overlap(context: RankContext, settings: FaultToleranceConfig, ranks: Ranks) -> bool:
+    is_proven = ranks.size == 1 or context.backend != "nccl"
+    return context.rules.is_per_step and (is_proven or settings.enable_sharded_overlap)
 
 
 class OverlappedReduce:

@@ -18,7 +18,7 @@ from torchtitan_monarch.ft.protocol.messages import Donor, DonorTry
 from torchtitan_monarch.ft.protocol.replica.effects import Fetch
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.following import PartialCopy
-from torchtitan_monarch.ft.replica.interfaces import Site
+from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
@@ -49,14 +49,14 @@ class Fetcher:
 
     def __init__(
         self,
-        site: Site,
+        context: RankContext,
         state: SharedState,
         ranks: Ranks,
         settings: FaultToleranceConfig,
         reason: str | None,
     ) -> None:
         """With no `reason` it is part of a resume, and no event tells of a rejoin."""
-        self._site = site
+        self._context = context
         self._state = state
         self._ranks = ranks
         self._settings = settings
@@ -89,7 +89,7 @@ class Fetcher:
         for number, donor in enumerate(donors):
             client = open_client(
                 donor.addresses[self._ranks.rank],
-                token=self._site.token,
+                token=self._context.token,
                 device=self._state.device,
                 settings=self._settings,
                 helpers=[helper.addresses[self._ranks.rank] for helper in donors[number + 1 :]],
@@ -117,7 +117,7 @@ class Fetcher:
         self._is_reported = True
         num_bytes = sum(self._ranks.gather(self._num_bytes))
         if self._ranks.rank == 0:
-            self._site.link.emit(
+            self._context.link.emit(
                 "replica_rejoined",
                 step=self._state.ledger.commit.step,
                 donor=donor.member.slot,
@@ -229,7 +229,7 @@ class Fetcher:
         del self._done[block.name, digest]
 
     def _after_chunk(self) -> None:
-        self._site.reach("heal", 0)
+        self._context.fault_point("heal", 0)
 
     def _newer_ledger(self, client: StateClient, *, needs_digests: bool = True) -> Ledger:
         ledger, ours = self._together(lambda: self._settled_ledger(client, needs_digests)), self._state.ledger

@@ -24,7 +24,7 @@ Contents = dict[str, Any]
 """Tensors and stateful objects by name, as torch's distributed checkpoints take them."""
 
 
-class Trainer(Protocol):
+class TrainerAdapter(Protocol):
     """An adapter implements this for its framework. One thread at a time calls it."""
 
     device: torch.device
@@ -79,7 +79,7 @@ class Trainer(Protocol):
         """Write the final weights to `folder`/step-N, in the form that the recipe asks for."""
 
 
-class Site(Protocol):
+class RankContext(Protocol):
     """A launcher implements this for each rank."""
 
     name: str
@@ -110,14 +110,14 @@ class Site(Protocol):
     def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
         """This rank is about to apply the commit, or has fetched it and has yet to say so."""
 
-    def reach(self, phase: FaultPhase, step: int) -> None:
+    def fault_point(self, phase: FaultPhase, step: int) -> None:
         """A point at which a fault may be injected. Any thread calls it."""
 
     def on_end(self, end: End, step: int) -> None:
         """The replica has ended at that step. It is called on another thread if the trainer is stuck."""
 
 
-class SupervisedSite(Site, Protocol):
+class SupervisedRankContext(RankContext, Protocol):
     """One under a controller."""
 
     def await_epilogue(self) -> None:

@@ -7,7 +7,7 @@ from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.replica.exchange import Exchange
-from torchtitan_monarch.ft.replica.interfaces import Trainer
+from torchtitan_monarch.ft.replica.interfaces import TrainerAdapter
 from torchtitan_monarch.ft.state.cursor import Cursor, Position
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger
@@ -24,7 +24,9 @@ class Uncommitted(Struct, frozen=True):
 
 
 class Progress:
-    def __init__(self, trainer: Trainer, inner: InnerState, num_fragments: int, feeding: Feeding) -> None:
+    def __init__(
+        self, trainer: TrainerAdapter, inner: InnerState, num_fragments: int, feeding: Feeding
+    ) -> None:
         self.slot = 0
         self.committed = Position()
         self.num_steps = 0

@@ -24,10 +24,10 @@ from torchtitan_monarch.ft.protocol.watchdog import Activity
 from torchtitan_monarch.ft.replica import failures
 from torchtitan_monarch.ft.replica.advice import describe_rule
 from torchtitan_monarch.ft.replica.collectives import Collectives
-from torchtitan_monarch.ft.replica.donor import Offer
+from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.driver import Driver
 from torchtitan_monarch.ft.replica.healing import Fetcher
-from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
+from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.lanes import BroadcastQueue
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.replica.rendezvous import open_store
@@ -42,10 +42,14 @@ _NOTICE_END_SECONDS = 3.0
 
 class ReplicaRuntime:
     def __init__(
-        self, trainer: Trainer, settings: FaultToleranceConfig, site: Site, schedulers: Sequence[LRScheduler]
+        self,
+        trainer: TrainerAdapter,
+        settings: FaultToleranceConfig,
+        context: RankContext,
+        schedulers: Sequence[LRScheduler],
     ) -> None:
         """Does all that needs no slot, so that a standby has done it already."""
-        self._trainer, self._settings, self._site, self._link = trainer, settings, site, site.link
+        self._trainer, self._settings, self._context, self._link = trainer, settings, context, context.link
         self._chores: BroadcastQueue[fx.Chore | fx.Collective] = BroadcastQueue()
         self._collective_lane: BroadcastQueue[fx.Collective] = BroadcastQueue()
         self._signals: BroadcastQueue[fx.Signal | fx.End] = BroadcastQueue()
@@ -67,22 +71,22 @@ class ReplicaRuntime:
         )
         state.inner.clear()  # Of what the warm-up steps left.
         state.warm_up()
-        self._progress = Progress(trainer, state.inner, len(state.fragments), site.rules.feeding)
+        self._progress = Progress(trainer, state.inner, len(state.fragments), context.rules.feeding)
         self._feed = trainer.feed
         self._feed.seeking = lambda is_in_step: self._doing("seek", "compute" if is_in_step else "wait")
-        self._offer = Offer(state, lambda: site.reach("donate", trainer.step))
+        self._donor = DonorState(state, lambda: context.fault_point("donate", trainer.step))
         self._server = open_server(
-            self._offer, host=site.host, token=site.token, device=state.device, settings=settings
+            self._donor, host=context.host, token=context.token, device=state.device, settings=settings
         )
         self.collectives = Collectives(
-            site,
+            context,
             state,
-            self._offer,
+            self._donor,
             self._post,
             settings.collective_timeout_seconds,
         )
         self._syncs = SyncRunner(
-            site,
+            context,
             trainer,
             state,
             self._progress,
@@ -92,7 +96,7 @@ class ReplicaRuntime:
             vital_in_background,
         )
         self._checkpoints = Checkpoints(
-            site, trainer, state, self._progress, settings, self._post, self._busy
+            context, trainer, state, self._progress, settings, self._post, self._busy
         )
         self._driver = self._new_driver(tuple(self._ranks.gather(self._server.address)))
         self._threads: list[Future[None]] = []
@@ -126,19 +130,21 @@ class ReplicaRuntime:
     @property
     def is_at_bound(self) -> bool:
         """The last commit has completed a job that is bounded by tokens or epochs."""
-        rules, ledger = self._site.rules, self.state.ledger
+        rules, ledger = self._context.rules, self.state.ledger
         if ledger is None or not rules.feeding.is_bounded:
             return False
         return ledger.commit.step >= ledger.commit.end_step(rules.total_steps)
 
     def start(self) -> None:
         """Returns once the replica has a slot and a state, or has ended."""
-        self._site.on_ready(self)
+        self._context.on_ready(self)
         self._link.report_activity("wait", 0)
         if self._ranks.size > 1:
-            relay = self._ranks.from_first(lambda: self._link.open_relay(self._site.host, self._site.token))
+            relay = self._ranks.from_first(
+                lambda: self._link.open_relay(self._context.host, self._context.token)
+            )
             if self._ranks.rank:
-                self._link.pulse_through(relay, self._site.token, self._ranks.rank)
+                self._link.pulse_through(relay, self._context.token, self._ranks.rank)
         self._ranks.gather(None)
         background.on_failure = self._on_thread_failed
         self._threads = [
@@ -173,7 +179,7 @@ class ReplicaRuntime:
                 self._report_step(self._feed.at_stake)
         self.is_idle = not num_passes
         self._progress.num_steps += not self.is_idle
-        self._site.reach("compute", step)
+        self._context.fault_point("compute", step)
         return num_passes
 
     def after_step(self) -> None:
@@ -236,7 +242,7 @@ class ReplicaRuntime:
 
     def leave(self) -> None:
         """After the training loop, which may still validate and log once the replica has ended."""
-        self._site.on_end(self._end.result(), self._committed_step)
+        self._context.on_end(self._end.result(), self._committed_step)
 
     def close(self) -> None:
         """Also runs after an error, so it waits for nobody."""
@@ -253,7 +259,7 @@ class ReplicaRuntime:
     def _is_hurried(self) -> bool:
         """Rank 0 alone decides, because ranks that took different numbers of steps would deadlock."""
         train, driver = self._train, self._driver
-        return self._site.rules.has_uneven_rounds and self._ranks.from_first(
+        return self._context.rules.has_uneven_rounds and self._ranks.from_first(
             lambda: train is not None and driver is not None and driver.hurried == train.task
         )
 
@@ -267,18 +273,18 @@ class ReplicaRuntime:
     def _new_driver(self, servers: tuple[str, ...]) -> Driver | None:
         if self._ranks.rank != 0:
             return None
-        store = self._store = open_store(self._site.host)
-        self._lighthouse = Lighthouse(self._site.host)
+        store = self._store = open_store(self._context.host)
+        self._lighthouse = Lighthouse(self._context.host)
         addresses = Addresses(
             state=servers, store=f"{store.host}:{store.port}", lighthouse=self._lighthouse.new_url()
         )
-        state = machine_state.Replica(rules=self._site.rules, addresses=addresses)
+        state = machine_state.Replica(rules=self._context.rules, addresses=addresses)
         # Two communicators of one library can deadlock unless all ranks use them in one order. So the
         # thread that runs the replica's own collectives then runs those between replicas too.
         own_backend = "gloo" if self.state.device.type == "cpu" else "nccl"
-        in_order = self._ranks.size > 1 and self._site.backend == own_backend
+        in_order = self._ranks.size > 1 and self._context.backend == own_backend
         lanes = self._chores, self._collective_lane, self._signals
-        return Driver(state, self._link, self._site.token, *lanes, reduces_between_steps=in_order)
+        return Driver(state, self._link, self._context.token, *lanes, reduces_between_steps=in_order)
 
     def _post(self, event: ev.Event) -> None:
         if self._driver is not None:
@@ -330,12 +336,12 @@ class ReplicaRuntime:
             case fx.Train() if chore.is_joining and not self.state.is_per_step:
                 self._syncs.offer(chore)
             case fx.Train():
-                self._train, self._offer.has_offered = chore, False
+                self._train, self._donor.has_offered = chore, False
             case fx.Apply() if self._is_cancelled(chore):
                 pass
             case fx.Apply():
-                self._site.on_taking(chore.commit, self._trainer.checkpointing)
-                self._offer.is_committing = True
+                self._context.on_taking(chore.commit, self._trainer.checkpointing)
+                self._donor.is_committing = True
                 (self._syncs.apply_to_part if self.is_following else self._syncs.apply)(chore)
                 self._applying = chore
                 if not self.state.is_per_step:
@@ -355,9 +361,9 @@ class ReplicaRuntime:
                     started = self._checkpoints.begin(chore)
                 if chore.start.copy is None:
                     self.state.seal()
-                self._offer.is_open, self._fetcher = self.state.ledger is not None, None
+                self._donor.is_open, self._fetcher = self.state.ledger is not None, None
                 if started.commit and self._ranks.rank == 0 and self._link.member == chore.start.members[0]:
-                    for event, detail in describe_rule(self._settings, self._site.rules, started.commit):
+                    for event, detail in describe_rule(self._settings, self._context.rules, started.commit):
                         self._link.emit(event, detail=detail)
                 self._post(started)
             case fx.Fetch():
@@ -389,17 +395,17 @@ class ReplicaRuntime:
         if self.is_following:
             assert self._fetcher is not None and self._fetcher.partial is not None
             self._fetcher.partial.commit_id = apply.commit.id
-            self._applying, self._offer.is_committing = None, False
+            self._applying, self._donor.is_committing = None, False
             return self._post(ev.Applied(apply.task, None))
         exchange = self._syncs.exchange
         assert exchange is not None and self.state.ledger is not None
         exchange.blocked.start()
         fields = self._syncs.finish(apply)
         self._applying, self._fetcher = None, None
-        self._offer.has_offered = self._offer.is_committing = False
+        self._donor.has_offered = self._donor.is_committing = False
         if not exchange.updates:
             self._trainer.go_to_step(apply.commit.step)
-        if self._site.rules.feeding.is_bounded:  # The commit has moved the schedule.
+        if self._context.rules.feeding.is_bounded:  # The commit has moved the schedule.
             self._progress.follow_bound(apply.commit, apply.commit.step)
             exchange.lr = None
         if self._driver is not None:
@@ -413,21 +419,21 @@ class ReplicaRuntime:
         self._post(ev.Applied(apply.task, self.state.ledger.commit.digest))
 
     def _fetch(self, fetch: fx.Fetch) -> None:
-        self._offer.is_open = False
+        self._donor.is_open = False
         if self._fetcher is None or self._fetcher.reason != fetch.reason:
-            self._fetcher = Fetcher(self._site, self.state, self._ranks, self._settings, fetch.reason)
+            self._fetcher = Fetcher(self._context, self.state, self._ranks, self._settings, fetch.reason)
             if fetch.reason == "corrupt":
                 self.state.ledger = None
         problem = self._fetcher.fetch(fetch, lambda: self.collectives.cancelled >= fetch.task)
         if not problem:
             self.state.seal()
         ledger = self.state.ledger
-        self._offer.is_open = ledger is not None
+        self._donor.is_open = ledger is not None
         if (followed := self._fetcher.followed) is not None:
             self._trainer.go_to_step(followed.step)
         commit = ledger.commit if ledger else None
         if commit is not None:
-            self._site.on_taking(commit, self._trainer.checkpointing)
+            self._context.on_taking(commit, self._trainer.checkpointing)
         tries = tuple(self._fetcher.tries)
         self._post(ev.Fetched(fetch.task, commit, problem, self._fetcher.has_written, followed, tries))
 
@@ -445,7 +451,7 @@ class ReplicaRuntime:
             case fx.End() if not self._end.done():
                 self._end.set_result(signal)
                 if signal.failure is not None and not self._has_noticed_end.wait(_NOTICE_END_SECONDS):
-                    self._site.on_end(signal, self._committed_step)
+                    self._context.on_end(signal, self._committed_step)
 
     def _in_turn(self, name: str, work: Callable[[], ev.Event]) -> None:
         """Do the work on a thread of its own, after the last such work. All ranks then keep one order."""

@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.collectives import Collectives
 from torchtitan_monarch.ft.replica.exchange import Exchange
 from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
-from torchtitan_monarch.ft.replica.interfaces import Site, Trainer
+from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
@@ -29,8 +29,8 @@ _NO_OVERLAP = (
 class SyncRunner:
     def __init__(
         self,
-        site: Site,
-        trainer: Trainer,
+        context: RankContext,
+        trainer: TrainerAdapter,
         state: SharedState,
         progress: Progress,
         collectives: Collectives,
@@ -38,7 +38,7 @@ class SyncRunner:
         post: Callable[[ev.Event], None],
         spawn: Callable[[str, Callable[[], None]], Future[None]],
     ) -> None:
-        self._site, self._trainer, self._state, self._progress = site, trainer, state, progress
+        self._context, self._trainer, self._state, self._progress = context, trainer, state, progress
         self._collectives, self._ranks, self._post, self._spawn = collectives, ranks, post, spawn
         self._check_ranks = Ranks()
         self._stream = tensors.SideStream(state.device)
@@ -103,7 +103,7 @@ class SyncRunner:
                 exchange.blocked.seconds += seconds * trains_on
                 squares, are_intact = zip(*self._check_ranks.gather(own), strict=True)
                 norms = tuple(math.sqrt(sum(column)) for column in zip(*squares, strict=True))
-                self._site.reach("quorum", train.sync.step)
+                self._context.fault_point("quorum", train.sync.step)
                 self._post(ev.Offered(train.task, update and replace(update, norms=norms), all(are_intact)))
 
             self._checking = self._spawn("check", check)
@@ -140,9 +140,9 @@ class SyncRunner:
 
     def finish(self, apply: fx.Apply) -> dict[str, object]:
         """Returns the fields of the `commit` event that this rank knows, but for the time blocked."""
-        exchange, state, link = self.exchange, self._state, self._site.link
+        exchange, state, link = self.exchange, self._state, self._context.link
         assert exchange is not None and state.ledger is not None and self._before is not None
-        self._site.reach("commit", exchange.sync.step)
+        self._context.fault_point("commit", exchange.sync.step)
         if apply.needs_digest:
             with exchange.outer:
                 state.ledger = with_digests(
@@ -170,7 +170,7 @@ class SyncRunner:
             "total_tokens": commit.total_tokens,
             "batches": [exchange.start.batches, exchange.end.batches],
             "data": [list(span) for span in exchange.reading.data],
-            "end_step": commit.end_step(self._site.rules.total_steps),
+            "end_step": commit.end_step(self._context.rules.total_steps),
             "data_digest": f"{exchange.end.digest:016x}",
             "regroup_seconds": exchange.regroup.seconds,
             "reduce_seconds": exchange.reduce.seconds,
@@ -195,7 +195,7 @@ class SyncRunner:
         if any(were_too_early) and self._may_overlap:
             self._may_overlap = False
             if self._ranks.rank == 0:
-                self._site.link.emit("warning", detail=_NO_OVERLAP)
+                self._context.link.emit("warning", detail=_NO_OVERLAP)
         return all(are_sound)
 
     def _describe_update(self, exchange: Exchange, wants_end: bool) -> Update:
@@ -207,7 +207,7 @@ class SyncRunner:
         exchange.parcel = Parcel(cursor.encode(), reading.bookmarks, state.trainable.changes or None).encode()
         exchange.effort, exchange.num_steps = state.inner.effort, progress.num_steps
         counts = [exchange.end.tokens - exchange.start.tokens, *map(progress.unsynced_tokens, fragments)]
-        own = counts, len(exchange.parcel), self._site.link.has_notice, state.trainable.relative_size()
+        own = counts, len(exchange.parcel), self._context.link.has_notice, state.trainable.relative_size()
         all_counts, sizes, notices, relative_sizes = zip(*self._ranks.gather(own), strict=True)
         if any(notices):
             self._post(ev.Notified())

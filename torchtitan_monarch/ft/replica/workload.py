@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Protocol
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 
 if TYPE_CHECKING:
-    from torchtitan_monarch.ft.replica.interfaces import SupervisedSite
+    from torchtitan_monarch.ft.replica.interfaces import SupervisedRankContext
 
-Train = Callable[[FaultToleranceConfig, "SupervisedSite"], None]
+Train = Callable[[FaultToleranceConfig, "SupervisedRankContext"], None]
 """A rank's whole work. It is called with torchrun's variables set."""
 
 

@@ -16,7 +16,7 @@ from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
-from torchtitan_monarch.launcher.rank.site import ControllerSite
+from torchtitan_monarch.launcher.rank.context import ControllerRankContext
 from torchtitan_monarch.launcher.schedulers.base import Placement
 from torchtitan_monarch.launcher.stacks import StackWriter
 
@@ -56,26 +56,26 @@ class RankActor(Actor):
     def _run(self, rendezvous: str) -> None:
         job = self._job
         self._stacks.name_training_thread()
-        site = ControllerSite(
+        context = ControllerRankContext(
             job, self._rules, self._name, self._rank, self._host, self._stacks, self._rename_log
         )
         hello = Hello(job=job.id, name=self._name, rank=self._rank)
-        site.link.open(self._controller, job.token, lambda: hello, self._rules.pulse_seconds)
+        context.link.open(self._controller, job.token, lambda: hello, self._rules.pulse_seconds)
         try:
-            self._train(site, rendezvous)
+            self._train(context, rendezvous)
         except BaseException as error:
             traceback.print_exc()
             sys.stderr.flush()
-            site.link.report_failure(failures.describe(error, str(job.run_dir)))
+            context.link.report_failure(failures.describe(error, str(job.run_dir)))
         sys.stdout.flush()
-        site.link.client.deliver(Done())
+        context.link.client.deliver(Done())
 
-    def _train(self, site: ControllerSite, rendezvous: str) -> None:
+    def _train(self, context: ControllerRankContext, rendezvous: str) -> None:
         job, placement = self._job, self._placement
         # Monarch chooses `forkserver`, in which each worker of a loader imports torch and unpickles its data.
         multiprocessing.set_start_method(None, force=True)
-        shares_device_as = f"{site.name}-{self._rank}" if placement.shares_devices else None
-        site.backend = rocm.prepare_worker(
+        shares_device_as = f"{context.name}-{self._rank}" if placement.shares_devices else None
+        context.backend = rocm.prepare_worker(
             placement.devices, job.fault_tolerance.process_group, shares_device_as
         )
         train = job.workload.load()
@@ -86,6 +86,6 @@ class RankActor(Actor):
         signed_pickles.install(job.token)
         local_rank = self._rank % job.monarch.procs_per_host
         meet_at(rendezvous, self._rendezvous, self._rank, job.num_ranks, local_rank)
-        site.await_assignment()
-        site.reach("startup", 0)
-        train(job.fault_tolerance, site)
+        context.await_assignment()
+        context.fault_point("startup", 0)
+        train(job.fault_tolerance, context)

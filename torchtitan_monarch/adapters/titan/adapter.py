@@ -13,7 +13,7 @@ from torchtitan.components.checkpointer.base import ModelWrapper
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.titan.data import DealtDataLoader
+from torchtitan_monarch.adapters.titan.data import AssignedDataLoader
 from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 from torchtitan_monarch.errors import ConfigError
@@ -26,12 +26,12 @@ from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
 
 
-class Bridge:
+class TitanAdapter:
     def __init__(self, owner: Any, checkpointing: Checkpointing, feed: Feed, num_shards: int) -> None:
         trainer = owner.core
         self._num_shards = num_shards
         self._trainer = trainer
-        self._data: DealtDataLoader = owner.dataloader
+        self._data: AssignedDataLoader = owner.dataloader
         self._checkpointer = trainer.checkpointer
         self._initial_state = trainer.state_dict()
         self.feed = feed

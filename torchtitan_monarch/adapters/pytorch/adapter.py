@@ -11,12 +11,12 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan_monarch.adapters.pytorch import shims
 from torchtitan_monarch.adapters.pytorch.generators import Generators
-from torchtitan_monarch.adapters.pytorch.rates import Rates
+from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.interfaces import Contents, Site
+from torchtitan_monarch.ft.replica.interfaces import Contents, RankContext
 from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
@@ -25,7 +25,7 @@ from torchtitan_monarch.ft.state.cursor import Cursor
 _ROUNDING = 1e-6
 
 
-class Bridge:
+class ScriptAdapter:
     # Every rank is fed the whole replica's numbers.
     dp_degree = 1
     dp_rank = 0
@@ -34,17 +34,17 @@ class Bridge:
 
     def __init__(
         self,
-        site: Site,
+        context: RankContext,
         checkpointing: Checkpointing,
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
-        rates: Rates,
+        rates: SeekableSchedule,
         scheduled_steps: float,
         feed: Feed,
         state: Stateful | None,
     ) -> None:
         """`scheduled_steps` is the length that the script has given its schedulers."""
-        self._link, self._feeding = site.link, site.rules.feeding
+        self._link, self._feeding = context.link, context.rules.feeding
         self._model, self._rates, self._scheduled_steps = model, rates, scheduled_steps
         self._state = state
         self._initial_state = copy.deepcopy(state.state_dict()) if state else None

@@ -53,7 +53,7 @@ def _exit(why: str, status: int) -> None:
     os._exit(status)
 
 
-class ControllerSite:
+class ControllerRankContext:
     """Make it on the training thread."""
 
     logs_metrics = True
@@ -101,7 +101,7 @@ class ControllerSite:
     def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
         frozen_ranks.record_commit(self._job.id, commit, checkpointing)
 
-    def reach(self, phase: FaultPhase, step: int) -> None:
+    def fault_point(self, phase: FaultPhase, step: int) -> None:
         if phase == "compute":
             self.injector.slow_down(self.link.last_step_seconds)
         assignment = self._assignment or Assignment()

@@ -12,12 +12,12 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.adapters.pytorch import checks, shims
-from torchtitan_monarch.adapters.pytorch.bridge import Bridge
-from torchtitan_monarch.adapters.pytorch.buffers import Buffers
-from torchtitan_monarch.adapters.pytorch.launched import Launched
-from torchtitan_monarch.adapters.pytorch.numbers import NumberLoader, Numbers, numbers_in
+from torchtitan_monarch.adapters.pytorch.adapter import ScriptAdapter
+from torchtitan_monarch.adapters.pytorch.buffers import BufferGuard
+from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
+from torchtitan_monarch.adapters.pytorch.numbers import NumberLoader, SampleNumbers, numbers_in
 from torchtitan_monarch.adapters.pytorch.optimizers import create_state, describe
-from torchtitan_monarch.adapters.pytorch.rates import Rates
+from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol import dealing
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
@@ -31,7 +31,7 @@ from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
 
 
-class Session:
+class ScriptSteps:
     """A step is `next_step`, its passes, `reduce`, and if that is true the clipping and the optimizer."""
 
     replica: ReplicaRuntime
@@ -39,11 +39,11 @@ class Session:
 
     def __init__(
         self,
-        launched: Launched,
+        launched: LaunchedJob,
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[LRScheduler],
-        numbers: Numbers,
+        numbers: SampleNumbers,
         *,
         steps: int | None = None,
         epochs: float | None = None,
@@ -63,15 +63,15 @@ class Session:
         checks.check_weights(model, optimizers)
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-        site, self._ranks = launched.site, Ranks()
-        site.on_ranks_met()
+        context, self._ranks = launched.context, Ranks()
+        context.on_ranks_met()
         self._schedulers = schedulers
-        rates = Rates(optimizers, schedulers)
+        rates = SeekableSchedule(optimizers, schedulers)
         for optimizer in optimizers:
             create_state(optimizer)
         feeding = numbers.feeding(launched.settings, epochs, passes)
-        site.rules = replace(
-            site.rules, feeding=feeding, total_steps=ENDLESS if feeding.is_bounded else steps
+        context.rules = replace(
+            context.rules, feeding=feeding, total_steps=ENDLESS if feeding.is_bounded else steps
         )
         shelf = Shelf(lambda shard, num_shards: NumberLoader(numbers), feeding, 0)
         self._feed = Feed(shelf, feeding, self._ranks, next(iter(NumberLoader(numbers))), is_endless=True)
@@ -79,7 +79,9 @@ class Session:
         recorded = launched.checkpointing.settings | describe(optimizers) | dict(flatten("loop", own))
         checkpointing = dataclasses.replace(launched.checkpointing, settings=recorded)
         length = steps or numbers.steps_for(epochs or 0, passes)
-        self.bridge = Bridge(site, checkpointing, self._model, optimizers, rates, length, self._feed, state)
+        self.bridge = ScriptAdapter(
+            context, checkpointing, self._model, optimizers, rates, length, self._feed, state
+        )
         self._passes: list[range] = []
         self._tokens_before = 0
         self._has_head_start = self._is_reduced = self._wants_end = False
@@ -92,7 +94,7 @@ class Session:
     @property
     def epoch(self) -> float:
         """About how many the whole job has done once this step is over."""
-        feeding = replace(self._launched.site.rules.feeding, max_tokens=None)
+        feeding = replace(self._launched.context.rules.feeding, max_tokens=None)
         planned = dealing.planned_step(self.replica.base, self.step, feeding)
         epoch = planned * feeding.global_passes * feeding.pass_size / self._numbers.per_epoch
         return min(epoch, feeding.epochs or epoch)
@@ -100,17 +102,17 @@ class Session:
     @property
     def last_step(self) -> int:
         """The step at which the job is now expected to end."""
-        return self.replica.base.end_step(self._launched.site.rules.total_steps)
+        return self.replica.base.end_step(self._launched.context.rules.total_steps)
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Around one pass before the first step, so that all is compiled before anyone waits for us."""
         launched, backward = self._launched, None
         # DDP replaces the gradients once the pass is over.
-        if may_overlap(launched.site, launched.settings, self._ranks) and not self._uses_ddp:
+        if may_overlap(launched.context, launched.settings, self._ranks) and not self._uses_ddp:
             backward = Backward(weight for weight in self._model.parameters() if weight.requires_grad)
             backward.learn()
-        with Buffers(self._model).kept():
+        with BufferGuard(self._model).kept():
             yield
         if backward is not None:
             backward.stop()
@@ -202,7 +204,7 @@ class Session:
         ):
             return None
         if replica.ending is None:
-            self._launched.site.link.report_activity("validate", self.step)
+            self._launched.context.link.report_activity("validate", self.step)
         with replica.state.global_weights():
             if (loss := score()) is None:
                 return None
@@ -215,14 +217,14 @@ class Session:
 
     def _emit(self, event: str, **fields: float | None) -> None:
         if self._ranks.rank == 0:
-            self._launched.site.link.emit(event, step=self.step, **fields)
+            self._launched.context.link.emit(event, step=self.step, **fields)
 
     def _join(self) -> None:
         launched = self._launched
         self._model.zero_grad()
         if self.bridge.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
-        self.replica = ReplicaRuntime(self.bridge, launched.settings, launched.site, self._schedulers)
+        self.replica = ReplicaRuntime(self.bridge, launched.settings, launched.context, self._schedulers)
         launched.stage = "training"
         if self.replica.state.is_per_step:
             check = checks.refuse_later_optimizers(self._model, self.bridge.optimizers, lambda: self.step)
@@ -238,7 +240,7 @@ class Session:
         replica.close()
         if replica.ending != "completed":
             raise SystemExit(EXIT_STOPPED)
-        launched.site.await_epilogue()
+        launched.context.await_epilogue()
         launched.stage = "complete"
         self._model.zero_grad()
         replica.state.weights_to_anchors()

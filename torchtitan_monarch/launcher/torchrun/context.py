@@ -102,7 +102,7 @@ class _Link(RankLink):
         self.has_notice = True
 
 
-class TorchrunSite:
+class TorchrunRankContext:
     logs_metrics = False
 
     def __init__(
@@ -171,7 +171,7 @@ class TorchrunSite:
     def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
         """Nothing of ours ends a frozen process under torchrun."""
 
-    def reach(self, phase: FaultPhase, step: int) -> None:
+    def fault_point(self, phase: FaultPhase, step: int) -> None:
         """[chaos] needs the controller."""
 
     def on_end(self, end: End, step: int) -> None:
