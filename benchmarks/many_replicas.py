@@ -18,7 +18,7 @@ from runs import parser, print_table
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.secret_files import new_secret
-from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Addresses, Orders, Status
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -70,7 +70,7 @@ class LightReplica:
             self._deliver(Record(event="step", fields={"step": step, "loss": 2.5, "lr": 1e-3}))
         if step % _ROUND_STEPS == 0 and self._status.has_seat:
             self._report(phase="voting")
-            self._report(phase="training", step=step, mark=Mark(1, step // _ROUND_STEPS))
+            self._report(phase="training", step=step, mark=CommitIndex(1, step // _ROUND_STEPS))
             self._deliver(Record(event="commit", fields={"step": step, "digest": "0" * 16}))
 
     def _deliver(self, record: Record) -> None:
@@ -91,7 +91,7 @@ class LightReplica:
             self._news.setdefault(slot, []).append(time.monotonic())
             self._known.add(slot)
         if orders.view.start is not None and not self._status.has_seat:
-            self._status = replace(self._status, phase="training", mark=Mark(1, 0), has_seat=True)
+            self._status = replace(self._status, phase="training", mark=CommitIndex(1, 0), has_seat=True)
         self._report(roster=orders.roster, serial=orders.serial, member=orders.member)
 
 

@@ -12,7 +12,7 @@ SHAPES = ["sync_steps=4 delay=1", "sync_steps=8 fragments=2 delay=2", "sync_step
 def test_a_survivor_finishes_the_data_of_replicas_that_never_come_back(play, shape, data):
     lost = ["crash at=4 slot=1", "crash at=5 slot=2"] + ["crash at=4 slot=any phase=fetching"] * 2
     job = play(shape, data, "replicas=3 batches=90 max_restarts=0 quiet_at=300", *lost)
-    lengths = [90 + 3 * shard for shard in range(job.world.rules.feeding.num_shards)]
+    lengths = [90 + 3 * shard for shard in range(job.world.rules.data_spec.num_shards)]
     assert job.result.exit_status == 0
     assert job.saved.done == tuple(Span(shard, 0, length) for shard, length in enumerate(lengths))
 

@@ -77,7 +77,9 @@ def read_one_shard_everywhere(monkeypatch):
 
     def take_slot_0(s, out):
         s = seek_state(s, out)
-        out[:] = [replace(e, member=e.member._replace(slot=0)) if isinstance(e, fx.Take) else e for e in out]
+        out[:] = [
+            replace(e, member=e.member._replace(slot=0)) if isinstance(e, fx.BecomeMember) else e for e in out
+        ]
         return s
 
     monkeypatch.setattr(duties, "_seek_state", take_slot_0)

@@ -18,7 +18,7 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan_monarch.config.schema import FaultToleranceConfig
     from torchtitan_monarch.ft.methods.part import MemberShare
     from torchtitan_monarch.ft.methods.shared_state import SharedState
-    from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1
+    from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS
     from torchtitan_monarch.ft.state.digest import digest
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
@@ -30,7 +30,7 @@ def main(action: str, path: str, seed: str) -> None:
     for part in state.parts:
         part.apply(
             part.reduce(part.take_update()[0], MemberShare(1.0, 1, lambda tensor: None)),
-            RELEASE_1,
+            FIXED_DEFAULTS,
             keep_progress=False,
         )
     live = {block.name: block.groups for block in [state.inner.block(), *(p.block() for p in state.parts)]}

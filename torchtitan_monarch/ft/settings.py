@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
-from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, RELEASE_1, OuterSGD
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, FIXED_DEFAULTS, OuterSGD
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import pulse_seconds
@@ -76,7 +76,7 @@ def outer_of(settings: FaultToleranceConfig) -> OuterSGD:
         "momentum": settings.outer_momentum,
         "nesterov": settings.outer_nesterov,
     }
-    return RELEASE_1._replace(**{key: value for key, value in given.items() if value is not None})
+    return FIXED_DEFAULTS._replace(**{key: value for key, value in given.items() if value is not None})
 
 
 def rules_of(

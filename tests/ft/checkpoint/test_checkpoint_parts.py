@@ -27,7 +27,7 @@ from torchtitan_monarch.ft.checkpoint.releases import Releases
 from torchtitan_monarch.ft.checkpoint.stalls import Storage, note_progress
 from torchtitan_monarch.ft.methods import fragment
 from torchtitan_monarch.ft.methods.shared_state import SharedState
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.ledger import Ledger
 
@@ -151,7 +151,7 @@ def test_the_index_of_raw_blocks_gives_the_global_weights(tmp_path, method, monk
     if method == "diloco":
         optimizer.step()  # The replica's own weights are now ahead of the global ones.
 
-    checksums, _ = BlockCopy(state, Record(Ledger(Commit(mark=Mark(1, 1), step=1))), 0).write(tmp_path)
+    checksums, _ = BlockCopy(state, Record(Ledger(Commit(mark=CommitIndex(1, 1), step=1))), 0).write(tmp_path)
     layout = Layout(num_ranks=1, num_replicas=1, semi_sync_method=method, sync_steps=1, num_fragments=1)
     manifest = Manifest(
         format=3, step=1, form="blocks", job="j", load_step=-1, digest=None, writer=0, layout=layout,

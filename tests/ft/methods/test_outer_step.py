@@ -17,7 +17,7 @@ from torchtitan_monarch.ft import lighthouse
 from torchtitan_monarch.ft.methods.compression import average_floats, average_int8
 from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
 from torchtitan_monarch.ft.methods.part import MemberShare
-from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, RELEASE_1
+from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, FIXED_DEFAULTS
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.rendezvous import open_store
 
@@ -70,7 +70,7 @@ def test_it_matches_torchfts_diloco():
         def sync(step):
             if step % SYNC_STEPS == 0:
                 fragment.apply(
-                    fragment.reduce(fragment.take_update()[0], share), RELEASE_1, keep_progress=False
+                    fragment.reduce(fragment.take_update()[0], share), FIXED_DEFAULTS, keep_progress=False
                 )
 
         return train(rank, model, optimizer, sync)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from torchtitan_monarch.ft.protocol.ledger import Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Addresses, Orders, Status, View
 from torchtitan_monarch.ft.protocol.replica import machine as replica
-from torchtitan_monarch.ft.protocol.replica.events import Told
-from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.replica.events import OrdersReceived
+from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Roster, Slot, bench
@@ -18,7 +18,7 @@ RULES = Rules(job="j", num_replicas=2, min_replicas=1, total_steps=99, schedule=
 
 
 def status(slot, serial, has_seat):
-    fields = {"phase": "voting", "roster": "r", "mark": Mark(1, 3), "step": 12}
+    fields = {"phase": "voting", "roster": "r", "mark": CommitIndex(1, 3), "step": 12}
     return Status(member=Member(slot, 0), serial=serial, has_seat=has_seat, **fields)
 
 
@@ -40,7 +40,7 @@ def test_no_epoch_opens_while_a_silent_replica_may_have_been_left_the_history(
 
 
 def test_a_roster_with_no_epoch_excuses_a_replica_through_a_later_attempt_at_its_slot():
-    s = Replica(rules=RULES, addresses=Addresses(), member=Member(0, 2))
+    s = ReplicaState(rules=RULES, addresses=Addresses(), member=Member(0, 2))
     view = View(excused={0: Member(0, 4), 1: Member(1, 0)})
-    s, _ = replica.step(s, Told(Orders(roster="new", serial=1, view=view)), 0.0)
+    s, _ = replica.step(s, OrdersReceived(Orders(roster="new", serial=1, view=view)), 0.0)
     assert not s.is_admitted and not s.is_excused(Member(1, 0))

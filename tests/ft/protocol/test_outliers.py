@@ -13,7 +13,7 @@ FACTOR = 10
 def sync(yardsticks, norms, effort):
     """Which updates are left out, and the yardsticks afterwards."""
     usual = outliers.scaled(yardsticks[0], effort) if yardsticks else 0.0
-    updates = [Update(tokens=(1,), norms=(norm,), efforts=(effort,), usual_norms=(usual,)) for norm in norms]
+    updates = [Update(tokens=(1,), norms=(norm,), lr_sums=(effort,), usual_norms=(usual,)) for norm in norms]
     flags = outliers.find_outliers(updates, FACTOR)
     accepted = [update for update, flag in zip(updates, flags, strict=True) if not flag]
     return flags, outliers.next_yardsticks(yardsticks, [0], accepted) if accepted else yardsticks

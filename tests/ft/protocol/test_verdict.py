@@ -7,20 +7,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Addresses, Ballot, Prepared, Update
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.protocol.verdict import decide, roll_of
+from torchtitan_monarch.ft.protocol.verdict import decide, member_set_of
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
-HEAD = Mark(1, 3)
+HEAD = CommitIndex(1, 3)
 
 
 def ballot(slot, attempt=0, tokens=10, norm=1.0, awaits=(), **fields):
-    update = Update(tokens=(tokens,), norms=(norm,), efforts=(1.0,), usual_norms=(1.0,))
+    update = Update(tokens=(tokens,), norms=(norm,), lr_sums=(1.0,), usual_norms=(1.0,))
     usual = {"job": "j", "term": 5, "parent": HEAD, "parent_id": "head", "digest": "a", "has_seat": True}
-    usual |= {"update": None if tokens is None else update, "awaited": roll_of(Member(n, 0) for n in awaits)}
+    usual |= {
+        "update": None if tokens is None else update,
+        "awaited": member_set_of(Member(n, 0) for n in awaits),
+    }
     return Ballot(member=Member(slot, attempt), **usual | fields)
 
 
@@ -41,7 +44,7 @@ any_ballots = st.lists(
         st.integers(0, 5),
         attempt=st.integers(0, 2),
         job=st.sampled_from("jjjk"),
-        parent=st.sampled_from([NOWHERE, Mark(1, 2), HEAD, HEAD]),
+        parent=st.sampled_from([NO_COMMIT, CommitIndex(1, 2), HEAD, HEAD]),
         digest=st.sampled_from("aaab"),
         has_seat=st.booleans(),
         tokens=st.none() | st.integers(0, 1000),
@@ -69,7 +72,7 @@ def test_only_sound_updates_of_one_state_are_averaged(ballots, min_replicas):
         return
     assert len(set(slots(verdict))) == len(verdict.members) >= min_replicas
     assert len({(b.parent, b.digest, b.job) for b in verdict.members}) == 1
-    assert verdict.parent != NOWHERE
+    assert verdict.parent != NO_COMMIT
     assert any(b.has_seat for b in verdict.members)
     assert all(math.isfinite(update.norms[0]) for update in verdict.updates.values())
     assert math.isclose(sum(verdict.weights(b.member)[0] for b in verdict.members), 1)
@@ -82,7 +85,7 @@ def test_updates_are_weighted_by_their_tokens_and_a_joiner_has_none():
 
 
 def test_replicas_with_no_seat_commit_nothing_by_themselves():
-    for parent in (NOWHERE, HEAD):
+    for parent in (NO_COMMIT, HEAD):
         verdict = verdict_of(*(ballot(slot, parent=parent, has_seat=False) for slot in (0, 1)))
         assert verdict.action == "wait" and not verdict.members
 
@@ -96,7 +99,7 @@ def test_a_copy_is_no_second_opinion():
 def test_an_outlier_is_left_out_once_it_has_renounced_its_seat():
     first = verdict_of(ballot(0, norm=11.0), ballot(1, awaits=(0, 1)))
     assert (first.action, first.excluded) == ("wait", {Member(0, 0): "rejected"})
-    renounced = ballot(0, tokens=None, parent=NOWHERE, has_seat=False, renounced=HEAD)
+    renounced = ballot(0, tokens=None, parent=NO_COMMIT, has_seat=False, renounced=HEAD)
     second = verdict_of(renounced, ballot(1, awaits=(0, 1)))
     assert (second.action, slots(second)) == ("reduce", [1])
 
@@ -109,19 +112,22 @@ def test_a_member_that_is_missing_is_waited_for_and_its_successor_is_no_stand_in
 def test_a_commit_in_doubt_stands_if_all_have_prepared_it_or_one_has_applied_it():
     doubt = {"prepared": Prepared("next", 4)}
     assert verdict_of(ballot(0, **doubt), ballot(1, **doubt)).adopted == "next"
-    assert verdict_of(ballot(0, **doubt), ballot(1, parent=Mark(1, 4), parent_id="next")).adopted == "next"
+    assert (
+        verdict_of(ballot(0, **doubt), ballot(1, parent=CommitIndex(1, 4), parent_id="next")).adopted
+        == "next"
+    )
     assert verdict_of(ballot(0, **doubt), ballot(1)).action == "reduce"
     assert verdict_of(ballot(0, **doubt), ballot(1, term=4)).action == "wait"
 
 
 def test_a_stale_attempt_and_another_job_have_no_vote():
-    later = Mark(1, 9)
+    later = CommitIndex(1, 9)
     verdict = verdict_of(ballot(0, parent=later), ballot(0, attempt=1), ballot(1, job="k", parent=later))
     assert [b.member for b in verdict.members] == [Member(0, 1)]
 
 
 def test_an_excused_stay_has_no_vote_although_it_has_no_successor():
-    cut_off = ballot(1, parent=Mark(1, 9))
+    cut_off = ballot(1, parent=CommitIndex(1, 9))
     assert slots(verdict_of(ballot(0, excused=(cut_off.member,)), cut_off)) == [0]
     assert slots(verdict_of(ballot(0, excused=(cut_off.member,)), ballot(1, attempt=1))) == [0, 1]
 

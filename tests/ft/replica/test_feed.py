@@ -8,12 +8,12 @@ import torch
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol import dealing
+from torchtitan_monarch.ft.protocol import data_plan
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.loader_cache import Shelf
@@ -63,19 +63,19 @@ def shuffled(shard, num_shards):
 
 
 class Job:
-    def __init__(self, build, size, **feeding):
-        feeding = Feeding(num_shards=size, **feeding)
+    def __init__(self, build, size, **data_spec):
+        data_spec = DataSpec(num_shards=size, **data_spec)
         self.rules = Rules(
             job="",
             num_replicas=size,
             min_replicas=1,
             total_steps=ENDLESS,
             schedule=Schedule(4, 1, 1),
-            feeding=feeding,
+            data_spec=data_spec,
         )
         self._build, self.num_builds, self.committed = build, 0, []
         members = tuple(Member(slot, 0) for slot in range(size))
-        self.ledger = Ledger(dealing.open_epoch(Commit(members=members), self.rules))
+        self.ledger = Ledger(data_plan.open_epoch(Commit(members=members), self.rules))
         self.feeds = {slot: self._new_feed(slot) for slot in range(size)}
         self._fed = {slot: [] for slot in self.feeds}
 
@@ -86,7 +86,7 @@ class Job:
 
         torch.manual_seed(0)
         feed = Feed(
-            Shelf(build, self.rules.feeding, 0), self.rules.feeding, OneRank(), SAMPLE, is_endless=False
+            Shelf(build, self.rules.data_spec, 0), self.rules.data_spec, OneRank(), SAMPLE, is_endless=False
         )
         torch.manual_seed(slot)
         feed.return_to(self.ledger, slot, Position())
@@ -96,7 +96,7 @@ class Job:
         feed = self.feeds[slot]
         for _ in range(num_steps):
             feed.plan_step(self.ledger, skips)
-            for _ in range(feed.read_step() * self.rules.feeding.batches_per_pass):
+            for _ in range(feed.read_step() * self.rules.data_spec.batches_per_pass):
                 self._fed[slot] += [label for label in next(feed)[1].flatten().tolist() if label >= 0]
 
     def commit(self, slots, skips=()):
@@ -107,14 +107,14 @@ class Job:
             readings[slot] = self.feeds[slot].report()
             self.committed, self._fed[slot] = self.committed + self._fed[slot], []
             self.train(slot, 1, skips)
-        empty = Update(tokens=(), norms=(), efforts=(), usual_norms=())
+        empty = Update(tokens=(), norms=(), lr_sums=(), usual_norms=())
         updates = {
             slot: replace(empty, data=each.data, missing=each.missing) for slot, each in readings.items()
         }
         sync = self.rules.sync_after(parent)
         commit = replace(parent, step=sync.step, members=tuple(Member(slot, 0) for slot in sorted(slots)))
         parcels = {slot: Parcel(b"", each.bookmarks).encode() for slot, each in readings.items()}
-        self.ledger = self.ledger.after(dealing.advance(commit, sync, updates, self.rules, ()), {}, parcels)
+        self.ledger = self.ledger.after(data_plan.advance(commit, sync, updates, self.rules, ()), {}, parcels)
         for slot, reading in readings.items():
             self.feeds[slot].commit(reading, self.ledger)
         self.feeds = {slot: self.feeds[slot] if slot in readings else self._new_feed(slot) for slot in slots}

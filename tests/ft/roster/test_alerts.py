@@ -19,7 +19,7 @@ from torchtitan_monarch import net
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.clock import Clock
-from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Status
 from torchtitan_monarch.ft.protocol.roster.state import new_roster
 from torchtitan_monarch.ft.roster.alarms import Alarms
@@ -85,7 +85,7 @@ def test_saves_that_fall_due_and_never_come_raise_an_alert(webhook):
     s = new_roster(replace(runs.new_world(Scenario.parse("quiet_at=1")).rules, save_steps=10), "roster")
 
     def kinds_after(seconds, step, saved_step):
-        newest, saved = Status(mark=Mark(1, step), step=step), Mark(1, saved_step)
+        newest, saved = Status(mark=CommitIndex(1, step), step=step), CommitIndex(1, saved_step)
         alarms.watch(replace(s, clock=Clock(seconds), newest=newest, saved=saved, saved_step=saved_step))
         return [event["kind"] for event in events]
 

@@ -5,7 +5,7 @@ from simulator.nodes import SEED_WEIGHTS
 from simulator.rules import require
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.roster import leaving
 
 # The roster learns of a loss at the latest when the pulses have stopped for a while.
@@ -205,7 +205,7 @@ def on_job_ended(w, result, num_signals):
 def _check_step_of_stop(w):
     """The job gives the step that a resume takes, but for a rollback that is still to come."""
     roster, folder = w.host.machine, w.storage
-    has_forgotten = roster.rollback is not None and roster.newest.mark == NOWHERE
+    has_forgotten = roster.rollback is not None and roster.newest.mark == NO_COMMIT
     if folder.checkpoint and folder.checkpoint.commit.mark > roster.newest.mark and not has_forgotten:
         return  # A replica that was cut off has saved more than the roster knows of.
     is_still_to_come = folder.order and not (

@@ -19,7 +19,7 @@ def _enter(w, p, effect):
             tuple(ballot.addresses.state[0] for ballot in effect.verdict.group_ballots),
         )
     if isinstance(effect, fx.Reduce):
-        is_in_step = p.has_head_start == effect.verdict.keeps_head_start
+        is_in_step = p.has_head_start == effect.verdict.keeps_overlapped_reduce
         checks.require(is_in_step, 1, "a reduce would take up an all-reduce that is not its own")
         p.has_head_start = False
     p.collective, p.num_collectives = effect, p.num_collectives + 1
@@ -28,7 +28,7 @@ def _enter(w, p, effect):
         p.pending -= {"break"}
         w.strike(kind, p.name)
         p.collective = None
-        return _reply(w, p, ev.Broke(effect.task, "an injected error", is_own=True))
+        return _reply(w, p, ev.CollectiveFailed(effect.task, "an injected error", is_own=True))
     if not complete(w, p) and not w.is_timeless:
         p.collective_at = w.now
 
@@ -55,11 +55,11 @@ def complete(w, p):
     for member, effect in zip(members, effects, strict=True):
         member.collective, kind = None, "half_reduce" if is_reduce else "half_commit"
         if not is_agreed:
-            _reply(w, member, ev.Broke(effect.task, "the members have different verdicts"))
+            _reply(w, member, ev.CollectiveFailed(effect.task, "the members have different verdicts"))
         elif kind in member.pending and len(members) > 1:
             member.pending -= {kind}
             w.strike(kind, member.name)
-            _reply(w, member, ev.Broke(effect.task, "the connection was reset"))
+            _reply(w, member, ev.CollectiveFailed(effect.task, "the connection was reset"))
         elif is_reduce:
             _reply(w, member, ev.Reduced(effect.task), result)
         else:
@@ -84,17 +84,17 @@ def finish(w, p, event, result=None):
 def watch(w, p):
     """On each beat, for a member that is still in a collective."""
     if not complete(w, p) and w.now - p.collective_at > TIMEOUT_SECONDS:
-        finish(w, p, ev.Broke(p.collective.task, "the collective timed out"))
+        finish(w, p, ev.CollectiveFailed(p.collective.task, "the collective timed out"))
 
 
-@carries_out(fx.Disband)
+@carries_out(fx.AbortGroup)
 def disband(w, p, _=None):
     for name in p.members:
         peer = w.processes.get(name)
         if peer is None or peer is p or peer.group != p.group or peer.collective is None:
             continue
         if w.random() < _CHANCE_OF_NOTICING and not w.is_cut(p.name, name):
-            _reply(w, peer, ev.Broke(peer.collective.task, "the connection was closed by a peer"))
+            _reply(w, peer, ev.CollectiveFailed(peer.collective.task, "the connection was closed by a peer"))
     p.group, p.members, p.collective, p.num_collectives = None, (), None, 0
     p.has_head_start = False
 

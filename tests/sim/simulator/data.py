@@ -14,7 +14,7 @@ def end_of(w, shard):
 
 
 def whole(w):
-    return tuple(Span(shard, 0, end_of(w, shard)) for shard in range(w.rules.feeding.num_shards))
+    return tuple(Span(shard, 0, end_of(w, shard)) for shard in range(w.rules.data_spec.num_shards))
 
 
 def read_step(w, work, hand, skips):

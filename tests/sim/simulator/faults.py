@@ -138,7 +138,7 @@ def _refuse_joiners(w, p, fault, until):
 
 def _corrupt(w, p, fault, until):
     """Between a digest's check and the commit, a flip is what `corrupt_commit` does."""
-    if p.held is None or isinstance(p.chore, fx.Fetch):
+    if p.held is None or isinstance(p.chore, fx.FetchState):
         return False
     checks.on_copy_lost(w, p)
     p.held = trainer.flip(w, p.held)
@@ -148,7 +148,7 @@ def _preempt(w, p, fault, until):
     if p.machine is None:
         return False
     w.is_stop_asked = True
-    w.soon(hosts.tell_replica, p, ev.Notified(), lane=("notice", p.name))
+    w.soon(hosts.tell_replica, p, ev.PreemptionNoticed(), lane=("notice", p.name))
     w.later(until - w.now, crash, p, None, None, "preempted")
 
 

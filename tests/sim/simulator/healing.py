@@ -15,7 +15,7 @@ _MAX_SLICES = 4
 _MID_SYNC = ("reducing", "confirming", "committing")
 
 
-@does(fx.Fetch)
+@does(fx.FetchState)
 def _fetch(w, p, chore):
     if chore.reason == "corrupt" and p.machine.head is None:
         p.held = None
@@ -30,7 +30,7 @@ def _connect(w, p, number, num_polls, has_written):
     donor = w.processes.get(chore.donors[number].addresses[0])
     is_refused = donor is None or donor.held is None or not donor.held.is_intact
     is_refused = is_refused or (donor.refuses_until > w.now and _can_read(w, p, donor))
-    if is_refused or isinstance(donor.chore, fx.Fetch) or num_polls == _MAX_POLLS:
+    if is_refused or isinstance(donor.chore, fx.FetchState) or num_polls == _MAX_POLLS:
         return _pass_over(w, p, number, donor, has_written)
     if (
         not _can_read(w, p, donor)

@@ -10,7 +10,7 @@ from torchtitan_monarch.ft.protocol import watchdog
 from torchtitan_monarch.ft.protocol.messages import Addresses, Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
-from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster import effects as roster_fx
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 from torchtitan_monarch.ft.protocol.roster import leaving
@@ -21,7 +21,7 @@ _TICK_SECONDS = 0.05
 _BUILD_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
 _SEEN_SLOW_SECONDS = 3.0
-_TICK = ev.Tick()
+_TICK = ev.ReplicaTick()
 _STARTUP, _WAIT = watchdog.Pulse("startup"), watchdog.Pulse("wait")
 
 
@@ -119,10 +119,10 @@ def _connect(w, p):
 def _build(w, p):
     if w.storage.read_only_until > w.now:
         return die(w, p, Failure(cause="storage", detail="the run folder is read-only"))
-    p.machine = Replica(rules=w.rules, addresses=Addresses(state=(p.name,), lighthouse=p.name))
+    p.machine = ReplicaState(rules=w.rules, addresses=Addresses(state=(p.name,), lighthouse=p.name))
     if not w.is_cut(p.name, "roster"):
         w.pulses[p.name] = (_WAIT, w.now, w.now)
-    w.feed(p, ev.Told(p.early_orders) if p.early_orders else _TICK)
+    w.feed(p, ev.OrdersReceived(p.early_orders) if p.early_orders else _TICK)
 
 
 def die(w, p, failure):
@@ -182,7 +182,7 @@ def _end_job(w, result):
     w.later(0.5, start_job, None)
 
 
-@carries_out(fx.Report)
+@carries_out(fx.ReportStatus)
 def _report(w, p, effect):
     if w.host and p.roster == w.host.name and not w.is_cut(p.name, "roster"):
         w.send(hear, w.host, roster_ev.Heard(p.name, effect.status), lane=("status", p.name))
@@ -200,7 +200,7 @@ def obey(w, p, orders):
     if p.machine is None:
         p.early_orders, p.slot = orders, orders.member.slot if orders.member else p.slot
     else:
-        w.feed(p, ev.Told(orders))
+        w.feed(p, ev.OrdersReceived(orders))
 
 
 def hear(w, host, event):

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Orders
-from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
 from torchtitan_monarch.ft.protocol.roster.state import Roster
 from torchtitan_monarch.ft.protocol.spans import Spans
@@ -60,7 +60,7 @@ class Process(Struct):
     """Under torchrun, its slot and attempt."""
 
     slot: int | None = None
-    machine: Replica | None = None
+    machine: ReplicaState | None = None
     early_orders: Orders | None = None
     roster: str = ""
     """The one that it is connected to."""

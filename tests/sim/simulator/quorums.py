@@ -66,10 +66,10 @@ def time_out(w, lighthouse, id):
 
 def _tell_of_heartbeats(w, p, id, is_answered):
     if id == p.heartbeat_id:
-        w.feed(p, ev.Heartbeat(is_answered))
+        w.feed(p, ev.HeartbeatChanged(is_answered))
 
 
-@carries_out(fx.Attend)
+@carries_out(fx.SendHeartbeats)
 def _attend(w, p, effect):
     stop_heartbeats(w, p)
     p.lighthouse, p.heartbeat_id = effect.lighthouse, w.new_name(f"{p.name}.")
@@ -77,7 +77,7 @@ def _attend(w, p, effect):
     refresh(w, p)
 
 
-@carries_out(fx.Ask)
+@carries_out(fx.RequestQuorum)
 def _ask(w, p, ask):
     if not ask.delay_seconds or w.is_timeless:
         p.num_delayed_asks = 0
@@ -117,12 +117,12 @@ def _answer(w, lighthouse, caller, ballots):
     p = w.processes.get(name)
     if p is None or task != p.machine.task or w.is_cut(lighthouse.address, name):
         return
-    if not w.send(answer, p, ev.Answered(task, ballots), lane=("answer", name)):
+    if not w.send(answer, p, ev.QuorumAnswered(task, ballots), lane=("answer", name)):
         fail_call(w, p, task)
 
 
 def fail_call(w, p, task):
-    w.soon(answer, p, ev.Answered(task, None), lane=("answer", p.name))
+    w.soon(answer, p, ev.QuorumAnswered(task, None), lane=("answer", p.name))
 
 
 def answer(w, p, event):

@@ -5,9 +5,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.protocol.shards import Feeding
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,7 +58,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             min_replicas=self.min_replicas,
             total_steps=self.steps,
             schedule=Schedule(self.sync_steps, self.fragments, self.delay),
-            feeding=Feeding(
+            data_spec=DataSpec(
                 num_shards=1 if self.indexed else self.shards or self.replicas,
                 is_indexed=self.indexed,
                 samples_per_epoch=self.batches,

@@ -69,10 +69,15 @@ def _choices(w, budget):
     for entry in _heads(w):
         _, _, lane, action, name, args = entry
         yield f"{action.__name__} {lane}", 0, _deliver, (entry, args)
-        if budget and action is collectives.finish and not isinstance(args[0], ev.Broke):
-            yield f"FAULT break {name}", 1, _deliver, (entry, (ev.Broke(args[0].task, "reset"),))
+        if budget and action is collectives.finish and not isinstance(args[0], ev.CollectiveFailed):
+            yield f"FAULT break {name}", 1, _deliver, (entry, (ev.CollectiveFailed(args[0].task, "reset"),))
         if budget and action is quorums.answer and args[0].ballots:
-            yield f"FAULT lose the answer to {name}", 1, _deliver, (entry, (ev.Answered(args[0].task, None),))
+            yield (
+                f"FAULT lose the answer to {name}",
+                1,
+                _deliver,
+                (entry, (ev.QuorumAnswered(args[0].task, None),)),
+            )
     for name in w.processes if budget else ():
         for fault in (_crash, _excuse, _overlook):
             yield f"FAULT {fault.__name__[1:]} {name}", 1, fault, (name,)

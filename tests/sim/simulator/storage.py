@@ -6,8 +6,8 @@ from simulator.nodes import SEED_WEIGHTS, Copy
 from simulator.trainer import does, finish, rewind, then, with_digest
 from simulator.world import carries_out
 
-from torchtitan_monarch.ft.protocol import dealing
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol import data_plan
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Unsaved
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -24,7 +24,7 @@ def find_problem(w):
     return "no space is left" if max(storage.full_until, storage.read_only_until) > w.now else ""
 
 
-@does(fx.Begin)
+@does(fx.OpenEpoch)
 def _begin(w, p, chore):
     return then(w, p, _WRITE_SECONDS * w.random(), _claim)
 
@@ -35,9 +35,9 @@ def _claim(w, p):
         return then(w, p, 1.0, _claim)
     is_new = start.epoch > storage.epoch
     if not is_new and (start.epoch, roster) != (storage.epoch, storage.claimed_by):
-        return finish(w, p, ev.Started(task, None, storage.epoch))
+        return finish(w, p, ev.EpochOpened(task, None, storage.epoch))
     storage.epoch, storage.claimed_by = start.epoch, roster
-    seed = Copy(Commit(mark=Mark(0, 0)), SEED_WEIGHTS, SEED_WEIGHTS)
+    seed = Copy(Commit(mark=CommitIndex(0, 0)), SEED_WEIGHTS, SEED_WEIGHTS)
     if is_new:
         checks.on_epoch_claimed(w, p.held if start.copy else storage.next_start or seed)
     if storage.order is not None and storage.order.after_epoch < start.epoch and not start.copy:
@@ -48,18 +48,18 @@ def _claim(w, p):
     base = p.held if start.copy else earlier[-1]._replace(branch=storage.branch)
     commit = replace(
         base.commit,
-        mark=Mark(start.epoch, base.commit.mark.index),
+        mark=CommitIndex(start.epoch, base.commit.mark.index),
         id=f"start of {start.epoch}",
         members=start.members,
         stops=False,
         lighthouse=None,
     )
-    p.held = with_digest(base._replace(commit=dealing.open_epoch(commit, w.rules)))
+    p.held = with_digest(base._replace(commit=data_plan.open_epoch(commit, w.rules)))
     checks.on_started(w, p.held, is_new)
     if not start.copy:
         rewind(w, p)
         w.emit("restored", {"replica": p.slot, "step": commit.step})
-    finish(w, p, ev.Started(task, p.held.commit))
+    finish(w, p, ev.EpochOpened(task, p.held.commit))
 
 
 def _set_later_ones_aside(storage, commit):
@@ -121,7 +121,7 @@ def _report_failure(w, p, copy, problem, is_storage):
     w.soon(tell, p, ev.SaveFailed(unsaved), lane=("storage", p.name))
 
 
-@carries_out(fx.Release)
+@carries_out(fx.PublishDecision)
 def _release(w, p, effect):
     if effect.is_confirmed and p.staged:
         p.is_writing = True

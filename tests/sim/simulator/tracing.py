@@ -30,16 +30,23 @@ def _word(thing):
     match thing:
         case str():
             return thing
-        case ev.Tick() | roster_ev.Tick() | roster_ev.Heard() | fx.Report() | roster_fx.Send() | ev.Told():
+        case (
+            ev.ReplicaTick()
+            | roster_ev.Tick()
+            | roster_ev.Heard()
+            | fx.ReportStatus()
+            | roster_fx.Send()
+            | ev.OrdersReceived()
+        ):
             return ""
-        case ev.Answered(_, ballots) if ballots:
+        case ev.QuorumAnswered(_, ballots) if ballots:
             votes = (f"{_member(b.member)}@{_member(b.parent)}{'*' * b.has_seat}" for b in ballots)
             return f"Answered({' '.join(votes)})"
         case roster_fx.Reply(answer):
             return f"Reply({answer.detail[:60]})"
         case roster_ev.Asked(request):
             return type(request).__name__
-        case fx.Emit(event, fields) | roster_fx.Emit(event, fields):
+        case fx.LogEvent(event, fields) | roster_fx.Emit(event, fields):
             return f"{event}({', '.join(repr(value)[:90] for value in fields.values())})"
     fields = (getattr(thing, name, None) for name in ("name", "problem", "lighthouse", "url", "is_answered"))
     shown = [str(field) for field in fields if field not in (None, "")]
@@ -47,6 +54,6 @@ def _word(thing):
         shown.append(failure.cause)
     if commit := getattr(thing, "commit", None):
         shown.append(_member(commit.mark))
-    if isinstance(thing, fx.Take):
+    if isinstance(thing, fx.BecomeMember):
         shown.append(_member(thing.member))
     return type(thing).__name__ + (f"({', '.join(shown)})" if shown else "")

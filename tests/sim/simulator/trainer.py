@@ -64,12 +64,12 @@ def flip(w, copy):
     return copy._replace(weights=hash((copy.weights, w.serial)), is_intact=False)
 
 
-@does(fx.Take)
+@does(fx.BecomeMember)
 def _take(w, p, chore):
     p.slot = chore.member.slot
 
 
-@does(fx.Rewind)
+@does(fx.RewindToCommit)
 def rewind(w, p, _=None):
     if held := p.held:
         p.step = held.commit.step
@@ -120,7 +120,7 @@ def _reach_start(w, p, step, due_at):
     update = Update(
         tokens=(tokens,) * size,
         norms=(_NORMS.get(kind, 1.0),) * size,
-        efforts=(1.0,) * size,
+        lr_sums=(1.0,) * size,
         usual_norms=(0.0,) * size,
         new_tokens=tokens,
         num_steps=-(-tokens // p.held.commit.deal.hands[p.slot].passes),
@@ -184,14 +184,14 @@ def _is_hit(w, p, bug, step, taken):
     """A bad batch strikes whoever reads it. Its `slot` names its shard."""
     if bug.kind == "bug":
         return bug.number == step and bug.slot in ("any", "all", p.slot)
-    shard = None if bug.slot in ("any", "all") else bug.slot % w.rules.feeding.num_shards
+    shard = None if bug.slot in ("any", "all") else bug.slot % w.rules.data_spec.num_shards
     return any(batch.start == bug.number and shard in (None, batch.shard) for batch in taken)
 
 
 def crash(w, p, failure):
     if p.held and w.newest and p.held.weights != w.newest.true_weights:
         checks.on_copy_lost(w, p)  # It will not adopt the commit now. A copy that it has is still there.
-    if p.held and isinstance(p.chore, fx.Fetch):
+    if p.held and isinstance(p.chore, fx.FetchState):
         checks.on_copy_lost(w, p)  # Nothing tells whether the fetch had begun to overwrite it.
         p.held = None
     p.has_crashed = True
@@ -258,6 +258,6 @@ def _checked(w, p):
     finish(w, p, ev.Checked(p.chore.task, p.held.digest, p.held.is_intact))
 
 
-@carries_out(fx.Emit)
+@carries_out(fx.LogEvent)
 def _emit(w, p, effect):
     w.emit(effect.event, {"replica": p.slot, **effect.fields})

@@ -44,7 +44,7 @@ class ScriptAdapter:
         state: Stateful | None,
     ) -> None:
         """`scheduled_steps` is the length that the script has given its schedulers."""
-        self._link, self._feeding = context.link, context.rules.feeding
+        self._link, self._feeding = context.link, context.rules.data_spec
         self._model, self._rates, self._scheduled_steps = model, rates, scheduled_steps
         self._state = state
         self._initial_state = copy.deepcopy(state.state_dict()) if state else None
@@ -66,12 +66,15 @@ class ScriptAdapter:
 
     def set_rate(self, step: float) -> None:
         """The script does not know the job's size, so its schedule is read at the share that is done."""
-        feeding = self._feeding
-        if feeding.max_tokens is None:
-            total, per_pass = math.ceil((feeding.epochs or 0) * feeding.samples_per_epoch), feeding.pass_size
+        data_spec = self._feeding
+        if data_spec.max_tokens is None:
+            total, per_pass = (
+                math.ceil((data_spec.epochs or 0) * data_spec.samples_per_epoch),
+                data_spec.pass_size,
+            )
         else:
-            total, per_pass = feeding.max_tokens, feeding.pass_tokens
-        share = step * feeding.global_passes * per_pass / total
+            total, per_pass = data_spec.max_tokens, data_spec.pass_tokens
+        share = step * data_spec.global_passes * per_pass / total
         self._rates.move_to(max(0, int(share * self._scheduled_steps + _ROUNDING)))
 
     def cursor(self) -> Cursor:

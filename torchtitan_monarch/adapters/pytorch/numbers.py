@@ -9,7 +9,7 @@ import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol.shards import Feeding
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch
 
 
@@ -31,10 +31,10 @@ class SampleNumbers:
         """Those of one replica by itself. The last may be a fraction."""
         return math.ceil(epochs * self.per_epoch) / (self.per_pass * passes)
 
-    def feeding(self, settings: FaultToleranceConfig, epochs: float | None, passes: int) -> Feeding:
+    def data_spec(self, settings: FaultToleranceConfig, epochs: float | None, passes: int) -> DataSpec:
         """A bound in the settings takes the place of the script's."""
         epochs = settings.max_epochs if settings.is_bounded_by_data else epochs
-        return Feeding(
+        return DataSpec(
             is_indexed=True,
             samples_per_epoch=self.per_epoch,
             epochs=epochs,

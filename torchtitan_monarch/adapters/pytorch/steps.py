@@ -19,7 +19,7 @@ from torchtitan_monarch.adapters.pytorch.numbers import NumberLoader, SampleNumb
 from torchtitan_monarch.adapters.pytorch.optimizers import create_state, describe
 from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
-from torchtitan_monarch.ft.protocol import dealing
+from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
@@ -69,12 +69,12 @@ class ScriptSteps:
         rates = SeekableSchedule(optimizers, schedulers)
         for optimizer in optimizers:
             create_state(optimizer)
-        feeding = numbers.feeding(launched.settings, epochs, passes)
+        data_spec = numbers.data_spec(launched.settings, epochs, passes)
         context.rules = replace(
-            context.rules, feeding=feeding, total_steps=ENDLESS if feeding.is_bounded else steps
+            context.rules, data_spec=data_spec, total_steps=ENDLESS if data_spec.is_bounded else steps
         )
-        shelf = Shelf(lambda shard, num_shards: NumberLoader(numbers), feeding, 0)
-        self._feed = Feed(shelf, feeding, self._ranks, next(iter(NumberLoader(numbers))), is_endless=True)
+        shelf = Shelf(lambda shard, num_shards: NumberLoader(numbers), data_spec, 0)
+        self._feed = Feed(shelf, data_spec, self._ranks, next(iter(NumberLoader(numbers))), is_endless=True)
         own = {"steps": steps, "epochs": epochs, "batch": numbers.per_pass, "accumulation_steps": passes}
         recorded = launched.checkpointing.settings | describe(optimizers) | dict(flatten("loop", own))
         checkpointing = dataclasses.replace(launched.checkpointing, settings=recorded)
@@ -94,10 +94,10 @@ class ScriptSteps:
     @property
     def epoch(self) -> float:
         """About how many the whole job has done once this step is over."""
-        feeding = replace(self._launched.context.rules.feeding, max_tokens=None)
-        planned = dealing.planned_step(self.replica.base, self.step, feeding)
-        epoch = planned * feeding.global_passes * feeding.pass_size / self._numbers.per_epoch
-        return min(epoch, feeding.epochs or epoch)
+        data_spec = replace(self._launched.context.rules.data_spec, max_tokens=None)
+        planned = data_plan.planned_step(self.replica.base, self.step, data_spec)
+        epoch = planned * data_spec.global_passes * data_spec.pass_size / self._numbers.per_epoch
+        return min(epoch, data_spec.epochs or epoch)
 
     @property
     def last_step(self) -> int:

@@ -7,7 +7,7 @@ from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.titan.data import AssignedDataLoader
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol.shards import Feeding
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 
 GLOBAL_BATCH = "training.global_batch_size"
 
@@ -38,11 +38,11 @@ def take_share(config: Any, settings: FaultToleranceConfig, dp_degree: int) -> N
         setattr(config.training, layout.key_of(GLOBAL_BATCH).removeprefix("training."), share)
 
 
-def feeding_of(trainer: Any, settings: FaultToleranceConfig, loader: Any, global_batch_size: int) -> Feeding:
+def feeding_of(trainer: Any, settings: FaultToleranceConfig, loader: Any, global_batch_size: int) -> DataSpec:
     data: AssignedDataLoader = trainer.dataloader
     config, passes = trainer.config, trainer.gradient_accumulation_steps
     pass_size = layout.pass_size(config) * data.dp_degree
-    return Feeding(
+    return DataSpec(
         num_shards=1 if data.is_indexed else settings.num_replicas,
         is_indexed=data.is_indexed,
         samples_per_epoch=loader.samples_per_epoch if data.is_indexed else 0,

@@ -18,7 +18,7 @@ from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol import dealing
+from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
@@ -106,10 +106,14 @@ class FaultTolerantTrainer(Trainer):
         self._sample = self._plan_data()
         self._warm_up()
         rules, loader = self._context.rules, self.dataloader
-        shelf = Shelf(loader.build, rules.feeding, loader.dp_rank * loader.num_rows)
-        loader.feed = Feed(shelf, rules.feeding, self._step_ranks, self._sample, is_endless=loader.is_endless)
+        shelf = Shelf(loader.build, rules.data_spec, loader.dp_rank * loader.num_rows)
+        loader.feed = Feed(
+            shelf, rules.data_spec, self._step_ranks, self._sample, is_endless=loader.is_endless
+        )
         loader.on_skip = functools.cache(lambda detail: link.emit("line_skipped", detail=detail))
-        bridge = self._bridge = TitanAdapter(self, self._checkpointing, loader.feed, rules.feeding.num_shards)
+        bridge = self._bridge = TitanAdapter(
+            self, self._checkpointing, loader.feed, rules.data_spec.num_shards
+        )
         bridge.backward = self._backward
         replica = self.replica = ReplicaRuntime(
             bridge, self._settings, self._context, list(core.lr_schedulers)
@@ -198,12 +202,12 @@ class FaultTolerantTrainer(Trainer):
         loader = self.dataloader.build(0, 1 if self.dataloader.is_indexed else settings.num_replicas)
         plan = feeding.feeding_of(self, settings, loader, self._global_batch_size)
         if plan.is_bounded:
-            training.steps = dealing.planned_steps(plan)
+            training.steps = data_plan.planned_steps(plan)
             self.core.lr_schedulers = layout.value_of(self.config, "lr_scheduler").build(
                 optimizers=self.core.optimizers, training_steps=training.steps
             )
         total_steps = ENDLESS if plan.is_bounded else training.steps
-        self._context.rules = replace(self._context.rules, feeding=plan, total_steps=total_steps)
+        self._context.rules = replace(self._context.rules, data_spec=plan, total_steps=total_steps)
         return data.first_batch(loader)
 
     def _warm_up(self) -> None:

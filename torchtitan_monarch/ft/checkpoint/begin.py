@@ -25,7 +25,7 @@ from torchtitan_monarch.ft.threads import in_background
 T = TypeVar("T")
 
 
-def from_copy(c: Context, ranks: Ranks, begin: fx.Begin, copy: Commit) -> int | None:
+def from_copy(c: Context, ranks: Ranks, begin: fx.OpenEpoch, copy: Commit) -> int | None:
     """Returns the last claimed epoch if this one is taken. The state is here, so storage may be down."""
     epoch = begin.start.epoch
 
@@ -51,7 +51,7 @@ def from_copy(c: Context, ranks: Ranks, begin: fx.Begin, copy: Commit) -> int | 
     return _from_first(ranks, claim_in_time)
 
 
-def from_disk(c: Context, ranks: Ranks, begin: fx.Begin, settings: FaultToleranceConfig) -> int | None:
+def from_disk(c: Context, ranks: Ranks, begin: fx.OpenEpoch, settings: FaultToleranceConfig) -> int | None:
     """Returns the last claimed epoch if this one is taken, and then loads nothing."""
     epoch = begin.start.epoch
 

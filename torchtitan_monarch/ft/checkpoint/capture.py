@@ -13,7 +13,7 @@ from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
 from torchtitan_monarch.ft.checkpoint.record import Record
 from torchtitan_monarch.ft.checkpoint.shares import Share
 from torchtitan_monarch.ft.methods.shared_state import with_digests
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.readers import loader_state_in
 from torchtitan_monarch.ft.state import tensors
@@ -66,7 +66,7 @@ def take_last(
         return Capture(ledger.commit, blocks, state.inner.lr, is_rescue)
 
 
-def take_digest(c: Context, ranks: Ranks, mark: Mark) -> str:
+def take_digest(c: Context, ranks: Ranks, mark: CommitIndex) -> str:
     """Return the digest of a sound copy of that commit. The trainer may be stuck, or have raised."""
     with _holding_still(c, ranks), tensors.SideStream(c.state.device).use():
         commit = _fit_ledger(c, ranks).commit

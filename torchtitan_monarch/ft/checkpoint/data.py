@@ -4,15 +4,17 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.checkpoint.context import Context
 from torchtitan_monarch.ft.checkpoint.manifest import Layout
-from torchtitan_monarch.ft.protocol import dealing, shards
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark, Pace
+from torchtitan_monarch.ft.protocol import assignments, data_plan
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, DataProgress
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.replica.readers import bookmark_of
 from torchtitan_monarch.ft.state.ledger import Ledger
 
 
 def from_the_start(c: Context, ledger: Ledger) -> Ledger:
-    commit = replace(ledger.commit, deal=dealing.new_deal(c.context.rules.feeding), data_end_step=None)
+    commit = replace(
+        ledger.commit, deal=data_plan.new_assignment(c.context.rules.data_spec), data_end_step=None
+    )
     return replace(ledger, commit=commit, cursors={}, bookmarks={})
 
 
@@ -22,7 +24,7 @@ def skip(c: Context, data: Spans) -> None:
     assert ledger is not None
     deal = ledger.commit.deal
     known = tuple(span for span in data if span.shard < len(deal.free))
-    deal = shards.retire(deal, dict.fromkeys(deal.hands, ()), known)
+    deal = assignments.retire(deal, dict.fromkeys(deal.hands, ()), known)
     c.state.ledger = replace(ledger, commit=replace(ledger.commit, deal=deal))
     c.state.weights_to_anchors()  # The writer's own steps were on data that is now left out.
     c.progress.return_to(c.state.ledger)
@@ -30,14 +32,14 @@ def skip(c: Context, data: Spans) -> None:
 
 def of_framework(c: Context, source: str | None) -> Ledger:
     """A plain checkpoint has a loader's state for each of its ranks. Those become the shards."""
-    step, feeding = c.trainer.step, c.context.rules.feeding
+    step, data_spec = c.trainer.step, c.context.rules.data_spec
     # It has no count of tokens, and a bound must not start its learning rate's schedule again.
-    tokens = step * feeding.global_passes * feeding.pass_tokens if feeding.max_tokens else 0
-    commit = Commit(mark=Mark(0, 0), step=step, pace=Pace(step), total_tokens=tokens)
+    tokens = step * data_spec.global_passes * data_spec.pass_tokens if data_spec.max_tokens else 0
+    commit = Commit(mark=CommitIndex(0, 0), step=step, pace=DataProgress(step), total_tokens=tokens)
     places = c.trainer.saved_places(source) if source and step else []
     if not places:
         return from_the_start(c, Ledger(commit))
-    deal = shards.starting_at([start for start, _ in places], feeding.samples_per_epoch)
+    deal = assignments.starting_at([start for start, _ in places], data_spec.samples_per_epoch)
     bookmarks = {shard: {start: bookmark_of(state, start)} for shard, (start, state) in enumerate(places)}
     cursors = {c.progress.slot: c.trainer.cursor().encode()}
     return Ledger(replace(commit, deal=deal), cursors=cursors, bookmarks=bookmarks)

@@ -8,8 +8,8 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.checkpoint.manifest import Layout
 from torchtitan_monarch.ft.methods.fragment import WeightSlice
 from torchtitan_monarch.ft.methods.shared_state import SharedState
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.hashing import hash_of
-from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state import tensors
@@ -44,7 +44,7 @@ def slices(state: SharedState, kind: str) -> list[tuple[WeightSlice, torch.Tenso
 
 
 def layout_of(
-    state: SharedState, settings: FaultToleranceConfig, feeding: Feeding, data_rank: int, ranks: Ranks
+    state: SharedState, settings: FaultToleranceConfig, data_spec: DataSpec, data_rank: int, ranks: Ranks
 ) -> Layout:
     weights = state.model.trained | state.model.averaged | state.model.copied
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
@@ -62,8 +62,8 @@ def layout_of(
         data_ranks=data_ranks,
         model=hash_of(sorted({pair for each in all_shapes for pair in each.items()})),
         sharding=hash_of((data_ranks, all_shards)),
-        is_indexed=feeding.is_indexed,
-        batch_tokens=feeding.pass_tokens // feeding.batches_per_pass,
+        is_indexed=data_spec.is_indexed,
+        batch_tokens=data_spec.pass_tokens // data_spec.batches_per_pass,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.checkpoint.context import Context
 from torchtitan_monarch.ft.protocol.messages import Donor, Start
-from torchtitan_monarch.ft.protocol.replica.effects import Fetch
+from torchtitan_monarch.ft.protocol.replica.effects import FetchState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.donor import IDLE_SECONDS
 from torchtitan_monarch.ft.replica.healing import Fetcher
@@ -37,7 +37,7 @@ def take_from_readers(
     ready = await_reader([client_of(reader) for reader in readers], ranks, settings.outage_timeout_seconds)
     if ready is None:
         return False
-    fetch = Fetch(0, readers[ready:][:_NUM_DONORS], "restart")
+    fetch = FetchState(0, readers[ready:][:_NUM_DONORS], "restart")
     Fetcher(c.context, c.state, ranks, settings, None).fetch(fetch, lambda: False)
     ledger = c.state.ledger
     if ledger is None or ledger.commit.id != start.id:

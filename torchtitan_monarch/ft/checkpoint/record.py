@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.checkpoint.manifest import Manifest
-from torchtitan_monarch.ft.protocol import shards
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark, Pace
+from torchtitan_monarch.ft.protocol import assignments
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, DataProgress
 from torchtitan_monarch.ft.protocol.spans import Span
 from torchtitan_monarch.ft.replica.progress import Uncommitted
 from torchtitan_monarch.ft.state.cursor import Cursor
@@ -54,19 +54,19 @@ def _with_a_shard_for_each_slot(record: Record, manifest: Manifest) -> Record:
     """Before format 3 a slot read only its own shard, and its cursor held the loader's state."""
     ledger, progress = record.ledger, record.progress
     done = {slot: Cursor.decode(cursor).position.batches for slot, cursor in ledger.cursors.items()}
-    deal = shards.starting_at([done.get(slot, 0) for slot in range(manifest.layout.num_replicas)])
+    deal = assignments.starting_at([done.get(slot, 0) for slot in range(manifest.layout.num_replicas)])
     bookmarks = {slot: {done[slot]: cursor} for slot, cursor in ledger.cursors.items()}
     if progress is not None:
         slot = manifest.writer
         span = Span(slot, done.get(slot, 0), Cursor.decode(progress.cursor).position.batches)
         progress = replace(progress, data=(span,) if span.start < span.end else ())
-    commit = replace(ledger.commit, deal=deal, pace=Pace(ledger.commit.step))
+    commit = replace(ledger.commit, deal=deal, pace=DataProgress(ledger.commit.step))
     return Record(replace(ledger, commit=commit, bookmarks=bookmarks), progress)
 
 
 def _ledger_of_format_1(stored: _Format1Ledger) -> Ledger:
     commit = Commit(
-        mark=Mark(0, stored.index),
+        mark=CommitIndex(0, stored.index),
         step=stored.step,
         data_end_step=stored.data_end_step,
         total_tokens=stored.total_tokens,

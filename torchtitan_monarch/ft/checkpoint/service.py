@@ -20,9 +20,9 @@ from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.checkpoint.releases import Release, Releases
 from torchtitan_monarch.ft.checkpoint.writer import Writer
 from torchtitan_monarch.ft.methods.shared_state import SharedState
-from torchtitan_monarch.ft.protocol import dealing
+from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.hashing import hash_of
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Unsaved
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -47,7 +47,7 @@ class Checkpoints:
         state: SharedState,
         progress: Progress,
         settings: FaultToleranceConfig,
-        post: Callable[[ev.Event], None],
+        post: Callable[[ev.ReplicaEvent], None],
         trainer_lock: threading.Lock,
     ) -> None:
         self._settings, self._post, self._trainer_lock = settings, post, trainer_lock
@@ -59,7 +59,7 @@ class Checkpoints:
             settings=trainer.checkpointing.settings | model.settings(),
             fixed_keys=trainer.checkpointing.fixed_keys + model.fixed_keys(),
         )
-        layout = outer.layout_of(state, settings, context.rules.feeding, trainer.dp_rank, self._ranks)
+        layout = outer.layout_of(state, settings, context.rules.data_spec, trainer.dp_rank, self._ranks)
         is_exempt = getattr(trainer, "is_purge_exempt", None)
         self._c = Context(
             context, trainer, state, progress, config, layout, self._ranks.rank, model, is_exempt
@@ -70,7 +70,7 @@ class Checkpoints:
         self._began_at = 0.0
         self._last_failure: tuple[int, str] | None = None
 
-    def begin(self, order: fx.Begin) -> ev.Started:
+    def begin(self, order: fx.OpenEpoch) -> ev.EpochOpened:
         start, state = order.start, self._c.state
         self._await_short_write()
         if start.copy is None:
@@ -79,21 +79,21 @@ class Checkpoints:
             assert state.ledger is not None
             last_epoch = begin.from_copy(self._c, self._ranks, order, state.ledger.commit)
         if last_epoch:
-            return ev.Started(order.task, None, last_epoch)
+            return ev.EpochOpened(order.task, None, last_epoch)
         assert state.ledger is not None
         if state.ledger.commit.id == start.id:  # It has come from a replica that has done the rest.
-            return ev.Started(order.task, state.ledger.commit)
+            return ev.EpochOpened(order.task, state.ledger.commit)
         commit = replace(
             state.ledger.commit,
-            mark=Mark(start.epoch, state.ledger.commit.mark.index),
+            mark=CommitIndex(start.epoch, state.ledger.commit.mark.index),
             id=start.id,
             members=start.members,
             stops=False,
             lighthouse=None,
         )
-        commit = dealing.open_epoch(commit, self._c.context.rules)
+        commit = data_plan.open_epoch(commit, self._c.context.rules)
         state.ledger = replace(state.ledger, commit=commit)
-        return ev.Started(order.task, commit)
+        return ev.EpochOpened(order.task, commit)
 
     def snapshot(self, commit: Commit) -> None:
         """Copy the state to host memory and write it in the background. It is published after `release`."""

@@ -17,7 +17,7 @@ from torchtitan_monarch.ft.methods.gradients import Gradients, Router
 from torchtitan_monarch.ft.methods.part import MemberShare, Part
 from torchtitan_monarch.ft.methods.unfrozen import Agreement, UnfrozenFragments, agree, first_step_of
 from torchtitan_monarch.ft.protocol.hashing import hash_of
-from torchtitan_monarch.ft.protocol.outer_rule import RELEASE_1, OuterSGD
+from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS, OuterSGD
 from torchtitan_monarch.ft.protocol.schedule import Sync, balance
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
@@ -314,7 +314,7 @@ class SharedState:
         for fragment in self.anchored:
             reduced = fragment.reduce(fragment.take_update()[0], alone)
             for keep_progress in (True, False):
-                fragment.apply(reduced, RELEASE_1, keep_progress=keep_progress)
+                fragment.apply(reduced, FIXED_DEFAULTS, keep_progress=keep_progress)
             fragment.digest()
 
     def _unsynced(self) -> dict[str, Fragment]:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torchtitan_monarch.ft.protocol.assignments import DataAssignment
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
-from torchtitan_monarch.ft.protocol.shards import Deal
 
 
 class Member(NamedTuple):
@@ -19,7 +19,7 @@ class Member(NamedTuple):
     """Counts the times that these processes were excused and admitted again."""
 
 
-class Mark(NamedTuple):
+class CommitIndex(NamedTuple):
     """A place in the job's history. No two commits have the same."""
 
     epoch: int
@@ -29,10 +29,10 @@ class Mark(NamedTuple):
     """Commits so far."""
 
 
-NOWHERE = Mark(0, -1)
+NO_COMMIT = CommitIndex(0, -1)
 
 
-class Yardstick(NamedTuple):
+class ReferenceNorm(NamedTuple):
     """The size of an update."""
 
     norm: float
@@ -40,7 +40,7 @@ class Yardstick(NamedTuple):
     """The sum of the learning rates of the steps behind it."""
 
 
-class Pace(NamedTuple):
+class DataProgress(NamedTuple):
     step: int = 0
     """The committed data was read by this step. The steps after it ran during the sync."""
 
@@ -51,7 +51,7 @@ class Pace(NamedTuple):
 class Commit(Struct, frozen=True, kw_only=True):
     """The same on every rank of every member."""
 
-    mark: Mark = NOWHERE
+    mark: CommitIndex = NO_COMMIT
     id: str = ""
     """Tells it from other tries at the same mark, of which only one is ever committed."""
 
@@ -75,13 +75,13 @@ class Commit(Struct, frozen=True, kw_only=True):
     stops: bool = False
     """The members save this commit and end."""
 
-    deal: Deal = Deal()
-    pace: Pace = Pace()
+    deal: DataAssignment = DataAssignment()
+    pace: DataProgress = DataProgress()
     total_tokens: int = 0
     num_skipped: int = 0
     """Steps' worth of data that were left out, over the whole run, because they crashed a replica."""
 
-    yardsticks: dict[int, Yardstick] = {}
+    yardsticks: dict[int, ReferenceNorm] = {}
     """The largest update accepted at each fragment's last sync."""
 
     outer: OuterSGD = AVERAGE

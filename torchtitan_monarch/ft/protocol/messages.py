@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.spans import Spans
 
-VERSION = 1
+VERSION = 2
 """Of every message. Processes with different versions refuse each other."""
 
 Phase = Literal[
@@ -46,7 +46,7 @@ class Update(Message, frozen=True):
 
     tokens: tuple[int, ...]
     norms: tuple[float, ...]
-    efforts: tuple[float, ...]
+    lr_sums: tuple[float, ...]
     usual_norms: tuple[float, ...]
     """What earlier syncs suggest for this much effort. 0 is unknown."""
 
@@ -59,7 +59,7 @@ class Update(Message, frozen=True):
     head_start: int | None = None
     """If it has begun to reduce its gradients: the divisor of its tokens, or 0 if that came to nothing."""
 
-    parcel_bytes: int = 0
+    data_position_bytes: int = 0
     data: Spans = ()
     """What it has trained on or skipped."""
 
@@ -70,7 +70,7 @@ class Update(Message, frozen=True):
     """The recipe has its own reason to end the job."""
 
 
-class Roll(NamedTuple):
+class MemberSet(NamedTuple):
     """A set of members in a few bytes. Every ballot goes to every member, so a list would not scale."""
 
     slots: str
@@ -96,16 +96,16 @@ class Ballot(Message, frozen=True):
     term: int = 0
     """Above that of every ballot that it has sent or seen."""
 
-    parent: Mark = NOWHERE
+    parent: CommitIndex = NO_COMMIT
     parent_id: str = ""
     digest: str | None = None
     has_seat: bool = False
     """It is a member of the parent, and has not renounced that."""
 
-    renounced: Mark = NOWHERE
+    renounced: CommitIndex = NO_COMMIT
     """It will never act as a member of this commit or an earlier one."""
 
-    awaited: Roll = Roll("0", "")
+    awaited: MemberSet = MemberSet("0", "")
     """The parent's members, less those that it knows to be excused or to have renounced."""
 
     excused: tuple[Member, ...] = ()
@@ -156,7 +156,7 @@ class Failure(Message, frozen=True):
 class Trouble(Message, frozen=True):
     """Syncs among the same members that keep failing."""
 
-    members: Roll
+    members: MemberSet
     tries: int = 0
     own_errors: int = 0
     """Tries in which its own collective raised, for a reason that does not point at a peer."""
@@ -169,7 +169,7 @@ class Trouble(Message, frozen=True):
 class Unsaved(Message, frozen=True):
     """A commit whose save has failed."""
 
-    mark: Mark
+    mark: CommitIndex
     step: int
     detail: str
     is_storage: bool = True
@@ -205,17 +205,17 @@ class Status(Message, frozen=True):
     """By its own clock. A report that is repeated late must not pass for the newest."""
 
     addresses: Addresses = Addresses()
-    mark: Mark = NOWHERE
+    mark: CommitIndex = NO_COMMIT
     """Of the commit that it holds a whole copy of."""
 
-    newest_seen: Mark = NOWHERE
+    newest_seen: CommitIndex = NO_COMMIT
     """Of the commits that it has only heard of, or holds part of."""
 
     commit_id: str = ""
     digest: str | None = None
     """Of its copy. None until one is taken, and empty if taking one has failed."""
 
-    is_first_hand: bool = False
+    is_original_copy: bool = False
     """The replica helped to make that commit, so its digest is an opinion of its own."""
 
     is_disputed: bool = False
@@ -236,10 +236,10 @@ class Status(Message, frozen=True):
     withdrawn: int = 0
     """The term of the last ballot that it gave up on. Nobody should wait for it in that sync."""
 
-    saved: Mark = NOWHERE
+    saved: CommitIndex = NO_COMMIT
     saved_step: int = 0
     unsaved: Unsaved | None = None
-    discarded: Mark = NOWHERE
+    discarded: CommitIndex = NO_COMMIT
     """Of the last checkpoint that it began and then threw away, because no quorum confirmed it."""
 
     last_epoch: int = 0
@@ -271,7 +271,7 @@ class Start(Message, frozen=True):
 
     epoch: int
     members: tuple[Member, ...]
-    copy: Mark | None = None
+    copy: CommitIndex | None = None
     """The commit that the members hold and go on from. With None they load a checkpoint, or the seed."""
 
     readers: tuple[Donor, ...] = ()
@@ -298,7 +298,7 @@ class View(Message, frozen=True):
     donors: tuple[Donor, ...] = ()
     """In a large job, only some of those that are seated."""
 
-    overdue: Mark = NOWHERE
+    overdue: CommitIndex = NO_COMMIT
     """The sync after this commit waits only for laggards. They offer now, and the others train on."""
 
     saves_asked: int = 0

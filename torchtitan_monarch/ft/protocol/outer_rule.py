@@ -20,7 +20,7 @@ class OuterSGD(NamedTuple):
 
 
 AVERAGE = OuterSGD(lr=1.0, momentum=0.0, nesterov=False)
-RELEASE_1 = OuterSGD(lr=0.7, momentum=0.9, nesterov=True)
+FIXED_DEFAULTS = OuterSGD(lr=0.7, momentum=0.9, nesterov=True)
 """It fills in the keys that a config leaves out when it sets any of them."""
 
 

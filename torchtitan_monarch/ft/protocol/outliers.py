@@ -4,14 +4,14 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from torchtitan_monarch.ft.protocol.ledger import Yardstick
+from torchtitan_monarch.ft.protocol.ledger import ReferenceNorm
 from torchtitan_monarch.ft.protocol.messages import Update
 
 # History alone is a weaker witness than history and peers together, because healthy runs have spikes.
 _MARGIN_WITHOUT_PEERS = 10
 
 
-def scaled(yardstick: Yardstick, effort: float) -> float:
+def scaled(yardstick: ReferenceNorm, effort: float) -> float:
     """The norm that this yardstick suggests for an update with that much effort behind it.
 
     More steps or a higher rate can move the weights proportionally further. Fewer need not move
@@ -31,12 +31,12 @@ def find_outliers(updates: Sequence[Update], factor: float) -> list[bool]:
     finite = [update for update in updates if is_finite(update)]
 
     def is_too_large(update: Update, fragment: int) -> bool:
-        norm, effort, usual = update.norms[fragment], update.efforts[fragment], update.usual_norms[fragment]
+        norm, effort, usual = update.norms[fragment], update.lr_sums[fragment], update.usual_norms[fragment]
         if usual and norm <= factor * usual:
             return False
         if usual and norm > _MARGIN_WITHOUT_PEERS * factor * usual:
             return True
-        others = (Yardstick(u.norms[fragment], u.efforts[fragment]) for u in finite if u is not update)
+        others = (ReferenceNorm(u.norms[fragment], u.lr_sums[fragment]) for u in finite if u is not update)
         peers = [size for other in others if (size := scaled(other, effort))]
         return bool(peers) and norm > factor * statistics.median_high(peers)
 
@@ -48,13 +48,13 @@ def find_outliers(updates: Sequence[Update], factor: float) -> list[bool]:
 
 
 def next_yardsticks(
-    before: dict[int, Yardstick], fragments: Sequence[int], accepted: Sequence[Update]
-) -> dict[int, Yardstick]:
+    before: dict[int, ReferenceNorm], fragments: Sequence[int], accepted: Sequence[Update]
+) -> dict[int, ReferenceNorm]:
     """A yardstick falls by half at most, so that one quiet round does not make it strict."""
     after = dict(before)
     for number, fragment in enumerate(fragments):
-        largest = max(Yardstick(update.norms[number], update.efforts[number]) for update in accepted)
+        largest = max(ReferenceNorm(update.norms[number], update.lr_sums[number]) for update in accepted)
         last = before.get(fragment)
         is_quiet = last is not None and largest.norm < last.norm / 2
-        after[fragment] = Yardstick(last.norm / 2, last.effort / 2) if last and is_quiet else largest
+        after[fragment] = ReferenceNorm(last.norm / 2, last.effort / 2) if last and is_quiet else largest
     return after

@@ -4,10 +4,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import outer_rule
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.protocol.schedule import Schedule, Sync
-from torchtitan_monarch.ft.protocol.shards import Feeding
 
 _ROUND_IN_SPARES = 4
 
@@ -18,7 +18,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     min_replicas: int
     total_steps: int
     schedule: Schedule
-    feeding: Feeding = Feeding()
+    data_spec: DataSpec = DataSpec()
     """Only a replica knows it, once it has built its loader."""
 
     outer: OuterSGD = AVERAGE

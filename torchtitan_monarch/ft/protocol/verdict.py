@@ -11,10 +11,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol import dealing, outliers
+from torchtitan_monarch.ft.protocol import data_plan, outliers
 from torchtitan_monarch.ft.protocol.hashing import hash_of
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Commit, Mark, Member
-from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Roll, Update
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, Commit, CommitIndex, Member
+from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, MemberSet, Update
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans, overlap
@@ -32,7 +32,7 @@ TOO_FEW = "more replicas: "
 
 class Verdict(Struct, frozen=True):
     action: Action
-    parent: Mark = NOWHERE
+    parent: CommitIndex = NO_COMMIT
     members: tuple[Ballot, ...] = ()
     """Those whose state is right, by slot. Empty unless everyone who is awaited has come."""
 
@@ -77,13 +77,17 @@ class Verdict(Struct, frozen=True):
         )
 
     @property
-    def roll(self) -> Roll:
-        return roll_of(ballot.member for ballot in self.members + self.followers)
+    def member_set(self) -> MemberSet:
+        return member_set_of(ballot.member for ballot in self.members + self.followers)
 
     @property
     def group(self) -> str:
         """Names the process group: the open one if exactly these members share it, else a new one."""
-        membership, first, ballots = self.roll.check, self.members[0].group, self.members + self.followers
+        membership, first, ballots = (
+            self.member_set.check,
+            self.members[0].group,
+            self.members + self.followers,
+        )
         is_shared = first and first.startswith(membership) and all(b.group == first for b in ballots)
         # A group in which only some have begun an all-reduce is out of step for good.
         begun = {ballot.update and ballot.update.head_start for ballot in ballots}
@@ -95,7 +99,7 @@ class Verdict(Struct, frozen=True):
         return sum(update.full_tokens for update in self.updates.values()) or 1
 
     @property
-    def keeps_head_start(self) -> bool:
+    def keeps_overlapped_reduce(self) -> bool:
         first = self.members[0]
         return first.group == self.group and first.update is not None and first.update.head_start is not None
 
@@ -132,7 +136,7 @@ class Verdict(Struct, frozen=True):
         is_partial = len(sync.fragments) < rules.schedule.num_fragments and len(self.members) > 1
         is_winding_up = is_partial and (stops or any(ballot.is_leaving for ballot in self.members))
         commit = Commit(
-            mark=Mark(parent.mark.epoch, parent.mark.index + 1),
+            mark=CommitIndex(parent.mark.epoch, parent.mark.index + 1),
             id=self.id,
             step=sync.step,
             members=tuple(ballot.member for ballot in self.members),
@@ -149,16 +153,16 @@ class Verdict(Struct, frozen=True):
             is_from_release_1=parent.is_from_release_1,
             lighthouse=self.members[0].addresses.lighthouse,
         )
-        return dealing.advance(commit, sync, by_slot, rules, self.suspects)
+        return data_plan.advance(commit, sync, by_slot, rules, self.suspects)
 
 
-def roll_of(members: Iterable[Member]) -> Roll:
+def member_set_of(members: Iterable[Member]) -> MemberSet:
     ordered = sorted(members)
-    return Roll(f"{sum(1 << member.slot for member in ordered):x}", hash_of(list(map(tuple, ordered))))
+    return MemberSet(f"{sum(1 << member.slot for member in ordered):x}", hash_of(list(map(tuple, ordered))))
 
 
-def slots_of(roll: Roll) -> list[int]:
-    bits = int(roll.slots, 16)
+def slots_of(member_set: MemberSet) -> list[int]:
+    bits = int(member_set.slots, 16)
     return [slot for slot in range(bits.bit_length()) if bits >> slot & 1]
 
 
@@ -176,7 +180,7 @@ def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
     Each opinion is a digest, and whether its holder made the commit itself. A copy of a donor's state is no
     second opinion, so it counts only in place of a donor that is gone.
     """
-    votes = Counter(digest for digest, is_first_hand in opinions if is_first_hand)
+    votes = Counter(digest for digest, is_original_copy in opinions if is_original_copy)
     for digest, _ in opinions:
         votes.setdefault(digest, 1)
     return next((digest for digest, count in votes.items() if 2 * count > votes.total()), None)
@@ -184,15 +188,15 @@ def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
 
 def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     present = counted(ballots, rules.job)
-    parent = max((ballot.parent for ballot in present), default=NOWHERE)
-    holders = [ballot for ballot in present if ballot.parent == parent != NOWHERE]
+    parent = max((ballot.parent for ballot in present), default=NO_COMMIT)
+    holders = [ballot for ballot in present if ballot.parent == parent != NO_COMMIT]
     seated = [ballot for ballot in holders if ballot.has_seat]
 
     if holders and any(b.prepared and b.prepared.id == holders[0].parent_id for b in present):
         return Verdict("adopt", parent, adopted=holders[0].parent_id)
 
     excluded: dict[Member, Exclusion] = {
-        b.member: "stale" for b in present if not NOWHERE < b.parent == parent
+        b.member: "stale" for b in present if not NO_COMMIT < b.parent == parent
     }
     if not seated:
         return Verdict("wait", parent, excluded=excluded, detail="a member of the last commit")
@@ -238,23 +242,23 @@ def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     return Verdict("reduce", parent, members, excluded, followers=followers)
 
 
-def _missing(present: Sequence[Ballot], seated: Sequence[Ballot], parent: Mark) -> str:
+def _missing(present: Sequence[Ballot], seated: Sequence[Ballot], parent: CommitIndex) -> str:
     """Who must still come. Each seated replica has to know for itself that the absent are excused."""
     settled = {
         ballot.member.slot: ballot.member
         for ballot in present
         if (ballot.has_seat and ballot.parent == parent) or ballot.renounced >= parent
     }
-    for roll in sorted({ballot.awaited for ballot in seated}):
-        slots = slots_of(roll)
+    for member_set in sorted({ballot.awaited for ballot in seated}):
+        slots = slots_of(member_set)
         if absent := [slot for slot in slots if slot not in settled]:
             return "replica " + ", ".join(map(str, absent))
-        if roll_of(settled[slot] for slot in slots) != roll:
+        if member_set_of(settled[slot] for slot in slots) != member_set:
             return "the roster's word on a replaced replica"
     return ""
 
 
-def _settle_doubt(seated: Sequence[Ballot], parent: Mark) -> Verdict | None:
+def _settle_doubt(seated: Sequence[Ballot], parent: CommitIndex) -> Verdict | None:
     """Nobody applies a commit before all its members have prepared it.
 
     So if every seated replica has, one that is now excused may have applied it, and it must stand.

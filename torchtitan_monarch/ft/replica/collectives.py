@@ -41,7 +41,7 @@ class Collectives:
         context: RankContext,
         state: SharedState,
         offer: DonorState,
-        post: Callable[[ev.Event], None],
+        post: Callable[[ev.ReplicaEvent], None],
         timeout_seconds: float,
     ) -> None:
         self._context, self._state, self.offer, self._ranks, self._post = context, state, offer, Ranks(), post
@@ -59,7 +59,7 @@ class Collectives:
         self.lock = threading.Lock()
         """Held while the exchange's buffers are being read."""
 
-    def carry_out(self, effect: fx.Collective) -> None:
+    def carry_out(self, effect: fx.CollectiveEffect) -> None:
         match effect:
             case fx.Reduce():
                 self.offer.is_committing = True
@@ -68,10 +68,10 @@ class Collectives:
                 self._answer(broke, ev.Reduced(effect.task))
             case fx.Confirm(task):
                 self._answer(self._try(task, lambda: self._confirm(task)), ev.Confirmed(task))
-            case fx.Disband(name):
+            case fx.AbortGroup(name):
                 self.disband(name)
 
-    def _answer(self, broke: ev.Broke | None, success: ev.Event) -> None:
+    def _answer(self, broke: ev.CollectiveFailed | None, success: ev.ReplicaEvent) -> None:
         problems = [problem for problem in self._ranks.gather(broke) if problem]
         if problems:
             self.offer.is_committing = False
@@ -90,7 +90,7 @@ class Collectives:
         if group is not None:
             group.abort()
 
-    def _try(self, task: int, call: Callable[[], None]) -> ev.Broke | None:
+    def _try(self, task: int, call: Callable[[], None]) -> ev.CollectiveFailed | None:
         self._progress_at = time.monotonic()
         try:
             call()
@@ -100,7 +100,7 @@ class Collectives:
             self.disband()
             detail = str(error).partition("\n")[0] or type(error).__name__
             is_own = not isinstance(error, AbandonedError) and not _POINTS_ELSEWHERE.search(detail)
-            return ev.Broke(task, detail, is_own)
+            return ev.CollectiveFailed(task, detail, is_own)
         return None
 
     def _await(self, task: int, name: str, call: Callable[[], T]) -> T:
@@ -124,7 +124,7 @@ class Collectives:
         exchange, verdict = self.exchange, effect.verdict
         if exchange is None or exchange.task > effect.task or self.cancelled >= effect.task:
             raise AbandonedError("it was cancelled")
-        exchange.average, self.was_overlapped = None, verdict.keeps_head_start
+        exchange.average, self.was_overlapped = None, verdict.keeps_overlapped_reduce
         if (group := self.group) is None or group.name != verdict.group:
             self.disband()
             group = self.group = ReplicaGroup(verdict.group, self._context.backend, self._timeout_seconds)
@@ -144,7 +144,7 @@ class Collectives:
                 )
                 shares[fragment] = share
                 for part in self._state.fragments[fragment]:
-                    if isinstance(part, Gradients) and verdict.keeps_head_start:
+                    if isinstance(part, Gradients) and verdict.keeps_overlapped_reduce:
                         reduced[part.name] = part.finish_sum(self._await_head_start(group), True, share)
                     else:
                         reduced[part.name] = part.reduce(exchange.updates.get(part.name), share)
@@ -186,7 +186,7 @@ class Collectives:
         """
         layout = self._state.gradients and self._state.gradients.layout
         updates, verdict_id = effect.verdict.updates, hash_of((effect.verdict.id, layout)).encode()
-        senders, width = list(updates), max(update.parcel_bytes for update in updates.values())
+        senders, width = list(updates), max(update.data_position_bytes for update in updates.values())
         table = torch.zeros(len(senders), _ROW_HEADER.size + width, dtype=torch.uint8)
 
         def signature_of(parcel: bytes) -> bytes:

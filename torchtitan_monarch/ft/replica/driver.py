@@ -10,7 +10,7 @@ from torchtitan_monarch.ft.protocol.messages import Donor
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica import machine
-from torchtitan_monarch.ft.protocol.replica.state import Replica
+from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.replica.lanes import BroadcastQueue
 from torchtitan_monarch.ft.replica.quorum import LighthouseSession
 from torchtitan_monarch.ft.roster.link.rank import RankLink
@@ -25,12 +25,12 @@ class Driver:
 
     def __init__(
         self,
-        state: Replica,
+        state: ReplicaState,
         link: RankLink,
         secret: str,
-        chores: BroadcastQueue[fx.Chore | fx.Collective],
-        collectives: BroadcastQueue[fx.Collective],
-        signals: BroadcastQueue[fx.Signal | fx.End],
+        chores: BroadcastQueue[fx.TrainerEffect | fx.CollectiveEffect],
+        collectives: BroadcastQueue[fx.CollectiveEffect],
+        signals: BroadcastQueue[fx.SignalEffect | fx.End],
         reduces_between_steps: bool,
     ) -> None:
         self.state = state
@@ -52,7 +52,7 @@ class Driver:
         self._link.subscribe(lambda event: background.run_vital("link", lambda: self.post(event)))
         background.start_vital("tick", self._keep_ticking)
 
-    def post(self, event: ev.Event) -> None:
+    def post(self, event: ev.ReplicaEvent) -> None:
         with self._lock:
             before = self.state
             self.state, effects = machine.step(before, event, time.monotonic())
@@ -65,20 +65,20 @@ class Driver:
 
     def _keep_ticking(self) -> None:
         while self.state.phase != "ended":
-            self.post(ev.Notified() if self._link.has_notice else ev.Tick())
+            self.post(ev.PreemptionNoticed() if self._link.has_notice else ev.ReplicaTick())
             time.sleep(_TICK_SECONDS)
 
-    def _route(self, effect: fx.Effect) -> None:
+    def _route(self, effect: fx.ReplicaEffect) -> None:
         match effect:
-            case fx.Report(status):
+            case fx.ReportStatus(status):
                 self._link.client.send(status)
-            case fx.Emit(event, fields):
+            case fx.LogEvent(event, fields):
                 self._link.emit(event, **fields)
-            case fx.Attend(url):
+            case fx.SendHeartbeats(url):
                 if self._attendance is not None:
                     self._attendance.leave()
                 self._attendance = LighthouseSession(url, self._secret, self._on_heartbeat) if url else None
-            case fx.Ask() if (attendance := self._attendance) is not None:
+            case fx.RequestQuorum() if (attendance := self._attendance) is not None:
                 background.start_vital("quorum", lambda: self._ask(attendance, effect))
             case fx.Hurry(task):
                 self.hurried = task
@@ -89,25 +89,25 @@ class Driver:
                 self._chores.put(effect)
                 self._signals.close()
                 self._collectives.close()
-            case fx.Signal():
+            case fx.SignalEffect():
                 self._signals.put(effect)
             case fx.Reduce() | fx.Confirm() if self._reduces_between_steps:
                 self._chores.put(effect)
-            case fx.Collective():
+            case fx.CollectiveEffect():
                 self._collectives.put(effect)
-            case fx.Chore():
+            case fx.TrainerEffect():
                 self._chores.put(effect)
 
     def _on_heartbeat(self, is_answered: bool) -> None:
-        self.post(ev.Heartbeat(is_answered))
+        self.post(ev.HeartbeatChanged(is_answered))
 
-    def _ask(self, attendance: LighthouseSession, ask: fx.Ask) -> None:
+    def _ask(self, attendance: LighthouseSession, ask: fx.RequestQuorum) -> None:
         if ask.delay_seconds:
             time.sleep(ask.delay_seconds)
         with self._lock:
             is_current = self.state.task == ask.task
         if is_current:
-            self.post(ev.Answered(ask.task, attendance.ask(ask.ballot)))
+            self.post(ev.QuorumAnswered(ask.task, attendance.ask(ask.ballot)))
 
 
 def _find_unreachable(peers: tuple[Donor, ...]) -> tuple[int, ...]:

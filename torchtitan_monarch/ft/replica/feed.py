@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import torch
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol import shards, spans
-from torchtitan_monarch.ft.protocol.shards import Feeding
+from torchtitan_monarch.ft.protocol import assignments, spans
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.loader_cache import Shelf
@@ -34,7 +34,7 @@ class Reading:
 
 class Feed:
     def __init__(
-        self, shelf: Shelf, feeding: Feeding, ranks: Ranks, sample: Batch, *, is_endless: bool
+        self, shelf: Shelf, data_spec: DataSpec, ranks: Ranks, sample: Batch, *, is_endless: bool
     ) -> None:
         """`sample` gives the shape of a batch. With `is_endless`, no rank watches for a shard's end."""
         self.position = Position()
@@ -46,7 +46,7 @@ class Feed:
         self.seeking: Callable[[bool], AbstractContextManager[object]] = contextlib.nullcontext
         """Entered while a loader is built or moved, which is slow. It is told if a step is under way."""
 
-        self._shelf, self._feeding, self._ranks = shelf, feeding, ranks
+        self._shelf, self._feeding, self._ranks = shelf, data_spec, ranks
         self._sample, self._is_endless = sample, is_endless
         self._ledger: Ledger | None = None
         self._slot = 0
@@ -69,7 +69,9 @@ class Feed:
         self._ledger, self._slot, self.position = ledger, slot, position
         self._queue.clear()
         self._used, self._skipped, self._missing, self._moved = used, (), (), []
-        place = next(iter(self.unread()), None) or shards.next_place(ledger.commit.deal, slot, self._feeding)
+        place = next(iter(self.unread()), None) or assignments.next_place(
+            ledger.commit.deal, slot, self._feeding
+        )
         self._shelf.close(but=[self._shelf.reader_at(place, ledger)] if place else [])
 
     def plan_step(self, ledger: Ledger, skips: Spans) -> Spans:

@@ -15,7 +15,7 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Donor, DonorTry
-from torchtitan_monarch.ft.protocol.replica.effects import Fetch
+from torchtitan_monarch.ft.protocol.replica.effects import FetchState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.following import PartialCopy
 from torchtitan_monarch.ft.replica.interfaces import RankContext
@@ -79,7 +79,7 @@ class Fetcher:
         self.tries: list[DonorTry] = []
         """Those of the last fetch, less any that was cancelled."""
 
-    def fetch(self, order: Fetch, is_cancelled: Callable[[], bool]) -> str:
+    def fetch(self, order: FetchState, is_cancelled: Callable[[], bool]) -> str:
         """Try the donors in turn, each helped by the later ones. If none could be read, returns why.
 
         Success does not promise a whole state: the donor may commit faster than we can follow.
@@ -127,7 +127,7 @@ class Fetcher:
                 reason=self.reason,
             )
 
-    def _fetch_from(self, client: StateClient, order: Fetch) -> None:
+    def _fetch_from(self, client: StateClient, order: FetchState) -> None:
         state, self.followed = self._state, None
         self.partial = self.partial if order.follows else None
         if not self._has_inner:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchtitan_monarch.ft.protocol.shards import Feeding
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.spans import Span
 from torchtitan_monarch.ft.replica.readers import IndexedReader, Reader, StreamReader
 from torchtitan_monarch.ft.state.ledger import Ledger
@@ -18,9 +18,9 @@ _MAX_DISCARDED_STEPS = 256
 class Shelf:
     """Every rank of a replica makes the same choices, since a loader may use collectives as it is built."""
 
-    def __init__(self, build: Callable[[int, int], Any], feeding: Feeding, first_row: int) -> None:
+    def __init__(self, build: Callable[[int, int], Any], data_spec: DataSpec, first_row: int) -> None:
         """`build` takes a shard and the number of shards. All replicas must have one random state now."""
-        self._build, self._feeding, self._first_row = build, feeding, first_row
+        self._build, self._feeding, self._first_row = build, data_spec, first_row
         self._random_state = torch.get_rng_state()
         self._open: list[Reader] = []
         """The one that was used last is last."""

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol import dealing
+from torchtitan_monarch.ft.protocol import data_plan
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.replica.exchange import Exchange
 from torchtitan_monarch.ft.replica.interfaces import TrainerAdapter
@@ -25,14 +25,14 @@ class Uncommitted(Struct, frozen=True):
 
 class Progress:
     def __init__(
-        self, trainer: TrainerAdapter, inner: InnerState, num_fragments: int, feeding: Feeding
+        self, trainer: TrainerAdapter, inner: InnerState, num_fragments: int, data_spec: DataSpec
     ) -> None:
         self.slot = 0
         self.committed = Position()
         self.num_steps = 0
         """Taken, and not yet committed."""
 
-        self._trainer, self._feed, self._feeding = trainer, trainer.feed, feeding
+        self._trainer, self._feed, self._feeding = trainer, trainer.feed, data_spec
         self._inner = inner
         self._synced_tokens = [0] * num_fragments
         self._synced_efforts = [0.0] * num_fragments
@@ -46,8 +46,8 @@ class Progress:
     def follow_bound(self, commit: Commit, step: int) -> None:
         """In a job that is bounded by its data, set the learning rate for the step after this one."""
         if self._feeding.is_bounded:
-            last = dealing.planned_steps(self._feeding) - 1
-            self._trainer.set_rate(min(dealing.planned_step(commit, step, self._feeding), last))
+            last = data_plan.planned_steps(self._feeding) - 1
+            self._trainer.set_rate(min(data_plan.planned_step(commit, step, self._feeding), last))
 
     def commit(self, exchange: Exchange, ledger: Ledger) -> None:
         self._feed.commit(exchange.reading, ledger)
@@ -73,8 +73,8 @@ class Progress:
         self.num_steps = saved.num_steps if saved else 0
         if saved and len(saved.synced_tokens) == num_fragments:
             self._synced_tokens = list(saved.synced_tokens)
-            efforts = saved.unsynced_efforts or [0.0] * num_fragments
-            self._synced_efforts = [self._inner.effort - effort for effort in efforts]
+            lr_sums = saved.unsynced_efforts or [0.0] * num_fragments
+            self._synced_efforts = [self._inner.effort - effort for effort in lr_sums]
         self._trainer.go_to_step(ledger.commit.step)
         self.follow_bound(ledger.commit, ledger.commit.step)
 

@@ -50,9 +50,9 @@ class ReplicaRuntime:
     ) -> None:
         """Does all that needs no slot, so that a standby has done it already."""
         self._trainer, self._settings, self._context, self._link = trainer, settings, context, context.link
-        self._chores: BroadcastQueue[fx.Chore | fx.Collective] = BroadcastQueue()
-        self._collective_lane: BroadcastQueue[fx.Collective] = BroadcastQueue()
-        self._signals: BroadcastQueue[fx.Signal | fx.End] = BroadcastQueue()
+        self._chores: BroadcastQueue[fx.TrainerEffect | fx.CollectiveEffect] = BroadcastQueue()
+        self._collective_lane: BroadcastQueue[fx.CollectiveEffect] = BroadcastQueue()
+        self._signals: BroadcastQueue[fx.SignalEffect | fx.End] = BroadcastQueue()
         self._ranks = self._chores.ranks
         self._busy = threading.Lock()
         """The training thread holds it, except while it waits for a chore or for its end."""
@@ -71,7 +71,7 @@ class ReplicaRuntime:
         )
         state.inner.clear()  # Of what the warm-up steps left.
         state.warm_up()
-        self._progress = Progress(trainer, state.inner, len(state.fragments), context.rules.feeding)
+        self._progress = Progress(trainer, state.inner, len(state.fragments), context.rules.data_spec)
         self._feed = trainer.feed
         self._feed.seeking = lambda is_in_step: self._doing("seek", "compute" if is_in_step else "wait")
         self._donor = DonorState(state, lambda: context.fault_point("donate", trainer.step))
@@ -131,7 +131,7 @@ class ReplicaRuntime:
     def is_at_bound(self) -> bool:
         """The last commit has completed a job that is bounded by tokens or epochs."""
         rules, ledger = self._context.rules, self.state.ledger
-        if ledger is None or not rules.feeding.is_bounded:
+        if ledger is None or not rules.data_spec.is_bounded:
             return False
         return ledger.commit.step >= ledger.commit.end_step(rules.total_steps)
 
@@ -217,7 +217,7 @@ class ReplicaRuntime:
         """In place of a step that has no data: go straight to the next commit."""
         assert self._train is not None
         if self.state.is_per_step:
-            self._post(ev.RanOut(self._train.task))
+            self._post(ev.DataRanOut(self._train.task))
         elif not self._has_offered:
             self._syncs.offer(self._train, wants_end=wants_end)
         self._trainer.go_to_step(max(self._train.sync.step, self._trainer.step - 1))
@@ -278,7 +278,7 @@ class ReplicaRuntime:
         addresses = Addresses(
             state=servers, store=f"{store.host}:{store.port}", lighthouse=self._lighthouse.new_url()
         )
-        state = machine_state.Replica(rules=self._context.rules, addresses=addresses)
+        state = machine_state.ReplicaState(rules=self._context.rules, addresses=addresses)
         # Two communicators of one library can deadlock unless all ranks use them in one order. So the
         # thread that runs the replica's own collectives then runs those between replicas too.
         own_backend = "gloo" if self.state.device.type == "cpu" else "nccl"
@@ -286,7 +286,7 @@ class ReplicaRuntime:
         lanes = self._chores, self._collective_lane, self._signals
         return Driver(state, self._link, self._context.token, *lanes, reduces_between_steps=in_order)
 
-    def _post(self, event: ev.Event) -> None:
+    def _post(self, event: ev.ReplicaEvent) -> None:
         if self._driver is not None:
             self._driver.post(event)
 
@@ -321,7 +321,7 @@ class ReplicaRuntime:
                 if exchange is not None and until_commit and self._may_train_on():
                     self._train, exchange.lr = train, self.state.inner.lr
                 continue
-            if isinstance(chore, fx.Collective):
+            if isinstance(chore, fx.CollectiveEffect):
                 self.collectives.carry_out(chore)
                 continue
             train, self._last_spare_step = None, 0
@@ -331,7 +331,7 @@ class ReplicaRuntime:
         if exchange is not None:
             exchange.blocked.stop()
 
-    def _do(self, chore: fx.Chore) -> None:
+    def _do(self, chore: fx.TrainerEffect) -> None:
         match chore:
             case fx.Train() if chore.is_joining and not self.state.is_per_step:
                 self._syncs.offer(chore)
@@ -346,17 +346,17 @@ class ReplicaRuntime:
                 self._applying = chore
                 if not self.state.is_per_step:
                     self._finish_commit(chore)
-            case fx.Take(member):
+            case fx.BecomeMember(member):
                 self._link.member, self._progress.slot = member, member.slot
             case fx.Check(task):
                 self._syncs.check(task)
-            case fx.Rewind() if self.state.ledger is not None:
+            case fx.RewindToCommit() if self.state.ledger is not None:
                 if chore.clears_optimizer:
                     self.state.inner.clear()
                 self.state.weights_to_anchors()
                 with self._doing("seek"):
                     self._progress.return_to(self.state.ledger)
-            case fx.Begin():
+            case fx.OpenEpoch():
                 with self._doing("seek"):
                     started = self._checkpoints.begin(chore)
                 if chore.start.copy is None:
@@ -366,7 +366,7 @@ class ReplicaRuntime:
                     for event, detail in describe_rule(self._settings, self._context.rules, started.commit):
                         self._link.emit(event, detail=detail)
                 self._post(started)
-            case fx.Fetch():
+            case fx.FetchState():
                 self._fetch(chore)
             case fx.Snapshot():
                 with self._doing("save"):
@@ -405,7 +405,7 @@ class ReplicaRuntime:
         self._donor.has_offered = self._donor.is_committing = False
         if not exchange.updates:
             self._trainer.go_to_step(apply.commit.step)
-        if self._context.rules.feeding.is_bounded:  # The commit has moved the schedule.
+        if self._context.rules.data_spec.is_bounded:  # The commit has moved the schedule.
             self._progress.follow_bound(apply.commit, apply.commit.step)
             exchange.lr = None
         if self._driver is not None:
@@ -418,7 +418,7 @@ class ReplicaRuntime:
             self._link.emit("commit", **fields, lr=lr, **times)
         self._post(ev.Applied(apply.task, self.state.ledger.commit.digest))
 
-    def _fetch(self, fetch: fx.Fetch) -> None:
+    def _fetch(self, fetch: fx.FetchState) -> None:
         self._donor.is_open = False
         if self._fetcher is None or self._fetcher.reason != fetch.reason:
             self._fetcher = Fetcher(self._context, self.state, self._ranks, self._settings, fetch.reason)
@@ -437,11 +437,11 @@ class ReplicaRuntime:
         tries = tuple(self._fetcher.tries)
         self._post(ev.Fetched(fetch.task, commit, problem, self._fetcher.has_written, followed, tries))
 
-    def _on_signal(self, signal: fx.Signal | fx.End) -> None:
+    def _on_signal(self, signal: fx.SignalEffect | fx.End) -> None:
         match signal:
             case fx.Cancel(task):
                 self.collectives.cancelled = task
-            case fx.Release(is_confirmed):
+            case fx.PublishDecision(is_confirmed):
                 self._checkpoints.release(is_confirmed)
             case fx.Rescue():
                 has_raised = self._error is not None
@@ -453,7 +453,7 @@ class ReplicaRuntime:
                 if signal.failure is not None and not self._has_noticed_end.wait(_NOTICE_END_SECONDS):
                     self._context.on_end(signal, self._committed_step)
 
-    def _in_turn(self, name: str, work: Callable[[], ev.Event]) -> None:
+    def _in_turn(self, name: str, work: Callable[[], ev.ReplicaEvent]) -> None:
         """Do the work on a thread of its own, after the last such work. All ranks then keep one order."""
         earlier = self._last_turn
 

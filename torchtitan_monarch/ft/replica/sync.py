@@ -35,7 +35,7 @@ class SyncRunner:
         progress: Progress,
         collectives: Collectives,
         ranks: Ranks,
-        post: Callable[[ev.Event], None],
+        post: Callable[[ev.ReplicaEvent], None],
         spawn: Callable[[str, Callable[[], None]], Future[None]],
     ) -> None:
         self._context, self._trainer, self._state, self._progress = context, trainer, state, progress
@@ -210,27 +210,27 @@ class SyncRunner:
         own = counts, len(exchange.parcel), self._context.link.has_notice, state.trainable.relative_size()
         all_counts, sizes, notices, relative_sizes = zip(*self._ranks.gather(own), strict=True)
         if any(notices):
-            self._post(ev.Notified())
+            self._post(ev.PreemptionNoticed())
         # Ranks that split a model between them read the same tokens.
         copies = self._ranks.size // self._trainer.dp_degree
         exchange.new_tokens, *tokens = (sum(column) // copies for column in zip(*all_counts, strict=True))
-        efforts = [1.0 if state.is_per_step else progress.unsynced_effort(fragment) for fragment in fragments]
+        lr_sums = [1.0 if state.is_per_step else progress.unsynced_effort(fragment) for fragment in fragments]
         # Otherwise the update that follows an unfreezing would look like an outlier.
-        efforts = [effort * max(relative_sizes) for effort in efforts]
+        lr_sums = [effort * max(relative_sizes) for effort in lr_sums]
         # With no history to go by: an optimizer such as Adam moves each weight by about its rate.
         guesses = (
-            effort * math.sqrt(self._num_weights[n]) for effort, n in zip(efforts, fragments, strict=True)
+            effort * math.sqrt(self._num_weights[n]) for effort, n in zip(lr_sums, fragments, strict=True)
         )
         return Update(
             tokens=tuple(tokens),
             norms=(),
-            efforts=tuple(efforts),
+            lr_sums=tuple(lr_sums),
             usual_norms=(0.0,) if state.is_per_step else tuple(guesses),
             new_tokens=exchange.new_tokens,
             num_steps=exchange.num_steps,
             full_tokens=self._trainer.full_tokens,
             num_skipped=len(reading.skipped),
-            parcel_bytes=max(sizes),
+            data_position_bytes=max(sizes),
             data=reading.data,
             missing=reading.missing,
             wants_end=wants_end,

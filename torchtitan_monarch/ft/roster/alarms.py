@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.roster.state import Roster
 from torchtitan_monarch.observe.alerts import Notifier, is_save_overdue
 from torchtitan_monarch.observe.error_text import brief
@@ -19,7 +19,7 @@ class Alarms:
         self, config: AlertsConfig, notifier: Notifier, run_dir: str, emit: Callable[..., None]
     ) -> None:
         self._config, self._notifier, self._run_dir, self._emit = config, notifier, run_dir, emit
-        self._mark, self._step, self._saved_step = NOWHERE, 0, 0
+        self._mark, self._step, self._saved_step = NO_COMMIT, 0, 0
         self._committed_at = self._whole_at = self._saves_kept_up_at = 0.0
         self._raised: set[str] = set()
 
@@ -29,7 +29,7 @@ class Alarms:
         self._report_problems()
         mark, self._step = s.newest.mark, s.newest.step or s.saved_step or 0
         # The start of an epoch is no progress, or a job that only restarts would never count as stalled.
-        if not s.was_ever_ready or mark.index > self._mark.index > NOWHERE.index:
+        if not s.was_ever_ready or mark.index > self._mark.index > NO_COMMIT.index:
             self._committed_at = s.now
         self._mark, num_up = mark, len(s.seated)
         if num_up >= s.size:
@@ -73,7 +73,7 @@ class Alarms:
             self._raise("unsaved", f"could not save step {s.unsaved.step}: {brief(s.unsaved.detail)}")
         elif s.now - self._saves_kept_up_at > self._config.stall_seconds:
             self._raise("unsaved", f"has saved nothing since step {saved_step}, although saves fell due")
-        elif s.saved != NOWHERE:
+        elif s.saved != NO_COMMIT:
             self._clear("unsaved", f"has step {saved_step} on disk")
 
     def _raise(self, kind: str, what: str) -> None:

@@ -6,9 +6,9 @@ from torchtitan_monarch.ft.protocol import verdict as verdicts
 from torchtitan_monarch.ft.protocol.messages import Ending, Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import moves
-from torchtitan_monarch.ft.protocol.replica.events import Answered
+from torchtitan_monarch.ft.protocol.replica.events import QuorumAnswered
 from torchtitan_monarch.ft.protocol.replica.moves import Out
-from torchtitan_monarch.ft.protocol.replica.state import Proposal, Replica
+from torchtitan_monarch.ft.protocol.replica.state import Proposal, ReplicaState
 from torchtitan_monarch.ft.protocol.verdict import Verdict
 
 ASK_AGAIN_SECONDS = 0.05
@@ -17,7 +17,7 @@ _MAX_WRITERS = 16
 _REJECTION = "its update is not finite, or far larger than usual"
 
 
-def on_answered(s: Replica, event: Answered, out: Out) -> Replica:
+def on_answered(s: ReplicaState, event: QuorumAnswered, out: Out) -> ReplicaState:
     sent = s.ballot
     assert sent is not None
     if event.ballots is None or all((b.member, b.term) != (sent.member, sent.term) for b in event.ballots):
@@ -56,16 +56,16 @@ def on_answered(s: Replica, event: Answered, out: Out) -> Replica:
         case "close":
             return _close(s, verdict, out)
         case "resume":
-            out.append(fx.Rewind())
+            out.append(fx.RewindToCommit())
             return moves.go_on(s, out, is_joining=not s.has_seat)
     s = replace(s, waits_for=verdict.detail)
     if _is_check_due(s, verdict):
         return moves.check(s, out)
-    is_news = verdicts.roll_of(s.awaited) != sent.awaited
+    is_news = verdicts.member_set_of(s.awaited) != sent.awaited
     return moves.ask(s, out, 0.0 if is_news else ASK_AGAIN_SECONDS)
 
 
-def _is_check_due(s: Replica, verdict: Verdict) -> bool:
+def _is_check_due(s: ReplicaState, verdict: Verdict) -> bool:
     """A joiner needs digests to check its copy. While nothing is committed, a state can go bad unseen."""
     assert s.head is not None
     if verdict.excluded and s.head.digest is None:
@@ -73,7 +73,7 @@ def _is_check_due(s: Replica, verdict: Verdict) -> bool:
     return s.is_check_overdue
 
 
-def _after_announcing(s: Replica, verdict: Verdict, out: Out) -> Replica:
+def _after_announcing(s: ReplicaState, verdict: Verdict, out: Out) -> ReplicaState:
     if not verdict.members and verdict.parent > s.renounced:
         # A commit may count it as a member without its knowing, and then waits to hear this.
         return moves.ask(replace(s, renounced=verdict.parent), out)
@@ -84,7 +84,7 @@ def _after_announcing(s: Replica, verdict: Verdict, out: Out) -> Replica:
     return moves.stand_by(s)
 
 
-def _step_out(s: Replica, verdict: Verdict, exclusion: str, out: Out) -> Replica:
+def _step_out(s: ReplicaState, verdict: Verdict, exclusion: str, out: Out) -> ReplicaState:
     if exclusion == "corrupt":
         return moves.drop_corrupt_state(s, out)
     s = moves.renounce(s, out, exclusion, verdict.parent)
@@ -93,16 +93,16 @@ def _step_out(s: Replica, verdict: Verdict, exclusion: str, out: Out) -> Replica
     return s if s.phase == "parked" else moves.announce(s, out)
 
 
-def _start_round_again(s: Replica, out: Out) -> Replica:
+def _start_round_again(s: ReplicaState, out: Out) -> ReplicaState:
     s = _count_rejection(s, f"{_REJECTION}, and no replica has a sound one", out)
     return s if s.phase == "parked" else moves.go_on(s, out)
 
 
-def _count_rejection(s: Replica, detail: str, out: Out) -> Replica:
+def _count_rejection(s: ReplicaState, detail: str, out: Out) -> ReplicaState:
     assert s.sync is not None
     step = s.sync.step
-    out.append(fx.Emit("update_rejected", {"step": step, "detail": detail}))
-    out.append(fx.Rewind(clears_optimizer=not s.rules.is_per_step))
+    out.append(fx.LogEvent("update_rejected", {"step": step, "detail": detail}))
+    out.append(fx.RewindToCommit(clears_optimizer=not s.rules.is_per_step))
     s = replace(s, num_rejections=s.num_rejections + 1)
     if s.num_rejections < _MAX_REJECTIONS_IN_A_ROW:
         return s
@@ -113,7 +113,7 @@ def _count_rejection(s: Replica, detail: str, out: Out) -> Replica:
     return moves.park(s, out, Failure(cause="exception", detail=detail, step=step))
 
 
-def _reduce(s: Replica, verdict: Verdict, out: Out) -> Replica:
+def _reduce(s: ReplicaState, verdict: Verdict, out: Out) -> ReplicaState:
     assert s.base is not None and s.sync is not None and s.member is not None
     out.append(fx.Reduce(s.task + 1, verdict, s.member, s.sync))
     return replace(
@@ -124,13 +124,13 @@ def _reduce(s: Replica, verdict: Verdict, out: Out) -> Replica:
         proposal=Proposal(verdict, verdict.commit(s.base, s.sync, s.rules)),
         group=verdict.group,
         head_start=None,
-        trouble=s.trouble if s.trouble and s.trouble.members == verdict.roll else None,
+        trouble=s.trouble if s.trouble and s.trouble.members == verdict.member_set else None,
         reducing_since=s.now if s.proposal is None else s.reducing_since,
         probed_at=s.probed_at if s.num_retries else s.now,
     )
 
 
-def _close(s: Replica, verdict: Verdict, out: Out) -> Replica:
+def _close(s: ReplicaState, verdict: Verdict, out: Out) -> ReplicaState:
     assert s.head is not None
     head = s.head
     s = replace(s, ends_job=s.ends_job or verdict.ends_job)
@@ -138,7 +138,7 @@ def _close(s: Replica, verdict: Verdict, out: Out) -> Replica:
         head = replace(head, data_end_step=head.step)
         s = replace(s, head=head)
     if s.phase != "closing":
-        out.append(fx.Rewind())
+        out.append(fx.RewindToCommit())
         return moves.close(s, out)
     if any(ballot.has_saved for ballot in verdict.members):
         s = replace(s, saved=head.mark, saved_step=head.step)

@@ -6,7 +6,7 @@ from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Phase, Start
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import moves
 from torchtitan_monarch.ft.protocol.replica.moves import Out
-from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Replica
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, ReplicaState
 
 # With the roster given up, the members have this long to reach a sync and stop together.
 STOP_TOGETHER_SECONDS = 20.0
@@ -19,7 +19,7 @@ _UNINTERRUPTED: tuple[Phase, ...] = ("restoring", "committing", "saving")
 _ROSTER_LOST = Failure(cause="outage", detail="The controller is gone, so the replicas have saved and ended.")
 
 
-def reconsider(s: Replica, out: Out) -> Replica:
+def reconsider(s: ReplicaState, out: Out) -> ReplicaState:
     orders = s.orders
     if orders.is_disputed and not s.is_disputed:
         s = replace(s, is_disputed=True)
@@ -62,19 +62,19 @@ def reconsider(s: Replica, out: Out) -> Replica:
     return s
 
 
-def retry(s: Replica, out: Out, detail: str, *, is_own: bool = False) -> Replica:
+def retry(s: ReplicaState, out: Out, detail: str, *, is_own: bool = False) -> ReplicaState:
     """A sync is retried with the same update, and never skipped."""
     assert s.proposal is not None
-    last = s.trouble or Trouble(members=s.proposal.verdict.roll)
+    last = s.trouble or Trouble(members=s.proposal.verdict.member_set)
     trouble = replace(last, tries=last.tries + 1, own_errors=last.own_errors + is_own)
     if is_own or not last.own_errors:
         trouble = replace(trouble, detail=detail)
-    out.append(fx.Emit("sync_retried", {"step": s.proposal.commit.step, "detail": detail}))
+    out.append(fx.LogEvent("sync_retried", {"step": s.proposal.commit.step, "detail": detail}))
     s = replace(moves.withdraw(s, out), phase="voting", trouble=trouble, num_retries=s.num_retries + 1)
     return moves.ask(s, out, min(0.1 * last.tries, _MAX_RETRY_DELAY_SECONDS))
 
 
-def _reason_to_park(s: Replica) -> Failure | None:
+def _reason_to_park(s: ReplicaState) -> Failure | None:
     if s.orders.rescue or s.orders.examine:
         if s.phase == "committing" and s.now - s.since < _FINISH_SECONDS:
             return None  # Or the commit would be applied and recorded, and its parent saved.
@@ -88,7 +88,7 @@ def _reason_to_park(s: Replica) -> Failure | None:
     return None
 
 
-def _leave_safely(s: Replica, out: Out) -> Replica:
+def _leave_safely(s: ReplicaState, out: Out) -> ReplicaState:
     """The roster knows whether this is the last copy. While it is away, assume so."""
     assert s.failure is not None
     is_unsaved = s.head is not None and s.saved < s.head.mark
@@ -104,13 +104,13 @@ def _leave_safely(s: Replica, out: Out) -> Replica:
     return s
 
 
-def _start_for(s: Replica) -> Start | None:
+def _start_for(s: ReplicaState) -> Start | None:
     start = s.orders.view.start
     is_new = start is not None and s.tried_epoch < start.epoch == s.epoch
     return start if start and is_new and s.member in start.members and s.is_admitted else None
 
 
-def _is_left_behind(s: Replica) -> bool:
+def _is_left_behind(s: ReplicaState) -> bool:
     """It is excused, or the roster has opened a newer epoch than the one that it is acting in."""
     if not s.is_admitted:
         return True
@@ -119,13 +119,13 @@ def _is_left_behind(s: Replica) -> bool:
     return s.base is not None and s.base.mark.epoch < s.epoch
 
 
-def _watch_fetch(s: Replica, out: Out) -> Replica:
+def _watch_fetch(s: ReplicaState, out: Out) -> ReplicaState:
     assert s.heal is not None
     is_wanted = s.is_admitted and not any(s.is_excused(donor.member) for donor in s.heal.donors[:1])
     return s if is_wanted else _cancel_fetch(s, out)
 
 
-def _cancel_fetch(s: Replica, out: Out) -> Replica:
+def _cancel_fetch(s: ReplicaState, out: Out) -> ReplicaState:
     assert s.heal is not None
     if not s.heal.donors:
         return s
@@ -133,10 +133,10 @@ def _cancel_fetch(s: Replica, out: Out) -> Replica:
     return replace(s, heal=replace(s.heal, donors=(), cancelled_at=s.now))
 
 
-def _seek_state(s: Replica, out: Out) -> Replica:
+def _seek_state(s: ReplicaState, out: Out) -> ReplicaState:
     offered = s.orders.member
     if offered is not None and (s.member is None or offered > s.member):
-        out.append(fx.Take(offered))
+        out.append(fx.BecomeMember(offered))
         s = replace(s, member=offered, heal=replace(s.heal or Heal("stale"), num_fetches=0))
     if not s.is_admitted:
         return s
@@ -144,7 +144,7 @@ def _seek_state(s: Replica, out: Out) -> Replica:
         s = replace(s, tried_epoch=start.epoch)
         if not s.is_used if start.copy is None else start.copy == s.mark:
             s = moves.enter(s, "restoring")
-            out.append(fx.Begin(s.task, start, s.orders.roster))
+            out.append(fx.OpenEpoch(s.task, start, s.orders.roster))
             return s
     donors = tuple(d for d in s.orders.view.donors if d.member != s.member and not s.is_excused(d.member))
     if not donors or s.now < s.not_before or s.is_roster_away:
@@ -152,7 +152,7 @@ def _seek_state(s: Replica, out: Out) -> Replica:
     return moves.announce(s, out) if s.holds_others else moves.fetch(s, out, donors)
 
 
-def _watch_collective(s: Replica, out: Out) -> Replica:
+def _watch_collective(s: ReplicaState, out: Out) -> ReplicaState:
     assert s.proposal is not None
     ballots, withdrawn = s.proposal.verdict.group_ballots, s.orders.view.withdrawn
     for ballot in ballots:

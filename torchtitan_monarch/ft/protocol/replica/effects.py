@@ -2,33 +2,33 @@
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Field, Start, Status
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.verdict import Verdict
 
 
-class Effect(Struct, frozen=True):
+class ReplicaEffect(Struct, frozen=True):
     pass
 
 
-class Report(Effect, frozen=True):
+class ReportStatus(ReplicaEffect, frozen=True):
     status: Status
 
 
-class Emit(Effect, frozen=True):
+class LogEvent(ReplicaEffect, frozen=True):
     event: str
     fields: dict[str, Field]
 
 
-class Attend(Effect, frozen=True):
+class SendHeartbeats(ReplicaEffect, frozen=True):
     """Send heartbeats to this Lighthouse, which then keeps its quorums waiting for us. None stops them."""
 
     lighthouse: str | None
 
 
-class Ask(Effect, frozen=True):
+class RequestQuorum(ReplicaEffect, frozen=True):
     """Ask the Lighthouse that we attend for a quorum. `Answered`."""
 
     task: int
@@ -36,33 +36,33 @@ class Ask(Effect, frozen=True):
     delay_seconds: float
 
 
-class Probe(Effect, frozen=True):
+class Probe(ReplicaEffect, frozen=True):
     """Try to connect to these peers. `Probed`."""
 
     peers: tuple[Donor, ...]
 
 
-class Hurry(Effect, frozen=True):
+class Hurry(ReplicaEffect, frozen=True):
     """For rank 0, which tells the others between two steps: this `Train` offers now, and then ends."""
 
     task: int
 
 
-class Signal(Effect, frozen=True):
+class SignalEffect(ReplicaEffect, frozen=True):
     """For every rank, at once, whatever its other threads are doing."""
 
 
-class Cancel(Signal, frozen=True):
+class Cancel(SignalEffect, frozen=True):
     task: int
 
 
-class Release(Signal, frozen=True):
+class PublishDecision(SignalEffect, frozen=True):
     """Publish the checkpoint that is being written, or discard it."""
 
     is_confirmed: bool
 
 
-class Rescue(Signal, frozen=True):
+class Rescue(SignalEffect, frozen=True):
     """Save the last commit, with or without the trainer's help, unless another replica has. `Saved`."""
 
     task: int
@@ -71,18 +71,18 @@ class Rescue(Signal, frozen=True):
     """Write it where no resume will take it, because the job's history cannot have it."""
 
 
-class Examine(Signal, frozen=True):
+class Examine(SignalEffect, frozen=True):
     """Take the digest of this commit's copy, without the trainer's help. `Examined`."""
 
     task: int
-    mark: Mark
+    mark: CommitIndex
 
 
-class Collective(Effect, frozen=True):
+class CollectiveEffect(ReplicaEffect, frozen=True):
     """For every rank, in order: beside training, or between two steps."""
 
 
-class Reduce(Collective, frozen=True):
+class Reduce(CollectiveEffect, frozen=True):
     """Average the updates, and keep the result without applying it. `Reduced` or `Broke`."""
 
     task: int
@@ -91,23 +91,23 @@ class Reduce(Collective, frozen=True):
     sync: Sync
 
 
-class Confirm(Collective, frozen=True):
+class Confirm(CollectiveEffect, frozen=True):
     """A barrier that only members who have reduced enter. `Confirmed` or `Broke`."""
 
     task: int
 
 
-class Disband(Collective, frozen=True):
+class AbortGroup(CollectiveEffect, frozen=True):
     """Abort this process group, unless a later `Reduce` has done so already."""
 
     group: str
 
 
-class Chore(Effect, frozen=True):
+class TrainerEffect(ReplicaEffect, frozen=True):
     """For every rank's training thread, in order, once that has reached the end of its sync."""
 
 
-class Train(Chore, frozen=True):
+class Train(TrainerEffect, frozen=True):
     """Train to the start of the sync, offer the update, and train on to its end. `Offered` or `RanOut`."""
 
     task: int
@@ -120,19 +120,19 @@ class Train(Chore, frozen=True):
     """Reduce the gradients on the open group as they come, scaled by its tokens over this."""
 
 
-class TrainOn(Chore, frozen=True):
+class TrainOn(TrainerEffect, frozen=True):
     """Train up to this step, but only for as long as no other chore is waiting."""
 
     last_step: int
 
 
-class Rewind(Chore, frozen=True):
+class RewindToCommit(TrainerEffect, frozen=True):
     """Drop all work since the last commit, and go back in the data."""
 
     clears_optimizer: bool = False
 
 
-class Begin(Chore, frozen=True):
+class OpenEpoch(TrainerEffect, frozen=True):
     """Claim the epoch in the run folder, and load a checkpoint unless it begins at our copy. `Started`."""
 
     task: int
@@ -140,13 +140,13 @@ class Begin(Chore, frozen=True):
     roster: str
 
 
-class Take(Chore, frozen=True):
+class BecomeMember(TrainerEffect, frozen=True):
     """From now on, act and report as this member."""
 
     member: Member
 
 
-class Fetch(Chore, frozen=True):
+class FetchState(TrainerEffect, frozen=True):
     """`Fetched`."""
 
     task: int
@@ -159,7 +159,7 @@ class Fetch(Chore, frozen=True):
     """It reads only until the donor has offered its next update."""
 
 
-class Apply(Chore, frozen=True):
+class Apply(TrainerEffect, frozen=True):
     """`Applied`."""
 
     task: int
@@ -168,19 +168,19 @@ class Apply(Chore, frozen=True):
     num_retries: int
 
 
-class Check(Chore, frozen=True):
+class Check(TrainerEffect, frozen=True):
     """Make sure that the state has digests, and still matches them. `Checked`."""
 
     task: int
 
 
-class Snapshot(Chore, frozen=True):
-    """Begin a checkpoint in the background. After `Release`, `Published` may follow."""
+class Snapshot(TrainerEffect, frozen=True):
+    """Begin a checkpoint in the background. After `PublishDecision`, `Published` may follow."""
 
     commit: Commit
 
 
-class SaveLast(Chore, frozen=True):
+class SaveLast(TrainerEffect, frozen=True):
     """Write and publish the job's last checkpoint, if it needs one. `Saved`."""
 
     task: int
@@ -190,7 +190,7 @@ class SaveLast(Chore, frozen=True):
     num_writers: int = 1
 
 
-class HelpSave(Chore, frozen=True):
+class HelpSave(TrainerEffect, frozen=True):
     """Write a share of the job's last checkpoint, if it is large. The writer can do without it."""
 
     commit: Commit
@@ -199,7 +199,7 @@ class HelpSave(Chore, frozen=True):
     num_writers: int
 
 
-class End(Chore, frozen=True):
+class End(TrainerEffect, frozen=True):
     ending: Ending
     failure: Failure | None = None
     is_alone: bool = False

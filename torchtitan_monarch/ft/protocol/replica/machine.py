@@ -11,7 +11,7 @@ from torchtitan_monarch.ft.protocol.replica import answers, duties, moves, pacin
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.moves import Out
-from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Replica
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, ReplicaState
 
 _FETCH_AGAIN_SECONDS = 1.0
 _SAVE_AGAIN_SECONDS = 5.0
@@ -21,21 +21,21 @@ _ANSWER_SECONDS = 2.0
 _MAX_TRIES_ALONE = 3
 
 
-def step(s: Replica, event: ev.Event, now: float) -> tuple[Replica, list[fx.Effect]]:
+def step(s: ReplicaState, event: ev.ReplicaEvent, now: float) -> tuple[ReplicaState, list[fx.ReplicaEffect]]:
     out: Out = []
     s = replace(s, clock=s.clock.at(now))
-    if not isinstance(event, ev.Result) or event.task == s.task:
+    if not isinstance(event, ev.TaskResult) or event.task == s.task:
         s = _HANDLERS[type(event)](s, event, out)
     s = pacing.keep_pace(duties.reconsider(s, out), out)
     if (lighthouse := s.lighthouse) != s.attended:
-        if s.ballot is not None and not any(isinstance(effect, fx.Ask) for effect in out):
+        if s.ballot is not None and not any(isinstance(effect, fx.RequestQuorum) for effect in out):
             s = moves.ask(moves.withdraw(s, out), out)
-        out.insert(0, fx.Attend(lighthouse))
+        out.insert(0, fx.SendHeartbeats(lighthouse))
         s = replace(s, attended=lighthouse, lighthouse_lost_at=None)
     return _report(s, out), out
 
 
-def _report(s: Replica, out: Out) -> Replica:
+def _report(s: ReplicaState, out: Out) -> ReplicaState:
     """At once if the roster may need to act on the change, and otherwise with the next pulse."""
     news = (
         s.mark, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
@@ -44,15 +44,15 @@ def _report(s: Replica, out: Out) -> Replica:
     )  # fmt: skip
     if news == s.reported and s.now - s.reported_at < s.rules.pulse_seconds:
         return s
-    out.append(fx.Report(s.status()))
+    out.append(fx.ReportStatus(s.status()))
     return replace(s, reported=news, reported_at=s.now)
 
 
-def _on_tick(s: Replica, event: ev.Tick, out: Out) -> Replica:
+def _on_tick(s: ReplicaState, event: ev.ReplicaTick, out: Out) -> ReplicaState:
     return s
 
 
-def _on_told(s: Replica, event: ev.Told, out: Out) -> Replica:
+def _on_told(s: ReplicaState, event: ev.OrdersReceived, out: Out) -> ReplicaState:
     orders, view = event.orders, event.orders.view
     is_same_roster = orders.roster == s.orders.roster
     if is_same_roster and orders.serial <= s.orders.serial:
@@ -72,19 +72,19 @@ def _on_told(s: Replica, event: ev.Told, out: Out) -> Replica:
     return replace(s, excused=s.excused | newer) if newer else s
 
 
-def _on_roster_died(s: Replica, event: ev.RosterDied, out: Out) -> Replica:
+def _on_roster_died(s: ReplicaState, event: ev.RosterDied, out: Out) -> ReplicaState:
     return s if s.orphaned_at is not None else replace(s, orphaned_at=s.now)
 
 
-def _on_notified(s: Replica, event: ev.Notified, out: Out) -> Replica:
+def _on_notified(s: ReplicaState, event: ev.PreemptionNoticed, out: Out) -> ReplicaState:
     return replace(s, has_notice=True)
 
 
-def _on_crashed(s: Replica, event: ev.Crashed, out: Out) -> Replica:
+def _on_crashed(s: ReplicaState, event: ev.Crashed, out: Out) -> ReplicaState:
     return s if s.phase in ("parked", "rescuing", "ended") else moves.park(s, out, event.failure)
 
 
-def _on_heartbeat(s: Replica, event: ev.Heartbeat, out: Out) -> Replica:
+def _on_heartbeat(s: ReplicaState, event: ev.HeartbeatChanged, out: Out) -> ReplicaState:
     if not event.is_answered:
         return s if s.lighthouse_lost_at is not None else replace(s, lighthouse_lost_at=s.now)
     if s.lighthouse_lost_at is None:
@@ -92,37 +92,37 @@ def _on_heartbeat(s: Replica, event: ev.Heartbeat, out: Out) -> Replica:
     return replace(s, lighthouse_lost_at=None, ask_again_at=s.now + _ANSWER_SECONDS)
 
 
-def _on_probed(s: Replica, event: ev.Probed, out: Out) -> Replica:
+def _on_probed(s: ReplicaState, event: ev.Probed, out: Out) -> ReplicaState:
     if s.proposal is None or s.phase not in (*COLLECTIVE, "voting"):
         return s
     since = {slot: s.unreachable_since.get(slot, s.now) for slot in event.unreachable}
     lasting = tuple(slot for slot, first in since.items() if s.now - first >= _UNREACHABLE_SECONDS)
-    trouble = replace(s.trouble or Trouble(members=s.proposal.verdict.roll), unreachable=lasting)
+    trouble = replace(s.trouble or Trouble(members=s.proposal.verdict.member_set), unreachable=lasting)
     return replace(s, unreachable_since=since, trouble=trouble if lasting or s.trouble else None)
 
 
-def _on_published(s: Replica, event: ev.Published, out: Out) -> Replica:
+def _on_published(s: ReplicaState, event: ev.Published, out: Out) -> ReplicaState:
     return replace(s, saved=event.mark, saved_step=event.step) if event.mark > s.saved else s
 
 
-def _on_save_failed(s: Replica, event: ev.SaveFailed, out: Out) -> Replica:
+def _on_save_failed(s: ReplicaState, event: ev.SaveFailed, out: Out) -> ReplicaState:
     return replace(s, unsaved=event.unsaved)
 
 
-def _on_started(s: Replica, event: ev.Started, out: Out) -> Replica:
+def _on_started(s: ReplicaState, event: ev.EpochOpened, out: Out) -> ReplicaState:
     if (commit := event.commit) is None:
         return moves.stand_by(replace(s, last_epoch=max(s.last_epoch, event.last_epoch)))
     if s.head is None:
         s = replace(s, saved=commit.mark, saved_step=commit.step)
     else:
-        out.append(fx.Rewind())  # It goes on from its own copy, and may have trained past that.
+        out.append(fx.RewindToCommit())  # It goes on from its own copy, and may have trained past that.
     s = replace(s, head=commit, heal=None, is_used=True, others_renounced=frozenset())
     if s.has_seat:
         return moves.go_on(s, out)
     return moves.stand_by(moves.renounce(s, out, "stale", commit.mark))
 
 
-def _on_fetched(s: Replica, event: ev.Fetched, out: Out) -> Replica:
+def _on_fetched(s: ReplicaState, event: ev.Fetched, out: Out) -> ReplicaState:
     assert s.heal is not None
     heal = replace(s.heal, donors=(), last_fetch=FetchReport(event.task, event.tries))
     commit = event.commit
@@ -136,29 +136,29 @@ def _on_fetched(s: Replica, event: ev.Fetched, out: Out) -> Replica:
         return moves.go_on(replace(s, followed=event.followed), out, is_joining=True)
     if commit is None:
         return moves.stand_by(s)
-    out.append(fx.Rewind())
+    out.append(fx.RewindToCommit())
     return moves.go_on(s, out, is_joining=True)
 
 
-def _on_offered(s: Replica, event: ev.Offered, out: Out) -> Replica:
+def _on_offered(s: ReplicaState, event: ev.Offered, out: Out) -> ReplicaState:
     assert s.base is not None and s.sync is not None
     if not event.is_intact:
         return moves.drop_corrupt_state(s, out)
     if (update := event.update) is not None:
         known = [s.base.yardsticks.get(fragment) for fragment in s.sync.fragments]
-        sizes = zip(known, update.efforts, update.usual_norms, strict=True)
+        sizes = zip(known, update.lr_sums, update.usual_norms, strict=True)
         usual = tuple((last and outliers.scaled(last, effort)) or guess for last, effort, guess in sizes)
         update = replace(update, usual_norms=usual)
     return moves.ask(replace(moves.enter(s, "voting"), update=update), out)
 
 
-def _on_ran_out(s: Replica, event: ev.RanOut, out: Out) -> Replica:
+def _on_ran_out(s: ReplicaState, event: ev.DataRanOut, out: Out) -> ReplicaState:
     assert s.head is not None
-    out.append(fx.Rewind())
+    out.append(fx.RewindToCommit())
     return moves.close(replace(s, head=replace(s.head, data_end_step=s.head.step)), out)
 
 
-def _on_reduced(s: Replica, event: ev.Reduced, out: Out) -> Replica:
+def _on_reduced(s: ReplicaState, event: ev.Reduced, out: Out) -> ReplicaState:
     assert s.proposal is not None
     is_alone = len(s.proposal.verdict.group_ballots) == 1
     s = replace(s, proposal=replace(s.proposal, is_prepared=True), phase="confirming", task=s.task + 1)
@@ -168,11 +168,11 @@ def _on_reduced(s: Replica, event: ev.Reduced, out: Out) -> Replica:
     return s
 
 
-def _on_confirmed(s: Replica, event: ev.Confirmed, out: Out) -> Replica:
+def _on_confirmed(s: ReplicaState, event: ev.Confirmed, out: Out) -> ReplicaState:
     return moves.commit(s, out)
 
 
-def _on_broke(s: Replica, event: ev.Broke, out: Out) -> Replica:
+def _on_broke(s: ReplicaState, event: ev.CollectiveFailed, out: Out) -> ReplicaState:
     assert s.proposal is not None
     if len(s.proposal.verdict.group_ballots) == 1 and s.trouble and s.trouble.tries + 1 >= _MAX_TRIES_ALONE:
         detail = f"The sync at step {s.proposal.commit.step} keeps failing: {event.detail}"
@@ -180,7 +180,7 @@ def _on_broke(s: Replica, event: ev.Broke, out: Out) -> Replica:
     return duties.retry(s, out, event.detail, is_own=event.is_own)
 
 
-def _on_applied(s: Replica, event: ev.Applied, out: Out) -> Replica:
+def _on_applied(s: ReplicaState, event: ev.Applied, out: Out) -> ReplicaState:
     assert s.proposal is not None
     verdict, head = s.proposal.verdict, replace(s.proposal.commit, digest=event.digest)
     if s.followed is not None:
@@ -189,7 +189,7 @@ def _on_applied(s: Replica, event: ev.Applied, out: Out) -> Replica:
         return moves.fetch(s, out, donors, yields=True) if donors else moves.announce(s, out)
     saves = moves.is_save_due(s, head.step) and verdict.writer == s.member
     if s.update is None:
-        out.append(fx.Rewind())
+        out.append(fx.RewindToCommit())
     else:
         s = replace(s, num_rejections=0, progress_step=head.step if s.update.new_tokens else s.progress_step)
     s = replace(s, head=head, heal=None, trouble=None, unreachable_since={}, others_renounced=frozenset())
@@ -208,7 +208,7 @@ def _on_applied(s: Replica, event: ev.Applied, out: Out) -> Replica:
     return moves.go_on(s, out, head_start=verdict.divisor if is_steady and not verdict.excluded else None)
 
 
-def _on_checked(s: Replica, event: ev.Checked, out: Out) -> Replica:
+def _on_checked(s: ReplicaState, event: ev.Checked, out: Out) -> ReplicaState:
     assert s.head is not None
     if not event.is_intact:
         return moves.drop_corrupt_state(s, out)
@@ -216,11 +216,11 @@ def _on_checked(s: Replica, event: ev.Checked, out: Out) -> Replica:
     return moves.ask(replace(s, head=head, checked_at=s.now), out)
 
 
-def _on_examined(s: Replica, event: ev.Examined, out: Out) -> Replica:
+def _on_examined(s: ReplicaState, event: ev.Examined, out: Out) -> ReplicaState:
     return replace(s, examined=event.digest)
 
 
-def _on_saved(s: Replica, event: ev.Saved, out: Out) -> Replica:
+def _on_saved(s: ReplicaState, event: ev.Saved, out: Out) -> ReplicaState:
     assert s.head is not None
     head, is_rescue = s.head, s.phase == "rescuing"
     if not event.problem:
@@ -247,24 +247,24 @@ def _on_saved(s: Replica, event: ev.Saved, out: Out) -> Replica:
     return replace(s, task=s.task + 1)
 
 
-_HANDLERS: dict[type, Callable[[Replica, Any, Out], Replica]] = {
-    ev.Tick: _on_tick,
-    ev.Told: _on_told,
+_HANDLERS: dict[type, Callable[[ReplicaState, Any, Out], ReplicaState]] = {
+    ev.ReplicaTick: _on_tick,
+    ev.OrdersReceived: _on_told,
     ev.RosterDied: _on_roster_died,
-    ev.Notified: _on_notified,
+    ev.PreemptionNoticed: _on_notified,
     ev.Crashed: _on_crashed,
-    ev.Heartbeat: _on_heartbeat,
+    ev.HeartbeatChanged: _on_heartbeat,
     ev.Probed: _on_probed,
     ev.Published: _on_published,
     ev.SaveFailed: _on_save_failed,
-    ev.Started: _on_started,
+    ev.EpochOpened: _on_started,
     ev.Fetched: _on_fetched,
     ev.Offered: _on_offered,
-    ev.RanOut: _on_ran_out,
-    ev.Answered: answers.on_answered,
+    ev.DataRanOut: _on_ran_out,
+    ev.QuorumAnswered: answers.on_answered,
     ev.Reduced: _on_reduced,
     ev.Confirmed: _on_confirmed,
-    ev.Broke: _on_broke,
+    ev.CollectiveFailed: _on_broke,
     ev.Applied: _on_applied,
     ev.Checked: _on_checked,
     ev.Examined: _on_examined,

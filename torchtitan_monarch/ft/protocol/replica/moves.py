@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Failure, Phase
 from torchtitan_monarch.ft.protocol.replica import effects as fx
-from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, Replica
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, ReplicaState
 from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
 
-Out = list[fx.Effect]
+Out = list[fx.ReplicaEffect]
 
 _RESCUE_STAGGER_SECONDS = 3.0
 # The roster gives a replica that it cannot reach only so long to save.
@@ -17,12 +17,14 @@ _LONGEST_STAGGER_SECONDS = 45.0
 _LONGEST_ASK_SECONDS = 180.0
 
 
-def enter(s: Replica, phase: Phase) -> Replica:
+def enter(s: ReplicaState, phase: Phase) -> ReplicaState:
     """Starts a new wait and a new task, so that the result of the last one no longer counts."""
     return replace(s, phase=phase, task=s.task + 1, since=s.now, waits_for="", ballot=None)
 
 
-def go_on(s: Replica, out: Out, *, is_joining: bool = False, head_start: int | None = None) -> Replica:
+def go_on(
+    s: ReplicaState, out: Out, *, is_joining: bool = False, head_start: int | None = None
+) -> ReplicaState:
     """From the head: train towards the next sync, or close if there is none."""
     s = s if s.head_start is None else disband(s, out)
     s = replace(s, update=None, proposal=None, num_retries=0, is_hurried=False, is_training_on=False)
@@ -35,27 +37,27 @@ def go_on(s: Replica, out: Out, *, is_joining: bool = False, head_start: int | N
     return s
 
 
-def close(s: Replica, out: Out) -> Replica:
+def close(s: ReplicaState, out: Out) -> ReplicaState:
     s = s if s.head_start is None else disband(s, out)
     s = replace(enter(s, "closing"), update=None, proposal=None)
     out.append(fx.Check(s.task))
     return s
 
 
-def ask(s: Replica, out: Out, delay_seconds: float = 0.0) -> Replica:
+def ask(s: ReplicaState, out: Out, delay_seconds: float = 0.0) -> ReplicaState:
     s = replace(s, task=s.task + 1, term=s.term + 1, ask_again_at=s.now + _LONGEST_ASK_SECONDS)
     ballot = s.new_ballot()
-    out.append(fx.Ask(s.task, ballot, delay_seconds))
+    out.append(fx.RequestQuorum(s.task, ballot, delay_seconds))
     return replace(s, ballot=ballot)
 
 
-def check(s: Replica, out: Out) -> Replica:
+def check(s: ReplicaState, out: Out) -> ReplicaState:
     """Hold its state to the digest. It asks again with the result."""
     out.append(fx.Check(s.task + 1))
     return replace(s, task=s.task + 1)
 
 
-def withdraw(s: Replica, out: Out) -> Replica:
+def withdraw(s: ReplicaState, out: Out) -> ReplicaState:
     """Give up on the ballot or the collective under way. What is prepared stays prepared."""
     if s.phase in COLLECTIVE:
         out.append(fx.Cancel(s.task))
@@ -64,13 +66,13 @@ def withdraw(s: Replica, out: Out) -> Replica:
     return disband(s, out)
 
 
-def disband(s: Replica, out: Out) -> Replica:
+def disband(s: ReplicaState, out: Out) -> ReplicaState:
     if s.group is not None:
-        out.append(fx.Disband(s.group))
+        out.append(fx.AbortGroup(s.group))
     return replace(s, group=None, head_start=None)
 
 
-def commit(s: Replica, out: Out) -> Replica:
+def commit(s: ReplicaState, out: Out) -> ReplicaState:
     assert s.proposal is not None and s.sync is not None
     verdict, new = s.proposal.verdict, s.proposal.commit
     is_ordinary = not (
@@ -88,7 +90,7 @@ def commit(s: Replica, out: Out) -> Replica:
     return s
 
 
-def is_save_due(s: Replica, step: int) -> bool:
+def is_save_due(s: ReplicaState, step: int) -> bool:
     assert s.base is not None and s.proposal is not None
     if s.proposal.verdict.wants_save:
         return True
@@ -96,14 +98,14 @@ def is_save_due(s: Replica, step: int) -> bool:
     return interval > 0 and (is_first or crosses_multiple(s.base.step, step, interval))
 
 
-def release(s: Replica, out: Out, is_confirmed: bool) -> Replica:
+def release(s: ReplicaState, out: Out, is_confirmed: bool) -> ReplicaState:
     if s.snapshot is None:
         return s
-    out.append(fx.Release(is_confirmed))
+    out.append(fx.PublishDecision(is_confirmed))
     return replace(s, snapshot=None, discarded=s.discarded if is_confirmed else s.snapshot)
 
 
-def renounce(s: Replica, out: Out, reason: str, mark: Mark) -> Replica:
+def renounce(s: ReplicaState, out: Out, reason: str, mark: CommitIndex) -> ReplicaState:
     """Give up every seat up to `mark` for good, and the work that is not committed."""
     s = release(withdraw(s, out), out, False)
     heal = Heal(reason) if s.heal is None else s.heal
@@ -120,23 +122,25 @@ def renounce(s: Replica, out: Out, reason: str, mark: Mark) -> Replica:
     )
 
 
-def stand_by(s: Replica, seconds: float = 0.0) -> Replica:
+def stand_by(s: ReplicaState, seconds: float = 0.0) -> ReplicaState:
     return replace(enter(s, "standby"), not_before=s.now + seconds, followed=None)
 
 
-def announce(s: Replica, out: Out) -> Replica:
+def announce(s: ReplicaState, out: Out) -> ReplicaState:
     """Vote with no state. That tells the others what it has renounced, and makes them wait for it."""
     return ask(replace(enter(s, "announcing"), followed=None, proposal=None), out)
 
 
-def drop_corrupt_state(s: Replica, out: Out) -> Replica:
+def drop_corrupt_state(s: ReplicaState, out: Out) -> ReplicaState:
     """At once, so that the roster does not take it for a spare copy."""
     step = s.sync.step if s.sync else 0
-    out.append(fx.Emit("state_corrupt", {"step": step, "detail": "its shared state fails the digest check"}))
+    out.append(
+        fx.LogEvent("state_corrupt", {"step": step, "detail": "its shared state fails the digest check"})
+    )
     return announce(replace(renounce(s, out, "corrupt", s.mark), head=None), out)
 
 
-def fetch(s: Replica, out: Out, donors: tuple[Donor, ...], *, yields: bool = False) -> Replica:
+def fetch(s: ReplicaState, out: Out, donors: tuple[Donor, ...], *, yields: bool = False) -> ReplicaState:
     """Joiners start at different donors, to share the load, and at the next one after a failure."""
     assert s.member is not None and s.heal is not None
     slot, size, heal = s.member.slot, s.rules.num_replicas, s.heal
@@ -144,11 +148,11 @@ def fetch(s: Replica, out: Out, donors: tuple[Donor, ...], *, yields: bool = Fal
     first = heal.num_failures % len(ordered)
     heal = replace(heal, donors=tuple(ordered[first:] + ordered[:first])[:3])
     s = replace(enter(s, "fetching"), heal=heal, followed=None, proposal=None)
-    out.append(fx.Fetch(s.task, heal.donors, heal.reason, s.holds_others, yields and s.holds_others))
+    out.append(fx.FetchState(s.task, heal.donors, heal.reason, s.holds_others, yields and s.holds_others))
     return s
 
 
-def park(s: Replica, out: Out, failure: Failure) -> Replica:
+def park(s: ReplicaState, out: Out, failure: Failure) -> ReplicaState:
     """It will train no more, but keeps its state until it is known not to be the last copy."""
     if s.phase == "fetching":
         out.append(fx.Cancel(s.task))
@@ -159,7 +163,7 @@ def park(s: Replica, out: Out, failure: Failure) -> Replica:
     return replace(enter(s, "parked"), failure=s.failure or failure)
 
 
-def rescue(s: Replica, out: Out, delay_seconds: float | None = None) -> Replica:
+def rescue(s: ReplicaState, out: Out, delay_seconds: float | None = None) -> ReplicaState:
     """With no roster to choose a writer, each gives those before it time to do it."""
     assert s.head is not None
     if delay_seconds is None:
@@ -173,14 +177,14 @@ def rescue(s: Replica, out: Out, delay_seconds: float | None = None) -> Replica:
 
 
 def end(
-    s: Replica,
+    s: ReplicaState,
     out: Out,
     ending: Ending,
     failure: Failure | None = None,
     *,
     wrote: bool = False,
     ends_job: bool = False,
-) -> Replica:
+) -> ReplicaState:
     if s.phase == "fetching":
         out.append(fx.Cancel(s.task))
     s = release(withdraw(s, out), out, False)

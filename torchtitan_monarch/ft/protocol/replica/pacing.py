@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica.moves import Out
-from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Replica
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, ReplicaState
 
 _MIN_LATE_REDUCE_SECONDS = 2.0
 _LATE_IN_REDUCES = 3
 
 
-def keep_pace(s: Replica, out: Out) -> Replica:
+def keep_pace(s: ReplicaState, out: Out) -> ReplicaState:
     if not s.rules.has_uneven_rounds or s.head is None:
         return s
     is_overdue = s.orders.view.overdue == s.head.mark
@@ -29,7 +29,7 @@ def keep_pace(s: Replica, out: Out) -> Replica:
     return replace(s, is_training_on=True)
 
 
-def _have_members_changed(s: Replica) -> bool:
+def _have_members_changed(s: ReplicaState) -> bool:
     """The Lighthouse takes time to give up on a replica, and a new process group takes time to connect."""
     assert s.head is not None
     if s.proposal is not None and s.proposal.verdict.is_regrouping(s.head):
@@ -37,7 +37,7 @@ def _have_members_changed(s: Replica) -> bool:
     return len(s.awaited) < len(s.head.members)
 
 
-def _is_reduce_late(s: Replica) -> bool:
+def _is_reduce_late(s: ReplicaState) -> bool:
     if s.proposal is None or s.reduce_seconds is None:
         return False
     return s.now - s.reducing_since > max(_MIN_LATE_REDUCE_SECONDS, _LATE_IN_REDUCES * s.reduce_seconds)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.clock import Clock
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Commit, Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, Commit, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import (
     Addresses,
     Ballot,
@@ -21,7 +21,7 @@ from torchtitan_monarch.ft.protocol.messages import (
 )
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
-from torchtitan_monarch.ft.protocol.verdict import Verdict, roll_of
+from torchtitan_monarch.ft.protocol.verdict import Verdict, member_set_of
 
 ROSTER_AWAY_SECONDS = 6.0
 _CHECK_AGAIN_SECONDS = 3.0
@@ -74,7 +74,7 @@ class Proposal(Struct, frozen=True):
     is_prepared: bool = False
 
 
-class Replica(Struct, frozen=True, kw_only=True):
+class ReplicaState(Struct, frozen=True, kw_only=True):
     rules: Rules
     addresses: Addresses
     phase: Phase = "standby"
@@ -110,7 +110,7 @@ class Replica(Struct, frozen=True, kw_only=True):
 
     checked_at: float = 0.0
     is_used: bool = False
-    renounced: Mark = NOWHERE
+    renounced: CommitIndex = NO_COMMIT
     others_renounced: frozenset[Member] = frozenset()
     """Members of the head, as seen in ballots."""
 
@@ -147,18 +147,18 @@ class Replica(Struct, frozen=True, kw_only=True):
     ask_again_at: float = 0.0
 
     progress_step: int = 0
-    snapshot: Mark | None = None
+    snapshot: CommitIndex | None = None
     """Of the checkpoint that waits for a quorum to confirm its digest."""
 
-    saved: Mark = NOWHERE
+    saved: CommitIndex = NO_COMMIT
     saved_step: int = 0
     unsaved: Unsaved | None = None
-    discarded: Mark = NOWHERE
+    discarded: CommitIndex = NO_COMMIT
     saves_met: int = 0
     """Of this roster's requests."""
 
     has_saved_last: bool = False
-    helped: Mark = NOWHERE
+    helped: CommitIndex = NO_COMMIT
     """The commit of which it has written a share."""
 
     has_notice: bool = False
@@ -185,15 +185,15 @@ class Replica(Struct, frozen=True, kw_only=True):
         return self.clock.seconds
 
     @property
-    def mark(self) -> Mark:
-        return self.head.mark if self.head else NOWHERE
+    def mark(self) -> CommitIndex:
+        return self.head.mark if self.head else NO_COMMIT
 
     @property
     def digest(self) -> str | None:
         return None if self.head is None else self.head.digest or self.examined
 
     @property
-    def is_first_hand(self) -> bool:
+    def is_original_copy(self) -> bool:
         """Whether these processes were a member of the head, in this turn or an earlier one."""
         if self.head is None or self.member is None:
             return False
@@ -293,12 +293,12 @@ class Replica(Struct, frozen=True, kw_only=True):
             member=self.member,
             job=self.rules.job,
             term=self.term,
-            parent=head.mark if head else NOWHERE,
+            parent=head.mark if head else NO_COMMIT,
             parent_id=head.id if head else "",
             digest=head.digest if head else None,
             has_seat=head is not None and self.has_seat,
             renounced=self.renounced,
-            awaited=roll_of(awaited),
+            awaited=member_set_of(awaited),
             excused=tuple(member for slot, member in self.excused.items() if slot not in slots),
             follows=self.followed.id if self.followed else "",
             prepared=self.prepared,
@@ -327,10 +327,10 @@ class Replica(Struct, frozen=True, kw_only=True):
             sent_at=self.now,
             addresses=self.addresses,
             mark=self.mark,
-            newest_seen=max(self.renounced, self.followed.mark if self.followed else NOWHERE),
+            newest_seen=max(self.renounced, self.followed.mark if self.followed else NO_COMMIT),
             commit_id=head.id if head else "",
             digest=self.digest,
-            is_first_hand=self.is_first_hand,
+            is_original_copy=self.is_original_copy,
             is_disputed=self.is_disputed,
             step=head.step if head else 0,
             has_seat=self.has_seat,

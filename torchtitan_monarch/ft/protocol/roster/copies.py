@@ -7,7 +7,7 @@ is saved, and if they differ with no majority, each is set aside.
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster import blame
 from torchtitan_monarch.ft.protocol.roster.state import Dispute, Entry, Out, Roster, change, dismiss, kill
@@ -48,7 +48,7 @@ def _end_failed(s: Roster, entry: Entry, failure: Failure, well: list[Entry], ou
             return _have_examined(s, entry)
     if well and not s.is_urgent:
         return _end_beside_others(s, entry, failure, well, out)
-    may_hold_more = entry.is_unreachable and entry.mark != NOWHERE
+    may_hold_more = entry.is_unreachable and entry.mark != NO_COMMIT
     if failure.cause == "fatal" or not (_is_last_copy(s, entry) or may_hold_more):
         return kill(s, entry.name, failure, out)
     return _have_saved(s, entry)
@@ -125,7 +125,7 @@ def _compare(s: Roster, out: Out) -> Roster:
         if status is not None and status.is_disputed and entry.failure is not None and not entry.is_dying:
             s = _open_dispute(s, Dispute(status.mark, entry.failure))
     holders = [entry for entry in s.entries.values() if entry.mark == s.newest.mark]
-    opinions = [(e.status.digest, e.status.is_first_hand) for e in holders if e.status and e.status.digest]
+    opinions = [(e.status.digest, e.status.is_original_copy) for e in holders if e.status and e.status.digest]
     if len({digest for digest, _ in opinions}) < 2 or s.is_disputed(holders[0]):
         return s
     if any(_is_yet_to_speak(s, entry) for entry in s.entries.values()):
@@ -150,7 +150,7 @@ def _is_yet_to_speak(s: Roster, entry: Entry) -> bool:
     return is_behind or (_may_give_a_digest(s, entry, s.newest.mark) and not is_late)
 
 
-def _may_give_a_digest(s: Roster, entry: Entry, mark: Mark) -> bool:
+def _may_give_a_digest(s: Roster, entry: Entry, mark: CommitIndex) -> bool:
     """Whether it holds that commit and has given no digest of it, or may be about to hold it."""
     if entry.status is None or entry.is_unreachable or entry.is_dying:
         return False

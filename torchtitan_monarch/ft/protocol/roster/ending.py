@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster.state import Out, Result, Roster, dismiss, stop
 
@@ -34,14 +34,14 @@ def watch(s: Roster, out: Out) -> Roster:
         status = entry.status
         if status is None or entry.failure is not None or entry.is_dying:
             continue
-        has_closed = status.ending is not None and NOWHERE < status.mark == status.saved >= s.newest.mark
+        has_closed = status.ending is not None and NO_COMMIT < status.mark == status.saved >= s.newest.mark
         if has_closed and status.mark.epoch >= s.epoch:
             if status.ending == "completed":
                 return finish(s, Result(EXIT_COMPLETED))
             if s.stop is not None or (status.ends_job and not s.rules.can_restart):
                 return finish(s, s.stop or Result(EXIT_STOPPED))
         # Ending one that has nothing to save would only make its scheduler start another.
-        is_idle = status.phase == "standby" and status.mark == NOWHERE and not s.seated
+        is_idle = status.phase == "standby" and status.mark == NO_COMMIT and not s.seated
         if status.ending is not None:
             failure = Failure(cause="preempted", detail=f"it saved and left at step {status.step}")
             s = dismiss(s, entry.name, failure)

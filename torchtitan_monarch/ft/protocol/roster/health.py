@@ -4,13 +4,13 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE
-from torchtitan_monarch.ft.protocol.messages import Failure, Roll, Trouble
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
+from torchtitan_monarch.ft.protocol.messages import Failure, MemberSet, Trouble
 from torchtitan_monarch.ft.protocol.roster import copies, donors
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.copies import SAVE_SECONDS
 from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, dismiss, kill
-from torchtitan_monarch.ft.protocol.verdict import roll_of, slots_of
+from torchtitan_monarch.ft.protocol.verdict import member_set_of, slots_of
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 
 _STUCK_STOP_SECONDS = 30.0
@@ -43,7 +43,7 @@ def watch(s: Roster, out: Out) -> Roster:
 
 def _is_only_holder(s: Roster, entry: Entry) -> bool:
     """With no seated replica that is well: whether ending it could lose a commit."""
-    if entry.mark <= s.saved or entry.mark == NOWHERE:
+    if entry.mark <= s.saved or entry.mark == NO_COMMIT:
         return False
     return not any(e.is_well and e.mark >= entry.mark and e is not entry for e in s.entries.values())
 
@@ -62,7 +62,7 @@ def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: 
     if well:
         return s
     is_overdue = stall.seconds > max(s.rules.outage_seconds, stall.limit_seconds)
-    if stall.kind == "stuck" and entry.mark != NOWHERE:
+    if stall.kind == "stuck" and entry.mark != NO_COMMIT:
         if is_overdue or (s.stop is not None and s.now - s.stop_at > _STUCK_STOP_SECONDS):
             return dismiss(s, entry.name, failure)
     elif is_overdue and (stall.kind == "frozen" or stall.seconds > s.rules.outage_seconds + SAVE_SECONDS):
@@ -121,22 +121,24 @@ def _watch_links(s: Roster, out: Out) -> Roster:
         for name, status in heard.items()
         if status.trouble is not None and s.is_up_to_date(s.entries[name])
     }
-    current = {roll for roll in {t.members for t in troubles.values()} if _is_intact(s, roll)}
+    current = {
+        member_set for member_set in {t.members for t in troubles.values()} if _is_intact(s, member_set)
+    }
     troubles = {name: trouble for name, trouble in troubles.items() if trouble.members in current}
     if any(t.tries >= _MAX_TRIES or (is_calm and t.unreachable) for t in troubles.values()):
         return _find_culprit(s, troubles, seated, out)
     return s
 
 
-def _group(s: Roster, roll: Roll) -> dict[int, Entry]:
-    slots = set(slots_of(roll))
+def _group(s: Roster, member_set: MemberSet) -> dict[int, Entry]:
+    slots = set(slots_of(member_set))
     return {e.member.slot: e for e in s.entries.values() if e.member and e.member.slot in slots}
 
 
-def _is_intact(s: Roster, roll: Roll) -> bool:
+def _is_intact(s: Roster, member_set: MemberSet) -> bool:
     """Once one of its members is on its way out, a group's trouble says nothing of the rest, or of heirs."""
-    group = _group(s, roll).values()
-    return roll == roll_of(e.member for e in group if e.member and e.is_admitted and e.is_well)
+    group = _group(s, member_set).values()
+    return member_set == member_set_of(e.member for e in group if e.member and e.is_admitted and e.is_well)
 
 
 def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out: Out) -> Roster:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_FAILED
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Start
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import ending, saving
@@ -44,8 +44,8 @@ def keep_going(s: Roster, out: Out) -> Roster:
     if any(_may_have_gone_on(s, entry) for entry in built):
         return s
 
-    best = max((entry.mark for entry in built), default=NOWHERE)
-    if best != NOWHERE and best >= s.saved:
+    best = max((entry.mark for entry in built), default=NO_COMMIT)
+    if best != NO_COMMIT and best >= s.saved:
         heirs = [entry for entry in built if entry.mark == best and entry.is_well and entry.is_admitted]
         is_anyone_seated = any(entry.has_seat for entry in heirs)
         if heirs and not is_anyone_seated and any(_is_being_rescued(entry, best) for entry in built):
@@ -94,17 +94,17 @@ def _may_have_gone_on(s: Roster, entry: Entry) -> bool:
     return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
 
 
-def _is_best_copy_awaited(s: Roster, built: list[Entry], best: Mark) -> bool:
+def _is_best_copy_awaited(s: Roster, built: list[Entry], best: CommitIndex) -> bool:
     """Whether its holder is being rescued, waited for, or admitted again."""
     return best > s.saved or any(entry.mark == best and entry.is_well for entry in built)
 
 
-def _is_being_rescued(entry: Entry, mark: Mark) -> bool:
+def _is_being_rescued(entry: Entry, mark: CommitIndex) -> bool:
     return entry.failure is not None and entry.mark == mark and entry.stall is None and not entry.cannot_save
 
 
 def _awaits_judgement(entry: Entry) -> bool:
-    if entry.failure is not None and entry.failure.cause in ("rescue", "refused") and entry.mark == NOWHERE:
+    if entry.failure is not None and entry.failure.cause in ("rescue", "refused") and entry.mark == NO_COMMIT:
         return False  # A scheduler can replace such processes as fast as they are turned away.
     return (entry.failure is not None or entry.is_dying) and entry.stall is None
 
@@ -145,7 +145,7 @@ def _can_carry_on(s: Roster) -> bool:
     return bool(seated) and all(m.slot in excused and m <= excused[m.slot] for m in awaited - heard)
 
 
-def _open(s: Roster, founders: list[Entry], copy: Mark | None) -> Roster:
+def _open(s: Roster, founders: list[Entry], copy: CommitIndex | None) -> Roster:
     epoch = max(s.epoch, s.last_epoch) + 1
     donors = sorted(Donor(e.member, e.status.addresses.state) for e in founders if e.member and e.status)
     count = max(_MIN_READERS, len(donors) // _REPLICAS_PER_READER)
@@ -154,7 +154,7 @@ def _open(s: Roster, founders: list[Entry], copy: Mark | None) -> Roster:
     return replace(s, epoch=epoch, start=start, committed_at=s.now, settled_serial=s.serial + 1)
 
 
-def _promote(s: Roster, heirs: list[Entry], copy: Mark, out: Out) -> Roster:
+def _promote(s: Roster, heirs: list[Entry], copy: CommitIndex, out: Out) -> Roster:
     status = heirs[0].status
     assert status is not None
     if s.lighthouse is None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED
-from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Message
 
 MAX_REPLICAS = 4096
@@ -23,7 +23,7 @@ class Drain(Message, frozen=True):
 class Position(NamedTuple):
     """The job's newest commit at the time that a save was first asked for."""
 
-    mark: Mark
+    mark: CommitIndex
     step: int
 
 

@@ -6,7 +6,7 @@ answer gave it, so a roster that has been replaced meanwhile takes up the same w
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.requests import (
@@ -30,7 +30,7 @@ def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
     if request.is_for_rollback and _is_loading(s) and not _has_stood_still(s, since=s.committed_at):
         return s, Answer(detail=_LOADING, is_pending=True)
     after = request.after
-    if after is None and s.newest.mark != NOWHERE:
+    if after is None and s.newest.mark != NO_COMMIT:
         after = Position(s.newest.mark, s.newest.step)
     if request.is_for_rollback and _need_not_wait_for_save(s, after):
         return s, _GO_AHEAD
@@ -146,7 +146,7 @@ def go_back(s: Roster, out: Out) -> Roster:
         s,
         rollback=rollback._replace(is_saving=False),
         newest=Status(),
-        saved=NOWHERE,
+        saved=NO_COMMIT,
         saved_step=request.step,
         furthest_step=request.step,
         save_after=None,

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.clock import Clock
-from torchtitan_monarch.ft.protocol.ledger import NOWHERE, Mark, Member
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders, Start, Status, Unsaved, View
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.requests import Rollback
@@ -37,7 +37,7 @@ class RollingBack(NamedTuple):
 class Dispute(NamedTuple):
     """Copies of a commit differ, with no majority. No state of that epoch can be trusted but a checkpoint."""
 
-    mark: Mark
+    mark: CommitIndex
     failure: Failure
 
 
@@ -101,8 +101,8 @@ class Entry(Struct, frozen=True, kw_only=True):
         return [str(host) for host in hosts] if isinstance(hosts, list) else []
 
     @property
-    def mark(self) -> Mark:
-        return self.status.mark if self.status and not self.is_dying else NOWHERE
+    def mark(self) -> CommitIndex:
+        return self.status.mark if self.status and not self.is_dying else NO_COMMIT
 
     @property
     def is_unreachable(self) -> bool:
@@ -179,13 +179,13 @@ class Roster(Struct, frozen=True, kw_only=True):
     committed_at: float = 0.0
     furthest_step: int = 0
     dispute: Dispute | None = None
-    saved: Mark = NOWHERE
+    saved: CommitIndex = NO_COMMIT
     saved_step: int | None = None
     unsaved: Unsaved | None = None
     """The newest save that has failed, until that commit or a later one is saved."""
 
-    discarded: Mark = NOWHERE
-    overdue: Mark = NOWHERE
+    discarded: CommitIndex = NO_COMMIT
+    overdue: CommitIndex = NO_COMMIT
     step_seconds: float = 0.0
     troubled_at: float = 0.0
     """The last time that no seated replica was well."""
@@ -205,7 +205,7 @@ class Roster(Struct, frozen=True, kw_only=True):
 
     drained_hosts: frozenset[str] = frozenset()
     saves_asked: int = 0
-    save_after: Mark | None = None
+    save_after: CommitIndex | None = None
     """An operator is waiting for a checkpoint of a later commit than this."""
 
     save_asked_amid: tuple[object, ...] = ()

@@ -32,7 +32,7 @@ class RankLink:
 
         self.last_step_seconds = 0.0
         self._training_thread = threading.get_ident()
-        self._post: Callable[[ev.Event], None] = lambda event: None
+        self._post: Callable[[ev.ReplicaEvent], None] = lambda event: None
         self._orders: Orders | None = None
         self._doing: tuple[Activity, int, float] = ("startup", 0, time.monotonic())
         self._is_timed = True
@@ -56,11 +56,11 @@ class RankLink:
         """While it cannot connect there, its pulses go straight to the roster's host."""
         self._to_relay.open(address, secret, lambda: Hello(job="", name="", rank=rank))
 
-    def subscribe(self, post: Callable[[ev.Event], None]) -> None:
+    def subscribe(self, post: Callable[[ev.ReplicaEvent], None]) -> None:
         """The replica's machine is ready for events."""
         self._post = post
         if self._orders is not None:
-            post(ev.Told(self._orders))
+            post(ev.OrdersReceived(self._orders))
 
     def emit(self, event: str, **fields: Any) -> None:
         """Record an event for this replica. One rank calls it."""
@@ -92,7 +92,7 @@ class RankLink:
     def _on_message(self, message: Downward) -> None:
         if isinstance(message, Orders):
             self._orders = self._orders if message.is_renewal else message
-            self._post(ev.Told(message))
+            self._post(ev.OrdersReceived(message))
 
     def _on_roster_died(self) -> None:
         """By default another may take its place."""

@@ -5,23 +5,23 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol import shards, spans
-from torchtitan_monarch.ft.protocol.ledger import Commit, Pace
+from torchtitan_monarch.ft.protocol import assignments, spans
+from torchtitan_monarch.ft.protocol.assignments import DataAssignment, DataSpec
+from torchtitan_monarch.ft.protocol.ledger import Commit, DataProgress
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
-from torchtitan_monarch.ft.protocol.shards import Deal, Feeding
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 
 
-def new_deal(feeding: Feeding) -> Deal:
-    return shards.starting_at([0] * feeding.num_shards, feeding.samples_per_epoch)
+def new_assignment(data_spec: DataSpec) -> DataAssignment:
+    return assignments.starting_at([0] * data_spec.num_shards, data_spec.samples_per_epoch)
 
 
 def open_epoch(commit: Commit, rules: Rules) -> Commit:
     """For the first members of an epoch, whatever their number. A slot that had a hand keeps it."""
-    deal = commit.deal if commit.deal.free else new_deal(rules.feeding)
-    deal = shards.retire(deal, {member.slot: () for member in commit.members})
+    deal = commit.deal if commit.deal.free else new_assignment(rules.data_spec)
+    deal = assignments.retire(deal, {member.slot: () for member in commit.members})
     commit = replace(commit, deal=deal, is_winding_up=False)
     commit = replace(commit, bound_step=_bound_step(commit, rules, commit.step))
     # A checkpoint's writer goes on from the steps that it had taken while the commit was under way.
@@ -35,9 +35,9 @@ def advance(
     """`commit` comes with its parent's deal, pace and end. `updates` are by slot."""
     missing = tuple(span for update in updates.values() for span in update.missing)
     done = {slot: update.data for slot, update in updates.items()}
-    deal = shards.retire(commit.deal, done, missing)
+    deal = assignments.retire(commit.deal, done, missing)
     tokens, amount = sum(each.new_tokens for each in updates.values()), sum(map(spans.size, done.values()))
-    pace = Pace(sync.start, tokens / amount if tokens else commit.pace.tokens_per_unit)
+    pace = DataProgress(sync.start, tokens / amount if tokens else commit.pace.tokens_per_unit)
     # Before the job ends, a sync must cover every fragment and every step.
     earliest_end = sync.step if sync.is_last or rules.is_per_step else sync.step + 1
     is_over = any(update.wants_end for update in updates.values()) or _is_used_up(deal)
@@ -48,23 +48,26 @@ def advance(
     return _deal(commit, rules, since, suspects)
 
 
-def planned_steps(feeding: Feeding) -> int:
+def planned_steps(data_spec: DataSpec) -> int:
     """The length of a job that is bounded by its tokens or its data, if it keeps its size."""
-    if feeding.max_tokens is not None:
-        return math.ceil(feeding.max_tokens / (feeding.global_passes * feeding.pass_tokens))
-    length = new_deal(feeding).length(feeding)
+    if data_spec.max_tokens is not None:
+        return math.ceil(data_spec.max_tokens / (data_spec.global_passes * data_spec.pass_tokens))
+    length = new_assignment(data_spec).length(data_spec)
     assert length is not None
-    return math.ceil(length / (feeding.global_passes * feeding.pass_size))
+    return math.ceil(length / (data_spec.global_passes * data_spec.pass_size))
 
 
-def planned_step(commit: Commit, step: int, feeding: Feeding) -> float:
+def planned_step(commit: Commit, step: int, data_spec: DataSpec) -> float:
     """When a job that kept its size would have trained on as much as this one has after `step`."""
-    per_step = _amount_per_step(commit, feeding)
-    if feeding.max_tokens is not None:
-        done, per_step = commit.total_tokens, per_step * _tokens_per_unit(commit, feeding)
-        planned = feeding.global_passes * feeding.pass_tokens
+    per_step = _amount_per_step(commit, data_spec)
+    if data_spec.max_tokens is not None:
+        done, per_step = commit.total_tokens, per_step * _tokens_per_unit(commit, data_spec)
+        planned = data_spec.global_passes * data_spec.pass_tokens
     else:
-        done, planned = ENDLESS - spans.size(commit.deal.undone), feeding.global_passes * feeding.pass_size
+        done, planned = (
+            ENDLESS - spans.size(commit.deal.undone),
+            data_spec.global_passes * data_spec.pass_size,
+        )
     return (done + (step - commit.pace.step) * per_step) / planned
 
 
@@ -73,25 +76,26 @@ def _deal(commit: Commit, rules: Rules, since: Mapping[int, int], withheld: Span
     end = commit.end_step(rules.total_steps)
     until = min(end, rules.sync_after(commit).step + rules.schedule.round_steps // 4)
     steps = {slot: until - step for slot, step in since.items()}
-    return replace(commit, deal=shards.top_up(commit.deal, steps, rules.feeding, withheld))
+    return replace(commit, deal=assignments.top_up(commit.deal, steps, rules.data_spec, withheld))
 
 
-def _is_used_up(deal: Deal) -> bool:
+def _is_used_up(deal: DataAssignment) -> bool:
     return not any(deal.free) and not any(hand.spans for hand in deal.hands.values())
 
 
 def _bound_step(commit: Commit, rules: Rules, earliest_end: int) -> int | None:
     """Each commit works it out again, so a job that has lost work goes on past its first last sync."""
-    feeding, ends = rules.feeding, []
-    per_step = _amount_per_step(commit, feeding)
-    if feeding.max_tokens is not None:
+    data_spec, ends = rules.data_spec, []
+    per_step = _amount_per_step(commit, data_spec)
+    if data_spec.max_tokens is not None:
         ends.append(
-            (feeding.max_tokens - commit.total_tokens) / (per_step * _tokens_per_unit(commit, feeding))
+            (data_spec.max_tokens - commit.total_tokens) / (per_step * _tokens_per_unit(commit, data_spec))
         )
-    if (length := commit.deal.length(feeding)) is not None:
+    if (length := commit.deal.length(data_spec)) is not None:
         left = spans.size(spans.overlap(commit.deal.undone, [Span(0, 0, length)]))
         hands = (
-            spans.size(hand.spans) / (hand.passes * feeding.pass_size) for hand in commit.deal.hands.values()
+            spans.size(hand.spans) / (hand.passes * data_spec.pass_size)
+            for hand in commit.deal.hands.values()
         )
         ends.append(left and max([left / per_step, *hands]))
     if not ends:
@@ -99,10 +103,10 @@ def _bound_step(commit: Commit, rules: Rules, earliest_end: int) -> int | None:
     return earliest_end if min(ends) <= 0 else max(commit.step + 1, commit.pace.step + math.ceil(min(ends)))
 
 
-def _amount_per_step(commit: Commit, feeding: Feeding) -> float:
+def _amount_per_step(commit: Commit, data_spec: DataSpec) -> float:
     count = len(commit.members)
-    return feeding.pass_size * sum(feeding.passes_of(place, count) for place in range(count))
+    return data_spec.pass_size * sum(data_spec.passes_of(place, count) for place in range(count))
 
 
-def _tokens_per_unit(commit: Commit, feeding: Feeding) -> float:
-    return commit.pace.tokens_per_unit or feeding.pass_tokens / feeding.pass_size
+def _tokens_per_unit(commit: Commit, data_spec: DataSpec) -> float:
+    return commit.pace.tokens_per_unit or data_spec.pass_tokens / data_spec.pass_size

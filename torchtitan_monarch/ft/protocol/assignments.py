@@ -13,7 +13,7 @@ from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 _TURNS_BETWEEN_EQUALS = 4
 
 
-class Feeding(Struct, frozen=True, kw_only=True):
+class DataSpec(Struct, frozen=True, kw_only=True):
     """How a job reads its data. A pass is one call of forward and backward."""
 
     num_shards: int = 1
@@ -60,7 +60,7 @@ class Feeding(Struct, frozen=True, kw_only=True):
         return max(1, share + (place < extra))
 
 
-class Hand(NamedTuple):
+class AssignedRanges(NamedTuple):
     """What one member trains on next, in this order. It can go into the hand before a commit confirms it."""
 
     shard: int
@@ -70,18 +70,18 @@ class Hand(NamedTuple):
     spans: Spans = ()
 
 
-class Deal(Struct, frozen=True):
+class DataAssignment(Struct, frozen=True):
     free: tuple[Spans, ...] = ()
     """For each shard, in order. Empty until the run's data is cut into shards."""
 
-    hands: dict[int, Hand] = {}
+    hands: dict[int, AssignedRanges] = {}
     """By slot."""
 
     samples_per_epoch: int = 0
     """Of indexed data when the run began. A loader keeps that order if a line that it left out is mended."""
 
-    def length(self, feeding: Feeding) -> int | None:
-        return None if feeding.epochs is None else math.ceil(feeding.epochs * self.samples_per_epoch)
+    def length(self, data_spec: DataSpec) -> int | None:
+        return None if data_spec.epochs is None else math.ceil(data_spec.epochs * self.samples_per_epoch)
 
     @property
     def undone(self) -> Spans:
@@ -89,14 +89,14 @@ class Deal(Struct, frozen=True):
         return spans.joined(sorted([*held, *(span for shard in self.free for span in shard)]))
 
 
-def starting_at(starts: Sequence[int], samples_per_epoch: int = 0) -> Deal:
+def starting_at(starts: Sequence[int], samples_per_epoch: int = 0) -> DataAssignment:
     """A shard for each start, done up to there."""
-    return Deal(
+    return DataAssignment(
         tuple((Span(shard, start, ENDLESS),) for shard, start in enumerate(starts)), {}, samples_per_epoch
     )
 
 
-def retire(deal: Deal, done: Mapping[int, Spans], missing: Spans = ()) -> Deal:
+def retire(deal: DataAssignment, done: Mapping[int, Spans], missing: Spans = ()) -> DataAssignment:
     """Only the slots in `done` keep their hands. `missing` is taken out wherever it is."""
     free, hands = list(deal.free), {}
     for slot, hand in deal.hands.items():
@@ -107,40 +107,42 @@ def retire(deal: Deal, done: Mapping[int, Spans], missing: Spans = ()) -> Deal:
             free[span.shard] = spans.joined(sorted((*free[span.shard], span)))
     for span in missing:
         free[span.shard] = spans.without(free[span.shard], [span])
-    return Deal(tuple(free), hands, deal.samples_per_epoch)
+    return DataAssignment(tuple(free), hands, deal.samples_per_epoch)
 
 
-def top_up(deal: Deal, steps: Mapping[int, int], feeding: Feeding, withheld: Spans = ()) -> Deal:
+def top_up(
+    deal: DataAssignment, steps: Mapping[int, int], data_spec: DataSpec, withheld: Spans = ()
+) -> DataAssignment:
     """Fill each slot's hand to that many steps' worth. `withheld` is dealt only when nothing else is left."""
-    table = _Table(deal, feeding, withheld)
+    table = _Table(deal, data_spec, withheld)
     hands = {}
     for place, (slot, num_steps) in enumerate(steps.items()):
-        hand = deal.hands.get(slot) or Hand(table.seat(slot), 0)
-        passes = feeding.passes_of(place, len(steps))
-        wanted = num_steps * passes * feeding.pass_size - spans.size(hand.spans)
+        hand = deal.hands.get(slot) or AssignedRanges(table.seat(slot), 0)
+        passes = data_spec.passes_of(place, len(steps))
+        wanted = num_steps * passes * data_spec.pass_size - spans.size(hand.spans)
         hands[slot] = table.fill(hand._replace(passes=passes), slot, wanted, len(steps) - place)
-    dealt = Deal(tuple(table.free), hands, deal.samples_per_epoch)
+    dealt = DataAssignment(tuple(table.free), hands, deal.samples_per_epoch)
     is_idle = not any(hand.spans for hand in hands.values())
-    return top_up(deal, steps, feeding) if withheld and is_idle else dealt
+    return top_up(deal, steps, data_spec) if withheld and is_idle else dealt
 
 
-def next_place(deal: Deal, slot: int, feeding: Feeding) -> Span | None:
+def next_place(deal: DataAssignment, slot: int, data_spec: DataSpec) -> Span | None:
     """Where the slot is likely to go on, so that a joiner can find that place before anyone waits for it."""
     if slot in deal.hands and deal.hands[slot].spans:
         return deal.hands[slot].spans[0]
-    table = _Table(deal, feeding, ())
+    table = _Table(deal, data_spec, ())
     return next(iter(table.on_offer(table.seat(slot))), None)
 
 
 class _Table:
     """The free data while it is being dealt."""
 
-    def __init__(self, deal: Deal, feeding: Feeding, withheld: Spans) -> None:
+    def __init__(self, deal: DataAssignment, data_spec: DataSpec, withheld: Spans) -> None:
         self.free = list(deal.free)
-        self._feeding = feeding
-        length = deal.length(feeding)
+        self._feeding = data_spec
+        length = deal.length(data_spec)
         self._barred = withheld if length is None else (*withheld, Span(0, length, ENDLESS))
-        self._turn = feeding.turn_steps * feeding.step_size
+        self._turn = data_spec.turn_steps * data_spec.step_size
         self._readers = [0] * len(self.free)
         for hand in deal.hands.values():
             self._readers[hand.shard] += 1
@@ -159,7 +161,7 @@ class _Table:
         self._readers[shard] += 1
         return shard
 
-    def fill(self, hand: Hand, slot: int, wanted: int, num_waiting: int) -> Hand:
+    def fill(self, hand: AssignedRanges, slot: int, wanted: int, num_waiting: int) -> AssignedRanges:
         if self._is_finite and wanted > 0:  # The last of the data is shared out evenly.
             left, unit = sum(map(spans.size, map(self.on_offer, self._shards))), self._feeding.pass_size
             wanted = min(wanted, -(-left // (num_waiting * unit)) * unit)
@@ -169,7 +171,7 @@ class _Table:
             self._readers[hand.shard] -= 1
             self._readers[shard] += 1
             hand, wanted = (
-                Hand(shard, hand.passes, spans.joined(hand.spans + taken)),
+                AssignedRanges(shard, hand.passes, spans.joined(hand.spans + taken)),
                 wanted - spans.size(taken),
             )
         return hand

@@ -7,25 +7,30 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol import dealing, spans
+from torchtitan_monarch.ft.protocol import data_plan, spans
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.protocol.shards import Feeding
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 
 ROUND = 20
 
 
 class Run:
-    def __init__(self, size, *, steps=ENDLESS, delay=2, **feeding):
-        feeding = Feeding(**{"num_shards": size, "global_passes": size, **feeding})
+    def __init__(self, size, *, steps=ENDLESS, delay=2, **data_spec):
+        data_spec = DataSpec(**{"num_shards": size, "global_passes": size, **data_spec})
         schedule = Schedule(ROUND, 1, delay)
         self.rules = Rules(
-            job="", num_replicas=size, min_replicas=1, total_steps=steps, schedule=schedule, feeding=feeding
+            job="",
+            num_replicas=size,
+            min_replicas=1,
+            total_steps=steps,
+            schedule=schedule,
+            data_spec=data_spec,
         )
-        self.head = dealing.open_epoch(Commit(members=self._members(range(size))), self.rules)
+        self.head = data_plan.open_epoch(Commit(members=self._members(range(size))), self.rules)
         self.read_to = dict.fromkeys(range(size), 0)
         self.history = []
 
@@ -38,20 +43,20 @@ class Run:
 
     def commit(self, slots, *, kept=1.0, suspects=()):
         """`kept` is the share of labels that are not ignored."""
-        head, feeding, updates = self.head, self.rules.feeding, {}
+        head, data_spec, updates = self.head, self.rules.data_spec, {}
         sync = self.rules.sync_after(head)
         for slot in sorted(set(slots) & set(self.read_to)):
             hand = head.deal.hands[slot]
             data = spans.first(
-                hand.spans, (sync.start - self.read_to[slot]) * hand.passes * feeding.pass_size
+                hand.spans, (sync.start - self.read_to[slot]) * hand.passes * data_spec.pass_size
             )
-            tokens = round(kept * spans.size(data) * feeding.pass_tokens / feeding.pass_size)
+            tokens = round(kept * spans.size(data) * data_spec.pass_tokens / data_spec.pass_size)
             updates[slot] = Update(
-                tokens=(), norms=(), efforts=(), usual_norms=(), data=data, new_tokens=tokens
+                tokens=(), norms=(), lr_sums=(), usual_norms=(), data=data, new_tokens=tokens
             )
         total = head.total_tokens + sum(update.new_tokens for update in updates.values())
         commit = replace(head, step=sync.step, members=self._members(slots), total_tokens=total)
-        self.head = dealing.advance(commit, sync, updates, self.rules, suspects)
+        self.head = data_plan.advance(commit, sync, updates, self.rules, suspects)
         self.read_to = {slot: sync.start if slot in updates else sync.step for slot in slots}
         self.history.append({slot: update.data for slot, update in updates.items()})
 
@@ -115,8 +120,8 @@ def test_a_hole_in_indexed_data_is_dealt_first_unless_it_is_a_suspect():
 @pytest.mark.parametrize("seed", range(30))
 def test_indexed_data_is_tiled_whoever_comes_and_goes(seed):
     r = random.Random(seed)
-    feeding = {"batch_size": r.choice([1, 6]), "keeps_global_batch": r.random() < 0.5}
-    run = Run(4, num_shards=1, is_indexed=True, samples_per_epoch=1001, epochs=1.5, **feeding)
+    data_spec = {"batch_size": r.choice([1, 6]), "keeps_global_batch": r.random() < 0.5}
+    run = Run(4, num_shards=1, is_indexed=True, samples_per_epoch=1001, epochs=1.5, **data_spec)
     slots = [0, 1, 2, 3]
     while not run.is_complete:
         slots = {r.choice(sorted(slots)), *r.sample(range(6), r.randrange(5))}
@@ -137,10 +142,10 @@ def test_a_constant_global_batch_is_shared_among_those_present():
 )
 def test_a_bounded_job_that_keeps_its_size_is_the_job_of_as_many_steps(bound):
     run = Run(2, pass_tokens=64, **bound)
-    assert dealing.planned_steps(run.rules.feeding) == 110
+    assert data_plan.planned_steps(run.rules.data_spec) == 110
     while not run.is_complete:
         assert run.head.end_step(ENDLESS) == 110
-        assert dealing.planned_step(run.head, run.head.step + 3, run.rules.feeding) == run.head.step + 3
+        assert data_plan.planned_step(run.head, run.head.step + 3, run.rules.data_spec) == run.head.step + 3
         run.commit([0, 1])
     assert (run.head.step, run.head.total_tokens) == (110, 2 * 64 * 110)
 
@@ -152,6 +157,6 @@ def test_a_job_ends_within_a_step_of_its_tokens_however_its_size_changes(seed, k
     while not run.is_complete:
         slots = {r.choice(sorted(slots)), *r.sample(range(4), r.randrange(4))}
         run.commit(slots, kept=kept)
-        at_commit = dealing.planned_step(run.head, run.head.pace.step, run.rules.feeding)
+        at_commit = data_plan.planned_step(run.head, run.head.pace.step, run.rules.data_spec)
         assert at_commit == pytest.approx(run.head.total_tokens / 128)
     assert 50_000 <= run.head.total_tokens <= 50_000 + 3 * 4 * 64
