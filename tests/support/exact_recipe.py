@@ -40,7 +40,7 @@ class SlowDonor(paced_recipe.PacedTrainer):
 
     def __init__(self, config):
         blocks.CHUNK_BYTES = 64 << 10
-        DonorState.is_due = lambda offer: True
+        DonorState.is_due = lambda donor: True
         super().__init__(config)
 
 

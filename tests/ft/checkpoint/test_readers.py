@@ -20,7 +20,7 @@ import select, sys
 import torch
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
-from torchtitan_monarch.ft.replica.donor import Offer
+from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.transport import open_server
@@ -28,15 +28,15 @@ settings = FaultToleranceConfig(transport="tcp")
 model = torch.nn.Linear(2, 2)
 state = SharedState([model], [torch.optim.AdamW(model.parameters())], torch.device("cpu"), settings)
 state.ledger = Ledger(Commit(mark=Mark(1, 0), step=0))
-offer = Offer(state, lambda: None)
-server = open_server(offer, host="127.0.0.1", token="secret", device=torch.device("cpu"), settings=settings)
+donor = DonorState(state, lambda: None)
+server = open_server(donor, host="127.0.0.1", token="secret", device=torch.device("cpu"), settings=settings)
 print(server.address, flush=True)
 while not select.select([sys.stdin], [], [], 0.02)[0]:
     with open(sys.argv[1], "rb") as file:
         file.read()
 input()
 input()
-offer.is_open = True
+donor.offer_if_whole()
 sys.stdin.read()
 """
 ONE_RANK = SimpleNamespace(gather=lambda value: [value])

@@ -40,11 +40,11 @@ class Collectives:
         self,
         context: RankContext,
         state: SharedState,
-        offer: DonorState,
+        donor: DonorState,
         post: Callable[[ev.ReplicaEvent], None],
         timeout_seconds: float,
     ) -> None:
-        self._context, self._state, self.offer, self._ranks, self._post = context, state, offer, Ranks(), post
+        self._context, self._state, self.donor, self._ranks, self._post = context, state, donor, Ranks(), post
         self._timeout_seconds = timeout_seconds
         self._stream = SideStream(state.device)
         self._progress_at = 0.0
@@ -62,7 +62,7 @@ class Collectives:
     def carry_out(self, effect: fx.CollectiveEffect) -> None:
         match effect:
             case fx.Reduce():
-                self.offer.is_committing = True
+                self.donor.begin_commit()
                 with self.lock:
                     broke = self._try(effect.task, lambda: self._reduce(effect))
                 self._answer(broke, ev.Reduced(effect.task))
@@ -74,7 +74,7 @@ class Collectives:
     def _answer(self, broke: ev.CollectiveFailed | None, success: ev.ReplicaEvent) -> None:
         problems = [problem for problem in self._ranks.gather(broke) if problem]
         if problems:
-            self.offer.is_committing = False
+            self.donor.end_commit()
         self._post(max(problems, key=lambda each: each.is_own) if problems else success)
 
     def disband(self, name: str | None = None) -> None:
@@ -82,7 +82,7 @@ class Collectives:
             if name is not None:
                 if self.group is None or self.group.name != name:
                     return
-                self.offer.is_committing = False
+                self.donor.end_commit()
             group, self.group = self.group, None
             head_start, self.head_start = self.head_start, None
         if head_start is not None:

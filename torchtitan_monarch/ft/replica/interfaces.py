@@ -1,4 +1,7 @@
-"""All that a replica needs of the trainer in it, and of whoever launched it."""
+"""All that a replica needs of the framework that trains in it, and of the launcher that started it.
+
+`adapters/session.py` has the other direction: the calls that a framework makes, and their order.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,65 +28,93 @@ Contents = dict[str, Any]
 
 
 class TrainerAdapter(Protocol):
-    """An adapter implements this for its framework. One thread at a time calls it."""
+    """Gives a replica access to one framework's model, optimizer, step and checkpoint format.
+
+    Each framework implements it and passes it to `Session.attach`. One thread at a time calls it, from
+    inside the session's methods or while the training thread waits:
+
+    | When | Calls |
+    |---|---|
+    | A run starts with no checkpoint of ours | `load_own_checkpoint`, then `saved_places` |
+    | A run resumes | `load_contents` |
+    | After either, a heal or a rollback | `return_to`, then `go_to_step` |
+    | Before a step, in a job that its data bounds | `set_rate` |
+    | The replica offers an update | `cursor` |
+    | The replica saves | `cursor`, `checkpoint_contents`, and at the end `export` |
+
+    An adapter may also have a `known_model` (a `KnownModel`), and an `is_purge_exempt` that takes a step.
+    """
 
     device: torch.device
     model_parts: Sequence[torch.nn.Module]
     optimizers: Sequence[torch.optim.Optimizer]
+    """Their state must exist before the first step, so that a joiner has tensors to heal into."""
+
     checkpointing: Checkpointing
     feed: Feed
+    """It comes from `Session.open_feed`."""
+
     dp_degree: int
-    """Ranks of this replica that read different data."""
+    """The number of this replica's ranks that read different data."""
 
     dp_rank: int
-    """Which of them this one is, or reads the same data as."""
+    """Which of those ranks this rank is, or reads the same data as."""
 
     full_tokens: int
-    """In one of this replica's steps, if no label is masked. It must not change from step to step."""
+    """The tokens in one of this replica's steps, if no label is masked. It must not change."""
 
     backward: Backward | None
-    """With a sync at every step, one that has learned from a pass. With None, no reduce overlaps a pass."""
+    """The order in which gradients are completed, if a reduce may overlap a pass. The session sets it."""
 
     routers: Sequence[Router]
+    """The loads and biases of the layers that balance a mixture of experts."""
 
     @property
-    def step(self) -> int: ...
+    def step(self) -> int:
+        """The number of the step under way, from 1. Between steps it is the number that are done."""
 
     def canonical_name(self, name: str) -> str:
-        """A weight's name without the marks of wrappers, as checkpoints have it."""
+        """Return a weight's name as checkpoints have it, without the prefixes that wrappers add."""
 
     def go_to_step(self, step: int) -> None:
-        """Set the step, and the learning rate to what it is after that many."""
+        """Set the step, and the learning rate to what it is after that many steps."""
 
     def set_rate(self, step: float) -> None:
-        """Set only the learning rate."""
+        """Set only the learning rate, to what it is after that many steps."""
 
-    def cursor(self) -> Cursor: ...
+    def cursor(self) -> Cursor:
+        """Return the feed's position and the framework's small state, which each commit keeps by slot."""
 
     def return_to(self, cursor: Cursor | None) -> None:
-        """Take the trainer's own state from a cursor, or from the start of the run."""
+        """Take the framework's small state from a cursor, or with None from the start of the run."""
 
-    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, Any], step: int) -> Contents:
-        """What the framework's own checkpoint would hold at `step`."""
+    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, object], step: int) -> Contents:
+        """Return what the framework's own checkpoint would hold at `step`."""
 
     def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
-        """Have `load` fill in the model and the optimizer's state. Its hyperparameters stay the config's."""
+        """Have `load` fill in the model and the optimizer's state. The hyperparameters stay the config's."""
 
     def load_own_checkpoint(self, path: Path | None) -> str | None:
-        """Load one that the framework wrote without us, or else the recipe's initial one. Returns which."""
+        """Load a checkpoint that the framework wrote without us, or with None the recipe's initial one.
 
-    def saved_places(self, source: str) -> list[tuple[int, dict[str, Any]]]:
-        """For each shard in such a checkpoint: its position, and this rank's loader state there."""
+        Return the path that was loaded, if any.
+        """
+
+    def saved_places(self, source: str) -> list[tuple[int, dict[str, object]]]:
+        """Return, for each shard of the data in such a checkpoint, its position and this rank's state."""
 
     def export(self, folder: Path, step: int) -> None:
         """Write the final weights to `folder`/step-N, in the form that the recipe asks for."""
 
 
 class RankContext(Protocol):
-    """A launcher implements this for each rank."""
+    """Gives one rank its place in the job: the rules, the secret, an address and the link to the roster.
+
+    Each launcher implements it, and is told through the `on_` methods how far the replica has come.
+    """
 
     name: str
-    """Names this replica's own output folder. It is known before the slot is."""
+    """The name of this replica's own output folder. It is known before the slot is."""
 
     rules: Rules
     token: str
@@ -96,13 +127,13 @@ class RankContext(Protocol):
     """`gloo` or `nccl`, for the group between replicas."""
 
     logs_metrics: bool
-    """The launcher writes TensorBoard and W&B for the whole job."""
+    """Whether the launcher writes TensorBoard and W&B for the whole job."""
 
     @property
     def link(self) -> RankLink: ...
 
     def on_ranks_met(self) -> None:
-        """The replica's ranks can now talk to each other."""
+        """The replica's ranks can now talk to each other. The adapter calls it."""
 
     def on_ready(self, replica: "ReplicaRuntime") -> None:
         """The trainer is built and compiled."""
@@ -111,14 +142,14 @@ class RankContext(Protocol):
         """This rank is about to apply the commit, or has fetched it and has yet to say so."""
 
     def fault_point(self, phase: FaultPhase, step: int) -> None:
-        """A point at which a fault may be injected. Any thread calls it."""
+        """Inject any fault that `[chaos]` has planned for this phase and step. Any thread calls it."""
 
     def on_end(self, end: End, step: int) -> None:
-        """The replica has ended at that step. It is called on another thread if the trainer is stuck."""
+        """The replica has ended at that step. Another thread calls it if the trainer is stuck."""
 
 
 class SupervisedRankContext(RankContext, Protocol):
-    """One under a controller."""
+    """The context of a rank that a controller has started."""
 
     def await_epilogue(self) -> None:
-        """Once training is complete. It returns only in the replica that is to run the epilogue."""
+        """Wait, once training is complete. It returns only in the replica that is to run the epilogue."""

@@ -26,7 +26,7 @@ from torchtitan_monarch.ft.replica.advice import describe_rule
 from torchtitan_monarch.ft.replica.collectives import Collectives
 from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.driver import Driver
-from torchtitan_monarch.ft.replica.healing import Fetcher
+from torchtitan_monarch.ft.replica.healing import Healer
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.lanes import BroadcastQueue
 from torchtitan_monarch.ft.replica.progress import Progress
@@ -104,7 +104,7 @@ class ReplicaRuntime:
         self._train: fx.Train | None = None
         self._last_spare_step = 0
         self._applying: fx.Apply | None = None
-        self._fetcher: Fetcher | None = None
+        self._healer = Healer(context, trainer, state, self._donor, self._ranks, settings)
         self.is_idle = False
         """The step under way has no data."""
 
@@ -125,7 +125,7 @@ class ReplicaRuntime:
     @property
     def is_following(self) -> bool:
         """Its tensors are part of a copy, which it is keeping up to date while it fetches the rest."""
-        return self._fetcher is not None and self._fetcher.followed is not None
+        return self._healer.followed is not None
 
     @property
     def is_at_bound(self) -> bool:
@@ -336,12 +336,13 @@ class ReplicaRuntime:
             case fx.Train() if chore.is_joining and not self.state.is_per_step:
                 self._syncs.offer(chore)
             case fx.Train():
-                self._train, self._donor.has_offered = chore, False
+                self._train = chore
+                self._donor.clear_update_offered()
             case fx.Apply() if self._is_cancelled(chore):
                 pass
             case fx.Apply():
                 self._context.on_taking(chore.commit, self._trainer.checkpointing)
-                self._donor.is_committing = True
+                self._donor.begin_commit()
                 (self._syncs.apply_to_part if self.is_following else self._syncs.apply)(chore)
                 self._applying = chore
                 if not self.state.is_per_step:
@@ -361,13 +362,14 @@ class ReplicaRuntime:
                     started = self._checkpoints.begin(chore)
                 if chore.start.copy is None:
                     self.state.seal()
-                self._donor.is_open, self._fetcher = self.state.ledger is not None, None
+                self._donor.offer_if_whole()
+                self._healer.reset()
                 if started.commit and self._ranks.rank == 0 and self._link.member == chore.start.members[0]:
                     for event, detail in describe_rule(self._settings, self._context.rules, started.commit):
                         self._link.emit(event, detail=detail)
                 self._post(started)
             case fx.FetchState():
-                self._fetch(chore)
+                self._post(self._healer.heal(chore, lambda: self.collectives.cancelled >= chore.task))
             case fx.Snapshot():
                 with self._doing("save"):
                     self._checkpoints.snapshot(chore.commit)
@@ -393,16 +395,18 @@ class ReplicaRuntime:
 
     def _finish_commit(self, apply: fx.Apply) -> None:
         if self.is_following:
-            assert self._fetcher is not None and self._fetcher.partial is not None
-            self._fetcher.partial.commit_id = apply.commit.id
-            self._applying, self._donor.is_committing = None, False
+            self._healer.follow_commit(apply.commit)
+            self._applying = None
+            self._donor.end_commit()
             return self._post(ev.Applied(apply.task, None))
         exchange = self._syncs.exchange
         assert exchange is not None and self.state.ledger is not None
         exchange.blocked.start()
         fields = self._syncs.finish(apply)
-        self._applying, self._fetcher = None, None
-        self._donor.has_offered = self._donor.is_committing = False
+        self._applying = None
+        self._healer.reset()
+        self._donor.clear_update_offered()
+        self._donor.end_commit()
         if not exchange.updates:
             self._trainer.go_to_step(apply.commit.step)
         if self._context.rules.data_spec.is_bounded:  # The commit has moved the schedule.
@@ -417,25 +421,6 @@ class ReplicaRuntime:
             }
             self._link.emit("commit", **fields, lr=lr, **times)
         self._post(ev.Applied(apply.task, self.state.ledger.commit.digest))
-
-    def _fetch(self, fetch: fx.FetchState) -> None:
-        self._donor.is_open = False
-        if self._fetcher is None or self._fetcher.reason != fetch.reason:
-            self._fetcher = Fetcher(self._context, self.state, self._ranks, self._settings, fetch.reason)
-            if fetch.reason == "corrupt":
-                self.state.ledger = None
-        problem = self._fetcher.fetch(fetch, lambda: self.collectives.cancelled >= fetch.task)
-        if not problem:
-            self.state.seal()
-        ledger = self.state.ledger
-        self._donor.is_open = ledger is not None
-        if (followed := self._fetcher.followed) is not None:
-            self._trainer.go_to_step(followed.step)
-        commit = ledger.commit if ledger else None
-        if commit is not None:
-            self._context.on_taking(commit, self._trainer.checkpointing)
-        tries = tuple(self._fetcher.tries)
-        self._post(ev.Fetched(fetch.task, commit, problem, self._fetcher.has_written, followed, tries))
 
     def _on_signal(self, signal: fx.SignalEffect | fx.End) -> None:
         match signal:
@@ -483,7 +468,7 @@ class ReplicaRuntime:
     @property
     def base(self) -> Commit:
         """The commit that the step under way goes on from."""
-        base = self.state.ledger.commit if self.state.ledger else self._fetcher and self._fetcher.followed
+        base = self.state.ledger.commit if self.state.ledger else self._healer.followed
         assert isinstance(base, Commit)
         return base
 

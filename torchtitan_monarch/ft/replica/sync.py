@@ -80,7 +80,7 @@ class SyncRunner:
         if not trains_on:
             tensors.synchronize(self._state.device)  # So that the step's own time is not counted as blocked.
         queued = tensors.QueuedWork(self._state.device)
-        self._collectives.offer.has_offered = True
+        self._collectives.donor.note_update_offered()
         with exchange.blocked:
             if self._checking is not None:
                 self._checking.result()

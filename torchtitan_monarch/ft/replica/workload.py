@@ -1,4 +1,4 @@
-"""What a launcher is handed to run. An adapter implements it, and importing this does not import torch."""
+"""The job that a launcher runs in each rank. An adapter implements it. This module imports no torch."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
@@ -13,15 +13,18 @@ Train = Callable[[FaultToleranceConfig, "SupervisedRankContext"], None]
 
 
 class Workload(Protocol):
-    """It is pickled and sent to each rank, and loading it must import no framework."""
+    """Describes a recipe or a script to the launcher, which knows no framework.
+
+    It is pickled and sent to each rank, and unpickling it must import no framework.
+    """
 
     @property
     def preloader(self) -> str:
-        """`module:function`, which imports what every rank needs and runs none of the user's code."""
+        """The `module:function` that imports what every rank needs and runs none of the user's code."""
 
     @property
     def has_epilogue(self) -> bool:
-        """It has code that one replica runs once training is complete."""
+        """Whether there is code that one replica runs once training is complete."""
 
     def load(self) -> Train:
-        """In a rank that has its device mask."""
+        """Import the framework and return the rank's work. The rank has its device mask by now."""
