@@ -9,11 +9,11 @@ from torchtitan_monarch.ft.protocol.messages import Message
 MAX_REPLICAS = 4096
 
 
-class Scale(Message, frozen=True):
+class Scale(Message, frozen=True, tag="Scale"):
     size: int
 
 
-class Drain(Message, frozen=True):
+class Drain(Message, frozen=True, tag="Drain"):
     """Names a replica or a host."""
 
     replica: int | None = None
@@ -27,18 +27,18 @@ class Position(NamedTuple):
     step: int
 
 
-class Save(Message, frozen=True):
+class Save(Message, frozen=True, tag="Save"):
     after: Position | None = None
     """When the request is repeated: what the first answer gave."""
 
     is_for_rollback: bool = False
 
 
-class Stop(Message, frozen=True):
+class Stop(Message, frozen=True, tag="Stop"):
     pass
 
 
-class Rollback(Message, frozen=True):
+class Rollback(Message, frozen=True, tag="Rollback"):
     step: int
     skips_data: bool = False
     id: str = ""
@@ -47,7 +47,7 @@ class Rollback(Message, frozen=True):
     was_accepted: bool = False
 
 
-class Abandon(Message, frozen=True):
+class Abandon(Message, frozen=True, tag="Abandon"):
     """From the job itself, which has lost its run folder: save elsewhere, and fail."""
 
     detail: str
