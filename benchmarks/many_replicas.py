@@ -24,19 +24,19 @@ from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import Pulse, pulse_seconds
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.host import RosterHost
 from torchtitan_monarch.ft.roster.link.client import connect
-from torchtitan_monarch.ft.roster.link.server import Server
+from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import (
     Downward,
+    EventMessage,
     Hello,
     Numbered,
-    Pulses,
-    Record,
-    Stepping,
+    ReplicaPulses,
+    StepStarted,
     Welcome,
 )
-from torchtitan_monarch.ft.roster.loop import Loop
 from torchtitan_monarch.observe.events import EventLog
 
 _NUM_RANKS = 8
@@ -50,7 +50,7 @@ class LightReplica:
     """Sends what a replica of eight ranks would, with a step each second."""
 
     def __init__(
-        self, loop: Loop, address: str, secret: str, name: str, news: dict[int, list[float]]
+        self, loop: EventLoop, address: str, secret: str, name: str, news: dict[int, list[float]]
     ) -> None:
         self._news, self._known = news, set[int]()
         self._status = Status(addresses=Addresses(state=("10.100.100.100:40000",) * _NUM_RANKS))
@@ -61,19 +61,19 @@ class LightReplica:
 
     def pulse(self) -> None:
         pulse = Pulse("compute", self._status.step, 0.5, False, (1.0,))
-        self._wire.send(Pulses(pulse, dict.fromkeys(range(1, _NUM_RANKS), (pulse, 0.1))))
+        self._wire.send(ReplicaPulses(pulse, dict.fromkeys(range(1, _NUM_RANKS), (pulse, 0.1))))
         self._report()
 
     def step(self, step: int) -> None:
-        self._wire.send(Stepping(step=step, batch=step))
+        self._wire.send(StepStarted(step=step, batch=step))
         if step % _LOG_STEPS == 0:
-            self._deliver(Record(event="step", fields={"step": step, "loss": 2.5, "lr": 1e-3}))
+            self._deliver(EventMessage(event="step", fields={"step": step, "loss": 2.5, "lr": 1e-3}))
         if step % _ROUND_STEPS == 0 and self._status.has_seat:
             self._report(phase="voting")
             self._report(phase="training", step=step, mark=CommitIndex(1, step // _ROUND_STEPS))
-            self._deliver(Record(event="commit", fields={"step": step, "digest": "0" * 16}))
+            self._deliver(EventMessage(event="commit", fields={"step": step, "digest": "0" * 16}))
 
-    def _deliver(self, record: Record) -> None:
+    def _deliver(self, record: EventMessage) -> None:
         self._wire.send(Numbered(number=next(self._numbers), message=record))
 
     def _read(self) -> None:
@@ -98,7 +98,7 @@ class LightReplica:
 def run_replicas(address: str, secret: str, count: int, interval: float, pipe: Connection) -> None:
     """Sends back, for each death, when the last replica heard of it and how many did."""
     news: dict[int, list[float]] = {}
-    loop = Loop()
+    loop = EventLoop()
     replicas = [LightReplica(loop, address, secret, f"r{number}", news) for number in range(count)]
 
     began, step, turn = time.monotonic(), 0, 0
@@ -116,7 +116,7 @@ def run_replicas(address: str, secret: str, count: int, interval: float, pipe: C
 
 
 def measure(folder: Path, count: int, num_deaths: int) -> dict[str, str]:
-    interval, loop, listener = pulse_seconds(count, None), Loop(), net.listen(net.LOOPBACK)
+    interval, loop, listener = pulse_seconds(count, None), EventLoop(), net.listen(net.LOOPBACK)
     rules = Rules(
         job="job",
         num_replicas=count,
@@ -134,7 +134,7 @@ def measure(folder: Path, count: int, num_deaths: int) -> dict[str, str]:
     replicas.start()
     folder.mkdir(parents=True, exist_ok=True)
     log = EventLog(folder)
-    server = Server(
+    server = LinkServer(
         "roster", listener, secret, loop, lambda _: [Welcome(roster="")], lambda *got: host.on_message(*got)
     )
 

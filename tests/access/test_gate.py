@@ -159,7 +159,9 @@ def test_a_stranger_who_passes_a_handshake_on_cannot_add_orders(held, new_door):
     rank = client.connect(held.enter_context(strangers.connect(address)), SECRET)
     held.enter_context(door.admitted.get()[0])
     near, _ = ends.get()
-    forger = wire.Wire(held.enter_context(near.dup()), handshake.MessageSigner(b"a guess", b""), wire.UPWARD)
+    forger = wire.LinkSocket(
+        held.enter_context(near.dup()), handshake.MessageSigner(b"a guess", b""), wire.UPWARD
+    )
     forger.send(Orders(roster="forged", serial=1))
     select.select([rank.socket], [], [])
     with pytest.raises(HandshakeError):

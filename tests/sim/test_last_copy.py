@@ -7,7 +7,9 @@ from simulator.rules import Violation
 from simulator.scenario import Scenario
 
 from torchtitan_monarch.ft.protocol.replica import moves
-from torchtitan_monarch.ft.protocol.roster import copies, ending, health, history, machine, saving
+from torchtitan_monarch.ft.protocol.roster import ending, health, machine, saving
+from torchtitan_monarch.ft.protocol.roster import failures as copies
+from torchtitan_monarch.ft.protocol.roster import lifecycle as history
 
 each_method = pytest.mark.parametrize("method", ["sync_steps=1 step_seconds=0.5", "sync_steps=4"])
 

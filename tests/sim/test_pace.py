@@ -6,7 +6,7 @@ import pytest
 from simulator import trainer
 
 from torchtitan_monarch.ft.protocol.replica import effects as fx
-from torchtitan_monarch.ft.protocol.watchdog import Pace, Pulse, Sign, is_late
+from torchtitan_monarch.ft.protocol.watchdog import LastPulse, Pulse, StepTimes, is_late
 
 JOB = "sync_steps=20 delay=2 steps=400 quiet_at=300"
 each_host = pytest.mark.parametrize("host", ["host=controller", "host=torchrun"])
@@ -53,7 +53,7 @@ def test_a_healthy_job_never_hurries_or_trains_on(play, monkeypatch):
 
 
 def observe(*paces):
-    pace = Pace(None)
+    pace = StepTimes(None)
     for slot, steps in enumerate(paces):
         for seconds in steps:
             pace.observe(slot, Pulse(step_seconds=(seconds,)))
@@ -91,7 +91,7 @@ def test_slowness_that_costs_nothing_or_strikes_all_is_nobodys():
     ],
 )
 def test_only_a_step_can_be_late(pulse, silence, expected):
-    assert is_late([Sign(pulse, silence, 0)], 20, 0.5, 0.4) == expected
+    assert is_late([LastPulse(pulse, silence, 0)], 20, 0.5, 0.4) == expected
 
 
 @each_host

@@ -12,7 +12,8 @@ from simulator.scenario import Scenario, Settings
 from torchtitan_monarch.ft.protocol import verdict
 from torchtitan_monarch.ft.protocol.replica import duties
 from torchtitan_monarch.ft.protocol.replica import effects as fx
-from torchtitan_monarch.ft.protocol.roster import copies, slots, waits
+from torchtitan_monarch.ft.protocol.roster import failures as copies
+from torchtitan_monarch.ft.protocol.roster import slots, waits
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 

@@ -5,9 +5,9 @@ import time
 import paced_recipe
 
 from torchtitan_monarch.ft.checkpoint import begin
-from torchtitan_monarch.ft.protocol.roster import history
+from torchtitan_monarch.ft.protocol.roster import lifecycle
 
-history._MIN_READERS = 1
+lifecycle._MIN_READERS = 1
 _take_from_readers = begin.take_from_readers
 
 

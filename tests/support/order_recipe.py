@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.ft.checkpoint import shares
-from torchtitan_monarch.ft.protocol.roster import history
+from torchtitan_monarch.ft.protocol.roster import lifecycle
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
 
 # As in a large job: both replicas write the last checkpoint, and one takes it from the other on a resume.
-history._MIN_READERS, shares.MIN_BYTES = 1, 0
+lifecycle._MIN_READERS, shares.MIN_BYTES = 1, 0
 _NAMES = ("all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single")
 
 

@@ -317,7 +317,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _operate(arguments: argparse.Namespace) -> int:
     from torchtitan_monarch.ft.protocol.roster import requests
-    from torchtitan_monarch.ft.roster.control.commands import Command
+    from torchtitan_monarch.ft.roster.request_client import RequestClient
 
     request: requests.Request
     match arguments.operation:
@@ -325,28 +325,28 @@ def _operate(arguments: argparse.Namespace) -> int:
             if not 1 <= arguments.size <= requests.MAX_REPLICAS:
                 limits = f"give 1 to {requests.MAX_REPLICAS}, or use `stop` to end the job"
                 raise ConfigError(f"{arguments.size} is out of range; {limits}.")
-            request = requests.Scale(size=arguments.size)
+            request = requests.ScaleRequest(size=arguments.size)
         case "drain":
-            request = requests.Drain(replica=arguments.replica, host=arguments.host)
+            request = requests.DrainRequest(replica=arguments.replica, host=arguments.host)
         case _:
-            request = requests.Stop()
-    command = Command(arguments.run_dir)
+            request = requests.StopRequest()
+    command = RequestClient(arguments.run_dir)
     return command.run(lambda: command.ask(request))
 
 
 def _save(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.roster.control.commands import Command
     from torchtitan_monarch.ft.roster.control.saving import save
+    from torchtitan_monarch.ft.roster.request_client import RequestClient
 
-    command = Command(arguments.run_dir)
+    command = RequestClient(arguments.run_dir)
     return command.run(lambda: save(command))
 
 
 def _rollback(arguments: argparse.Namespace) -> int:
     from torchtitan_monarch.cli.rollback import roll_back
-    from torchtitan_monarch.ft.roster.control.commands import Command
+    from torchtitan_monarch.ft.roster.request_client import RequestClient
 
-    command = Command(arguments.run_dir)
+    command = RequestClient(arguments.run_dir)
     return command.run(lambda: roll_back(command, arguments.to, skips_data=arguments.skip_data))
 
 

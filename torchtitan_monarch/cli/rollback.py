@@ -15,9 +15,9 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import rollback
 from torchtitan_monarch.ft.checkpoint.folder import Checkpoint
 from torchtitan_monarch.ft.checkpoint.stalls import note_progress
-from torchtitan_monarch.ft.protocol.roster.requests import Answer, Rollback, cannot, not_yet
-from torchtitan_monarch.ft.roster.control.commands import Command, NoJobError
+from torchtitan_monarch.ft.protocol.roster.requests import Answer, RollbackRequest, cannot, not_yet
 from torchtitan_monarch.ft.roster.control.saving import save
+from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClient
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import local_record
 from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
@@ -29,15 +29,15 @@ _ORDER_SECONDS = 300.0
 _BUSY = "The run has {who} that takes no commands. It is starting, ending or paused."
 
 
-def roll_back(command: Command, step: int, *, skips_data: bool) -> Answer:
+def roll_back(command: RequestClient, step: int, *, skips_data: bool) -> Answer:
     with command.holding_pruning():
         return _RollingBack(
-            command, Rollback(step=step, skips_data=skips_data, id=secrets.token_hex(4))
+            command, RollbackRequest(step=step, skips_data=skips_data, id=secrets.token_hex(4))
         ).run()
 
 
 class _RollingBack:
-    def __init__(self, command: Command, request: Rollback) -> None:
+    def __init__(self, command: RequestClient, request: RollbackRequest) -> None:
         """Raises `ConfigError` unless the run can go back to that step."""
         self._command, self._request = command, request
         self._run_dir, self._config = command.folder.path.parent, command.folder.checkpointing()

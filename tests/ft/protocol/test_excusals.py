@@ -9,7 +9,7 @@ from torchtitan_monarch.ft.protocol.replica.events import OrdersReceived
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
-from torchtitan_monarch.ft.protocol.roster.state import Entry, Roster, Slot, bench
+from torchtitan_monarch.ft.protocol.roster.state import ReplicaEntry, RosterState, SlotState, suspend
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import Stall
@@ -27,14 +27,16 @@ def test_no_epoch_opens_while_a_silent_replica_may_have_been_left_the_history(
     was_seated_when_it_heard, epoch
 ):
     entries = {
-        name: Entry(name=name, whereabouts={}, arrived_at=0, member=Member(n, 0), status=status(n, 0, True))
+        name: ReplicaEntry(
+            name=name, location={}, arrived_at=0, member=Member(n, 0), status=status(n, 0, True)
+        )
         for n, name in enumerate(["heard", "silent"])
     }
-    s = Roster(rules=RULES, id="r", slots=(Slot(),) * 2, entries=entries, epoch=1, lighthouse="url")
-    s = bench(s, "silent", "it is in the way", [])
-    tick = ev.Tick({"silent": Stall("silent", 0, 5.0, 2.0, 15.0)})
+    s = RosterState(rules=RULES, id="r", slots=(SlotState(),) * 2, entries=entries, epoch=1, lighthouse="url")
+    s = suspend(s, "silent", "it is in the way", [])
+    tick = ev.RosterTick({"silent": Stall("silent", 0, 5.0, 2.0, 15.0)})
     for has_seat in (was_seated_when_it_heard, False, False):  # It reports again once it has lost its seat.
-        s, _ = roster.step(s, ev.Heard("heard", status(0, s.settled_serial, has_seat)), 0.0)
+        s, _ = roster.step(s, ev.StatusReceived("heard", status(0, s.settled_serial, has_seat)), 0.0)
         s, _ = roster.step(s, tick, 0.0)
     assert s.epoch == epoch
 

@@ -22,7 +22,7 @@ from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Status
 from torchtitan_monarch.ft.protocol.roster.state import new_roster
-from torchtitan_monarch.ft.roster.alarms import Alarms
+from torchtitan_monarch.ft.roster.alerts import AlertMonitor
 from torchtitan_monarch.observe import alerts
 from torchtitan_monarch.observe.alerts import Notifier
 
@@ -66,14 +66,16 @@ def problems_of(**settings):
 )
 def test_a_simulated_job_raises_each_alert_once(webhook, faults, kinds):
     config, events = AlertsConfig(webhook_file=str(webhook.file), stall_seconds=30, short_seconds=30), []
-    alarms = Alarms(config, Notifier(config), "/run", lambda event, **fields: events.append(fields))
+    alert_monitor = AlertMonitor(
+        config, Notifier(config), "/run", lambda event, **fields: events.append(fields)
+    )
     w = runs.new_world(
         Scenario.parse(f"host={'torchrun' if 'pause' in faults else 'controller'} quiet_at=100\n{faults}")
     )
     while w.now < 100 and (host := w.host):
         w.advance()
-        alarms.watch(host.machine)
-    alarms.close()
+        alert_monitor.watch(host.machine)
+    alert_monitor.close()
     assert [event["kind"] for event in events] == kinds
     assert sorted(body["kind"] for body in webhook.bodies) == sorted(kinds)
     assert all(body["text"].startswith("/run, step ") for body in webhook.bodies)
@@ -81,18 +83,22 @@ def test_a_simulated_job_raises_each_alert_once(webhook, faults, kinds):
 
 def test_saves_that_fall_due_and_never_come_raise_an_alert(webhook):
     config, events = AlertsConfig(webhook_file=str(webhook.file), stall_seconds=30), []
-    alarms = Alarms(config, Notifier(config), "/run", lambda event, **fields: events.append(fields))
+    alert_monitor = AlertMonitor(
+        config, Notifier(config), "/run", lambda event, **fields: events.append(fields)
+    )
     s = new_roster(replace(runs.new_world(Scenario.parse("quiet_at=1")).rules, save_steps=10), "roster")
 
     def kinds_after(seconds, step, saved_step):
         newest, saved = Status(mark=CommitIndex(1, step), step=step), CommitIndex(1, saved_step)
-        alarms.watch(replace(s, clock=Clock(seconds), newest=newest, saved=saved, saved_step=saved_step))
+        alert_monitor.watch(
+            replace(s, clock=Clock(seconds), newest=newest, saved=saved, saved_step=saved_step)
+        )
         return [event["kind"] for event in events]
 
     assert kinds_after(1, 11, 10) == kinds_after(100, 29, 10) == kinds_after(120, 30, 10) == []
     assert kinds_after(131, 31, 10) == ["unsaved"]
     assert kinds_after(132, 32, 30) == ["unsaved", "recovered"]
-    alarms.close()
+    alert_monitor.close()
 
 
 @pytest.mark.parametrize(("statuses", "num_tries", "problem"), [([503], 2, None), ([404], 1, "status 404")])

@@ -20,11 +20,12 @@ from operating import command
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster.requests import Scale, Stop
-from torchtitan_monarch.ft.roster.control import commands, desk
-from torchtitan_monarch.ft.roster.control.desk import Desk
+from torchtitan_monarch.ft.protocol.roster.requests import ScaleRequest, StopRequest
+from torchtitan_monarch.ft.roster import request_client as commands
+from torchtitan_monarch.ft.roster import request_server as desk
 from torchtitan_monarch.ft.roster.control.folder import ControlFolder, Letter
 from torchtitan_monarch.ft.roster.host import RosterHost
+from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
 
 NOBODY = 65534
@@ -56,14 +57,14 @@ def launch(tmp_path):
             )
             for slot in range(host.state.size):
                 host.add(ev.Arrived(f"worker{slot}", {"hosts": [f"node{slot}"]}), 1)
-            host.feed(ev.Tick())
+            host.feed(ev.RosterTick())
             asked = []
 
             def ask(request):
                 asked.append(request)
                 return host.ask(request, capacity)
 
-            opened = Desk(name, settings, config, ask, has_roster)
+            opened = RequestServer(name, settings, config, ask, has_roster)
             stack.callback(opened.close)
             wait_until((folder.path / "checkpointing.json").exists)
             wait_until((folder.path / f"{name}.desk").exists)
@@ -170,8 +171,8 @@ def test_a_request_that_nobody_takes_is_withdrawn(launch, monkeypatch):
 def test_what_a_killed_command_leaves_is_never_carried_out(launch):
     is_open = threading.Event()
     job = launch(has_roster=is_open.is_set)
-    job.folder.write("for-an-earlier-launch.request", Letter(Stop(), ("another",)))
-    job.folder.write("old.request", Letter(Scale(size=9), (job.name,)))
+    job.folder.write("for-an-earlier-launch.request", Letter(StopRequest(), ("another",)))
+    job.folder.write("old.request", Letter(ScaleRequest(size=9), (job.name,)))
     os.utime(job.folder.path / "old.request", (time.time() - 120,) * 2)
     (job.folder.path / "torn.request").write_text("{")
     is_open.set()
@@ -191,7 +192,7 @@ def test_frozen_storage_is_named(launch, monkeypatch):
     """A call that never returns is the fake for a frozen mount."""
     job, thaw = launch(), threading.Event()
     monkeypatch.setattr(commands, "FROZEN_SECONDS", 0.2)
-    monkeypatch.setattr(commands.Command, "_desk_ages", lambda _: thaw.wait() and {})
+    monkeypatch.setattr(commands.RequestClient, "_desk_ages", lambda _: thaw.wait() and {})
     assert "has not answered" in command(job, "stop", status=1)
     thaw.set()
 
@@ -201,7 +202,7 @@ def test_only_the_owner_of_the_run_folder_gives_commands(launch):
     def scale_as_nobody(run_dir):
         script = (
             "import os, sys, locale, shutil; from torchtitan_monarch import cli; "
-            "import torchtitan_monarch.ft.roster.control.commands; "
+            "import torchtitan_monarch.ft.roster.request_client; "
             f"os.setuid({NOBODY}); sys.exit(cli.main(sys.argv[1:]))"
         )
         return subprocess.run([sys.executable, "-c", script, "scale", run_dir, "3"], capture_output=True)

@@ -6,7 +6,7 @@ from simulator.rules import require
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
-from torchtitan_monarch.ft.protocol.roster import leaving
+from torchtitan_monarch.ft.protocol.roster import membership
 
 # The roster learns of a loss at the latest when the pulses have stopped for a while.
 RACE_PULSES = 8
@@ -165,7 +165,7 @@ def _must_go(w, process):
     if process.cannot_save_since is not None or process.impaired_at > w.now - 2 * w.rules.pulse_seconds:
         return True
     entry = w.host and w.host.machine.entries.get(process.name)
-    if entry and leaving.is_going(w.host.machine, entry):
+    if entry and membership.is_going(w.host.machine, entry):
         return True
     return process.machine.failure is not None and process.machine.failure.cause == "preempted"
 

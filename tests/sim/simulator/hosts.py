@@ -13,8 +13,8 @@ from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster import effects as roster_fx
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
-from torchtitan_monarch.ft.protocol.roster import leaving
 from torchtitan_monarch.ft.protocol.roster import machine as roster
+from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.state import new_roster
 
 _TICK_SECONDS = 0.05
@@ -38,7 +38,7 @@ def _is_wanted(w, slot):
         return slot < w.size and all(p.slot != slot or p.is_doomed for p in w.processes.values())
     s = w.host.machine
     return len(w.processes) < s.size + w.settings.standbys + sum(
-        leaving.is_going(s, e) for e in s.entries.values()
+        membership.is_going(s, e) for e in s.entries.values()
     )
 
 
@@ -185,13 +185,13 @@ def _end_job(w, result):
 @carries_out(fx.ReportStatus)
 def _report(w, p, effect):
     if w.host and p.roster == w.host.name and not w.is_cut(p.name, "roster"):
-        w.send(hear, w.host, roster_ev.Heard(p.name, effect.status), lane=("status", p.name))
+        w.send(hear, w.host, roster_ev.StatusReceived(p.name, effect.status), lane=("status", p.name))
 
 
 @carries_out(Failure)
 def _raise(w, p, failure):
     if w.host and p.roster == w.host.name and not w.is_cut(p.name, "roster"):
-        w.soon(tell, w.host, roster_ev.Raised(p.name, failure), lane=("status", p.name))
+        w.soon(tell, w.host, roster_ev.RankRaised(p.name, failure), lane=("status", p.name))
 
 
 def obey(w, p, orders):
@@ -241,9 +241,9 @@ def tell(w, host, event, is_news=True):
 def _carry_out(w, host, effect):
     p = w.processes.get(getattr(effect, "name", None))
     match effect:
-        case roster_fx.Send() if p and not w.is_cut("roster", p.name):
+        case roster_fx.SendOrders() if p and not w.is_cut("roster", p.name):
             w.send(obey, p, effect.orders, lane=("orders", p.name))
-        case roster_fx.Emit(event, fields):
+        case roster_fx.RecordEvent(event, fields):
             w.emit(event, fields)
             if event == "job_restarted":
                 host.has_declared_loss = True
@@ -265,7 +265,7 @@ def _carry_out(w, host, effect):
 
 
 def tick(w, host):
-    host.is_tick_due, stalls, errands = False, {}, {}
+    host.is_tick_due, stalls, long_activities = False, {}, {}
     times = (w.rules.hang_seconds, w.rules.pulse_seconds, w.settings.step_seconds)
     laggards = {
         p.name for p in w.processes.values() if p.slow_since + _SEEN_SLOW_SECONDS < w.now < p.slow_until
@@ -276,14 +276,14 @@ def tick(w, host):
             stalls[name] = stall
         if signs and watchdog.is_late(signs, *times):
             laggards.add(name)
-        if signs and (errand := watchdog.find_errand(signs)):
-            errands[name] = errand
+        if signs and (long_activity := watchdog.find_long_activity(signs)):
+            long_activities[name] = long_activity
     strangers, unreachable = _find_absentees(w, host)
     slow = tuple(p.slot for p in w.processes.values() if p.slow_until > w.now)
     if slow or any(entry.slow_since is not None for entry in host.machine.entries.values()):
-        tell(w, host, roster_ev.Paced(slow), is_news=False)
-    event = roster_ev.Tick(
-        stalls, strangers, errands, frozenset(laggards), w.settings.step_seconds, unreachable
+        tell(w, host, roster_ev.StragglersFound(slow), is_news=False)
+    event = roster_ev.RosterTick(
+        stalls, strangers, long_activities, frozenset(laggards), w.settings.step_seconds, unreachable
     )
     tell(w, host, event, is_news=False)
     checks.on_roster_tick(w, host)
@@ -304,7 +304,9 @@ def _unusual_signs(w, name):
     pulse, heard_at, host_heard_at = w.pulses.get(name) or (_STARTUP, w.now, w.now)
     if pulse is _WAIT and w.now - heard_at <= w.rules.pulse_seconds:
         return None
-    return [watchdog.Sign(pulse, w.now - heard_at, w.now - host_heard_at if w.rules.can_restart else None)]
+    return [
+        watchdog.LastPulse(pulse, w.now - heard_at, w.now - host_heard_at if w.rules.can_restart else None)
+    ]
 
 
 def _pulse(w, p):

@@ -8,7 +8,7 @@ from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Orders
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
-from torchtitan_monarch.ft.protocol.roster.state import Roster
+from torchtitan_monarch.ft.protocol.roster.state import RosterState
 from torchtitan_monarch.ft.protocol.spans import Spans
 
 SEED_WEIGHTS = 0
@@ -129,7 +129,7 @@ class Host(Struct):
     """The controller, or the `lighthouse` command."""
 
     name: str
-    machine: Roster
+    machine: RosterState
     started_at: float
     url: str | None = None
     num_signals: int = 0

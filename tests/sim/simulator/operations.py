@@ -10,7 +10,14 @@ from simulator import checks, hosts, storage
 from simulator.nodes import Order
 
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
-from torchtitan_monarch.ft.protocol.roster.requests import Drain, Position, Rollback, Save, Scale, Stop
+from torchtitan_monarch.ft.protocol.roster.requests import (
+    DrainRequest,
+    RollbackRequest,
+    SaveBaseline,
+    SaveRequest,
+    ScaleRequest,
+    StopRequest,
+)
 
 KINDS = ("scale", "drain", "save", "stop_command", "rollback")
 
@@ -25,7 +32,7 @@ class Command(NamedTuple):
     order: Order | None = None
     """Set for a rollback."""
 
-    after: Position | None = None
+    after: SaveBaseline | None = None
     was_accepted: bool = False
 
 
@@ -40,14 +47,14 @@ def begin(w, host, fault):
         target = history[-1 - (fault.number - 1) % len(history)]
         _save(w, None, command._replace(order=Order(w.new_name("order"), target.commit.step)))
     elif fault.kind == "stop_command":
-        _ask(w, Stop())
+        _ask(w, StopRequest())
     elif fault.kind in ("scale", "drain"):
         _resize(w, host, fault)
 
 
 def _ask(w, request):
     host = w.host
-    hosts.tell(w, host, roster_ev.Asked(request))
+    hosts.tell(w, host, roster_ev.RequestReceived(request))
     return host.answer
 
 
@@ -55,7 +62,7 @@ def _resize(w, host, fault):
     """Under torchrun, an odd `number` starts a drained replica's replacement."""
     job, before = len(w.results), host.machine
     slot = fault.slot if isinstance(fault.slot, int) else int(w.random() * w.size)
-    _ask(w, Scale(size=fault.number) if fault.kind == "scale" else Drain(replica=slot))
+    _ask(w, ScaleRequest(size=fault.number) if fault.kind == "scale" else DrainRequest(replica=slot))
     for number in range(before.size, w.size):
         w.later(0.2, hosts.spawn, None, number, job)
     is_drain_new = fault.kind == "drain" and host.machine.entries is not before.entries
@@ -78,7 +85,7 @@ def _save(w, _, command):
     if _is_roster_away(w):
         return w.later(_REPEAT_SECONDS, _save, None, command)
     roster = w.host
-    answer = _ask(w, Save(after=command.after, is_for_rollback=command.order is not None))
+    answer = _ask(w, SaveRequest(after=command.after, is_for_rollback=command.order is not None))
     command = command._replace(after=answer.after or command.after)
     if answer.is_pending:
         w.later(_REPEAT_SECONDS, _save, None, command)
@@ -118,7 +125,7 @@ def _roll_back(w, _, command):
         storage.roll_back_stopped_run(w)
         return _end(w, "rollback", True)
     if not _is_roster_away(w):
-        answer = _ask(w, Rollback(step=order.step, id=order.id, was_accepted=command.was_accepted))
+        answer = _ask(w, RollbackRequest(step=order.step, id=order.id, was_accepted=command.was_accepted))
         if answer.is_accepted and not command.was_accepted:
             folder.order, command = order, command._replace(order=order, was_accepted=True)
         is_too_late = not command.was_accepted and w.now - command.began_at > _NOT_YET_SECONDS

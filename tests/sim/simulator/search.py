@@ -11,7 +11,7 @@ from simulator import collectives, faults, hosts, quorums, runs
 from simulator.scenario import Scenario
 
 from torchtitan_monarch.ft.protocol.replica import events as ev
-from torchtitan_monarch.ft.protocol.roster.state import bench
+from torchtitan_monarch.ft.protocol.roster.state import suspend
 
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda function: function.__name__).encode
 
@@ -93,7 +93,7 @@ def _crash(w, name):
 
 
 def _excuse(w, name):
-    w.host.machine = bench(w.host.machine, name, "", [])
+    w.host.machine = suspend(w.host.machine, name, "", [])
     hosts.tick(w, w.host)
 
 

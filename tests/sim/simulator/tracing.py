@@ -32,10 +32,10 @@ def _word(thing):
             return thing
         case (
             ev.ReplicaTick()
-            | roster_ev.Tick()
-            | roster_ev.Heard()
+            | roster_ev.RosterTick()
+            | roster_ev.StatusReceived()
             | fx.ReportStatus()
-            | roster_fx.Send()
+            | roster_fx.SendOrders()
             | ev.OrdersReceived()
         ):
             return ""
@@ -44,9 +44,9 @@ def _word(thing):
             return f"Answered({' '.join(votes)})"
         case roster_fx.Reply(answer):
             return f"Reply({answer.detail[:60]})"
-        case roster_ev.Asked(request):
+        case roster_ev.RequestReceived(request):
             return type(request).__name__
-        case fx.LogEvent(event, fields) | roster_fx.Emit(event, fields):
+        case fx.LogEvent(event, fields) | roster_fx.RecordEvent(event, fields):
             return f"{event}({', '.join(repr(value)[:90] for value in fields.values())})"
     fields = (getattr(thing, name, None) for name in ("name", "problem", "lighthouse", "url", "is_answered"))
     shown = [str(field) for field in fields if field not in (None, "")]

@@ -20,7 +20,7 @@ def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: fl
     return min(backoff_seconds * 2 ** min(failures_in_a_row - 2, 32), _MAX_BACKOFF_SECONDS)
 
 
-class HostRecord:
+class HostFailures:
     """Counts each host's failures, and times its retirements."""
 
     def __init__(self, max_failures: int) -> None:

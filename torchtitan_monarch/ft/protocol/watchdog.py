@@ -10,7 +10,11 @@ from torchtitan_monarch.ft.protocol.messages import Message
 Activity = Literal["startup", "compute", "wait", "seek", "validate", "save"]
 """What the training thread is doing. Only `compute` has a time limit."""
 
-ERRANDS: dict[Activity, str] = {"seek": "find its place in the data", "validate": "validate", "save": "save"}
+LONG_ACTIVITIES: dict[Activity, str] = {
+    "seek": "find its place in the data",
+    "validate": "validate",
+    "save": "save",
+}
 _LONG_ERRAND_SECONDS = 10.0
 HOST_SILENCE_SECONDS = 15.0
 _UNLEARNED_TIMEOUT_SECONDS = 300.0
@@ -60,7 +64,7 @@ class Stall(NamedTuple):
     step: int = 0
 
     @property
-    def charge(self) -> str:
+    def description(self) -> str:
         seconds = f"{min(self.seconds, self.limit_seconds):.0f} s"
         return {
             "stuck": f"step {self.step} has not finished in {seconds}",
@@ -69,7 +73,7 @@ class Stall(NamedTuple):
         }[self.kind]
 
 
-class Sign(NamedTuple):
+class LastPulse(NamedTuple):
     """A rank's last pulse, with the seconds since it came and since its host's agent was heard."""
 
     pulse: Pulse
@@ -85,7 +89,7 @@ def pulse_seconds(num_replicas: int, timeout_seconds: float | None) -> float:
 
 
 def find_stall(
-    signs: Sequence[Sign], timeout_seconds: float, pulse_interval: float, step_seconds: float = 0.0
+    signs: Sequence[LastPulse], timeout_seconds: float, pulse_interval: float, step_seconds: float = 0.0
 ) -> Stall | None:
     """What is wrong with a replica, from the moment that it is not plainly well."""
     grace = _grace(timeout_seconds, step_seconds)
@@ -96,7 +100,7 @@ def find_stall(
         limit = timeout_seconds
         if pulse.activity == "startup" or pulse.is_compiling:
             limit = max(limit, _BUSY_SILENCE_SECONDS)
-        elif pulse.activity in ERRANDS:
+        elif pulse.activity in LONG_ACTIVITIES:
             limit *= 3
         grace = grace if limit == timeout_seconds else _GRACE_IN_TIMEOUTS * limit
         if host_silence is not None and host_silence <= max(quiet, _MISSED_PULSES):
@@ -118,7 +122,7 @@ def find_stall(
 
 
 def is_late(
-    signs: Sequence[Sign], timeout_seconds: float, pulse_interval: float, step_seconds: float
+    signs: Sequence[LastPulse], timeout_seconds: float, pulse_interval: float, step_seconds: float
 ) -> bool:
     """Whether it looks like the start of a stall."""
     if not step_seconds or any(sign.pulse.activity not in ("compute", "wait") for sign in signs):
@@ -137,13 +141,13 @@ def _grace(timeout_seconds: float, step_seconds: float) -> float:
     return min(longest, max(_MIN_GRACE_SECONDS, _GRACE_IN_STEPS * step_seconds)) if step_seconds else longest
 
 
-def find_errand(signs: Sequence[Sign]) -> Activity | None:
+def find_long_activity(signs: Sequence[LastPulse]) -> Activity | None:
     """What has kept a rank from training for some time. It has no time limit, so the job names it."""
     pulses = (sign.pulse for sign in signs if sign.pulse.seconds > _LONG_ERRAND_SECONDS)
-    return next((pulse.activity for pulse in pulses if pulse.activity in ERRANDS), None)
+    return next((pulse.activity for pulse in pulses if pulse.activity in LONG_ACTIVITIES), None)
 
 
-class Pace:
+class StepTimes:
     """How long the replicas' steps take."""
 
     def __init__(self, timeout_seconds: float | None) -> None:

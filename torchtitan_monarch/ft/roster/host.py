@@ -12,12 +12,12 @@ from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
-from torchtitan_monarch.ft.protocol.roster.state import Result, identity, new_roster
+from torchtitan_monarch.ft.protocol.roster.state import JobResult, identity, new_roster
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.protocol.watchdog import Pace, Pulse, find_errand, find_stall, is_late
-from torchtitan_monarch.ft.roster.link.server import Server
-from torchtitan_monarch.ft.roster.link.wire import Pulses, Record, Stepping
-from torchtitan_monarch.ft.roster.vitals import Vitals
+from torchtitan_monarch.ft.protocol.watchdog import Pulse, StepTimes, find_long_activity, find_stall, is_late
+from torchtitan_monarch.ft.roster.link.server import LinkServer
+from torchtitan_monarch.ft.roster.link.wire import EventMessage, ReplicaPulses, StepStarted
+from torchtitan_monarch.ft.roster.vitals import RankPulses
 
 TICK_SECONDS = 0.05
 _REST_IN_TICKS = 8
@@ -30,9 +30,9 @@ class RosterHost:
     def __init__(
         self,
         rules: Rules,
-        server: Server,
+        server: LinkServer,
         emit: Callable[..., None],
-        carry_out: Callable[[fx.Effect], None],
+        carry_out: Callable[[fx.RosterEffect], None],
         saved_step: int | None,
         size: int,
     ) -> None:
@@ -42,11 +42,11 @@ class RosterHost:
 
         self.state = new_roster(replace(rules, num_replicas=size), secrets.token_hex(4), saved_step)
         self._server, self._emit, self._carry_out = server, emit, carry_out
-        self._pace = Pace(rules.hang_seconds)
+        self._pace = StepTimes(rules.hang_seconds)
         self._paced_at = self._step_seconds = self._tick_seconds = 0.0
         self._slow: list[str] = []
-        self._ranks: dict[str, Vitals] = {}
-        self._sends: list[fx.Send] = []
+        self._ranks: dict[str, RankPulses] = {}
+        self._sends: list[fx.SendOrders] = []
         self._answers: list[Answer] = []
 
     @property
@@ -58,12 +58,12 @@ class RosterHost:
     def _now(self) -> float:
         return self.state.clock.at(time.monotonic()).seconds
 
-    def feed(self, event: ev.Event) -> None:
+    def feed(self, event: ev.RosterEvent) -> None:
         self.state, effects = machine.step(self.state, event, time.monotonic())
         for effect in effects:
-            if isinstance(effect, fx.Send):
+            if isinstance(effect, fx.SendOrders):
                 self._sends.append(effect)
-            elif isinstance(effect, fx.Emit):
+            elif isinstance(effect, fx.RecordEvent):
                 self._emit(effect.event, **effect.fields)
             elif isinstance(effect, fx.Reply):
                 self._answers.append(effect.answer)
@@ -71,12 +71,12 @@ class RosterHost:
                 self._carry_out(effect)
 
     def ask(self, request: Request, capacity: int | None = None) -> Answer:
-        self.feed(ev.Asked(request, capacity))
+        self.feed(ev.RequestReceived(request, capacity))
         return self._answers.pop()
 
     def add(self, arrived: ev.Arrived, num_ranks: int) -> None:
         self.feed(arrived)
-        self._ranks[arrived.name] = Vitals(num_ranks, self.state.now)
+        self._ranks[arrived.name] = RankPulses(num_ranks, self.state.now)
 
     def remove(self, name: str, failure: Failure) -> None:
         ranks, entry = self._ranks.pop(name, None), self.state.entries.get(name)
@@ -96,39 +96,39 @@ class RosterHost:
         if (ranks := self._ranks.get(name)) is None:
             return
         if (entry := self.state.entries.get(name)) is None:  # Another process has taken its slot.
-            return self.feed(ev.Heard(name, message)) if isinstance(message, Status) else None
+            return self.feed(ev.StatusReceived(name, message)) if isinstance(message, Status) else None
         match message:
             case Pulse():
                 ranks.hear(rank, message, self._now)
                 if rank == 0 and entry.member is not None:
                     self._pace.observe(entry.member.slot, message)
-            case Pulses():
+            case ReplicaPulses():
                 ranks.hear_all(message, self._now)
                 if entry.member is not None:
                     self._pace.observe(entry.member.slot, message.own)
-            case Stepping():
+            case StepStarted():
                 ranks.stepping = message
             case Status():
-                self.feed(ev.Heard(name, message))
+                self.feed(ev.StatusReceived(name, message))
                 if not ranks.is_announced and message.member is not None and entry.member is not None:
                     ranks.is_announced = True
                     if not message.is_used:  # Otherwise an earlier roster has announced it.
                         self._emit("replica_ready", **identity(entry))
             case Failure():
-                self.feed(ev.Raised(name, replace(message, rank=rank)))
-            case Record():
+                self.feed(ev.RankRaised(name, replace(message, rank=rank)))
+            case EventMessage():
                 self._emit(message.event, **message.fields)
 
     def decide(
         self,
         host_silence: Callable[[str, int], float | None],
-        strangers: tuple[int, ...] = (),
+        absent: tuple[int, ...] = (),
         unreachable: tuple[int, ...] = (),
     ) -> None:
         """`host_silence` gives the seconds since the agent beside a rank was heard."""
         began = time.thread_time()
         now, timeout, interval = self._now, self._pace.timeout_seconds, self.state.rules.pulse_seconds
-        stalls, errands, laggards = {}, {}, set(self._slow)
+        stalls, long_activities, laggards = {}, {}, set(self._slow)
         for name, ranks in self._ranks.items():
             if now < ranks.well_until:
                 continue
@@ -137,11 +137,15 @@ class RosterHost:
                 stalls[name] = stall
             if is_late(signs, timeout, interval, self._step_seconds):
                 laggards.add(name)
-            if errand := find_errand(signs):
-                errands[name] = errand
-            if name not in stalls and name not in laggards and not errand:
+            if long_activity := find_long_activity(signs):
+                long_activities[name] = long_activity
+            if name not in stalls and name not in laggards and not long_activity:
                 ranks.well_until = ranks.heard_at + min(2 * interval, timeout)
-        self.feed(ev.Tick(stalls, strangers, errands, frozenset(laggards), self._step_seconds, unreachable))
+        self.feed(
+            ev.RosterTick(
+                stalls, absent, long_activities, frozenset(laggards), self._step_seconds, unreachable
+            )
+        )
         if now - self._paced_at > interval / 2:
             self._paced_at = now
             self._judge_pace()
@@ -153,7 +157,7 @@ class RosterHost:
         self._slow = [e.name for e in self.state.entries.values() if e.member and e.member.slot in slow]
         for slot, detail in self._pace.new_stragglers().items():
             self._emit("straggler", replica=slot, detail=detail)
-        self.feed(ev.Paced(self._pace.stragglers))
+        self.feed(ev.StragglersFound(self._pace.stragglers))
 
     def send_orders(self) -> None:
         for send in self._sends:
@@ -161,7 +165,7 @@ class RosterHost:
         self._sends.clear()
         self._server.flush()
 
-    def finish_fields(self, result: Result | None = None) -> dict[str, Field]:
+    def finish_fields(self, result: JobResult | None = None) -> dict[str, Field]:
         """For the `job_finished` event. By default the result is the roster's own."""
         state, result = self.state, result or self.state.ending
         assert result is not None

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from torchtitan_monarch.ft.protocol.watchdog import Pulse, Sign
-from torchtitan_monarch.ft.roster.link.wire import Pulses, Stepping
+from torchtitan_monarch.ft.protocol.watchdog import LastPulse, Pulse
+from torchtitan_monarch.ft.roster.link.wire import ReplicaPulses, StepStarted
 
 
-class Vitals:
+class RankPulses:
     def __init__(self, num_ranks: int, now: float) -> None:
         self._pulses = [(Pulse(), now)] * num_ranks
         self._relayed: set[int] = set()
-        self.stepping: Stepping | None = None
+        self.stepping: StepStarted | None = None
         self.is_announced = False
         self.well_until = 0.0
         """Until then there is no need to look at it, unless another pulse comes."""
@@ -24,17 +24,17 @@ class Vitals:
         self._pulses[rank], self.well_until = (pulse, now), 0.0
         self._relayed.discard(rank)
 
-    def hear_all(self, pulses: Pulses, now: float) -> None:
+    def hear_all(self, pulses: ReplicaPulses, now: float) -> None:
         self.hear(0, pulses.own, now)
         for rank, (pulse, age) in pulses.others.items():
             if rank in self._relayed or now - age >= self._pulses[rank][1]:
                 self._pulses[rank] = (pulse, now - age)
                 self._relayed.add(rank)
 
-    def signs(self, now: float, host_silence: Callable[[int], float | None]) -> list[Sign]:
+    def signs(self, now: float, host_silence: Callable[[int], float | None]) -> list[LastPulse]:
         """Rank 0's silence says nothing of the ranks that it speaks for."""
         relayed_at = self._pulses[0][1]
         return [
-            Sign(pulse, (relayed_at if rank in self._relayed else now) - heard_at, host_silence(rank))
+            LastPulse(pulse, (relayed_at if rank in self._relayed else now) - heard_at, host_silence(rank))
             for rank, (pulse, heard_at) in enumerate(self._pulses)
         ]

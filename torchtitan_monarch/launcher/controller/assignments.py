@@ -4,8 +4,8 @@ from torchtitan_monarch.chaos import outages
 from torchtitan_monarch.chaos.plan import FaultPlan
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.roster.link.server import Server
-from torchtitan_monarch.ft.roster.link.wire import Assignment, Striking
+from torchtitan_monarch.ft.roster.link.server import LinkServer
+from torchtitan_monarch.ft.roster.link.wire import FaultStriking, SlotAssignment
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.lighthouse import LighthouseSupervisor
 
@@ -15,10 +15,12 @@ _MAY_END_THE_PROCESS = (
 
 
 class Assignments:
-    def __init__(self, context: ControllerContext, server: Server, lighthouse: LighthouseSupervisor) -> None:
+    def __init__(
+        self, context: ControllerContext, server: LinkServer, lighthouse: LighthouseSupervisor
+    ) -> None:
         self._context, self._server, self._lighthouse = context, server, lighthouse
         self._faults = FaultPlan(context.job.chaos, context.job.fault_tolerance.num_replicas)
-        self._sent: dict[str, Assignment] = {}
+        self._sent: dict[str, SlotAssignment] = {}
 
     def of(self, name: str) -> list[Message]:
         """For a rank that has just connected."""
@@ -33,7 +35,7 @@ class Assignments:
         for name, entry in state.entries.items():
             faults = self._faults.armed_for(entry.member.slot) if entry.member else {}
             job_step = state.newest.step if faults else 0
-            sent[name] = Assignment(
+            sent[name] = SlotAssignment(
                 member=entry.member, faults=faults, job_step=job_step, runs_epilogue=name == runs_epilogue
             )
             if sent[name] != self._sent.get(name):
@@ -41,11 +43,11 @@ class Assignments:
                     self._server.send(name, rank, sent[name])
         self._sent = sent
 
-    def on_striking(self, name: str, striking: Striking) -> None:
+    def on_striking(self, name: str, striking: FaultStriking) -> None:
         if (fault := self._faults.strike(striking.number)) is None:
             return
         if fault.kind in _MAY_END_THE_PROCESS:
-            self._context.roster.feed(ev.Struck(name))
+            self._context.roster.feed(ev.ChaosStruck(name))
         self._context.emit(
             "fault_injected", replica=fault.replica, kind=fault.kind, phase=fault.phase, step=striking.step
         )

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
+from torchtitan_monarch.ft.protocol.restart_policy import HostFailures
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.host import RosterHost
-from torchtitan_monarch.ft.roster.loop import Loop
 from torchtitan_monarch.launcher.controller.spawners import SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
@@ -15,7 +15,7 @@ from torchtitan_monarch.launcher.schedulers.base import Scheduler
 @dataclass
 class ControllerContext:
     job: Job
-    loop: Loop
+    loop: EventLoop
     scheduler: Scheduler
     spawners: SpawnerPool
     roster: RosterHost
@@ -23,7 +23,7 @@ class ControllerContext:
     """Where the links of the job's processes connect."""
 
     emit: Callable[..., None]
-    host_record: HostRecord
+    host_record: HostFailures
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     @property

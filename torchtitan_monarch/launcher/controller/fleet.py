@@ -9,18 +9,25 @@ from torchtitan_monarch import net
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Message
-from torchtitan_monarch.ft.protocol.restart_policy import HostRecord
+from torchtitan_monarch.ft.protocol.restart_policy import HostFailures
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster import leaving
+from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.ending import WIND_DOWN_SECONDS
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
-from torchtitan_monarch.ft.protocol.roster.state import Result
+from torchtitan_monarch.ft.protocol.roster.state import JobResult
 from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.host import RosterHost
-from torchtitan_monarch.ft.roster.link.server import Server
-from torchtitan_monarch.ft.roster.link.wire import Done, Hello, RankDied, Refusal, Striking, Welcome
-from torchtitan_monarch.ft.roster.loop import Loop
+from torchtitan_monarch.ft.roster.link.server import LinkServer
+from torchtitan_monarch.ft.roster.link.wire import (
+    FaultStriking,
+    Hello,
+    LinkRefusal,
+    RankDied,
+    RankDone,
+    Welcome,
+)
 from torchtitan_monarch.launcher.controller.assignments import Assignments
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.epilogue import Epilogue
@@ -41,7 +48,7 @@ class Fleet:
         self,
         job: Job,
         rules: Rules,
-        loop: Loop,
+        loop: EventLoop,
         scheduler: Scheduler,
         host: str,
         emit: Callable[..., None],
@@ -50,11 +57,11 @@ class Fleet:
     ) -> None:
         self._job, self._emit, self._seeds = job, emit, SeedWatch()
         listener = net.listen(host)
-        self._server = Server("roster", listener, job.token, loop, self._greet, self._on_message)
+        self._server = LinkServer("roster", listener, job.token, loop, self._greet, self._on_message)
         self.roster = RosterHost(rules, self._server, self._emit_with_log, self._carry_out, saved_step, size)
         address, host_record = (
             f"{host}:{listener.getsockname()[1]}",
-            HostRecord(job.monarch.max_host_failures),
+            HostFailures(job.monarch.max_host_failures),
         )
         self.spawners = SpawnerPool(
             host,
@@ -75,7 +82,7 @@ class Fleet:
         self._berth_of: dict[str, ReplicaHosts] = {}
 
     @property
-    def result(self) -> Result | None:
+    def result(self) -> JobResult | None:
         """Set once the job is over, and the replicas that closed it have finished logging."""
         state = self.roster.state
         if self._is_in_epilogue:
@@ -126,7 +133,7 @@ class Fleet:
         """Returns those in use: one for each slot and standby, and one for each replica on its way out."""
         state = self.roster.state
         wanted = self._context.num_allocations + sum(
-            leaving.is_going(state, e) for e in state.entries.values()
+            membership.is_going(state, e) for e in state.entries.values()
         )
         berths = [berth for berth in self._berths if not berth.is_dismissed]
         if len(berths) > wanted:
@@ -176,7 +183,7 @@ class Fleet:
     def _greet(self, hello: Hello) -> list[Message]:
         is_agent = hello.name.startswith("hosts")
         if hello.job != self._job.id or not (is_agent or hello.name in self.roster.state.entries):
-            return [Refusal(detail="The controller has written this replica off.")]
+            return [LinkRefusal(detail="The controller has written this replica off.")]
         return [Welcome(roster=self.roster.state.id), *([] if is_agent else self._assignments.of(hello.name))]
 
     def _on_message(self, name: str, rank: int, message: Message) -> None:
@@ -186,9 +193,9 @@ class Fleet:
         match message:
             case RankDied() if berth is not None:
                 berth.on_rank_died(message.name, message.detail, message.rank)
-            case Done() if berth is not None and berth.mesh is not None and berth.mesh.name == name:
+            case RankDone() if berth is not None and berth.mesh is not None and berth.mesh.name == name:
                 berth.mesh.done_ranks.add(rank)
-            case Striking():
+            case FaultStriking():
                 self._assignments.on_striking(name, message)
             case _:
                 self.roster.on_message(name, rank, message)
@@ -199,7 +206,7 @@ class Fleet:
             return None
         return self._context.now - berth.mesh.hosts.heard_at[berth.mesh.host_index(rank)]
 
-    def _carry_out(self, effect: fx.Effect) -> None:
+    def _carry_out(self, effect: fx.RosterEffect) -> None:
         match effect:
             case fx.Kill(name, failure) if (
                 (berth := self._berth_of.get(name)) and berth.mesh and berth.mesh.name == name
@@ -210,9 +217,9 @@ class Fleet:
                     berth.end_mesh(failure)
             case fx.BlameHost(name) if berth := self._berth_of.get(name):
                 berth.blame(name)
-            case fx.PardonHost(name) if berth := self._berth_of.get(name):
+            case fx.ClearHostFailure(name) if berth := self._berth_of.get(name):
                 berth.pardon(name)
-            case fx.Vacate(name, is_slow) if berth := self._berth_of.get(name):
+            case fx.ReleaseHosts(name, is_slow) if berth := self._berth_of.get(name):
                 self._vacate(berth, is_slow)
             case fx.BarHost(host):
                 self._slow_hosts.pop(host, None)

@@ -13,10 +13,10 @@ from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.checkpoint.lineage import step_to_restore
 from torchtitan_monarch.ft.protocol.roster.events import StopAsked
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
-from torchtitan_monarch.ft.roster.alarms import Alarms
-from torchtitan_monarch.ft.roster.control.desk import Desk
+from torchtitan_monarch.ft.roster.alerts import AlertMonitor
 from torchtitan_monarch.ft.roster.control.folder import ControlFolder
-from torchtitan_monarch.ft.roster.loop import Loop
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
+from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import Checkpointing, rules_of
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.fleet import Fleet
@@ -47,7 +47,7 @@ def run_controller(
     monarch_settings.apply(settings.outage_timeout_seconds)
     with contextlib.ExitStack() as stack:
         job, storage_warnings = stack.enter_context(taking_run(job, checkpointing))
-        loop = Loop()
+        loop = EventLoop()
         scheduler = open_scheduler(job, lambda event, **fields: loop.post(lambda: emit(event, **fields)))
         stack.callback(scheduler.close)
         address = scheduler.start()
@@ -82,8 +82,10 @@ def run_controller(
             emit("warning", detail=warning)
 
         fleet = Fleet(job, rules, loop, scheduler, address, emit, saved_step, size)
-        desk = Desk(f"controller-{job.id}", settings, checkpointing, fleet.ask, is_alone=True)
-        alarms = Alarms(job.monarch.alerts, notifier, str(job.run_dir), emit)
+        request_server = RequestServer(
+            f"controller-{job.id}", settings, checkpointing, fleet.ask, is_alone=True
+        )
+        alert_monitor = AlertMonitor(job.monarch.alerts, notifier, str(job.run_dir), emit)
 
         def on_signal(number: int, _: object) -> None:
             request = StopAsked(EXIT_STOPPED, f"{signal.Signals(number).name}: saving, then stopping")
@@ -98,23 +100,23 @@ def run_controller(
             while (result := fleet.result) is None:
                 loop.run_for(fleet.roster.rest_seconds)
                 fleet.tick()
-                alarms.watch(fleet.roster.state)
+                alert_monitor.watch(fleet.roster.state)
         except BaseException:
             # As after a SIGKILL: the replicas notice, save and end. Clearing up would end them unsaved.
             traceback.print_exc()
             emit("warning", detail="The controller itself has failed. The replicas will save and end.")
-            alarms.fail("its controller has raised an error")
-            alarms.close()
+            alert_monitor.fail("its controller has raised an error")
+            alert_monitor.close()
             log.close()
             os._exit(EXIT_FAILED)
-        desk.close()
+        request_server.close()
         fleet.lighthouse.kill()
         fleet.spawners.close()
         scheduler.close()
-        alarms.watch(fleet.roster.state)
+        alert_monitor.watch(fleet.roster.state)
         if result.exit_status == EXIT_FAILED:  # The roster does not know how an epilogue went.
-            alarms.fail(result.detail)
-        alarms.close()
+            alert_monitor.fail(result.detail)
+        alert_monitor.close()
         emit("job_finished", **fleet.roster.finish_fields(result))
     if result.exit_status == EXIT_STOPPED and fleet.roster.state.is_stopped_by_command:
         return status_after_stop_command(job)

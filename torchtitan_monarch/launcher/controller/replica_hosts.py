@@ -15,7 +15,7 @@ from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
 from torchtitan_monarch.ft.protocol.messages import Failure, Field
 from torchtitan_monarch.ft.protocol.restart_policy import restart_delay
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster.leaving import SURPLUS
+from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.controller.context import ControllerContext
@@ -197,7 +197,7 @@ class ReplicaHosts:
         roster = self._context.roster
         mesh.stop()
         if mesh.name not in roster.state.entries:
-            roster.add(ev.Arrived(mesh.name, self._whereabouts(mesh)), 1)
+            roster.add(ev.Arrived(mesh.name, self._location(mesh)), 1)
         entry = roster.state.entries[mesh.name]
         roster.remove(mesh.name, failure)
         self._dying = None
@@ -301,7 +301,7 @@ class ReplicaHosts:
             elif (error := ranks.exception()) is None:
                 mesh.ranks = ranks.result()
                 hosts.watch(mesh.name, mesh.ranks)
-                context.roster.add(ev.Arrived(mesh.name, self._whereabouts(mesh)), len(mesh.ranks))
+                context.roster.add(ev.Arrived(mesh.name, self._location(mesh)), len(mesh.ranks))
                 mesh.start()
             elif isinstance(error, ConfigError):
                 self.end_mesh(Failure(cause="config", detail=str(error)))
@@ -310,7 +310,7 @@ class ReplicaHosts:
 
         context.loop.offload(lambda: mesh.spawn(context.job, context.roster.rules, context.address), settle)
 
-    def _whereabouts(self, mesh: RankMesh) -> dict[str, Field]:
+    def _location(self, mesh: RankMesh) -> dict[str, Field]:
         log = str(self._context.job.log_path(mesh.name, None))
         return {
             "pids": [process.pid for process in mesh.ranks],

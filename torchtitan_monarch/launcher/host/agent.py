@@ -6,7 +6,7 @@ from monarch.actor import Actor, current_rank, endpoint
 
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
-from torchtitan_monarch.ft.roster.link.client import Client
+from torchtitan_monarch.ft.roster.link.client import LinkClient
 from torchtitan_monarch.ft.roster.link.wire import Hello, RankDied
 from torchtitan_monarch.launcher import processes, stacks
 from torchtitan_monarch.launcher.processes import ProcessId
@@ -22,7 +22,7 @@ class AgentActor(Actor):
 
     def __init__(self, job: str, secret: str, name: str, controller: str) -> None:
         hello = Hello(job=job, name=name, rank=current_rank().rank)
-        self._client = Client(lambda message: None, lambda: None)
+        self._client = LinkClient(lambda message: None, lambda: None)
         self._client.open(controller, secret, lambda: hello)
         background.keep_running("pulse", self._keep_pulsing)
         self._dying: list[ProcessId] = []

@@ -11,7 +11,7 @@ from torchtitan_monarch import background, net, rocm, run_folder
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.replica import failures
-from torchtitan_monarch.ft.roster.link.wire import Done, Hello
+from torchtitan_monarch.ft.roster.link.wire import Hello, RankDone
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
@@ -68,7 +68,7 @@ class RankActor(Actor):
             sys.stderr.flush()
             context.link.report_failure(failures.describe(error, str(job.run_dir)))
         sys.stdout.flush()
-        context.link.client.deliver(Done())
+        context.link.client.deliver(RankDone())
 
     def _train(self, context: ControllerRankContext, rendezvous: str) -> None:
         job, placement = self._job, self._placement

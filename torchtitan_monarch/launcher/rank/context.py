@@ -16,7 +16,7 @@ from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.roster.link.rank import RankLink
-from torchtitan_monarch.ft.roster.link.wire import Assignment, Downward, Refusal, Striking
+from torchtitan_monarch.ft.roster.link.wire import Downward, FaultStriking, LinkRefusal, SlotAssignment
 from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
@@ -27,7 +27,7 @@ _FAULT_ACK_SECONDS = 5.0
 
 
 class _Link(RankLink):
-    def __init__(self, on_assignment: Callable[[Assignment], None]) -> None:
+    def __init__(self, on_assignment: Callable[[SlotAssignment], None]) -> None:
         super().__init__()
         self._on_assignment = on_assignment
         self.has_replica = False
@@ -35,9 +35,9 @@ class _Link(RankLink):
         """From the end of its start-up until it has ended. Only then may it have state to save."""
 
     def _on_message(self, message: Downward) -> None:
-        if isinstance(message, Assignment):
+        if isinstance(message, SlotAssignment):
             self._on_assignment(message)
-        elif isinstance(message, Refusal):
+        elif isinstance(message, LinkRefusal):
             _exit(message.detail, EXIT_FAILED)
         super()._on_message(message)
 
@@ -76,7 +76,7 @@ class ControllerRankContext:
         self.link = _Link(self._on_assignment)
         self.injector = FaultInjector(job.chaos, job.run_dir)
         self._job, self._rank, self._stacks, self._on_slot = job, rank, stacks, on_slot
-        self._assignment: Assignment | None = None
+        self._assignment: SlotAssignment | None = None
         self._assigned = threading.Condition()
         self._struck: set[int] = set()
 
@@ -104,7 +104,7 @@ class ControllerRankContext:
     def fault_point(self, phase: FaultPhase, step: int) -> None:
         if phase == "compute":
             self.injector.slow_down(self.link.last_step_seconds)
-        assignment = self._assignment or Assignment()
+        assignment = self._assignment or SlotAssignment()
         if phase in ("startup", "heal"):  # A joiner has no step of its own.
             step = assignment.job_step
         for number, fault in assignment.faults.items():
@@ -137,13 +137,13 @@ class ControllerRankContext:
             if number in self._struck:
                 return False
             self._struck.add(number)
-            self.link.client.deliver(Striking(number=number, step=step))
+            self.link.client.deliver(FaultStriking(number=number, step=step))
             self._assigned.wait_for(
                 lambda: self._assignment and number not in self._assignment.faults, _FAULT_ACK_SECONDS
             )
         return True
 
-    def _on_assignment(self, assignment: Assignment) -> None:
+    def _on_assignment(self, assignment: SlotAssignment) -> None:
         if assignment.member is not None and not (self._assignment and self._assignment.member):
             self._on_slot(assignment.member)
         with self._assigned:

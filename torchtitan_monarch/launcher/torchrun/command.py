@@ -18,23 +18,23 @@ from torchtitan_monarch.ft.lighthouse import Lighthouse
 from torchtitan_monarch.ft.protocol.messages import Failure, Message
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster import leaving
-from torchtitan_monarch.ft.roster.alarms import Alarms
+from torchtitan_monarch.ft.protocol.roster import membership
+from torchtitan_monarch.ft.roster.alerts import AlertMonitor
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.host import TICK_SECONDS, RosterHost
-from torchtitan_monarch.ft.roster.link.server import Server
+from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import (
-    Application,
-    Farewell,
+    DoNotRestart,
+    EventMessage,
     Hello,
+    JoinRequest,
+    LinkRefusal,
     Peer,
-    Record,
-    Refusal,
-    Relayed,
-    Replied,
+    RelayedAnswer,
+    RelayedRequest,
     Welcome,
 )
-from torchtitan_monarch.ft.roster.loop import Loop
-from torchtitan_monarch.launcher.torchrun.peers import Sighting, look_for
+from torchtitan_monarch.launcher.torchrun.peers import ProbeResult, probe
 from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.version import __version__
 
@@ -61,11 +61,11 @@ class _Known:
 
 @dataclass
 class _Job:
-    first: Application
+    first: JoinRequest
     host: RosterHost
-    alarms: Alarms
+    alert_monitor: AlertMonitor
     known: dict[str, _Known] = field(default_factory=dict)
-    unwritten: deque[Record] = field(default_factory=deque)
+    unwritten: deque[EventMessage] = field(default_factory=deque)
     """The roster's events. This process may not see the run folder, so a replica writes them."""
 
     recorded: set[tuple[int, int]] = field(default_factory=set)
@@ -79,9 +79,9 @@ class _Job:
 class _Service:
     def __init__(self, listener: socket.socket, host: str, secret: str, alerts: AlertsConfig) -> None:
         self._alerts, self.notifier = alerts, Notifier(alerts)
-        self.loop = Loop()
+        self.loop = EventLoop()
         self._secret = secret
-        self._server = Server(
+        self._server = LinkServer(
             "lighthouse",
             listener,
             secret,
@@ -111,13 +111,13 @@ class _Service:
         quitting = {name for name, orders in job.host.state.sent.items() if orders.quit}
         job.host.decide(lambda name, rank: None, strangers, unreachable)
         state = job.host.state
-        job.alarms.watch(state)
+        job.alert_monitor.watch(state)
         if state.epoch and not job.is_announced:
             job.is_announced = True
             if state.start is not None and state.start.copy is None and not job.first.is_restart:
                 started_at = job.unwritten[0].fields["time"] if job.unwritten else time.time()
                 fields = {"time": started_at, **job.first.job_fields, **self._alerts.limits}
-                job.unwritten.appendleft(Record(event="job_started", fields=fields))
+                job.unwritten.appendleft(EventMessage(event="job_started", fields=fields))
         if not job.is_announced and state.waiting != job.last_wait:  # No event can be written yet.
             job.last_wait = state.waiting
             if state.waiting:
@@ -140,7 +140,7 @@ class _Service:
             return [Welcome(roster=job.host.state.id if job else "")]
         if application.version != __version__:
             versions = f"torchtitan-monarch {application.version}, and the lighthouse has {__version__}"
-            return [Refusal(detail=f"This replica has {versions}; install the same on every host.")]
+            return [LinkRefusal(detail=f"This replica has {versions}; install the same on every host.")]
         if job is None or self._is_new_launch(job, hello.name, application):
             job = self._job = self._new_job(application)
         ending = job.host.state.ending
@@ -150,9 +150,9 @@ class _Service:
             and hello.name not in job.host.state.entries
         ):
             records, job.unwritten = job.unwritten, deque()
-            return [*records, Refusal(detail=f"The job has ended. {ending.detail}")]
+            return [*records, LinkRefusal(detail=f"The job has ended. {ending.detail}")]
         if problem := _find_mismatch(job.first, application):
-            return [Refusal(detail=problem)]
+            return [LinkRefusal(detail=problem)]
         for peer in application.peers:
             known = job.known.setdefault(peer.name, _Known(peer))
             if peer.has_ended:
@@ -166,7 +166,7 @@ class _Service:
                 job.recorded.add((slot, attempt))
             arrived = ev.Arrived(
                 hello.name,
-                application.whereabouts,
+                application.location,
                 slot,
                 attempt,
                 application.last_epoch,
@@ -175,7 +175,7 @@ class _Service:
             job.host.add(arrived, application.num_ranks)
         return [Welcome(roster=job.host.state.id)]
 
-    def _is_new_launch(self, job: _Job, name: str, application: Application) -> bool:
+    def _is_new_launch(self, job: _Job, name: str, application: JoinRequest) -> bool:
         """As opposed to a process that torchrun has restarted, which belongs to the job that it left."""
         state = job.host.state
         if name in state.entries:
@@ -188,41 +188,43 @@ class _Service:
             return not is_restart or was_preempted
         return not state.entries and not is_restart
 
-    def _new_job(self, application: Application) -> _Job:
+    def _new_job(self, application: JoinRequest) -> _Job:
         rules, saved_step = application.rules, application.saved_step
         size = application.size or rules.num_replicas
         host = RosterHost(rules, self._server, self._emit, self._carry_out, saved_step, size)
         host.feed(ev.LighthouseMoved(self._lighthouse.new_url().replace(self._bound_to, self._host)))
-        return _Job(application, host, Alarms(self._alerts, self.notifier, application.run_dir, self._emit))
+        return _Job(
+            application, host, AlertMonitor(self._alerts, self.notifier, application.run_dir, self._emit)
+        )
 
     def _on_message(self, name: str, rank: int, message: Message) -> None:
         if (job := self._job) is None:
             return
-        if not isinstance(message, Relayed):
+        if not isinstance(message, RelayedRequest):
             job.host.on_message(name, rank, message)
         elif name in job.host.state.entries:
             self._server.send(
-                name, rank, Replied(number=message.number, answer=job.host.ask(message.request))
+                name, rank, RelayedAnswer(number=message.number, answer=job.host.ask(message.request))
             )
 
     def _emit(self, event: str, **fields: Any) -> None:
         assert self._job is not None
         if event == "replica_started" and (fields["replica"], fields["attempt"]) in self._job.recorded:
             return
-        self._job.unwritten.append(Record(event=event, fields={"time": time.time(), **fields}))
+        self._job.unwritten.append(EventMessage(event=event, fields={"time": time.time(), **fields}))
 
     def _warn(self, detail: str) -> None:
         print(f"warning: {detail}", file=sys.stderr, flush=True)
         if self._job is not None and not self._job.is_finished:
             self._emit("warning", detail=detail)
 
-    def _carry_out(self, effect: fx.Effect) -> None:
+    def _carry_out(self, effect: fx.RosterEffect) -> None:
         if (job := self._job) is None:
             return
         if isinstance(effect, fx.Kill) and (entry := job.host.state.entries.get(effect.name)):
-            if entry.is_leaving and leaving.is_unwanted(job.host.state, entry):
+            if entry.is_leaving and membership.is_unwanted(job.host.state, entry):
                 for rank in range(job.first.num_ranks):
-                    self._server.send(entry.name, rank, Farewell())
+                    self._server.send(entry.name, rank, DoNotRestart())
         elif isinstance(effect, fx.ReplaceLighthouse):
             self._lighthouse.close()
             self._lighthouse = Lighthouse(self._bound_to)
@@ -239,11 +241,11 @@ class _Service:
             if is_due and not known.is_dead and not self._server.is_connected(name):
                 known.looked_at = float("inf")
                 self.loop.offload(
-                    functools.partial(look_for, known.peer, self._secret),
+                    functools.partial(probe, known.peer, self._secret),
                     functools.partial(self._on_sighting, job, known),
                 )
 
-    def _on_sighting(self, job: _Job, known: _Known, result: Future[Sighting]) -> None:
+    def _on_sighting(self, job: _Job, known: _Known, result: Future[ProbeResult]) -> None:
         known.looked_at, sighting, state = time.monotonic(), result.result(), job.host.state
         if job is not self._job:
             return
@@ -261,7 +263,7 @@ class _Service:
             self._job = None
 
 
-def _find_mismatch(first: Application, other: Application) -> str | None:
+def _find_mismatch(first: JoinRequest, other: JoinRequest) -> str | None:
     if first.rules.job != other.rules.job:
         return _TWO_FOLDERS
     differences = [

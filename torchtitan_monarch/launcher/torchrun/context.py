@@ -29,25 +29,25 @@ from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.roster.control.desk import Desk
 from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.roster.link.wire import (
-    Application,
+    DoNotRestart,
     Downward,
-    Farewell,
+    EventMessage,
     Hello,
+    JoinRequest,
+    LinkRefusal,
     Peer,
-    Record,
-    Refusal,
-    Relayed,
-    Replied,
-    StrangerError,
+    RelayedAnswer,
+    RelayedRequest,
+    WrongProtocolError,
 )
+from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import Checkpointing, rules_of
 from torchtitan_monarch.ft.threads import in_background
 from torchtitan_monarch.launcher.torchrun.log import LogCopy
-from torchtitan_monarch.launcher.torchrun.peers import Register, has_live_replicas, light_beacon
+from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.wording import closing_line
 from torchtitan_monarch.version import __version__
@@ -76,22 +76,22 @@ class _Link(RankLink):
     def ask_roster(self, request: Request) -> Answer:
         number = next(self._numbers)
         reply = self._replies[number] = Future()
-        self.client.send(Relayed(number=number, request=request))
+        self.client.send(RelayedRequest(number=number, request=request))
         if not wait([reply], _REPLY_SECONDS).done:
             return cannot("The lighthouse gave no answer; `status` shows whether it got the request.")
         return reply.result()
 
-    def _record(self, record: Record) -> None:
+    def _record(self, record: EventMessage) -> None:
         self._log.emit(record.event, **record.fields)
 
     def _on_message(self, message: Downward) -> None:
-        if isinstance(message, Record):
+        if isinstance(message, EventMessage):
             self._record(message)
-        elif isinstance(message, Replied):
+        elif isinstance(message, RelayedAnswer):
             self._replies.pop(message.number).set_result(message.answer)
-        elif isinstance(message, Farewell):
+        elif isinstance(message, DoNotRestart):
             self.is_unwanted = True
-        elif isinstance(message, Refusal):
+        elif isinstance(message, LinkRefusal):
             self.refusal = message.detail
             message = Orders(roster="refusal", serial=0, quit=Failure(cause="refused", detail=message.detail))
         super()._on_message(message)
@@ -126,13 +126,13 @@ class TorchrunRankContext:
         self._settings, self._checkpointing, self._shared_settings = settings, checkpointing, shared_settings
         self._control = ControlFolder(checkpointing.run_dir)
         self._attempt = 0
-        self._desk: Desk | None = None
+        self._request_server: RequestServer | None = None
         self._log_copy: LogCopy | None = None
         run_dir = Path(checkpointing.run_dir)
         if run_folder.has_controller(run_dir):
             raise ConfigError(f"A controller is running in {run_dir}; stop it or choose another dump_folder.")
         identity = run_folder.claim(run_dir)
-        self._register = Register(checkpointing.run_dir, identity.id)
+        self._register = ProcessRegistry(checkpointing.run_dir, identity.id)
         self._log = EventLog(checkpointing.run_dir)
         self._training_thread = threading.current_thread()
         self.name = f"replica-{settings.replica_id}"
@@ -157,7 +157,7 @@ class TorchrunRankContext:
             raise ConfigError(problem)
         if ranks.rank == 0:
             link = self.link
-            self._desk = Desk(
+            self._request_server = RequestServer(
                 name, self._settings, self._checkpointing, link.ask_roster, lambda: bool(link.client.roster)
             )
         else:
@@ -180,15 +180,15 @@ class TorchrunRankContext:
             if end.speaks_for_job and not has_roster:
                 self._log.emit("job_finished", status=end.ending, step=step)
             self._sign_off(end)
-        if self._desk is not None:
-            self._desk.close()
+        if self._request_server is not None:
+            self._request_server.close()
         if self._log_copy is not None:
             self._log_copy.write(end.failure.detail if end.failure else closing_line(end.ending))
             self._log_copy.close()
         self._log.close()
         # After any other status torchrun would start the replica again.
         stopped = EXIT_COMPLETED if self.link.is_unwanted else EXIT_STOPPED
-        if self._desk is not None and self._desk.has_lost_folder:
+        if self._request_server is not None and self._request_server.has_lost_folder:
             stopped = EXIT_FAILED  # The same command would not resume the run.
         if threading.current_thread() is not self._training_thread:
             print(f"error: {end.failure.detail if end.failure else end.ending}", file=sys.stderr, flush=True)
@@ -222,21 +222,21 @@ class TorchrunRankContext:
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if not is_restart and (refusal := self._try_storage()):
             return refusal
-        beacon = light_beacon(self.host, name, self._user_secret, lambda: client.roster)
+        beacon = open_beacon(self.host, name, self._user_secret, lambda: client.roster)
         attempt = self._attempt = self._register.sign(
             Peer(name=name, slot=settings.replica_id, beacon=beacon)
         )
         log = f"logs/{self.rules.job}/replica-{settings.replica_id}-attempt-{attempt}.log"
         self._log_copy = LogCopy(Path(self._checkpointing.run_dir, log))
         saved_step = step_to_restore(self._checkpointing)
-        application = Application(
+        application = JoinRequest(
             version=__version__,
             member=Member(settings.replica_id, attempt),
             rules=self.rules,
             settings=self._shared_settings | {"the number of ranks (--nproc-per-node)": str(len(processes))},
             beacon=beacon,
             num_ranks=len(processes),
-            whereabouts={
+            location={
                 "pids": [pid for pid, _ in processes],
                 "hosts": list(dict.fromkeys(host for _, host in processes)),
                 "log": log,
@@ -281,7 +281,7 @@ class TorchrunRankContext:
             if not isinstance(problem, ConnectionResetError):
                 unanswered_at = time.monotonic()
             keeps_hanging_up = time.monotonic() - unanswered_at > _HANG_UP_SECONDS
-            if keeps_hanging_up or isinstance(problem, HandshakeError | StrangerError):
+            if keeps_hanging_up or isinstance(problem, HandshakeError | WrongProtocolError):
                 return (
                     f"What answers at {self._url} is not this version's lighthouse. Install "
                     f"torchtitan-monarch {__version__} on its host too. {_HOW_TO_START}."

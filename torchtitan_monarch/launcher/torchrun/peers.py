@@ -25,13 +25,13 @@ _PROBE_SECONDS = 2.0
 _ATTEMPTS_KEPT = 3
 
 
-class Sighting(NamedTuple):
+class ProbeResult(NamedTuple):
     state: Literal["alive", "dead", "unreachable"]
     roster: str = ""
     """The one that it is connected to, if it could say."""
 
 
-def light_beacon(host: str, name: str, secret: str, roster: Callable[[], str | None]) -> str:
+def open_beacon(host: str, name: str, secret: str, roster: Callable[[], str | None]) -> str:
     """A port that is open for exactly as long as this process lives, also while it is paused."""
     listener = net.listen(host)
     os.register_at_fork(after_in_child=listener.close)
@@ -44,13 +44,13 @@ def light_beacon(host: str, name: str, secret: str, roster: Callable[[], str | N
     return Gate("beacon", listener, purpose=f"beacon of {name}", secret=lambda: secret, admit=answer).address
 
 
-def look_for(peer: Peer, secret: str | None = None) -> Sighting:
+def probe(peer: Peer, secret: str | None = None) -> ProbeResult:
     """`secret` is the user's by default."""
     secret = secret or user_secret()
     try:
         connection = socket.create_connection(net.split_address(peer.beacon), _PROBE_SECONDS)
     except OSError as error:
-        return Sighting("dead" if isinstance(error, ConnectionRefusedError) else "unreachable")
+        return ProbeResult("dead" if isinstance(error, ConnectionRefusedError) else "unreachable")
     with connection:
         try:
             session = handshake.call(connection, secret, f"beacon of {peer.name}")
@@ -59,12 +59,12 @@ def look_for(peer: Peer, secret: str | None = None) -> Sighting:
             session.check(answer[:SIGNATURE_BYTES], roster)
         except HandshakeError as error:
             # With another secret it knew its name, so it lives, on a host with another home folder.
-            return Sighting("alive" if error.reason == "secret" else "dead")
+            return ProbeResult("alive" if error.reason == "secret" else "dead")
         except TimeoutError:
-            return Sighting("alive")
+            return ProbeResult("alive")
         except OSError:  # It may have died just now, or be turning strangers away. The next look tells.
-            return Sighting("unreachable")
-    return Sighting("alive", roster.decode())
+            return ProbeResult("unreachable")
+    return ProbeResult("alive", roster.decode())
 
 
 def has_live_replicas(run_dir: Path) -> bool:
@@ -72,12 +72,12 @@ def has_live_replicas(run_dir: Path) -> bool:
     identity = run_folder.identify(run_dir)
     if identity is None or not (run_dir / "replicas").exists():
         return False
-    peers = Register(str(run_dir), identity.id).peers()
-    sightings = [in_background("look", functools.partial(look_for, peer)) for peer in peers]
+    peers = ProcessRegistry(str(run_dir), identity.id).peers()
+    sightings = [in_background("look", functools.partial(probe, peer)) for peer in peers]
     return any(sighting.result().state == "alive" for sighting in sightings)
 
 
-class Register:
+class ProcessRegistry:
     """A file for each attempt at each slot."""
 
     def __init__(self, run_dir: str, run: str) -> None:

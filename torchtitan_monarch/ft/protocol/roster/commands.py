@@ -5,51 +5,58 @@ from msgspec.structs import replace
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster import leaving, saving
+from torchtitan_monarch.ft.protocol.roster import membership, saving
 from torchtitan_monarch.ft.protocol.roster.requests import (
     MAX_REPLICAS,
-    Abandon,
+    AbandonRequest,
     Answer,
-    Drain,
-    Rollback,
-    Save,
-    Scale,
-    Stop,
+    DrainRequest,
+    RollbackRequest,
+    SaveRequest,
+    ScaleRequest,
+    StopRequest,
     bad_input,
     cannot,
 )
-from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, stop, with_slots
+from torchtitan_monarch.ft.protocol.roster.state import (
+    JobResult,
+    Out,
+    ReplicaEntry,
+    RosterState,
+    stop,
+    with_slots,
+)
 
 
-def on_asked(s: Roster, asked: ev.Asked, out: Out) -> Roster:
+def on_asked(s: RosterState, asked: ev.RequestReceived, out: Out) -> RosterState:
     match asked.request:
-        case Save() as save:
+        case SaveRequest() as save:
             s, answer = saving.on_save(s, save, out)
-        case Rollback() as rollback:
+        case RollbackRequest() as rollback:
             s, answer = saving.on_rollback(s, rollback, out)
         case _ if s.ending is not None:
             answer = cannot("The job is ending.")
-        case Stop():
+        case StopRequest():
             s, answer = _stop(s, out)
-        case Abandon(detail=detail):
+        case AbandonRequest(detail=detail):
             s, answer = _abandon(s, detail, out), Answer(detail=detail)
         case _ if s.stop is not None:
             answer = cannot(f"The job is saving and stopping ({s.stop.detail}).")
-        case Scale(size=size):
+        case ScaleRequest(size=size):
             s, answer = _scale(s, size, asked.capacity, out)
-        case Drain() as drain:
+        case DrainRequest() as drain:
             s, answer = _drain(s, drain, asked.capacity, out)
     out.append(fx.Reply(answer))
     return s
 
 
-def _stop(s: Roster, out: Out) -> tuple[Roster, Answer]:
+def _stop(s: RosterState, out: Out) -> tuple[RosterState, Answer]:
     """Unlike a second signal, a second request changes nothing."""
     if s.stop is not None:
         return replace(s, is_stopped_by_command=True), Answer(
             detail="The job is already saving and stopping."
         )
-    s = stop(s, Result(EXIT_STOPPED, "an operator ran the stop command"), out)
+    s = stop(s, JobResult(EXIT_STOPPED, "an operator ran the stop command"), out)
     detail = (
         f"Queued: the job will save its next commit and exit with status {EXIT_STOPPED}. Once it has, start "
         "it again to resume."
@@ -57,13 +64,13 @@ def _stop(s: Roster, out: Out) -> tuple[Roster, Answer]:
     return replace(s, is_stopped_by_command=True), Answer(detail=detail)
 
 
-def _abandon(s: Roster, detail: str, out: Out) -> Roster:
+def _abandon(s: RosterState, detail: str, out: Out) -> RosterState:
     """The job fails even if it was stopping, because a scheduler would start it again at the old path."""
-    result = Result(EXIT_FAILED, detail)
+    result = JobResult(EXIT_FAILED, detail)
     return replace(stop(s, result, out), stop=result)
 
 
-def _scale(s: Roster, size: int, capacity: int | None, out: Out) -> tuple[Roster, Answer]:
+def _scale(s: RosterState, size: int, capacity: int | None, out: Out) -> tuple[RosterState, Answer]:
     old, least = s.size, s.rules.min_replicas
     if not least <= size <= MAX_REPLICAS:
         return s, bad_input(
@@ -73,7 +80,7 @@ def _scale(s: Roster, size: int, capacity: int | None, out: Out) -> tuple[Roster
         return s, Answer(detail=f"The job's size is already {size}.")
     if capacity is not None and size > max(old, capacity):
         return s, cannot(f"The job has hosts for {capacity} replica(s) at most, so its size stays {old}.")
-    out.append(fx.Emit("job_resized", {"num_replicas": size, "previous": old}))
+    out.append(fx.RecordEvent("job_resized", {"num_replicas": size, "previous": old}))
     s = with_slots(replace(s, rules=replace(s.rules, num_replicas=size)), size)
     first, last = min(old, size), max(old, size) - 1
     slots = f"{first}" if first == last else f"{first} to {last}"
@@ -86,7 +93,7 @@ def _scale(s: Roster, size: int, capacity: int | None, out: Out) -> tuple[Roster
     return s, Answer(detail=f"Queued: the job's size goes from {old} to {size}. {how}")
 
 
-def _drain(s: Roster, drain: Drain, capacity: int | None, out: Out) -> tuple[Roster, Answer]:
+def _drain(s: RosterState, drain: DrainRequest, capacity: int | None, out: Out) -> tuple[RosterState, Answer]:
     live = [entry for entry in s.entries.values() if not entry.is_dying]
     if drain.host is not None:
         found = [entry for entry in live if drain.host in entry.hosts]
@@ -102,7 +109,7 @@ def _drain(s: Roster, drain: Drain, capacity: int | None, out: Out) -> tuple[Ros
         if not found:
             return s, bad_input(f"The job has no replica {drain.replica}; give 0 to {s.size - 1}.")
     members = [entry for entry in found if entry.member]
-    new = [entry for entry in members if not leaving.is_going(s, entry)]
+    new = [entry for entry in members if not membership.is_going(s, entry)]
     needed = s.size + sum(entry.drain is not None for entry in live) + len(new)
     if capacity is not None and capacity < (needed if new else s.size + (drain.host is not None)):
         return s, cannot(
@@ -112,13 +119,13 @@ def _drain(s: Roster, drain: Drain, capacity: int | None, out: Out) -> tuple[Ros
     if drain.host is not None and drain.host not in s.drained_hosts:
         s = replace(s, drained_hosts=s.drained_hosts | {drain.host})
         out.append(fx.BarHost(drain.host))
-        out.append(fx.Emit("host_drained", {"host": drain.host}))
+        out.append(fx.RecordEvent("host_drained", {"host": drain.host}))
     for entry in new:
-        s = leaving.drain(s, entry, "drain", "an operator asked for it", out)
+        s = membership.drain(s, entry, "drain", "an operator asked for it", out)
     return s, Answer(detail=_describe_drain(s, drain, members, bool(new)))
 
 
-def _describe_drain(s: Roster, drain: Drain, members: list[Entry], is_new: bool) -> str:
+def _describe_drain(s: RosterState, drain: DrainRequest, members: list[ReplicaEntry], is_new: bool) -> str:
     who = " and ".join(entry.label for entry in members)
     host = f" The job will not use {drain.host} again." if drain.host and s.rules.can_restart else ""
     if not members:
@@ -129,6 +136,6 @@ def _describe_drain(s: Roster, drain: Drain, members: list[Entry], is_new: bool)
         return f"Queued: {who} will leave, with its work committed, once a replacement is ready.{host}"
     return (
         f"Queued: {who} will leave, with its work committed, once a process with the same replica_id is "
-        f"ready. If none comes in {leaving.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others can do "
+        f"ready. If none comes in {membership.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others can do "
         "without it."
     )

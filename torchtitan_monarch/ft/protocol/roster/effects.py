@@ -6,55 +6,55 @@ from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
 
 
-class Effect(Struct, frozen=True):
+class RosterEffect(Struct, frozen=True):
     pass
 
 
-class Send(Effect, frozen=True):
+class SendOrders(RosterEffect, frozen=True):
     name: str
     orders: Orders
 
 
-class Emit(Effect, frozen=True):
+class RecordEvent(RosterEffect, frozen=True):
     event: str
     fields: dict[str, Field]
 
 
-class Kill(Effect, frozen=True):
+class Kill(RosterEffect, frozen=True):
     """`Gone` follows. A host that cannot kill does nothing, and the process obeys `Orders.quit`."""
 
     name: str
     failure: Failure
 
 
-class BlameHost(Effect, frozen=True):
+class BlameHost(RosterEffect, frozen=True):
     """Count the failure that `Gone` has just reported against the host that it happened on."""
 
     name: str
 
 
-class PardonHost(Effect, frozen=True):
+class ClearHostFailure(RosterEffect, frozen=True):
     """The failure that `Gone` has just reported shows that its host's last one was the data's doing."""
 
     name: str
 
 
-class Vacate(Effect, frozen=True):
+class ReleaseHosts(RosterEffect, frozen=True):
     """The replica that `Gone` has just reported was drained, so give its hosts up."""
 
     name: str
     is_slow: bool
 
 
-class BarHost(Effect, frozen=True):
+class BarHost(RosterEffect, frozen=True):
     """Start nothing more there."""
 
     host: str
 
 
-class Reply(Effect, frozen=True):
+class Reply(RosterEffect, frozen=True):
     answer: Answer
 
 
-class ReplaceLighthouse(Effect, frozen=True):
+class ReplaceLighthouse(RosterEffect, frozen=True):
     detail: str

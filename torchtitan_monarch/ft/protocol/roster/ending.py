@@ -5,13 +5,13 @@ from msgspec.structs import replace
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Failure
-from torchtitan_monarch.ft.protocol.roster.state import Out, Result, Roster, dismiss, stop
+from torchtitan_monarch.ft.protocol.roster.state import JobResult, Out, RosterState, dismiss, stop
 
 WIND_DOWN_SECONDS = 20.0
 _SIGNALS_TO_END = 3
 
 
-def on_stop_asked(s: Roster, result: Result, out: Out) -> Roster:
+def on_stop_asked(s: RosterState, result: JobResult, out: Out) -> RosterState:
     """The first request stops at the next sync. A signal after it saves now, and the third signal ends."""
     is_signal = result.exit_status == EXIT_STOPPED
     s = replace(s, num_signals=s.num_signals + is_signal)
@@ -25,7 +25,7 @@ def on_stop_asked(s: Roster, result: Result, out: Out) -> Roster:
     return replace(s, result=s.ending)
 
 
-def watch(s: Roster, out: Out) -> Roster:
+def watch(s: RosterState, out: Out) -> RosterState:
     if s.ending is not None:
         is_closing = any(e.has_seat and e.status and not e.status.ending for e in s.entries.values())
         is_over = not is_closing or s.now - s.ending_at > WIND_DOWN_SECONDS
@@ -37,9 +37,9 @@ def watch(s: Roster, out: Out) -> Roster:
         has_closed = status.ending is not None and NO_COMMIT < status.mark == status.saved >= s.newest.mark
         if has_closed and status.mark.epoch >= s.epoch:
             if status.ending == "completed":
-                return finish(s, Result(EXIT_COMPLETED))
+                return finish(s, JobResult(EXIT_COMPLETED))
             if s.stop is not None or (status.ends_job and not s.rules.can_restart):
-                return finish(s, s.stop or Result(EXIT_STOPPED))
+                return finish(s, s.stop or JobResult(EXIT_STOPPED))
         # Ending one that has nothing to save would only make its scheduler start another.
         is_idle = status.phase == "standby" and status.mark == NO_COMMIT and not s.seated
         if status.ending is not None:
@@ -51,15 +51,15 @@ def watch(s: Roster, out: Out) -> Roster:
     return s
 
 
-def finish(s: Roster, result: Result) -> Roster:
+def finish(s: RosterState, result: JobResult) -> RosterState:
     return replace(s, ending=result, ending_at=s.now)
 
 
-def end_with_what_is_saved(s: Roster, how: str) -> Roster:
+def end_with_what_is_saved(s: RosterState, how: str) -> RosterState:
     assert s.stop is not None
     if s.newest.step <= (s.saved_step or 0):
         return finish(s, s.stop)
     loss = f"The job {how}; the work after step {s.saved_step or 0} is not saved."
     if s.stop.exit_status == EXIT_STOPPED:
-        return finish(s, Result(EXIT_FAILED, loss))
-    return finish(s, Result(s.stop.exit_status, f"{s.stop.detail}\n{loss}"))
+        return finish(s, JobResult(EXIT_FAILED, loss))
+    return finish(s, JobResult(s.stop.exit_status, f"{s.stop.detail}\n{loss}"))

@@ -7,18 +7,18 @@ from torchtitan_monarch.ft.protocol.roster.requests import Request
 from torchtitan_monarch.ft.protocol.watchdog import Activity, Stall
 
 
-class Event(Struct, frozen=True):
+class RosterEvent(Struct, frozen=True):
     pass
 
 
-class Tick(Event, frozen=True):
+class RosterTick(RosterEvent, frozen=True):
     """The roster decides only on a tick. Other events just bring it facts."""
 
     stalls: dict[str, Stall] = {}
-    strangers: tuple[int, ...] = ()
+    absent: tuple[int, ...] = ()
     """Slots with a process of this job that has not spoken to this roster, and is not known to be dead."""
 
-    errands: dict[str, Activity] = {}
+    long_activities: dict[str, Activity] = {}
     """What `watchdog.find_errand` says, for each name of which it says anything."""
 
     laggards: frozenset[str] = frozenset()
@@ -28,12 +28,12 @@ class Tick(Event, frozen=True):
     """What a step usually takes. 0 is unknown."""
 
     unreachable: tuple[int, ...] = ()
-    """As `strangers`, for processes whose host does not answer. They may be dead, or training on."""
+    """As `absent`, for processes whose host does not answer. They may be dead, or training on."""
 
 
-class Arrived(Event, frozen=True):
+class Arrived(RosterEvent, frozen=True):
     name: str
-    whereabouts: dict[str, Field] = {}
+    location: dict[str, Field] = {}
     """Fields for its events."""
 
     slot: int | None = None
@@ -47,46 +47,46 @@ class Arrived(Event, frozen=True):
     """By an earlier roster, so it may hold the model."""
 
 
-class Heard(Event, frozen=True):
+class StatusReceived(RosterEvent, frozen=True):
     name: str
     status: Status
 
 
-class Raised(Event, frozen=True):
+class RankRaised(RosterEvent, frozen=True):
     """One of its ranks has failed, and is waiting to be ended."""
 
     name: str
     failure: Failure
 
 
-class Struck(Event, frozen=True):
+class ChaosStruck(RosterEvent, frozen=True):
     """By [chaos], so its failure counts against neither its slot nor its host."""
 
     name: str
 
 
-class Died(Event, frozen=True):
+class Died(RosterEvent, frozen=True):
     """For certain. `Gone` follows when the cause is known."""
 
     name: str
 
 
-class Gone(Event, frozen=True):
+class Gone(RosterEvent, frozen=True):
     name: str
     failure: Failure
 
 
-class LighthouseMoved(Event, frozen=True):
+class LighthouseMoved(RosterEvent, frozen=True):
     url: str | None
 
 
-class Paced(Event, frozen=True):
+class StragglersFound(RosterEvent, frozen=True):
     """The slots whose steps are far slower than the others'."""
 
     slow: tuple[int, ...]
 
 
-class Asked(Event, frozen=True):
+class RequestReceived(RosterEvent, frozen=True):
     """By an operator. It is answered at once, with one `Reply`."""
 
     request: Request
@@ -94,6 +94,6 @@ class Asked(Event, frozen=True):
     """The most replicas that there are hosts for, if that is known."""
 
 
-class StopAsked(Event, frozen=True):
+class StopAsked(RosterEvent, frozen=True):
     exit_status: int
     detail: str

@@ -6,10 +6,18 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Failure, MemberSet, Trouble
-from torchtitan_monarch.ft.protocol.roster import copies, donors
+from torchtitan_monarch.ft.protocol.roster import donors, failures
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster.copies import SAVE_SECONDS
-from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Roster, bench, change, dismiss, kill
+from torchtitan_monarch.ft.protocol.roster.failures import SAVE_SECONDS
+from torchtitan_monarch.ft.protocol.roster.state import (
+    Out,
+    ReplicaEntry,
+    RosterState,
+    change,
+    dismiss,
+    kill,
+    suspend,
+)
 from torchtitan_monarch.ft.protocol.verdict import member_set_of, slots_of
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 
@@ -24,8 +32,8 @@ _COMMITTING_PHASES = ("reducing", "confirming", "committing")
 _WAITING_PHASES = ("voting", "reducing", "confirming", "closing")
 
 
-def watch(s: Roster, out: Out) -> Roster:
-    s = copies.watch(s, out)
+def watch(s: RosterState, out: Out) -> RosterState:
+    s = failures.watch(s, out)
     seated = s.seated
     well = [entry for entry in seated if entry.is_well]
     anyone_heard = any(not (e.stall and e.stall.kind == "silent") for e in s.entries.values())
@@ -41,16 +49,18 @@ def watch(s: Roster, out: Out) -> Roster:
     return s
 
 
-def _is_only_holder(s: Roster, entry: Entry) -> bool:
+def _is_only_holder(s: RosterState, entry: ReplicaEntry) -> bool:
     """With no seated replica that is well: whether ending it could lose a commit."""
     if entry.mark <= s.saved or entry.mark == NO_COMMIT:
         return False
     return not any(e.is_well and e.mark >= entry.mark and e is not entry for e in s.entries.values())
 
 
-def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: Out) -> Roster:
+def _watch_stall(
+    s: RosterState, entry: ReplicaEntry, stall: Stall, well: list[ReplicaEntry], out: Out
+) -> RosterState:
     cause = "host_lost" if stall.kind == "silent" else "hang"
-    failure = Failure(cause=cause, detail=stall.charge, rank=stall.rank)
+    failure = Failure(cause=cause, detail=stall.description, rank=stall.rank)
     # Only time in which another replica was well counts. What strikes all at once is no fault of theirs.
     seconds = min(stall.seconds, s.now - s.troubled_at)
     is_backed = bool(well) or not (entry.has_seat or _is_only_holder(s, entry) or _may_hold_more(s, entry))
@@ -58,7 +68,7 @@ def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: 
         return kill(s, entry.name, failure, out)
     is_in_the_way = seconds > stall.grace_seconds and any(_has_waited(s, other, stall) for other in well)
     if is_backed and entry.is_admitted and entry.status and (is_in_the_way or seconds > stall.limit_seconds):
-        return bench(s, entry.name, stall.charge, out)
+        return suspend(s, entry.name, stall.description, out)
     if well:
         return s
     is_overdue = stall.seconds > max(s.rules.outage_seconds, stall.limit_seconds)
@@ -69,18 +79,18 @@ def _watch_stall(s: Roster, entry: Entry, stall: Stall, well: list[Entry], out: 
         return kill(s, entry.name, failure, out)
     is_hung = stall.kind == "stuck" and stall.seconds > stall.limit_seconds
     if is_hung and entry.has_seat and _has_heir(s, entry):
-        return bench(s, entry.name, f"{stall.charge}, and a joiner has a copy of its state", out)
+        return suspend(s, entry.name, f"{stall.description}, and a joiner has a copy of its state", out)
     return s
 
 
-def _may_hold_more(s: Roster, entry: Entry) -> bool:
+def _may_hold_more(s: RosterState, entry: ReplicaEntry) -> bool:
     """Its last report may be older than a state that it has since fetched, loaded or committed."""
     if entry.status is None:
         return False
     return entry.status.phase != "standby" or (entry.is_admitted and s.is_started)
 
 
-def _has_heir(s: Roster, entry: Entry) -> bool:
+def _has_heir(s: RosterState, entry: ReplicaEntry) -> bool:
     """A joiner has the newest commit, and nothing suggests that the stalled replica has made another."""
     if entry.status is None or entry.status.phase in _COMMITTING_PHASES:
         return False
@@ -89,7 +99,7 @@ def _has_heir(s: Roster, entry: Entry) -> bool:
     return any(j.mark >= newest for j in joiners) and all(j.newest_seen <= newest for j in joiners)
 
 
-def _has_waited(s: Roster, entry: Entry, stall: Stall) -> bool:
+def _has_waited(s: RosterState, entry: ReplicaEntry, stall: Stall) -> bool:
     """An excusal costs a replica its round, so it comes only when half the others' spare steps are gone."""
     status = entry.status
     assert status is not None
@@ -97,7 +107,7 @@ def _has_waited(s: Roster, entry: Entry, stall: Stall) -> bool:
     return status.phase in _WAITING_PHASES and status.waited_seconds > patience
 
 
-def _watch_links(s: Roster, out: Out) -> Roster:
+def _watch_links(s: RosterState, out: Out) -> RosterState:
     """Faults that the replicas report of each other, and of the Lighthouse."""
     is_calm = s.now - s.troubled_at > _CALM_SECONDS
     heard = {e.name: e.status for e in s.entries.values() if e.status and e.is_well and e.is_admitted}
@@ -130,18 +140,18 @@ def _watch_links(s: Roster, out: Out) -> Roster:
     return s
 
 
-def _group(s: Roster, member_set: MemberSet) -> dict[int, Entry]:
+def _group(s: RosterState, member_set: MemberSet) -> dict[int, ReplicaEntry]:
     slots = set(slots_of(member_set))
     return {e.member.slot: e for e in s.entries.values() if e.member and e.member.slot in slots}
 
 
-def _is_intact(s: Roster, member_set: MemberSet) -> bool:
+def _is_intact(s: RosterState, member_set: MemberSet) -> bool:
     """Once one of its members is on its way out, a group's trouble says nothing of the rest, or of heirs."""
     group = _group(s, member_set).values()
     return member_set == member_set_of(e.member for e in group if e.member and e.is_admitted and e.is_well)
 
 
-def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out: Out) -> Roster:
+def _find_culprit(s: RosterState, troubles: dict[str, Trouble], seated: set[str], out: Out) -> RosterState:
     """The one whose own collectives raise, else the one with most cut links, else the newest to join.
 
     With no evidence the members are excused one at a time, until the rest can commit.
@@ -166,7 +176,7 @@ def _find_culprit(s: Roster, troubles: dict[str, Trouble], seated: set[str], out
     return _accuse(s, culprit, f"syncs with it keep failing: {worst.detail}", out)
 
 
-def _accuse(s: Roster, entry: Entry, detail: str, out: Out) -> Roster:
+def _accuse(s: RosterState, entry: ReplicaEntry, detail: str, out: Out) -> RosterState:
     if entry.strikes >= _MAX_STRIKES:
         return dismiss(s, entry.name, Failure(cause="unreachable", detail=detail))
-    return bench(change(s, entry.name, strikes=entry.strikes + 1), entry.name, detail, out)
+    return suspend(change(s, entry.name, strikes=entry.strikes + 1), entry.name, detail, out)

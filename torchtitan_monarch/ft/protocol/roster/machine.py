@@ -11,8 +11,8 @@ from torchtitan_monarch.ft.protocol.roster import (
     donors,
     ending,
     health,
-    history,
-    leaving,
+    lifecycle,
+    membership,
     pace,
     saving,
     slots,
@@ -21,10 +21,10 @@ from torchtitan_monarch.ft.protocol.roster import (
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.state import (
-    Entry,
+    JobResult,
     Out,
-    Result,
-    Roster,
+    ReplicaEntry,
+    RosterState,
     change,
     change_slot,
     dismiss,
@@ -38,43 +38,43 @@ _MAX_DONORS = 16
 ENDINGS: dict[int, Ending] = {EXIT_COMPLETED: "completed", EXIT_STOPPED: "stopped"}
 
 
-def step(s: Roster, event: ev.Event, now: float) -> tuple[Roster, list[fx.Effect]]:
+def step(s: RosterState, event: ev.RosterEvent, now: float) -> tuple[RosterState, list[fx.RosterEffect]]:
     out: Out = []
     s = replace(s, clock=s.clock.at(now))
     match event:
-        case ev.Heard(name, status) if name in s.entries and not s.entries[name].is_dying:
+        case ev.StatusReceived(name, status) if name in s.entries and not s.entries[name].is_dying:
             s = _on_status(s, s.entries[name], status, out)
-        case ev.Heard(name, status) if name not in s.entries:
+        case ev.StatusReceived(name, status) if name not in s.entries:
             slots.turn_away(s, name, status, out)
-        case ev.Tick():
+        case ev.RosterTick():
             s = _on_tick(s, event, out)
-        case ev.Arrived(name, whereabouts, slot, attempt, last_epoch, was_admitted) if name not in s.entries:
+        case ev.Arrived(name, location, slot, attempt, last_epoch, was_admitted) if name not in s.entries:
             s = replace(s, last_epoch=max(s.last_epoch, last_epoch))
             wanted = None if slot is None else Member(slot, attempt)
-            entry = Entry(
-                name=name, whereabouts=whereabouts, arrived_at=s.now, wanted=wanted, was_admitted=was_admitted
+            entry = ReplicaEntry(
+                name=name, location=location, arrived_at=s.now, wanted=wanted, was_admitted=was_admitted
             )
             s = with_slots(replace(s, entries=s.entries | {name: entry}), (slot or 0) + 1)
-        case ev.Raised(name, failure) if name in s.entries and s.entries[name].failure is None:
+        case ev.RankRaised(name, failure) if name in s.entries and s.entries[name].failure is None:
             s = dismiss(s, name, failure)
-        case ev.Struck(name) if name in s.entries:
+        case ev.ChaosStruck(name) if name in s.entries:
             s = change(s, name, is_struck=True)
         case ev.Died(name) if name in s.entries:
             s = change(excuse(s, name), name, is_dying=True)
         case ev.Gone(name, failure) if name in s.entries:
-            s = leaving.on_gone(excuse(s, name), name, failure, out)
+            s = membership.on_gone(excuse(s, name), name, failure, out)
         case ev.LighthouseMoved(url):
             s = replace(s, lighthouse=url, lighthouse_at=s.now)
-        case ev.Paced(slow):
-            s = leaving.on_paced(s, slow)
-        case ev.Asked():
+        case ev.StragglersFound(slow):
+            s = membership.on_paced(s, slow)
+        case ev.RequestReceived():
             s = commands.on_asked(s, event, out)
         case ev.StopAsked(exit_status, detail):
-            s = ending.on_stop_asked(s, Result(exit_status, detail), out)
+            s = ending.on_stop_asked(s, JobResult(exit_status, detail), out)
     return s, out
 
 
-def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
+def _on_status(s: RosterState, entry: ReplicaEntry, status: Status, out: Out) -> RosterState:
     last, name = entry.status, entry.name
     if last is not None and status.roster == last.roster == s.id and status.serial < last.serial:
         return s
@@ -84,7 +84,7 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
     if last is None:
         s = s if s.was_ever_ready else replace(s, was_ever_ready=True, committed_at=s.now)
         if entry.member is None and entry.wanted is None:
-            out.append(fx.Emit("standby_ready", {"name": name, **entry.whereabouts}))
+            out.append(fx.RecordEvent("standby_ready", {"name": name, **entry.location}))
     if status.mark > s.newest.mark:
         furthest_step = max(s.furthest_step, status.step)
         s = replace(s, newest=status, committed_at=s.now, furthest_step=furthest_step, is_started=True)
@@ -120,26 +120,26 @@ def _on_status(s: Roster, entry: Entry, status: Status, out: Out) -> Roster:
     return s
 
 
-def _on_tick(s: Roster, tick: ev.Tick, out: Out) -> Roster:
+def _on_tick(s: RosterState, tick: ev.RosterTick, out: Out) -> RosterState:
     stalled = {
         name: replace(entry, stall=stall, reached_at=s.now if entry.is_unreachable else entry.reached_at)
         for name, entry in s.entries.items()
         if (stall := tick.stalls.get(name)) != entry.stall
     }
-    s = replace(s, entries=s.entries | stalled if stalled else s.entries, strangers=tick.strangers)
+    s = replace(s, entries=s.entries | stalled if stalled else s.entries, absent=tick.absent)
     s = ending.watch(replace(s, step_seconds=tick.step_seconds, unreachable=tick.unreachable), out)
     if s.ending is None:
         s = slots.fill(s, out)
         s = pace.watch(s, tick.laggards)
         s = health.watch(s, out)
-        s = leaving.watch(s, out)
+        s = membership.watch(s, out)
         s = saving.watch(s, out)
-        s = history.keep_going(s, out)
-        s = waits.announce(s, tick.errands, out)
+        s = lifecycle.keep_going(s, out)
+        s = waits.announce(s, tick.long_activities, out)
     return _send_orders(s, out)
 
 
-def _send_orders(s: Roster, out: Out) -> Roster:
+def _send_orders(s: RosterState, out: Out) -> RosterState:
     seated, suspects = s.seated, blame.suspects(s)
     offered = seated[:: -(-len(seated) // _MAX_DONORS) or 1]
     view = View(
@@ -182,7 +182,7 @@ def _send_orders(s: Roster, out: Out) -> Roster:
         if renews or orders.serial == serial:
             is_known = status is not None and (status.roster, status.serial) == (s.id, orders.serial)
             renewal = Orders(roster=s.id, serial=orders.serial, is_renewal=True)
-            out.append(fx.Send(name, renewal if is_known else orders))
+            out.append(fx.SendOrders(name, renewal if is_known else orders))
         sent[name] = orders
     is_news = any(orders.serial == serial for orders in sent.values())
     return replace(

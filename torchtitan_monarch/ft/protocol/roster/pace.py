@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.roster.state import Roster
+from torchtitan_monarch.ft.protocol.roster.state import RosterState
 
 SYNCING = ("voting", "reducing", "confirming")
 
 
-def watch(s: Roster, laggards: frozenset[str]) -> Roster:
+def watch(s: RosterState, laggards: frozenset[str]) -> RosterState:
     mark = s.newest.mark
     if not laggards or s.overdue == mark:
         return s

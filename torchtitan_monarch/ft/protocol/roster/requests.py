@@ -9,36 +9,36 @@ from torchtitan_monarch.ft.protocol.messages import Message
 MAX_REPLICAS = 4096
 
 
-class Scale(Message, frozen=True, tag="Scale"):
+class ScaleRequest(Message, frozen=True, tag="Scale"):
     size: int
 
 
-class Drain(Message, frozen=True, tag="Drain"):
+class DrainRequest(Message, frozen=True, tag="Drain"):
     """Names a replica or a host."""
 
     replica: int | None = None
     host: str | None = None
 
 
-class Position(NamedTuple):
+class SaveBaseline(NamedTuple):
     """The job's newest commit at the time that a save was first asked for."""
 
     mark: CommitIndex
     step: int
 
 
-class Save(Message, frozen=True, tag="Save"):
-    after: Position | None = None
+class SaveRequest(Message, frozen=True, tag="Save"):
+    after: SaveBaseline | None = None
     """When the request is repeated: what the first answer gave."""
 
     is_for_rollback: bool = False
 
 
-class Stop(Message, frozen=True, tag="Stop"):
+class StopRequest(Message, frozen=True, tag="Stop"):
     pass
 
 
-class Rollback(Message, frozen=True, tag="Rollback"):
+class RollbackRequest(Message, frozen=True, tag="Rollback"):
     step: int
     skips_data: bool = False
     id: str = ""
@@ -47,13 +47,13 @@ class Rollback(Message, frozen=True, tag="Rollback"):
     was_accepted: bool = False
 
 
-class Abandon(Message, frozen=True, tag="Abandon"):
+class AbandonRequest(Message, frozen=True, tag="Abandon"):
     """From the job itself, which has lost its run folder: save elsewhere, and fail."""
 
     detail: str
 
 
-Request = Scale | Drain | Save | Stop | Rollback | Abandon
+Request = ScaleRequest | DrainRequest | SaveRequest | StopRequest | RollbackRequest | AbandonRequest
 
 
 class Answer(Message, frozen=True):
@@ -62,7 +62,7 @@ class Answer(Message, frozen=True):
     is_pending: bool = False
     """This is not the last word, so the command repeats its request."""
 
-    after: Position | None = None
+    after: SaveBaseline | None = None
 
     @property
     def is_accepted(self) -> bool:

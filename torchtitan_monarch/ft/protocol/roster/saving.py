@@ -11,19 +11,19 @@ from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.requests import (
     Answer,
-    Position,
-    Rollback,
-    Save,
+    RollbackRequest,
+    SaveBaseline,
+    SaveRequest,
     cannot,
     not_yet,
 )
-from torchtitan_monarch.ft.protocol.roster.state import Out, RollingBack, Roster, dismiss, kill
+from torchtitan_monarch.ft.protocol.roster.state import Out, RollingBack, RosterState, dismiss, kill
 
 _GO_AHEAD = Answer(detail="The rollback can go ahead.")
 _LOADING = "The job is loading a checkpoint."
 
 
-def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
+def on_save(s: RosterState, request: SaveRequest, out: Out) -> tuple[RosterState, Answer]:
     """The save is done once a commit that follows the first request is on disk."""
     if s.ending is not None:
         return s, _GO_AHEAD if request.is_for_rollback else cannot("The job is ending.")
@@ -31,7 +31,7 @@ def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
         return s, Answer(detail=_LOADING, is_pending=True)
     after = request.after
     if after is None and s.newest.mark != NO_COMMIT:
-        after = Position(s.newest.mark, s.newest.step)
+        after = SaveBaseline(s.newest.mark, s.newest.step)
     if request.is_for_rollback and _need_not_wait_for_save(s, after):
         return s, _GO_AHEAD
     if after is not None and s.saved > after.mark:
@@ -45,14 +45,14 @@ def on_save(s: Roster, request: Save, out: Out) -> tuple[Roster, Answer]:
     if after is None:
         return s, Answer(detail="The job has yet to start training.", is_pending=True)
     if request.after is None:
-        out.append(fx.Emit("save_requested", {"step": after.step}))
+        out.append(fx.RecordEvent("save_requested", {"step": after.step}))
     if request.after is None or s.save_after is None or s.save_after < after.mark:
         s = _ask_for_save(replace(s, save_after=after.mark))
     detail = f"The job saves its next commit, which follows step {after.step}."
     return s, Answer(detail=detail, is_pending=True, after=after)
 
 
-def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]:
+def on_rollback(s: RosterState, request: RollbackRequest, out: Out) -> tuple[RosterState, Answer]:
     """The checkpoint folder holds the order, so the next start from disk carries it out."""
     under_way = Answer(detail=f"The job starts again from step {request.step}.", is_pending=True)
     if s.rollback is not None and s.rollback.request.id == request.id:
@@ -78,7 +78,7 @@ def on_rollback(s: Roster, request: Rollback, out: Out) -> tuple[Roster, Answer]
     return s, under_way
 
 
-def watch(s: Roster, out: Out) -> Roster:
+def watch(s: RosterState, out: Out) -> RosterState:
     """Runs on each tick, before an epoch can be opened."""
     if s.rollback is not None and s.rollback.is_saving:
         for entry in s.entries.values():
@@ -92,20 +92,20 @@ def watch(s: Roster, out: Out) -> Roster:
     return s if s.save_asked_amid == _hazards(s) else _ask_for_save(s)
 
 
-def _hazards(s: Roster) -> tuple[object, ...]:
+def _hazards(s: RosterState) -> tuple[object, ...]:
     """A save is lost with its writer, with its writer's seat, or behind another that was under way."""
     return s.settled_serial, s.discarded, s.saved, s.unsaved
 
 
-def _ask_for_save(s: Roster) -> Roster:
+def _ask_for_save(s: RosterState) -> RosterState:
     return replace(s, saves_asked=s.saves_asked + 1, save_asked_amid=_hazards(s))
 
 
-def _rolled_back(request: Rollback) -> Failure:
+def _rolled_back(request: RollbackRequest) -> Failure:
     return Failure(cause="restart", detail=f"the job is rolled back to step {request.step}")
 
 
-def _need_not_wait_for_save(s: Roster, after: Position | None) -> bool:
+def _need_not_wait_for_save(s: RosterState, after: SaveBaseline | None) -> bool:
     """Whether a rollback has nothing to gain from the next commit. What is unsaved is then rescued."""
     if s.stop is not None:
         return False
@@ -115,7 +115,7 @@ def _need_not_wait_for_save(s: Roster, after: Position | None) -> bool:
     return s.unsaved is not None and s.unsaved.mark > after.mark and not s.unsaved.is_storage
 
 
-def _is_loading(s: Roster) -> bool:
+def _is_loading(s: RosterState) -> bool:
     """Whether a start from disk is under way, of which nobody could say whether it finds a new order."""
     if s.start is None or s.start.copy is not None or s.newest.mark.epoch >= s.start.epoch:
         return False
@@ -124,15 +124,15 @@ def _is_loading(s: Roster) -> bool:
     )
 
 
-def _can_commit(s: Roster) -> bool:
+def _can_commit(s: RosterState) -> bool:
     return not s.waiting and any(entry.is_well for entry in s.seated)
 
 
-def _has_stood_still(s: Roster, since: float) -> bool:
+def _has_stood_still(s: RosterState, since: float) -> bool:
     return s.now - max(since, s.committed_at) > s.rules.outage_seconds and not _can_commit(s)
 
 
-def go_back(s: Roster, out: Out) -> Roster:
+def go_back(s: RosterState, out: Out) -> RosterState:
     """Forget the old branch, now that its newest commit is on disk or beyond saving."""
     rollback = s.rollback
     assert rollback is not None
@@ -140,8 +140,10 @@ def go_back(s: Roster, out: Out) -> Roster:
     for entry in s.entries.values():
         if entry.status is not None and entry.status.is_used:
             s = kill(s, entry.name, entry.failure or _rolled_back(request), out)
-    out.append(fx.Emit("rollback", {"step": request.step, "skip_data": request.skips_data, "id": request.id}))
-    out.append(fx.Emit("job_restarted", {"detail": "All start again from disk, for the rollback."}))
+    out.append(
+        fx.RecordEvent("rollback", {"step": request.step, "skip_data": request.skips_data, "id": request.id})
+    )
+    out.append(fx.RecordEvent("job_restarted", {"detail": "All start again from disk, for the rollback."}))
     return replace(
         s,
         rollback=rollback._replace(is_saving=False),

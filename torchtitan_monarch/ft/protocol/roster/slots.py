@@ -3,11 +3,11 @@
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Status
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster import leaving
+from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.state import (
-    Entry,
     Out,
-    Roster,
+    ReplicaEntry,
+    RosterState,
     change,
     change_slot,
     dismiss,
@@ -21,7 +21,7 @@ _RIVAL_SECONDS = 5.0
 _REPLACED = Failure(cause="replaced", detail="a later attempt has had its slot")
 
 
-def fill(s: Roster, out: Out) -> Roster:
+def fill(s: RosterState, out: Out) -> RosterState:
     spares = []
     for entry in s.entries.values():
         if entry.member is None and entry.failure is None and not entry.is_dying:
@@ -41,21 +41,21 @@ def fill(s: Roster, out: Out) -> Roster:
     return s
 
 
-def turn_away(s: Roster, name: str, status: Status, out: Out) -> None:
+def turn_away(s: RosterState, name: str, status: Status, out: Out) -> None:
     """A process whose slot went to another has missed its order to quit. It stays if its copy may count."""
     if status.ending is None and (status.mark <= s.saved or any(entry.is_well for entry in s.seated)):
-        out.append(fx.Send(name, Orders(roster=s.id, serial=s.serial + 1, quit=_REPLACED)))
+        out.append(fx.SendOrders(name, Orders(roster=s.id, serial=s.serial + 1, quit=_REPLACED)))
 
 
-def _admit(s: Roster, entry: Entry, member: Member, out: Out) -> Roster:
+def _admit(s: RosterState, entry: ReplicaEntry, member: Member, out: Out) -> RosterState:
     s = change(change_slot(s, member.slot, attempt=member.attempt), entry.name, member=member)
     if entry.status is None or entry.status.member is None:
         fields = {**identity(s.entries[entry.name]), "standby": entry.status is not None and not entry.wanted}
-        out.append(fx.Emit("replica_started", fields | entry.whereabouts))
+        out.append(fx.RecordEvent("replica_started", fields | entry.location))
     return s
 
 
-def _readmit(s: Roster, entry: Entry, out: Out) -> Roster:
+def _readmit(s: RosterState, entry: ReplicaEntry, out: Out) -> RosterState:
     """An excused replica that is well again, and knows that it was excused, gets a new turn."""
     member, status = entry.member, entry.status
     assert member is not None
@@ -71,32 +71,32 @@ def _readmit(s: Roster, entry: Entry, out: Out) -> Roster:
         return s
     if last.attempt > member.attempt:
         return dismiss(s, entry.name, _REPLACED)
-    out.append(fx.Emit("replica_readmitted", identity(entry)))
+    out.append(fx.RecordEvent("replica_readmitted", identity(entry)))
     return change(s, entry.name, member=member._replace(turn=last.turn + 1), is_excused=False)
 
 
-def _is_dispensable(s: Roster, holder: Entry) -> bool:
+def _is_dispensable(s: RosterState, holder: ReplicaEntry) -> bool:
     is_spare_copy = holder.mark < s.newest.mark or any(entry.is_well for entry in s.seated)
     # One that is forgotten before it has been told to quit would live on, and nobody would speak to it.
     is_ending = holder.is_dying and (holder.failure is None or bool(s.sent.get(holder.name, Orders()).quit))
     return holder.is_excused and (is_ending or (holder.stall is not None and is_spare_copy))
 
 
-def _has_a_senior(s: Roster, entry: Entry, wanted: Member) -> bool:
+def _has_a_senior(s: RosterState, entry: ReplicaEntry, wanted: Member) -> bool:
     """A new roster may meet a replacement before the replica that is still training in the slot."""
     if s.epoch or s.now > _RIVAL_SECONDS:
         return False
-    return wanted.slot in s.strangers + s.unreachable or any(
+    return wanted.slot in s.absent + s.unreachable or any(
         other.wanted is not None and other.wanted.slot == wanted.slot and other.wanted < wanted
         for other in s.entries.values()
     )
 
 
-def _seat_at_its_own_slot(s: Roster, entry: Entry, wanted: Member, out: Out) -> Roster:
+def _seat_at_its_own_slot(s: RosterState, entry: ReplicaEntry, wanted: Member, out: Out) -> RosterState:
     holder = next((e for e in s.entries.values() if e.member and e.member.slot == wanted.slot), None)
     if holder is not None and _is_dispensable(s, holder):
         failure = holder.failure or Failure(cause="unknown", detail="another process took its slot")
-        s, holder = leaving.on_gone(kill(s, holder.name, failure, out), holder.name, failure, out), None
+        s, holder = membership.on_gone(kill(s, holder.name, failure, out), holder.name, failure, out), None
     if holder is None:
         return s if _has_a_senior(s, entry, wanted) else _admit(s, entry, wanted, out)
     if entry.mark > holder.mark and not holder.has_seat and holder.member and holder.failure is None:

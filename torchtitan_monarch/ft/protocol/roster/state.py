@@ -9,18 +9,18 @@ from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders, Start, Status, Unsaved, View
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster.requests import Rollback
+from torchtitan_monarch.ft.protocol.roster.requests import RollbackRequest
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 
-Out = list[fx.Effect]
+Out = list[fx.RosterEffect]
 DrainReason = Literal["drain", "slow"]
 
 _FIRST_STATUS_PULSES = 4
 
 
-class Result(NamedTuple):
+class JobResult(NamedTuple):
     exit_status: int
     detail: str = ""
 
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 class RollingBack(NamedTuple):
     """The last rollback that the roster has accepted."""
 
-    request: Rollback
+    request: RollbackRequest
     accepted_at: float
     is_saving: bool = True
     """The old branch is still the job's, because its newest commit may not be on disk yet."""
@@ -54,11 +54,11 @@ class DonorRecord(Struct, frozen=True):
     is_named: bool = False
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class ReplicaEntry(Struct, frozen=True, kw_only=True):
     """One replica's processes: a standby until it has a member."""
 
     name: str
-    whereabouts: dict[str, Field]
+    location: dict[str, Field]
     arrived_at: float
     wanted: Member | None = None
     was_admitted: bool = False
@@ -97,7 +97,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
     @property
     def hosts(self) -> list[str]:
-        hosts = self.whereabouts.get("hosts")
+        hosts = self.location.get("hosts")
         return [str(host) for host in hosts] if isinstance(hosts, list) else []
 
     @property
@@ -132,7 +132,7 @@ class Entry(Struct, frozen=True, kw_only=True):
         return f"replica {self.member.slot}" if self.member else "a standby"
 
 
-class Slot(Struct, frozen=True, kw_only=True):
+class SlotState(Struct, frozen=True, kw_only=True):
     attempt: int = -1
     failures_in_a_row: int = 0
     step_to_pass: int = -1
@@ -148,17 +148,17 @@ class Slot(Struct, frozen=True, kw_only=True):
     swap_not_before: float = 0.0
 
 
-class Roster(Struct, frozen=True, kw_only=True):
+class RosterState(Struct, frozen=True, kw_only=True):
     rules: Rules
     """Its `num_replicas` follows the `scale` command. The replicas' stays as it was configured."""
 
     id: str
-    slots: tuple[Slot, ...]
+    slots: tuple[SlotState, ...]
     """Also those that the job has shrunk away, whose attempts must go on counting if it grows again."""
 
     clock: Clock = Clock()
-    entries: dict[str, Entry] = {}
-    strangers: tuple[int, ...] = ()
+    entries: dict[str, ReplicaEntry] = {}
+    absent: tuple[int, ...] = ()
     unreachable: tuple[int, ...] = ()
 
     epoch: int = 0
@@ -213,13 +213,13 @@ class Roster(Struct, frozen=True, kw_only=True):
 
     rollback: RollingBack | None = None
     is_stopped_by_command: bool = False
-    stop: Result | None = None
+    stop: JobResult | None = None
     stop_at: float = 0.0
     num_signals: int = 0
     is_urgent: bool = False
-    ending: Result | None = None
+    ending: JobResult | None = None
     ending_at: float = 0.0
-    result: Result | None = None
+    result: JobResult | None = None
 
     serial: int = 0
     settled_serial: int = 0
@@ -238,7 +238,7 @@ class Roster(Struct, frozen=True, kw_only=True):
         return self.rules.num_replicas
 
     @property
-    def seated(self) -> list[Entry]:
+    def seated(self) -> list[ReplicaEntry]:
         return [e for e in self.entries.values() if e.has_seat and e.mark.epoch >= self.epoch]
 
     @property
@@ -255,41 +255,41 @@ class Roster(Struct, frozen=True, kw_only=True):
         due = [
             e.wanted.slot for e in mute if e.wanted and (e.was_admitted or e.stall or e.arrived_at > recent)
         ]
-        return [*self.strangers, *due]
+        return [*self.absent, *due]
 
-    def is_disputed(self, entry: Entry) -> bool:
+    def is_disputed(self, entry: ReplicaEntry) -> bool:
         return self.dispute is not None and entry.mark.epoch == self.dispute.mark.epoch
 
-    def is_up_to_date(self, entry: Entry) -> bool:
+    def is_up_to_date(self, entry: ReplicaEntry) -> bool:
         """Its status was written in the knowledge of every excusal and start."""
         status = entry.status
         return status is not None and status.roster == self.id and status.serial >= self.settled_serial
 
 
-def new_roster(rules: Rules, id: str, saved_step: int | None = None) -> Roster:
-    return Roster(rules=rules, id=id, slots=(Slot(),) * rules.num_replicas, saved_step=saved_step)
+def new_roster(rules: Rules, id: str, saved_step: int | None = None) -> RosterState:
+    return RosterState(rules=rules, id=id, slots=(SlotState(),) * rules.num_replicas, saved_step=saved_step)
 
 
-def with_slots(s: Roster, number: int) -> Roster:
+def with_slots(s: RosterState, number: int) -> RosterState:
     """At least that many."""
-    return replace(s, slots=s.slots + (Slot(),) * (number - len(s.slots)))
+    return replace(s, slots=s.slots + (SlotState(),) * (number - len(s.slots)))
 
 
-def change(s: Roster, name: str, **fields: object) -> Roster:
+def change(s: RosterState, name: str, **fields: object) -> RosterState:
     return replace(s, entries=s.entries | {name: replace(s.entries[name], **fields)})
 
 
-def change_slot(s: Roster, number: int, **fields: object) -> Roster:
+def change_slot(s: RosterState, number: int, **fields: object) -> RosterState:
     return replace(s, slots=(*s.slots[:number], replace(s.slots[number], **fields), *s.slots[number + 1 :]))
 
 
-def identity(entry: Entry) -> dict[str, Field]:
+def identity(entry: ReplicaEntry) -> dict[str, Field]:
     if entry.member is None:
         return {"name": entry.name}
     return {"replica": entry.member.slot, "attempt": entry.member.attempt}
 
 
-def excuse(s: Roster, name: str) -> Roster:
+def excuse(s: RosterState, name: str) -> RosterState:
     """Nobody need wait for this stay any more, and it can never commit with them again."""
     entry = s.entries[name]
     member = entry.member or (entry.status and entry.status.member)  # An earlier roster may have seated it.
@@ -300,27 +300,27 @@ def excuse(s: Roster, name: str) -> Roster:
     return replace(s, excused=excused, settled_serial=s.serial + 1)
 
 
-def bench(s: Roster, name: str, detail: str, out: Out) -> Roster:
+def suspend(s: RosterState, name: str, detail: str, out: Out) -> RosterState:
     """Excuse a replica whose processes live on, and may be admitted again."""
-    out.append(fx.Emit("replica_excused", {**identity(s.entries[name]), "detail": detail}))
+    out.append(fx.RecordEvent("replica_excused", {**identity(s.entries[name]), "detail": detail}))
     return excuse(s, name)
 
 
-def kill(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
+def kill(s: RosterState, name: str, failure: Failure, out: Out) -> RosterState:
     if s.entries[name].is_dying:
         return s
     out.append(fx.Kill(name, failure))
     return change(excuse(s, name), name, is_dying=True, failure=failure)
 
 
-def dismiss(s: Roster, name: str, failure: Failure) -> Roster:
+def dismiss(s: RosterState, name: str, failure: Failure) -> RosterState:
     """It is killed once that loses nothing: when the others have made a later commit, or its own is saved."""
     return change(excuse(s, name), name, failure=failure, failed_at=s.now)
 
 
-def stop(s: Roster, result: Result, out: Out) -> Roster:
+def stop(s: RosterState, result: JobResult, out: Out) -> RosterState:
     """End the job, once its newest commit is on disk."""
     if s.stop is not None:
         return s
-    out.append(fx.Emit("stop_requested", {"detail": result.detail}))
+    out.append(fx.RecordEvent("stop_requested", {"detail": result.detail}))
     return replace(s, stop=result, stop_at=s.now)

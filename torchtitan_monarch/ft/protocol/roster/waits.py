@@ -3,21 +3,21 @@
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster.state import Out, Roster
+from torchtitan_monarch.ft.protocol.roster.state import Out, RosterState
 from torchtitan_monarch.ft.protocol.verdict import TOO_FEW
-from torchtitan_monarch.ft.protocol.watchdog import ERRANDS, Activity
+from torchtitan_monarch.ft.protocol.watchdog import LONG_ACTIVITIES, Activity
 
 PATIENCE_SECONDS = 10.0
 
 
-def announce(s: Roster, errands: dict[str, Activity], out: Out) -> Roster:
-    waiting = _find(s, errands)
+def announce(s: RosterState, long_activities: dict[str, Activity], out: Out) -> RosterState:
+    waiting = _find(s, long_activities)
     if waiting and waiting != s.waiting:
-        out.append(fx.Emit("waiting", {"detail": waiting}))
+        out.append(fx.RecordEvent("waiting", {"detail": waiting}))
     return s if waiting == s.waiting else replace(s, waiting=waiting)
 
 
-def _find(s: Roster, errands: dict[str, Activity]) -> str:
+def _find(s: RosterState, long_activities: dict[str, Activity]) -> str:
     seated = s.seated
     well = [entry.status for entry in seated if entry.is_well and entry.status]
     for status in well:
@@ -25,8 +25,8 @@ def _find(s: Roster, errands: dict[str, Activity]) -> str:
             return status.waits_for.removeprefix(TOO_FEW)
     if s.now - s.committed_at < PATIENCE_SECONDS:
         return ""
-    if busy := next((entry for entry in seated if entry.name in errands and entry.is_well), None):
-        return f"waiting for {busy.label} to {ERRANDS[errands[busy.name]]}"
+    if busy := next((entry for entry in seated if entry.name in long_activities and entry.is_well), None):
+        return f"waiting for {busy.label} to {LONG_ACTIVITIES[long_activities[busy.name]]}"
     if well:
         longest = max(well, key=lambda status: (status.phase == "saving", status.waited_seconds))
         if longest.waited_seconds < PATIENCE_SECONDS:

@@ -2,18 +2,18 @@
 
 from torchtitan_monarch.ft.checkpoint.folder import SET_ASIDE, Checkpoint, folders_of, inspect
 from torchtitan_monarch.ft.checkpoint.lineage import Lineage
-from torchtitan_monarch.ft.protocol.roster.requests import Answer, Position, Save, cannot
-from torchtitan_monarch.ft.roster.control.commands import Command, NoJobError
+from torchtitan_monarch.ft.protocol.roster.requests import Answer, SaveBaseline, SaveRequest, cannot
+from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClient
 from torchtitan_monarch.ft.settings import Checkpointing
 
 
-def save(command: Command, *, is_for_rollback: bool = False) -> Answer:
+def save(command: RequestClient, *, is_for_rollback: bool = False) -> Answer:
     """Raises `NoJobError` if no job has taken the request."""
-    after: Position | None = None
+    after: SaveBaseline | None = None
 
     def ask() -> Answer:
         nonlocal after
-        answer = command.ask(Save(after=after, is_for_rollback=is_for_rollback))
+        answer = command.ask(SaveRequest(after=after, is_for_rollback=is_for_rollback))
         after = answer.after or after
         return answer
 
@@ -31,7 +31,7 @@ def save(command: Command, *, is_for_rollback: bool = False) -> Answer:
     return answer
 
 
-def _find(config: Checkpointing, after: Position) -> Checkpoint | None:
+def _find(config: Checkpointing, after: SaveBaseline) -> Checkpoint | None:
     """The first checkpoint after that commit, or else one of the commit itself."""
     folders = folders_of(config)
     found = [each for each in Lineage(folders, config).history if each.manifest]

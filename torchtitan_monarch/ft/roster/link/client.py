@@ -14,7 +14,15 @@ from torchtitan_monarch.access.handshake import HandshakeError
 from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.roster.link import wire
-from torchtitan_monarch.ft.roster.link.wire import Ack, Downward, Hello, Numbered, Refusal, Welcome, Wire
+from torchtitan_monarch.ft.roster.link.wire import (
+    Ack,
+    Downward,
+    Hello,
+    LinkRefusal,
+    LinkSocket,
+    Numbered,
+    Welcome,
+)
 
 _CONNECT_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.2
@@ -23,19 +31,19 @@ _MAX_BACKLOG_BYTES = 1 << 20
 _NUM_REMEMBERED = 64
 
 
-def connect(sock: socket.socket, secret: str) -> Wire[Downward]:
+def connect(sock: socket.socket, secret: str) -> LinkSocket[Downward]:
     """Do the handshake. A paused host is waited for, for as long as its kernel answers."""
     wire.keep_alive(sock)
     sock.settimeout(None)
-    return Wire(sock, handshake.call(sock, secret, wire.PURPOSE), wire.DOWNWARD)
+    return LinkSocket(sock, handshake.call(sock, secret, wire.PURPOSE), wire.DOWNWARD)
 
 
-class Client:
+class LinkClient:
     def __init__(self, on_message: Callable[[Downward], None], on_death: Callable[[], None]) -> None:
         """Both are called on the client's thread. `on_death` means that the host's process has ended."""
         self._on_message, self._on_death = on_message, on_death
         self._lock = threading.Lock()
-        self._wire: Wire[Downward] | None = None
+        self._wire: LinkSocket[Downward] | None = None
         self._numbers = itertools.count(1)
         self._unacknowledged: deque[Numbered] = deque()
         self._acknowledged: deque[Numbered] = deque(maxlen=_NUM_REMEMBERED)
@@ -47,24 +55,28 @@ class Client:
     def open(self, address: str, secret: str, hello: Callable[[], Hello]) -> None:
         background.keep_running("link", lambda: self._run(address, secret, hello))
 
-    def send(self, message: Pulse | wire.Pulses | Status | wire.Stepping | wire.Relayed) -> None:
+    def send(
+        self, message: Pulse | wire.ReplicaPulses | Status | wire.StepStarted | wire.RelayedRequest
+    ) -> None:
         """For a message that is of no use if it comes late. It may be lost."""
         with self._lock:
             if self._wire is not None and self._wire.backlog < _MAX_BACKLOG_BYTES:
                 self._wire.send(message)
 
-    def deliver(self, message: wire.Record | Failure | wire.Striking | wire.Done | wire.RankDied) -> None:
+    def deliver(
+        self, message: wire.EventMessage | Failure | wire.FaultStriking | wire.RankDone | wire.RankDied
+    ) -> None:
         """It arrives once and in order, however long the link is down."""
         with self._lock:
             self._unacknowledged.append(numbered := Numbered(number=next(self._numbers), message=message))
             if self._wire is not None:
                 self._wire.send(numbered)
 
-    def recent_records(self) -> list[wire.Record]:
+    def recent_records(self) -> list[wire.EventMessage]:
         """Those that a host which has died may not have written: the unacknowledged, and a few before."""
         with self._lock:
             messages = [each.message for each in (*self._acknowledged, *self._unacknowledged)]
-        return [message for message in messages if isinstance(message, wire.Record)]
+        return [message for message in messages if isinstance(message, wire.EventMessage)]
 
     def _run(self, address: str, secret: str, hello: Callable[[], Hello]) -> None:
         was_cut_off = False
@@ -87,7 +99,7 @@ class Client:
                     self._wire = self.roster = None
             time.sleep(_RECONNECT_SECONDS)
 
-    def _serve(self, connection: Wire[Downward], hello: Hello) -> None:
+    def _serve(self, connection: LinkSocket[Downward], hello: Hello) -> None:
         """Returns if it is refused."""
         connection.send(hello)
         poller = select.poll()
@@ -106,5 +118,5 @@ class Client:
                         while self._unacknowledged and self._unacknowledged[0].number <= message.number:
                             self._acknowledged.append(self._unacknowledged.popleft())
                 self._on_message(message)
-                if isinstance(message, Refusal):
+                if isinstance(message, LinkRefusal):
                     return

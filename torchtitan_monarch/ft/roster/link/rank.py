@@ -13,9 +13,9 @@ from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.watchdog import Activity, Pulse
-from torchtitan_monarch.ft.roster.link.client import Client
-from torchtitan_monarch.ft.roster.link.relay import Relay
-from torchtitan_monarch.ft.roster.link.wire import Downward, Hello, Pulses, Record, Stepping
+from torchtitan_monarch.ft.roster.link.client import LinkClient
+from torchtitan_monarch.ft.roster.link.relay import PulseRelay
+from torchtitan_monarch.ft.roster.link.wire import Downward, EventMessage, Hello, ReplicaPulses, StepStarted
 
 _COMPILER_FOLDERS = ("/torch/_inductor/compile_fx", "/torch/_dynamo/convert_frame", "/triton/compiler/",
                      "/triton/runtime/autotuner", "/torch/_inductor/runtime/benchmarking")  # fmt: skip
@@ -25,7 +25,7 @@ class RankLink:
     """Make it on the training thread. A subclass adds what its launcher needs."""
 
     def __init__(self) -> None:
-        self.client = Client(self._on_message, self._on_roster_died)
+        self.client = LinkClient(self._on_message, self._on_roster_died)
         self.member: Member | None = None
         self.has_notice = False
         """The rank has been told that its host will be taken away."""
@@ -39,8 +39,8 @@ class RankLink:
         self._compiled_at = 0.0
         self._step_seconds: deque[float] = deque()
         self._has_failed = False
-        self._relay: Relay | None = None
-        self._to_relay = Client(lambda message: None, lambda: None)
+        self._relay: PulseRelay | None = None
+        self._to_relay = LinkClient(lambda message: None, lambda: None)
 
     def open(self, address: str, secret: str, hello: Callable[[], Hello], pulse_seconds: float) -> None:
         self.client.open(address, secret, hello)
@@ -49,7 +49,7 @@ class RankLink:
 
     def open_relay(self, host: str, secret: str) -> str:
         """On rank 0. Returns the address that the other ranks give to `pulse_through`."""
-        self._relay = Relay(host, secret)
+        self._relay = PulseRelay(host, secret)
         return self._relay.address
 
     def pulse_through(self, address: str, secret: str, rank: int) -> None:
@@ -65,7 +65,7 @@ class RankLink:
     def emit(self, event: str, **fields: Any) -> None:
         """Record an event for this replica. One rank calls it."""
         who = {"replica": self.member.slot, "attempt": self.member.attempt} if self.member else {}
-        self._record(Record(event=event, fields={"time": time.time(), **who, **fields}))
+        self._record(EventMessage(event=event, fields={"time": time.time(), **who, **fields}))
 
     def report_activity(self, activity: Activity, step: int, *, is_timed: bool = True) -> None:
         now = time.monotonic()
@@ -78,7 +78,7 @@ class RankLink:
             self._pulse()  # Ends start-up's long allowance at once.
 
     def report_step(self, step: int, batch: int, data: Spans = ()) -> None:
-        self.client.send(Stepping(step=step, batch=batch, data=data))
+        self.client.send(StepStarted(step=step, batch=batch, data=data))
 
     def report_failure(self, failure: Failure) -> None:
         """Only the first, since it tends to cause others."""
@@ -86,7 +86,7 @@ class RankLink:
         if not has_failed:
             self.client.deliver(failure)
 
-    def _record(self, record: Record) -> None:
+    def _record(self, record: EventMessage) -> None:
         self.client.deliver(record)
 
     def _on_message(self, message: Downward) -> None:
@@ -110,7 +110,7 @@ class RankLink:
         finished, self._step_seconds = self._step_seconds, deque()
         pulse = Pulse(activity, step, now - max(since, self._compiled_at), is_compiling, tuple(finished))
         if self._relay is not None:
-            self.client.send(Pulses(pulse, self._relay.pulses()))
+            self.client.send(ReplicaPulses(pulse, self._relay.pulses()))
         else:
             (self._to_relay if self._to_relay.roster else self.client).send(pulse)
 

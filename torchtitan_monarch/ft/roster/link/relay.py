@@ -5,18 +5,20 @@ import time
 from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.protocol.messages import Message
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
-from torchtitan_monarch.ft.roster.link.server import Server
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
+from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import Hello, Welcome
-from torchtitan_monarch.ft.roster.loop import Loop
 
 
-class Relay:
+class PulseRelay:
     def __init__(self, host: str, secret: str) -> None:
-        self._loop = Loop()
+        self._loop = EventLoop()
         listener = net.listen(host)
         self.address = f"{host}:{listener.getsockname()[1]}"
         self._heard: dict[int, tuple[Pulse, float]] = {}
-        self._server = Server("relay of pulses", listener, secret, self._loop, self._greet, self._on_message)
+        self._server = LinkServer(
+            "relay of pulses", listener, secret, self._loop, self._greet, self._on_message
+        )
         background.keep_running("relay", self._run)
 
     def pulses(self) -> dict[int, tuple[Pulse, float]]:

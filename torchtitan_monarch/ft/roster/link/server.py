@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torchtitan_monarch.access.gate import Gate, warn
 from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.ft.protocol.messages import Message
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.link import wire
-from torchtitan_monarch.ft.roster.link.wire import Ack, Hello, Numbered, Refusal, Upward, Wire
-from torchtitan_monarch.ft.roster.loop import Loop
+from torchtitan_monarch.ft.roster.link.wire import Ack, Hello, LinkRefusal, LinkSocket, Numbered, Upward
 
 # A frozen process reads nothing, and all that it is sent will be sent again.
 _MAX_BACKLOG_BYTES = 1 << 20
@@ -17,22 +17,22 @@ _MAX_BACKLOG_BYTES = 1 << 20
 
 @dataclass(eq=False)
 class _Connection:
-    wire: Wire[Upward]
+    wire: LinkSocket[Upward]
     hello: Hello | None = None
 
 
-class Server:
+class LinkServer:
     def __init__(
         self,
         name: str,
         listener: socket.socket,
         secret: str,
-        loop: Loop,
+        loop: EventLoop,
         greet: Callable[[Hello], list[Message]],
         on_message: Callable[[str, int, Message], None],
         report: Callable[[str], None] = warn,
     ) -> None:
-        """`greet` gives the answer to a new connection, which ends with a `Welcome` or a `Refusal`.
+        """`greet` gives the answer to a new connection, which ends with a `Welcome` or a `LinkRefusal`.
 
         `report` is told of strangers, on another thread.
         """
@@ -62,7 +62,7 @@ class Server:
 
     def dismiss(self, name: str, detail: str) -> None:
         for connection in list(self._connections.get(name, {}).values()):
-            connection.wire.send(Refusal(detail=detail))
+            connection.wire.send(LinkRefusal(detail=detail))
             self._drop(connection)
         self._connections.pop(name, None)
         self._delivered.pop(name, None)
@@ -84,7 +84,7 @@ class Server:
 
     def _admit(self, sock: socket.socket, session: MessageSigner) -> None:
         try:
-            connection = _Connection(Wire(sock, session, wire.UPWARD))
+            connection = _Connection(LinkSocket(sock, session, wire.UPWARD))
         except OSError:
             return sock.close()
         self._loop.watch(sock, lambda: self._read(connection))
@@ -106,7 +106,7 @@ class Server:
         answer = self._greet(hello)
         for message in answer:
             connection.wire.send(message)
-        if isinstance(answer[-1], Refusal):
+        if isinstance(answer[-1], LinkRefusal):
             return self._drop(connection)
         if older := self._connections.setdefault(hello.name, {}).get(hello.rank):
             self._drop(older)

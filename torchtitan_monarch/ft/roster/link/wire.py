@@ -27,7 +27,7 @@ _MAX_MESSAGE_BYTES = 64 << 20
 _UNREACHABLE_SECONDS = 10
 
 
-class StrangerError(ConnectionError):
+class WrongProtocolError(ConnectionError):
     """What answers there does not speak this version of the link."""
 
 
@@ -44,7 +44,7 @@ class Peer(Message, frozen=True):
     """The id of its run. A copy of the run folder has another, and so does not take it for its own."""
 
 
-class Application(Message, frozen=True):
+class JoinRequest(Message, frozen=True):
     """What a replica under torchrun tells the roster, which a controller would know already."""
 
     version: str
@@ -55,7 +55,7 @@ class Application(Message, frozen=True):
 
     beacon: str
     num_ranks: int
-    whereabouts: dict[str, Any]
+    location: dict[str, Any]
     job_fields: dict[str, Any]
     """For the `job_started` event."""
 
@@ -78,17 +78,17 @@ class Hello(Message, frozen=True):
     job: str
     name: str
     rank: int
-    application: Application | None = None
+    application: JoinRequest | None = None
 
 
-class Record(Message, frozen=True):
+class EventMessage(Message, frozen=True):
     """An event for the run's log."""
 
     event: str
     fields: dict[str, Any]
 
 
-class Stepping(Message, frozen=True):
+class StepStarted(Message, frozen=True):
     """Sent before each step, so that a crash can be traced to its data."""
 
     step: int
@@ -96,21 +96,21 @@ class Stepping(Message, frozen=True):
     data: Spans = ()
 
 
-class Pulses(Message, frozen=True):
+class ReplicaPulses(Message, frozen=True):
     """From rank 0, with each other rank's last pulse and its age."""
 
     own: Pulse
     others: dict[int, tuple[Pulse, float]]
 
 
-class Striking(Message, frozen=True):
+class FaultStriking(Message, frozen=True):
     """A [chaos] fault is about to strike."""
 
     number: int
     step: int
 
 
-class Done(Message, frozen=True):
+class RankDone(Message, frozen=True):
     """The rank has nothing left to write."""
 
 
@@ -126,32 +126,32 @@ class Numbered(Message, frozen=True):
     """Sent again on each new connection until it is acknowledged."""
 
     number: int
-    message: Record | Failure | Striking | Done | RankDied
+    message: EventMessage | Failure | FaultStriking | RankDone | RankDied
 
 
 class Welcome(Message, frozen=True):
     roster: str
 
 
-class Refusal(Message, frozen=True):
+class LinkRefusal(Message, frozen=True):
     """The process is not, or is no longer, part of the job."""
 
     detail: str
 
 
-class Relayed(Message, frozen=True):
+class RelayedRequest(Message, frozen=True):
     """An operator's request, which a replica under torchrun has found in the run folder."""
 
     number: int
     request: Request
 
 
-class Replied(Message, frozen=True):
+class RelayedAnswer(Message, frozen=True):
     number: int
     answer: Answer
 
 
-class Farewell(Message, frozen=True):
+class DoNotRestart(Message, frozen=True):
     """The replica that is about to be ended should not be started again."""
 
 
@@ -159,7 +159,7 @@ class Ack(Message, frozen=True):
     number: int
 
 
-class Assignment(Message, frozen=True):
+class SlotAssignment(Message, frozen=True):
     """From the controller to every rank."""
 
     member: Member | None = None
@@ -168,8 +168,8 @@ class Assignment(Message, frozen=True):
     runs_epilogue: bool = False
 
 
-Upward = Hello | Numbered | Pulse | Pulses | Status | Stepping | Relayed
-Downward = Welcome | Refusal | Ack | Orders | Assignment | Record | Replied | Farewell
+Upward = Hello | Numbered | Pulse | ReplicaPulses | Status | StepStarted | RelayedRequest
+Downward = Welcome | LinkRefusal | Ack | Orders | SlotAssignment | EventMessage | RelayedAnswer | DoNotRestart
 UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
 DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
 
@@ -182,7 +182,7 @@ def keep_alive(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_SECONDS * 1000)
 
 
-class Wire(Generic[T]):
+class LinkSocket(Generic[T]):
     """Carries signed messages after the handshake. Every failure is an `OSError` from `receive`."""
 
     def __init__(
@@ -229,7 +229,7 @@ class Wire(Generic[T]):
         while len(self._unread) >= _HEADER.size:
             magic, size, signature = _HEADER.unpack_from(self._unread)
             if magic != _MAGIC or size > _MAX_MESSAGE_BYTES:
-                raise StrangerError("it speaks another protocol, or another version of this one")
+                raise WrongProtocolError("it speaks another protocol, or another version of this one")
             if len(self._unread) < (end := _HEADER.size + size):
                 break
             body = bytes(self._unread[_HEADER.size : end])
@@ -237,7 +237,7 @@ class Wire(Generic[T]):
             try:
                 messages.append(self._decoder.decode(body))
             except msgspec.DecodeError as error:
-                raise StrangerError(f"it sent a message that cannot be read: {error}") from error
+                raise WrongProtocolError(f"it sent a message that cannot be read: {error}") from error
             del self._unread[:end]
         return messages
 

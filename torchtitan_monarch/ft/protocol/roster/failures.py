@@ -10,7 +10,15 @@ from msgspec.structs import replace
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster import blame
-from torchtitan_monarch.ft.protocol.roster.state import Dispute, Entry, Out, Roster, change, dismiss, kill
+from torchtitan_monarch.ft.protocol.roster.state import (
+    Dispute,
+    Out,
+    ReplicaEntry,
+    RosterState,
+    change,
+    dismiss,
+    kill,
+)
 from torchtitan_monarch.ft.protocol.verdict import find_majority
 
 # Replicas that are cut off save and end by themselves at the outage timeout. This gives them time to.
@@ -22,7 +30,7 @@ _PLANNED = ("preempted", "surplus")
 _OUTVOTED = Failure(cause="restart", detail="its copy of the model differs from the majority's")
 
 
-def watch(s: Roster, out: Out) -> Roster:
+def watch(s: RosterState, out: Out) -> RosterState:
     """Run on each tick: end each failed replica that can go, and have the last copy saved."""
     has_failures = any(entry.failure is not None and not entry.is_dying for entry in s.entries.values())
     if has_failures or not s.epoch or not s.seated:  # An epoch may be about to open from one of the copies.
@@ -36,7 +44,9 @@ def watch(s: Roster, out: Out) -> Roster:
     return s
 
 
-def _end_failed(s: Roster, entry: Entry, failure: Failure, well: list[Entry], out: Out) -> Roster:
+def _end_failed(
+    s: RosterState, entry: ReplicaEntry, failure: Failure, well: list[ReplicaEntry], out: Out
+) -> RosterState:
     if entry.rescue_at is not None and _is_rescue_overdue(s, entry, entry.rescue_at):
         return kill(s, entry.name, failure, out)
     if entry.status is None and entry.was_admitted and s.now - entry.failed_at < s.rules.outage_seconds:
@@ -54,7 +64,9 @@ def _end_failed(s: Roster, entry: Entry, failure: Failure, well: list[Entry], ou
     return _have_saved(s, entry)
 
 
-def _end_beside_others(s: Roster, entry: Entry, failure: Failure, well: list[Entry], out: Out) -> Roster:
+def _end_beside_others(
+    s: RosterState, entry: ReplicaEntry, failure: Failure, well: list[ReplicaEntry], out: Out
+) -> RosterState:
     """`well` are the seated replicas that look well."""
     if not any(other.mark >= entry.mark for other in well):
         return s  # One that is behind will catch up, unless it has given up its seat and we have yet to hear.
@@ -71,7 +83,7 @@ def _end_beside_others(s: Roster, entry: Entry, failure: Failure, well: list[Ent
     return _have_saved(s, entry)
 
 
-def _is_last_copy(s: Roster, entry: Entry) -> bool:
+def _is_last_copy(s: RosterState, entry: ReplicaEntry) -> bool:
     """Whether its commit is neither on disk nor followed by another, so that no other copy is proven."""
     status = entry.status
     if status is None or status.mark <= s.saved:
@@ -83,14 +95,14 @@ def _is_last_copy(s: Roster, entry: Entry) -> bool:
     return all(other.step == status.step for other in later)
 
 
-def _is_rescue_overdue(s: Roster, entry: Entry, rescue_at: float) -> bool:
+def _is_rescue_overdue(s: RosterState, entry: ReplicaEntry, rescue_at: float) -> bool:
     """One that has just come back within reach has only now heard its order."""
     if not entry.is_unreachable and s.now - entry.reached_at < SAVE_SECONDS:
         return False
     return s.now - rescue_at > s.rules.outage_seconds + SAVE_SECONDS
 
 
-def _have_saved(s: Roster, entry: Entry) -> Roster:
+def _have_saved(s: RosterState, entry: ReplicaEntry) -> RosterState:
     """Order a rescue, unless a replica with the same state or a later one is at it already."""
     if entry.rescue_at is not None:
         return s
@@ -109,16 +121,16 @@ def _have_saved(s: Roster, entry: Entry) -> Roster:
     return change(s, entry.name, rescue_at=s.now)
 
 
-def _have_examined(s: Roster, entry: Entry) -> Roster:
+def _have_examined(s: RosterState, entry: ReplicaEntry) -> RosterState:
     """Order it to come to rest, and to report the digest of what it then holds."""
     return s if entry.examine_at is not None else change(s, entry.name, examine_at=s.now)
 
 
-def _digest(entry: Entry) -> str | None:
+def _digest(entry: ReplicaEntry) -> str | None:
     return entry.status.digest if entry.status else None
 
 
-def _compare(s: Roster, out: Out) -> Roster:
+def _compare(s: RosterState, out: Out) -> RosterState:
     """Compare the digests as a quorum does, but with those of replicas that do not vote."""
     for entry in s.entries.values():
         status = entry.status
@@ -141,7 +153,7 @@ def _compare(s: Roster, out: Out) -> Roster:
     return s
 
 
-def _is_yet_to_speak(s: Roster, entry: Entry) -> bool:
+def _is_yet_to_speak(s: RosterState, entry: ReplicaEntry) -> bool:
     """Whether a digest that could make a majority is on its way from this replica."""
     if entry.failure is None and not entry.has_seat:
         return False
@@ -150,7 +162,7 @@ def _is_yet_to_speak(s: Roster, entry: Entry) -> bool:
     return is_behind or (_may_give_a_digest(s, entry, s.newest.mark) and not is_late)
 
 
-def _may_give_a_digest(s: Roster, entry: Entry, mark: CommitIndex) -> bool:
+def _may_give_a_digest(s: RosterState, entry: ReplicaEntry, mark: CommitIndex) -> bool:
     """Whether it holds that commit and has given no digest of it, or may be about to hold it."""
     if entry.status is None or entry.is_unreachable or entry.is_dying:
         return False
@@ -161,12 +173,12 @@ def _may_give_a_digest(s: Roster, entry: Entry, mark: CommitIndex) -> bool:
     return entry.mark == mark and entry.status.digest is None
 
 
-def _open_dispute(s: Roster, dispute: Dispute) -> Roster:
+def _open_dispute(s: RosterState, dispute: Dispute) -> RosterState:
     is_new = dispute.mark.epoch > (s.dispute.mark.epoch if s.dispute else 0)
     return replace(s, dispute=dispute) if is_new else s
 
 
-def _spread_dispute(s: Roster) -> Roster:
+def _spread_dispute(s: RosterState) -> RosterState:
     """A joiner may hold a copy of either side, so nobody who holds a state of that epoch may go on."""
     if s.dispute is None:
         return s

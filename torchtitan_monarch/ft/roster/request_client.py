@@ -31,7 +31,7 @@ class NoJobError(Exception):
     """The run has no job that takes requests."""
 
 
-class Command:
+class RequestClient:
     """One run of a command, which may ask the job many times."""
 
     def __init__(self, run_dir: str) -> None:

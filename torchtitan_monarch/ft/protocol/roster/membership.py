@@ -7,9 +7,9 @@ from torchtitan_monarch.ft.protocol.roster import blame
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.state import (
     DrainReason,
-    Entry,
     Out,
-    Roster,
+    ReplicaEntry,
+    RosterState,
     change,
     change_slot,
     dismiss,
@@ -29,26 +29,26 @@ _USUAL_HANG_SECONDS = 20.0
 _FIRST_SWAP_REST_SECONDS = 600.0
 
 
-def is_surplus(s: Roster, entry: Entry) -> bool:
+def is_surplus(s: RosterState, entry: ReplicaEntry) -> bool:
     return entry.member is not None and entry.member.slot >= s.size
 
 
-def is_going(s: Roster, entry: Entry) -> bool:
+def is_going(s: RosterState, entry: ReplicaEntry) -> bool:
     return entry.drain is not None or is_surplus(s, entry)
 
 
-def is_unwanted(s: Roster, entry: Entry) -> bool:
+def is_unwanted(s: RosterState, entry: ReplicaEntry) -> bool:
     """Nobody should start it again where it runs."""
     is_replaced = entry.drain is not None and bool(_rivals(s, entry))
     return is_surplus(s, entry) or is_replaced or not s.drained_hosts.isdisjoint(entry.hosts)
 
 
-def drain(s: Roster, entry: Entry, reason: DrainReason, detail: str, out: Out) -> Roster:
-    out.append(fx.Emit("replica_draining", {**identity(entry), "reason": reason, "detail": detail}))
+def drain(s: RosterState, entry: ReplicaEntry, reason: DrainReason, detail: str, out: Out) -> RosterState:
+    out.append(fx.RecordEvent("replica_draining", {**identity(entry), "reason": reason, "detail": detail}))
     return change(s, entry.name, drain=reason, drain_at=s.now)
 
 
-def on_paced(s: Roster, slow: tuple[int, ...]) -> Roster:
+def on_paced(s: RosterState, slow: tuple[int, ...]) -> RosterState:
     for entry in s.entries.values():
         is_slow = entry.member is not None and entry.member.slot in slow
         if is_slow != (entry.slow_since is not None):
@@ -56,20 +56,22 @@ def on_paced(s: Roster, slow: tuple[int, ...]) -> Roster:
     return s
 
 
-def on_gone(s: Roster, name: str, failure: Failure, out: Out) -> Roster:
+def on_gone(s: RosterState, name: str, failure: Failure, out: Out) -> RosterState:
     """An end by plan is no failure."""
     entry = s.entries[name]
     if entry.drain is not None:
-        out.append(fx.Vacate(name, is_slow=entry.drain == "slow"))
+        out.append(fx.ReleaseHosts(name, is_slow=entry.drain == "slow"))
     if failure.cause != "surplus" and not (entry.is_leaving and failure.cause == "preempted"):
         return blame.on_gone(s, name, failure, out)
     if entry.member is not None and s.ending is None:
-        fields = {**identity(entry), "reason": entry.drain or "scale", **entry.whereabouts}
-        out.append(fx.Emit("replica_left", fields | {"step": entry.status.step if entry.status else 0}))
+        fields = {**identity(entry), "reason": entry.drain or "scale", **entry.location}
+        out.append(
+            fx.RecordEvent("replica_left", fields | {"step": entry.status.step if entry.status else 0})
+        )
     return replace(s, entries={key: other for key, other in s.entries.items() if key != name})
 
 
-def watch(s: Roster, out: Out) -> Roster:
+def watch(s: RosterState, out: Out) -> RosterState:
     """Decided afresh on each tick, so an order to leave is taken back if those who were to stay fail."""
     if not any(e.is_leaving or e.slow_since is not None or is_going(s, e) for e in s.entries.values()):
         return s
@@ -106,7 +108,7 @@ def watch(s: Roster, out: Out) -> Roster:
     return s
 
 
-def _may_hand_over(s: Roster, entry: Entry, others: int, has_spare: bool) -> bool:
+def _may_hand_over(s: RosterState, entry: ReplicaEntry, others: int, has_spare: bool) -> bool:
     """`others` are the seated replicas that stay."""
     least, rivals = s.rules.min_replicas, _rivals(s, entry)
     is_replaced = has_spare if s.rules.can_restart else any(rival.status for rival in rivals)
@@ -120,24 +122,24 @@ def _may_hand_over(s: Roster, entry: Entry, others: int, has_spare: bool) -> boo
     return others + 1 >= least
 
 
-def _rivals(s: Roster, entry: Entry) -> list[Entry]:
+def _rivals(s: RosterState, entry: ReplicaEntry) -> list[ReplicaEntry]:
     """Under torchrun: processes that wait for its slot."""
     assert entry.member is not None
     return [e for e in _spares(s) if e.wanted is not None and e.wanted.slot == entry.member.slot]
 
 
-def _spares(s: Roster) -> list[Entry]:
+def _spares(s: RosterState) -> list[ReplicaEntry]:
     return [e for e in s.entries.values() if e.member is None and e.is_well and not e.is_dying]
 
 
-def _num_ready_spares(s: Roster) -> int:
+def _num_ready_spares(s: RosterState) -> int:
     """Less those that the slots of dying replicas are about to take."""
     ready = sum(e.status is not None and e.wanted is None for e in _spares(s))
     dying = (e for e in s.entries.values() if e.is_dying and e.member and not is_surplus(s, e))
     return ready - sum(1 for _ in dying)
 
 
-def _swap_slow(s: Roster, out: Out) -> Roster:
+def _swap_slow(s: RosterState, out: Out) -> RosterState:
     """One at a time. A slot whose data is slow stays slow on any host, so its swaps grow ever rarer."""
     if s.stop is not None or _num_ready_spares(s) < 1 or any(is_going(s, e) for e in s.entries.values()):
         return s

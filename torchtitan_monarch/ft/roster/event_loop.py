@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.threads import in_background
 T = TypeVar("T")
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._selector = selectors.DefaultSelector()

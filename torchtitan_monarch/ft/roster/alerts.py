@@ -6,13 +6,13 @@ from collections.abc import Callable
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
-from torchtitan_monarch.ft.protocol.roster.state import Roster
+from torchtitan_monarch.ft.protocol.roster.state import RosterState
 from torchtitan_monarch.observe.alerts import Notifier, is_save_overdue
 from torchtitan_monarch.observe.error_text import brief
 from torchtitan_monarch.observe.wording import duration
 
 
-class Alarms:
+class AlertMonitor:
     """It reads the roster and not the run folder, so it works while the storage is down."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Alarms:
         self._committed_at = self._whole_at = self._saves_kept_up_at = 0.0
         self._raised: set[str] = set()
 
-    def watch(self, s: Roster) -> None:
+    def watch(self, s: RosterState) -> None:
         if not self._notifier.has_targets:
             return
         self._report_problems()
@@ -62,7 +62,7 @@ class Alarms:
         self._notifier.close()
         self._report_problems()
 
-    def _watch_saves(self, s: Roster) -> None:
+    def _watch_saves(self, s: RosterState) -> None:
         saved_step = s.saved_step or 0
         if (
             not is_save_overdue(s.newest.step, saved_step, s.rules.save_steps)

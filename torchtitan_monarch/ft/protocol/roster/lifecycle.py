@@ -7,7 +7,15 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Start
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import ending, saving
-from torchtitan_monarch.ft.protocol.roster.state import Entry, Out, Result, Roster, bench, change, kill
+from torchtitan_monarch.ft.protocol.roster.state import (
+    JobResult,
+    Out,
+    ReplicaEntry,
+    RosterState,
+    change,
+    kill,
+    suspend,
+)
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 
 # How long replicas that are ready wait, so that all start together: for those that are still
@@ -19,7 +27,7 @@ _REPLICAS_PER_READER = 8
 _MAY_GAIN_A_SEAT = ("restoring", "reducing", "confirming", "committing")
 
 
-def keep_going(s: Roster, out: Out) -> Roster:
+def keep_going(s: RosterState, out: Out) -> RosterState:
     if s.epoch and (seated := s.seated):
         s = _note_who_cannot_go_on(_excuse_the_unknown(s, seated), seated)
         return s if s.ready_at is None else replace(s, ready_at=None)
@@ -38,7 +46,7 @@ def keep_going(s: Roster, out: Out) -> Roster:
 
     if doubters := [entry for entry in built if _may_adopt_unheard(entry)]:
         for entry in doubters:
-            s = bench(s, entry.name, "no seated replica is left to settle the commit that it was in", out)
+            s = suspend(s, entry.name, "no seated replica is left to settle the commit that it was in", out)
         return s
 
     if any(_may_have_gone_on(s, entry) for entry in built):
@@ -66,19 +74,19 @@ def keep_going(s: Roster, out: Out) -> Roster:
     return _restore(s, built, out)
 
 
-def _excuse_the_unknown(s: Roster, seated: list[Entry]) -> Roster:
+def _excuse_the_unknown(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
     """A joiner can gain a seat and die before a new roster has heard of it."""
     awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
     if s.rules.can_restart or not awaited:
         return s
     known = {entry.wanted[:2] for entry in s.entries.values() if entry.wanted}
-    expected = s.strangers + (s.unreachable if s.now < HOST_SILENCE_SECONDS else ())
+    expected = s.absent + (s.unreachable if s.now < HOST_SILENCE_SECONDS else ())
     gone = (m for m in awaited if m[:2] not in known and m.slot not in expected)
     newly = {m.slot: m for m in gone if m > s.excused.get(m.slot, Member(m.slot, -1))}
     return replace(s, excused=s.excused | newly, settled_serial=s.serial + 1) if newly else s
 
 
-def _note_who_cannot_go_on(s: Roster, seated: list[Entry]) -> Roster:
+def _note_who_cannot_go_on(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
     """Once a seated replica knows of an excusal, each of its ballots tells the excused replica of it."""
     unsure = [entry.name for entry in s.entries.values() if entry.may_go_on]
     if unsure and any(s.is_up_to_date(entry) and entry.mark == s.newest.mark for entry in seated):
@@ -87,29 +95,29 @@ def _note_who_cannot_go_on(s: Roster, seated: list[Entry]) -> Roster:
     return s
 
 
-def _may_have_gone_on(s: Roster, entry: Entry) -> bool:
+def _may_have_gone_on(s: RosterState, entry: ReplicaEntry) -> bool:
     """Whether it may have made commits that the roster has not heard of, in spite of its excusal."""
     if entry.status is not None and entry.status.phase == "committing" and entry.mark >= s.newest.mark:
         return entry.is_excused
     return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
 
 
-def _is_best_copy_awaited(s: Roster, built: list[Entry], best: CommitIndex) -> bool:
+def _is_best_copy_awaited(s: RosterState, built: list[ReplicaEntry], best: CommitIndex) -> bool:
     """Whether its holder is being rescued, waited for, or admitted again."""
     return best > s.saved or any(entry.mark == best and entry.is_well for entry in built)
 
 
-def _is_being_rescued(entry: Entry, mark: CommitIndex) -> bool:
+def _is_being_rescued(entry: ReplicaEntry, mark: CommitIndex) -> bool:
     return entry.failure is not None and entry.mark == mark and entry.stall is None and not entry.cannot_save
 
 
-def _awaits_judgement(entry: Entry) -> bool:
+def _awaits_judgement(entry: ReplicaEntry) -> bool:
     if entry.failure is not None and entry.failure.cause in ("rescue", "refused") and entry.mark == NO_COMMIT:
         return False  # A scheduler can replace such processes as fast as they are turned away.
     return (entry.failure is not None or entry.is_dying) and entry.stall is None
 
 
-def _have_all_spoken(s: Roster, built: list[Entry]) -> bool:
+def _have_all_spoken(s: RosterState, built: list[ReplicaEntry]) -> bool:
     """One that has stalled with nothing in hand is not waited for."""
     return all(
         s.is_up_to_date(entry) or (entry.stall is not None and (entry.is_excused or entry.member is None))
@@ -117,7 +125,7 @@ def _have_all_spoken(s: Roster, built: list[Entry]) -> bool:
     )
 
 
-def _may_gain_a_seat(s: Roster, entry: Entry) -> bool:
+def _may_gain_a_seat(s: RosterState, entry: ReplicaEntry) -> bool:
     status = entry.status
     assert status is not None
     if not entry.is_admitted:
@@ -126,12 +134,12 @@ def _may_gain_a_seat(s: Roster, entry: Entry) -> bool:
     return is_told_to_adopt or status.phase in (*_MAY_GAIN_A_SEAT, "fetching")
 
 
-def _may_adopt_unheard(entry: Entry) -> bool:
+def _may_adopt_unheard(entry: ReplicaEntry) -> bool:
     """A joiner in doubt can commit on an answer that is on its way, until it knows that it is excused."""
     return entry.is_admitted and not entry.has_seat and entry.status is not None and bool(entry.status.doubt)
 
 
-def _can_carry_on(s: Roster) -> bool:
+def _can_carry_on(s: RosterState) -> bool:
     """A roster that starts in mid-job keeps the epoch only if it has heard every member of the last commit.
 
     One that it has not heard may have been told that the others were excused, and gone on without them.
@@ -145,7 +153,7 @@ def _can_carry_on(s: Roster) -> bool:
     return bool(seated) and all(m.slot in excused and m <= excused[m.slot] for m in awaited - heard)
 
 
-def _open(s: Roster, founders: list[Entry], copy: CommitIndex | None) -> Roster:
+def _open(s: RosterState, founders: list[ReplicaEntry], copy: CommitIndex | None) -> RosterState:
     epoch = max(s.epoch, s.last_epoch) + 1
     donors = sorted(Donor(e.member, e.status.addresses.state) for e in founders if e.member and e.status)
     count = max(_MIN_READERS, len(donors) // _REPLICAS_PER_READER)
@@ -154,7 +162,7 @@ def _open(s: Roster, founders: list[Entry], copy: CommitIndex | None) -> Roster:
     return replace(s, epoch=epoch, start=start, committed_at=s.now, settled_serial=s.serial + 1)
 
 
-def _promote(s: Roster, heirs: list[Entry], copy: CommitIndex, out: Out) -> Roster:
+def _promote(s: RosterState, heirs: list[ReplicaEntry], copy: CommitIndex, out: Out) -> RosterState:
     status = heirs[0].status
     assert status is not None
     if s.lighthouse is None:
@@ -166,17 +174,17 @@ def _promote(s: Roster, heirs: list[Entry], copy: CommitIndex, out: Out) -> Rost
         detail = (
             f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
         )
-        out.append(fx.Emit("job_restarted", {"detail": detail, "step": status.step}))
+        out.append(fx.RecordEvent("job_restarted", {"detail": detail, "step": status.step}))
     return _open(s, heirs, copy)
 
 
-def _restore(s: Roster, built: list[Entry], out: Out) -> Roster:
+def _restore(s: RosterState, built: list[ReplicaEntry], out: Out) -> RosterState:
     if s.is_started:
         if s.furthest_step and not s.saved_step and not s.rules.save_steps:
             detail = "No replica holds the model any more, and checkpoint.enable is off."
-            return ending.finish(s, Result(EXIT_FAILED, detail))
+            return ending.finish(s, JobResult(EXIT_FAILED, detail))
         detail = "No replica holds the model any more; all start again from disk."
-        out.append(fx.Emit("job_restarted", {"detail": detail}))
+        out.append(fx.RecordEvent("job_restarted", {"detail": detail}))
         s = replace(s, is_started=False)
     for entry in built:
         if entry.status and entry.status.is_used and entry.failure is None:

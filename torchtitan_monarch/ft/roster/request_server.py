@@ -16,13 +16,13 @@ from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS, FaultToleranceCo
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import rollback
 from torchtitan_monarch.ft.protocol.roster.requests import (
-    Abandon,
+    AbandonRequest,
     Answer,
     Request,
-    Rollback,
-    Save,
-    Scale,
-    Stop,
+    RollbackRequest,
+    SaveRequest,
+    ScaleRequest,
+    StopRequest,
     bad_input,
     cannot,
 )
@@ -36,7 +36,7 @@ _CLOSE_SECONDS = 2.0
 _LITTER_SECONDS = 3600.0
 
 
-class Desk:
+class RequestServer:
     """Only its thread touches the storage, so storage that is frozen or full holds up nobody."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Desk:
         place = self._held.find()
         if place != self._held.path and not self.has_lost_folder and self._has_roster():
             detail = self._held.explain(place)
-            self.has_lost_folder = self._ask_roster(Abandon(detail=detail)).is_accepted
+            self.has_lost_folder = self._ask_roster(AbandonRequest(detail=detail)).is_accepted
         if ControlFolder(place).path == self._folder.path:
             return False
         if not self._is_alone:  # Under torchrun no console shows the job's events.
@@ -149,7 +149,7 @@ class Desk:
         return self._name in letter.desks and (self._held is None or letter.run == self._held.identity.id)
 
     def _decide(self, request: Request) -> Answer:
-        if isinstance(request, Rollback):
+        if isinstance(request, RollbackRequest):
             return self._roll_back(request)
         answer = self._check(request) or self._ask_roster(request)
         if not answer.is_accepted:
@@ -159,7 +159,7 @@ class Desk:
         except OSError as error:
             return Answer(detail=f"{answer.detail} The run folder did not record that ({error.strerror}).")
 
-    def _roll_back(self, request: Rollback) -> Answer:
+    def _roll_back(self, request: RollbackRequest) -> Answer:
         """The order is on disk before any replica is ended, so whoever starts next finds it.
 
         The command has checked the target's files, and repeats its request until the order is carried out.
@@ -187,23 +187,23 @@ class Desk:
     def _check(self, request: Request) -> Answer | None:
         """Against the settings that the roster does not know."""
         match request:
-            case Scale(size=size) if self._settings.delta_dtype == "int8" and size > MAX_INT8_REPLICAS:
+            case ScaleRequest(size=size) if self._settings.delta_dtype == "int8" and size > MAX_INT8_REPLICAS:
                 return bad_input(f'fault_tolerance.delta_dtype "int8" allows {MAX_INT8_REPLICAS} replicas.')
-            case Save(is_for_rollback=False) if self._checkpointing.is_load_only:
+            case SaveRequest(is_for_rollback=False) if self._checkpointing.is_load_only:
                 return cannot("The job has checkpoint.load_only set, so it writes no checkpoints.")
         return None
 
     def _remember(self, request: Request) -> str:
         """A launch that follows a crash or a signal keeps the size. One that follows `stop` starts afresh."""
         configured = self._settings.num_replicas
-        if isinstance(request, Scale):
+        if isinstance(request, ScaleRequest):
             self._folder.keep_size(configured, request.size)
-        elif isinstance(request, Stop) and self._folder.size(self._settings) != configured:
+        elif isinstance(request, StopRequest) and self._folder.size(self._settings) != configured:
             self._folder.forget_size()
             return " Its size will then be fault_tolerance.num_replicas again."
         return ""
 
 
-def _describe_rollback(request: Rollback) -> str:
+def _describe_rollback(request: RollbackRequest) -> str:
     skip = ", and leaves out the data that it had read since" if request.skips_data else ""
     return f"The job has gone back to step {request.step}{skip}. Any later checkpoints are set aside."
