@@ -1,4 +1,4 @@
-"""Errors that end a job with a message instead of a traceback, and the exit statuses."""
+"""Defines the exit statuses, and the errors that end a job with a message instead of a traceback."""
 
 EXIT_COMPLETED = 0
 EXIT_FAILED = 1
@@ -7,7 +7,7 @@ EXIT_STOPPED = 75
 
 
 class ConfigError(ValueError):
-    """Bad input. The message names the cause and the fix. A restart cannot help."""
+    """The input is bad, so a restart cannot help. The message names the cause and the fix."""
 
 
 class FatalError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Choosing the address to listen on, and listening only there."""
+"""Chooses the address to listen on, and listens only there."""
 
 import errno
 import functools
@@ -29,7 +29,7 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def interface_address(interface: str) -> str:
-    """The IPv4 address of a network interface of this host."""
+    """Return the IPv4 address of a network interface of this host."""
     interfaces = _interfaces()
     if not interfaces.get(interface):
         names = ", ".join(sorted(name for name, addresses in interfaces.items() if addresses))
@@ -45,26 +45,30 @@ def _interface_of(address: str) -> str | None:
 
 
 def address_towards(peer: str) -> str:
-    """The local address that traffic to `peer`, a host or a URL, leaves from. Nothing is sent."""
+    """Return the local address that traffic to `peer`, a host or a URL, leaves from. Nothing is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(peer).hostname or peer, 1))
         return probe.getsockname()[0]
 
 
 def choose_address(interface: str | None, peer: str) -> str:
-    """The address on which to meet other replicas. Gloo and NCCL are told to use its interface too.
+    """Return the address on which to meet other replicas, and tell Gloo and NCCL to use its interface too.
 
     The hostname is never used, because it often resolves to a management network.
     """
-    address = interface_address(interface) if interface else address_towards(peer)
-    if interface := interface or _interface_of(address):
+    if interface:
+        address = interface_address(interface)
+    else:
+        address = address_towards(peer)
+        interface = _interface_of(address)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     return address
 
 
 def listen(address: str) -> socket.socket:
-    """A listening socket on a free port of `address`."""
+    """Return a socket that listens on a free port of `address`."""
     return socket.create_server((address, 0), backlog=1024)
 
 
@@ -87,6 +91,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 
 def warn_now_and_then(message: str) -> None:
+    """Log a warning, but the same message at most about once a minute."""
     _warn_once(message, int(time.monotonic() / _WARNING_SECONDS))
 
 

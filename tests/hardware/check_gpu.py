@@ -19,7 +19,7 @@ from state_donors import Donor, joiner, same
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.ft.state.digest import digest
-from torchtitan_monarch.rocm import doctor, health, host, libraries, table, topology
+from torchtitan_monarch.rocm import checks, doctor, health, libraries, table, topology
 from torchtitan_monarch.rocm.driver import DriverError, load_driver
 from torchtitan_monarch.rocm.rdma import GpuMemoryMapper
 from torchtitan_monarch.transport import Block
@@ -49,7 +49,7 @@ def replicas():
 
 @pytest.fixture(scope="module")
 def report():
-    return doctor.build_report(host.read_this_host())
+    return doctor.build_report(checks.read_this_host())
 
 
 @pytest.fixture

@@ -87,8 +87,8 @@ def test_the_copy_that_torch_loads_is_the_only_one(under_rocm, tmp_path, loaded_
 
 def test_doctor_reads_both_versions_and_finds_rccl_able_to_abort(with_a_fake_gpu):
     report, loaded_here = with_a_fake_gpu("""
-        from torchtitan_monarch.rocm import build, doctor, host
-        result = doctor.build_report(host.read_this_host()), build.loaded_copies("libamdhip64")
+        from torchtitan_monarch.rocm import checks, doctor, libraries
+        result = doctor.build_report(checks.read_this_host()), libraries.loaded_copies("libamdhip64")
     """)
     assert (report["platform"], report["process_group"]) == ("rocm", "rccl")
     assert int(report["versions"]["hip"].split(".")[0]) >= 7

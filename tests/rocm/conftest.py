@@ -5,8 +5,7 @@ from unittest import mock
 import pytest
 from fake_sysfs import add_amd_gpu
 
-from torchtitan_monarch.rocm import host, rdma, topology
-from torchtitan_monarch.rocm import libraries as build
+from torchtitan_monarch.rocm import checks, libraries, rdma, topology
 
 
 class FakeMachine:
@@ -15,18 +14,18 @@ class FakeMachine:
     def __init__(self, root: Path) -> None:
         self.sysfs, self.dev = root / "sys", root / "dev"
         self.sysfs.mkdir()
-        self.torch = build.TorchBuild("2.13.0+cpu", "cpu", None, root)
+        self.torch = libraries.TorchBuild("2.13.0+cpu", "cpu", None, root)
         self.nvidia_gpus: tuple[topology.Gpu, ...] = ()
         self.versions: dict[str, list[int] | str] = {}
 
     def with_rocm(self, num_gpus: int, *, accessible: bool = True, hip: str = "7.2.1") -> None:
-        self.torch = build.TorchBuild("2.13.0+rocm", "rocm", hip, self.torch.site)
+        self.torch = libraries.TorchBuild("2.13.0+rocm", "rocm", hip, self.torch.site_packages)
         self.versions = {"driver": [7, 2], "collectives": [2, 27, 7]}
         for index in range(num_gpus):
             add_amd_gpu(self.sysfs, self.dev if accessible else None, index)
 
     def with_cuda(self, num_gpus: int) -> None:
-        self.torch = build.TorchBuild("2.13.0+cu130", "cuda", "13.0", self.torch.site)
+        self.torch = libraries.TorchBuild("2.13.0+cu130", "cuda", "13.0", self.torch.site_packages)
         self.versions = {"driver": [13, 0], "collectives": [2, 28, 9]}
         self.nvidia_gpus = tuple(
             topology.Gpu("sm_90", f"GPU-{index}-cafe", f"0000:{index:02x}:00.0") for index in range(num_gpus)
@@ -41,8 +40,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(topology, "DEV", fake.dev)
     monkeypatch.setattr(topology, "PROC", tmp_path / "proc")
     monkeypatch.setattr(topology, "nvidia_gpus", lambda: fake.nvidia_gpus)
-    monkeypatch.setattr(build, "torch_build", lambda: fake.torch)
-    monkeypatch.setattr(host, "library_versions", lambda platform: fake.versions)
+    monkeypatch.setattr(libraries, "torch_build", lambda: fake.torch)
+    monkeypatch.setattr(checks, "library_versions", lambda platform: fake.versions)
     monkeypatch.setattr(rdma, "pyverbs_obstacle", lambda: None)
     monkeypatch.setattr(rdma.resource, "getrlimit", lambda _: (rdma.resource.RLIM_INFINITY,) * 2)
     with mock.patch.dict(os.environ, {"PATH": os.environ["PATH"]}, clear=True):

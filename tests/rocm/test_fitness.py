@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from torchtitan_monarch.rocm import libraries, probe
-from torchtitan_monarch.rocm.fitness import Needs, judge_this_host
+from torchtitan_monarch.config.fitness import Needs
+from torchtitan_monarch.rocm import health, libraries
+from torchtitan_monarch.rocm.doctor import judge_this_host
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def faults(monkeypatch):
     """What the probe finds, by the index of the GPU."""
     faults = {}
     monkeypatch.setattr(
-        probe, "probe_devices", lambda indices: next(filter(None, map(faults.get, indices)), None)
+        health, "probe_devices", lambda indices: next(filter(None, map(faults.get, indices)), None)
     )
     return faults
 
@@ -33,7 +34,7 @@ def test_a_sound_host_says_what_it_has(machine, faults):
 def test_a_missing_or_faulty_gpu_counts_only_if_a_rank_needs_it(machine, faults):
     machine.with_rocm(7)
     assert "7 usable GPUs for 8 ranks" in judge().why_unfit
-    faults[6] = probe.DeviceFault("GPU 6: another process still holds 90.0 of 192.0 GiB", 90 << 30)
+    faults[6] = health.DeviceFault("GPU 6: another process still holds 90.0 of 192.0 GiB", 90 << 30)
     assert faults[6].detail in judge(7).why_unfit and judge(7).held_bytes == 90 << 30
     assert not judge(6).why_unfit
 

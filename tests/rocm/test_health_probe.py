@@ -84,7 +84,7 @@ def test_the_cpu_is_always_healthy(machine):
 
 def test_a_driver_that_does_not_load_is_the_verdict(machine):
     machine.with_rocm(2)
-    library = machine.torch.site / "torch/lib/libamdhip64.so"
+    library = machine.torch.site_packages / "torch/lib/libamdhip64.so"
     library.parent.mkdir(parents=True)
     library.touch()
     verdict = rocm.probe_devices([1], shared=False).detail

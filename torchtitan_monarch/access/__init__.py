@@ -1,1 +1,1 @@
-"""Who may connect: the secrets, the handshake that proves one, and the gate in front of each listener."""
+"""Decides who may connect: the secrets, the handshake that proves a secret, and the gate of each listener."""

@@ -1,4 +1,4 @@
-"""The gate in front of a listener, which lets through only the callers that prove a secret."""
+"""A gate stands in front of a listener, and lets through only the callers that prove a secret."""
 
 import contextlib
 import logging
@@ -63,7 +63,7 @@ class Gate:
     """Accepts a listener's connections, and does all their handshakes on one thread.
 
     A stranger therefore costs no thread, and holds one of at most `MAX_UNPROVED` descriptors for at most
-    `PROOF_SECONDS`.
+    `PROOF_SECONDS`. Any thread may call `close`. All else, the callbacks too, runs on the gate's own thread.
     """
 
     def __init__(
@@ -76,9 +76,10 @@ class Gate:
         admit: Callable[[socket.socket, MessageSigner], None],
         report: Callable[[str], None] = warn,
     ) -> None:
-        """`admit` gets each proved connection as a blocking socket, which it then owns. It must not wait.
+        """Start the gate's thread. `name` is for messages.
 
-        `secret` is called for each proof, and may raise `ConfigError`. `name` is for messages.
+        `admit` gets each proved connection as a blocking socket, which it then owns, and must not wait.
+        `secret` is called for each proof, and may raise `ConfigError`.
         """
         self.address = "{}:{}".format(*listener.getsockname())
         self._listener = listener
@@ -104,7 +105,7 @@ class Gate:
             ready = self._selector.select(_POLL_SECONDS if self._callers else None)
             heard = [key.data for key, _ in ready if key.data is not None]
             for caller in heard:
-                self._hear(caller)
+                self._read_from(caller)
             for caller in [each for each in self._callers if each.deadline < now and each not in heard]:
                 self._refuse(caller, f"it proved no secret in {PROOF_SECONDS:.0f} s")
             if len(ready) > len(heard):
@@ -128,19 +129,19 @@ class Gate:
         except OSError:
             return sock.close()
         if len(self._callers) >= MAX_UNPROVED:
-            self._refuse(self._least_likely(), "too many connections have proved no secret")
+            self._refuse(self._caller_to_drop(), "too many connections have proved no secret")
         caller = _Caller(sock, host, Challenge(self._purpose), time.monotonic() + PROOF_SECONDS)
         self._callers.append(caller)
         self._selector.register(sock, selectors.EVENT_READ, caller)
 
-    def _least_likely(self) -> _Caller:
-        """The caller that gives way: of the host with the most, the oldest that is silent, or the oldest."""
+    def _caller_to_drop(self) -> _Caller:
+        """Among the callers from the busiest host, choose the oldest that is silent, or else the oldest."""
         counts = Counter(caller.host for caller in self._callers)
         return min(self._callers, key=lambda caller: (-counts[caller.host], caller.challenge.is_greeted))
 
-    def _hear(self, caller: _Caller) -> None:
+    def _read_from(self, caller: _Caller) -> None:
         try:
-            session = self._answer(caller)
+            signer = self._answer(caller)
         except HandshakeError as error:
             with contextlib.suppress(OSError):
                 caller.sock.send(handshake.refusal(error.reason))
@@ -154,13 +155,13 @@ class Gate:
         except OSError:  # This is not reported, because the job's own probes connect and hang up.
             self._forget(caller)
             return caller.sock.close()
-        if session is not None:
+        if signer is not None:
             self._forget(caller)
             caller.sock.setblocking(True)
-            self._admit(caller.sock, session)
+            self._admit(caller.sock, signer)
 
     def _answer(self, caller: _Caller) -> MessageSigner | None:
-        """Read what has come, and answer it if it is a whole line. Returns a session after the proof."""
+        """Read what has come, and answer it if it is a whole line. Returns a signer after the proof."""
         data = caller.sock.recv(handshake.MAX_LINE_BYTES)
         if not data:
             raise ConnectionResetError
@@ -174,9 +175,9 @@ class Gate:
         if not caller.challenge.is_greeted:
             caller.sock.sendall(caller.challenge.answer_greeting(line))
             return None
-        answer, session = caller.challenge.answer_proof(line, self._secret())
+        answer, signer = caller.challenge.answer_proof(line, self._secret())
         caller.sock.sendall(answer)
-        return session
+        return signer
 
     def _forget(self, caller: _Caller) -> None:
         self._selector.unregister(caller.sock)
@@ -192,17 +193,17 @@ class Gate:
 def on_own_thread(
     name: str, handle: Callable[[socket.socket, MessageSigner], None]
 ) -> Callable[[socket.socket, MessageSigner], None]:
-    """Return an `admit` for a gate, which calls `handle` on a new thread and so lets it wait."""
+    """Return an `admit` for a gate, which calls `handle` on a new thread so that `handle` may wait."""
 
-    def handle_one(sock: socket.socket, session: MessageSigner) -> None:
+    def handle_one(sock: socket.socket, signer: MessageSigner) -> None:
         with contextlib.ExitStack() as on_error:
             on_error.callback(sock.close)
-            handle(sock, session)
+            handle(sock, signer)
             on_error.pop_all()
 
-    def admit(sock: socket.socket, session: MessageSigner) -> None:
+    def admit(sock: socket.socket, signer: MessageSigner) -> None:
         try:
-            background.start(f"{name} connection", lambda: handle_one(sock, session))
+            background.start(f"{name} connection", lambda: handle_one(sock, signer))
         except RuntimeError as error:
             net.warn_now_and_then(f"The {name} dropped a connection: {error}")
             sock.close()

@@ -1,4 +1,4 @@
-"""The handshake in which both ends of a connection prove a secret without sending it.
+"""In this handshake, both ends of a connection prove a secret without sending it.
 
 It takes four lines of JSON:
 
@@ -17,7 +17,7 @@ import hmac
 import json
 import secrets
 import socket
-from typing import Any, Literal
+from typing import Literal
 
 from torchtitan_monarch.version import __version__
 
@@ -42,7 +42,7 @@ class HandshakeError(ConnectionError):
 
 
 def sign(secret: str, *parts: str | bytes) -> bytes:
-    """Return a signature of the parts. The first part says what is signed, so that none serves twice."""
+    """Return a signature of the parts. The first part says what is signed, so no signature serves twice."""
     mac = hmac.new(secret.encode(), digestmod="sha256")
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
@@ -52,7 +52,11 @@ def sign(secret: str, *parts: str | bytes) -> bytes:
 
 
 class MessageSigner:
-    """Signs the messages that one end sends, and checks those that it receives, each in their order."""
+    """Signs the messages that one end of a connection sends, and checks the messages that it receives.
+
+    Each signature covers the message's number, so nobody can repeat or reorder messages.
+    One thread at a time may sign, and one may check.
+    """
 
     def __init__(self, sending_key: bytes, receiving_key: bytes) -> None:
         self._sending_key = sending_key
@@ -79,7 +83,7 @@ def _sign_numbered(key: bytes, number: int, message: bytes) -> bytes:
 def call(sock: socket.socket, secret: str, purpose: str) -> MessageSigner:
     """Do the caller's part on a blocking socket, within the socket's own timeout. Raises `OSError`."""
     nonce = secrets.token_hex(16)
-    # Release 2's daemon answers a line with other `software`, and so shows what it is.
+    # A daemon too old for this handshake answers a line with other `software`, which shows what it is.
     sock.sendall(_line(software=f"torchtitan-monarch {__version__}", purpose=purpose, nonce=nonce))
     terms = (purpose, nonce, _field(_receive_line(sock), "nonce"))
     sock.sendall(_line(proof=sign(secret, "caller's proof", *terms).hex()))
@@ -88,7 +92,10 @@ def call(sock: socket.socket, secret: str, purpose: str) -> MessageSigner:
 
 
 class Challenge:
-    """The listener's part. It does no I/O, so that one thread can hold many."""
+    """Does the listener's part of a handshake.
+
+    It does no I/O, so that one thread can hold many handshakes.
+    """
 
     def __init__(self, purpose: str) -> None:
         self._purpose = purpose
@@ -99,6 +106,7 @@ class Challenge:
         return bool(self._terms)
 
     def answer_greeting(self, line: bytes) -> bytes:
+        """Take the first line, and return the second."""
         if _field(line, "purpose") != self._purpose:
             raise HandshakeError("purpose")
         nonce = secrets.token_hex(16)
@@ -106,16 +114,20 @@ class Challenge:
         return _line(nonce=nonce)
 
     def answer_proof(self, line: bytes, secret: str) -> tuple[bytes, MessageSigner]:
+        """Take the third line, and return the fourth with the signer for later messages."""
         terms = self._terms
         _check_proof(line, sign(secret, "caller's proof", *terms))
-        session = MessageSigner(sign(secret, "listener's key", *terms), sign(secret, "caller's key", *terms))
-        return _line(proof=sign(secret, "listener's proof", *terms).hex()), session
+        signer = MessageSigner(sign(secret, "listener's key", *terms), sign(secret, "caller's key", *terms))
+        return _line(proof=sign(secret, "listener's proof", *terms).hex()), signer
 
 
 def refusal(reason: Reason) -> bytes:
-    """Return the line that a stranger gets. Release 2's controller prints `unfit` after the host's name."""
+    """Return the line that a stranger gets."""
+    if reason != "protocol":
+        return _line(refused=reason)
+    # A controller too old for this handshake prints `unfit` after the host's name, so its user gets the fix.
     advice = f"has torchtitan-monarch {__version__}, and serves only that version; install the same."
-    return _line(refused=reason, unfit=advice) if reason == "protocol" else _line(refused=reason)
+    return _line(refused=reason, unfit=advice)
 
 
 def _line(**fields: str) -> bytes:
@@ -123,7 +135,7 @@ def _line(**fields: str) -> bytes:
 
 
 def _field(line: bytes, name: str) -> str:
-    message: Any = None
+    message: object = None
     with contextlib.suppress(ValueError, RecursionError):
         message = json.loads(line)
     if not isinstance(message, dict):
@@ -155,5 +167,5 @@ def _receive_line(sock: socket.socket) -> bytes:
 
 
 def could_be_line(start: bytes) -> bool:
-    """Whether a line of the handshake can begin so. If not, there is no need to wait for its end."""
+    """Return whether a line of the handshake can begin so. If not, there is no need to wait for its end."""
     return start.startswith(b"{") and len(start) <= MAX_LINE_BYTES

@@ -1,4 +1,4 @@
-"""The files that hold secrets.
+"""Makes and reads the files that hold secrets.
 
 A job has a secret of its own. A daemon or a `lighthouse` command outlives jobs, so it uses the user's
 secret, which is made at first use in the user's config folder.
@@ -32,7 +32,7 @@ def user_secret_path() -> Path:
 
 
 def user_secret() -> str:
-    """Return the user's secret. Of several processes that make it at once, all get the same one."""
+    """Return the user's secret. If several processes make the secret at once, all get the same secret."""
     path = user_secret_path()
     try:
         if not path.exists():

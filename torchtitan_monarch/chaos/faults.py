@@ -1,14 +1,20 @@
-"""The faults themselves, as they happen inside a replica's process."""
+"""Carries out faults inside a rank's process."""
 
 import ctypes
 import os
 import signal
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchtitan_monarch.chaos import outages
 from torchtitan_monarch.config.schema import ChaosConfig, FaultKind
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 
 HOST_PID = "TORCHTITAN_MONARCH_HOST_PID"
 """The variable in which a host's Monarch worker gives its pid to its ranks."""
@@ -18,26 +24,41 @@ _FLIPPED_BIT = 1 << 6
 
 
 class InjectedError(Exception):
-    pass
+    """The `exception` fault raises this error."""
 
 
 class FaultInjector:
+    """Injects faults into this rank, on whichever thread has reached the fault's phase.
+
+    The faults that need a model do nothing until the training thread has called `attach`.
+    """
+
     def __init__(self, config: ChaosConfig, run_dir: Path) -> None:
-        self.replica: Any = None
-        self._config, self._run_dir = config, run_dir
+        self._config = config
+        self._run_dir = run_dir
+        self._replica: ReplicaRuntime | None = None
         self._slow_until = 0.0
         self._added_seconds = 0.0
 
+    def attach(self, replica: "ReplicaRuntime") -> None:
+        self._replica = replica
+
     def slow_down(self, last_step_seconds: float) -> None:
-        """Called at the start of each step, with the last one's time, which includes what was added."""
+        """Sleep at the start of a step while a `slow` fault lasts.
+
+        The last step's time includes its sleep.
+        """
         wanted = (last_step_seconds - self._added_seconds) * (_SLOWDOWN - 1)
         self._added_seconds = max(0.0, min(wanted, self._slow_until - time.monotonic()))
         if self._added_seconds:
             time.sleep(self._added_seconds)
 
     def inject(self, kind: FaultKind) -> None:
-        """`lighthouse` and `controller_loss` are the controller's to carry out."""
-        replica = self.replica
+        """Carry out a fault.
+
+        `lighthouse` and `controller_loss` do nothing here, as the controller does them.
+        """
+        replica = self._replica
         match kind:
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -79,14 +100,14 @@ class FaultInjector:
                 shared.view(torch.uint8)[1] ^= _FLIPPED_BIT
 
 
-def _first_shard(tensors: Any) -> Any:
-    shards = (tensor.detach() for tensor in tensors)
-    return next(s for s in (t.to_local() if hasattr(t, "to_local") else t for t in shards) if s.numel()).view(
-        -1
-    )
+def _first_shard(tensors: Iterable["torch.Tensor"]) -> "torch.Tensor":
+    """Return a flat view of the first tensor of which this rank holds a part."""
+    detached = (tensor.detach() for tensor in tensors)
+    shards = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in detached)
+    return next(shard for shard in shards if shard.numel()).view(-1)
 
 
-def _exhaust_memory(device: Any) -> None:
+def _exhaust_memory(device: "torch.device | str") -> None:
     import torch
 
     try:

@@ -1,4 +1,4 @@
-"""Faults that pass after a time. Each strikes the calling process, and none needs root."""
+"""These faults pass after a time. Each strikes the calling process, and none needs root."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,8 @@ from pathlib import Path
 
 from torchtitan_monarch import background
 
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
+_SO_ATTACH_FILTER = 26
+_SO_DETACH_FILTER = 27
 # A classic BPF program of one instruction: keep 0 bytes of the packet.
 _DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
 _RESCAN_SECONDS = 0.02
@@ -23,7 +24,10 @@ _FILE_CALLS = ("open", "os.mkdir", "os.rename", "os.remove", "os.listdir", "os.s
 
 
 def pause(seconds: float, pid: int | None = None) -> None:
-    """SIGSTOP, and SIGCONT from a timer process. That is a child, so it ends when the job ends its parent."""
+    """Stop a process, and have a timer continue it.
+
+    The timer is a child, so it ends with its parent's tree.
+    """
     pid = pid or os.getpid()
     timer = subprocess.Popen(["sh", "-c", 'sleep "$0"; kill -CONT "$1"', f"{seconds:f}", str(pid)])
     background.start("pause", timer.wait)
@@ -31,16 +35,16 @@ def pause(seconds: float, pid: int | None = None) -> None:
 
 
 def hold_the_gil(seconds: float) -> None:
-    """Stops every Python thread. A SIGSTOP would also hand the terminal back to the shell."""
+    """Stop every Python thread. A SIGSTOP would also hand the terminal back to the shell."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         ctypes.PyDLL(None).usleep(int(min(left, 1000) * 1e6))
 
 
 def partition(seconds: float) -> None:
-    """The kernel drops every packet that comes to one of this process's TCP sockets, old or new."""
-
-    deadline, program = time.monotonic() + seconds, struct.pack("HP", 1, ctypes.addressof(_DROP_ALL))
+    """Have the kernel drop every packet that comes to any of this process's TCP sockets, old or new."""
+    deadline = time.monotonic() + seconds
+    program = struct.pack("HP", 1, ctypes.addressof(_DROP_ALL))
 
     def keep_cutting() -> None:
         while time.monotonic() < deadline:
@@ -53,7 +57,7 @@ def partition(seconds: float) -> None:
 
 
 def fill_disk(seconds: float) -> None:
-    """Every write to a file fails."""
+    """Make every write to a file fail."""
     _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, hard))
 
@@ -65,13 +69,16 @@ def fill_disk(seconds: float) -> None:
 
 
 def stall_storage(seconds: float, folder: Path) -> None:
-    """Whichever thread opens, lists, makes, renames or removes anything under `folder` waits."""
-    deadline, prefix = time.monotonic() + seconds, str(folder.absolute())
+    """Hold up each thread that opens, lists, makes, renames or removes anything under `folder`."""
+    deadline = time.monotonic() + seconds
+    prefix = str(folder.absolute())
 
     def wait(call: str, arguments: tuple[object, ...]) -> None:
-        is_due = call in _FILE_CALLS and (left := deadline - time.monotonic()) > 0
-        if is_due and os.path.abspath(str(arguments[0])).startswith(prefix):
-            time.sleep(left)
+        if call not in _FILE_CALLS:
+            return
+        seconds_left = deadline - time.monotonic()
+        if seconds_left > 0 and os.path.abspath(str(arguments[0])).startswith(prefix):
+            time.sleep(seconds_left)
 
     sys.addaudithook(wait)
 

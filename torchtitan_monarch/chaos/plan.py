@@ -1,4 +1,4 @@
-"""Which faults are due. The controller keeps the plan, so a fault outlives the replica that it is for."""
+"""Decides which faults are due. The controller keeps the plan, so a fault outlives the replica it is for."""
 
 import itertools
 import random
@@ -9,15 +9,16 @@ _DEFAULT_INTERVAL_SECONDS = 180.0
 
 
 class FaultPlan:
+    """Holds the armed faults by number: those that the config lists, and those drawn at each interval."""
+
     def __init__(self, config: ChaosConfig, num_replicas: int) -> None:
         self._config = config
         self._num_replicas = num_replicas
         self._random = random.Random(config.seed)
         self._ids = itertools.count()
         self._armed = {next(self._ids): fault for fault in config.faults if config.enable}
-        self._interval_seconds = config.interval_seconds or (
-            None if config.faults else _DEFAULT_INTERVAL_SECONDS
-        )
+        default_interval = None if config.faults else _DEFAULT_INTERVAL_SECONDS
+        self._interval_seconds = config.interval_seconds or default_interval
         self._next_at: float | None = None
         self._num_drawn = 0
 
@@ -39,9 +40,10 @@ class FaultPlan:
         return is_due
 
     def draw(self) -> FaultConfig:
-        """The same seed gives the same sequence, whatever becomes of the replicas."""
+        """Draw a random fault. The same seed gives the same sequence, whatever becomes of the replicas."""
         replica = self._random.randrange(self._num_replicas)
-        kind, phase = self._random.choice(self._config.kinds), self._random.choice(self._config.phases)
+        kind = self._random.choice(self._config.kinds)
+        phase = self._random.choice(self._config.phases)
         if phase == "startup" and kind in KINDS_NEEDING_A_MODEL:
             phase = "compute"
         return FaultConfig(kind=kind, replica=replica, phase=phase)
@@ -50,4 +52,5 @@ class FaultPlan:
         return {number: fault for number, fault in self._armed.items() if fault.replica == slot}
 
     def strike(self, number: int) -> FaultConfig | None:
+        """Disarm a fault that a rank is about to inject. Returns None if the fault was not armed."""
         return self._armed.pop(number, None)

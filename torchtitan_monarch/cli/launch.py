@@ -1,4 +1,4 @@
-"""The `launch` command: a script of the user's own, under the controller that `train` has."""
+"""The `launch` command runs a script of the user's own under the same controller as `train`."""
 
 import os
 import shlex
@@ -16,8 +16,10 @@ from torchtitan_monarch.observe.prometheus import parse_bind
 
 
 class ScriptLaunch:
+    """Turns the command's words into a `Job`, which it can then describe or run."""
+
     def __init__(self, flags: Sequence[str], command: Sequence[str]) -> None:
-        """`command` is the script and its arguments. Bad input is refused here, with no import of torch."""
+        """Refuse bad input, with no import of torch. `command` is the script and its arguments."""
         config = self._config = launch_config.resolve(flags, command[0] if command else "")
         if not command:
             raise ConfigError(
@@ -30,7 +32,8 @@ class ScriptLaunch:
         if config.monarch.prometheus_bind is not None:
             parse_bind(config.monarch.prometheus_bind)
         path, *arguments = command
-        run_dir, checkpointing = Path(config.dump_folder).absolute(), _checkpointing_of(config, arguments)
+        run_dir = Path(config.dump_folder).absolute()
+        checkpointing = _checkpointing_of(config, arguments)
         self._script = Script(
             os.path.abspath(path), read_script(path), tuple(arguments), checkpointing, config.metrics.log_freq
         )
@@ -39,7 +42,7 @@ class ScriptLaunch:
         )
 
     def describe(self) -> str:
-        """For `--dry-run`."""
+        """Return the resolved settings and what would be started, for `--dry-run`."""
         from torchtitan_monarch.launcher.schedulers import open_scheduler
 
         command = shlex.join([self._script.path, *self._script.arguments])
@@ -48,6 +51,7 @@ class ScriptLaunch:
         return "\n".join([render.settings(self._config), *comments])
 
     def run(self) -> int:
+        """Run the job to its end, and return the exit status."""
         from torchtitan_monarch.ft.checkpoint.folder import folders_of
         from torchtitan_monarch.ft.checkpoint.lineage import Lineage
         from torchtitan_monarch.launcher.controller.main import run_controller
@@ -56,7 +60,8 @@ class ScriptLaunch:
         from torchtitan_monarch.observe.scalars import ScalarLogger
         from torchtitan_monarch.observe.tensorboard_run import TensorBoardRun
 
-        job, checkpointing = self.job, self._script.checkpointing
+        job = self.job
+        checkpointing = self._script.checkpointing
         if checkpointing.load_step is not None and not is_outside(job.monarch.scheduler):
             Lineage(folders_of(checkpointing), checkpointing).candidates()
         loggers: dict[str, Callable[[], ScalarLogger]] = {}
@@ -72,7 +77,8 @@ class ScriptLaunch:
 
 
 def _checkpointing_of(config: LaunchConfig, arguments: list[str]) -> Checkpointing:
-    checkpoint, fallback = config.checkpoint, config.fault_tolerance.fallback_checkpoint_folder
+    checkpoint = config.checkpoint
+    fallback = config.fault_tolerance.fallback_checkpoint_folder
     recorded = dict(flatten("checkpoint", checkpoint)) | shared_keys(config.fault_tolerance)
     del recorded["checkpoint.load_step"]
     return Checkpointing(

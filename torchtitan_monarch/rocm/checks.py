@@ -1,16 +1,94 @@
-"""What is wrong with a host, and the fix. `doctor` prints these, and a launch stops on a fatal one."""
+"""Reads the facts of a host, and says what is wrong with the host and how to fix it.
 
-from collections.abc import Iterator
+`doctor` prints these problems, and a launch stops on a fatal problem.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import collectives, masks, rdma, topology
-from torchtitan_monarch.rocm.host import HostFacts, read_this_host
+from torchtitan_monarch.rocm import child, devices, health, libraries, masks, rdma, table, topology
 
 MIN_ROCM_MAJOR = 7
+_VERSION_TIMEOUT_SECONDS = 60.0
 
 
-def _access(host: HostFacts) -> Iterator[Problem]:
+@dataclass(frozen=True)
+class HostFacts:
+    """Holds the facts that the checks judge, read from this host or from a captured /sys."""
+
+    platform: str
+    sysfs: Path
+    amd_gpus: list[topology.Gpu]
+    """All that sysfs lists, even those that this process cannot open."""
+    gpus: list[topology.Gpu]
+    """Those that this process can open, before any mask."""
+    nics: list[rdma.Nic]
+    rdma_obstacle: str | None
+    torch: libraries.TorchBuild | None = None
+    """None for a captured tree."""
+    environ: Mapping[str, str] = field(default_factory=dict)
+    platform_error: str | None = None
+    cpu_requested: bool = False
+    versions: Mapping[str, list[int] | str] = field(default_factory=dict)
+    numa_balancing: bool = False
+
+
+def library_versions(platform: str) -> dict[str, list[int] | str]:
+    """Ask a child process for the versions of the GPU libraries, as `health.library_versions` gives them."""
+    paths = [
+        libraries.find_library(sonames[platform]) for sonames in (table.SONAMES, libraries.COLLECTIVE_SONAMES)
+    ]
+    try:
+        return child.call(
+            health.library_versions, platform, *paths, environ=os.environ, seconds=_VERSION_TIMEOUT_SECONDS
+        )
+    except child.ChildError as error:
+        return {"driver": f"Loading the GPU libraries failed ({error}); look for driver errors in `dmesg`."}
+
+
+def read_this_host() -> HostFacts:
+    torch = libraries.torch_build()
+    platform = "cpu"
+    platform_error = None
+    cpu_requested = False
+    try:
+        platform = devices.detect_platform()
+        cpu_requested = platform == "cpu" and devices.requested_platform(os.environ) is not None
+    except ConfigError as error:
+        platform_error = str(error)
+    ports = rdma.list_nics(topology.SYSFS, topology.DEV)
+    # With a CPU build of torch, the GPUs that it leaves idle are still worth naming.
+    vendors = ("rocm", "cuda") if torch.platform == "cpu" else (torch.platform,)
+    return HostFacts(
+        platform=platform,
+        sysfs=topology.SYSFS,
+        amd_gpus=topology.amd_gpus(topology.SYSFS),
+        gpus=[gpu for vendor in vendors for gpu in topology.usable_gpus(vendor)],
+        nics=ports,
+        rdma_obstacle=rdma.obstacle(ports, os.environ),
+        torch=torch,
+        environ=dict(os.environ),
+        platform_error=platform_error,
+        cpu_requested=cpu_requested,
+        versions={} if torch.platform == "cpu" or cpu_requested else library_versions(torch.platform),
+        numa_balancing=topology.read_text(topology.PROC / "sys/kernel/numa_balancing") == "1",
+    )
+
+
+def read_capture(root: Path) -> HostFacts:
+    """Read only what sysfs says. This host's torch, masks and limits tell nothing about the captured host."""
+    if not (root / "class").is_dir():
+        raise ConfigError(f"--sysfs-root {root} has no class/ folder; give the root of a copy of /sys.")
+    gpus = topology.amd_gpus(root)
+    ports = rdma.list_nics(root, None)
+    return HostFacts("rocm" if gpus else "cpu", root, gpus, gpus, ports, rdma.port_obstacle(ports, {}))
+
+
+def _check_access(host: HostFacts) -> Iterator[Problem]:
     if host.torch is None:
         return
     if host.torch.platform == "rocm" and host.amd_gpus and not host.gpus:
@@ -49,10 +127,12 @@ def _access(host: HostFacts) -> Iterator[Problem]:
     )
 
 
-def _masks(host: HostFacts) -> Iterator[Problem]:
+def _check_masks(host: HostFacts) -> Iterator[Problem]:
     if host.torch is None or host.torch.platform == "cpu" or not host.gpus:
         return
-    platform, environ, shown = host.torch.platform, host.environ, masks.describe(host.environ)
+    platform = host.torch.platform
+    environ = host.environ
+    shown = masks.describe(environ)
     names = [masks.inner_variable(environ), masks.ROCR] if platform == "rocm" else [masks.CUDA]
     deciding = next((masks.entries(environ[name]) for name in names if name in environ), None)
     count = len(masks.visible(platform, environ, [gpu.uuid for gpu in host.gpus]))
@@ -75,7 +155,13 @@ def _masks(host: HostFacts) -> Iterator[Problem]:
         yield Problem("masks", False, message)
 
 
-def _versions(host: HostFacts, process_group: str) -> Iterator[Problem]:
+def _runtime_suits_build(platform: str, runtime: list[int], built: list[int]) -> bool:
+    if platform == "rocm":
+        return runtime == built
+    return runtime[0] >= built[0]
+
+
+def _check_versions(host: HostFacts, process_group: str) -> Iterator[Problem]:
     if host.torch is None or host.platform == "cpu":
         return
     built = [int(part) for part in str(host.torch.toolkit).split(".")[:2]]
@@ -83,10 +169,11 @@ def _versions(host: HostFacts, process_group: str) -> Iterator[Problem]:
         message = f"torch was built for HIP {host.torch.toolkit}; install a build for ROCm 7.0 or later."
         yield Problem("versions", True, message)
         return
-    driver, library = host.versions.get("driver"), host.versions.get("collectives")
+    driver = host.versions.get("driver")
+    library = host.versions.get("collectives")
     if isinstance(driver, str):
         yield Problem("versions", True, driver)
-    elif driver and (driver != built if host.platform == "rocm" else driver[0] < built[0]):
+    elif driver and not _runtime_suits_build(host.platform, driver, built):
         fix = "correct LD_LIBRARY_PATH and ROCM_PATH" if host.platform == "rocm" else "upgrade the driver"
         yield Problem(
             "versions",
@@ -97,16 +184,16 @@ def _versions(host: HostFacts, process_group: str) -> Iterator[Problem]:
     # A library that does not load here may be linked into torch, so each worker asks torch as well.
     if isinstance(library, list) and process_group != "gloo":
         try:
-            collectives.require_abortable(host.platform, tuple(library))
+            libraries.require_abortable(host.platform, tuple(library))
         except ConfigError as error:
             yield Problem("versions", True, str(error))
 
 
-def _kernel(host: HostFacts) -> Iterator[Problem]:
+def _check_kernel(host: HostFacts) -> Iterator[Problem]:
     if host.platform != "rocm":
         return
-    devices = host.sysfs / "bus/pci/devices"
-    modes = {topology.read_text(devices / gpu.pci_address / "iommu_group/type") for gpu in host.gpus}
+    pci_devices = host.sysfs / "bus/pci/devices"
+    modes = {topology.read_text(pci_devices / gpu.pci_address / "iommu_group/type") for gpu in host.gpus}
     if any(mode.startswith("DMA") for mode in modes):
         yield Problem(
             "iommu",
@@ -119,7 +206,7 @@ def _kernel(host: HostFacts) -> Iterator[Problem]:
         yield Problem("numa", False, message)
 
 
-def _transport(host: HostFacts, transport: str) -> Iterator[Problem]:
+def _check_transport(host: HostFacts, transport: str) -> Iterator[Problem]:
     if transport == "rdma" and host.rdma_obstacle:
         yield Problem(
             "rdma",
@@ -131,14 +218,20 @@ def _transport(host: HostFacts, transport: str) -> Iterator[Problem]:
 
 
 def find_problems(host: HostFacts, process_group: str, transport: str) -> list[Problem]:
+    """Run every check for a job with these settings."""
     problems = [Problem("platform", True, host.platform_error)] if host.platform_error else []
     if not host.cpu_requested:
-        problems += [*_access(host), *_masks(host), *_versions(host, process_group), *_kernel(host)]
+        problems += [
+            *_check_access(host),
+            *_check_masks(host),
+            *_check_versions(host, process_group),
+            *_check_kernel(host),
+        ]
     try:
-        collectives.choose_backend(host.platform, process_group)
+        libraries.choose_backend(host.platform, process_group)
     except ConfigError as error:
         problems.append(Problem("process_group", True, str(error)))
-    return [*problems, *_transport(host, transport)]
+    return [*problems, *_check_transport(host, transport)]
 
 
 def preflight(process_group: str, transport: str) -> list[str]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from torchtitan_monarch import background
 
@@ -25,12 +25,18 @@ os._exit(0)
 """
 
 
+T = TypeVar("T")
+
+
 class ChildError(RuntimeError):
     """The child hung or crashed."""
 
 
-def call(function: Callable[..., Any], *arguments: object, environ: Mapping[str, str], seconds: float) -> Any:
-    """Call a function that needs only this package and the standard library. Values travel as JSON."""
+def call(function: Callable[..., T], *arguments: object, environ: Mapping[str, str], seconds: float) -> T:
+    """Call a function that needs only this package and the standard library, and return its result.
+
+    The arguments and the result travel as JSON, so a tuple arrives as a list.
+    """
     root = Path(__file__).parents[__name__.count(".")]
     target = [str(root), function.__module__, function.__name__, json.dumps(arguments)]
     child = subprocess.Popen(

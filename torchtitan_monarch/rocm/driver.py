@@ -1,4 +1,4 @@
-"""The CUDA driver API under its CUDA names, routed to libcuda or libamdhip64."""
+"""Offers the CUDA driver API under its CUDA names, and routes each call to libcuda or libamdhip64."""
 
 import contextlib
 import ctypes
@@ -11,13 +11,18 @@ from torchtitan_monarch.rocm import libraries, table
 
 
 class DriverError(RuntimeError):
+    """The driver's library did not load, or a call returned the error `status`."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
 
 class GpuDriver:
-    """Has an attribute for each function and constant in the table. A call that fails raises."""
+    """Wraps a vendor's driver library, with an attribute for each function and constant in `table`.
+
+    A call that fails raises `DriverError`.
+    """
 
     def __init__(self, platform: str, path: str) -> None:
         self.platform = platform
@@ -33,7 +38,7 @@ class GpuDriver:
             needed = "ROCm 7.0 or later" if platform == "rocm" else "an NVIDIA driver for CUDA 12 or later"
             raise DriverError(f"The GPU driver library is unusable ({error}); install {needed}.") from error
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Any:  # The vendor's API: an int or a C function, by the table.
         if name in table.CONSTANTS:
             return getattr(table.CONSTANTS[name], self.platform)
         if name in table.FUNCTIONS:
@@ -73,12 +78,12 @@ class GpuDriver:
         return device
 
     def pci_address(self, index: int) -> str:
-        device, parts = self._device(index), []
+        device = self._device(index)
+        parts = []
         for part in ("DOMAIN", "BUS", "DEVICE"):
+            attribute = getattr(self, f"CU_DEVICE_ATTRIBUTE_PCI_{part}_ID")
             value = c_int()
-            self.cuDeviceGetAttribute(
-                byref(value), getattr(self, f"CU_DEVICE_ATTRIBUTE_PCI_{part}_ID"), device
-            )
+            self.cuDeviceGetAttribute(byref(value), attribute, device)
             parts.append(value.value)
         return "{:04x}:{:02x}:{:02x}.0".format(*parts)
 
@@ -101,4 +106,5 @@ class GpuDriver:
 
 @functools.cache
 def load_driver(platform: str) -> GpuDriver:
+    """Load the copy of the driver's library that torch uses."""
     return GpuDriver(platform, libraries.find_library(table.SONAMES[platform]))

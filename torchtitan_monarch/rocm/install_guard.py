@@ -1,4 +1,4 @@
-"""A hook of this package's build, which stops pip before it replaces a ROCm torch with a CUDA one.
+"""This hook of the package's build stops pip before it replaces a ROCm torch with a CUDA one.
 
 TorchTitan's own requirements ask for torch 2.11.0 or later, and pip meets them from PyPI, whose builds are
 for CUDA. A ready wheel runs no code as it is installed, so only a constraint can protect that path.
@@ -6,7 +6,6 @@ for CUDA. A ready wheel runs no code as it is installed, so only a constraint ca
 
 import subprocess
 import sys
-from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from packaging.version import Version
@@ -21,7 +20,9 @@ if "rocm" in torch.version or runpy.run_path(str(torch.locate_file("torch/versio
 
 
 class KeepRocmTorch(BuildHookInterface):
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+    """Ends the build if the installed torch is a ROCm build that pip would replace."""
+
+    def initialize(self, version: str, build_data: dict[str, object]) -> None:
         # pip hides the environment from a build through Python's variables, which -E ignores.
         command = [sys.executable, "-E", "-c", _PRINT_ROCM_TORCH]
         installed = subprocess.run(command, capture_output=True, text=True).stdout.strip()

@@ -1,4 +1,4 @@
-"""Device mask arithmetic. Pure: the environment and the host's GPUs are passed in.
+"""Works out which GPUs the device masks leave visible. The environment and the host's GPUs are passed in.
 
 On ROCm the masks stack. ROCR_VISIBLE_DEVICES filters the host's GPUs, and then HIP_VISIBLE_DEVICES,
 or else CUDA_VISIBLE_DEVICES, indexes what is left. On CUDA there is only the last of the three.
@@ -33,7 +33,10 @@ def _position(entry: str, uuids: Sequence[str]) -> int | None:
 
 
 def apply_mask(mask: str | None, uuids: Sequence[str], *, skip_repeats: bool = False) -> list[int]:
-    """Positions in `uuids` that one mask lets through. The runtimes stop at the first bad entry."""
+    """Return the positions in `uuids` that one mask lets through.
+
+    The runtimes stop at the first bad entry.
+    """
     if mask is None:
         return list(range(len(uuids)))
     positions: list[int] = []
@@ -47,18 +50,21 @@ def apply_mask(mask: str | None, uuids: Sequence[str], *, skip_repeats: bool = F
 
 
 def inner_variable(environ: Mapping[str, str]) -> str:
-    """The variable that HIP applies after ROCR's."""
+    """Return the name of the variable that HIP applies after ROCR's."""
     return HIP if HIP in environ else CUDA
 
 
 def is_duplicated(environ: Mapping[str, str]) -> bool:
-    """Whether one list was written to both layers, as SLURM does. It is meant to apply once."""
+    """Return whether the same list was written to both layers, as SLURM does.
+
+    That list is meant to apply once.
+    """
     inner = environ.get(inner_variable(environ))
     return inner is not None and ROCR in environ and entries(inner) == entries(environ[ROCR])
 
 
 def visible(platform: str, environ: Mapping[str, str], uuids: Sequence[str]) -> list[str]:
-    """For each visible GPU in order, the entry that names it in the outermost mask."""
+    """Return, for each visible GPU in order, the entry that names the GPU in the outermost mask."""
     if platform == "cuda":
         mask = environ.get(CUDA)
         if mask is None:
@@ -76,7 +82,7 @@ def visible(platform: str, environ: Mapping[str, str], uuids: Sequence[str]) -> 
 def select(
     platform: str, environ: Mapping[str, str], uuids: Sequence[str], indices: Sequence[int]
 ) -> dict[str, str | None]:
-    """The variables to set, or with None to unset, that leave exactly these of the visible GPUs."""
+    """Return the variables to set, or with None to unset, that leave exactly these of the visible GPUs."""
     if not indices:
         return dict(NO_DEVICES)
     names = visible(platform, environ, uuids)

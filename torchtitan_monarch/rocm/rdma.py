@@ -1,9 +1,14 @@
-"""The way from a GPU to the RDMA fabric: its NIC, and memory that both can reach."""
+"""Finds the way from a GPU to the RDMA fabric: a NIC, and memory that both the GPU and the NIC can reach.
+
+`find_rdma_path` is the entry point. It lists the host's ports from sysfs, rules out what stands in the way,
+and takes the port that is nearest to the GPU.
+"""
 
 import ctypes
 import functools
 import importlib.machinery
 import importlib.util
+import ipaddress
 import logging
 import mmap
 import os
@@ -12,11 +17,13 @@ import resource
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import devices, nics, topology
+from torchtitan_monarch.rocm import devices, topology
 from torchtitan_monarch.rocm.driver import GpuDriver, load_driver
 from torchtitan_monarch.rocm.table import DevicePointer
+from torchtitan_monarch.rocm.topology import can_open, read_text
 
 NO_NIC = "this host has no RDMA NIC"
 MIN_MEMLOCK_BYTES = 1 << 30
@@ -26,8 +33,126 @@ DISTRIBUTION_FOLDERS = ["/usr/lib/python3/dist-packages", f"/usr/lib64/{_PYTHON}
 
 
 @dataclass(frozen=True)
+class Gid:
+    """Holds one entry of a port's table of addresses (GIDs)."""
+
+    position: int
+    address: ipaddress.IPv6Address
+    kind: str
+
+
+@dataclass(frozen=True)
+class PciLocation:
+    """Says where a PCI device is: the bridges from the root down to the device, and its NUMA node."""
+
+    path: tuple[str, ...] = ()
+    numa_node: str = ""
+
+
+@dataclass(frozen=True)
+class Nic:
+    """Describes one port of an RDMA device, as sysfs lists it."""
+
+    name: str
+    port: int
+    active: bool
+    link_layer: str
+    gigabits: float
+    gid_index: int | None
+    """None when the port has no address."""
+    accessible: bool
+    location: PciLocation
+
+    @property
+    def usable(self) -> bool:
+        return self.active and self.accessible and self.gid_index is not None
+
+
+def choose_gid(gids: Sequence[Gid]) -> int | None:
+    """Choose the most routable entry: RoCE v2 before v1, and IPv4 before IPv6 before link-local."""
+
+    def rank(gid: Gid) -> tuple[bool, bool, bool]:
+        address = gid.address.ipv4_mapped or gid.address
+        return gid.kind != "RoCE v2", address.is_link_local, address.version != 4
+
+    # An unused entry is all zero, or has only the subnet's prefix.
+    used = [gid for gid in gids if int(gid.address) % (1 << 64)]
+    return min(used, key=lambda gid: (rank(gid), gid.position)).position if used else None
+
+
+def _read_gids(port: Path) -> list[Gid]:
+    gids = []
+    for entry in port.glob("gids/*"):
+        text = read_text(entry)
+        if text.strip("0:"):
+            kind = read_text(port / "gid_attrs/types" / entry.name)
+            gids.append(Gid(int(entry.name), ipaddress.IPv6Address(text), kind))
+    return gids
+
+
+def _locate(device: Path) -> PciLocation:
+    parts = Path(os.path.realpath(device)).parts
+    root = next((index for index, part in enumerate(parts) if part[:3] == "pci" and ":" in part), len(parts))
+    return PciLocation(parts[root:], read_text(device / "numa_node"))
+
+
+def pci_location(sysfs: Path, address: str) -> PciLocation:
+    return _locate(sysfs / "bus/pci/devices" / address)
+
+
+def list_nics(sysfs: Path, dev: Path | None) -> list[Nic]:
+    """List every port of every verbs device.
+
+    With no `dev`, as for a captured tree, all count as accessible.
+    """
+    nodes = {read_text(node / "ibdev"): node.name for node in sysfs.glob("class/infiniband_verbs/uverbs*")}
+    nics = []
+    for port in sorted(sysfs.glob("class/infiniband/*/ports/*")):
+        device = port.parents[1]
+        nics.append(
+            Nic(
+                name=device.name,
+                port=int(port.name),
+                active=read_text(port / "state").endswith(": ACTIVE"),
+                link_layer=read_text(port / "link_layer"),
+                gigabits=float(read_text(port / "rate").partition(" ")[0] or 0),
+                gid_index=choose_gid(_read_gids(port)),
+                accessible=dev is None or can_open(dev / "infiniband" / nodes.get(device.name, "absent")),
+                location=_locate(device / "device"),
+            )
+        )
+    return nics
+
+
+def is_selected(nic: Nic, selection: str) -> bool:
+    """Return whether `selection`, the value of NCCL_IB_HCA, admits the port.
+
+    Its entries are `name[:port]` prefixes. A leading `=` asks for whole names, and `^` excludes the entries.
+    """
+    excluding = selection.startswith("^")
+    selection = selection.removeprefix("^")
+    exact = selection.startswith("=")
+    entries = [entry.strip().split(":") for entry in selection.removeprefix("=").split(",") if entry.strip()]
+    listed = any(
+        (nic.name == name if exact else nic.name.startswith(name)) and port[:1] in ([], [str(nic.port)])
+        for name, *port in entries
+    )
+    return not entries or listed != excluding
+
+
+def nearest(nics: Sequence[Nic], gpu: PciLocation) -> Nic:
+    """Choose the port that shares the most bridges with the GPU, then on its NUMA node, then the fastest."""
+
+    def closeness(nic: Nic) -> tuple[int, bool, float]:
+        shared = len(set(nic.location.path) & set(gpu.path))
+        return shared, bool(gpu.numa_node) and nic.location.numa_node == gpu.numa_node, nic.gigabits
+
+    return max(nics, key=closeness)
+
+
+@dataclass(frozen=True)
 class GpuMemoryMapper:
-    """Makes memory reachable for one GPU and a NIC at once. A failure raises RuntimeError."""
+    """Makes memory reachable for a GPU and a NIC at once. A failure raises `RuntimeError`."""
 
     driver: GpuDriver
     index: int
@@ -44,8 +169,10 @@ class GpuMemoryMapper:
         return unpin
 
     def export(self, address: int) -> tuple[int, int]:
-        """A dma-buf descriptor, which the caller closes, and the offset of this device address in it."""
-        base, size, descriptor = DevicePointer(), ctypes.c_size_t(), ctypes.c_int(-1)
+        """Return a dma-buf descriptor, which the caller closes, and the offset of `address` in it."""
+        base = DevicePointer()
+        size = ctypes.c_size_t()
+        descriptor = ctypes.c_int(-1)
         with self.driver.context(self.index):
             # The whole allocation: given a part, HIP exports all of it and does not report the offset.
             self.driver.cuMemGetAddressRange(ctypes.byref(base), ctypes.byref(size), address)
@@ -59,6 +186,8 @@ class GpuMemoryMapper:
 
 @dataclass(frozen=True)
 class RdmaPath:
+    """Names the port that a process uses for RDMA, with the fabric's settings for it."""
+
     nic: str
     port: int
     gid_index: int
@@ -73,7 +202,7 @@ class RdmaPath:
 def pyverbs_obstacle() -> str | None:
     """Import pyverbs, from the distribution's package if need be, or say why that fails.
 
-    It must match the host's libibverbs, so it is rarely in a virtual environment.
+    pyverbs must match the host's libibverbs, so it is rarely in a virtual environment.
     """
     fix = f"install the distribution's python3-pyverbs, built for {_PYTHON}"
     if importlib.util.find_spec("pyverbs") is None:
@@ -82,8 +211,9 @@ def pyverbs_obstacle() -> str | None:
             return f"pyverbs is not installed; {fix}"
         sys.modules["pyverbs"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["pyverbs"])
-    # It calls logging.basicConfig, which does nothing while the root logger has a handler.
-    logging.root.addHandler(guard := logging.NullHandler())
+    # pyverbs calls logging.basicConfig, which does nothing while the root logger has a handler.
+    guard = logging.NullHandler()
+    logging.root.addHandler(guard)
     try:
         for module in ("device", "pd", "cq", "qp", "mr", "wr", "addr"):
             importlib.import_module(f"pyverbs.{module}")
@@ -95,8 +225,9 @@ def pyverbs_obstacle() -> str | None:
 
 
 def memlock_obstacle() -> str | None:
+    """Say why this process may not lock enough memory for RDMA, or return None if it may."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    capabilities = re.search(r"CapEff:\s*(\w+)", topology.read_text(topology.PROC / "self/status"))
+    capabilities = re.search(r"CapEff:\s*(\w+)", read_text(topology.PROC / "self/status"))
     exempt = capabilities is not None and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1
     if exempt or limit == resource.RLIM_INFINITY or limit >= MIN_MEMLOCK_BYTES:
         return None
@@ -106,11 +237,13 @@ def memlock_obstacle() -> str | None:
     )
 
 
-def candidates(ports: Sequence[nics.Nic], environ: Mapping[str, str]) -> list[nics.Nic]:
-    return [nic for nic in ports if nic.usable and nics.is_selected(nic, environ.get("NCCL_IB_HCA", ""))]
+def candidates(ports: Sequence[Nic], environ: Mapping[str, str]) -> list[Nic]:
+    """Return the usable ports that NCCL_IB_HCA admits."""
+    return [nic for nic in ports if nic.usable and is_selected(nic, environ.get("NCCL_IB_HCA", ""))]
 
 
-def port_obstacle(ports: Sequence[nics.Nic], environ: Mapping[str, str]) -> str | None:
+def port_obstacle(ports: Sequence[Nic], environ: Mapping[str, str]) -> str | None:
+    """Say why none of the ports can be used, or return None if a port can."""
     if not ports:
         return NO_NIC
     if not any(nic.accessible for nic in ports):
@@ -125,13 +258,13 @@ def port_obstacle(ports: Sequence[nics.Nic], environ: Mapping[str, str]) -> str 
     return None
 
 
-def obstacle(ports: Sequence[nics.Nic], environ: Mapping[str, str]) -> str | None:
-    """Why this process cannot use these ports, followed by "; " and the fix if there is one."""
+def obstacle(ports: Sequence[Nic], environ: Mapping[str, str]) -> str | None:
+    """Say why this process cannot use these ports, followed by "; " and the fix, or return None if it can."""
     return port_obstacle(ports, environ) or memlock_obstacle() or pyverbs_obstacle()
 
 
 def fabric_setting(name: str, default: int) -> int:
-    """A number that a cluster's administrator set for NCCL. It holds for our traffic as well."""
+    """Read a number that the cluster's administrator has set for NCCL, and that holds for our traffic too."""
     text = os.environ.get(name, "").strip()
     try:
         value = int(text, 16 if text.startswith("0x") else 10) if text else -1
@@ -143,24 +276,31 @@ def fabric_setting(name: str, default: int) -> int:
 
 
 def find_rdma_path(gpu_index: int | None) -> RdmaPath | str:
-    """The port nearest to this visible GPU (None: host memory), or the reason why there is none.
+    """Return the port nearest to this visible GPU (None: host memory), or the reason why there is none.
 
     When it returns a path, `pyverbs` is importable. Given a GPU, it starts the GPU's runtime.
     """
-    ports = nics.list_nics(topology.SYSFS, topology.DEV)
+    ports = list_nics(topology.SYSFS, topology.DEV)
     if reason := obstacle(ports, os.environ):
         return reason
-    gpu, place = None, nics.PciLocation()
+    gpu = None
+    location = PciLocation()
     if gpu_index is not None:
         try:
             gpu = GpuMemoryMapper(load_driver(devices.detect_platform()), gpu_index)
-            place = nics.pci_place(topology.SYSFS, gpu.driver.pci_address(gpu_index))
+            location = pci_location(topology.SYSFS, gpu.driver.pci_address(gpu_index))
         except RuntimeError as error:
             return str(error)
-    nic = nics.nearest(candidates(ports, os.environ), place)
+    nic = nearest(candidates(ports, os.environ), location)
     gid_index = nic.gid_index or 0
     if nic.link_layer == "Ethernet":
         gid_index = fabric_setting("NCCL_IB_GID_INDEX", gid_index)
-    service_level, traffic_class = fabric_setting("NCCL_IB_SL", 0), fabric_setting("NCCL_IB_TC", 0)
-    pkey_index = fabric_setting("NCCL_IB_PKEY", 0)
-    return RdmaPath(nic.name, nic.port, gid_index, service_level, traffic_class, gpu, pkey_index)
+    return RdmaPath(
+        nic=nic.name,
+        port=nic.port,
+        gid_index=gid_index,
+        service_level=fabric_setting("NCCL_IB_SL", 0),
+        traffic_class=fabric_setting("NCCL_IB_TC", 0),
+        gpu=gpu,
+        pkey_index=fabric_setting("NCCL_IB_PKEY", 0),
+    )

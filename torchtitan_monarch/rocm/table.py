@@ -1,4 +1,4 @@
-"""The part of the CUDA driver API that this package uses, and its HIP counterparts.
+"""Maps the part of the CUDA driver API that this package uses to its HIP counterparts.
 
 This is the only place that knows both. A lab compiles every row against both vendors' headers.
 """
@@ -13,6 +13,8 @@ DevicePointer = c_ulonglong
 
 
 class DriverFunction(NamedTuple):
+    """Gives a function's symbol in each vendor's library, and the arguments that both take."""
+
     cuda: str
     """The exported symbol, which cuda.h hides behind a macro when it has a version suffix."""
     rocm: str
@@ -21,6 +23,8 @@ class DriverFunction(NamedTuple):
 
 
 class DriverConstant(NamedTuple):
+    """Gives a constant's name in HIP, and its value for each vendor."""
+
     hip_name: str
     cuda: int
     rocm: int

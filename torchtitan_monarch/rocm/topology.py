@@ -1,4 +1,4 @@
-"""The host's GPUs, whatever the masks say: AMD's from the KFD topology, NVIDIA's from NVML.
+"""Lists the host's GPUs, whatever the masks say: AMD's from the KFD topology, and NVIDIA's from NVML.
 
 Neither source starts a GPU runtime, so a mask that is set afterwards still takes effect.
 """
@@ -17,6 +17,8 @@ KFD_NODES = "class/kfd/kfd/topology/nodes"
 
 @dataclass(frozen=True)
 class Gpu:
+    """Describes a GPU, or one compute partition of an AMD GPU."""
+
     arch: str
     uuid: str
     pci_address: str
@@ -24,7 +26,7 @@ class Gpu:
 
 
 def read_text(path: Path) -> str:
-    """A sysfs attribute, or "" when it is absent or a device cgroup forbids it."""
+    """Return a sysfs attribute, or "" when the attribute is absent or a device cgroup forbids it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -32,12 +34,15 @@ def read_text(path: Path) -> str:
 
 
 def gfx_name(target_version: int) -> str:
-    """KFD writes major, minor and stepping in decimal; the name has the last two in hexadecimal."""
+    """Return an architecture's name, such as gfx90a.
+
+    KFD writes in decimal what the name has in hexadecimal.
+    """
     return f"gfx{target_version // 10000}{target_version // 100 % 100:x}{target_version % 100:x}"
 
 
 def amd_gpus(sysfs: Path) -> list[Gpu]:
-    """One entry for each GPU or compute partition, in the order in which ROCR numbers them."""
+    """List each AMD GPU or compute partition, in the order in which ROCR numbers them."""
     nodes = [node for node in (sysfs / KFD_NODES).glob("*") if node.name.isdigit()]
     gpus = []
     for node in sorted(nodes, key=lambda node: int(node.name)):
@@ -96,8 +101,10 @@ def nvidia_gpus() -> tuple[Gpu, ...]:
         handle = ctypes.c_void_p()
         if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
             continue  # Forbidden by a device cgroup, so CUDA skips it too.
-        uuid, pci = ctypes.create_string_buffer(96), _NvmlPciInfo()
-        major, minor = ctypes.c_int(), ctypes.c_int()
+        uuid = ctypes.create_string_buffer(96)
+        pci = _NvmlPciInfo()
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
         nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid))
         nvml.nvmlDeviceGetPciInfo_v3(handle, ctypes.byref(pci))
         nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
@@ -108,6 +115,7 @@ def nvidia_gpus() -> tuple[Gpu, ...]:
 
 
 def usable_gpus(platform: str) -> list[Gpu]:
+    """List the platform's GPUs that this process can open."""
     if platform == "rocm":
         return usable_amd_gpus(SYSFS, DEV)
     return list(nvidia_gpus()) if platform == "cuda" else []

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from torchtitan_monarch import background
 from torchtitan_monarch.chaos.faults import FaultInjector
@@ -22,6 +23,9 @@ from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.observe.events import EventLog
+
+if TYPE_CHECKING:
+    from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 
 _FAULT_ACK_SECONDS = 5.0
 
@@ -92,8 +96,8 @@ class ControllerRankContext:
     def on_ranks_met(self) -> None:
         """The controller knew them before they knew each other."""
 
-    def on_ready(self, replica: object) -> None:
-        self.injector.replica = replica
+    def on_ready(self, replica: "ReplicaRuntime") -> None:
+        self.injector.attach(replica)
         self._stacks.catch_crashes()  # TorchTitan's `train` has pointed them at the log.
         self._catch_notice()
         self.link.has_replica = True
