@@ -4,12 +4,12 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 READY := .venv/.ready
-READY_04 := .venv-0.4/.ready
+READY_03 := .venv-0.3/.ready
 
 # With no bytecode cache, each of the many processes that a job starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest pytest-0.4 lint test-labs simulate soak upstream-patch
+.PHONY: demo test pytest pytest-0.3 lint test-labs simulate soak upstream-patch
 
 demo: $(READY)
 	rm -rf outputs/demo
@@ -17,16 +17,16 @@ demo: $(READY)
 	$(BIN)/torchtitan-monarch status outputs/demo
 
 test: $(READY)
-	@$(MAKE) --no-print-directory --jobs 2 lint pytest $(READY_04)
-	@$(MAKE) --no-print-directory pytest-0.4
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest $(READY_03)
+	@$(MAKE) --no-print-directory pytest-0.3
 
 # Three workers fill two cores, because a test's job often waits.
 pytest: $(READY)
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
 
-# The main tests again, on TorchTitan 0.4.
-pytest-0.4: $(READY_04)
-	.venv-0.4/bin/python -m pytest -m "(main or titan04) and not lab" --numprocesses 3 --dist loadgroup --durations 10
+# The main tests again, on TorchTitan 0.3.
+pytest-0.3: $(READY_03)
+	.venv-0.3/bin/python -m pytest -m "(main or titan03) and not lab" --numprocesses 3 --dist loadgroup --durations 10
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -53,6 +53,6 @@ $(READY): pyproject.toml
 	$(PYTHON) tools/make_venv.py .venv "$(TORCH)"
 	touch $@
 
-$(READY_04): $(READY) tools/layer_venv.py
-	$(BIN)/python tools/layer_venv.py .venv-0.4
+$(READY_03): $(READY) tools/layer_venv.py
+	$(BIN)/python tools/layer_venv.py .venv-0.3
 	touch $@
