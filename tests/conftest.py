@@ -4,6 +4,8 @@ import pytest
 import warm_start
 from jobs import Job, new_environment
 
+from torchtitan_monarch.adapters.versions import is_0_4
+
 # The tests run side by side, and threads that spin while they wait for a core are very slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -15,8 +17,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cold: its jobs import everything for themselves, as a user's do")
 
 
-def pytest_collection_modifyitems(items):
-    """Tests with real jobs go first, so that the short ones keep every core busy until the end."""
+def pytest_collection_modifyitems(config, items):
+    other_release = "titan03" if is_0_4() else "titan04"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_release)])
+    items[:] = [item for item in items if not item.get_closest_marker(other_release)]
+    # Tests with real jobs go first, so that the short ones keep every core busy until the end.
     items.sort(key=lambda item: "new_job" not in item.fixturenames)
 
 

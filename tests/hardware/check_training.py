@@ -7,7 +7,7 @@ Its name keeps it out of the ordinary test run.
 
 import pytest
 from audit import audit
-from jobs import assert_loss_fell, fault
+from jobs import SHORT_ROUNDS, assert_loss_fell, fault
 
 from torchtitan_monarch.adapters.titan import patches
 
@@ -23,11 +23,12 @@ CASES = {
             fault("hang", 1, 120, "reduce"),
         ],
         "training": {"steps": 160},
-        "fault_tolerance": {"hang_timeout_seconds": 15},
+        "fault_tolerance": SHORT_ROUNDS | {"hang_timeout_seconds": 15},
     },
     "per_step": {"fault_tolerance": {"semi_sync_method": "none"}},
     "offload_int8": {
-        "fault_tolerance": {"enable_host_offload": True, "delta_dtype": "int8", "num_fragments": 2}
+        "fault_tolerance": SHORT_ROUNDS
+        | {"enable_host_offload": True, "delta_dtype": "int8", "num_fragments": 2}
     },
     "compile": {"compile": {"enable": True}},
     "cuda_graphs": {"base": {"config": "graphed"}},
@@ -65,7 +66,7 @@ def test_sharded_replicas_keep_one_order_of_collectives(new_job, method):
     patches.install()  # On an older torch, TorchTitan does not import without them.
     from order_recipe import check_order
 
-    rounds = {"sync_steps": 6, "sync_delay_steps": 3} if method == "diloco" else {}
+    rounds = SHORT_ROUNDS | {"sync_steps": 6, "sync_delay_steps": 3} if method == "diloco" else {}
     job = new_job(
         base={"module": "order_recipe", "config": "recorded"},
         training={"steps": 48, "seq_len": 128},

@@ -2,6 +2,7 @@
 
 import pytest
 from audit import audit, committed_steps
+from jobs import SHORT_ROUNDS
 
 
 def test_a_slot_that_keeps_crashing_is_given_up_and_its_host_retired(new_job):
@@ -27,8 +28,8 @@ def test_a_bug_that_every_replica_meets_gets_one_retry_and_a_save_and_blames_no_
     assert sorted(failure["attempt"] for failure in job.events("replica_failed")) == [0, 0, 1, 1]
     assert not job.events("host_retired")
     # Checkpoints are off, and the newest commit is on disk all the same.
-    assert [event["step"] for event in job.events("checkpoint")] == [12] == [audit(job)[-1][0]["step"]]
-    assert [event["step"] for event in job.events("restored")] == [0, 0, 12, 12]
+    assert [event["step"] for event in job.events("checkpoint")] == [13] == [audit(job)[-1][0]["step"]]
+    assert [event["step"] for event in job.events("restored")] == [0, 0, 13, 13]
     end = job.events()[-1]
     assert end["status"] == "failed" and "in train_step" in end["detail"]
     assert "the recipe's own bug" in end["detail"] and "the recipe's own bug" in job.output
@@ -40,7 +41,7 @@ def test_a_bug_that_every_replica_meets_gets_one_retry_and_a_save_and_blames_no_
     [
         ("raising", "the recipe's own bug", []),
         ("returning", "should_continue_training()", []),
-        ("breaking", "should_continue_training()", [8]),
+        ("breaking", "should_continue_training()", [9]),
     ],
 )
 def test_a_trainer_that_quits_outside_a_step_fails_the_job_by_name(new_job, how, cause, saved):
@@ -56,7 +57,7 @@ def test_only_the_replica_whose_collectives_raise_is_replaced_and_a_bad_batch_is
         broken_attempt=0,
         crash_step=6,
         bad_batch=14,
-        fault_tolerance={"num_replicas": 3, "max_skipped_batches": 1},
+        fault_tolerance=SHORT_ROUNDS | {"num_replicas": 3, "max_skipped_batches": 1},
     )
     job.start().finish()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from audit import audit
 from checkpoint_files import contents_of, flip_a_bit, read_tensors, write_plain
+from jobs import SHORT_ROUNDS
 
 RECIPE = {"module": "checkpoint_recipe", "config": "tiny"}
 ALONE = {"num_replicas": 1}
@@ -33,7 +34,7 @@ def steps_of(job, event, **fields):
 def test_saves_survive_their_faults_and_spare_what_others_wrote(new_job):
     job = new_job(
         base=RECIPE | {"config": "one_kv_head"},
-        fault_tolerance=ALONE,
+        fault_tolerance=ALONE | SHORT_ROUNDS,  # The stop must come at the step that is poisoned.
         gates=[4],
         training={"steps": 28},
         checkpoint={
@@ -92,7 +93,7 @@ def test_a_rollback_happens_once_and_a_resume_takes_its_config(new_job):
     flags = ["--checkpoint.load_step=12", "--checkpoint.keep_latest_k=2", decay]
     job.start(*flags)
     job.wait_for("commit", step=16, epoch=job.events("commit")[0]["epoch"] + 1)
-    job.stop_at_gate(16)
+    stopped_at = job.stop_at_gate(16).events("job_finished")[-1]["step"]
     aside = {Path(event["path"]).name: Path(event["path"]) for event in job.events("checkpoint_set_aside")}
     assert sorted(aside) == ["step-16", "step-20", "step-24"] and not job.checkpoint(12).exists()
     assert sorted(contents_of(aside["step-24"]).values()) == sorted(abandoned.values())
@@ -104,8 +105,8 @@ def test_a_rollback_happens_once_and_a_resume_takes_its_config(new_job):
     assert not notes_of(job)
 
     job.start(*flags, "--training.steps=44").finish()
-    assert steps_of(job, "job_started") == [0, 12, 20]
-    assert steps_of(job, "restored") == [0, 0, 12, 12, 20, 20]
+    assert steps_of(job, "job_started") == [0, 12, stopped_at]
+    assert steps_of(job, "restored") == [0, 0, 12, 12, stopped_at, stopped_at]
     jump, rollback = notes_of(job)
     assert "learning rate jumps" in jump and "made already" in rollback
     audit(job)
@@ -118,7 +119,8 @@ def test_a_rollback_happens_once_and_a_resume_takes_its_config(new_job):
 
 
 def test_a_stuck_replica_is_rescued_and_its_state_moves_to_other_ranks(new_job):
-    job = new_job(base=RECIPE, fault_tolerance=ALONE, monarch={"procs_per_host": 2}, training={"steps": 12})
+    rounds = ALONE | SHORT_ROUNDS  # The rescue must leave out step 9, which no commit has.
+    job = new_job(base=RECIPE, fault_tolerance=rounds, monarch={"procs_per_host": 2}, training={"steps": 12})
     arm(job, "hang-10", "poison-9")
     job.start()
     while not (job.run_dir / "is-hanging").exists():
@@ -148,7 +150,7 @@ def test_a_stuck_replica_is_rescued_and_its_state_moves_to_other_ranks(new_job):
 
     # Two ranks that split the model read one shard, as one rank did, so the data goes on.
     other = new_job(
-        fault_tolerance=ALONE,
+        fault_tolerance=rounds,
         monarch={"procs_per_host": 2},
         parallelism={"tensor_parallel_degree": 2},
         training={"steps": 12},
@@ -170,19 +172,19 @@ def test_a_stalled_folder_costs_a_warning_and_the_fallback_takes_the_last_save(n
     job.checkpoint(1).mkdir(parents=True)
     os.mkfifo(job.checkpoint(1) / "manifest.json")
     job.open_gate(4)
-    job.stop_at_gate(12)
+    stopped_at = job.stop_at_gate(12).events("job_finished")[-1]["step"]
 
     paths = [Path(event["path"]) for event in job.events("checkpoint")]
     assert [(path.parents[1].name, path.name) for path in paths] == [
         ("spare", "step-8"),
-        ("spare", "step-16"),
+        ("spare", f"step-{stopped_at}"),
     ]
     assert any("no progress" in event["detail"] for event in job.events("warning"))
     assert not job.events("replica_failed")
 
     shutil.rmtree(job.checkpoint(1))
     job.start().finish()
-    assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, 16]
+    assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, stopped_at]
     assert job.checkpoint(20).is_dir() and not list(job.checkpoint(20).parent.glob(".partial*"))
     audit(job)
 

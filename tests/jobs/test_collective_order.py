@@ -1,7 +1,7 @@
 """All ranks of a sharded replica issue their collectives in one order, or NCCL and RCCL could deadlock."""
 
 from audit import audit
-from jobs import fault
+from jobs import SHORT_ROUNDS, fault
 from order_recipe import check_order
 
 
@@ -11,7 +11,7 @@ def test_the_order_is_the_same_through_syncs_a_heal_saves_and_a_large_jobs_stop_
         gates=[36],
         training={"steps": 48},
         monarch={"procs_per_host": 2},
-        fault_tolerance={"sync_steps": 6, "sync_delay_steps": 3},
+        fault_tolerance=SHORT_ROUNDS | {"sync_steps": 6, "sync_delay_steps": 3},
         checkpoint={"enable": True, "interval": 12},
         validator={"enable": True, "freq": 10, "steps": 1},
         chaos={"enable": True, "faults": [fault("kill", 1, 7)]},

@@ -6,15 +6,16 @@ from collections import Counter
 
 import pytest
 from audit import lineage
-from jobs import STOCK, offline_hub
+from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, STOCK, offline_hub
 from operating import command
 from tally_recipe import ROWS, SEQ_LEN, samples_by_count, set_limit, write_data
 
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+# A kill must find work that no commit has yet.
 KINDS = {
     "indexed": {"semi_sync_method": "none", "max_epochs": 1, "enable_constant_global_batch": True},
-    "stream": {"semi_sync_method": "diloco", "shard_turn_steps": 8},
-    "own_loader": {"semi_sync_method": "local_sgd", "shard_turn_steps": 8},
+    "stream": SHORT_ROUNDS | {"shard_turn_steps": 8},
+    "own_loader": SHORT_LOCAL_SGD_ROUNDS | {"shard_turn_steps": 8},
 }
 
 
@@ -149,7 +150,7 @@ def test_ranks_whose_data_ends_at_different_steps_train_on_all_of_it(new_job):
         "own_loader",
         200,
         training={"steps": 1000, "global_batch_size": 3 * 2 * ROWS},
-        fault_tolerance={"num_replicas": 1},
+        fault_tolerance=SHORT_ROUNDS | {"num_replicas": 1},  # One rank's data ends within a round.
         monarch={"procs_per_host": 2},
         checkpoint={"exclude_from_loading": ["dataloader"]},
     )
@@ -175,7 +176,7 @@ def test_a_job_that_loses_a_replica_takes_more_steps_to_its_tokens_and_its_rate_
         metrics={"log_freq": 1},
         validator={"enable": True, "freq": 1000, "steps": 1},
     )
-    operator = Operator(job, 4)
+    operator = Operator(job, 8)
     job.start()
     operator.train_until_all_work([0, 1])
     command(job, "scale", 1)

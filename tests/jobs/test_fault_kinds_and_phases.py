@@ -3,7 +3,7 @@
 import json
 
 from audit import audit
-from jobs import assert_loss_fell, fault
+from jobs import SHORT_ROUNDS, assert_loss_fell, fault
 
 
 def run(new_job, faults, steps, meanwhile=lambda job: None, **tables):
@@ -57,7 +57,7 @@ def test_faults_that_cost_no_restart(new_job):
         faults,
         280,  # The slow spell then lasts 7 s on any machine, and it takes ten pulses, or 5 s, to name it.
         step_seconds=0.04,
-        fault_tolerance={"num_replicas": 3},
+        fault_tolerance=SHORT_ROUNDS | {"num_replicas": 3},
         chaos={"slow_seconds": 600},
     )
     assert not job.events("replica_failed")
@@ -87,7 +87,11 @@ def test_a_kill_in_each_phase_of_a_sync_costs_the_survivors_nothing(new_job):
         fault("kill", 1, 152, "compute"),  # The last step.
     ]
     job, commits = run(
-        new_job, faults, 152, fault_tolerance={"num_replicas": 3}, checkpoint={"enable": True, "interval": 64}
+        new_job,
+        faults,
+        152,
+        fault_tolerance=SHORT_ROUNDS | {"num_replicas": 3},
+        checkpoint={"enable": True, "interval": 64},
     )
     assert len(job.events("replica_failed")) == len(faults)
     assert not job.events("job_restarted")

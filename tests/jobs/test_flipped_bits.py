@@ -7,7 +7,7 @@ from jobs import assert_same_weights, fault
 SETTINGS = {
     "is_paced": False,
     "training": {"steps": 24},
-    "fault_tolerance": {"semi_sync_method": "none", "min_replica_size": 2},
+    "fault_tolerance": {"semi_sync_method": "none", "min_replica_size": 2, "sync_steps": 4},
 }
 
 

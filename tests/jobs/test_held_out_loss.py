@@ -11,8 +11,8 @@ CALM = {
     "training": {"steps": STEPS, "local_batch_size": 32, "seq_len": 8},
     "optimizer": {"param_groups": {"0": {"optimizer_kwargs": {"lr": 1e-3}}}},
 }
-PLAIN = {"sync_steps": 10, "sync_delay_steps": 0, "delta_dtype": "float32"}
-STREAMING = {"sync_steps": 10, "sync_delay_steps": 1, "delta_dtype": "int8", "num_fragments": 2}
+PLAIN = {"outer_lr": 0.7, "sync_steps": 10, "sync_delay_steps": 0, "delta_dtype": "float32"}
+STREAMING = PLAIN | {"sync_delay_steps": 1, "delta_dtype": "int8", "num_fragments": 2}
 
 
 def test_streaming_compression_and_a_resume_of_several_replicas(new_job):

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 from audit import audit
-from jobs import TORCHTITAN, assert_loss_fell
+from jobs import SHORT_ROUNDS, TORCHTITAN, assert_loss_fell
 
 
 def kill_at_gate(job, replica, step):
@@ -57,7 +57,7 @@ def test_a_standby_takes_replica_1s_slot_under_torchtitans_own_entry_point(new_j
         gates=[20],
         training={"steps": 100},
         monarch={"num_standbys": 1},
-        fault_tolerance={"num_fragments": 2, "sync_delay_steps": 1, "delta_dtype": "int8"},
+        fault_tolerance=SHORT_ROUNDS | {"num_fragments": 2, "delta_dtype": "int8"},
         checkpoint={"enable": True, "interval": 8},
     ).start(command=TORCHTITAN)
     standby = job.wait_for("standby_ready")

@@ -11,7 +11,7 @@ from pathlib import Path
 import own_loop
 import torch
 from audit import audit_script
-from jobs import fault, mean_loss, read_weights
+from jobs import SHORT_LOCAL_SGD_ROUNDS, fault, mean_loss, read_weights
 from operating import command, wait_for_work
 
 from torchtitan_monarch.ft.protocol import spans
@@ -25,7 +25,7 @@ def data_of(commits):
 
 
 def test_the_example_heals_from_a_kill_with_no_torchtitan_and_resumes(new_job, tmp_path):
-    job = new_job(fault_tolerance={"sync_steps": 20, "outer_lr": None})
+    job = new_job()
     script = Path(shutil.copy(EXAMPLE, job.folder))
     (tmp_path / "without").mkdir()
     (tmp_path / "without" / "torchtitan.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
@@ -143,7 +143,7 @@ record.write(str(model.weight.sum().item()))
 
 
 def test_another_replica_runs_the_code_after_the_loop_if_the_first_dies(new_job):
-    job = new_job(fault_tolerance={"semi_sync_method": "local_sgd"})
+    job = new_job(fault_tolerance=SHORT_LOCAL_SGD_ROUNDS)
     (job.folder / "a.py").write_text(ENDS_EARLY)
     job.launch("a.py").finish()
     step = audit_script(job, 2)[-1][0]["step"]

@@ -52,13 +52,13 @@ def test_replicas_paused_in_turn_and_then_the_controller_keep_one_history(new_jo
     assert len(unsupervised) >= 4 and all(commit.keys() == {0, 1} for commit in unsupervised)
 
 
-def test_each_outage_of_chaos_passes_under_the_default_rule(new_job):
+def test_each_outage_of_chaos_passes(new_job):
     kinds = ["full_disk", "storage_stall", "pause", "controller_loss", "partition"]
     faults = [fault(kind, 0, 4 * number) for number, kind in enumerate(kinds, 1)]
     job = new_job(
         training={"steps": 24},
         checkpoint={"enable": True, "interval": 4},
-        fault_tolerance={"outer_lr": None, "min_replica_size": 2},
+        fault_tolerance={"min_replica_size": 2},
         chaos={"enable": True, "outage_seconds": 2, "faults": faults},
     )
     job.start().finish()

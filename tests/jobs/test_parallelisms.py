@@ -2,11 +2,11 @@
 
 import pytest
 from audit import audit
-from jobs import assert_loss_fell, fault
+from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, assert_loss_fell, fault
 
 FSDP = {"data_parallel_shard_degree": 2}
 CASES = {
-    "fsdp-local_sgd-tied": ("tiny_tied", FSDP, {"semi_sync_method": "local_sgd"}, 2),
+    "fsdp-local_sgd-tied": ("tiny_tied", FSDP, SHORT_LOCAL_SGD_ROUNDS, 2),
     "fsdp-per_step": ("two_layers", FSDP, {"semi_sync_method": "none"}, 2),
     "replicated": ("tiny", {"data_parallel_replicate_degree": 2}, {}, 2),
     "tp-tied": ("tiny_tied", {"tensor_parallel_degree": 2}, {}, 1),
@@ -16,14 +16,25 @@ CASES = {
         {"semi_sync_method": "none"},
         1,
     ),
-    "fsdp-diloco-ep-moe": ("tiny_moe", {**FSDP, "expert_parallel_degree": 2}, {"num_fragments": 2}, 2),
+    "fsdp-diloco-ep-moe": (
+        "tiny_moe",
+        {**FSDP, "expert_parallel_degree": 2},
+        SHORT_ROUNDS | {"num_fragments": 2},
+        2,
+    ),
 }
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(name, marks=[pytest.mark.main] if name == "fsdp-per_step" else []) for name in CASES],
-)
+# TorchTitan 0.4 splits a model in these ways only on a newer torch than the tests' own.
+MARKS = {
+    "fsdp-per_step": pytest.mark.main,
+    "tp-tied": pytest.mark.titan03,
+    "pp-per_step": pytest.mark.titan03,
+    "fsdp-diloco-ep-moe": pytest.mark.titan03,
+}
+
+
+@pytest.mark.parametrize("case", [pytest.param(name, marks=MARKS.get(name, ())) for name in CASES])
 def test_kill_and_heal(new_job, case):
     recipe, parallelism, settings, dp_degree = CASES[case]
     job = new_job(

@@ -6,7 +6,7 @@ import hf_models
 import pytest
 from audit import lineage
 from hf_models import TEXT, first_row_loss, tables_for
-from jobs import fault
+from jobs import SHORT_ROUNDS, fault
 
 from torchtitan_monarch.cli import export
 
@@ -21,6 +21,7 @@ def test_it_starts_at_the_models_loss_and_heals_and_is_exported_at_its_own(new_j
         **tables_for(tmp_path, model, TEXT, SEQ_LEN, STEPS),
         checkpoint={"enable": True, "interval": 4, "keep_latest_k": 0},
         chaos={"enable": True, "faults": [fault("kill", 1, 10)]},
+        fault_tolerance=SHORT_ROUNDS,  # The first validation must come before the first commit.
         gates=[8],
     ).start()
     job.wait_for("checkpoint", step=4)

@@ -65,7 +65,6 @@ def test_every_accepted_save_is_found_afterwards(new_job):
     draw = random.Random(SEED)
     job = new_job(
         **ENDLESS | {"step_seconds": 0.1},
-        fault_tolerance={"outer_lr": None},
         checkpoint={"enable": True, "interval": 10_000, "keep_latest_k": 0},
     ).start()
     wait_until_training(job)

@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 from checkpoint_files import flip_a_bit
+from jobs import SHORT_ROUNDS
 from lab_network import wait_until
 from operating import ENDLESS, assert_all_agree, command, save, saved_steps, start_command, wait_for_work
 
@@ -105,7 +106,7 @@ def test_a_recipes_milestones_are_kept(new_job):
     """Commits come every four steps, so none is at a multiple of 10 that is not one of 20."""
     job = new_job(
         base={"module": "milestone_recipe", "config": "keeps_every_tenth"},
-        fault_tolerance=ALONE,
+        fault_tolerance=ALONE | SHORT_ROUNDS,
         training={"steps": 40},
         checkpoint={"interval": 5, "keep_latest_k": 2},
     )

@@ -9,12 +9,12 @@ import psutil
 import pytest
 from audit import audit
 from checkpoint_files import flip_a_bit
-from jobs import CLI, assert_same_weights
+from jobs import CLI, SHORT_ROUNDS, assert_same_weights
 
 
 def test_ctrl_c_and_a_resume_change_no_bit_with_one_replica(new_job):
     # With two fragments, the stop finds one of them with work that has not been synced.
-    settings = {"num_replicas": 1, "sync_steps": 8, "num_fragments": 2, "sync_delay_steps": 1}
+    settings = SHORT_ROUNDS | {"num_replicas": 1, "sync_steps": 8, "num_fragments": 2}
     whole = new_job(fault_tolerance=settings, checkpoint={"enable": True, "interval": 1000}).start().finish()
 
     job = new_job(fault_tolerance=settings, gates=[20]).start()

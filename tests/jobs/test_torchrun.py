@@ -173,7 +173,9 @@ def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_agai
     said = refusal(
         url, 1, "--fault_tolerance.sync_steps=8", "--optimizer.param_groups.0.optimizer_kwargs.lr=0.1"
     )
-    assert "fault_tolerance.sync_steps is 8 here and 4 there" in said and "optimizer_kwargs.lr is 0.1" in said
+    assert (
+        "fault_tolerance.sync_steps is 8 here and 20 there" in said and "optimizer_kwargs.lr is 0.1" in said
+    )
     second = start_replica(job, url, 1)
     job.wait_for("replica_ready", replica=1)
     job.open_gate(4)
@@ -183,7 +185,7 @@ def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_agai
     shutil.rmtree(job.run_dir / "checkpoint")
     assert start_replica(job, url, 0).wait() == 0, job.output
     assert [event["step"] for event in job.events("job_started")] == [0, 0]
-    assert [event["step"] for event in job.events("commit", replica=0)] == [4, 8, 4, 8]
+    assert [event["step"] for event in job.events("commit", replica=0)] == [*range(1, 9), *range(1, 9)]
 
 
 def test_with_monarch_on_one_process_is_the_controller_and_more_are_refused(new_job):

@@ -11,7 +11,7 @@ def test_the_others_go_on_beside_a_slow_replica_and_past_a_frozen_one(new_job):
         step_seconds=0.05,
         training={"steps": 80},
         monarch={"procs_per_host": 2},
-        fault_tolerance={"sync_steps": 20},
+        fault_tolerance={"outer_lr": 0.7},  # A fixed rule has rounds of full length from the start.
         chaos={"enable": True, "faults": faults, "slow_seconds": 600},
     )
     commits = audit(job.start().finish(), dp_degree=2)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import unfreezing_loop
 from audit import lineage
-from jobs import fault, read_weights
+from jobs import SHORT_ROUNDS, fault, read_weights
 from unfreezing_loop import BATCH_SIZE, STEPS, Training
 
 from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
@@ -100,7 +100,7 @@ class PlainDiLoCo:
 
 
 def test_diloco_syncs_what_one_replica_has_unfrozen_and_the_other_then_trains_it_too(new_job):
-    job = new_job(fault_tolerance={**BOTH, "sync_delay_steps": 0})
+    job = new_job(fault_tolerance={**BOTH, **SHORT_ROUNDS, "sync_delay_steps": 0})
     launch(job, 4, "--only-in-slot=0")
     # The first replacement's donor has unfrozen weights that no commit has had yet.
     launch(job, 20, "--only-in-slot=0", faults=[fault("kill", 1, 6), fault("kill", 0, 14)])

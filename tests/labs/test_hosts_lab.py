@@ -160,6 +160,6 @@ def test_a_host_that_does_not_share_the_run_folder_is_bad_input(network, new_job
 
 def test_a_script_is_launched_heals_and_resumes(network, new_job):
     daemons = [start_daemon(network, host) for host in ("n1", "n2")]
-    job = new_job(monarch=on_hosts(["n1", "n2"]), fault_tolerance={"sync_steps": 50})
+    job = new_job(monarch=on_hosts(["n1", "n2"]))
     launch_kill_and_resume(job, network.on("ctl", job.folder), lambda: job.signal_replica(1))
     assert not children(daemons)

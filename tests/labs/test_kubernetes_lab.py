@@ -184,5 +184,5 @@ def test_a_script_travels_with_the_job_heals_and_resumes(network, cluster, new_c
     def kill_a_container():
         process_in(network, max(pods(cluster, "host")), "--listen").kill()
 
-    job = new_cluster_job(fault_tolerance={"sync_steps": 50})
+    job = new_cluster_job()
     launch_kill_and_resume(job, cluster.on(job.folder), kill_a_container)

@@ -21,11 +21,11 @@ def test_it_starts_at_the_loss_of_transformers_and_ends_at_the_exports(new_job, 
         **tables_for(tmp_path, MODEL, TEXT, SEQ_LEN, STEPS),
         optimizer={"param_groups": {"0": {"optimizer_kwargs": {"lr": 2e-5}}}},
         checkpoint={"enable": True},
-        gates=[5],
+        gates=[4],
     ).start()
     job.wait_for("commit", step=4, replica=1)
     job.signal_replica(1)
-    job.open_gate(5)
+    job.open_gate(4)
     job.finish()
     assert job.events("replica_failed", replica=1) and job.events("replica_rejoined", replica=1)
     assert len(lineage(job.events())[-1]) == 2

@@ -121,7 +121,7 @@ def test_the_tasks_own_commands_train_through_kills(network, sky_environment, jo
 
 
 def test_the_task_of_a_script_heals(network, sky_environment, make_job):
-    job = make_job(fault_tolerance={"sync_steps": 50})
+    job = make_job()
     job.launch(copy_loop(job), "--steps", 1_000_000, flags=[*job.flags, "--dry-run"]).finish()
     nodes = start_task(network, sky_environment, job, job.output)
     kill_in_loop(job, lambda: job.signal_replica(1))

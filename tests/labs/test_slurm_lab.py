@@ -204,6 +204,6 @@ def test_bad_settings_are_refused_before_anything_is_queued_and_a_job_is_operate
 
 
 def test_a_script_is_launched_heals_and_resumes(slurm, new_job):
-    job = new_job(monarch=on_slurm(), fault_tolerance={"sync_steps": 50})
+    job = new_job(monarch=on_slurm())
     launch_kill_and_resume(job, slurm.on("ctl", job.folder), lambda: job.signal_replica(1))
     assert not slurm.queue()

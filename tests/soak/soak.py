@@ -16,7 +16,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 from audit import audit
-from jobs import Job
+from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, Job
 
 from torchtitan_monarch.config.schema import FaultKind
 from torchtitan_monarch.launcher.controller import spawners
@@ -83,12 +83,16 @@ def unexplained_restarts(job, num_replicas):
     return unexplained
 
 
+# Short rounds put a few commits between two faults.
+ROUNDS = {"diloco": SHORT_ROUNDS, "local_sgd": SHORT_LOCAL_SGD_ROUNDS, "none": {"sync_steps": 4}}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--interval", type=float, default=2.5, help="seconds between faults")
-    parser.add_argument("--method", default="diloco")
+    parser.add_argument("--method", choices=ROUNDS, default="diloco")
     options = parser.parse_args()
     folder, num_replicas = Path(f"outputs/soak-{options.seed}").absolute(), 4
     shutil.rmtree(folder, ignore_errors=True)
@@ -101,6 +105,7 @@ def main():
         fault_tolerance={
             "num_replicas": num_replicas,
             "semi_sync_method": options.method,
+            **ROUNDS[options.method],
             "hang_timeout_seconds": 8,
             "outage_timeout_seconds": 30,  # A last replica that hangs for good is waited for this long.
         },

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import paced_recipe
 import torch.distributed as dist
+from either_release import step_under_way
 from torchtitan.models.common import config_utils
 
 from torchtitan_monarch.adapters.titan import layout
@@ -43,9 +44,12 @@ class FaultyTrainer(paced_recipe.PacedTrainer):
         optimizer = next(iter(self.optimizers))
         used = Path(self.run_dir, f"weight-decay-{self.replica.slot}")
         used.write_text(str(optimizer.param_groups[0]["weight_decay"]))
-        if self._takes(f"poison-{self.step}"):
+        if self._takes(f"poison-{step_under_way(self)}"):
             next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(float("inf"))
-        if Path(self.run_dir, f"hang-{self.step}").exists() and dist.get_rank() == dist.get_world_size() - 1:
+        if (
+            Path(self.run_dir, f"hang-{step_under_way(self)}").exists()
+            and dist.get_rank() == dist.get_world_size() - 1
+        ):
             Path(self.run_dir, "is-hanging").touch()
             threading.Event().wait()
         super().train_step(data_iterator)

@@ -34,8 +34,12 @@ DEFAULTS = {
     "base": {"module": "paced_recipe", "config": "tiny"},
     "training": {"steps": 60},
     "monarch": {"enable": True},
-    "fault_tolerance": {"enable": True, "num_replicas": 2, "sync_steps": 4},
+    "fault_tolerance": {"enable": True},
 }
+# By default each of a run's first 80 steps is a round of its own. These rounds are for a test whose subject
+# is work that no commit has yet, or a sync that is in flight beside a step. Commits fall on multiples of 4.
+SHORT_ROUNDS = {"sync_steps": 4, "sync_delay_steps": 1, "outer_lr": 0.7}
+SHORT_LOCAL_SGD_ROUNDS = {"semi_sync_method": "local_sgd", "sync_steps": 4, "sync_delay_steps": 1}
 
 
 def torchrun(num_ranks, *options):
@@ -84,16 +88,6 @@ class Job:
         settings = {"dump_folder": str(self.run_dir), **DEFAULTS}
         for name, table in tables.items():
             settings[name] = {**settings.get(name, {}), **table} if isinstance(table, dict) else table
-        # Rounds this short have no delay by default, and then no sync would overlap a step.
-        rounds = settings["fault_tolerance"] = dict(settings["fault_tolerance"])
-        if rounds["sync_steps"] == 4 and rounds.get("num_fragments", 1) == 1:
-            rounds.setdefault("sync_delay_steps", 1)
-        # Fixed rounds put the commits at steps that a test can name. None asks for the adaptive rule.
-        if (
-            rounds.get("semi_sync_method", "diloco") == "diloco"
-            and rounds.setdefault("outer_lr", 0.7) is None
-        ):
-            del rounds["outer_lr"]
         self._settings = settings
         self._write_config()
         self.environment = new_environment()

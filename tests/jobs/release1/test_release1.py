@@ -21,11 +21,13 @@ def stored_events(name, kind):
     return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
+@pytest.mark.titan03
 @pytest.mark.parametrize("name", FRESH)
 def test_a_run_with_no_faults_ends_with_the_same_weights(new_job, name):
     assert_weights_of_release_1(prepare(new_job(), name).start().finish(), name)
 
 
+@pytest.mark.titan03
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_run_resumes_to_the_same_weights(new_job, name):
     job = prepare_resume(new_job(), name).start().finish()

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def on_its_torchtitan(names):
-    return [pytest.param(name, marks=[pytest.mark.titan04] * (STORED[name] == "0.4")) for name in names]
+    marks = {"0.3": pytest.mark.titan03, "0.4": pytest.mark.titan04}
+    return [pytest.param(name, marks=marks[STORED[name]]) for name in names]
 
 
 def recorded(name, kind):
