@@ -22,8 +22,7 @@ from runs import print_table
 from torchtitan_monarch import net
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.transport import Block, open_client, open_server
-from torchtitan_monarch.transport.blocks import chunk_bytes
-from torchtitan_monarch.transport.staging import staging_pool
+from torchtitan_monarch.transport.blocks import chunk_bytes, staging_pool
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 NUM_WEIGHTS = 150

@@ -23,7 +23,7 @@ from torchtitan_monarch.rocm import checks, doctor, health, libraries, table, to
 from torchtitan_monarch.rocm.driver import DriverError, load_driver
 from torchtitan_monarch.rocm.rdma import GpuMemoryMapper
 from torchtitan_monarch.transport import Block
-from torchtitan_monarch.transport.window import RdmaBuffer
+from torchtitan_monarch.transport.rdma import RdmaBuffer
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.device("cuda", 0)

@@ -14,8 +14,8 @@ from state_donors import CPU, Donor, joiner, make_block, same
 
 from torchtitan_monarch import transport
 from torchtitan_monarch.rocm import doctor
-from torchtitan_monarch.transport import Block, TransferError, blocks, rdma, staging, verbs, wire
-from torchtitan_monarch.transport.errors import RdmaError
+from torchtitan_monarch.transport import Block, TransferError, blocks, rdma, verbs, wire
+from torchtitan_monarch.transport.wire import RdmaError
 
 EXCHANGE = Path(os.environ["LAB_EXCHANGE"])
 
@@ -24,7 +24,7 @@ EXCHANGE = Path(os.environ["LAB_EXCHANGE"])
 def fresh_endpoint():
     yield
     rdma.open_endpoint.cache_clear()
-    staging.staging_pool.cache_clear()
+    blocks.staging_pool.cache_clear()
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def connected(rdma_sender, **overrides):
 
 def read(reader, header, size):
     reader.pair.read(header["region"], reader.region, size, lambda: None)
-    return bytes(reader.window.memory[:size])
+    return bytes(reader.buffer.memory[:size])
 
 
 def test_doctor_finds_the_nic_and_its_ipv4_gid(capsys):
@@ -176,7 +176,7 @@ def test_reads_respect_the_peers_message_limit_and_overlap(small_chunks, monkeyp
     assert posted_by_poll[0] == verbs.READS_IN_FLIGHT
 
 
-def test_a_window_cannot_be_read_once_its_joiners_have_left(small_chunks):
+def test_a_buffer_cannot_be_read_once_its_joiners_have_left(small_chunks):
     rdma_sender = rdma.RdmaSender(rdma.open_endpoint(CPU), 1)
     with (
         connected(rdma_sender) as reader,
@@ -187,7 +187,7 @@ def test_a_window_cannot_be_read_once_its_joiners_have_left(small_chunks):
         read(reader, header, 64)
 
 
-def test_a_window_cannot_be_written(small_chunks, monkeypatch):
+def test_a_buffer_cannot_be_written(small_chunks, monkeypatch):
     rdma_sender = rdma.RdmaSender(rdma.open_endpoint(CPU), 1)
     from pyverbs.enums import IBV_WR_RDMA_WRITE
 

@@ -11,7 +11,7 @@ from state_donors import CPU, Donor, joiner, make_block, same
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.rocm import topology
 from torchtitan_monarch.transport import rdma, verbs
-from torchtitan_monarch.transport.window import RdmaBuffer
+from torchtitan_monarch.transport.rdma import RdmaBuffer
 
 
 @pytest.fixture
@@ -48,14 +48,14 @@ def test_reads_cover_a_chunk_exactly_and_none_exceeds_the_limit(size, limit):
 
 
 @pytest.fixture(scope="module")
-def windows():
-    """One that sums with NumPy, and one that sums with torch, as a window on a GPU does."""
+def buffers():
+    """One that sums with NumPy, and one that sums with torch, as a buffer on a GPU does."""
     return RdmaBuffer(CPU, None, direct=False), RdmaBuffer(CPU, None, direct=True)
 
 
-def checksum(window, data):
-    window.read([data], None)
-    return window.checksum(data.numel())
+def checksum(buffer, data):
+    buffer.read([data], None)
+    return buffer.checksum(data.numel())
 
 
 def noise(size):
@@ -64,8 +64,8 @@ def noise(size):
 
 @settings(derandomize=True, deadline=None)
 @given(size=st.integers(1, 20_000), place=st.integers(0, 20_000), bit=st.integers(0, 7))
-def test_both_checksums_agree_whatever_was_there_before_and_notice_one_bit(windows, size, place, bit):
-    host, direct = windows
+def test_both_checksums_agree_whatever_was_there_before_and_notice_one_bit(buffers, size, place, bit):
+    host, direct = buffers
     host.read([noise(30_000)], None)
     data = noise(size)
     expected = checksum(direct, data)
@@ -75,6 +75,6 @@ def test_both_checksums_agree_whatever_was_there_before_and_notice_one_bit(windo
 
 
 @pytest.mark.parametrize("shift", [8, 4096])
-def test_the_checksum_notices_bytes_that_landed_in_the_wrong_place(windows, shift):
+def test_the_checksum_notices_bytes_that_landed_in_the_wrong_place(buffers, shift):
     data = noise(4 * 4096)
-    assert checksum(windows[0], data.roll(shift)) != checksum(windows[0], data)
+    assert checksum(buffers[0], data.roll(shift)) != checksum(buffers[0], data)

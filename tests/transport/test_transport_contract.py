@@ -13,8 +13,8 @@ import torch
 from state_donors import Donor, make_block, same
 
 from torchtitan_monarch.transport import Block, TransferError, blocks, rdma
-from torchtitan_monarch.transport.staging import StagingBuffer, staging_pool
-from torchtitan_monarch.transport.window import RdmaBuffer
+from torchtitan_monarch.transport.blocks import StagingBuffer, staging_pool
+from torchtitan_monarch.transport.rdma import RdmaBuffer
 
 TRANSPORT = os.environ.get("CONTRACT_TRANSPORT", "tcp")
 client = functools.partial(state_donors.joiner, transport=TRANSPORT)

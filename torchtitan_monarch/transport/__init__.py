@@ -1,4 +1,12 @@
-"""Moves state from a donor to a joiner: raw tensors, checked, straight into place."""
+"""Moves state from a donor to a joiner, as raw tensors that are checked and written straight into place.
+
+| File | Holds |
+|---|---|
+| `blocks.py` | What is sent: blocks, their chunks, and the host buffer that a chunk passes through |
+| `client.py`, `server.py` | The joiner's end and the donor's end |
+| `wire.py` | The TCP connection between them, and the errors of a transfer |
+| `rdma.py`, `verbs.py` | The optional RDMA path for the chunks' bytes |
+"""
 
 import logging
 from collections.abc import Sequence
@@ -9,9 +17,9 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.transport.blocks import Block, StateSource
 from torchtitan_monarch.transport.client import StateClient
-from torchtitan_monarch.transport.errors import RdmaError, TransferError
 from torchtitan_monarch.transport.rdma import RdmaEndpoint, RdmaSender, open_endpoint
 from torchtitan_monarch.transport.server import StateServer
+from torchtitan_monarch.transport.wire import RdmaError, TransferError
 
 __all__ = [
     "Block",
@@ -27,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 def _without_rdma(reason: str, settings: FaultToleranceConfig) -> str:
+    """Return the reason for using TCP, unless the settings demand RDMA."""
     if settings.transport == "rdma":
         raise ConfigError(f'fault_tolerance.transport is "rdma", but {reason}. "auto" falls back to TCP.')
     return reason
@@ -44,14 +53,17 @@ def open_server(
 ) -> StateServer:
     """Offer `source` on a free port of `host`, to clients that hold `token`."""
     endpoint = _choose_endpoint(device, settings)
-    try:
-        rdma_sender = endpoint if isinstance(endpoint, str) else RdmaSender(endpoint, settings.num_streams)
-    except RdmaError as error:
-        endpoint = rdma_sender = _without_rdma(str(error), settings)
+    rdma_sender: RdmaSender | str
     if isinstance(endpoint, str):
-        logger.info("State is offered over TCP: %s.", endpoint)
+        rdma_sender = endpoint
     else:
-        logger.info("State is offered over RDMA: %s.", endpoint.description)
+        try:
+            rdma_sender = RdmaSender(endpoint, settings.num_streams)
+            logger.info("State is offered over RDMA: %s.", endpoint.description)
+        except RdmaError as error:
+            rdma_sender = _without_rdma(str(error), settings)
+    if isinstance(rdma_sender, str):
+        logger.info("State is offered over TCP: %s.", rdma_sender)
     return StateServer(
         source,
         host=host,
@@ -70,7 +82,7 @@ def open_client(
     settings: FaultToleranceConfig,
     helpers: Sequence[str] = (),
 ) -> StateClient:
-    """A client of the donor at `address`, whose load `helpers` share. It connects when first used."""
+    """Make a client of the donor at `address`, whose load `helpers` share. It connects when first used."""
     return StateClient(
         address,
         token=token,

@@ -1,23 +1,26 @@
-"""The joiner's end: fetches a block over parallel streams, straight into its tensors."""
+"""The joiner's end of a transfer, which fetches a block over parallel streams, straight into its tensors."""
 
 import contextlib
 import itertools
 import logging
 import socket
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
 
 import torch
 
 from torchtitan_monarch import net
-from torchtitan_monarch.transport.blocks import Block, chunk_bytes
-from torchtitan_monarch.transport.errors import RdmaError, TransferError
-from torchtitan_monarch.transport.fetch import BlockFetch
+from torchtitan_monarch.transport.blocks import Block, StagingBuffer, chunk_bytes, staging_pool
 from torchtitan_monarch.transport.rdma import RdmaEndpoint, RdmaReader
-from torchtitan_monarch.transport.staging import staging_pool
-from torchtitan_monarch.transport.wire import TIMEOUT_SECONDS, TransferConnection
+from torchtitan_monarch.transport.wire import (
+    TIMEOUT_SECONDS,
+    RdmaError,
+    TransferConnection,
+    TransferError,
+    TransferHeader,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +30,73 @@ _HELPER_TIMEOUT_SECONDS = 1
 _POLL_SECONDS = 0.05
 
 
+class BlockFetch:
+    """Shares the chunks of one block out among the streams of one fetch.
+
+    Every stream's thread calls it, and the fetching thread calls `stop`. Each change is a single operation
+    on a deque, a set or a list, so there is no lock.
+    """
+
+    def __init__(
+        self, block: Block, done: set[int], after_chunk: Callable[[], None], yields: bool, checks: bool
+    ) -> None:
+        self.block = block
+        self.yields = yields
+        self.checks = checks
+        self.todo = deque(index for index in range(block.num_chunks) if index not in done)
+        self.sizes: list[int] = []
+        """The sizes of the chunks that this fetch has put in place."""
+
+        self.version: str | None = None
+        """The donor's version, as it sent its first chunk."""
+
+        self.has_begun = threading.Event()
+        """It is set once `version` is known, or will not be needed."""
+
+        self._done = done
+        self._after_chunk = after_chunk
+        self._is_stopped = False
+
+    @property
+    def wants_more(self) -> bool:
+        return bool(self.todo) and not self._is_stopped
+
+    def take(self) -> int | None:
+        """Return the next chunk to ask for, if any."""
+        try:
+            return None if self._is_stopped else self.todo.popleft()
+        except IndexError:
+            return None
+
+    def give_back(self, indices: Sequence[int]) -> None:
+        """Take back chunks that a stream has asked for and not got."""
+        self.todo.extend(indices)
+
+    def begin(self, version: str) -> None:
+        """Note the donor's version, with which the helpers' must agree."""
+        if self.version is None:
+            self.version = version
+            self.has_begun.set()
+
+    def finish(self, index: int, size: int) -> None:
+        """Record that a chunk is checked and in place."""
+        self._done.add(index)
+        self.sizes.append(size)
+        self._after_chunk()
+
+    def stop(self) -> None:
+        """Give out no more chunks. Those that have been asked for may still arrive."""
+        self._is_stopped = True
+        self.has_begun.set()
+
+
 class StateClient:
+    """Fetches blocks from one donor, with other donors as helpers.
+
+    One thread calls `fetch`, which runs each stream on a thread of its own. Any thread may call `manifest`
+    and `interrupt`.
+    """
+
     def __init__(
         self,
         address: str,
@@ -65,7 +134,8 @@ class StateClient:
         """Why the transport is TCP, or which NIC and memory RDMA uses."""
         return self._endpoint if isinstance(self._endpoint, str) else self._endpoint.description
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Mapping[str, object]:
+        """Ask the donor to describe its state."""
         with self._connect(self.address, TIMEOUT_SECONDS) as connection:
             connection.send({})
             return connection.receive()["manifest"]
@@ -129,6 +199,7 @@ class StateClient:
                 self.bytes_received += sum(fetch.sizes)
 
     def _stream(self, fetch: BlockFetch, helper: str | None) -> None:
+        """Read from the helper, if there is one, for as long as that works, and then from the donor."""
         if helper is not None:
             fetch.has_begun.wait()
             try:
@@ -142,11 +213,16 @@ class StateClient:
         """Take chunks from one source. Those that it asks for and does not get go back to `fetch`."""
         if not fetch.wants_more:
             return
-        block, asked = fetch.block, deque[int]()
+        block = fetch.block
+        asked = deque[int]()
         with contextlib.ExitStack() as stack:
-            stack.callback(fetch.todo.extend, asked)
+            stack.callback(fetch.give_back, asked)
             reader = stack.enter_context(self._open_reader())
-            staging = reader.window if reader else stack.enter_context(staging_pool(self._device).borrow())
+            staging: StagingBuffer
+            if reader is None:
+                staging = stack.enter_context(staging_pool(self._device).borrow())
+            else:
+                staging = reader.buffer
             connection = stack.enter_context(self._connect(address, timeout_seconds))
 
             def ask() -> None:
@@ -155,7 +231,7 @@ class StateClient:
                     connection.send({"chunk": index})
 
             checks = fetch.checks or reader is not None
-            opening = {"block": block.name, "layout": block.layout(), "checks": checks}
+            opening: TransferHeader = {"block": block.name, "layout": block.layout(), "checks": checks}
             if reader is None:
                 connection.send(opening)
             else:

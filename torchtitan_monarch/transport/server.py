@@ -1,25 +1,34 @@
-"""The donor's end: serves chunks from background threads while training goes on."""
+"""The donor's end of a transfer, which serves chunks from background threads while training goes on."""
 
 import logging
 import socket
 import threading
 import weakref
-from typing import Any
 
 import torch
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.gate import Gate, on_own_thread
-from torchtitan_monarch.transport.blocks import Block, Chunk, StateSource, chunk_bytes
-from torchtitan_monarch.transport.errors import RdmaError, TransferError
+from torchtitan_monarch.transport.blocks import Block, Chunk, StateSource, chunk_bytes, staging_pool
 from torchtitan_monarch.transport.rdma import RdmaSender
-from torchtitan_monarch.transport.staging import staging_pool
-from torchtitan_monarch.transport.wire import TransferConnection, purpose_of
+from torchtitan_monarch.transport.wire import (
+    QueuePairAddress,
+    RdmaError,
+    TransferConnection,
+    TransferError,
+    purpose_of,
+)
 
 logger = logging.getLogger(__name__)
 
 
 class StateServer:
+    """Serves a `StateSource` to the joiners that prove the job's secret.
+
+    Each connection has a thread of its own, which answers one request: for the manifest, or for chunks of one
+    block. Any thread may call `close`.
+    """
+
     def __init__(
         self,
         source: StateSource,
@@ -30,7 +39,7 @@ class StateServer:
         num_streams: int,
         rdma_sender: RdmaSender | str,
     ) -> None:
-        """`rdma_sender` serves the joiners that ask for RDMA, or is the reason that they are given."""
+        """`rdma_sender` serves the joiners that ask for RDMA, or is the reason for refusing them."""
         self._rdma_sender = rdma_sender
         self._source = source
         self._pool = staging_pool(device)
@@ -85,17 +94,19 @@ class StateServer:
             return
         with self._blocks_lock:
             name = request["block"]
-            block = self._blocks[name] = self._blocks.get(name) or self._source.block(name)
+            block = self._blocks.get(name) or self._source.block(name)
+            self._blocks[name] = block
         if block.layout() != request["layout"]:
             raise TransferError(f"the donor's {block.name} has other shapes; both need the same config")
         if "verbs" in request:
             self._send_chunks_over_rdma(connection, block, request["verbs"])
             return
         while True:
-            self._send_chunk(connection, block, block.chunk(connection.receive()["chunk"]), request["checks"])
+            chunk = block.chunk(connection.receive()["chunk"])
+            self._send_chunk(connection, block, chunk, request["checks"])
 
     def _send_chunks_over_rdma(
-        self, connection: TransferConnection, block: Block, peer: dict[str, Any]
+        self, connection: TransferConnection, block: Block, peer: QueuePairAddress
     ) -> None:
         if isinstance(self._rdma_sender, str):
             raise RdmaError(f"the donor has no RDMA: {self._rdma_sender}")
@@ -106,7 +117,7 @@ class StateServer:
                 version = self._before_chunk()
                 with self._rdma_sender.offer(block.chunk(request["chunk"]), block.write_count) as header:
                     connection.send({**header, "version": version, "is_due": self._source.is_due()})
-                    # The next request, or the connection's end, says that the window has been read.
+                    # The next request, or the connection's end, says that the buffer has been read.
                     request = connection.receive()
 
     def _send_chunk(self, connection: TransferConnection, block: Block, chunk: Chunk, checks: bool) -> None:
@@ -119,6 +130,6 @@ class StateServer:
             connection.send_bytes(staging.memory[:size])
 
     def _before_chunk(self) -> str:
-        """The version is taken first, so that a chunk is never older than it says."""
+        """Return the version. It is taken before the chunk, so that a chunk is never older than it says."""
         self._source.before_chunk()
         return self._source.version()

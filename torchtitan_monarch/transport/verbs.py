@@ -1,4 +1,4 @@
-"""One-sided reads over reliable connections, on pyverbs. It knows addresses and sizes, not tensors."""
+"""Makes one-sided reads over reliable connections, with pyverbs. It knows addresses, and no tensors."""
 
 import contextlib
 import secrets
@@ -6,9 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from torchtitan_monarch.transport.errors import RdmaError
+from torchtitan_monarch.transport.wire import QueuePairAddress, RdmaError, RegionAddress
+
+if TYPE_CHECKING:
+    from pyverbs.mr import MR
 
 READ_BYTES = 4 << 20
 READS_IN_FLIGHT = 8
@@ -24,11 +27,12 @@ IBV_WR_RDMA_READ = 4
 IBV_SEND_SIGNALED = 2
 
 # A silent peer is given up after 7 tries of 4.096 us * 2**17, about 4 s.
-_ACK_TIMEOUT, _RETRIES = 17, 6
+_ACK_TIMEOUT = 17
+_RETRIES = 6
 
 
 def split(size: int, limit: int) -> list[tuple[int, int]]:
-    """The offset and length of each read."""
+    """Return the offset and the length of each read, of at most `limit` bytes."""
     return [(offset, min(limit, size - offset)) for offset in range(0, size, limit)]
 
 
@@ -44,13 +48,13 @@ def _attempt(action: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Region:
-    """Registered memory. `address` is where the NIC sees its first byte."""
+    """A region is memory that is registered with the NIC. `address` is where the NIC sees its first byte."""
 
     address: int
-    registration: Any
+    registration: "MR"
 
-    def describe(self) -> dict[str, int]:
-        """What a peer needs to read it."""
+    def describe(self) -> RegionAddress:
+        """Return what a peer needs to read the region."""
         return {"address": self.address, "key": self.registration.rkey}
 
     def close(self) -> None:
@@ -59,7 +63,7 @@ class Region:
 
 
 class Port:
-    """An open port of a NIC."""
+    """Holds a NIC's port open, with the protection domain in which memory is registered."""
 
     def __init__(
         self, name: str, number: int, gid_index: int, service_level: int, traffic_class: int, pkey_index: int
@@ -92,7 +96,10 @@ class Port:
 
 
 class QueuePair:
-    """One end of a reliable connection. Give each end the other's `address`. One thread uses it."""
+    """A queue pair is one end of a reliable connection. One thread uses it.
+
+    To connect two ends, give each the other's `address`.
+    """
 
     def __init__(self, port: Port) -> None:
         from pyverbs.cq import CQ
@@ -101,7 +108,8 @@ class QueuePair:
         self._port = port
         self._read_bytes = 0
         with _attempt(f"create a reliable connection on {port.name}"), contextlib.ExitStack() as opened:
-            device, link = port.context.query_device(), port.context.query_port(port.number)
+            device = port.context.query_device()
+            link = port.context.query_port(port.number)
             self._completions = opened.enter_context(CQ(port.context, 2 * READS_IN_FLIGHT))
             wanted = QPInitAttr(
                 qp_type=IBV_QPT_RC,
@@ -110,7 +118,7 @@ class QueuePair:
                 cap=QPCap(max_send_wr=READS_IN_FLIGHT, max_recv_wr=1),
             )
             self._pair = opened.enter_context(QP(port.domain, wanted))
-            self.address: dict[str, Any] = {
+            self.address: QueuePairAddress = {
                 "ethernet": link.link_layer == IBV_LINK_LAYER_ETHERNET,
                 "gid": port.context.query_gid(port.number, port.gid_index).gid,
                 "lid": link.lid,
@@ -122,12 +130,13 @@ class QueuePair:
             }
             self._opened = opened.pop_all()
 
-    def connect(self, peer: dict[str, Any], *, readable: bool) -> None:
+    def connect(self, peer: QueuePairAddress, *, readable: bool) -> None:
         """With `readable`, the peer may read the regions that allow it. It may never write."""
         from pyverbs.addr import GID, AHAttr, GlobalRoute
         from pyverbs.qp import QPAttr
 
-        port, mine = self._port, self.address
+        port = self._port
+        mine = self.address
         if peer["ethernet"] != mine["ethernet"]:
             raise RdmaError("one end is on InfiniBand and the other on RoCE")
         self._read_bytes = min(READ_BYTES, mine["max_message_bytes"], peer["max_message_bytes"])
@@ -136,9 +145,11 @@ class QueuePair:
             attributes.pkey_index = port.pkey_index
             attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ if readable else 0
             attributes.dest_qp_num = peer["number"]
-            attributes.sq_psn, attributes.rq_psn = mine["sequence"], peer["sequence"]
+            attributes.sq_psn = mine["sequence"]
+            attributes.rq_psn = peer["sequence"]
             attributes.max_rd_atomic = attributes.max_dest_rd_atomic = min(mine["depth"], peer["depth"])
-            attributes.timeout, attributes.retry_cnt = _ACK_TIMEOUT, _RETRIES
+            attributes.timeout = _ACK_TIMEOUT
+            attributes.retry_cnt = _RETRIES
             # The default hop limit of 1 would end at the first router.
             route = GlobalRoute(
                 dgid=GID(peer["gid"]),
@@ -155,14 +166,15 @@ class QueuePair:
             )
             self._pair.to_rts(attributes)
 
-    def read(self, remote: dict[str, int], local: Region, size: int, check: Callable[[], None]) -> None:
+    def read(self, remote: RegionAddress, local: Region, size: int, check: Callable[[], None]) -> None:
         """Copy the start of the peer's region. `check` is called while waiting, and may raise.
 
-        After an error, reads may still land in `local` until this is closed.
+        After an error, reads may still land in `local` until the queue pair is closed.
         """
         from pyverbs.cq import cqe_status_to_str
 
-        unposted, in_flight = deque(split(size, self._read_bytes)), 0
+        unposted = deque(split(size, self._read_bytes))
+        in_flight = 0
         deadline = time.monotonic() + _READ_TIMEOUT_SECONDS
         with _attempt("read from the donor"):
             while unposted or in_flight:
@@ -180,7 +192,7 @@ class QueuePair:
                         raise RdmaError(f"an RDMA read took more than {_READ_TIMEOUT_SECONDS:g} s")
                     time.sleep(_POLL_SECONDS)
 
-    def _post(self, remote: dict[str, int], local: Region, offset: int, length: int) -> None:
+    def _post(self, remote: RegionAddress, local: Region, offset: int, length: int) -> None:
         from pyverbs.wr import SGE, SendWR
 
         # pyverbs frees an SGE only when it is closed.

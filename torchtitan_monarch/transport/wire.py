@@ -1,24 +1,82 @@
-"""A connection between a joiner and a donor, which carries JSON headers and raw bytes."""
+"""The connection between a joiner and a donor, and the ways in which a transfer fails.
+
+After the handshake, a connection serves one request. Each header is JSON, after its length:
+
+| The joiner sends | The donor answers |
+|---|---|
+| `{}` | `{"manifest"}` |
+| `{"block", "layout", "checks"}`, then each `{"chunk"}` | `{"checksum", "version", "is_due"}` and bytes |
+| The same, with its `"verbs"` address | Its own `{"verbs"}`, then a `"region"` in place of the bytes |
+
+Any answer may instead be `{"error", "rdma"}`.
+"""
 
 import contextlib
 import json
 import socket
 import struct
-from typing import Any
+from collections.abc import Mapping
+from typing import TypedDict
 
 from torchtitan_monarch.access import handshake
-from torchtitan_monarch.transport.errors import RdmaError, TransferError
 
 TIMEOUT_SECONDS = 30
 _MAX_HEADER_BYTES = 256 << 20
 
 
+class TransferError(ConnectionError):
+    """The donor is gone, has refused the joiner, or has sent something other than it should."""
+
+
+class RdmaError(TransferError):
+    """Verbs have failed, or the other end has none. TCP to the same donor may still work."""
+
+
+class QueuePairAddress(TypedDict):
+    """Tells a peer how to connect to one end of an RDMA connection, and what that end can do."""
+
+    ethernet: bool
+    gid: str
+    lid: int
+    number: int
+    sequence: int
+    mtu: int
+    max_message_bytes: int
+    depth: int
+
+
+class RegionAddress(TypedDict):
+    """Tells a peer's NIC where to read registered memory."""
+
+    address: int
+    key: int
+
+
+class TransferHeader(TypedDict, total=False):
+    """Lists every key that a header may have. The module's docstring says which go together."""
+
+    manifest: Mapping[str, object]
+    block: str
+    layout: str
+    checks: bool
+    chunk: int
+    checksum: str | None
+    version: str
+    is_due: bool
+    verbs: QueuePairAddress
+    region: RegionAddress
+    error: str
+    rdma: bool
+
+
 def purpose_of(donor: str) -> str:
-    """The state is not signed, so the handshake names the donor's address and cannot be passed on."""
+    """Name the donor in the handshake. The state is not signed, so a proof must not be passed on."""
     return f"state at {donor}"
 
 
 class TransferConnection:
+    """Carries headers and raw bytes over one socket. One thread uses it, and any may `interrupt` it."""
+
     def __init__(self, sock: socket.socket, timeout_seconds: int = TIMEOUT_SECONDS) -> None:
         # The kernel keeps the time limit, so a whole chunk moves in one call, outside the GIL.
         sock.settimeout(None)
@@ -39,11 +97,12 @@ class TransferConnection:
         except handshake.HandshakeError as error:
             raise TransferError(f"it is no donor with this job's token: {error}") from error
 
-    def send(self, header: dict[str, Any]) -> None:
+    def send(self, header: TransferHeader) -> None:
         data = json.dumps(header).encode()
         self.send_bytes(struct.pack("!I", len(data)) + data)
 
-    def receive(self) -> dict[str, Any]:
+    def receive(self) -> TransferHeader:
+        """Return the next header, or raise the error that the peer has sent in its place."""
         (size,) = struct.unpack("!I", self._receive(4))
         if size > _MAX_HEADER_BYTES:
             raise TransferError(f"the peer announced a header of {size} bytes")
@@ -52,7 +111,8 @@ class TransferConnection:
         except ValueError as error:
             raise TransferError("the peer sent a corrupt header") from error
         if "error" in header:
-            raise (RdmaError if header.get("rdma") else TransferError)(header["error"])
+            kind = RdmaError if header.get("rdma") else TransferError
+            raise kind(header["error"])
         return header
 
     def send_bytes(self, data: bytes | memoryview) -> None:
