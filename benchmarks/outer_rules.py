@@ -1,6 +1,6 @@
 """Held-out loss of DiLoCo's outer rules against plain data parallelism, at equal tokens.
 
-    python benchmarks/outer_rules.py --model 11m --steps 1200 plain default release1 default,sync_steps=5
+    python benchmarks/outer_rules.py --model 11m --steps 1200 plain default fixed default,sync_steps=5
 
 Each argument is a run: a name from `RUNS`, then any fields of `Run` to change. The runs of a group and
 their replicas train side by side in one process, as the batch dimension of every matrix product, so a
@@ -115,7 +115,7 @@ class Run:
 RUNS = {
     "plain": Run(exact=1.0),
     "default": Run(),
-    "release1": Run(growth=0, outer_lr=0.7, outer_momentum=0.9),
+    "fixed": Run(growth=0, outer_lr=0.7, outer_momentum=0.9),
     "average": Run(growth=0, outer_lr=1.0),
 }
 

@@ -1,11 +1,12 @@
 """Held-out loss at equal tokens, of real jobs against plain TorchTitan.
 
-    python benchmarks/quality.py plain:2400:2e-3 default:2400:2e-3 release1:2400:2e-3 default:1200:2e-3:16
+    python benchmarks/quality.py plain:2400:2e-3 default:2400:2e-3 fixed:2400:2e-3 default:1200:2e-3:16
 
 Each argument is SYSTEM:STEPS:RATE[:REPLICAS], and is compared with the `plain` run of the same steps and
-rate. All share one global batch. `alone` is one replica's share of that batch with no peers, and `faults`
-is `default` through ten mixed faults. It trains on until it has the same tokens, while `faults_by_steps`
-ends at the same step. The text is the C and C++ headers that come with torch and the system.
+rate. All share one global batch. `fixed` has the fixed outer rule in place of the adaptive one.
+`alone` is one replica's share of the batch with no peers. `faults` is `default` through ten mixed faults,
+and trains on until it has the same tokens, while `faults_by_steps` ends at the same step.
+The text is the C and C++ headers that come with torch and the system.
 
 Targets: `default` within 3% at 2,400 steps and 5% at 1,200, and `faults` within 1% of `default`.
 """
@@ -46,7 +47,7 @@ class Case(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Case":
         system, steps, rate, *replicas = text.split(":")
-        if system not in ("plain", "alone", "default", "release1", "faults", "faults_by_steps"):
+        if system not in ("plain", "alone", "default", "fixed", "faults", "faults_by_steps"):
             raise ValueError(system)
         return cls(system, int(steps), float(rate), *map(int, replicas))
 
@@ -93,7 +94,7 @@ def settings(case: Case, batch: int, corpus: Path, seed: int) -> str:
         # Replicas that share a GPU would spend its time in NCCL's waiting kernels.
         f'fault_tolerance.process_group = "gloo"\nfault_tolerance.num_replicas = {case.replicas}',
     ]
-    if case.system == "release1":
+    if case.system == "fixed":
         lines.append("fault_tolerance.outer_lr = 0.7")
     if case.system == "faults":
         lines.append(f"fault_tolerance.max_tokens = {case.steps * batch * DOCUMENT_BYTES}")
