@@ -10,7 +10,7 @@ from pathlib import Path
 from runs import HERE, Event, Run
 
 from torchtitan_monarch import rocm
-from torchtitan_monarch.ft import lighthouse
+from torchtitan_monarch.ft.patches import lighthouse_import
 
 
 class System:
@@ -90,7 +90,7 @@ class Stock(System):
     def _prepare(self) -> None:
         """A Lighthouse as TorchFT's README starts it, and a share of the cores for each replica."""
         os.environ.setdefault("RUST_LOG", "WARN")
-        self._lighthouse = lighthouse.server_class()(
+        self._lighthouse = lighthouse_import.server_class()(
             "127.0.0.1:0", min_replicas=1, quorum_tick_ms=100, join_timeout_ms=10_000
         )
         port = self._lighthouse.address().rpartition(":")[2]

@@ -1,4 +1,4 @@
-"""Time as a listener counts it."""
+"""Both machines count only the time for which their own process was running."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,12 @@ LONGEST_GAP_SECONDS = 2.0
 
 
 class Clock(NamedTuple):
-    """Stands still while its own process is paused, so that a pause runs out nobody's time."""
+    """The clock stands still while its own process is paused, so that a pause runs out nobody's time."""
 
     seconds: float = 0.0
     read_at: float | None = None
 
     def at(self, now: float) -> "Clock":
+        """Return the clock as it is when the system's monotonic clock shows `now`."""
         gap = 0.0 if self.read_at is None else min(now - self.read_at, LONGEST_GAP_SECONDS)
         return Clock(self.seconds + gap, now)

@@ -11,8 +11,12 @@ _LONGEST_RETIREMENT_SECONDS = 6 * 3600.0
 
 
 def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: float) -> float:
-    """Past `max_restarts` the slot is given up, and is tried again after a much longer rest."""
-    if (beyond := failures_in_a_row - max_restarts - 1) >= 0:
+    """Return the seconds for which a slot stays empty after a failure.
+
+    Past `max_restarts` the slot is given up, and is tried again after a much longer rest.
+    """
+    beyond = failures_in_a_row - max_restarts - 1
+    if beyond >= 0:
         first = max(1.0, _REST_IN_BACKOFFS * backoff_seconds)
         return min(first * 2 ** min(beyond, 32), max(first, _MAX_REST_SECONDS))
     if failures_in_a_row <= 1:
@@ -21,7 +25,7 @@ def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: fl
 
 
 class HostFailures:
-    """Counts each host's failures, and times its retirements."""
+    """A host that fails too often is retired for a while. This counts the failures and times the rests."""
 
     def __init__(self, max_failures: int) -> None:
         self._max_failures = max_failures
@@ -30,13 +34,14 @@ class HostFailures:
         self._retired_until: dict[str, float] = {}
 
     def record_failure(self, host: str, now: float) -> bool:
-        """Whether the host has now failed too often. Its count then starts again."""
+        """Say whether the host has now failed too often. Its count then starts again."""
         recent = [time for time in self._failures[host] if now - time < _HOST_WINDOW_SECONDS] + [now]
         is_bad = len(recent) >= self._max_failures
         self._failures[host] = [] if is_bad else recent
         return is_bad
 
     def pardon(self, host: str) -> None:
+        """Take back a failure that has turned out not to be the host's fault."""
         del self._failures[host][-1:]
 
     def retire(self, host: str, now: float) -> float:

@@ -1,4 +1,8 @@
-"""Who has stalled and who is slow, judged from outside the trainer. The roster decides what follows."""
+"""The watchdog finds who has stalled and who is slow, from the pulses that every rank sends.
+
+A trainer that hangs cannot report it, so the judgement is made outside, by the roster's host. The roster's
+machine decides what follows.
+"""
 
 import statistics
 from collections import deque
@@ -15,8 +19,11 @@ LONG_ACTIVITIES: dict[Activity, str] = {
     "validate": "validate",
     "save": "save",
 }
-_LONG_ERRAND_SECONDS = 10.0
+"""The activities that may keep a running replica from training for long, and the words for each."""
+
 HOST_SILENCE_SECONDS = 15.0
+
+_LONG_ACTIVITY_SECONDS = 10.0
 _UNLEARNED_TIMEOUT_SECONDS = 300.0
 _MIN_TIMEOUT_SECONDS = 20.0
 _TIMEOUT_IN_STEPS = 10
@@ -27,6 +34,7 @@ _MIN_GRACE_SECONDS = 2.0
 _LATE_PULSES = 2.5
 # Imports and compilers hold the GIL for long stretches, which silences the pulse.
 _BUSY_SILENCE_SECONDS = 120.0
+_LONG_ACTIVITY_SILENCE_IN_TIMEOUTS = 3
 _MISSED_PULSES = 4
 _STRAGGLER_RATIO = 2.0
 _STRAGGLER_PULSES = 10
@@ -34,13 +42,13 @@ _STRAGGLER_PULSES = 10
 _SLOW_RATIOS = {3: 2.5, 40: 1.2}
 _MIN_SLOW_SECONDS_A_ROUND = 0.5
 _MIN_PULSE_SECONDS = 0.5
-# Each costs the roster's one thread a fraction of a millisecond, and news of a death queues behind them.
+# Each pulse costs the roster's one thread a fraction of a millisecond, and news of a death queues behind.
 _MAX_PULSES_PER_SECOND = 200
 _MIN_PULSES_PER_TIMEOUT = 5
 
 
 class Pulse(Message, frozen=True):
-    """Sent by a thread of each rank. It stops when the process is frozen or the GIL is held."""
+    """A thread of each rank sends pulses. They stop when the process is frozen or the GIL is held."""
 
     activity: Activity = "startup"
     step: int = 0
@@ -52,15 +60,30 @@ class Pulse(Message, frozen=True):
     """Compute time of the steps that finished since the last pulse."""
 
 
+class LastPulse(NamedTuple):
+    """This is a rank's last pulse, with the seconds since it came and since its host's agent was heard."""
+
+    pulse: Pulse
+    silence: float
+    host_silence: float | None
+    """None where there is no agent."""
+
+
 class Stall(NamedTuple):
+    """A replica is not plainly well, and has not been for `seconds`."""
+
     kind: Literal["stuck", "frozen", "silent"]
-    """`stuck` pulses but does not finish its step. A `frozen` process is on a host that still
-    answers. Of a `silent` one nothing is known: it may be training on behind a cut link."""
+    """A `stuck` rank pulses but does not finish its step. A `frozen` process is on a host that still
+    answers. Of a `silent` process nothing is known: it may be training on behind a cut link."""
 
     rank: int
     seconds: float
     grace_seconds: float
+    """After this long the replica is excused, if others are waiting for it."""
+
     limit_seconds: float
+    """After this long the replica is ended, if it can be spared."""
+
     step: int = 0
 
     @property
@@ -73,88 +96,96 @@ class Stall(NamedTuple):
         }[self.kind]
 
 
-class LastPulse(NamedTuple):
-    """A rank's last pulse, with the seconds since it came and since its host's agent was heard."""
-
-    pulse: Pulse
-    silence: float
-    host_silence: float | None
-    """None where there is no agent."""
-
-
 def pulse_seconds(num_replicas: int, timeout_seconds: float | None) -> float:
-    """Time between a rank's pulses. In a large job they are rarer, as far as the timeout allows."""
+    """Return the time between pulses. In a large job they are rarer, as far as the timeout allows."""
     longest = min(timeout_seconds or _MIN_TIMEOUT_SECONDS, _MIN_TIMEOUT_SECONDS) / _MIN_PULSES_PER_TIMEOUT
     return max(_MIN_PULSE_SECONDS, min(num_replicas / _MAX_PULSES_PER_SECOND, longest))
 
 
 def find_stall(
-    signs: Sequence[LastPulse], timeout_seconds: float, pulse_interval: float, step_seconds: float = 0.0
+    ranks: Sequence[LastPulse], timeout_seconds: float, pulse_interval: float, step_seconds: float = 0.0
 ) -> Stall | None:
-    """What is wrong with a replica, from the moment that it is not plainly well."""
+    """Return what is wrong with the replica of these ranks, from the moment that it is not plainly well."""
     grace = _grace(timeout_seconds, step_seconds)
-    rank = max(range(len(signs)), key=lambda rank: signs[rank].silence)
-    pulse, silence, host_silence = signs[rank]
-    quiet = min(_MISSED_PULSES * pulse_interval, timeout_seconds)
-    if silence > quiet:
-        limit = timeout_seconds
-        if pulse.activity == "startup" or pulse.is_compiling:
-            limit = max(limit, _BUSY_SILENCE_SECONDS)
-        elif pulse.activity in LONG_ACTIVITIES:
-            limit *= 3
-        grace = grace if limit == timeout_seconds else _GRACE_IN_TIMEOUTS * limit
-        if host_silence is not None and host_silence <= max(quiet, _MISSED_PULSES):
-            return Stall("frozen", rank, silence, max(quiet, grace), limit)
-        if host_silence is not None:
-            silence, limit = min(silence, host_silence), HOST_SILENCE_SECONDS
-        return Stall("silent", rank, silence, max(quiet, min(grace, _GRACE_IN_TIMEOUTS * limit)), limit)
+    allowed_silence = min(_MISSED_PULSES * pulse_interval, timeout_seconds)
+    quietest = max(range(len(ranks)), key=lambda rank: ranks[rank].silence)
+    if ranks[quietest].silence > allowed_silence:
+        return _judge_silence(quietest, ranks[quietest], allowed_silence, grace, timeout_seconds)
 
-    # While one rank compiles, seeks its data or the like, the others are only waiting for it.
-    if any(sign.pulse.activity not in ("compute", "wait") for sign in signs):
+    if not _are_all_training(ranks):
         return None
-    computing = [
-        (sign.pulse.seconds, rank) for rank, sign in enumerate(signs) if sign.pulse.activity == "compute"
-    ]
-    if computing and min(computing)[0] > grace:
-        rank = max(computing)[1]
-        return Stall("stuck", rank, min(computing)[0], grace, timeout_seconds, signs[rank].pulse.step)
+    computing = [(last.pulse.seconds, n) for n, last in enumerate(ranks) if last.pulse.activity == "compute"]
+    if not computing:
+        return None
+    shortest, _ = min(computing)
+    _, rank = max(computing)
+    if shortest > grace:
+        return Stall("stuck", rank, shortest, grace, timeout_seconds, ranks[rank].pulse.step)
     return None
 
 
+def _judge_silence(rank: int, last: LastPulse, allowed: float, grace: float, timeout: float) -> Stall:
+    """Tell a frozen process from a silent host, and allow more time to a rank that was busy."""
+    pulse, silence, host_silence = last
+    limit = timeout
+    if pulse.activity == "startup" or pulse.is_compiling:
+        limit = max(limit, _BUSY_SILENCE_SECONDS)
+    elif pulse.activity in LONG_ACTIVITIES:
+        limit *= _LONG_ACTIVITY_SILENCE_IN_TIMEOUTS
+    if limit != timeout:
+        grace = _GRACE_IN_TIMEOUTS * limit
+    if host_silence is not None:
+        if host_silence <= max(allowed, _MISSED_PULSES):
+            return Stall("frozen", rank, silence, max(allowed, grace), limit)
+        silence = min(silence, host_silence)
+        limit = HOST_SILENCE_SECONDS
+    return Stall("silent", rank, silence, max(allowed, min(grace, _GRACE_IN_TIMEOUTS * limit)), limit)
+
+
 def is_late(
-    signs: Sequence[LastPulse], timeout_seconds: float, pulse_interval: float, step_seconds: float
+    ranks: Sequence[LastPulse], timeout_seconds: float, pulse_interval: float, step_seconds: float
 ) -> bool:
-    """Whether it looks like the start of a stall."""
-    if not step_seconds or any(sign.pulse.activity not in ("compute", "wait") for sign in signs):
+    """Say whether the replica of these ranks looks as if it were beginning to stall."""
+    if not step_seconds or not _are_all_training(ranks):
         return False
     longest_step = _grace(timeout_seconds, step_seconds) / 2
     return any(
         silence > _LATE_PULSES * pulse_interval
         or (pulse.activity == "compute" and pulse.seconds > longest_step)
-        for pulse, silence, _ in signs
+        for pulse, silence, _ in ranks
         if not pulse.is_compiling
     )
 
 
+def find_long_activity(ranks: Sequence[LastPulse]) -> Activity | None:
+    """Return what has kept a rank from training for some time. That has no limit, so the job names it."""
+    for pulse, _, _ in ranks:
+        if pulse.activity in LONG_ACTIVITIES and pulse.seconds > _LONG_ACTIVITY_SECONDS:
+            return pulse.activity
+    return None
+
+
+def _are_all_training(ranks: Sequence[LastPulse]) -> bool:
+    """While one rank starts up, seeks its data or the like, the others are only waiting for it."""
+    return all(last.pulse.activity in ("compute", "wait") for last in ranks)
+
+
 def _grace(timeout_seconds: float, step_seconds: float) -> float:
     longest = _GRACE_IN_TIMEOUTS * timeout_seconds
-    return min(longest, max(_MIN_GRACE_SECONDS, _GRACE_IN_STEPS * step_seconds)) if step_seconds else longest
-
-
-def find_long_activity(signs: Sequence[LastPulse]) -> Activity | None:
-    """What has kept a rank from training for some time. It has no time limit, so the job names it."""
-    pulses = (sign.pulse for sign in signs if sign.pulse.seconds > _LONG_ERRAND_SECONDS)
-    return next((pulse.activity for pulse in pulses if pulse.activity in LONG_ACTIVITIES), None)
+    if not step_seconds:
+        return longest
+    return min(longest, max(_MIN_GRACE_SECONDS, _GRACE_IN_STEPS * step_seconds))
 
 
 class StepTimes:
-    """How long the replicas' steps take."""
+    """The times of recent steps give the watchdog its timeout, and show which replicas are slow."""
 
     def __init__(self, timeout_seconds: float | None) -> None:
+        """With no `timeout_seconds`, the timeout is learned from the steps."""
         self._set_timeout_seconds = timeout_seconds
         self._slowest_steps: deque[float] = deque(maxlen=1000)
-        self._paces: dict[int, deque[float]] = {}
-        self._named: set[int] = set()
+        self._by_slot: dict[int, deque[float]] = {}
+        self._stragglers: set[int] = set()
 
     @property
     def timeout_seconds(self) -> float:
@@ -166,26 +197,26 @@ class StepTimes:
 
     @property
     def step_seconds(self) -> float:
-        """The usual step of the slowest replica, or 0 before the first."""
+        """This is the usual step of the slowest replica, or 0 before the first."""
         return max(map(statistics.median, self._recent(_STRAGGLER_PULSES).values()), default=0.0)
+
+    @property
+    def stragglers(self) -> tuple[int, ...]:
+        """These slots were far slower than the others at the last call of `new_stragglers`."""
+        return tuple(sorted(self._stragglers))
 
     def observe(self, slot: int, pulse: Pulse) -> None:
         if pulse.step_seconds:
             self._slowest_steps.append(max(pulse.step_seconds))
-            pace = self._paces.setdefault(slot, deque(maxlen=max(_SLOW_RATIOS)))
-            pace.append(statistics.median(pulse.step_seconds))
+            times = self._by_slot.setdefault(slot, deque(maxlen=max(_SLOW_RATIOS)))
+            times.append(statistics.median(pulse.step_seconds))
 
     def forget(self, slot: int) -> None:
-        self._paces.pop(slot, None)
-        self._named.discard(slot)
-
-    @property
-    def stragglers(self) -> tuple[int, ...]:
-        """As of the last call of `new_stragglers`."""
-        return tuple(sorted(self._named))
+        self._by_slot.pop(slot, None)
+        self._stragglers.discard(slot)
 
     def slow_slots(self, round_steps: int) -> set[int]:
-        """Replicas that would keep the others waiting at the end of a round."""
+        """Return the replicas that would keep the others waiting at the end of a round."""
         return {
             slot
             for num_pulses, ratio in _SLOW_RATIOS.items()
@@ -194,21 +225,22 @@ class StepTimes:
         }
 
     def new_stragglers(self) -> dict[int, str]:
-        """Each is named once a spell."""
+        """Describe each slot that has become a straggler since the last call."""
         slow = self._slower(_STRAGGLER_PULSES, _STRAGGLER_RATIO)
-        new, self._named = slow.keys() - self._named, set(slow)
+        new = slow.keys() - self._stragglers
+        self._stragglers = set(slow)
         return {slot: "its steps take {:.3g} s, and the others' {:.3g} s".format(*slow[slot]) for slot in new}
 
     def _slower(self, num_pulses: int, ratio: float) -> dict[int, tuple[float, float]]:
-        """Those that were slower by `ratio` in each of their last pulses, with their pace and the others'."""
+        """Find the slots that were slower by `ratio` in each last pulse, with their time and the others'."""
         recent = self._recent(num_pulses)
-        usual = {slot: statistics.median(pace) for slot, pace in recent.items()}
+        usual = {slot: statistics.median(times) for slot, times in recent.items()}
         reference = statistics.median_low(usual.values() or [0.0])
         return {
             slot: (usual[slot], reference)
-            for slot, pace in recent.items()
-            if len(pace) == num_pulses and min(pace) > ratio * reference
+            for slot, times in recent.items()
+            if len(times) == num_pulses and min(times) > ratio * reference
         }
 
     def _recent(self, num_pulses: int) -> dict[int, list[float]]:
-        return {slot: list(pace)[-num_pulses:] for slot, pace in self._paces.items()}
+        return {slot: list(times)[-num_pulses:] for slot, times in self._by_slot.items()}

@@ -1,4 +1,4 @@
-"""The one thread on which a roster's host decides. Whatever can block runs elsewhere and reports back."""
+"""The roster's host decides on one thread. Whatever can block runs elsewhere, and reports back."""
 
 import contextlib
 import queue
@@ -16,20 +16,26 @@ T = TypeVar("T")
 
 
 class EventLoop:
+    """The loop serves sockets and posted calls on the thread that calls `run_for`, so they need no locks.
+
+    Any thread may call `post` and `offload`. Only the loop's own thread calls the other methods.
+    """
+
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._selector = selectors.DefaultSelector()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self.watch(self._ear, self._make_calls)
+        self._wake_sender, self._wake_receiver = socket.socketpair()
+        self._wake_sender.setblocking(False)
+        self.watch(self._wake_receiver, self._make_calls)
 
     def post(self, call: Callable[[], None]) -> None:
-        """Safe from any thread, and from a signal handler."""
+        """Have the loop make this call. That is safe from any thread, and from a signal handler."""
         self._calls.put(call)
         with contextlib.suppress(BlockingIOError):
-            self._bell.send(b".")
+            self._wake_sender.send(b".")
 
     def offload(self, work: Callable[[], T], then: Callable[[Future[T]], None] | None = None) -> None:
+        """Do `work` on a new thread, and then give its outcome to `then` on the loop."""
         if then is None:
             background.start("offload", work)
         else:
@@ -49,6 +55,6 @@ class EventLoop:
                 key.data()
 
     def _make_calls(self) -> None:
-        self._ear.recv(1 << 16)
+        self._wake_receiver.recv(1 << 16)
         while not self._calls.empty():
             self._calls.get()()

@@ -10,7 +10,7 @@ _CLOSE_SECONDS = 2.0
 
 
 class LogCopy(logging.Handler):
-    """Of all that goes through `logging`. It never waits for the storage."""
+    """The handler copies all that goes through `logging` to a file, and never waits for the storage."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -19,7 +19,7 @@ class LogCopy(logging.Handler):
         logging.getLogger().addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        # The file logs its own troubles, and must not be handed those.
+        # The file logs its own troubles, and must not be given those.
         if record.name != BackgroundFile.__module__:
             try:
                 self.write(self.format(record))

@@ -1,4 +1,4 @@
-"""A process's connection to the roster's host. It reconnects by itself, and no sender ever waits."""
+"""A rank, or a host's agent, connects to the roster's host with a `LinkClient`."""
 
 import itertools
 import select
@@ -39,41 +39,51 @@ def connect(sock: socket.socket, secret: str) -> LinkSocket[Downward]:
 
 
 class LinkClient:
+    """Training must go on while the roster is away, so the client reconnects by itself and no sender waits.
+
+    Any thread may send. The client's own thread, `link`, connects, receives, and calls the callbacks. Only
+    that thread sets `roster` and `problem`, which others may read.
+    """
+
     def __init__(self, on_message: Callable[[Downward], None], on_death: Callable[[], None]) -> None:
-        """Both are called on the client's thread. `on_death` means that the host's process has ended."""
-        self._on_message, self._on_death = on_message, on_death
+        """`on_death` means that the host's process has ended."""
+        self._on_message = on_message
+        self._on_death = on_death
         self._lock = threading.Lock()
-        self._wire: LinkSocket[Downward] | None = None
+        self._connection: LinkSocket[Downward] | None = None
         self._numbers = itertools.count(1)
         self._unacknowledged: deque[Numbered] = deque()
         self._acknowledged: deque[Numbered] = deque(maxlen=_NUM_REMEMBERED)
         self.roster: str | None = None
-        """The one that it is connected to."""
+        """The id of the roster that the client is connected to."""
 
         self.problem: OSError | None = None
+        """Why the last try to connect has failed, while there is no connection."""
 
     def open(self, address: str, secret: str, hello: Callable[[], Hello]) -> None:
+        """Start connecting. Each new connection begins with what `hello` returns at that time."""
         background.keep_running("link", lambda: self._run(address, secret, hello))
 
     def send(
         self, message: Pulse | wire.ReplicaPulses | Status | wire.StepStarted | wire.RelayedRequest
     ) -> None:
-        """For a message that is of no use if it comes late. It may be lost."""
+        """Send a message that is of no use if it comes late. It may be lost."""
         with self._lock:
-            if self._wire is not None and self._wire.backlog < _MAX_BACKLOG_BYTES:
-                self._wire.send(message)
+            if self._connection is not None and self._connection.backlog < _MAX_BACKLOG_BYTES:
+                self._connection.send(message)
 
     def deliver(
         self, message: wire.EventMessage | Failure | wire.FaultStriking | wire.RankDone | wire.RankDied
     ) -> None:
-        """It arrives once and in order, however long the link is down."""
+        """Send a message that must arrive once and in order, however long the link is down."""
         with self._lock:
-            self._unacknowledged.append(numbered := Numbered(number=next(self._numbers), message=message))
-            if self._wire is not None:
-                self._wire.send(numbered)
+            numbered = Numbered(number=next(self._numbers), message=message)
+            self._unacknowledged.append(numbered)
+            if self._connection is not None:
+                self._connection.send(numbered)
 
     def recent_records(self) -> list[wire.EventMessage]:
-        """Those that a host which has died may not have written: the unacknowledged, and a few before."""
+        """Return the events that a dead host may not have written: the unacknowledged, and a few before."""
         with self._lock:
             messages = [each.message for each in (*self._acknowledged, *self._unacknowledged)]
         return [message for message in messages if isinstance(message, wire.EventMessage)]
@@ -85,7 +95,8 @@ class LinkClient:
                 greeting = hello()
                 with socket.create_connection(net.split_address(address), _CONNECT_SECONDS) as sock:
                     if sock.getsockname() != sock.getpeername():  # Linux can connect a port to itself.
-                        return self._serve(connect(sock, secret), greeting)
+                        self._serve(connect(sock, secret), greeting)
+                        return
             except OSError as error:
                 self.problem = error
                 if not isinstance(error, ConnectionRefusedError):
@@ -96,11 +107,12 @@ class LinkClient:
                     self._on_death()
             finally:
                 with self._lock:
-                    self._wire = self.roster = None
+                    self._connection = None
+                    self.roster = None
             time.sleep(_RECONNECT_SECONDS)
 
     def _serve(self, connection: LinkSocket[Downward], hello: Hello) -> None:
-        """Returns if it is refused."""
+        """Return once the host has refused this process. A connection that breaks raises `OSError`."""
         connection.send(hello)
         poller = select.poll()
         poller.register(connection.socket, select.POLLIN)
@@ -108,15 +120,26 @@ class LinkClient:
             is_readable = poller.poll(_FLUSH_SECONDS * 1000)
             with self._lock:
                 connection.flush()
-            for message in connection.receive() if is_readable else ():
-                with self._lock:
-                    if isinstance(message, Welcome):
-                        self._wire, self.roster, self.problem = connection, message.roster, None
-                        for numbered in self._unacknowledged:
-                            connection.send(numbered)
-                    elif isinstance(message, Ack):
-                        while self._unacknowledged and self._unacknowledged[0].number <= message.number:
-                            self._acknowledged.append(self._unacknowledged.popleft())
+            if not is_readable:
+                continue
+            for message in connection.receive():
+                if isinstance(message, Welcome):
+                    self._on_welcome(connection, message)
+                elif isinstance(message, Ack):
+                    self._on_ack(message)
                 self._on_message(message)
                 if isinstance(message, LinkRefusal):
                     return
+
+    def _on_welcome(self, connection: LinkSocket[Downward], welcome: Welcome) -> None:
+        with self._lock:
+            self._connection = connection
+            self.roster = welcome.roster
+            self.problem = None
+            for numbered in self._unacknowledged:
+                connection.send(numbered)
+
+    def _on_ack(self, ack: Ack) -> None:
+        with self._lock:
+            while self._unacknowledged and self._unacknowledged[0].number <= ack.number:
+                self._acknowledged.append(self._unacknowledged.popleft())

@@ -1,4 +1,4 @@
-"""The host's end of every link. It runs on the host's loop."""
+"""The roster's host accepts the link of every rank and agent here."""
 
 import socket
 from collections.abc import Callable
@@ -22,6 +22,12 @@ class _Connection:
 
 
 class LinkServer:
+    """The server knows each connection by the name and rank in its `Hello`.
+
+    It passes on each numbered message once, however often the client repeats it. The gate's thread accepts
+    connections and checks their secret. All else, the callbacks and every method, runs on the loop's thread.
+    """
+
     def __init__(
         self,
         name: str,
@@ -36,7 +42,9 @@ class LinkServer:
 
         `report` is told of strangers, on another thread.
         """
-        self._loop, self._greet, self._on_message = loop, greet, on_message
+        self._loop = loop
+        self._greet = greet
+        self._on_message = on_message
         self._connections: dict[str, dict[int, _Connection]] = {}
         self._delivered: dict[str, dict[int, int]] = {}
         self._unacknowledged: set[tuple[str, int]] = set()
@@ -51,9 +59,11 @@ class LinkServer:
         )
 
     def is_connected(self, name: str) -> bool:
+        """Say whether the rank 0 of that name is connected."""
         return 0 in self._connections.get(name, ())
 
     def send(self, name: str, rank: int, message: Message) -> None:
+        """Send without waiting. The message is dropped if the rank is not connected, or is not reading."""
         connection = self._connections.get(name, {}).get(rank)
         if connection is not None and connection.wire.backlog < _MAX_BACKLOG_BYTES:
             connection.wire.send(message)
@@ -61,6 +71,7 @@ class LinkServer:
                 self._backlogged.add(connection)
 
     def dismiss(self, name: str, detail: str) -> None:
+        """Tell every rank of that name that it is no longer part of the job, and hang up."""
         for connection in list(self._connections.get(name, {}).values()):
             connection.wire.send(LinkRefusal(detail=detail))
             self._drop(connection)
@@ -68,6 +79,7 @@ class LinkServer:
         self._delivered.pop(name, None)
 
     def flush(self) -> None:
+        """Acknowledge what has been delivered, and send on what the sockets would not take before."""
         for name, rank in self._unacknowledged:
             if name in self._delivered:
                 self.send(name, rank, Ack(number=self._delivered[name][rank]))
@@ -86,14 +98,16 @@ class LinkServer:
         try:
             connection = _Connection(LinkSocket(sock, session, wire.UPWARD))
         except OSError:
-            return sock.close()
+            sock.close()
+            return
         self._loop.watch(sock, lambda: self._read(connection))
 
     def _read(self, connection: _Connection) -> None:
         try:
             messages = connection.wire.receive()
         except OSError:
-            return self._drop(connection)
+            self._drop(connection)
+            return
         for message in messages:
             if connection.wire.socket.fileno() < 0:
                 return
@@ -107,15 +121,18 @@ class LinkServer:
         for message in answer:
             connection.wire.send(message)
         if isinstance(answer[-1], LinkRefusal):
-            return self._drop(connection)
-        if older := self._connections.setdefault(hello.name, {}).get(hello.rank):
+            self._drop(connection)
+            return
+        older = self._connections.setdefault(hello.name, {}).get(hello.rank)
+        if older is not None:
             self._drop(older)
         connection.hello = hello
         self._connections[hello.name][hello.rank] = connection
 
     def _deliver(self, name: str, rank: int, message: Upward) -> None:
         if not isinstance(message, Numbered):
-            return self._on_message(name, rank, message)
+            self._on_message(name, rank, message)
+            return
         delivered = self._delivered.setdefault(name, {})
         self._unacknowledged.add((name, rank))
         if message.number > delivered.get(rank, 0):
