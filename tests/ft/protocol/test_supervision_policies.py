@@ -74,7 +74,7 @@ def test_a_host_is_retired_for_failures_within_an_hour():
     record = HostFailures(3)
     times = [("a", 0), ("a", 3000), ("b", 3001), ("a", 3700), ("a", 3800)]
     assert [record.record_failure(host, now) for host, now in times] == [False] * 4 + [True]
-    record.record_failure("b", 3900), record.pardon("b")
+    record.record_failure("b", 3900), record.clear_last_failure("b")
     assert not record.record_failure("b", 3901)
 
 

@@ -40,7 +40,7 @@ class HostFailures:
         self._failures[host] = [] if is_bad else recent
         return is_bad
 
-    def pardon(self, host: str) -> None:
+    def clear_last_failure(self, host: str) -> None:
         """Take back a failure that has turned out not to be the host's fault."""
         del self._failures[host][-1:]
 

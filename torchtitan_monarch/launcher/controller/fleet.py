@@ -218,7 +218,7 @@ class Fleet:
             case fx.BlameHost(name) if berth := self._berth_of.get(name):
                 berth.blame(name)
             case fx.ClearHostFailure(name) if berth := self._berth_of.get(name):
-                berth.pardon(name)
+                berth.clear_last_failure(name)
             case fx.ReleaseHosts(name, is_slow) if berth := self._berth_of.get(name):
                 self._vacate(berth, is_slow)
             case fx.BarHost(host):

@@ -166,9 +166,9 @@ class ReplicaHosts:
             if context.host_record.record_failure(host, context.now):
                 self._retire(host, f"{context.job.monarch.max_host_failures} failures within an hour")
 
-    def pardon(self, name: str) -> None:
+    def clear_last_failure(self, name: str) -> None:
         for host in self._hosts_at_fault(name):
-            self._context.host_record.pardon(host)
+            self._context.host_record.clear_last_failure(host)
 
     def _hosts_at_fault(self, name: str) -> list[str]:
         if (dying := self._dying) is None or dying.mesh.name != name:

@@ -129,7 +129,7 @@ class ControllerRankContext:
             if not self.link.is_roster_dead:  # It may have died since the machine decided to end.
                 return
         log = EventLog(self._job.run_dir)
-        log.emit_missing([{"event": each.event, **each.fields} for each in self.link.client.recent_records()])
+        log.emit_missing([{"event": each.event, **each.fields} for each in self.link.client.recent_events()])
         if end.speaks_for_job and self._rank == 0:
             log.emit("job_finished", status=end.ending, step=step, detail="The controller was gone.")
         log.close()

@@ -82,7 +82,7 @@ class LinkClient:
             if self._connection is not None:
                 self._connection.send(numbered)
 
-    def recent_records(self) -> list[wire.EventMessage]:
+    def recent_events(self) -> list[wire.EventMessage]:
         """Return the events that a dead host may not have written: the unacknowledged, and a few before."""
         with self._lock:
             messages = [each.message for each in (*self._acknowledged, *self._unacknowledged)]
