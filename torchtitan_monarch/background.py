@@ -6,6 +6,7 @@ An error that escapes a thread is logged with its traceback. What follows depend
 - `keep_running`: the job records a warning, and the thread does its work again.
 - `start_vital`: the process cannot go on without the thread. A replica fails as it does after an error in
   training, which keeps its state until that is safe. Any other process exits, and is replaced.
+- `in_background`: the caller gets the result or the error from a future, and nothing is logged.
 
 This module needs only the standard library.
 """
@@ -14,11 +15,16 @@ import logging
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from torchtitan_monarch.errors import EXIT_FAILED
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _START_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
@@ -59,6 +65,25 @@ def start(name: str, work: Callable[[], object]) -> threading.Thread:
             if "can't start new thread" not in str(error) or time.monotonic() > deadline:
                 raise
         time.sleep(_RETRY_SECONDS)
+
+
+def in_background(name: str, call: Callable[[], T]) -> Future[T]:
+    """Run `call` on a thread that, unlike an executor's, never holds up the process's exit.
+
+    An error goes only to the future, so the caller must read it. Otherwise use `start`.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            # TorchTitan turns the garbage collector off, and these frames may hold gigabytes.
+            traceback.clear_frames(error.__traceback__)
+            future.set_exception(error)
+
+    start(name, run)
+    return future
 
 
 def keep_running(name: str, work: Callable[[], object]) -> threading.Thread:

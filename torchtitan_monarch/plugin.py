@@ -110,7 +110,7 @@ def _ready(config: "Trainer.Config") -> "Trainer.Config":
 
 
 def _check_scaled_slot(config: "Trainer.Config") -> None:
-    from torchtitan_monarch.ft.roster.control.folder import ControlFolder
+    from torchtitan_monarch.store.control_folder import ControlFolder
 
     settings = config.fault_tolerance
     size = max(ControlFolder(config.dump_folder).size(settings), settings.num_replicas)

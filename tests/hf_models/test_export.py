@@ -13,10 +13,10 @@ from titan_models import TOKENS, build, config_of, logits, save_run
 
 from torchtitan_monarch import cli
 from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.ft.checkpoint import rollback
-from torchtitan_monarch.ft.checkpoint.pins import Pinned
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 from torchtitan_monarch.hf_models import writing
+from torchtitan_monarch.store import rollback
+from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.exports import OpenCheckpoint
 
 pytestmark = [pytest.mark.main, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
@@ -132,7 +132,7 @@ def test_a_failed_write_leaves_the_last_export(run, monkeypatch):
 def test_it_survives_the_pruning_of_its_checkpoint(run, monkeypatch, moment, step):
     first = run.save(1)
     name = "__enter__" if moment == "before it is open" else "read"
-    method = getattr(Pinned, name)
+    method = getattr(OpenCheckpoint, name)
 
     def after_pruning(*arguments):
         if first.exists():
@@ -142,7 +142,7 @@ def test_it_survives_the_pruning_of_its_checkpoint(run, monkeypatch, moment, ste
                 raise OSError(errno.ESTALE, "Stale file handle")
         return method(*arguments)
 
-    monkeypatch.setattr(Pinned, name, after_pruning)
+    monkeypatch.setattr(OpenCheckpoint, name, after_pruning)
     assert f"Step {step} is exported" in run.export()
     run.assert_exported(step)
 

@@ -15,7 +15,7 @@ from audit import lineage
 from lab_network import wait_until
 from operating import ENDLESS, assert_all_agree, command, save, saved_steps, start_command
 
-from torchtitan_monarch.ft.checkpoint.folder import inspect
+from torchtitan_monarch.store.folders import inspect
 
 SEED = int(os.environ.get("COMMANDS_SEED", 1))
 NUM_PAIRS = int(os.environ.get("COMMANDS_PAIRS", 4))

@@ -11,9 +11,9 @@ from audit import lineage
 from jobs import SHORT_ROUNDS, fault, read_weights
 from unfreezing_loop import BATCH_SIZE, STEPS, Training
 
-from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
-from torchtitan_monarch.ft.checkpoint.folder import inspect
-from torchtitan_monarch.ft.checkpoint.pins import Pinned
+from torchtitan_monarch.store.exports import OpenCheckpoint
+from torchtitan_monarch.store.folders import inspect
+from torchtitan_monarch.store.tensors import BlockReader
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is disabled", "ignore:Detected call of `lr_scheduler.step"
@@ -136,8 +136,8 @@ def test_sharded_streaming_fragments_go_through_a_rescue(new_job):
     launch(job, 40, "--lag=1", "--all-fail", faults=[fault("exception", slot, 7) for slot in (0, 1)])
 
     at_start = Training().model.state_dict()
-    with Pinned(inspect(job.checkpoint(4), 4)) as pinned:
-        rescued = StoredBlocks(pinned)
+    with OpenCheckpoint(inspect(job.checkpoint(4), 4)) as pinned:
+        rescued = BlockReader(pinned)
         assert torch.equal(rescued.read("held.weight"), at_start["held.weight"])
         assert any(not torch.equal(rescued.read(name), at_start[name]) for name in at_start)
     assert lineage(job.events())[-1].keys() == {0, 1}

@@ -10,31 +10,28 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from checkpoint_files import contents_of, flip_a_bit, write_plain
+from checkpoint_files import contents_of, flip_a_bit, layout_with, manifest_with, write_plain
 from operating import command
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import drafts, files, keeping, lineage, rollback
-from torchtitan_monarch.ft.checkpoint.drafts import Draft
-from torchtitan_monarch.ft.checkpoint.folder import folders_of
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage, step_to_restore
-from torchtitan_monarch.ft.checkpoint.manifest import MANIFEST, Layout, Manifest
-from torchtitan_monarch.ft.checkpoint.trial import try_storage
-from torchtitan_monarch.ft.protocol.schedule import Schedule
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.observe.events import EventLog
+from torchtitan_monarch.store import files, lineage, rollback, run_folder
+from torchtitan_monarch.store import folders as drafts
+from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.folders import Draft, folders_of, open_epoch, try_storage
+from torchtitan_monarch.store.lineage import Lineage, step_to_restore
+from torchtitan_monarch.store.schemas import MANIFEST
+from torchtitan_monarch.store.settings import CheckpointSettings
 
-LAYOUT = Layout(num_ranks=1, num_replicas=2, semi_sync_method="diloco", sync_steps=4, num_fragments=1)
+LAYOUT = layout_with(num_replicas=2)
 
 
 class Run:
     """Uses the folders in the order that a job's replicas do."""
 
     def __init__(self, run_dir, **settings):
-        self.config = Checkpointing(
+        self.config = CheckpointSettings(
             run_dir=str(run_dir), folder="checkpoint", is_enabled=True, is_load_only=False, interval=1,
             saves_first_commit=False, num_kept=0, load_step=None, excluded=(),
         )  # fmt: skip
@@ -55,7 +52,7 @@ class Run:
         lineage.restore_claims(self.folders)
         self.epoch = 1
         roster = f"{random.getrandbits(32):x}"
-        while last := lineage.open_epoch(self.folders, self.epoch, roster):
+        while last := open_epoch(self.folders, self.epoch, roster):
             self.epoch = last + 1
 
     def choose(self):
@@ -76,13 +73,13 @@ class Run:
         found = self.look()
         found.follow(found.fork_at(self.epoch, step, parent_epoch))
 
-    def write(self, step, folder=0, text="", format=2):
+    def write(self, step, folder=0, text="", format=3):
         draft = Draft.name(self.folders[folder], step, self.epoch, 0)
         checksum = files.write(draft.create() / "__0_0.distcp", (text or f"{self.epoch} {step}").encode())
         load_step = -1 if self.config.load_step is None else self.config.load_step
-        manifest = Manifest(
-            format=format, step=step, epoch=self.epoch, job="job", run=self.id, load_step=load_step,
-            digest=checksum, writer=0, layout=LAYOUT, files={"__0_0.distcp": checksum},
+        manifest = manifest_with(
+            format=format, step=step, epoch=self.epoch, run=self.id, load_step=load_step,
+            digest=checksum, layout=LAYOUT, files={"__0_0.distcp": checksum},
         )  # fmt: skip
         files.write(draft.contents / MANIFEST, manifest.encode())
         return draft
@@ -400,7 +397,7 @@ def test_a_copy_prunes_only_what_it_has_a_copy_of(tmp_path, is_linked):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_milestone_keeps_the_first_checkpoint_that_covers_it(run, seed):
-    draw, schedule = random.Random(seed), Schedule(7, 1, 0)
+    draw = random.Random(seed)
     run.set(interval=10, num_kept=2)
     step, written = 0, []
     while step < 400:
@@ -408,7 +405,7 @@ def test_each_milestone_keeps_the_first_checkpoint_that_covers_it(run, seed):
         if step // 10 > last // 10:
             draft = run.write(step)
             draft.publish(run.root / f"step-{step}", replaces=False)
-            spared = keeping.spared_steps(run.look(), run.config, schedule, lambda step: step % 50 == 0)
+            spared = run.look().spared_steps(7, lambda step: step % 50 == 0)
             draft.prune(run.look().history, 2, spared)
             written.append(step)
     milestones = {min(each for each in written if each >= due) for due in range(50, step + 1, 50)}

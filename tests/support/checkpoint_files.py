@@ -2,6 +2,8 @@
 
 import pickle
 
+from torchtitan_monarch.store.schemas import CHECKPOINT_FORMAT, JobLayout, Manifest
+
 
 def flip_a_bit(checkpoint):
     data = next(checkpoint.glob("*.distcp"))
@@ -35,3 +37,20 @@ def read_tensors(checkpoint):
     }
     dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
     return tensors
+
+
+def layout_with(**fields):
+    usual = {
+        "num_ranks": 1, "num_replicas": 1, "semi_sync_method": "diloco", "sync_steps": 4, "num_fragments": 1,
+        "data_ranks": None, "model": None, "sharding": None, "is_indexed": False, "batch_tokens": None,
+    }  # fmt: skip
+    return JobLayout(**usual | fields)
+
+
+def manifest_with(**fields):
+    usual = {
+        "format": CHECKPOINT_FORMAT, "step": 1, "epoch": 0, "form": "dcp", "job": "job", "run": "",
+        "load_step": -1, "digest": None, "digest_version": 2, "writer": 0, "layout": layout_with(),
+        "lr": None, "files": {}, "settings": {},
+    }  # fmt: skip
+    return Manifest(**usual | fields)

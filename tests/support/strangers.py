@@ -15,7 +15,7 @@ from datetime import timedelta
 import psutil
 
 from torchtitan_monarch import net
-from torchtitan_monarch.ft.threads import in_background
+from torchtitan_monarch.background import in_background
 
 PATIENCE_SECONDS = 60
 NONSENSE = (

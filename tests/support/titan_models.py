@@ -4,12 +4,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+from checkpoint_files import layout_with, manifest_with
 
 from torchtitan_monarch import config_registry
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.versions import is_0_4
-from torchtitan_monarch.ft.checkpoint import descriptions, files
-from torchtitan_monarch.ft.checkpoint.manifest import CHECKPOINT_FORMAT, MANIFEST, Layout, Manifest
+from torchtitan_monarch.store import descriptions, files
+from torchtitan_monarch.store.schemas import MANIFEST
 
 TOKENS = torch.randint(258, (128,), generator=torch.Generator().manual_seed(0))
 
@@ -53,13 +54,10 @@ def save_run(config, model, step, epoch=1):
 
     run_dir = Path(config.dump_folder)
     dcp.save(model.state_dict(), checkpoint_id=(path := run_dir / f"checkpoint/step-{step}"), no_dist=True)
-    shape = Layout(num_ranks=1, num_replicas=1, semi_sync_method="none", sync_steps=1, num_fragments=1)
+    shape = layout_with(semi_sync_method="none", sync_steps=1)
     checksums = {each.name: files.checksum(each) for each in path.iterdir()}
-    manifest = Manifest(
-        format=CHECKPOINT_FORMAT, step=step, epoch=epoch, job="j", load_step=-1, digest=None, writer=0,
-        layout=shape, files=checksums,
-    )  # fmt: skip
+    manifest = manifest_with(step=step, epoch=epoch, layout=shape, files=checksums)
     (path / MANIFEST).write_bytes(manifest.encode())
     tokenizer = config.tokenizer.build(tokenizer_path=config.hf_assets_path)
-    descriptions.keep(run_dir, epoch, TitanModel([model], tokenizer))
+    descriptions.keep(run_dir, epoch, TitanModel([model], tokenizer).describe)
     return path

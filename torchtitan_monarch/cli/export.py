@@ -5,12 +5,11 @@ import sys
 from pathlib import Path
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, ConfigError
-from torchtitan_monarch.ft.checkpoint import descriptions
-from torchtitan_monarch.ft.checkpoint.folder import Checkpoint, folders_of
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage
-from torchtitan_monarch.ft.checkpoint.out_folder import OutFolder
-from torchtitan_monarch.ft.checkpoint.pins import Pinned, PrunedError
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder
+from torchtitan_monarch.store import descriptions
+from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.exports import ExportFolder, OpenCheckpoint, PrunedError
+from torchtitan_monarch.store.folders import Checkpoint, folders_of
+from torchtitan_monarch.store.lineage import Lineage
 
 _MAX_CHECKPOINTS = 3
 
@@ -20,7 +19,7 @@ def main(run_dir: str, out_dir: str, step: int | None = None) -> int:
     if not os.path.isdir(run_dir):
         raise ConfigError(f"{run_dir} is not a folder; name the run's dump_folder.")
     try:
-        out = OutFolder(out_dir)
+        out = ExportFolder(out_dir)
         for _ in range(_MAX_CHECKPOINTS):
             try:
                 print(_export(Path(run_dir), out, step))
@@ -33,14 +32,14 @@ def main(run_dir: str, out_dir: str, step: int | None = None) -> int:
         return EXIT_FAILED
 
 
-def _export(run_dir: Path, out: OutFolder, step: int | None) -> str:
+def _export(run_dir: Path, out: ExportFolder, step: int | None) -> str:
     damage = []
     for checkpoint in _candidates(run_dir, step):
         description = _description(run_dir, checkpoint)
         origin = f"{checkpoint.id} {descriptions.digest(description)}"
         if out.holds(origin):
             return f"{out} holds step {checkpoint.step} already."
-        with Pinned(checkpoint) as pinned:
+        with OpenCheckpoint(checkpoint) as pinned:
             if problem := pinned.find_damage():
                 damage.append(f"{checkpoint.path} is damaged ({problem})")
                 print(f"note: {damage[-1]}.", file=sys.stderr)

@@ -10,9 +10,10 @@ from torchtitan_monarch.config import launch as launch_config
 from torchtitan_monarch.config import render
 from torchtitan_monarch.config.launch import LaunchConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.settings import Checkpointing, flatten, shared_keys
+from torchtitan_monarch.ft.settings import flatten, shared_keys
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.observe.prometheus import parse_bind
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 
 class ScriptLaunch:
@@ -52,13 +53,13 @@ class ScriptLaunch:
 
     def run(self) -> int:
         """Run the job to its end, and return the exit status."""
-        from torchtitan_monarch.ft.checkpoint.folder import folders_of
-        from torchtitan_monarch.ft.checkpoint.lineage import Lineage
         from torchtitan_monarch.launcher.controller.main import run_controller
         from torchtitan_monarch.launcher.schedulers import is_outside
         from torchtitan_monarch.observe.exporters import Exporter
         from torchtitan_monarch.observe.scalars import ScalarLogger
         from torchtitan_monarch.observe.tensorboard_run import TensorBoardRun
+        from torchtitan_monarch.store.folders import folders_of
+        from torchtitan_monarch.store.lineage import Lineage
 
         job = self.job
         checkpointing = self._script.checkpointing
@@ -76,12 +77,12 @@ class ScriptLaunch:
         )
 
 
-def _checkpointing_of(config: LaunchConfig, arguments: list[str]) -> Checkpointing:
+def _checkpointing_of(config: LaunchConfig, arguments: list[str]) -> CheckpointSettings:
     checkpoint = config.checkpoint
     fallback = config.fault_tolerance.fallback_checkpoint_folder
     recorded = dict(flatten("checkpoint", checkpoint)) | shared_keys(config.fault_tolerance)
     del recorded["checkpoint.load_step"]
-    return Checkpointing(
+    return CheckpointSettings(
         run_dir=os.path.abspath(config.dump_folder),  # The script may change its working folder.
         folder=checkpoint.folder,
         is_enabled=checkpoint.enable,

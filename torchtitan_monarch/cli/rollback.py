@@ -10,11 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import rollback
-from torchtitan_monarch.ft.checkpoint.folder import Checkpoint
-from torchtitan_monarch.ft.checkpoint.stalls import note_progress
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, RollbackRequest, cannot, not_yet
 from torchtitan_monarch.ft.roster.control.saving import save
 from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClient
@@ -22,7 +18,11 @@ from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import local_record
 from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
 from torchtitan_monarch.observe.events import EventLog, read_events, text
+from torchtitan_monarch.observe.trained_data import data_after
 from torchtitan_monarch.observe.wording import count
+from torchtitan_monarch.store import rollback, run_folder
+from torchtitan_monarch.store.files import note_progress
+from torchtitan_monarch.store.folders import Checkpoint
 
 # To leave data out, the job reads all the run's events.
 _ORDER_SECONDS = 300.0
@@ -43,7 +43,7 @@ class _RollingBack:
         self._run_dir, self._config = command.folder.path.parent, command.folder.checkpointing()
         self._target = rollback.find_target(self._config, request.step)
         if request.skips_data:
-            rollback.data_after(self._config, request.step)
+            data_after(self._config.run_dir, request.step)
 
     def run(self) -> Answer:
         with contextlib.suppress(NoJobError):
@@ -96,7 +96,7 @@ class _RollingBack:
         if self._target.id not in [each.id for each in rollback.checkpoints_at(config, request.step)]:
             return cannot(f"{self._target.path} has changed since it was checked; run the command again.")
         if state == "absent":
-            skipped = rollback.data_after(config, request.step) if request.skips_data else ()
+            skipped = data_after(config.run_dir, request.step) if request.skips_data else ()
             rollback.order(config, request.step, skipped, request.id)
         moved = rollback.carry_out(config, self._target)
         self._record(moved, is_new=state == "absent" or not self._is_recorded())

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
@@ -10,6 +9,7 @@ from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, FIXED_DEFAULTS, O
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import pulse_seconds
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 # Gradient norms spike in healthy runs, and clipping deals with that.
 _GRADIENT_MARGIN = 100
@@ -20,42 +20,6 @@ _OWN_TO_A_REPLICA = (
     "collective_timeout_seconds", "hang_timeout_seconds", "outage_timeout_seconds",
     "fallback_checkpoint_folder",
 )  # fmt: skip
-
-
-@dataclass(frozen=True, kw_only=True)
-class Checkpointing:
-    """A framework's checkpoint settings, in our words."""
-
-    run_dir: str
-    folder: str
-    is_enabled: bool
-    is_load_only: bool
-    interval: int
-    saves_first_commit: bool
-    num_kept: int
-    """0 keeps all."""
-
-    load_step: int | None
-    excluded: tuple[str, ...]
-    """What a resume does not load: `optimizer`, `dataloader`."""
-
-    fallback_folder: str | None = None
-    initial_path: str | None = None
-    """What a run with no checkpoint of its own starts from."""
-
-    is_initial_model_only: bool = True
-    export_form: str | None = None
-    """Names the form of the final weights, if the recipe asks for one of their own."""
-
-    settings: dict[str, str] = field(default_factory=dict)
-    """The whole config by dotted keys. A checkpoint stores it, and a resume says what differs."""
-
-    fixed_keys: tuple[str, ...] = ()
-    """Those that a resume cannot change."""
-
-    @property
-    def saves(self) -> bool:
-        return self.is_enabled and not self.is_load_only
 
 
 def schedule_of(settings: FaultToleranceConfig) -> Schedule:
@@ -82,7 +46,7 @@ def outer_of(settings: FaultToleranceConfig) -> OuterSGD:
 def rules_of(
     job: str,
     settings: FaultToleranceConfig,
-    checkpointing: Checkpointing,
+    checkpointing: CheckpointSettings,
     *,
     total_steps: int,
     monarch: MonarchConfig | None,

@@ -1,7 +1,6 @@
 """Running calls that cannot be interrupted on threads that can be left behind."""
 
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
@@ -17,28 +16,9 @@ class AbandonedError(RuntimeError):
     """We stopped waiting. The call may still be running."""
 
 
-def in_background(name: str, call: Callable[[], T]) -> Future[T]:
-    """Run `call` on a thread that, unlike an executor's, never holds up the process's exit.
-
-    An error goes only to the future, so the caller must read it. Otherwise use `background`.
-    """
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            # TorchTitan turns the garbage collector off, and these frames may hold gigabytes.
-            traceback.clear_frames(error.__traceback__)
-            future.set_exception(error)
-
-    background.start(name, run)
-    return future
-
-
 def vital_in_background(name: str, call: Callable[[], None]) -> Future[None]:
     """An error in `call` fails the process. The future only says when the call is over."""
-    return in_background(name, lambda: background.run_vital(name, call))
+    return background.in_background(name, lambda: background.run_vital(name, call))
 
 
 def result_unless(future: Future[T], reason_to_abandon: Callable[[], str | None]) -> T:

@@ -10,20 +10,19 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import descriptions
-from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
-from torchtitan_monarch.ft.checkpoint.known_model import Naming
-from torchtitan_monarch.ft.checkpoint.pins import Pinned
-from torchtitan_monarch.ft.checkpoint.stored import Stored, is_weight
 from torchtitan_monarch.hf_models import files
 from torchtitan_monarch.hf_models.architecture import from_config
 from torchtitan_monarch.hf_models.weights import WeightMap
+from torchtitan_monarch.store import descriptions
+from torchtitan_monarch.store.descriptions import Naming
+from torchtitan_monarch.store.exports import OpenCheckpoint
+from torchtitan_monarch.store.tensors import BlockReader, DcpReader, is_weight
 
 # No more than about this much is in memory at once.
 SHARD_BYTES = 4 << 30
 
 
-def write(checkpoint: Pinned, description: Path, folder: Path) -> None:
+def write(checkpoint: OpenCheckpoint, description: Path, folder: Path) -> None:
     shutil.copytree(
         description,
         folder,
@@ -43,10 +42,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _weights(
-    checkpoint: Pinned, naming: Naming, config: dict[str, object]
+    checkpoint: OpenCheckpoint, naming: Naming, config: dict[str, object]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     assert checkpoint.manifest is not None
-    stored = StoredBlocks(checkpoint) if checkpoint.manifest.form == "blocks" else Stored(checkpoint.read)
+    stored = BlockReader(checkpoint) if checkpoint.manifest.form == "blocks" else DcpReader(checkpoint.read)
     names = {key for key in stored.tensors if is_weight(key) and key.startswith(naming.prefix)}
     if naming.scheme == "transformers":
         yield from ((key.removeprefix(naming.prefix), stored.read(key)) for key in sorted(names))

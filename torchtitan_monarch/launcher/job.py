@@ -11,7 +11,7 @@ from torchtitan_monarch.access.secret_files import new_secret
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.replica.workload import Workload
-from torchtitan_monarch.run_folder import Identity
+from torchtitan_monarch.store.run_folder import Identity
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
 from torchtitan_monarch.launcher.host.pid_folder import RELAY_SECONDS, PidFolder
+from torchtitan_monarch.store import run_folder
 
 _RELAY = (sys.executable, "-E", "-S", "-m", "torchtitan_monarch.launcher.log_relay")
 # How long a dead process's last lines wait for the storage, if the host ends the relay with the job.

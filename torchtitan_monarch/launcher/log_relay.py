@@ -8,8 +8,9 @@ import signal
 import sys
 from pathlib import Path
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
 from torchtitan_monarch.observe.background_file import BackgroundFile
+from torchtitan_monarch.store import run_folder
 
 MAX_BYTES = 16 * 2**20
 _READ_BYTES = 2**16

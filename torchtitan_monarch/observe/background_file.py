@@ -10,7 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
+from torchtitan_monarch.store import run_folder
 
 CLOSE_SECONDS = 10.0
 _RETRY_SECONDS = 0.25

@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 from typing import TypedDict
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.observe.error_text import crashed_rank, gist, raised_at
 from torchtitan_monarch.observe.facts import Failure
 from torchtitan_monarch.observe.incidents import Incident
 from torchtitan_monarch.observe.summary import RunSummary
 from torchtitan_monarch.observe.wording import duration, one_line
+from torchtitan_monarch.store import run_folder
 
 _QUIET_SECONDS = 60.0
 _LOG_TAIL_BYTES = 2**16

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import psutil
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.events import EVENTS_FILE, Event, finite, integer, read_events, text
 from torchtitan_monarch.observe.facts import Checkpoint, Commit, Fact, Failure, Loss, Recovery, Rewind, Span
@@ -20,6 +19,7 @@ from torchtitan_monarch.observe.incidents import Incident, Incidents
 from torchtitan_monarch.observe.late_events import LateEvents
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
+from torchtitan_monarch.store import run_folder
 
 SILENT_AFTER_SECONDS = 600.0
 MAX_NOTICES = 200

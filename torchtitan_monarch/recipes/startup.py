@@ -16,11 +16,11 @@ from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.data import chat_date
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.folder import folders_of
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage, initial_checkpoint
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.recipes.indexed import IndexedLoader
 from torchtitan_monarch.recipes.mixture import Mixture, has_dated_chats
+from torchtitan_monarch.store.folders import folders_of
+from torchtitan_monarch.store.lineage import Lineage, initial_checkpoint
 
 _OURS = (LocalTextLoader.Config, IndexedLoader.Config)
 

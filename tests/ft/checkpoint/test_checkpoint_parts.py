@@ -10,51 +10,37 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from checkpoint_files import layout_with, manifest_with
 from msgspec.structs import replace
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import changes
 from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy
-from torchtitan_monarch.ft.checkpoint.block_index import StoredBlocks
 from torchtitan_monarch.ft.checkpoint.context import SaveError, UnfitError, on_each
-from torchtitan_monarch.ft.checkpoint.drafts import SupersededError
-from torchtitan_monarch.ft.checkpoint.folder import inspect
-from torchtitan_monarch.ft.checkpoint.manifest import Layout, Manifest
-from torchtitan_monarch.ft.checkpoint.pins import Pinned
-from torchtitan_monarch.ft.checkpoint.record import Record
+from torchtitan_monarch.ft.checkpoint.record import RankRecord
 from torchtitan_monarch.ft.checkpoint.releases import Releases
-from torchtitan_monarch.ft.checkpoint.stalls import Storage, note_progress
 from torchtitan_monarch.ft.methods import fragment
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.store.exports import OpenCheckpoint
+from torchtitan_monarch.store.files import StorageRunner, note_progress
+from torchtitan_monarch.store.folders import SupersededError, inspect
+from torchtitan_monarch.store.settings import CheckpointSettings
+from torchtitan_monarch.store.tensors import BlockReader
 
-LAYOUT = Layout(
-    num_ranks=2, num_replicas=2, semi_sync_method="diloco", sync_steps=4, num_fragments=1,
-    data_ranks=(0, 1), model="m", sharding="s",
-)  # fmt: skip
+LAYOUT = layout_with(num_ranks=2, num_replicas=2, data_ranks=(0, 1), model="m", sharding="s")
 SETTINGS = {"model.flavor": "'tiny'", "training.steps": "10", "fault_tolerance.sync_steps": "4"}
-STORED = Manifest(
-    format=2,
-    step=8,
-    job="job",
-    load_step=-1,
-    digest="d",
-    writer=0,
-    layout=LAYOUT,
-    files={},
-    settings=SETTINGS,
-)
-CONFIG = Checkpointing(
+STORED = manifest_with(step=8, digest="d", layout=LAYOUT, settings=SETTINGS)
+CONFIG = CheckpointSettings(
     run_dir="run", folder="checkpoint", is_enabled=True, is_load_only=False, interval=1, num_kept=0,
     saves_first_commit=False, load_step=None, excluded=(), settings=SETTINGS, fixed_keys=("model.flavor",),
 )  # fmt: skip
 
 
 def test_retries_strand_one_thread_which_stops_once_it_wakes():
-    storage, thawed, threads, finished = Storage(0.2), threading.Event(), [], []
+    storage, thawed, threads, finished = StorageRunner(0.2), threading.Event(), [], []
 
     def work():
         threads.append(threading.current_thread())
@@ -69,7 +55,7 @@ def test_retries_strand_one_thread_which_stops_once_it_wakes():
     (stranded,) = threads
     stranded.join()
     assert not finished
-    storage.stall_seconds = 60
+    storage.set_stall_seconds(60)
     storage.call(work)
     assert finished
 
@@ -81,7 +67,7 @@ def test_slow_work_that_progresses_is_waited_for():
             note_progress()
         return "done"
 
-    assert Storage(1.0).call(work) == "done"
+    assert StorageRunner(1.0).call(work) == "done"
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -151,15 +137,13 @@ def test_the_index_of_raw_blocks_gives_the_global_weights(tmp_path, method, monk
     if method == "diloco":
         optimizer.step()  # The replica's own weights are now ahead of the global ones.
 
-    checksums, _ = BlockCopy(state, Record(Ledger(Commit(mark=CommitIndex(1, 1), step=1))), 0).write(tmp_path)
-    layout = Layout(num_ranks=1, num_replicas=1, semi_sync_method=method, sync_steps=1, num_fragments=1)
-    manifest = Manifest(
-        format=3, step=1, form="blocks", job="j", load_step=-1, digest=None, writer=0, layout=layout,
-        files=checksums,
-    )  # fmt: skip
+    checksums, _ = BlockCopy(state, RankRecord(Ledger(Commit(mark=CommitIndex(1, 1), step=1))), 0).write(
+        tmp_path
+    )
+    manifest = manifest_with(form="blocks", layout=layout_with(semi_sync_method=method), files=checksums)
     (tmp_path / "manifest.json").write_bytes(manifest.encode())
-    with Pinned(inspect(tmp_path, 1)) as pinned:
-        stored = StoredBlocks(pinned)
+    with OpenCheckpoint(inspect(tmp_path, 1)) as pinned:
+        stored = BlockReader(pinned)
         torch.testing.assert_close(
             {name: stored.read(name) for name in stored.tensors}, expected, rtol=0, atol=0
         )

@@ -6,8 +6,7 @@ import torch.distributed.checkpoint as dcp
 
 from torchtitan_monarch.ft.checkpoint import shares
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
-from torchtitan_monarch.ft.checkpoint.drafts import Draft
-from torchtitan_monarch.ft.checkpoint.folder import Folder
+from torchtitan_monarch.store.folders import CheckpointFolder, Draft
 
 NAMES = [f"layers.{number}.weight" for number in range(6)]
 
@@ -48,7 +47,7 @@ def write(folder, slot, place, num_writers, commit_id="c"):
 )
 def test_the_writer_makes_up_what_is_missing(tmp_path, monkeypatch, helpers, sources):
     monkeypatch.setattr(shares, "STALL_SECONDS", 0.3)
-    folder = Folder(tmp_path / "checkpoint", tmp_path / "epochs")
+    folder = CheckpointFolder(tmp_path / "checkpoint", tmp_path / "epochs")
     for helper in helpers:
         write(folder, *helper)
     copy, draft, checksums, results = write(folder, 0, 0, 3)

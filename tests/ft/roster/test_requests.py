@@ -23,10 +23,11 @@ from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.requests import ScaleRequest, StopRequest
 from torchtitan_monarch.ft.roster import request_client as commands
 from torchtitan_monarch.ft.roster import request_server as desk
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder, Letter
 from torchtitan_monarch.ft.roster.host import RosterHost
+from torchtitan_monarch.ft.roster.request_client import Letter
 from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
+from torchtitan_monarch.store.control_folder import ControlFolder
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

@@ -15,13 +15,12 @@ from safetensors.torch import load_file
 from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.cli import export
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.folder import inspect
+from torchtitan_monarch.store.folders import inspect
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 on_0_4 = pytest.mark.titan04
 
 RECIPE = "--base.module=release1_recipe_0_4"
-FORMAT_2 = Path(__file__).parents[2] / "store/format2"
 FORMAT_3 = Path(__file__).parents[2] / "store/format3"
 TWO_RANKS = FOLDER / "runs/stored_two_ranks/checkpoint/step-8"
 
@@ -50,18 +49,6 @@ def test_a_diloco_run_of_release_1_ends_with_the_same_weights(new_job):
     job.start(RECIPE).finish()
     assert_ends_as_on_release_1(job, "stored_defaults")
     assert contents_of(job.checkpoint(40)) == before
-
-
-@on_0_4
-def test_format_2_ends_with_the_same_weights_and_data(new_job):
-    job = prepare(new_job(), "per_step")
-    shutil.copytree(FORMAT_2, job.run_dir / "checkpoint")
-    job.start(RECIPE).finish()
-    assert_ends_as_on_release_1(job, "per_step")
-    assert [event["data"] for event in job.events("commit", replica=1)] == [
-        [[1, n, n + 1]] for n in range(12, 24)
-    ]
-    assert not [event for event in job.events("config_changed") if "unset" in (event["old"], event["new"])]
 
 
 @on_0_4

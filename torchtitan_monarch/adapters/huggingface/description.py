@@ -6,7 +6,8 @@ from pathlib import Path
 from transformers import PreTrainedModel, Trainer
 
 from torchtitan_monarch.adapters.huggingface import shims
-from torchtitan_monarch.ft.checkpoint.known_model import KnownModel, Naming
+from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
+from torchtitan_monarch.store.descriptions import Naming
 
 
 class TrainerModel(KnownModel):

@@ -17,9 +17,9 @@ from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import Contents, RankContext
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 # A product that should be a whole number may fall short of it by less than this.
 _ROUNDING = 1e-6
@@ -35,7 +35,7 @@ class ScriptAdapter:
     def __init__(
         self,
         context: RankContext,
-        checkpointing: Checkpointing,
+        checkpointing: CheckpointSettings,
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
         rates: SeekableSchedule,

@@ -6,13 +6,13 @@ from typing import Literal
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.replica.interfaces import SupervisedRankContext
-from torchtitan_monarch.ft.settings import Checkpointing
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 
 @dataclass
 class LaunchedJob:
     settings: FaultToleranceConfig
-    checkpointing: Checkpointing
+    checkpointing: CheckpointSettings
     context: SupervisedRankContext
     log_freq: int
     stage: Literal["before", "built", "training", "stopped", "complete"] = "before"

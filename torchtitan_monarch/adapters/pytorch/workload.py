@@ -11,7 +11,7 @@ from importlib.util import decode_source
 from torchtitan_monarch.adapters import versions
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.workload import Train
-from torchtitan_monarch.ft.settings import Checkpointing
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Script:
     """As it was at the launch, so that editing the file cannot change a restart."""
 
     arguments: tuple[str, ...]
-    checkpointing: Checkpointing
+    checkpointing: CheckpointSettings
     log_freq: int
     has_epilogue = True
 

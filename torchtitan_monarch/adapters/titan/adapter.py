@@ -21,13 +21,13 @@ from torchtitan_monarch.ft.checkpoint.dcp_form import cause_of
 from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import Contents
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 
 class TitanAdapter:
-    def __init__(self, owner: Any, checkpointing: Checkpointing, feed: Feed, num_shards: int) -> None:
+    def __init__(self, owner: Any, checkpointing: CheckpointSettings, feed: Feed, num_shards: int) -> None:
         trainer = owner.core
         self._num_shards = num_shards
         self._trainer = trainer

@@ -8,8 +8,8 @@ from torchtitan_monarch.adapters.titan.optimization import check_optimization
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.folder import folders_of
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage
+from torchtitan_monarch.store.folders import folders_of
+from torchtitan_monarch.store.lineage import Lineage
 
 
 def check_replica_config(config: Any, settings: FaultToleranceConfig, num_ranks: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.settings import Checkpointing, flatten, shared_keys
+from torchtitan_monarch.ft.settings import flatten, shared_keys
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 _SHARED_TABLES = ("optimizer", "lr_scheduler", "parallelism")
 _SHARED_KEYS = (
@@ -21,10 +22,10 @@ _UNRECORDED = (
 )  # fmt: skip
 
 
-def checkpointing_of(config: Any, settings: FaultToleranceConfig) -> Checkpointing:
+def checkpointing_of(config: Any, settings: FaultToleranceConfig) -> CheckpointSettings:
     checkpoint = layout.checkpoint_of(config)
     initial_path = checkpoint.initial_load_path if checkpoint.enable else None
-    return Checkpointing(
+    return CheckpointSettings(
         run_dir=config.dump_folder,
         folder=checkpoint.folder,
         is_enabled=checkpoint.enable,

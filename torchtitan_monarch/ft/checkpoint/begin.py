@@ -6,21 +6,24 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import changes, data, descriptions, lineage
+from torchtitan_monarch.ft.checkpoint import changes, data
 from torchtitan_monarch.ft.checkpoint.context import Context
-from torchtitan_monarch.ft.checkpoint.folder import Checkpoint, folders_of
-from torchtitan_monarch.ft.checkpoint.lineage import Fork, Lineage
 from torchtitan_monarch.ft.checkpoint.load import load_ours, load_with_framework
 from torchtitan_monarch.ft.checkpoint.readers import take_from_readers
-from torchtitan_monarch.ft.checkpoint.stalls import STALL_SECONDS
+from torchtitan_monarch.ft.checkpoint.record import load_ranges
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Start
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.threads import in_background
+from torchtitan_monarch.store import descriptions, lineage, run_folder
+from torchtitan_monarch.store.files import STALL_SECONDS
+from torchtitan_monarch.store.folders import Checkpoint, folders_of, open_epoch
+from torchtitan_monarch.store.lineage import Lineage
+from torchtitan_monarch.store.schemas import Fork
 
 T = TypeVar("T")
 
@@ -37,7 +40,7 @@ def from_copy(c: Context, ranks: Ranks, begin: fx.OpenEpoch, copy: Commit) -> in
     def claim() -> int | None:
         last = None
         with contextlib.suppress(OSError):
-            last = lineage.open_epoch(folders_of(c.config), epoch, begin.roster)
+            last = open_epoch(folders_of(c.config), epoch, begin.roster)
         if last is None:
             background.start("fork", fork).join(STALL_SECONDS)
         return last
@@ -58,7 +61,7 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.OpenEpoch, settings: FaultTole
     def claim() -> int | None:
         folders = folders_of(c.config)
         lineage.restore_claims(folders)
-        return lineage.open_epoch(folders, epoch, begin.roster)
+        return open_epoch(folders, epoch, begin.roster)
 
     if last := _from_first(ranks, claim):
         return last
@@ -80,7 +83,7 @@ def from_disk(c: Context, ranks: Ranks, begin: fx.OpenEpoch, settings: FaultTole
     else:
         notes, path = [], load_with_framework(c, ranks, source.path if source else None)
     if parent is not None and (skipped := found.skipped_at(parent.step)):
-        data.skip(c, skipped)
+        data.skip(c, load_ranges(skipped))
     assert c.state.ledger is not None
     commit = c.state.ledger.commit
     fork = found.fork_at(epoch, commit.step, parent.epoch if parent and parent.manifest else None, parent)
@@ -113,7 +116,8 @@ def _describe(c: Context, ranks: Ranks, epoch: int) -> None:
     """Only `export` needs it, so training goes on without it."""
     try:
         _from_first(
-            ranks, lambda: descriptions.keep(run_folder.locate(Path(c.config.run_dir)), epoch, c.model)
+            ranks,
+            lambda: descriptions.keep(run_folder.locate(Path(c.config.run_dir)), epoch, c.model.describe),
         )
     except OSError as error:
         c.emit(

@@ -6,13 +6,14 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.storage import WriteResult
 
-from torchtitan_monarch.ft.checkpoint import block_index, files
-from torchtitan_monarch.ft.checkpoint.manifest import Form
-from torchtitan_monarch.ft.checkpoint.record import Record
+from torchtitan_monarch.ft.checkpoint import block_index
+from torchtitan_monarch.ft.checkpoint.record import RankRecord
 from torchtitan_monarch.ft.methods.part import Part
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.store import files
+from torchtitan_monarch.store.schemas import Form, block_index_file
 from torchtitan_monarch.transport import Block
 
 
@@ -21,7 +22,7 @@ class BlockCopy:
 
     form: Form = "blocks"
 
-    def __init__(self, state: SharedState, record: Record, rank: int) -> None:
+    def __init__(self, state: SharedState, record: RankRecord, rank: int) -> None:
         self._rank, self._record, self._layout = rank, record, _layout(state)
         self._tensors = [copy for part in _parts(state) for copy in _copies(part.block())]
         if not state.is_per_step:
@@ -38,7 +39,7 @@ class BlockCopy:
             sink.write(self._layout)
             for tensor in self._tensors:
                 sink.write(_bytes_of(tensor))
-        index = block_index.name_for(self._rank)
+        index = block_index_file(self._rank)
         return {
             blocks.name: sink.checksum,
             index: files.write(folder / index, self._index),

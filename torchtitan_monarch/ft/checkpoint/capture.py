@@ -10,7 +10,7 @@ from torchtitan_monarch.ft.checkpoint import outer
 from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy, are_finite
 from torchtitan_monarch.ft.checkpoint.context import Context, SaveError, UnfitError, on_each
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
-from torchtitan_monarch.ft.checkpoint.record import Record
+from torchtitan_monarch.ft.checkpoint.record import RankRecord
 from torchtitan_monarch.ft.checkpoint.shares import Share
 from torchtitan_monarch.ft.methods.shared_state import with_digests
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
@@ -61,7 +61,7 @@ def take_last(
                     c, ranks, ledger, has_own_work=is_finite and not (is_rescue or share)
                 )
                 return Capture(ledger.commit, copy, state.inner.lr, is_rescue, share)
-        record = Record(ledger, changes=state.trainable.changes or None)
+        record = RankRecord(ledger, changes=state.trainable.changes or None)
         blocks = on_each(ranks, lambda: BlockCopy(state, record, c.rank))
         return Capture(ledger.commit, blocks, state.inner.lr, is_rescue)
 
@@ -120,7 +120,7 @@ def _copy_with_trainer(c: Context, ranks: Ranks, ledger: Ledger, *, has_own_work
             c.state.trainable.create_state()  # A resume expects it of every weight in the record.
             own_weights = stack.enter_context(c.state.global_weights())
             own_work = c.progress.uncommitted() if has_own_work else None
-            record = Record(ledger, own_work, c.state.trainable.changes or None)
+            record = RankRecord(ledger, own_work, c.state.trainable.changes or None)
             copied = {**outer.copy_to_host(c.state), outer.rank_key(c.rank, "record"): record.encode()}
             if has_own_work:
                 copied |= {outer.rank_key(c.rank, f"local.{name}"): w for name, w in own_weights.items()}

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.manifest import Layout, Manifest
-from torchtitan_monarch.ft.settings import Checkpointing
+from torchtitan_monarch.store import upgrade
+from torchtitan_monarch.store.schemas import JobLayout, Manifest
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 VERSION_KEY = "framework.version"
 """In the settings, where checkpoints differ between the framework's versions."""
@@ -25,10 +26,7 @@ class Change(NamedTuple):
 
 
 def changes(stored: Manifest, settings: dict[str, str]) -> list[Change]:
-    old = stored.settings
-    if not old:  # Format 1 has only these.
-        names = ("num_replicas", "semi_sync_method", "sync_steps", "num_fragments")
-        old = settings | {f"fault_tolerance.{name}": repr(getattr(stored.layout, name)) for name in names}
+    old = upgrade.known_settings(stored.settings, stored.layout, settings)
     # A table that only one side has comes from another version or recipe, and would drown the rest.
     tables = {key.partition(".")[0] for key in old} & {key.partition(".")[0] for key in settings}
     keys = sorted(key for key in old | settings if key.partition(".")[0] in tables)
@@ -38,7 +36,9 @@ def changes(stored: Manifest, settings: dict[str, str]) -> list[Change]:
     return [change for change in found if change.old != change.new]
 
 
-def check(path: Path, stored: Manifest, layout: Layout, config: Checkpointing, *, is_initial: bool) -> None:
+def check(
+    path: Path, stored: Manifest, layout: JobLayout, config: CheckpointSettings, *, is_initial: bool
+) -> None:
     """Refuse what cannot change. A new run that starts from an initial checkpoint may change more."""
     old = stored.layout
     for change in () if is_initial else changes(stored, config.settings):
@@ -51,9 +51,10 @@ def check(path: Path, stored: Manifest, layout: Layout, config: Checkpointing, *
             f"{path} is of another model: its weights have other names or shapes. "
             "Use the model that it was saved with, or choose another dump_folder."
         )
-    if stored.format == 1 and not old.shards_like(layout) and not is_initial:
+    if upgrade.has_outer_state_by_rank(stored.format) and not old.shards_like(layout) and not is_initial:
         raise ConfigError(
-            f"{path} has format 1, which holds outer state only for replicas of {old.num_ranks} rank(s). "
+            f"{path} has format {stored.format}, which holds outer state only for replicas of "
+            f"{old.num_ranks} rank(s). "
             "Resume with as many and stop the job; the checkpoint that it writes fits any number."
         )
     if old.is_indexed != layout.is_indexed and not is_initial and "dataloader" not in config.excluded:
@@ -65,7 +66,7 @@ def check(path: Path, stored: Manifest, layout: Layout, config: Checkpointing, *
         )
 
 
-def exclusions(stored: Manifest, config: Checkpointing, *, is_initial: bool) -> set[str]:
+def exclusions(stored: Manifest, config: CheckpointSettings, *, is_initial: bool) -> set[str]:
     """Each applies once. That is past for a checkpoint written under it, unless its subject has changed."""
     before = "" if is_initial else stored.settings.get("checkpoint.exclude_from_loading", "")
     # An optimizer's numbers can change without its state being of no use.
@@ -73,7 +74,7 @@ def exclusions(stored: Manifest, config: Checkpointing, *, is_initial: bool) -> 
     return {name for name in config.excluded if repr(name) not in before or name in changed}
 
 
-def why_data_starts_again(old: Layout, new: Layout, excluded: Collection[str]) -> str:
+def why_data_starts_again(old: JobLayout, new: JobLayout, excluded: Collection[str]) -> str:
     """A place in a stream means nothing once a shard is cut among another number of ranks."""
     if "dataloader" in excluded:
         return "checkpoint.exclude_from_loading names the dataloader"

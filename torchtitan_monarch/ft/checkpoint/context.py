@@ -8,14 +8,14 @@ from typing import TypeVar
 from torch.distributed.checkpoint.api import CheckpointException
 
 from torchtitan_monarch.ft.checkpoint.dcp_form import cause_of
-from torchtitan_monarch.ft.checkpoint.drafts import SupersededError
 from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
-from torchtitan_monarch.ft.checkpoint.manifest import Layout
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
-from torchtitan_monarch.ft.settings import Checkpointing
+from torchtitan_monarch.store.folders import SupersededError
+from torchtitan_monarch.store.schemas import JobLayout
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ class Context:
     trainer: TrainerAdapter
     state: SharedState
     progress: Progress
-    config: Checkpointing
-    layout: Layout
+    config: CheckpointSettings
+    layout: JobLayout
     rank: int
     model: KnownModel
     is_exempt: Callable[[int], bool] | None

@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.checkpoint.context import Context
-from torchtitan_monarch.ft.checkpoint.manifest import Layout
 from torchtitan_monarch.ft.protocol import assignments, data_plan
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, DataProgress
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.replica.readers import bookmark_of
 from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.store.schemas import JobLayout
 
 
 def from_the_start(c: Context, ledger: Ledger) -> Ledger:
@@ -45,7 +45,7 @@ def of_framework(c: Context, source: str | None) -> Ledger:
     return Ledger(replace(commit, deal=deal), cursors=cursors, bookmarks=bookmarks)
 
 
-def inexact_resume(ledger: Ledger, old: Layout, new: Layout) -> str:
+def inexact_resume(ledger: Ledger, old: JobLayout, new: JobLayout) -> str:
     """A stream is counted in batches, so only a place with a bookmark survives a change of their size."""
     undone = ledger.commit.deal.undone
     has_holes = len({span.shard for span in undone}) < len(undone)

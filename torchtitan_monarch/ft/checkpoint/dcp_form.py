@@ -16,10 +16,10 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.checkpoint.storage import WriteResult
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import files
-from torchtitan_monarch.ft.checkpoint.manifest import Form
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Contents
+from torchtitan_monarch.store import files
+from torchtitan_monarch.store.schemas import Form
 
 
 class _Files(FileSystem):

@@ -5,12 +5,12 @@ import json
 import os
 from pathlib import Path
 
-from torchtitan_monarch.ft.checkpoint import files
 from torchtitan_monarch.ft.checkpoint.context import Context, SaveError, on_each
-from torchtitan_monarch.ft.checkpoint.drafts import Draft, discard_drafts
 from torchtitan_monarch.ft.checkpoint.writer import Writer
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.store import files
+from torchtitan_monarch.store.folders import Draft
 
 # Marks an export as ours, and says what it is of.
 _RECEIPT = ".exported.json"
@@ -53,7 +53,7 @@ def export(c: Context, writer: Writer, ranks: Ranks, commit: Commit) -> None:
         writer.announce(aside)
         with contextlib.suppress(SaveError):
             writer.on_first(
-                ranks, draft.folder, lambda: discard_drafts(draft.folder, lambda d: d.epoch <= draft.epoch)
+                ranks, draft.folder, lambda: draft.folder.discard_drafts(lambda d: d.epoch <= draft.epoch)
             )
 
     writer.in_a_draft(ranks, commit, attempt)

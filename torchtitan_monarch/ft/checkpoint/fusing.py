@@ -13,11 +13,11 @@ import torch
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import outer
 from torchtitan_monarch.ft.checkpoint.known_model import Fusion
-from torchtitan_monarch.ft.checkpoint.stored import Stored, copy_shard, is_weight
 from torchtitan_monarch.ft.methods.fragment import SPAN_ELEMENTS, WeightSlice
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.store.tensors import DcpReader, copy_shard, is_weight
 
 # A key as what comes before a weight's name, the name, and what comes after.
 _KEY = re.compile(r"(optimizer\.state\.)(.+)(\.\w+)|(outer\.(?:momentum|anchor)\.|)(.+)()")
@@ -25,7 +25,7 @@ _KEY = re.compile(r"(optimizer\.state\.)(.+)(\.\w+)|(outer\.(?:momentum|anchor)\
 
 class Fusing:
     def __init__(self, path: Path, fusions: dict[str, Fusion]) -> None:
-        self._path, self._stored, self._fusions = path, Stored.at(path), fusions
+        self._path, self._stored, self._fusions = path, DcpReader.at(path), fusions
         by_first = {fusion.sources[0]: (name, fusion) for name, fusion in fusions.items()}
         self.made: dict[str, Fusion] = {}
         """By the keys that the checkpoint would have if this version had written it."""

@@ -3,28 +3,13 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
-from torchtitan_monarch.ft.checkpoint.manifest import Manifest
+from torchtitan_monarch.store.descriptions import Naming
+from torchtitan_monarch.store.schemas import Manifest
 
 if TYPE_CHECKING:
     import torch
-
-
-class Naming(Struct, frozen=True, kw_only=True):
-    """How a checkpoint's weights relate to those of the transformers model."""
-
-    scheme: Literal["transformers", "torchtitan"] = "transformers"
-    prefix: str = ""
-    """What the checkpoint's keys have before the model's own."""
-
-    is_interleaved: bool = False
-    """RoPE turns neighbouring features, and not the two halves of a head."""
-
-    refusal: str = ""
-    """If the model has no Hugging Face form: why, and how else to get it."""
 
 
 @dataclass(frozen=True)

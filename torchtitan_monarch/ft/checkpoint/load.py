@@ -7,24 +7,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import (
-    block_form,
-    changes,
-    data,
-    dcp_form,
-    lineage,
-    outer,
-    record,
-)
+from torchtitan_monarch.ft.checkpoint import block_form, changes, data, dcp_form, outer, record
 from torchtitan_monarch.ft.checkpoint.context import Context
 from torchtitan_monarch.ft.checkpoint.fusing import Fusing
-from torchtitan_monarch.ft.checkpoint.manifest import Manifest
 from torchtitan_monarch.ft.methods.shared_state import with_digests
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.replica.progress import Uncommitted
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
+from torchtitan_monarch.store import lineage, upgrade
+from torchtitan_monarch.store.schemas import Manifest
 
 
 def load_ours(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, is_initial: bool) -> list[str]:
@@ -76,7 +69,7 @@ def load_ours(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, is_in
         notes += filter(None, [data.inexact_resume(ledger, old, c.layout)])
     for name in sorted(set(c.config.excluded) & {"dataloader", "optimizer"} - excluded):
         notes.append(f"checkpoint.exclude_from_loading has been applied already, so the {name} is loaded.")
-    if manifest.format == 1 and not old.shards_like(c.layout):
+    if upgrade.has_outer_state_by_rank(manifest.format) and not old.shards_like(c.layout):
         notes.append(f"The outer momentum starts from zero: {path} has it only for {old.num_ranks} rank(s).")
     if replace(old, batch_tokens=old.batch_tokens or c.layout.batch_tokens) != c.layout:
         ledger = replace(ledger, commit=replace(ledger.commit, yardsticks={}))
@@ -145,27 +138,31 @@ def _is_same_data(c: Context, ranks: Ranks, ledger: Ledger) -> bool:
     return ranks.all(is_same)
 
 
-def _load_record(c: Context, ranks: Ranks, path: Path, manifest: Manifest) -> record.Record:
+def _load_record(c: Context, ranks: Ranks, path: Path, manifest: Manifest) -> record.RankRecord:
     """That of a rank that read the same part of each shard, if there was one."""
     old = manifest.layout
     source = c.rank if old.shards_like(c.layout) else 0
     if not old.shards_like(c.layout) and c.trainer.dp_rank in (data_ranks := old.data_ranks or ()):
         source = data_ranks.index(c.trainer.dp_rank)
     if manifest.form == "blocks":
-        return record.decode(block_form.read_record(path, source), manifest)
+        return record.RankRecord.decode(path, manifest, block_form.read_record(path, source))
     dcp_form.load(path, values := {(key := outer.rank_key(source, "record")): ""}, ranks)
-    return record.decode(values[key], manifest)
+    return record.RankRecord.decode(path, manifest, values[key])
 
 
 def _training_changes(
-    c: Context, ranks: Ranks, path: Path, manifest: Manifest, own: record.Record
+    c: Context, ranks: Ranks, path: Path, manifest: Manifest, own: record.RankRecord
 ) -> TrainingChanges:
     """Return those of every rank that may have held this rank's weights, as with other pipeline stages."""
     records = [own]
-    if manifest.format > 2 and manifest.form == "dcp" and not manifest.layout.shards_like(c.layout):
+    if (
+        upgrade.records_training_changes(manifest.format)
+        and manifest.form == "dcp"
+        and not manifest.layout.shards_like(c.layout)
+    ):
         texts = {outer.rank_key(rank, "record"): "" for rank in range(manifest.layout.num_ranks)}
         dcp_form.load(path, texts, ranks)
-        records = [record.decode(text, manifest) for text in texts.values()]
+        records = [record.RankRecord.decode(path, manifest, text) for text in texts.values()]
     return merge(each.changes for each in records if each.changes)
 
 
@@ -205,7 +202,7 @@ def _load_dcp(
     c.trainer.load_contents(fill, with_optimizer=with_optimizer)
     for fragment in state.anchored:
         fragment.anchor_to_weights()
-    is_by_slice = manifest.format == 1 and manifest.layout.shards_like(c.layout)
+    is_by_slice = upgrade.has_outer_state_by_rank(manifest.format) and manifest.layout.shards_like(c.layout)
     kinds = ["momentum", "anchor"] * is_by_slice + ["local"] * with_own_work
     outer.load(state, keys, fill)
     if fusing:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.checkpoint.manifest import Layout
 from torchtitan_monarch.ft.methods.fragment import WeightSlice
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
@@ -13,6 +12,7 @@ from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.store.schemas import JobLayout
 
 
 def rank_key(rank: int, name: str) -> str:
@@ -45,7 +45,7 @@ def slices(state: SharedState, kind: str) -> list[tuple[WeightSlice, torch.Tenso
 
 def layout_of(
     state: SharedState, settings: FaultToleranceConfig, data_spec: DataSpec, data_rank: int, ranks: Ranks
-) -> Layout:
+) -> JobLayout:
     weights = state.model.trained | state.model.averaged | state.model.copied
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     shards = [
@@ -53,7 +53,7 @@ def layout_of(
         for name, tensor in weights.items()
     ]
     data_ranks, all_shapes, all_shards = zip(*ranks.gather((data_rank, shapes, hash_of(shards))), strict=True)
-    return Layout(
+    return JobLayout(
         num_ranks=ranks.size,
         num_replicas=settings.num_replicas,
         semi_sync_method=settings.semi_sync_method,

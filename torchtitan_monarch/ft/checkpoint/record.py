@@ -1,22 +1,26 @@
-"""What a checkpoint holds for each rank besides tensors."""
+"""What a checkpoint holds for each rank besides tensors, and its conversions to and from the stored form.
 
-import base64
+This is the only place where the structs of a running job meet those of `store/schemas.py`. Every field is
+named on both sides, so that either side can be renamed without changing the other.
+"""
 
-import msgspec
+from pathlib import Path
+
 from msgspec import Struct
-from msgspec.structs import replace
 
-from torchtitan_monarch.ft.checkpoint.manifest import Manifest
-from torchtitan_monarch.ft.protocol import assignments
-from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, DataProgress
-from torchtitan_monarch.ft.protocol.spans import Span
+from torchtitan_monarch.ft.protocol.assignments import AssignedRanges, DataAssignment
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, DataProgress, Member, ReferenceNorm
+from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
+from torchtitan_monarch.ft.protocol.spans import Span, Spans
 from torchtitan_monarch.ft.replica.progress import Uncommitted
-from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.ft.state.trainable import TrainingChanges
+from torchtitan_monarch.ft.state.trainable import Additions, GroupChange, Switch, TrainingChanges
+from torchtitan_monarch.store import schemas
 
 
-class Record(Struct, frozen=True):
+class RankRecord(Struct, frozen=True):
+    """One rank's state at a commit, apart from its tensors."""
+
     ledger: Ledger
     progress: Uncommitted | None = None
     """The writer's own work beyond the commit, if that was saved."""
@@ -25,51 +29,171 @@ class Record(Struct, frozen=True):
     """Which weights the writer had frozen or unfrozen since the run began, if any."""
 
     def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
+        stored = schemas.StoredRecord(
+            ledger=_store_ledger(self.ledger),
+            progress=None if self.progress is None else _store_progress(self.progress),
+            changes=None if self.changes is None else _store_changes(self.changes),
+        )
+        return stored.encode()
+
+    @classmethod
+    def decode(cls, checkpoint: Path, manifest: schemas.Manifest, text: str) -> "RankRecord":
+        stored = schemas.decode_record(checkpoint, manifest, text)
+        return cls(
+            ledger=_load_ledger(stored.ledger),
+            progress=None if stored.progress is None else _load_progress(stored.progress),
+            changes=None if stored.changes is None else _load_changes(stored.changes),
+        )
 
 
-class _Format1Ledger(Struct):
-    index: int
-    step: int
-    data_end_step: int | None
-    total_tokens: int
-    cursors: dict[int, str]
-
-
-class _Format1Record(Struct):
-    ledger: _Format1Ledger
-    progress: Uncommitted
-
-
-def decode(text: str, manifest: Manifest) -> Record:
-    if manifest.format == 1:
-        stored = msgspec.json.decode(text, type=_Format1Record)
-        record = Record(_ledger_of_format_1(stored.ledger), stored.progress)
-    else:
-        record = msgspec.json.decode(text, type=Record)
-    return record if manifest.format > 2 else _with_a_shard_for_each_slot(record, manifest)
-
-
-def _with_a_shard_for_each_slot(record: Record, manifest: Manifest) -> Record:
-    """Before format 3 a slot read only its own shard, and its cursor held the loader's state."""
-    ledger, progress = record.ledger, record.progress
-    done = {slot: Cursor.decode(cursor).position.batches for slot, cursor in ledger.cursors.items()}
-    deal = assignments.starting_at([done.get(slot, 0) for slot in range(manifest.layout.num_replicas)])
-    bookmarks = {slot: {done[slot]: cursor} for slot, cursor in ledger.cursors.items()}
-    if progress is not None:
-        slot = manifest.writer
-        span = Span(slot, done.get(slot, 0), Cursor.decode(progress.cursor).position.batches)
-        progress = replace(progress, data=(span,) if span.start < span.end else ())
-    commit = replace(ledger.commit, deal=deal, pace=DataProgress(ledger.commit.step))
-    return Record(replace(ledger, commit=commit, bookmarks=bookmarks), progress)
-
-
-def _ledger_of_format_1(stored: _Format1Ledger) -> Ledger:
-    commit = Commit(
-        mark=CommitIndex(0, stored.index),
-        step=stored.step,
-        data_end_step=stored.data_end_step,
-        total_tokens=stored.total_tokens,
-        is_from_release_1=True,
+def _store_ledger(ledger: Ledger) -> schemas.StoredLedger:
+    additions = ledger.additions
+    return schemas.StoredLedger(
+        commit=_store_commit(ledger.commit),
+        digests=ledger.digests,
+        cursors=ledger.cursors,
+        bookmarks=ledger.bookmarks,
+        additions=schemas.StoredAdditions(synced=additions.synced, optimized=additions.optimized),
     )
-    return Ledger(commit, cursors={slot: base64.b64decode(text) for slot, text in stored.cursors.items()})
+
+
+def _load_ledger(stored: schemas.StoredLedger) -> Ledger:
+    return Ledger(
+        commit=_load_commit(stored.commit),
+        digests=stored.digests,
+        cursors=stored.cursors,
+        bookmarks=stored.bookmarks,
+        additions=Additions(synced=stored.additions.synced, optimized=stored.additions.optimized),
+    )
+
+
+def _store_commit(commit: Commit) -> schemas.StoredCommit:
+    return schemas.StoredCommit(
+        index=schemas.StoredCommitIndex(commit.mark.epoch, commit.mark.index),
+        id=commit.id,
+        step=commit.step,
+        members=tuple(schemas.StoredMember(each.slot, each.attempt, each.turn) for each in commit.members),
+        member_steps=commit.member_steps,
+        digest=commit.digest,
+        data_end_step=commit.data_end_step,
+        bound_step=commit.bound_step,
+        is_winding_up=commit.is_winding_up,
+        stops=commit.stops,
+        data=_store_assignment(commit.deal),
+        read_by=schemas.StoredDataProgress(commit.pace.step, commit.pace.tokens_per_unit),
+        total_tokens=commit.total_tokens,
+        num_skipped=commit.num_skipped,
+        reference_norms={
+            fragment: schemas.StoredReferenceNorm(each.norm, each.effort)
+            for fragment, each in commit.yardsticks.items()
+        },
+        outer=schemas.StoredOuterStep(commit.outer.lr, commit.outer.momentum, commit.outer.nesterov),
+        keeps_fixed_outer_rule=commit.is_from_release_1,
+        lighthouse=commit.lighthouse,
+    )
+
+
+def _load_commit(stored: schemas.StoredCommit) -> Commit:
+    return Commit(
+        mark=CommitIndex(epoch=stored.index.epoch, index=stored.index.number),
+        id=stored.id,
+        step=stored.step,
+        members=tuple(
+            Member(slot=each.slot, attempt=each.attempt, turn=each.turn) for each in stored.members
+        ),
+        member_steps=stored.member_steps,
+        digest=stored.digest,
+        data_end_step=stored.data_end_step,
+        bound_step=stored.bound_step,
+        is_winding_up=stored.is_winding_up,
+        stops=stored.stops,
+        deal=_load_assignment(stored.data),
+        pace=DataProgress(step=stored.read_by.step, tokens_per_unit=stored.read_by.tokens_per_unit),
+        total_tokens=stored.total_tokens,
+        num_skipped=stored.num_skipped,
+        yardsticks={
+            fragment: ReferenceNorm(norm=each.norm, effort=each.lr_sum)
+            for fragment, each in stored.reference_norms.items()
+        },
+        outer=OuterSGD(lr=stored.outer.lr, momentum=stored.outer.momentum, nesterov=stored.outer.nesterov),
+        is_from_release_1=stored.keeps_fixed_outer_rule,
+        lighthouse=stored.lighthouse,
+    )
+
+
+def _store_assignment(data: DataAssignment) -> schemas.StoredDataAssignment:
+    return schemas.StoredDataAssignment(
+        free=tuple(_store_ranges(shard) for shard in data.free),
+        assigned={
+            slot: schemas.StoredAssignedRanges(each.shard, each.passes, _store_ranges(each.spans))
+            for slot, each in data.hands.items()
+        },
+        samples_per_epoch=data.samples_per_epoch,
+    )
+
+
+def _load_assignment(stored: schemas.StoredDataAssignment) -> DataAssignment:
+    return DataAssignment(
+        free=tuple(load_ranges(shard) for shard in stored.free),
+        hands={
+            slot: AssignedRanges(shard=each.shard, passes=each.passes, spans=load_ranges(each.ranges))
+            for slot, each in stored.assigned.items()
+        },
+        samples_per_epoch=stored.samples_per_epoch,
+    )
+
+
+def _store_ranges(spans: Spans) -> schemas.StoredRanges:
+    return tuple(schemas.StoredRange(span.shard, span.start, span.end) for span in spans)
+
+
+def load_ranges(stored: schemas.StoredRanges) -> Spans:
+    return tuple(Span(shard=each.shard, start=each.start, end=each.end) for each in stored)
+
+
+def _store_progress(progress: Uncommitted) -> schemas.StoredProgress:
+    return schemas.StoredProgress(
+        cursor=progress.cursor,
+        synced_tokens=progress.synced_tokens,
+        unsynced_lr_sums=progress.unsynced_efforts,
+        num_steps=progress.num_steps,
+        data=_store_ranges(progress.data),
+    )
+
+
+def _load_progress(stored: schemas.StoredProgress) -> Uncommitted:
+    return Uncommitted(
+        cursor=stored.cursor,
+        synced_tokens=stored.synced_tokens,
+        unsynced_efforts=stored.unsynced_lr_sums,
+        num_steps=stored.num_steps,
+        data=load_ranges(stored.data),
+    )
+
+
+def _store_changes(changes: TrainingChanges) -> schemas.StoredTrainingChanges:
+    return schemas.StoredTrainingChanges(
+        switches={
+            name: schemas.StoredSwitch(each.step, each.requires_grad)
+            for name, each in changes.switches.items()
+        },
+        groups=tuple(
+            schemas.StoredGroupChange(
+                optimizer=each.optimizer, index=each.index, names=each.names, options=each.options
+            )
+            for each in changes.groups
+        ),
+    )
+
+
+def _load_changes(stored: schemas.StoredTrainingChanges) -> TrainingChanges:
+    return TrainingChanges(
+        switches={
+            name: Switch(step=each.step, requires_grad=each.requires_grad)
+            for name, each in stored.switches.items()
+        },
+        groups=tuple(
+            GroupChange(optimizer=each.optimizer, index=each.index, names=each.names, options=each.options)
+            for each in stored.groups
+        ),
+    )

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from torchtitan_monarch.ft.checkpoint import files
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
-from torchtitan_monarch.ft.checkpoint.drafts import Draft, drafts_in
-from torchtitan_monarch.ft.checkpoint.stalls import STALL_SECONDS, note_progress
 from torchtitan_monarch.ft.protocol.schedule import balance
+from torchtitan_monarch.store import files
+from torchtitan_monarch.store.files import STALL_SECONDS, note_progress
+from torchtitan_monarch.store.folders import Draft
 
 MIN_BYTES = 2 << 30
 """Of the model's weights. One replica saves a smaller model quickly, and can then keep its own work."""
@@ -51,7 +51,7 @@ def write_share(
     seen_at, num_left = time.monotonic(), share.num_writers - 1
     while num_left and time.monotonic() - seen_at < STALL_SECONDS:
         note_progress()
-        others = [d for d in drafts_in(draft.folder) if (d.epoch, d.step) == (draft.epoch, draft.step)]
+        others = [d for d in draft.folder.drafts() if (d.epoch, d.step) == (draft.epoch, draft.step)]
         for listing in (other.contents / f"{rank}.{share.commit_id}" for other in others):
             if listing.exists():
                 more_checksums, more = pickle.loads(listing.read_bytes())

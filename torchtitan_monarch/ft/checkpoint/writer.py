@@ -9,8 +9,6 @@ from typing import TypeVar
 
 from torch.distributed.checkpoint.storage import WriteResult
 
-from torchtitan_monarch import run_folder
-from torchtitan_monarch.ft.checkpoint import descriptions, files, keeping
 from torchtitan_monarch.ft.checkpoint.capture import Capture
 from torchtitan_monarch.ft.checkpoint.context import (
     Context,
@@ -20,23 +18,24 @@ from torchtitan_monarch.ft.checkpoint.context import (
     on_first,
 )
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
-from torchtitan_monarch.ft.checkpoint.drafts import Draft, discard_drafts, drafts_in
-from torchtitan_monarch.ft.checkpoint.folder import (
+from torchtitan_monarch.ft.checkpoint.releases import Release
+from torchtitan_monarch.ft.checkpoint.shares import write_share
+from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.ft.state.digest import DIGEST_VERSION
+from torchtitan_monarch.store import descriptions, files, run_folder
+from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.files import STALL_SECONDS, StorageRunner
+from torchtitan_monarch.store.folders import (
     SET_ASIDE,
-    Folder,
+    CheckpointFolder,
+    Draft,
     fallback_of,
     folders_of,
     inspect,
 )
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage
-from torchtitan_monarch.ft.checkpoint.manifest import CHECKPOINT_FORMAT, MANIFEST, Form, Manifest
-from torchtitan_monarch.ft.checkpoint.releases import Release
-from torchtitan_monarch.ft.checkpoint.shares import write_share
-from torchtitan_monarch.ft.checkpoint.stalls import STALL_SECONDS, Storage
-from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder
-from torchtitan_monarch.ft.state.digest import DIGEST_VERSION
+from torchtitan_monarch.store.lineage import Lineage
+from torchtitan_monarch.store.schemas import CHECKPOINT_FORMAT, MANIFEST, Form, Manifest
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ _EXIT_STALL_SECONDS = 1.0
 class Writer:
     def __init__(self, context: Context) -> None:
         self._c = context
-        self._run_storage, self._fallback_storage = Storage(), Storage()
+        self._run_storage, self._fallback_storage = StorageRunner(), StorageRunner()
         held = run_folder.holder_of(Path(context.config.run_dir))
         self._identity = held.identity if held else None
         self._others_drafts: list[tuple[Path, int]] = []
@@ -101,7 +100,7 @@ class Writer:
                     self.on_first(ranks, folder, draft.discard)
         raise SaveError("; ".join(map(str, problems)), problems[0].trace)
 
-    def on_first(self, ranks: Ranks, folder: Folder, work: Callable[[], T]) -> T:
+    def on_first(self, ranks: Ranks, folder: CheckpointFolder, work: Callable[[], T]) -> T:
         return on_first(ranks, lambda: self._storage_of(folder).call(work))
 
     def is_on_disk(self, ranks: Ranks, commit: Commit, forms: Collection[Form]) -> bool:
@@ -110,7 +109,7 @@ class Writer:
     def is_set_aside(self, ranks: Ranks, commit: Commit) -> bool:
         """Whether another replica has set aside a copy with this digest."""
 
-        def has_copy(folder: Folder) -> bool:
+        def has_copy(folder: CheckpointFolder) -> bool:
             paths = folder.root.glob(f"{SET_ASIDE}/epoch-{commit.mark.epoch}/step-{commit.step}*")
             manifests = (inspect(path).manifest for path in paths)
             return any(
@@ -125,8 +124,8 @@ class Writer:
     def await_others(self, ranks: Ranks, commit: Commit, seconds: float) -> bool:
         """Whether another replica saves the commit. Waits that long, and on while one is seen writing it."""
 
-        def sizes(folder: Folder) -> list[tuple[Path, int]]:
-            drafts = (draft for draft in drafts_in(folder) if draft.slot != self._c.progress.slot)
+        def sizes(folder: CheckpointFolder) -> list[tuple[Path, int]]:
+            drafts = (draft for draft in folder.drafts() if draft.slot != self._c.progress.slot)
             return [
                 (d.path, d.size()) for d in drafts if (d.epoch, d.step) >= (commit.mark.epoch, commit.step)
             ]
@@ -148,20 +147,20 @@ class Writer:
     def hurry(self) -> None:
         """The process is about to exit, so it waits only for writes that are making progress."""
         for storage in (self._run_storage, self._fallback_storage):
-            storage.stall_seconds = _EXIT_STALL_SECONDS
+            storage.set_stall_seconds(_EXIT_STALL_SECONDS)
 
     def announce(self, aside: Path | None) -> None:
         if aside is not None:
             self._c.emit("checkpoint_set_aside", path=str(aside), detail="a new one of its step replaces it")
 
-    def _storage_of(self, folder: Folder) -> Storage:
+    def _storage_of(self, folder: CheckpointFolder) -> StorageRunner:
         return self._fallback_storage if folder.is_fallback else self._run_storage
 
-    def _find_folders(self, ranks: Ranks) -> list[Folder]:
+    def _find_folders(self, ranks: Ranks) -> list[CheckpointFolder]:
         """They are looked for each time, because the run folder may have been moved or deleted."""
         return on_first(ranks, lambda: self._run_storage.call(lambda: folders_of(self._c.config)))
 
-    def _reachable_folders(self, ranks: Ranks) -> tuple[list[Folder], list[SaveError]]:
+    def _reachable_folders(self, ranks: Ranks) -> tuple[list[CheckpointFolder], list[SaveError]]:
         """If the run folder cannot be read, that leaves the fallback and the error."""
         config = self._c.config
         try:
@@ -170,13 +169,13 @@ class Writer:
             problem = SaveError(f"{Path(config.run_dir, config.folder)}: {error}", error.trace)
             return fallback_of(config, self._identity), [problem]
 
-    def _ask_each(self, ranks: Ranks, question: Callable[[Folder], T]) -> Iterator[T]:
+    def _ask_each(self, ranks: Ranks, question: Callable[[CheckpointFolder], T]) -> Iterator[T]:
         """A folder that cannot be read gives no answer."""
         for folder in self._reachable_folders(ranks)[0]:
             with contextlib.suppress(SaveError):
                 yield self.on_first(ranks, folder, functools.partial(question, folder))
 
-    def _holds(self, folder: Folder, commit: Commit, forms: Collection[Form]) -> bool:
+    def _holds(self, folder: CheckpointFolder, commit: Commit, forms: Collection[Form]) -> bool:
         return Lineage([folder], self._c.config).holds(commit.mark.epoch, commit.step, commit.digest, forms)
 
     def _save(self, ranks: Ranks, draft: Draft, capture: Capture, release: Release) -> bool:
@@ -215,7 +214,7 @@ class Writer:
         run_dir = Path(self._c.config.run_dir)
         place = run_folder.locate(run_dir)
         if place != run_dir and descriptions.find(place, draft.epoch) is None:
-            descriptions.keep(place, draft.epoch, self._c.model)
+            descriptions.keep(place, draft.epoch, self._c.model.describe)
 
     def _write(self, draft: Draft, capture: Capture) -> tuple[dict[str, str], list[WriteResult]]:
         if capture.share is None or not isinstance(capture.copy, DcpCopy):
@@ -262,10 +261,10 @@ class Writer:
             return ControlFolder(run_folder.locate(Path(c.config.run_dir))).is_pruning_held()
 
         def tidy(may_prune: bool) -> None:
-            discard_drafts(draft.folder, lambda other: other != draft and other.order <= draft.order)
+            draft.folder.discard_drafts(lambda other: other != draft and other.order <= draft.order)
             if may_prune:
                 found = Lineage([draft.folder], c.config)
-                spared = keeping.spared_steps(found, c.config, c.context.rules.schedule, c.is_exempt)
+                spared = found.spared_steps(c.context.rules.schedule.round_steps, c.is_exempt)
                 draft.prune(found.history, c.config.num_kept, spared)
             draft.discard()
 

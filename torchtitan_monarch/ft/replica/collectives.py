@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, sign
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState
@@ -24,7 +25,7 @@ from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
 from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.state.tensors import SideStream
-from torchtitan_monarch.ft.threads import AbandonedError, in_background, result_unless
+from torchtitan_monarch.ft.threads import AbandonedError, result_unless
 
 T = TypeVar("T")
 

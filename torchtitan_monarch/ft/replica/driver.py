@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 from torchtitan_monarch import background, net
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.protocol.messages import Donor
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -14,7 +15,6 @@ from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.replica.lanes import BroadcastQueue
 from torchtitan_monarch.ft.replica.quorum import LighthouseSession
 from torchtitan_monarch.ft.roster.link.rank import RankLink
-from torchtitan_monarch.ft.threads import in_background
 
 _TICK_SECONDS = 0.1
 _PROBE_SECONDS = 2.0

@@ -24,6 +24,7 @@ import msgspec
 from torch.profiler import record_function
 
 from torchtitan_monarch import net
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.part import Part
 from torchtitan_monarch.ft.methods.shared_state import SharedState
@@ -37,7 +38,7 @@ from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
-from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, in_background, result_unless
+from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, result_unless
 from torchtitan_monarch.transport import Block, StateClient, TransferError, open_client
 
 logger = logging.getLogger(__name__)

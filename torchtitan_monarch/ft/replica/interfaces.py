@@ -16,9 +16,9 @@ from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.roster.link.rank import RankLink
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
     from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
@@ -50,7 +50,7 @@ class TrainerAdapter(Protocol):
     optimizers: Sequence[torch.optim.Optimizer]
     """Their state must exist before the first step, so that a joiner has tensors to heal into."""
 
-    checkpointing: Checkpointing
+    checkpointing: CheckpointSettings
     feed: Feed
     """It comes from `Session.open_feed`."""
 
@@ -138,7 +138,7 @@ class RankContext(Protocol):
     def on_ready(self, replica: "ReplicaRuntime") -> None:
         """The trainer is built and compiled."""
 
-    def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
+    def on_taking(self, commit: Commit, checkpointing: CheckpointSettings) -> None:
         """This rank is about to apply the commit, or has fetched it and has yet to say so."""
 
     def fault_point(self, phase: FaultPhase, step: int) -> None:

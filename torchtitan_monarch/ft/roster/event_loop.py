@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from torchtitan_monarch import background
-from torchtitan_monarch.ft.threads import in_background
+from torchtitan_monarch.background import in_background
 
 T = TypeVar("T")
 

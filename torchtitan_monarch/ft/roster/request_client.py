@@ -11,13 +11,14 @@ from pathlib import Path
 
 import msgspec
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.stalls import Storage, note_progress
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot, not_yet
-from torchtitan_monarch.ft.roster.control.folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder, Letter
 from torchtitan_monarch.observe.events import EVENTS_FILE
 from torchtitan_monarch.observe.wording import duration, one_line
+from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store.control_folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder
+from torchtitan_monarch.store.files import StorageRunner, note_progress
 
 TAKE_SECONDS = 15.0
 ANSWER_SECONDS = 30.0
@@ -25,6 +26,15 @@ FROZEN_SECONDS = 20.0
 NOT_YET_SECONDS = 120.0
 _POLL_SECONDS = 0.05
 _QUIET_SECONDS = 3.0
+
+
+class Letter(msgspec.Struct, frozen=True):
+    request: Request
+    desks: tuple[str, ...]
+    """Those that were open when it was written. A later launch must not act on it."""
+
+    run: str | None = None
+    """The id of the run that the folder held then."""
 
 
 class NoJobError(Exception):
@@ -50,7 +60,7 @@ class RequestClient:
 
         try:
             # A call on frozen storage cannot be interrupted, so it runs on a thread that can be left behind.
-            answer = Storage(FROZEN_SECONDS).call(checked_work, self._is_over.is_set)
+            answer = StorageRunner(FROZEN_SECONDS).call(checked_work, self._is_over.is_set)
         except NoJobError as error:
             answer = cannot(str(error))
         except TimeoutError:

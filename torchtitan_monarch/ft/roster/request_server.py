@@ -11,10 +11,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS, FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import rollback
 from torchtitan_monarch.ft.protocol.roster.requests import (
     AbandonRequest,
     Answer,
@@ -26,8 +25,11 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     bad_input,
     cannot,
 )
-from torchtitan_monarch.ft.roster.control.folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder, Letter
-from torchtitan_monarch.ft.settings import Checkpointing
+from torchtitan_monarch.ft.roster.request_client import Letter
+from torchtitan_monarch.observe.trained_data import data_after
+from torchtitan_monarch.store import rollback, run_folder
+from torchtitan_monarch.store.control_folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class RequestServer:
         self,
         name: str,
         settings: FaultToleranceConfig,
-        checkpointing: Checkpointing,
+        checkpointing: CheckpointSettings,
         ask_roster: Callable[[Request], Answer],
         has_roster: Callable[[], bool] = lambda: True,
         *,
@@ -174,7 +176,7 @@ class RequestServer:
                 case "absent" if request.was_accepted:
                     return cannot(rollback.REPLACED)
             rollback.checkpoints_at(config, step)
-            skipped = rollback.data_after(config, step) if request.skips_data else ()
+            skipped = data_after(config.run_dir, step) if request.skips_data else ()
             take_back = rollback.order(config, step, skipped, request.id)
         except ConfigError as error:
             return bad_input(str(error))

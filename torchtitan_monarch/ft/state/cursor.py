@@ -1,15 +1,12 @@
 """A place in a slot's data, which can be committed and returned to."""
 
-import dataclasses
-import io
-import pickle
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import xxhash
 
-from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.store import cursors
 
 
 @dataclass(frozen=True)
@@ -34,17 +31,11 @@ class Cursor:
     trainer: dict[str, Any]
 
     def encode(self) -> bytes:
-        buffer = io.BytesIO()
-        torch.save([dataclasses.astuple(self.position), self.loader, self.trainer], buffer)
-        return buffer.getvalue()
+        position = cursors.StoredPosition(self.position.batches, self.position.tokens, self.position.digest)
+        return cursors.encode_cursor(cursors.StoredCursor(position, self.loader, self.trainer))
 
     @classmethod
     def decode(cls, data: bytes) -> "Cursor":
-        try:
-            position, loader, trainer = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise ConfigError(
-                "The dataloader's or the trainer's state_dict() holds objects that a replacement cannot "
-                "load safely. Use tensors, bytes and plain values, or torch.serialization.add_safe_globals."
-            ) from error
-        return cls(Position(*position), loader, trainer)
+        stored = cursors.decode_cursor(data)
+        position = Position(stored.position.batches, stored.position.tokens, stored.position.digest)
+        return cls(position, stored.loader, stored.trainer)

@@ -10,14 +10,12 @@ from typing import Any
 
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
-from torchtitan_monarch.ft.checkpoint.lineage import step_to_restore
 from torchtitan_monarch.ft.protocol.roster.events import StopAsked
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
 from torchtitan_monarch.ft.roster.alerts import AlertMonitor
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.request_server import RequestServer
-from torchtitan_monarch.ft.settings import Checkpointing, rules_of
+from torchtitan_monarch.ft.settings import rules_of
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.fleet import Fleet
 from torchtitan_monarch.launcher.controller.run_start import taking_run
@@ -27,6 +25,9 @@ from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.observe.console import Console
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.exporters import Exporter
+from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.lineage import step_to_restore
+from torchtitan_monarch.store.settings import CheckpointSettings
 from torchtitan_monarch.version import __version__
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -34,7 +35,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 def run_controller(
     job: Job,
-    checkpointing: Checkpointing,
+    checkpointing: CheckpointSettings,
     total_steps: int | None,
     open_exporters: Callable[[], Sequence[Exporter]],
 ) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.controller.spawners import Spawner, SpawnerPool
@@ -11,6 +10,7 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Allocation
 from torchtitan_monarch.rocm import DeviceFault
+from torchtitan_monarch.store import run_folder
 
 _SPAWN_TIMEOUT_SECONDS = monarch_settings.SPAWN_SECONDS
 _AGENT_TIMEOUT_SECONDS = 10.0

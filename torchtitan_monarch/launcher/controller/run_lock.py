@@ -10,9 +10,10 @@ import threading
 import time
 from pathlib import Path
 
-from torchtitan_monarch import background, run_folder
+from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.run_folder import LOCK_FILE
+from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store.run_folder import LOCK_FILE
 
 STALE_SECONDS = 120.0
 """An NFS server keeps the locks of a dead client for its lease time, which is 90 s by default."""

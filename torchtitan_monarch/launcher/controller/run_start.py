@@ -4,18 +4,17 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.folder import folders_of, is_outside
-from torchtitan_monarch.ft.checkpoint.trial import try_storage
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.controller.run_lock import STALE_SECONDS, RunLock
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
+from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store.folders import folders_of, is_outside, try_storage
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 
 @contextlib.contextmanager
-def taking_run(job: Job, checkpointing: Checkpointing) -> Iterator[tuple[Job, list[str]]]:
+def taking_run(job: Job, checkpointing: CheckpointSettings) -> Iterator[tuple[Job, list[str]]]:
     """Lock the run, give it an identity and try its storage. Yields the job, which has it, and warnings."""
     run_dir = job.run_dir
     with contextlib.ExitStack() as stack:

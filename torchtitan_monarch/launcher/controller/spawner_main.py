@@ -19,9 +19,9 @@ from typing import Any
 import monarch.actor
 
 from torchtitan_monarch import background
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.threads import in_background
 from torchtitan_monarch.launcher import monarch_access, monarch_settings
 from torchtitan_monarch.launcher.controller import private
 from torchtitan_monarch.launcher.host import rank_main

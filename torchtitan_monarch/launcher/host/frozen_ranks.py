@@ -21,7 +21,7 @@ from torchtitan_monarch.launcher.processes import ProcessId
 
 if TYPE_CHECKING:
     from torchtitan_monarch.ft.protocol.ledger import Commit
-    from torchtitan_monarch.ft.settings import Checkpointing
+    from torchtitan_monarch.store.settings import CheckpointSettings
 
 FROZEN_SECONDS = 10.0
 _BEAT_SECONDS = 1.0
@@ -55,7 +55,7 @@ def _keep_beating(record: mmap.mmap) -> None:
         time.sleep(_BEAT_SECONDS)
 
 
-def record_commit(job: str, commit: "Commit", checkpointing: "Checkpointing") -> None:
+def record_commit(job: str, commit: "Commit", checkpointing: "CheckpointSettings") -> None:
     """Note a commit that the calling rank is about to hold."""
     if _record is None:
         return
@@ -82,7 +82,7 @@ def end_if_saved(rank: ProcessId, path: Path) -> None:
 def _is_saved(record: bytes) -> bool:
     """Only this launch's checkpoints count, since the folder may have passed to another run."""
     # Every rank imports this module as it starts, and few need these.
-    from torchtitan_monarch.ft.checkpoint.folder import inspect
+    from torchtitan_monarch.store.folders import inspect
 
     held = _EPOCH_AND_STEP.unpack_from(record, _BEAT.size)
     if held == (0, 0):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from monarch.actor import Actor, endpoint
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.ft.lighthouse import Lighthouse
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.store import run_folder
 
 
 class LighthouseActor(Actor):

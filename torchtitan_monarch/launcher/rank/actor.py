@@ -7,7 +7,7 @@ import traceback
 
 from monarch.actor import Actor, current_rank, endpoint
 
-from torchtitan_monarch import background, net, rocm, run_folder
+from torchtitan_monarch import background, net, rocm
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.replica import failures
@@ -19,6 +19,7 @@ from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.rank.context import ControllerRankContext
 from torchtitan_monarch.launcher.schedulers.base import Placement
 from torchtitan_monarch.launcher.stacks import StackWriter
+from torchtitan_monarch.store import run_folder
 
 
 class RankActor(Actor):

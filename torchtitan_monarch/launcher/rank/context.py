@@ -18,11 +18,11 @@ from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.roster.link.wire import Downward, FaultStriking, LinkRefusal, SlotAssignment
-from torchtitan_monarch.ft.settings import Checkpointing
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.observe.events import EventLog
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
     from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
@@ -102,7 +102,7 @@ class ControllerRankContext:
         self._catch_notice()
         self.link.has_replica = True
 
-    def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
+    def on_taking(self, commit: Commit, checkpointing: CheckpointSettings) -> None:
         frozen_ranks.record_commit(self._job.id, commit, checkpointing)
 
     def fault_point(self, phase: FaultPhase, step: int) -> None:

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from torchtitan_monarch import background, net, run_folder
+from torchtitan_monarch import background, net
 from torchtitan_monarch.access.secret_files import read_secret, user_secret
 from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
@@ -20,6 +20,7 @@ from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Report
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, UnfitHostError, end_leases
+from torchtitan_monarch.store import run_folder
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host.pid_folder import FOLDER_PREFIX, PidFolder
 from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.store import run_folder
 
 _FILE = "local_hosts.json"
 

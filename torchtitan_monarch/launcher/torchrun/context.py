@@ -15,21 +15,18 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from torchtitan_monarch import net, rocm, run_folder
+from torchtitan_monarch import net, rocm
 from torchtitan_monarch.access.handshake import HandshakeError, sign
 from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
-from torchtitan_monarch.ft.checkpoint.epochs import Epochs
-from torchtitan_monarch.ft.checkpoint.lineage import step_to_restore
-from torchtitan_monarch.ft.checkpoint.trial import try_storage
 from torchtitan_monarch.ft.patches import signed_pickles
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request, cannot
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.roster.control.folder import ControlFolder
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.roster.link.wire import (
     DoNotRestart,
@@ -44,12 +41,16 @@ from torchtitan_monarch.ft.roster.link.wire import (
     WrongProtocolError,
 )
 from torchtitan_monarch.ft.roster.request_server import RequestServer
-from torchtitan_monarch.ft.settings import Checkpointing, rules_of
-from torchtitan_monarch.ft.threads import in_background
+from torchtitan_monarch.ft.settings import rules_of
 from torchtitan_monarch.launcher.torchrun.log import LogCopy
 from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
 from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
 from torchtitan_monarch.observe.wording import closing_line
+from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.folders import EpochClaims, try_storage
+from torchtitan_monarch.store.lineage import step_to_restore
+from torchtitan_monarch.store.settings import CheckpointSettings
 from torchtitan_monarch.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ class TorchrunRankContext:
     def __init__(
         self,
         settings: FaultToleranceConfig,
-        checkpointing: Checkpointing,
+        checkpointing: CheckpointSettings,
         total_steps: int,
         shared_settings: dict[str, str],
     ) -> None:
@@ -168,7 +169,7 @@ class TorchrunRankContext:
         signal.signal(signal.SIGTERM, self.link.on_signal)
         signal.signal(signal.SIGUSR1, self.link.on_signal)
 
-    def on_taking(self, commit: Commit, checkpointing: Checkpointing) -> None:
+    def on_taking(self, commit: Commit, checkpointing: CheckpointSettings) -> None:
         """Nothing of ours ends a frozen process under torchrun."""
 
     def fault_point(self, phase: FaultPhase, step: int) -> None:
@@ -259,7 +260,7 @@ class TorchrunRankContext:
         )
 
         def hello() -> Hello:
-            last_epoch = Epochs(Path(self._checkpointing.run_dir)).last
+            last_epoch = EpochClaims(Path(self._checkpointing.run_dir)).last
             current = replace(
                 application,
                 peers=self._register.peers(last_epoch),

@@ -13,13 +13,14 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from torchtitan_monarch import net, run_folder
+from torchtitan_monarch import net
 from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.gate import Gate
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, HandshakeError, MessageSigner
 from torchtitan_monarch.access.secret_files import create_private_file, new_secret, read_secret, user_secret
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.roster.link.wire import Peer
-from torchtitan_monarch.ft.threads import in_background
+from torchtitan_monarch.store import run_folder
 
 _PROBE_SECONDS = 2.0
 _ATTEMPTS_KEPT = 3

@@ -13,7 +13,7 @@ from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config.problems import gathering, raise_any, suggest
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.folder import folders_of
+from torchtitan_monarch.store.folders import folders_of
 
 _DEGREES = (
     "data_parallel_replicate",

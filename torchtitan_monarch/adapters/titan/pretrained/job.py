@@ -14,9 +14,9 @@ from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.folder import folders_of
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage
 from torchtitan_monarch.hf_models import files
+from torchtitan_monarch.store.folders import folders_of
+from torchtitan_monarch.store.lineage import Lineage
 
 # Such a job gets the quickstart's recipe, whose learning rate would undo the pretraining.
 WITH_NO_RECIPE = ("base.hf_model", {"optimizer": {"param_groups": {"0": {"optimizer_kwargs": {"lr": 2e-5}}}}})

@@ -13,13 +13,14 @@ from torchtitan.components.tokenizer import HuggingFaceTokenizer
 from torchtitan_monarch.adapters.titan.compat import checkpoints_0_3 as migration
 from torchtitan_monarch.adapters.titan.pretrained import byte_tokenizer, models
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.known_model import Fusion, KnownModel, Naming
-from torchtitan_monarch.ft.checkpoint.manifest import Manifest
-from torchtitan_monarch.ft.checkpoint.stored import copy_shard
+from torchtitan_monarch.ft.checkpoint.known_model import Fusion, KnownModel
 from torchtitan_monarch.ft.state.tensors import ModelTensors
 from torchtitan_monarch.hf_models import architecture, files
 from torchtitan_monarch.hf_models.weights import WeightMap
 from torchtitan_monarch.recipes.tokenizer import ByteTokenizer
+from torchtitan_monarch.store.descriptions import Naming
+from torchtitan_monarch.store.schemas import Manifest
+from torchtitan_monarch.store.tensors import copy_shard
 
 _HF_MODEL = "base.hf_model"
 

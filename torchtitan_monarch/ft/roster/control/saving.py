@@ -1,10 +1,10 @@
 """The `save` command, which returns once its checkpoint is written."""
 
-from torchtitan_monarch.ft.checkpoint.folder import SET_ASIDE, Checkpoint, folders_of, inspect
-from torchtitan_monarch.ft.checkpoint.lineage import Lineage
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, SaveBaseline, SaveRequest, cannot
 from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClient
-from torchtitan_monarch.ft.settings import Checkpointing
+from torchtitan_monarch.store.folders import SET_ASIDE, Checkpoint, folders_of, inspect
+from torchtitan_monarch.store.lineage import Lineage
+from torchtitan_monarch.store.settings import CheckpointSettings
 
 
 def save(command: RequestClient, *, is_for_rollback: bool = False) -> Answer:
@@ -31,7 +31,7 @@ def save(command: RequestClient, *, is_for_rollback: bool = False) -> Answer:
     return answer
 
 
-def _find(config: Checkpointing, after: SaveBaseline) -> Checkpoint | None:
+def _find(config: CheckpointSettings, after: SaveBaseline) -> Checkpoint | None:
     """The first checkpoint after that commit, or else one of the commit itself."""
     folders = folders_of(config)
     found = [each for each in Lineage(folders, config).history if each.manifest]

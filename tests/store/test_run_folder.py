@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from torchtitan_monarch import run_folder
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.events import EventLog, read_events
+from torchtitan_monarch.store import run_folder
 
 
 @pytest.fixture

@@ -1,32 +1,89 @@
-"""The folder that `export` makes. It is always one whole export, and only our own files are ever removed."""
+"""The two ends of the `export` command: the checkpoint that it reads, and the folder that it makes.
+
+The run may be live, and the user may name any folder. So the checkpoint is held open while it is read, and
+the output replaces only an earlier export that nobody has changed.
+"""
 
 import contextlib
 import fcntl
 import os
 import re
+import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, Self
 
 import msgspec
-from msgspec import Struct
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import files
+from torchtitan_monarch.store import files, schemas
+from torchtitan_monarch.store.folders import Checkpoint, inspect
+from torchtitan_monarch.store.schemas import ExportReceipt
 
 _RECEIPT = ".export.json"
 
 
-class _Receipt(Struct, frozen=True):
-    origin: str
-    step: int
-    files: dict[str, str]
-    """Each one's checksum."""
+class PrunedError(Exception):
+    """A job removed a checkpoint before its files were open, or on NFS, which does not keep open files."""
 
 
-class OutFolder:
+class OpenCheckpoint:
+    """A context that holds a checkpoint's files open, so that they stay readable if a live job prunes it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.path = checkpoint.path
+        self.manifest = checkpoint.manifest
+        self._checkpoint = checkpoint
+        self._checksums = checkpoint.manifest.files if checkpoint.manifest else {}
+        self._stack = contextlib.ExitStack()
+        self._files: dict[str, BinaryIO] = {}
+        self._problem = "" if self.manifest else checkpoint.find_damage()
+
+    def __enter__(self) -> Self:
+        # There is a file for each rank of each writer.
+        _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        for name in self._checksums:
+            try:
+                self._files[name] = self._stack.enter_context((self.path / name).open("rb"))
+            except FileNotFoundError:
+                self._problem = f"{name} is missing"
+        if self._is_gone():
+            self._stack.close()
+            raise self._pruned()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._stack.close()
+        if isinstance(error, OSError) and self._is_gone():
+            raise self._pruned()
+
+    def find_damage(self) -> str:
+        """Read every file, and return what is wrong, or an empty string."""
+        if self._problem:
+            return self._problem
+        for name, checksum in self._checksums.items():
+            if files.checksum_of(self._files[name]) != checksum:
+                return f"{name} fails its checksum"
+        return ""
+
+    def read(self, name: str, offset: int = 0, length: int = -1) -> bytes:
+        self._files[name].seek(offset)
+        return self._files[name].read(length)
+
+    def _is_gone(self) -> bool:
+        return inspect(self.path, self._checkpoint.step).id != self._checkpoint.id
+
+    def _pruned(self) -> PrunedError:
+        return PrunedError(f"the job has removed {self.path}")
+
+
+class ExportFolder:
+    """The folder that `export` makes. It is always one whole export, and only our own files are removed."""
+
     def __init__(self, name: str) -> None:
-        """Raises `ConfigError` unless it is absent, empty, or an export."""
+        """Raises `ConfigError` unless the folder is absent, empty, or an export."""
         if not name.strip():
             raise ConfigError("OUT_DIR is empty; name the folder to make.")
         if re.match(r"[A-Za-z][\w+.-]*:/", name):
@@ -34,7 +91,8 @@ class OutFolder:
                 f"{name} is a URL, and `export` writes only to a file system. Export to a folder, and copy "
                 "that to the bucket."
             )
-        self._name, self._path = name, Path(os.path.realpath(name))
+        self._name = name
+        self._path = Path(os.path.realpath(name))
         if os.path.lexists(self._path) and not self._path.is_dir():
             raise ConfigError(f"{name} is a file; name a folder that is new or empty.")
         if os.path.ismount(self._path) or self._path == Path.cwd():
@@ -46,7 +104,10 @@ class OutFolder:
         return self._name
 
     def holds(self, origin: str) -> bool:
-        """Whether that export is there, unchanged. If not, raises `ConfigError` unless it can be."""
+        """Return whether that export is here, unchanged.
+
+        If it is not, raises `ConfigError` unless the folder can be replaced.
+        """
         receipt = self._receipt()
         if receipt and receipt.origin == origin and self._intact(receipt) == receipt.files.keys():
             return True
@@ -55,17 +116,19 @@ class OutFolder:
 
     @contextlib.contextmanager
     def replacing(self, origin: str, step: int) -> Iterator[Path]:
-        """Yields a hidden folder beside this one, which takes its place unless there is an error."""
+        """Yield a hidden folder, which takes this folder's place unless the block raises."""
         work = self._path.with_name(f".{self._path.name[:200]}.partial")
         try:
             work.mkdir(parents=True, exist_ok=True)
         except (NotADirectoryError, FileExistsError, PermissionError) as error:
             raise ConfigError(f"Cannot make {self} ({error.strerror}); name another folder.") from None
         with _alone_in(work):
-            (draft := work / "new").mkdir()
+            draft = work / "new"
+            draft.mkdir()
             yield draft
             checksums = {name: _flushed_checksum(draft / name) for name in _files_in(draft)}
-            files.write(draft / _RECEIPT, msgspec.json.encode(_Receipt(origin, step, checksums)))
+            receipt = ExportReceipt(origin=origin, step=step, files=checksums)
+            files.write(draft / _RECEIPT, msgspec.json.encode(receipt))
             files.sync_folder(draft)
             self._check_replaceable()  # The user may have put a file there meanwhile.
             if files.names_in(self._path):
@@ -73,17 +136,18 @@ class OutFolder:
             draft.rename(self._path)
             files.sync_folder(self._path.parent)
 
-    def _receipt(self) -> _Receipt | None:
+    def _receipt(self) -> ExportReceipt | None:
+        path = self._path / _RECEIPT
         try:
-            return msgspec.json.decode((self._path / _RECEIPT).read_bytes(), type=_Receipt)
+            return schemas.decode(path.read_bytes(), ExportReceipt, path)
         except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return None
 
-    def _intact(self, receipt: _Receipt) -> set[str]:
+    def _intact(self, receipt: ExportReceipt) -> set[str]:
         names = receipt.files.keys() & set(_files_in(self._path))
         return {name for name in names if files.checksum(self._path / name) == receipt.files[name]}
 
-    def _entries(self, receipt: _Receipt | None) -> list[str]:
+    def _entries(self, receipt: ExportReceipt | None) -> list[str]:
         """A folder that is not an export may be of any size, so it is not searched."""
         return _files_in(self._path) if receipt else files.names_in(self._path)
 
@@ -100,7 +164,7 @@ class OutFolder:
 
 @contextlib.contextmanager
 def _alone_in(work: Path) -> Iterator[None]:
-    """Also removes what an export that was killed has left."""
+    """Lock the work folder, and remove what an export that was killed has left in it."""
     descriptor = os.open(work, os.O_RDONLY)
     try:
         try:

@@ -5,7 +5,7 @@ So a run has an id, in `RUN_DIR/identity.json`. Each process of a job calls `hol
 through `locate` before it writes there. While the folder has the job's id, that changes nothing. Once it has
 not, the job's files go to the folder's new place or, if there is none, to a new folder beside it.
 
-It needs only the standard library, because the log relay uses it.
+This module needs only the standard library, because the log relay uses it.
 """
 
 import contextlib
@@ -30,26 +30,26 @@ HOW_TO_GO_ON = "To go on, start it again with --dump_folder"
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
-    """What `identity.json` holds."""
+    """The schema of `identity.json`. Each field is a key on disk, and none has a default."""
 
-    format: int = IDENTITY_FORMAT
+    format: int
     id: str
     path: str
     inode: int
-    """Of its folder, when the run was last started. A move keeps the inode, and a copy keeps neither."""
+    """The folder's path and inode at the last start. A move keeps the inode, and a copy keeps neither."""
 
     ancestors: list[str]
-    """The ids of the runs that it was copied from. Their checkpoints in its folder are its own."""
+    """The ids of the runs that this run was copied from. It owns their checkpoints in its folder."""
 
     fallback_part: str | None
-    """Its subfolder of the fallback. A run from before there were identities has none: its path names it."""
+    """The run's subfolder of the fallback. None if the run began with no identity, and its path names that."""
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1) + "\n"
 
 
 def identify(run_dir: Path) -> Identity | None:
-    """The identity that a job would have here, if the folder has one. Nothing is written."""
+    """Return the identity that a job would have here, or None if the folder has none. Nothing is written."""
     stored = _read(run_dir / IDENTITY_FILE)
     if stored is None or not _is_copy(run_dir, stored):
         return stored
@@ -57,7 +57,7 @@ def identify(run_dir: Path) -> Identity | None:
 
 
 def original_of(run_dir: Path) -> Path | None:
-    """The folder that this one is a copy of, until a job is started here and gives it an identity."""
+    """Return the folder that `run_dir` is a copy of, until a job starts here and gives it an identity."""
     stored = _read(run_dir / IDENTITY_FILE)
     return Path(stored.path) if stored is not None and _is_copy(run_dir, stored) else None
 
@@ -76,7 +76,8 @@ def claim(run_dir: Path) -> Identity:
             new = dataclasses.replace(new, fallback_part=None)
         return _agree_on(file, new)
     identity = _placed_in(run_dir, stored)
-    if _is_copy(run_dir, stored) or (identity.path != stored.path and identity.inode != stored.inode):
+    has_new_path_and_inode = identity.path != stored.path and identity.inode != stored.inode
+    if _is_copy(run_dir, stored) or has_new_path_and_inode:
         new = _new_identity(run_dir, [*stored.ancestors, stored.id])
         identity = _placed_in(run_dir, _agree_on(run_dir / f".copy-of-{stored.id}.json", new))
     if identity != stored:
@@ -86,7 +87,7 @@ def claim(run_dir: Path) -> Identity:
 
 
 def has_controller(run_dir: Path) -> bool:
-    """Whether a controller holds the folder's lock. On storage with no locks, it seems not to."""
+    """Return whether a controller holds the folder's lock. On storage with no locks, it seems not to."""
     with contextlib.suppress(OSError), (run_dir / LOCK_FILE).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -96,10 +97,16 @@ def has_controller(run_dir: Path) -> bool:
 
 
 def _new_identity(run_dir: Path, ancestors: list[str]) -> Identity:
-    id, path = secrets.token_hex(4), os.path.realpath(run_dir)
+    id = secrets.token_hex(4)
     name = os.path.basename(os.path.abspath(run_dir))
-    inode = run_dir.stat().st_ino
-    return Identity(id=id, path=path, inode=inode, ancestors=ancestors, fallback_part=f"{name}-{id}")
+    return Identity(
+        format=IDENTITY_FORMAT,
+        id=id,
+        path=os.path.realpath(run_dir),
+        inode=run_dir.stat().st_ino,
+        ancestors=ancestors,
+        fallback_part=f"{name}-{id}",
+    )
 
 
 def _placed_in(run_dir: Path, identity: Identity) -> Identity:
@@ -107,12 +114,12 @@ def _placed_in(run_dir: Path, identity: Identity) -> Identity:
 
 
 def _is_copy(run_dir: Path, stored: Identity) -> bool:
-    """Whether its original is still in place. Inodes alone would mislead a command on another mount."""
+    """Return whether the original is still in place. Inodes alone would mislead on another mount."""
     if stored.path == os.path.realpath(run_dir):
         return False
 
     def fingerprint(folder: Path) -> tuple[int, int]:
-        """It is the same through two mounts of one folder, whose device numbers differ."""
+        """The result is the same through two mounts of one folder, whose device numbers differ."""
         return folder.stat().st_ino, (folder / IDENTITY_FILE).stat().st_ctime_ns
 
     try:
@@ -127,6 +134,9 @@ def _read(file: Path) -> Identity | None:
         fields = json.loads(file.read_bytes())
         if fields["format"] > IDENTITY_FORMAT:
             raise ConfigError(f"{file} has format {fields['format']}; upgrade torchtitan-monarch.")
+        for field in dataclasses.fields(Identity):
+            if field.name not in fields:
+                raise KeyError(field.name)
         return Identity(**fields)
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -171,30 +181,36 @@ def _draft_of(file: Path, identity: Identity) -> Iterator[Path]:
 
 
 class HeldFolder:
-    """One process's view of its job's run folder. Its methods use the storage, and raise `OSError`."""
+    """One process's view of its job's run folder, which follows the folder if somebody moves it.
+
+    Any thread may call the methods, which use the storage and raise `OSError`. There is no lock, because a
+    thread that is stuck on frozen storage would hold it. Threads that race come to the same answer.
+    """
 
     def __init__(self, path: Path, identity: Identity, job: str) -> None:
-        self.path, self.identity, self.job = path, identity, job
+        self.path = path
+        self.identity = identity
+        self.job = job
         self._descriptor: int | None = None
-        """Of the folder, from the first time that it was seen. It follows the folder when that is moved."""
+        """The folder, open since it was first seen. The descriptor follows the folder when that is moved."""
 
         self._device: int | None = None
         self._refuge: Path | None = None
         self._last_place = path
 
     def look(self) -> None:
-        """A folder can be followed only once it has been seen."""
+        """Take note of the folder, which can be followed only once it has been seen."""
         with contextlib.suppress(OSError):
             if _id_in(self.path) == self.identity.id:
                 self._remember()
 
     def find(self) -> Path:
-        """Where the job's files go now."""
+        """Return where the job's files go now."""
         self._last_place = self._find()
         return self._last_place
 
     def explain(self, place: Path) -> str:
-        """What a user is told once `find` has given another place."""
+        """Return what a user is told once `find` has given another place."""
         if place != self._refuge:
             what = f"The run folder {self.path} was moved to {place}, so the job saves there and ends."
         else:
@@ -224,11 +240,11 @@ class HeldFolder:
         self._device = self.path.stat().st_dev
 
     def _is_deleted(self) -> bool:
-        """It tells a deletion from an outage where the path is a link to another file system."""
+        """Tell a deletion from an outage, where the path is a link to another file system."""
         return self._descriptor is not None and os.fstat(self._descriptor).st_nlink == 0
 
     def _is_replaced(self) -> bool:
-        """Whether a copy, such as a backup, has taken the folder's place."""
+        """Return whether a copy, such as a backup, has taken the folder's place."""
         if self._descriptor is None:
             return False
         try:
@@ -255,7 +271,7 @@ class HeldFolder:
         return None
 
     def _make_refuge(self, nearest: Path) -> Path:
-        """Every process of the job comes to the same name. It is on the run folder's own file system."""
+        """Make a new folder on the run folder's file system. Every process of the job picks the same name."""
         is_mount_point = nearest == self.path and self.path.parent.stat().st_dev != nearest.stat().st_dev
         parent = self.path if is_mount_point else self.path.parent
         refuge = parent / f"{self.path.name}.saved-{self.job}"
@@ -277,17 +293,18 @@ def hold(run_dir: Path, identity: Identity, job: str) -> HeldFolder:
 
 
 def release(run_dir: Path) -> None:
+    """Undo `hold`."""
     _held.pop(Path(os.path.abspath(run_dir)), None)
 
 
 def holder_of(path: Path) -> HeldFolder | None:
-    """Makes no storage call."""
+    """Return the held run folder that contains the path, if any. This makes no storage call."""
     absolute = Path(os.path.abspath(path))
     return next((_held[folder] for folder in (absolute, *absolute.parents) if folder in _held), None)
 
 
 def locate(path: Path) -> Path:
-    """Where a file or folder of a held run is now. Any other path is returned as it is."""
+    """Return where a file or folder of a held run is now. Any other path is returned as it is."""
     held = holder_of(path)
     if held is None or (place := held.find()) == held.path:
         return path
@@ -296,12 +313,13 @@ def locate(path: Path) -> Path:
 
 
 def describe_hold(path: Path) -> str:
-    """For `take_over_hold`, in another process that writes to that path."""
+    """Return the text for `take_over_hold`, in another process that writes to that path."""
     held = holder_of(path)
     return json.dumps(held and [str(held.path), dataclasses.asdict(held.identity), held.job])
 
 
 def take_over_hold(description: str) -> None:
+    """Hold the folder that another process holds, given that process's `describe_hold`."""
     if fields := json.loads(description):
         path, identity, job = fields
         hold(Path(path), Identity(**identity), job)

@@ -1,0 +1,188 @@
+"""Turns what older releases stored into today's schemas. No other file knows of those releases.
+
+| Stored by | Checkpoints | Differences |
+|---|---|---|
+| Release 1 | Format 1 | Few keys, a shard of the data for each slot, and outer state by rank |
+| Release 2 | Format 3 | It lacks a few keys that were added to format 3 later |
+
+Format 2 was never released. The functions here take and return plain decoded JSON, spelled as it is on disk,
+and `schemas.decode` then checks the result. Nothing on disk is rewritten. Where an older run must go on
+behaving as it did, the upgrade says so in the run's own data, such as `keeps_fixed_outer_rule`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from torchtitan_monarch.store import cursors
+
+Fields = dict[str, Any]
+"""A decoded JSON object that has not been checked yet."""
+
+FIXED_OUTER_RULE_KEY = "is_from_release_1"
+"""The key of `keeps_fixed_outer_rule` in a stored commit. Release 2 named it after its only cause."""
+
+_ENDLESS = 2**62
+_RELEASE_2_MANIFEST_KEYS = (
+    "format", "step", "epoch", "form", "job", "load_step", "digest", "digest_version", "writer", "layout",
+    "lr", "files", "settings",
+)  # fmt: skip
+
+
+def _with_later_key(fields: object, release_2_keys: tuple[str, ...], key: str, value: object) -> Any:
+    """Add a key that release 2 lacked, but only to an object that has exactly release 2's keys.
+
+    An object with any other keys is left to fail its schema, so that a renamed key gets no default.
+    """
+    if isinstance(fields, dict) and fields.keys() == set(release_2_keys):
+        return fields | {key: value}
+    return fields
+
+
+# Manifests
+
+
+def manifest(fields: Fields) -> Fields:
+    """Upgrade a manifest. It keeps its `format`, which the checkpoint's other files still have."""
+    if fields["format"] == 1:
+        return _manifest_of_format_1(fields)
+    if fields["format"] != 3:
+        raise msgspec.ValidationError(f"no release has written format {fields['format']}")
+    return _with_later_key(fields, _RELEASE_2_MANIFEST_KEYS, "run", "")
+
+
+def _manifest_of_format_1(fields: Fields) -> Fields:
+    unrecorded = {"epoch": 0, "form": "dcp", "run": "", "digest_version": 1, "lr": None, "settings": {}}
+    upgraded = unrecorded | fields
+    if isinstance(fields.get("layout"), dict):
+        unknown = dict.fromkeys(["data_ranks", "model", "sharding", "batch_tokens"])
+        upgraded["layout"] = unknown | {"is_indexed": False} | fields["layout"]
+    return upgraded
+
+
+def known_settings(stored: dict[str, str], layout: Struct, present: Mapping[str, str]) -> dict[str, str]:
+    """Return a manifest's settings, to compare with the present ones.
+
+    Format 1 stored no settings, and its layout has only four. The rest are taken to be unchanged.
+    """
+    if stored:
+        return stored
+    names = ("num_replicas", "semi_sync_method", "sync_steps", "num_fragments")
+    return {**present, **{f"fault_tolerance.{name}": repr(getattr(layout, name)) for name in names}}
+
+
+def has_outer_state_by_rank(format: int) -> bool:
+    """Return whether the momentum and the anchors are stored as each rank's flat slices.
+
+    Such a checkpoint has them under `outer.rankN.`, and they cannot be resharded.
+    """
+    return format == 1
+
+
+def has_comparable_digest(format: int) -> bool:
+    """Return whether the same state would have the manifest's digest today. Release 1 hashed another way."""
+    return format != 1
+
+
+def records_training_changes(format: int) -> bool:
+    """Return whether a rank's record can tell of weights that were frozen or unfrozen in mid-run."""
+    return format != 1
+
+
+# Each rank's record
+
+
+class _Format1Ledger(Struct):
+    index: int
+    step: int
+    data_end_step: int | None
+    total_tokens: int
+    cursors: dict[int, bytes]
+
+
+class _Format1Progress(Struct):
+    cursor: bytes
+    synced_tokens: list[int]
+
+
+class _Format1Record(Struct):
+    ledger: _Format1Ledger
+    progress: _Format1Progress
+
+
+def record(fields: Fields, *, format: int, writer: int, num_slots: int) -> Fields:
+    """Upgrade a rank's record. The keyword arguments are from the checkpoint's manifest."""
+    if format == 1:
+        return _record_of_format_1(msgspec.convert(fields, _Format1Record, str_keys=True), writer, num_slots)
+    fields = _with_later_key(fields, ("ledger", "progress"), "changes", None)
+    if "ledger" not in fields:
+        return fields
+    ledger_keys = ("commit", "digests", "cursors", "bookmarks")
+    no_additions: Fields = {"synced": [], "optimized": []}
+    return fields | {"ledger": _with_later_key(fields["ledger"], ledger_keys, "additions", no_additions)}
+
+
+def _record_of_format_1(old: _Format1Record, writer: int, num_slots: int) -> Fields:
+    """In release 1 each slot read a shard of its own, and the slot's cursor held its loader's state.
+
+    So each slot's shard is done up to that slot's cursor, which also serves as the shard's bookmark.
+    """
+    done = {slot: _batches_read(cursor) for slot, cursor in old.ledger.cursors.items()}
+    free = [[[slot, done.get(slot, 0), _ENDLESS]] for slot in range(num_slots)]
+    commit = {
+        "mark": [0, old.ledger.index],
+        "id": "",
+        "step": old.ledger.step,
+        "members": [],
+        "member_steps": [],
+        "digest": None,
+        "data_end_step": old.ledger.data_end_step,
+        "bound_step": None,
+        "is_winding_up": False,
+        "stops": False,
+        "deal": {"free": free, "hands": {}, "samples_per_epoch": 0},
+        "pace": [old.ledger.step, 0.0],
+        "total_tokens": old.ledger.total_tokens,
+        "num_skipped": 0,
+        "yardsticks": {},
+        "outer": [1.0, 0.0, False],
+        FIXED_OUTER_RULE_KEY: True,  # Release 1 had no adaptive rule.
+        "lighthouse": None,
+    }
+    ledger = {
+        "commit": commit,
+        "digests": {},
+        "cursors": old.ledger.cursors,
+        "bookmarks": {slot: {done[slot]: cursor} for slot, cursor in old.ledger.cursors.items()},
+        "additions": {"synced": [], "optimized": []},
+    }
+    start = done.get(writer, 0)
+    end = _batches_read(old.progress.cursor)
+    progress = {
+        "cursor": old.progress.cursor,
+        "synced_tokens": old.progress.synced_tokens,
+        "unsynced_efforts": [0.0] * len(old.progress.synced_tokens),
+        "num_steps": 0,
+        "data": [[writer, start, end]] if start < end else [],
+    }
+    return {"ledger": ledger, "progress": progress, "changes": None}
+
+
+def _batches_read(cursor: bytes) -> int:
+    return cursors.decode_cursor(cursor).position.batches
+
+
+# checkpoint/.lineage/
+
+
+def rollback_order(fields: Fields) -> Fields:
+    return _with_later_key(fields, ("id", "step", "skipped"), "after_epoch", 0)
+
+
+def fork(fields: Fields) -> Fields:
+    fields = _with_later_key(fields, ("epoch", "step", "load_step", "rollback", "abandoned"), "adopted", [])
+    if "rollback" not in fields:
+        return fields
+    return fields | {"rollback": rollback_order(fields["rollback"])}
