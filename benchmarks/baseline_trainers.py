@@ -126,7 +126,11 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
     init_logger()
     config = config_registry.load(config_path, flags)
     recipe = patches.adapt(derive(config, config.recipe_type))
-    emit = functools.partial(EventLog(config.dump_folder).emit, replica=replica, attempt=attempt)
+    log = EventLog(config.dump_folder)
+
+    def emit(event: str, **fields: object) -> None:
+        log.append({"event": event, "replica": replica, "attempt": attempt, **fields})
+
     emit("replica_started", pids=[os.getpid()])
     default_to_one_rank()
     if system == "plain":

@@ -38,12 +38,18 @@ from torchtitan_monarch.ft.roster.link.wire import (
     Welcome,
 )
 from torchtitan_monarch.observe.events import EventLog
+from torchtitan_monarch.store import events
 
 _NUM_RANKS = 8
 _ROUND_STEPS = 20
 _LOG_STEPS = 10
 _SETTLING_SECONDS = 5.0
 _SECONDS_BETWEEN_DEATHS = 4.0
+
+
+def _event(schema: type[events.RunEvent], **fields: object) -> events.RawEvent:
+    """Return an event with these fields, and nulls for its others."""
+    return {**dict.fromkeys(schema.__struct_fields__), "event": events.name_of(schema), **fields}
 
 
 class LightReplica:
@@ -67,11 +73,11 @@ class LightReplica:
     def step(self, step: int) -> None:
         self._wire.send(StepStarted(step=step, batch=step))
         if step % _LOG_STEPS == 0:
-            self._deliver(EventMessage(event="step", fields={"step": step, "loss": 2.5, "lr": 1e-3}))
+            self._deliver(EventMessage(event=_event(events.StepEvent, step=step, loss=2.5, lr=1e-3)))
         if step % _ROUND_STEPS == 0 and self._status.has_seat:
             self._report(phase="voting")
             self._report(phase="training", step=step, mark=CommitIndex(1, step // _ROUND_STEPS))
-            self._deliver(EventMessage(event="commit", fields={"step": step, "digest": "0" * 16}))
+            self._deliver(EventMessage(event=_event(events.CommitEvent, step=step, digest="0" * 16)))
 
     def _deliver(self, record: EventMessage) -> None:
         self._wire.send(Numbered(number=next(self._numbers), message=record))
@@ -138,8 +144,8 @@ def measure(folder: Path, count: int, num_deaths: int) -> dict[str, str]:
         "roster", listener, secret, loop, lambda _: [Welcome(roster="")], lambda *got: host.on_message(*got)
     )
 
-    def emit(event: str, **fields: object) -> None:
-        log.emit(event, **fields)
+    def emit(event: events.RunEvent) -> None:
+        log.emit(event)
 
     host: RosterHost = RosterHost(rules, server, emit, lambda effect: None, None, count)
     host.feed(ev.LighthouseMoved("http://127.0.0.1:1"))

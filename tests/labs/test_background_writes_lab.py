@@ -37,7 +37,7 @@ def pause():
 sl.init_structured_logger(source="training", output_dir=str(folder))
 background_writes.install()
 events = EventLog(folder)
-events.emit("job_started")
+events.append({"event": "job_started"})
 events.flush()
 pause()
 log = processes.redirect_output(folder / "logs" / "standby.log")
@@ -46,7 +46,7 @@ utils.init_distributed(CommConfig(), base_folder=str(folder))
 board = metrics.TensorBoardLogger(str(folder / "tb"))
 for step in range({STEPS}):
     os.write(1, b"step %d %s\\n" % (step, b"." * 100))  # At once, or a warning could split the line.
-    events.emit("step", step=step)
+    events.append({"event": "step", "step": step})
     board.log({{"loss": 1.0}}, step)
     sl.log_trace_scalar({{"seen": step}})
 log.rename(folder / "logs" / "replica.log")

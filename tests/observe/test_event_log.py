@@ -14,7 +14,7 @@ from torchtitan_monarch.observe.events import EVENTS_FILE, EVENTS_FORMAT, EventL
 
 def record(run_dir, event, **fields):
     log = EventLog(run_dir)
-    recorded = log.emit(event, **fields)
+    recorded = log.append({"event": event, **fields})
     assert log.close() == 0
     return recorded
 
@@ -39,12 +39,12 @@ def test_odd_values_are_written_as_strict_json(tmp_path):
 
 def test_a_torn_line_costs_only_itself(tmp_path):
     log = EventLog(tmp_path)
-    log.emit("first")
+    log.append({"event": "first"})
     log.flush()
     with log.path.open("ab") as other_writer:
         other_writer.write(b'{"event": "torn\xe2\x82')
     assert [event["event"] for event in read_events(tmp_path)] == ["first"]
-    log.emit("second")
+    log.append({"event": "second"})
     log.close()
     assert [event["event"] for event in read_events(tmp_path)] == ["first", "second"]
 
@@ -52,7 +52,11 @@ def test_a_torn_line_costs_only_itself(tmp_path):
 def test_concurrent_writers_lose_nothing(tmp_path):
     logs = [EventLog(tmp_path), EventLog(tmp_path)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda i: logs[i % 2].emit("step", step=i, detail="x" * 9000), range(400)))
+        list(
+            pool.map(
+                lambda i: logs[i % 2].append({"event": "step", "step": i, "detail": "x" * 9000}), range(400)
+            )
+        )
     assert [log.close() for log in logs] == [0, 0]
     assert sorted(event["step"] for event in read_events(tmp_path)) == list(range(400))
 
@@ -60,7 +64,7 @@ def test_concurrent_writers_lose_nothing(tmp_path):
 def test_closing_on_a_full_disk_says_what_is_lost(tmp_path, caplog):
     (tmp_path / EVENTS_FILE).symlink_to("/dev/full")
     log = EventLog(tmp_path)
-    assert [log.emit("step", step=step)["step"] for step in range(3)] == [0, 1, 2]
+    assert [log.append({"event": "step", "step": step})["step"] for step in range(3)] == [0, 1, 2]
     wait_until(lambda: caplog.records)
     assert log.close(0.6) == 3
     warning, loss = caplog.messages
@@ -72,7 +76,7 @@ def test_steps_are_dropped_first_and_the_log_says_so(tmp_path):
     (tmp_path / EVENTS_FILE).symlink_to("/dev/full")
     log = EventLog(tmp_path, max_bytes=10_000)
     for step in range(1000):
-        log.emit("step" if step % 100 else "warning", step=step)
+        log.append({"event": "step" if step % 100 else "warning", "step": step})
     (tmp_path / EVENTS_FILE).unlink()
     assert log.close() == 0
     events = list(read_events(tmp_path))
@@ -83,7 +87,8 @@ def test_steps_are_dropped_first_and_the_log_says_so(tmp_path):
 
 
 def test_a_process_that_never_closes_its_log_loses_nothing(tmp_path):
-    code = "import sys; from torchtitan_monarch.observe.events import EventLog as L; L(sys.argv[1]).emit('a')"
+    code = "import sys; from torchtitan_monarch.observe.events import EventLog\n"
+    code += "EventLog(sys.argv[1]).append({'event': 'a'})"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
     assert [event["event"] for event in read_events(tmp_path)] == ["a"]
 
@@ -98,7 +103,7 @@ def test_a_replica_adds_only_what_a_dead_controller_had_not_written(tmp_path):
     events = [{"time": 1000.5 + step, "event": "step", "step": step} for step in range(4)]
     controller, replica = EventLog(tmp_path), EventLog(tmp_path)
     for event in events[:2]:
-        controller.emit(**event)
+        controller.append(event)
     controller.close()
     replica.emit_missing(events)
     replica.close()

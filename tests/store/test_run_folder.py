@@ -95,7 +95,7 @@ def test_a_job_whose_folder_is_gone_writes_beside_it(path, held, accident):
     accident(path)
     before = set(path.parent.rglob("*"))
     log = EventLog(path)
-    log.emit("note")
+    log.append({"event": "note"})
     assert log.close() == 0
     refuge = path.with_name("run.saved-job")
     assert {each for each in path.parent.rglob("*") if not each.is_relative_to(refuge)} == before

@@ -29,7 +29,7 @@ class ScriptedRun:
 
     def emit(self, event: str, after: float = 0.0, **fields: Any) -> None:
         self.now += after
-        self.events.append(self._log.emit(event, time=self.now, **fields))
+        self.events.append(self._log.append({"event": event, "time": self.now, **fields}))
         self._log.flush()
         for listener in self.listeners:
             listener.on_event(self.events[-1])

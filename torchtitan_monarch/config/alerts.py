@@ -20,11 +20,6 @@ class AlertsConfig:
     short_seconds: float = 1800.0
     """Time with fewer replicas than its size after which the job counts as short."""
 
-    @property
-    def limits(self) -> dict[str, float]:
-        """For the `job_started` event, where `status --check` finds them."""
-        return {"stall_seconds": self.stall_seconds, "short_seconds": self.short_seconds}
-
     def __post_init__(self) -> None:
         if "://" in (self.webhook_file or ""):
             raise ConfigError(

@@ -12,9 +12,7 @@ from typing import Any
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.background_file import CLOSE_SECONDS, BackgroundFile
-
-EVENTS_FORMAT = 1
-EVENTS_FILE = "events.jsonl"
+from torchtitan_monarch.store.events import EVENTS_FILE, EVENTS_FORMAT, EventsDroppedEvent, RunEvent, to_raw
 
 Event = dict[str, Any]
 
@@ -36,10 +34,16 @@ class EventLog:
         self.path = Path(run_dir) / EVENTS_FILE
         self._file = BackgroundFile(self.path, max_bytes, _describe_gap, has_lines=True)
 
-    def emit(self, event: str, **fields: Any) -> Event:
-        """Queue one event and return it. It never waits for the storage."""
-        record = {"time": time.time(), "event": event, **fields}
-        self._file.write(_line(record), _PRIORITIES.get(event, 0))
+    def emit(self, event: RunEvent | str, **fields: object) -> Event:
+        """Queue one event, and return the object that is written. It never waits for the storage."""
+        if isinstance(event, str):  # Goes once every caller passes a RunEvent.
+            return self.append({"event": event, **fields})
+        return self.append(to_raw(event))
+
+    def append(self, event: Event) -> Event:
+        """Do as `emit`, for an event that is a JSON object already."""
+        record = {"time": time.time(), "event": event["event"], **event}
+        self._file.write(_line(record), _PRIORITIES.get(event["event"], 0))
         return record
 
     def emit_missing(self, events: list[Event]) -> None:
@@ -51,7 +55,7 @@ class EventLog:
         oldest = min(map(float, known), default=0.0)
         for event in events:
             if event["time"] >= oldest and repr(event["time"]).encode() not in known:
-                self.emit(**event)
+                self.append(event)
 
     def flush(self, seconds: float = CLOSE_SECONDS) -> int:
         """Wait that long at most for the events to be written. Returns the number that are not."""
@@ -68,7 +72,7 @@ def _line(event: Event) -> bytes:
 
 def _describe_gap(number: int) -> bytes:
     detail = f"{number} events, `step` events first, were dropped while the run folder could not be written."
-    return _line({"time": time.time(), "event": "events_dropped", "count": number, "detail": detail})
+    return _line(to_raw(EventsDroppedEvent(time=time.time(), count=number, detail=detail)))
 
 
 def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Event]:

@@ -25,6 +25,7 @@ from torchtitan_monarch.ft.protocol.roster.state import new_roster
 from torchtitan_monarch.ft.roster.alerts import AlertMonitor
 from torchtitan_monarch.observe import alerts
 from torchtitan_monarch.observe.alerts import Notifier
+from torchtitan_monarch.store.events import to_raw
 
 SECRET = "s3cret-path"
 
@@ -66,9 +67,7 @@ def problems_of(**settings):
 )
 def test_a_simulated_job_raises_each_alert_once(webhook, faults, kinds):
     config, events = AlertsConfig(webhook_file=str(webhook.file), stall_seconds=30, short_seconds=30), []
-    alert_monitor = AlertMonitor(
-        config, Notifier(config), "/run", lambda event, **fields: events.append(fields)
-    )
+    alert_monitor = AlertMonitor(config, Notifier(config), "/run", lambda event: events.append(to_raw(event)))
     w = runs.new_world(
         Scenario.parse(f"host={'torchrun' if 'pause' in faults else 'controller'} quiet_at=100\n{faults}")
     )
@@ -83,9 +82,7 @@ def test_a_simulated_job_raises_each_alert_once(webhook, faults, kinds):
 
 def test_saves_that_fall_due_and_never_come_raise_an_alert(webhook):
     config, events = AlertsConfig(webhook_file=str(webhook.file), stall_seconds=30), []
-    alert_monitor = AlertMonitor(
-        config, Notifier(config), "/run", lambda event, **fields: events.append(fields)
-    )
+    alert_monitor = AlertMonitor(config, Notifier(config), "/run", lambda event: events.append(to_raw(event)))
     s = new_roster(replace(runs.new_world(Scenario.parse("quiet_at=1")).rules, save_steps=10), "roster")
 
     def kinds_after(seconds, step, saved_step):

@@ -28,6 +28,7 @@ from torchtitan_monarch.ft.roster.request_client import Letter
 from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
 from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.events import name_of
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -51,7 +52,7 @@ def launch(tmp_path):
             host = RosterHost(
                 rules,
                 None,
-                lambda event, **_: events.append(event),
+                lambda event: events.append(name_of(type(event))),
                 effects.append,
                 None,
                 folder.size(settings),

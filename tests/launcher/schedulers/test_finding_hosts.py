@@ -50,7 +50,7 @@ def on_kubernetes(cluster_job, api):
     settings = {"image": "i", "volumes": [{"mount_path": "/shared", "source": {"nfs": {}}}]}
     job = cluster_job(Path("/shared/run"), scheduler="kubernetes", kubernetes=settings, hosts_per_replica=2)
     news = []
-    scheduler = open_scheduler(job, lambda event, detail: news.append(detail))
+    scheduler = open_scheduler(job, lambda event: news.append(event.detail))
     scheduler.news = news
     with ThreadPoolExecutor(3) as scheduler.pool:
         yield scheduler

@@ -19,6 +19,7 @@ from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.host import survey
 from torchtitan_monarch.launcher.schedulers import cluster, open_scheduler
 from torchtitan_monarch.launcher.schedulers.lease import UnfitHostError
+from torchtitan_monarch.store.events import name_of, to_raw
 
 pytestmark = pytest.mark.xdist_group("host_checks")
 
@@ -57,7 +58,7 @@ def on_hosts(cluster_job, daemons, monkeypatch):
 def test_a_host_with_no_usable_gpu_is_set_aside_and_another_takes_its_place(on_hosts, daemons):
     events = {}
     scheduler = open_scheduler(
-        on_hosts("bad", "good", "other"), lambda name, **fields: events.update({name: fields})
+        on_hosts("bad", "good", "other"), lambda event: events.update({name_of(type(event)): to_raw(event)})
     )
     with contextlib.closing(scheduler):
         scheduler.start()
@@ -92,7 +93,7 @@ def test_hosts_that_are_set_aside_are_checked_again_and_none_at_all_is_bad_input
 def test_all_hosts_have_one_platform_and_a_warning_is_given_once(cluster_job):
     events = []
     job = cluster_job(scheduler="hosts", hosts={"addresses": ["a", "b", "c"]})
-    scheduler = open_scheduler(job, lambda name, **fields: events.append((name, fields["detail"])))
+    scheduler = open_scheduler(job, lambda event: events.append((name_of(type(event)), event.detail)))
     for host in "ab":
         scheduler._admit(host, Fitness("rocm", {"devices": "rocm, 8"}, [Problem("numa", False, "Stalls.")]))
     with pytest.raises(UnfitHostError, match="would train on cpu, and the other hosts on rocm"):

@@ -16,6 +16,7 @@ from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
 from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.state import new_roster
+from torchtitan_monarch.store.events import JobRestartedEvent
 
 _TICK_SECONDS = 0.05
 _BUILD_SECONDS = 1.0
@@ -243,11 +244,11 @@ def _carry_out(w, host, effect):
     match effect:
         case roster_fx.SendOrders() if p and not w.is_cut("roster", p.name):
             w.send(obey, p, effect.orders, lane=("orders", p.name))
-        case roster_fx.RecordEvent(event, fields):
-            w.emit(event, fields)
-            if event == "job_restarted":
+        case roster_fx.RecordEvent(event):
+            w.log(event)
+            if isinstance(event, JobRestartedEvent):
                 host.has_declared_loss = True
-            if event == "job_restarted" and "step" not in fields:
+            if isinstance(event, JobRestartedEvent) and event.step is None:
                 checks.on_restart_declared(w)
         case roster_fx.Kill(name, failure) if p:
             checks.on_destroyed(w, p, f"and was killed ({failure.cause}: {failure.headline})")

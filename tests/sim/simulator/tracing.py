@@ -7,6 +7,7 @@ from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.roster import effects as roster_fx
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
+from torchtitan_monarch.store.events import to_raw
 
 
 def describe(trace):
@@ -46,8 +47,9 @@ def _word(thing):
             return f"Reply({answer.detail[:60]})"
         case roster_ev.RequestReceived(request):
             return type(request).__name__
-        case fx.LogEvent(event, fields) | roster_fx.RecordEvent(event, fields):
-            return f"{event}({', '.join(repr(value)[:90] for value in fields.values())})"
+        case fx.LogEvent(event) | roster_fx.RecordEvent(event):
+            name, *values = to_raw(event).values()
+            return f"{name}({', '.join(repr(value)[:90] for value in values)})"
     fields = (getattr(thing, name, None) for name in ("name", "problem", "lighthouse", "url", "is_answered"))
     shown = [str(field) for field in fields if field not in (None, "")]
     if failure := getattr(thing, "failure", None):

@@ -260,4 +260,4 @@ def _checked(w, p):
 
 @carries_out(fx.LogEvent)
 def _emit(w, p, effect):
-    w.emit(effect.event, {"replica": p.slot, **effect.fields})
+    w.log(effect.event, replica=p.slot)

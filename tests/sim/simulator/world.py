@@ -8,6 +8,7 @@ from heapq import heappop, heappush
 from simulator.nodes import Storage
 
 from torchtitan_monarch.ft.protocol.replica import machine as replica
+from torchtitan_monarch.store.events import to_raw
 
 CARRIERS = {}
 """For each type of effect, the function that carries it out."""
@@ -142,6 +143,10 @@ class World:
 
     def emit(self, event, fields):
         self.events.append({"event": event, "time": self.now, **fields})
+
+    def log(self, event, **fields):
+        """Record an event of the real machines."""
+        self.events.append({"time": self.now, **fields, **to_raw(event)})
 
     def feed(self, process, event):
         before = process.machine

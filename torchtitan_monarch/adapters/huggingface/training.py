@@ -18,6 +18,7 @@ from torchtitan_monarch.adapters.pytorch import checks
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
 from torchtitan_monarch.adapters.pytorch.read_ahead import ReadAhead
 from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps
+from torchtitan_monarch.store import events
 
 _NO_SAVING = (
     "The Trainer's save_strategy and save_steps are not used. The job saves every checkpoint.interval "
@@ -99,7 +100,7 @@ class Training:
         usual = TrainingArguments.save_strategy, TrainingArguments.save_steps
         wants_saves = args.save_strategy != "no" and (args.save_strategy, args.save_steps) != usual
         if wants_saves and (session.step, session.replica.slot, args.process_index) == (1, 0, 0):
-            self._job.context.link.emit("note", detail=_NO_SAVING)
+            self._job.context.link.emit(events.NoteEvent(detail=_NO_SAVING))
 
     def _read(self, passes: list[range]) -> list[StepData]:
         data, left = [], list(passes)

@@ -29,6 +29,7 @@ from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.settings import flatten
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
+from torchtitan_monarch.store import events
 
 
 class ScriptSteps:
@@ -185,12 +186,14 @@ class ScriptSteps:
             return
         losses, device = self._ranks.gather(float(loss)), self.bridge.device
         self._emit(
-            "step",
-            loss=sum(losses) / len(losses),
-            tokens=self._feed.position.tokens,
-            lr=self.replica.state.inner.lr,
-            grad_norm=None if grad_norm is None else float(grad_norm),
-            peak_memory_bytes=None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
+            events.StepEvent(
+                step=self.step,
+                loss=sum(losses) / len(losses),
+                tokens=self._feed.position.tokens,
+                lr=self.replica.state.inner.lr,
+                grad_norm=None if grad_norm is None else float(grad_norm),
+                peak_memory_bytes=None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
+            )
         )
 
     def validate(self, score: Callable[[], SupportsFloat | None]) -> float | None:
@@ -208,16 +211,16 @@ class ScriptSteps:
         with replica.state.global_weights():
             if (loss := score()) is None:
                 return None
-        self._emit("validation", loss=float(loss))
+        self._emit(events.ValidationEvent(step=self.step, loss=float(loss)))
         return float(loss)
 
     def finish(self) -> None:
         """Have the whole job complete at its next commit."""
         self._wants_end = True
 
-    def _emit(self, event: str, **fields: float | None) -> None:
+    def _emit(self, event: events.RunEvent) -> None:
         if self._ranks.rank == 0:
-            self._launched.context.link.emit(event, step=self.step, **fields)
+            self._launched.context.link.emit(event)
 
     def _join(self) -> None:
         launched = self._launched

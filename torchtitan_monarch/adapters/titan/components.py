@@ -7,6 +7,7 @@ from torchtitan_monarch.adapters.titan import validation
 from torchtitan_monarch.adapters.titan.upstream import metrics
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.roster.link.rank import RankLink
+from torchtitan_monarch.store import events
 
 
 class _Wrapper:
@@ -56,17 +57,18 @@ class _EventLogger(metrics.BaseLogger):
 
     def log(self, metrics: dict[str, Any], step: int) -> None:
         if (loss := metrics.get("validation_metrics/loss")) is not None:
-            self._link.emit("validation", step=step, loss=loss)
+            self._link.emit(events.ValidationEvent(step=step, loss=loss))
         elif (loss := metrics.get("loss_metrics/global_avg_loss")) is not None:
             peak_gib = metrics.get("memory/max_reserved(GiB)", 0)
             self._link.emit(
-                "step",
-                step=step,
-                loss=loss,
-                tokens=metrics.get("n_tokens_seen"),
-                lr=next((value for name, value in metrics.items() if name.startswith("lr/")), None),
-                grad_norm=metrics.get("grad_norm"),
-                peak_memory_bytes=round(peak_gib * 2**30) if peak_gib > 0 else None,
+                events.StepEvent(
+                    step=step,
+                    loss=loss,
+                    tokens=metrics.get("n_tokens_seen"),
+                    lr=next((value for name, value in metrics.items() if name.startswith("lr/")), None),
+                    grad_norm=metrics.get("grad_norm"),
+                    peak_memory_bytes=round(peak_gib * 2**30) if peak_gib > 0 else None,
+                )
             )
 
 

@@ -28,6 +28,7 @@ from torchtitan_monarch.ft.replica.loader_cache import Shelf
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
+from torchtitan_monarch.store import events
 
 # All replicas must start from the same weights, so that the first sync moves no state.
 _DEFAULT_SEED = 0
@@ -110,7 +111,7 @@ class FaultTolerantTrainer(Trainer):
         loader.feed = Feed(
             shelf, rules.data_spec, self._step_ranks, self._sample, is_endless=loader.is_endless
         )
-        loader.on_skip = functools.cache(lambda detail: link.emit("line_skipped", detail=detail))
+        loader.on_skip = functools.cache(lambda detail: link.emit(events.LineSkippedEvent(detail=detail)))
         bridge = self._bridge = TitanAdapter(
             self, self._checkpointing, loader.feed, rules.data_spec.num_shards
         )

@@ -18,7 +18,6 @@ Phase = Literal[
     "confirming", "committing", "closing", "saving", "parked", "rescuing", "ended",
 ]  # fmt: skip
 Ending = Literal["completed", "stopped", "failed"]
-Field = str | int | float | bool | None | list[int] | list[str]
 """The value of an event's field."""
 
 

@@ -72,8 +72,8 @@ class Driver:
         match effect:
             case fx.ReportStatus(status):
                 self._link.client.send(status)
-            case fx.LogEvent(event, fields):
-                self._link.emit(event, **fields)
+            case fx.LogEvent(event):
+                self._link.emit(event)
             case fx.SendHeartbeats(url):
                 if self._attendance is not None:
                     self._attendance.leave()

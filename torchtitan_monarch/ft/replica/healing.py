@@ -39,6 +39,7 @@ from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
 from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, result_unless
+from torchtitan_monarch.store import events
 from torchtitan_monarch.transport import Block, StateClient, TransferError, open_client
 
 logger = logging.getLogger(__name__)
@@ -407,17 +408,19 @@ class Fetcher:
     def _report_rejoin(self, donor: Donor, client: StateClient) -> None:
         if self._state.ledger is None or self._is_reported:
             return
+        assert self.reason is not None
         self._is_reported = True
         num_bytes = sum(self._ranks.gather(self._num_bytes))
         if self._ranks.rank == 0:
             self._context.link.emit(
-                "replica_rejoined",
-                step=self._state.ledger.commit.step,
-                donor=donor.member.slot,
-                transport=client.transport,
-                bytes=num_bytes,
-                seconds=self._fetching.seconds,
-                reason=self.reason,
+                events.ReplicaRejoinedEvent(
+                    step=self._state.ledger.commit.step,
+                    donor=donor.member.slot,
+                    transport=client.transport,
+                    bytes=num_bytes,
+                    seconds=self._fetching.seconds,
+                    reason=self.reason,
+                )
             )
 
 

@@ -365,8 +365,8 @@ class ReplicaRuntime:
                 self._donor.offer_if_whole()
                 self._healer.reset()
                 if started.commit and self._ranks.rank == 0 and self._link.member == chore.start.members[0]:
-                    for event, detail in describe_rule(self._settings, self._context.rules, started.commit):
-                        self._link.emit(event, detail=detail)
+                    for event in describe_rule(self._settings, self._context.rules, started.commit):
+                        self._link.emit(event)
                 self._post(started)
             case fx.FetchState():
                 self._post(self._healer.heal(chore, lambda: self.collectives.cancelled >= chore.task))
@@ -402,7 +402,7 @@ class ReplicaRuntime:
         exchange = self._syncs.exchange
         assert exchange is not None and self.state.ledger is not None
         exchange.blocked.start()
-        fields = self._syncs.finish(apply)
+        event = self._syncs.finish(apply)
         self._applying = None
         self._healer.reset()
         self._donor.clear_update_offered()
@@ -415,11 +415,10 @@ class ReplicaRuntime:
         if self._driver is not None:
             exchange.blocked.stop()
             lr = self.state.inner.lr if exchange.lr is None else exchange.lr
-            times = {
-                "blocked_seconds": exchange.blocked.seconds,
-                "quorum_seconds": self._driver.voting_seconds,
-            }
-            self._link.emit("commit", **fields, lr=lr, **times)
+            event.lr = lr
+            event.blocked_seconds = exchange.blocked.seconds
+            event.quorum_seconds = self._driver.voting_seconds
+            self._link.emit(event)
         self._post(ev.Applied(apply.task, self.state.ledger.commit.digest))
 
     def _on_signal(self, signal: fx.SignalEffect | fx.End) -> None:

@@ -19,6 +19,7 @@ from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
+from torchtitan_monarch.store import events
 
 _NO_OVERLAP = (
     "The recipe changes gradients after the backward pass has completed them, so from now on their "
@@ -138,8 +139,8 @@ class SyncRunner:
         )
         state.arrange(additions)
 
-    def finish(self, apply: fx.Apply) -> dict[str, object]:
-        """Returns the fields of the `commit` event that this rank knows, but for the time blocked."""
+    def finish(self, apply: fx.Apply) -> events.CommitEvent:
+        """Returns the `commit` event. The caller fills in the rate and the time blocked and in the quorum."""
         exchange, state, link = self.exchange, self._state, self._context.link
         assert exchange is not None and state.ledger is not None and self._before is not None
         self._context.fault_point("commit", exchange.sync.step)
@@ -152,33 +153,36 @@ class SyncRunner:
         if exchange.updates:
             self._progress.commit(exchange, state.ledger)
         for shard, *batches in exchange.reading.skipped if self._ranks.rank == 0 else ():
-            link.emit("batch_skipped", shard=shard, batches=batches)
+            link.emit(events.BatchSkippedEvent(shard=shard, batches=batches))
         commit, device = state.ledger.commit, state.device
-        return {
-            "step": commit.step,
-            "epoch": commit.mark.epoch,
-            "index": commit.mark.index,
-            "id": commit.id,
-            "participants": [member.slot for member in commit.members],
-            "participant_steps": list(commit.member_steps),
-            "digest": commit.digest,
-            "parent": self._before.commit.digest,
-            "fragments": list(exchange.sync.fragments),
-            "steps": exchange.num_steps,
-            "spare_steps": max(0, self._trainer.step - commit.step) if exchange.updates else 0,
-            "tokens": exchange.new_tokens,
-            "total_tokens": commit.total_tokens,
-            "batches": [exchange.start.batches, exchange.end.batches],
-            "data": [list(span) for span in exchange.reading.data],
-            "end_step": commit.end_step(self._context.rules.total_steps),
-            "data_digest": f"{exchange.end.digest:016x}",
-            "regroup_seconds": exchange.regroup.seconds,
-            "reduce_seconds": exchange.reduce.seconds,
-            "outer_seconds": exchange.outer.seconds,
-            "overlapped": self._collectives.was_overlapped,
-            "retries": apply.num_retries,
-            "peak_memory_bytes": None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
-        }
+        return events.CommitEvent(
+            step=commit.step,
+            epoch=commit.mark.epoch,
+            index=commit.mark.index,
+            id=commit.id,
+            participants=[member.slot for member in commit.members],
+            participant_steps=list(commit.member_steps),
+            digest=commit.digest,
+            parent=self._before.commit.digest,
+            fragments=list(exchange.sync.fragments),
+            steps=exchange.num_steps,
+            spare_steps=max(0, self._trainer.step - commit.step) if exchange.updates else 0,
+            tokens=exchange.new_tokens,
+            total_tokens=commit.total_tokens,
+            batches=[exchange.start.batches, exchange.end.batches],
+            data=[list(span) for span in exchange.reading.data],
+            end_step=commit.end_step(self._context.rules.total_steps),
+            data_digest=f"{exchange.end.digest:016x}",
+            regroup_seconds=exchange.regroup.seconds,
+            reduce_seconds=exchange.reduce.seconds,
+            outer_seconds=exchange.outer.seconds,
+            overlapped=self._collectives.was_overlapped,
+            retries=apply.num_retries,
+            peak_memory_bytes=None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
+            lr=None,
+            blocked_seconds=0.0,
+            quorum_seconds=0.0,
+        )
 
     def check(self, task: int) -> None:
         state = self._state
@@ -195,7 +199,7 @@ class SyncRunner:
         if any(were_too_early) and self._may_overlap:
             self._may_overlap = False
             if self._ranks.rank == 0:
-                self._context.link.emit("warning", detail=_NO_OVERLAP)
+                self._context.link.emit(events.WarningEvent(detail=_NO_OVERLAP))
         return all(are_sound)
 
     def _describe_update(self, exchange: Exchange, wants_end: bool) -> Update:

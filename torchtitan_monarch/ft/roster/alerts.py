@@ -1,7 +1,6 @@
 """Tells a person when the job fails, stalls, is short of replicas or cannot save, and when that is over."""
 
 import time
-from collections.abc import Callable
 
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
@@ -10,13 +9,14 @@ from torchtitan_monarch.ft.protocol.roster.state import RosterState
 from torchtitan_monarch.observe.alerts import Notifier, is_save_overdue
 from torchtitan_monarch.observe.error_text import brief
 from torchtitan_monarch.observe.wording import duration
+from torchtitan_monarch.store import events
 
 
 class AlertMonitor:
     """It reads the roster and not the run folder, so it works while the storage is down."""
 
     def __init__(
-        self, config: AlertsConfig, notifier: Notifier, run_dir: str, emit: Callable[..., None]
+        self, config: AlertsConfig, notifier: Notifier, run_dir: str, emit: events.EventSink
     ) -> None:
         self._config, self._notifier, self._run_dir, self._emit = config, notifier, run_dir, emit
         self._mark, self._step, self._saved_step = NO_COMMIT, 0, 0
@@ -87,10 +87,10 @@ class AlertMonitor:
             self._send("recovered", what)
 
     def _send(self, kind: str, what: str) -> None:
-        self._emit("alert", kind=kind, step=self._step, detail=f"the job {what}")
+        self._emit(events.AlertEvent(kind=kind, step=self._step, detail=f"the job {what}"))
         fields = {"kind": kind, "run_dir": self._run_dir, "step": self._step, "time": time.time()}
         self._notifier.send({"text": f"{self._run_dir}, step {self._step}: the job {what}", **fields})
 
     def _report_problems(self) -> None:
         for problem in self._notifier.take_problems():
-            self._emit("warning", detail=f"An alert was not delivered: {problem}.")
+            self._emit(events.WarningEvent(detail=f"An alert was not delivered: {problem}."))

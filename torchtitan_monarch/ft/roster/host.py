@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol.messages import Failure, Field, Message, Status
+from torchtitan_monarch.ft.protocol.messages import Failure, Message, Status
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine
@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.protocol.watchdog import Pulse, StepTimes, find_long_
 from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import EventMessage, ReplicaPulses, StepStarted
 from torchtitan_monarch.ft.roster.vitals import RankPulses
+from torchtitan_monarch.store import events
 
 TICK_SECONDS = 0.05
 _REST_IN_TICKS = 8
@@ -31,7 +32,7 @@ class RosterHost:
         self,
         rules: Rules,
         server: LinkServer,
-        emit: Callable[..., None],
+        emit: events.EventSink,
         carry_out: Callable[[fx.RosterEffect], None],
         saved_step: int | None,
         size: int,
@@ -64,7 +65,7 @@ class RosterHost:
             if isinstance(effect, fx.SendOrders):
                 self._sends.append(effect)
             elif isinstance(effect, fx.RecordEvent):
-                self._emit(effect.event, **effect.fields)
+                self._emit(effect.event)
             elif isinstance(effect, fx.Reply):
                 self._answers.append(effect.answer)
             else:
@@ -113,11 +114,11 @@ class RosterHost:
                 if not ranks.is_announced and message.member is not None and entry.member is not None:
                     ranks.is_announced = True
                     if not message.is_used:  # Otherwise an earlier roster has announced it.
-                        self._emit("replica_ready", **identity(entry))
+                        self._emit(events.ReplicaReadyEvent(**identity(entry)))
             case Failure():
                 self.feed(ev.RankRaised(name, replace(message, rank=rank)))
             case EventMessage():
-                self._emit(message.event, **message.fields)
+                self._emit(events.from_raw(message.event))
 
     def decide(
         self,
@@ -156,7 +157,7 @@ class RosterHost:
         slow = self._pace.slow_slots(self.state.rules.schedule.round_steps)
         self._slow = [e.name for e in self.state.entries.values() if e.member and e.member.slot in slow]
         for slot, detail in self._pace.new_stragglers().items():
-            self._emit("straggler", replica=slot, detail=detail)
+            self._emit(events.StragglerEvent(replica=slot, detail=detail))
         self.feed(ev.StragglersFound(self._pace.stragglers))
 
     def send_orders(self) -> None:
@@ -165,10 +166,10 @@ class RosterHost:
         self._sends.clear()
         self._server.flush()
 
-    def finish_fields(self, result: JobResult | None = None) -> dict[str, Field]:
-        """For the `job_finished` event. By default the result is the roster's own."""
+    def finished_event(self, result: JobResult | None = None) -> events.JobFinishedEvent:
+        """Return the event that ends the launch. By default the result is the roster's own."""
         state, result = self.state, result or self.state.ending
         assert result is not None
         status = machine.ENDINGS.get(result.exit_status, "failed")
         step = state.newest.step or state.saved_step or 0
-        return {"status": status, "step": step, "detail": result.detail}
+        return events.JobFinishedEvent(status=status, step=step, detail=result.detail)

@@ -8,6 +8,7 @@ from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import FaultStriking, SlotAssignment
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.lighthouse import LighthouseSupervisor
+from torchtitan_monarch.store import events
 
 _MAY_END_THE_PROCESS = (
     "kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan", "pause", "partition",
@@ -49,7 +50,9 @@ class Assignments:
         if fault.kind in _MAY_END_THE_PROCESS:
             self._context.roster.feed(ev.ChaosStruck(name))
         self._context.emit(
-            "fault_injected", replica=fault.replica, kind=fault.kind, phase=fault.phase, step=striking.step
+            events.FaultInjectedEvent(
+                replica=fault.replica, kind=fault.kind, phase=fault.phase, step=striking.step
+            )
         )
         if fault.kind == "lighthouse":
             self._lighthouse.kill()

@@ -21,6 +21,7 @@ from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
 from torchtitan_monarch.launcher.schedulers.base import Allocation
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Lease
+from torchtitan_monarch.store import events
 
 _GATHER_SECONDS = 300.0
 _TIME_LIMIT = "15"
@@ -79,7 +80,7 @@ def _survey(job: Job, paths: dict[str, str]) -> list[ClusterFinding]:
     with contextlib.ExitStack() as stack:
         stack.callback(RunLock(job.run_dir, job.id).release)
         pool = stack.enter_context(ThreadPoolExecutor(job.num_allocations))
-        scheduler = open_scheduler(job, lambda event, detail: print(f"note: {detail}", file=sys.stderr))
+        scheduler = open_scheduler(job, _print_note)
         assert isinstance(scheduler, ClusterScheduler)
         stack.callback(scheduler.close)
         scheduler.survey = {"folder": str(job.run_dir), "lock": str(job.run_dir / LOCK_FILE), "paths": paths}
@@ -193,3 +194,8 @@ def render(findings: list[ClusterFinding]) -> str:
     lines = ["  ".join([*map(str.ljust, row, widths), row[3]]) for row in rows]
     has_problems = any(finding.result != "ok" for finding in findings)
     return "\n".join(lines if has_problems else [*lines, "", "No problems found."])
+
+
+def _print_note(event: events.RunEvent) -> None:
+    if isinstance(event, events.QueuedEvent | events.WarningEvent):
+        print(f"note: {event.detail}", file=sys.stderr)

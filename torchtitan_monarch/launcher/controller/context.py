@@ -1,7 +1,6 @@
 """What the parts of the controller share."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torchtitan_monarch.ft.protocol.restart_policy import HostFailures
@@ -10,6 +9,7 @@ from torchtitan_monarch.ft.roster.host import RosterHost
 from torchtitan_monarch.launcher.controller.spawners import SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
+from torchtitan_monarch.store import events
 
 
 @dataclass
@@ -22,7 +22,7 @@ class ControllerContext:
     address: str
     """Where the links of the job's processes connect."""
 
-    emit: Callable[..., None]
+    emit: events.EventSink
     host_record: HostFailures
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 

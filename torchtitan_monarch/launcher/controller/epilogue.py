@@ -4,6 +4,7 @@ from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.roster.state import JobResult, ReplicaEntry
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.meshes import RankMesh
+from torchtitan_monarch.store import events
 
 _AGAIN = "Training is complete, and the same command runs the code after the loop again."
 
@@ -35,7 +36,7 @@ class Epilogue:
             member, job = min(members), self._context.job
             self.runner, log = members[member], job.run_dir / job.log_path("", member)
             detail = f"Training is complete. Replica {member.slot} runs the rest of the script, into {log}"
-            self._context.emit("note", detail=detail)
+            self._context.emit(events.NoteEvent(detail=detail))
 
     def _is_able(self, entry: ReplicaEntry) -> bool:
         """It has the final weights, and can be heard."""

@@ -1,9 +1,9 @@
 """Keeps the job's processes running, and carries out what the roster decides about them."""
 
 import re
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+
+from msgspec.structs import replace
 
 from torchtitan_monarch import net
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED
@@ -38,6 +38,7 @@ from torchtitan_monarch.launcher.controller.spawners import SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import describe_signal
 from torchtitan_monarch.launcher.schedulers.base import Scheduler
+from torchtitan_monarch.store import events
 
 _RECENT_SECONDS = 4.0
 _SLOW_HOST_SECONDS = 1800.0
@@ -51,7 +52,7 @@ class Fleet:
         loop: EventLoop,
         scheduler: Scheduler,
         host: str,
-        emit: Callable[..., None],
+        emit: events.EventSink,
         saved_step: int | None,
         size: int,
     ) -> None:
@@ -172,7 +173,7 @@ class Fleet:
         for host in self._context.host_record.take_rested(self._context.now):
             if host not in self.roster.state.drained_hosts:
                 self._context.scheduler.reinstate(host)
-                self._emit("host_reinstated", host=host)
+                self._emit(events.HostReinstatedEvent(host=host))
 
     def _on_mesh_failure(self, mesh_name: str, report: str) -> None:
         """Only a death counts. Monarch also reports meshes that it could not reach, which may be training."""
@@ -227,9 +228,11 @@ class Fleet:
             case fx.ReplaceLighthouse(detail):
                 self.lighthouse.replace(detail)
 
-    def _emit_with_log(self, event: str, **fields: Any) -> None:
-        if "log" in fields and "replica" in fields:
-            fields["log"] = str(self._job.log_path("", Member(fields["replica"], fields["attempt"])))
-        self._emit(event, **fields)
-        if detail := self._seeds.on_event(event, fields):
+    def _emit_with_log(self, event: events.RunEvent) -> None:
+        if isinstance(
+            event, events.ReplicaStartedEvent | events.ReplicaFailedEvent | events.ReplicaLeftEvent
+        ):
+            event = replace(event, log=str(self._job.log_path("", Member(event.replica, event.attempt))))
+        self._emit(event)
+        if detail := self._seeds.on_event(event):
             self._context.loop.post(lambda: self.roster.feed(ev.StopAsked(EXIT_BAD_INPUT, detail)))

@@ -9,6 +9,7 @@ from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.meshes import LighthouseMesh
 from torchtitan_monarch.launcher.processes import ProcessId
+from torchtitan_monarch.store import events
 
 _MAX_FAILED_STARTS = 5
 
@@ -37,7 +38,7 @@ class LighthouseSupervisor:
         lighthouse, self._current, context = self._current, None, self._context
         if lighthouse is not None:
             context.loop.offload(lighthouse.stop)
-            context.emit("lighthouse_failed", detail=detail)
+            context.emit(events.LighthouseFailedEvent(detail=detail))
             context.roster.feed(ev.LighthouseMoved(None))
 
     def _spawn(self) -> None:
@@ -48,7 +49,7 @@ class LighthouseSupervisor:
             if (error := started.exception()) is None:
                 lighthouse.process, url = started.result()
                 self._failed_starts = 0
-                context.emit("lighthouse_started", pid=lighthouse.process.pid, address=url)
+                context.emit(events.LighthouseStartedEvent(pid=lighthouse.process.pid, address=url))
                 return context.roster.feed(ev.LighthouseMoved(url))
             self.replace(str(error))
             self._failed_starts += 1

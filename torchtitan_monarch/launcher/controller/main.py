@@ -6,7 +6,6 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
@@ -23,8 +22,9 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler, status_after_stop_command
 from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.observe.console import Console
-from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
+from torchtitan_monarch.observe.events import EventLog
 from torchtitan_monarch.observe.exporters import Exporter
+from torchtitan_monarch.store import events
 from torchtitan_monarch.store.control_folder import ControlFolder
 from torchtitan_monarch.store.lineage import step_to_restore
 from torchtitan_monarch.store.settings import CheckpointSettings
@@ -49,38 +49,40 @@ def run_controller(
     with contextlib.ExitStack() as stack:
         job, storage_warnings = stack.enter_context(taking_run(job, checkpointing))
         loop = EventLoop()
-        scheduler = open_scheduler(job, lambda event, **fields: loop.post(lambda: emit(event, **fields)))
+        scheduler = open_scheduler(job, lambda event: loop.post(lambda: emit(event)))
         stack.callback(scheduler.close)
         address = scheduler.start()
         log = EventLog(job.run_dir)
         stack.callback(log.close, settings.outage_timeout_seconds)
         emit = stack.enter_context(_recording(open_exporters(), log))
-        background.on_warning = lambda detail: loop.post(lambda: emit("warning", detail=detail))
+        background.on_warning = lambda detail: loop.post(lambda: emit(events.WarningEvent(detail=detail)))
         rules = rules_of(
             job.id, settings, checkpointing, total_steps=total_steps or ENDLESS, monarch=job.monarch
         )
         saved_step = step_to_restore(checkpointing)
         size = ControlFolder(job.run_dir).size(settings)
         emit(
-            "job_started",
-            format=EVENTS_FORMAT,
-            version=__version__,
-            step=saved_step or 0,
-            num_replicas=size,
-            platform=rocm.detect_platform() if is_local else None,  # A cluster's hosts report theirs.
-            total_steps=None if settings.is_bounded_by_data else total_steps,
-            sync_steps=settings.sync_steps,
-            save_steps=rules.save_steps,
-            job=job.id,
-            run=job.run and job.run.id,
-            pid=os.getpid(),
-            host=socket.gethostname(),
-            **job.monarch.alerts.limits,
+            events.JobStartedEvent(
+                format=events.EVENTS_FORMAT,
+                version=__version__,
+                step=saved_step or 0,
+                num_replicas=size,
+                platform=rocm.detect_platform() if is_local else None,
+                total_steps=None if settings.is_bounded_by_data else total_steps,
+                sync_steps=settings.sync_steps,
+                save_steps=rules.save_steps,
+                job=job.id,
+                run=job.run.id if job.run else None,
+                pid=os.getpid(),
+                host=socket.gethostname(),
+                stall_seconds=job.monarch.alerts.stall_seconds,
+                short_seconds=job.monarch.alerts.short_seconds,
+            )
         )
         if size != settings.num_replicas:
-            emit("note", detail=f"The job keeps the size of {size} that the scale command gave it.")
+            emit(events.NoteEvent(detail=f"The job keeps the size of {size} that the scale command gave it."))
         for warning in (*warnings, *storage_warnings):
-            emit("warning", detail=warning)
+            emit(events.WarningEvent(detail=warning))
 
         fleet = Fleet(job, rules, loop, scheduler, address, emit, saved_step, size)
         request_server = RequestServer(
@@ -105,7 +107,11 @@ def run_controller(
         except BaseException:
             # As after a SIGKILL: the replicas notice, save and end. Clearing up would end them unsaved.
             traceback.print_exc()
-            emit("warning", detail="The controller itself has failed. The replicas will save and end.")
+            emit(
+                events.WarningEvent(
+                    detail="The controller itself has failed. The replicas will save and end."
+                )
+            )
             alert_monitor.fail("its controller has raised an error")
             alert_monitor.close()
             log.close()
@@ -118,21 +124,21 @@ def run_controller(
         if result.exit_status == EXIT_FAILED:  # The roster does not know how an epilogue went.
             alert_monitor.fail(result.detail)
         alert_monitor.close()
-        emit("job_finished", **fleet.roster.finish_fields(result))
+        emit(fleet.roster.finished_event(result))
     if result.exit_status == EXIT_STOPPED and fleet.roster.state.is_stopped_by_command:
         return status_after_stop_command(job)
     return result.exit_status
 
 
 @contextlib.contextmanager
-def _recording(exporters: Sequence[Exporter], log: EventLog) -> Iterator[Callable[..., None]]:
+def _recording(exporters: Sequence[Exporter], log: EventLog) -> Iterator[events.EventSink]:
     with contextlib.ExitStack() as stack:
-        sinks: list[Any] = [Console(), *exporters]
+        sinks: list[Console | Exporter] = [Console(), *exporters]
         for sink in sinks:
             stack.callback(sink.close)
 
-        def emit(event: str, **fields: Any) -> None:
-            record = log.emit(event, **fields)
+        def emit(event: events.RunEvent) -> None:
+            record = log.emit(event)
             for sink in sinks:
                 sink.on_event(record)
 

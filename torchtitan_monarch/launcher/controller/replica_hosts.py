@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
-from torchtitan_monarch.ft.protocol.messages import Failure, Field
+from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.restart_policy import restart_delay
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS
@@ -22,6 +22,7 @@ from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.meshes import AgentMesh, RankMesh
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.rocm import DeviceFault, ReleaseWatch
+from torchtitan_monarch.store import events
 
 _CAUSE_SECONDS = 0.5
 _MAX_STACKS = 4
@@ -218,7 +219,9 @@ class ReplicaHosts:
             lasting = {}
             for host, fault in faults.result().items():
                 if host not in watches and fault.held_bytes is not None:
-                    context.emit("note", detail=f"Waiting for {host} to free its GPUs: {fault.detail}.")
+                    context.emit(
+                        events.NoteEvent(detail=f"Waiting for {host} to free its GPUs: {fault.detail}.")
+                    )
                 watch = watches.setdefault(host, ReleaseWatch())
                 if not watch.is_worth_waiting(fault.held_bytes, context.now):
                     lasting[host] = fault
@@ -238,9 +241,11 @@ class ReplicaHosts:
         if context.scheduler.retire(host, context.num_allocations):
             self._is_lost = True
             seconds = context.host_record.retire(host, context.now)
-            context.emit("host_retired", host=host, detail=why, seconds=seconds)
+            context.emit(events.HostRetiredEvent(host=host, detail=why, seconds=seconds))
         else:
-            context.emit("warning", detail=f"{host} is unsound ({why}), but there is no other to use.")
+            context.emit(
+                events.WarningEvent(detail=f"{host} is unsound ({why}), but there is no other to use.")
+            )
 
     def _release(self) -> None:
         hosts, self.hosts, self._is_lost, self._is_busy = self.hosts, None, False, True
@@ -253,7 +258,7 @@ class ReplicaHosts:
             self._is_busy = False
             if (error := released.exception()) is not None:
                 names = ", ".join(hosts.allocation.hosts)
-                self._context.emit("warning", detail=f"Could not give {names} back: {error!r}")
+                self._context.emit(events.WarningEvent(detail=f"Could not give {names} back: {error!r}"))
 
         self._context.loop.offload(lambda: self._context.scheduler.release(hosts.allocation), settle)
 
@@ -282,7 +287,7 @@ class ReplicaHosts:
             elif isinstance(error, ConfigError) and not context.roster.state.seated:
                 context.roster.feed(ev.StopAsked(EXIT_BAD_INPUT, str(error)))
             else:
-                context.emit("warning", detail=f"Could not get hosts for a replica: {error}")
+                context.emit(events.WarningEvent(detail=f"Could not get hosts for a replica: {error}"))
                 self._back_off(f"could not get hosts: {error}")
 
         self._is_busy, self._awaited = True, name
@@ -310,7 +315,7 @@ class ReplicaHosts:
 
         context.loop.offload(lambda: mesh.spawn(context.job, context.roster.rules, context.address), settle)
 
-    def _location(self, mesh: RankMesh) -> dict[str, Field]:
+    def _location(self, mesh: RankMesh) -> events.ProcessFields:
         log = str(self._context.job.log_path(mesh.name, None))
         return {
             "pids": [process.pid for process in mesh.ranks],

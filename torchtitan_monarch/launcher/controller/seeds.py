@@ -1,6 +1,6 @@
 """Replicas that begin from different weights can never agree, and a restart would not help."""
 
-from collections.abc import Mapping
+from torchtitan_monarch.store import events
 
 _DETAIL = (
     "The replicas began with different weights. Build the model from the same seed in every process, "
@@ -12,11 +12,11 @@ class SeedWatch:
     def __init__(self) -> None:
         self._digests: set[object] = set()
 
-    def on_event(self, event: str, fields: Mapping[str, object]) -> str | None:
+    def on_event(self, event: events.RunEvent) -> str | None:
         """Why the job must stop, if it must. With a majority, the others heal from it instead."""
-        if event == "restored" and fields.get("path") is None:
-            self._digests.add(fields.get("digest"))
-        elif event == "commit":
+        if isinstance(event, events.RestoredEvent) and event.path is None:
+            self._digests.add(event.digest)
+        elif isinstance(event, events.CommitEvent):
             self._digests.clear()
-        has_no_majority = event == "replica_failed" and fields.get("cause") == "no_majority"
+        has_no_majority = isinstance(event, events.ReplicaFailedEvent) and event.cause == "no_majority"
         return _DETAIL if has_no_majority and len(self._digests) > 1 else None

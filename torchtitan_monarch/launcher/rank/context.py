@@ -22,6 +22,7 @@ from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.observe.events import EventLog
+from torchtitan_monarch.store import events
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
@@ -129,9 +130,9 @@ class ControllerRankContext:
             if not self.link.is_roster_dead:  # It may have died since the machine decided to end.
                 return
         log = EventLog(self._job.run_dir)
-        log.emit_missing([{"event": each.event, **each.fields} for each in self.link.client.recent_events()])
+        log.emit_missing([each.event for each in self.link.client.recent_events()])
         if end.speaks_for_job and self._rank == 0:
-            log.emit("job_finished", status=end.ending, step=step, detail="The controller was gone.")
+            log.emit(events.JobFinishedEvent(status=end.ending, step=step, detail="The controller was gone."))
         log.close()
         _exit("The controller is gone.", EXIT_FAILED if end.ending == "failed" else EXIT_STOPPED)
 

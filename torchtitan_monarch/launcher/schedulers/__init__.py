@@ -4,11 +4,12 @@ import os
 
 from torchtitan_monarch.errors import EXIT_STOPPED
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Report, Scheduler
+from torchtitan_monarch.launcher.schedulers.base import Scheduler
+from torchtitan_monarch.store import events
 
 
-def open_scheduler(job: Job, report: Report = lambda event, **fields: None) -> Scheduler:
-    """Starts nothing until `Scheduler.start`. It tells `report` why it waits, and what hosts have."""
+def open_scheduler(job: Job, report: events.EventSink = lambda event: None) -> Scheduler:
+    """Starts nothing until `Scheduler.start`. Any thread may tell `report` of waits and of hosts."""
     match job.monarch.scheduler:
         case "slurm":
             from torchtitan_monarch.launcher.schedulers.slurm import SlurmScheduler

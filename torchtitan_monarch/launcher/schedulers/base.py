@@ -1,11 +1,7 @@
 """The interface that every scheduler implements."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
-
-Report = Callable[..., None]
-"""Records an event, given its name and its fields. Any thread may call it."""
 
 
 @dataclass(frozen=True)

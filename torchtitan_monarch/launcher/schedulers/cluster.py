@@ -18,9 +18,9 @@ from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Report
+from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, UnfitHostError, end_leases
-from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store import events, run_folder
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class ClusterScheduler(abc.ABC):
     starts_daemons = True
     """Daemons that are started for a job read its secret from the run folder. Others hold the user's."""
 
-    def __init__(self, job: Job, report: Report) -> None:
+    def __init__(self, job: Job, report: events.EventSink) -> None:
         self._job = job
         self._report = report
         self.secret = job.token
@@ -210,7 +210,7 @@ class ClusterScheduler(abc.ABC):
             raise ConfigError(f"Cannot write {path} ({error.strerror}); check dump_folder.") from None
         if mode & 0o007:
             detail = f"The storage keeps no permissions, so whoever can read {path} can run code as you."
-            self._report("warning", detail=detail)
+            self._report(events.WarningEvent(detail=detail))
 
     def _remove_secret(self) -> None:
         """The folder may be another run's by now."""
@@ -260,10 +260,12 @@ class ClusterScheduler(abc.ABC):
             raise UnfitHostError(host, f"{why}; give all the same build of torch and GPU_PLATFORM.")
         if is_first:
             self._report(
-                "hosts_checked", host=host, platform=fitness.platform, detail=fitness.facts["devices"]
+                events.HostsCheckedEvent(
+                    host=host, platform=fitness.platform, detail=fitness.facts["devices"]
+                )
             )
         for warning in warnings:
-            self._report("warning", detail=f"{host}: {warning}")
+            self._report(events.WarningEvent(detail=f"{host}: {warning}"))
 
     def _set_aside(self, error: UnfitHostError) -> None:
         """Raises `ConfigError` if no host has passed yet, and it seems that none will."""
@@ -280,7 +282,7 @@ class ClusterScheduler(abc.ABC):
                 or (hosts is not None and len(hosts - self._retired) < num_needed)
             )
         if is_new:
-            self._report("host_retired", host=error.host, detail=error.why, seconds=seconds)
+            self._report(events.HostRetiredEvent(host=error.host, detail=error.why, seconds=seconds))
             background.start("set aside", lambda: self._try_again_later(error.host, seconds))
         if is_hopeless:
             raise ConfigError(f"No host has passed its checks. {error}")
@@ -295,7 +297,7 @@ class ClusterScheduler(abc.ABC):
                 return
             self._unfit.discard(host)
             self._retired.discard(host)
-        self._report("host_reinstated", host=host)
+        self._report(events.HostReinstatedEvent(host=host))
 
     def _pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):
@@ -309,7 +311,7 @@ class ClusterScheduler(abc.ABC):
             if now - self._news.get(why, float("-inf")) < _REPEAT_NEWS_SECONDS:
                 return
             self._news[why] = now
-        self._report("queued", detail=why)
+        self._report(events.QueuedEvent(detail=why))
 
     def _own_address(self, peers: list[str]) -> str:
         if interface := self._job.fault_tolerance.interface:

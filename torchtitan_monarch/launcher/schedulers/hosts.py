@@ -8,9 +8,9 @@ from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, end_leases
+from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
 
 _REST_SECONDS = 2.0
@@ -19,7 +19,7 @@ _REST_SECONDS = 2.0
 class HostsScheduler(ClusterScheduler):
     starts_daemons = False
 
-    def __init__(self, job: Job, report: Report, addresses: list[str]) -> None:
+    def __init__(self, job: Job, report: events.EventSink, addresses: list[str]) -> None:
         super().__init__(job, report)
         self._addresses = addresses
         self._num_needed = job.num_allocations * job.monarch.hosts_per_replica

@@ -14,11 +14,12 @@ from torchtitan_monarch.config.clusters import DAEMON_PORT
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Report
+from torchtitan_monarch.launcher.schedulers.base import Allocation
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
 from torchtitan_monarch.launcher.schedulers.handover import to_yaml
 from torchtitan_monarch.launcher.schedulers.kubernetes_api import KubernetesApiError, PodApi, will_pass
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection
+from torchtitan_monarch.store import events
 
 _POLL_SECONDS = 1.0
 _RECREATE_SECONDS = 10.0
@@ -28,7 +29,7 @@ _UNANSWERED_SECONDS = 60.0
 class KubernetesScheduler(ClusterScheduler):
     """Its hosts are named by their nodes. A sound pod is leased again, so it keeps its GPUs."""
 
-    def __init__(self, job: Job, report: Report) -> None:
+    def __init__(self, job: Job, report: events.EventSink) -> None:
         super().__init__(job, report)
         manifests.check(job)
         self._api = PodApi(job.monarch.kubernetes.namespace)

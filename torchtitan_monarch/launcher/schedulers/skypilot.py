@@ -14,11 +14,11 @@ from torchtitan_monarch import background
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
 from torchtitan_monarch.launcher.schedulers.handover import heed_ctrl_c, own_command, to_yaml, without_blanks
 from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
 from torchtitan_monarch.launcher.schedulers.lease import LeaseConnection
+from torchtitan_monarch.store import events
 
 NODE_IPS = "SKYPILOT_NODE_IPS"
 # A daemon that the controller cannot dismiss must end by itself, or the cluster would stay up.
@@ -29,7 +29,7 @@ _VISIT_SECONDS = 60.0
 class SkyPilotScheduler(HostsScheduler):
     starts_daemons = True
 
-    def __init__(self, job: Job, report: Report) -> None:
+    def __init__(self, job: Job, report: events.EventSink) -> None:
         nodes = os.environ.get(NODE_IPS, "").split() or [f"node{n}" for n in range(_count_nodes(job))]
         super().__init__(job, report, nodes[1:])
 

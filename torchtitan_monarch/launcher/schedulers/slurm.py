@@ -17,9 +17,9 @@ from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import slurm_commands as commands
-from torchtitan_monarch.launcher.schedulers.base import Report
 from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler, SharedPoll
 from torchtitan_monarch.launcher.schedulers.lease import CONNECT_SECONDS, PURPOSE, Lease, LeaseConnection
+from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
 
 _POLL_SECONDS = 5.0
@@ -28,7 +28,7 @@ _DRAIN_SECONDS = 15.0
 
 
 class SlurmScheduler(ClusterScheduler):
-    def __init__(self, job: Job, report: Report) -> None:
+    def __init__(self, job: Job, report: events.EventSink) -> None:
         super().__init__(job, report)
         self._queue = SharedPoll(functools.partial(commands.queue, job), _POLL_SECONDS)
         self._submitting = threading.Lock()

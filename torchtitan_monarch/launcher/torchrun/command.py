@@ -8,7 +8,8 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+
+from msgspec.structs import replace
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
@@ -36,6 +37,7 @@ from torchtitan_monarch.ft.roster.link.wire import (
 )
 from torchtitan_monarch.launcher.torchrun.peers import ProbeResult, probe
 from torchtitan_monarch.observe.alerts import Notifier
+from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
 
 _LOOK_AGAIN_SECONDS = 0.25
@@ -115,16 +117,20 @@ class _Service:
         if state.epoch and not job.is_announced:
             job.is_announced = True
             if state.start is not None and state.start.copy is None and not job.first.is_restart:
-                started_at = job.unwritten[0].fields["time"] if job.unwritten else time.time()
-                fields = {"time": started_at, **job.first.job_fields, **self._alerts.limits}
-                job.unwritten.appendleft(EventMessage(event="job_started", fields=fields))
+                started = replace(
+                    job.first.job_started,
+                    time=job.unwritten[0].event["time"] if job.unwritten else time.time(),
+                    stall_seconds=self._alerts.stall_seconds,
+                    short_seconds=self._alerts.short_seconds,
+                )
+                job.unwritten.appendleft(EventMessage(event=events.to_raw(started)))
         if not job.is_announced and state.waiting != job.last_wait:  # No event can be written yet.
             job.last_wait = state.waiting
             if state.waiting:
                 print(f"note: {state.waiting}", file=sys.stderr, flush=True)
         if state.ending is not None and not job.is_finished:
             job.is_finished = job.is_announced = True
-            self._emit("job_finished", **job.host.finish_fields())
+            self._emit(job.host.finished_event())
         able = [e for e in state.entries.values() if e.stall is None and self._server.is_connected(e.name)]
         if state.ending is None:  # One that was told to quit may have closed its log. Others will come.
             able = [entry for entry in able if entry.name not in quitting]
@@ -207,16 +213,19 @@ class _Service:
                 name, rank, RelayedAnswer(number=message.number, answer=job.host.ask(message.request))
             )
 
-    def _emit(self, event: str, **fields: Any) -> None:
+    def _emit(self, event: events.RunEvent) -> None:
         assert self._job is not None
-        if event == "replica_started" and (fields["replica"], fields["attempt"]) in self._job.recorded:
+        if (
+            isinstance(event, events.ReplicaStartedEvent)
+            and (event.replica, event.attempt) in self._job.recorded
+        ):
             return
-        self._job.unwritten.append(EventMessage(event=event, fields={"time": time.time(), **fields}))
+        self._job.unwritten.append(EventMessage(event={"time": time.time(), **events.to_raw(event)}))
 
     def _warn(self, detail: str) -> None:
         print(f"warning: {detail}", file=sys.stderr, flush=True)
         if self._job is not None and not self._job.is_finished:
-            self._emit("warning", detail=detail)
+            self._emit(events.WarningEvent(detail=detail))
 
     def _carry_out(self, effect: fx.RosterEffect) -> None:
         if (job := self._job) is None:

@@ -44,9 +44,9 @@ from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
 from torchtitan_monarch.launcher.torchrun.log import LogCopy
 from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
-from torchtitan_monarch.observe.events import EVENTS_FORMAT, EventLog
+from torchtitan_monarch.observe.events import EventLog
 from torchtitan_monarch.observe.wording import closing_line
-from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store import events, run_folder
 from torchtitan_monarch.store.control_folder import ControlFolder
 from torchtitan_monarch.store.folders import EpochClaims, try_storage
 from torchtitan_monarch.store.lineage import step_to_restore
@@ -83,7 +83,7 @@ class _Link(RankLink):
         return reply.result()
 
     def _record(self, record: EventMessage) -> None:
-        self._log.emit(record.event, **record.fields)
+        self._log.append(record.event)
 
     def _on_message(self, message: Downward) -> None:
         if isinstance(message, EventMessage):
@@ -179,7 +179,7 @@ class TorchrunRankContext:
         if int(os.environ["RANK"]) == 0:
             has_roster = not end.is_alone and self.link.has_last_word.wait(_LAST_WORD_SECONDS)
             if end.speaks_for_job and not has_roster:
-                self._log.emit("job_finished", status=end.ending, step=step)
+                self._log.emit(events.JobFinishedEvent(status=end.ending, step=step))
             self._sign_off(end)
         if self._request_server is not None:
             self._request_server.close()
@@ -242,18 +242,18 @@ class TorchrunRankContext:
                 "hosts": list(dict.fromkeys(host for _, host in processes)),
                 "log": log,
             },
-            job_fields={
-                "format": EVENTS_FORMAT,
-                "version": __version__,
-                "step": saved_step or 0,
-                "num_replicas": self._control.size(settings),
-                "platform": rocm.detect_platform(),
-                "total_steps": None if settings.is_bounded_by_data else self.rules.total_steps,
-                "sync_steps": settings.sync_steps,
-                "save_steps": self.rules.save_steps,
-                "job": self.rules.job,
-                "run": self._run,
-            },
+            job_started=events.JobStartedEvent(
+                format=events.EVENTS_FORMAT,
+                version=__version__,
+                step=saved_step or 0,
+                num_replicas=self._control.size(settings),
+                platform=rocm.detect_platform(),
+                total_steps=None if settings.is_bounded_by_data else self.rules.total_steps,
+                sync_steps=settings.sync_steps,
+                save_steps=self.rules.save_steps,
+                job=self.rules.job,
+                run=self._run,
+            ),
             saved_step=saved_step,
             run_dir=os.path.abspath(self._checkpointing.run_dir),
             is_restart=is_restart,

@@ -10,6 +10,7 @@ from torchtitan_monarch.ft.protocol.replica.events import QuorumAnswered
 from torchtitan_monarch.ft.protocol.replica.moves import Out
 from torchtitan_monarch.ft.protocol.replica.state import Proposal, ReplicaState
 from torchtitan_monarch.ft.protocol.verdict import Verdict
+from torchtitan_monarch.store import events
 
 ASK_AGAIN_SECONDS = 0.05
 _MAX_REJECTIONS_IN_A_ROW = 3
@@ -101,7 +102,7 @@ def _start_round_again(s: ReplicaState, out: Out) -> ReplicaState:
 def _count_rejection(s: ReplicaState, detail: str, out: Out) -> ReplicaState:
     assert s.sync is not None
     step = s.sync.step
-    out.append(fx.LogEvent("update_rejected", {"step": step, "detail": detail}))
+    out.append(fx.LogEvent(events.UpdateRejectedEvent(step=step, detail=detail)))
     out.append(fx.RewindToCommit(clears_optimizer=not s.rules.is_per_step))
     s = replace(s, num_rejections=s.num_rejections + 1)
     if s.num_rejections < _MAX_REJECTIONS_IN_A_ROW:

@@ -7,6 +7,7 @@ from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import moves
 from torchtitan_monarch.ft.protocol.replica.moves import Out
 from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, ReplicaState
+from torchtitan_monarch.store import events
 
 # With the roster given up, the members have this long to reach a sync and stop together.
 STOP_TOGETHER_SECONDS = 20.0
@@ -69,7 +70,7 @@ def retry(s: ReplicaState, out: Out, detail: str, *, is_own: bool = False) -> Re
     trouble = replace(last, tries=last.tries + 1, own_errors=last.own_errors + is_own)
     if is_own or not last.own_errors:
         trouble = replace(trouble, detail=detail)
-    out.append(fx.LogEvent("sync_retried", {"step": s.proposal.commit.step, "detail": detail}))
+    out.append(fx.LogEvent(events.SyncRetriedEvent(step=s.proposal.commit.step, detail=detail)))
     s = replace(moves.withdraw(s, out), phase="voting", trouble=trouble, num_retries=s.num_retries + 1)
     return moves.ask(s, out, min(0.1 * last.tries, _MAX_RETRY_DELAY_SECONDS))
 

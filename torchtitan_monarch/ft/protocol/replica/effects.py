@@ -3,10 +3,11 @@
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, Member
-from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Field, Start, Status
+from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Start, Status
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.verdict import Verdict
+from torchtitan_monarch.store import events
 
 
 class ReplicaEffect(Struct, frozen=True):
@@ -18,8 +19,7 @@ class ReportStatus(ReplicaEffect, frozen=True):
 
 
 class LogEvent(ReplicaEffect, frozen=True):
-    event: str
-    fields: dict[str, Field]
+    event: events.RunEvent
 
 
 class SendHeartbeats(ReplicaEffect, frozen=True):

@@ -7,6 +7,7 @@ from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Failure, Phas
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, ReplicaState
 from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
+from torchtitan_monarch.store import events
 
 Out = list[fx.ReplicaEffect]
 
@@ -135,7 +136,7 @@ def drop_corrupt_state(s: ReplicaState, out: Out) -> ReplicaState:
     """At once, so that the roster does not take it for a spare copy."""
     step = s.sync.step if s.sync else 0
     out.append(
-        fx.LogEvent("state_corrupt", {"step": step, "detail": "its shared state fails the digest check"})
+        fx.LogEvent(events.StateCorruptEvent(step=step, detail="its shared state fails the digest check"))
     )
     return announce(replace(renounce(s, out, "corrupt", s.mark), head=None), out)
 

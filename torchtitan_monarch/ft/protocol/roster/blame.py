@@ -19,6 +19,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     stop,
 )
 from torchtitan_monarch.ft.protocol.spans import Spans, overlap
+from torchtitan_monarch.store import events
 
 _BLAMELESS = ("preempted", "restart", "rescue", "outage", "replaced", "refused", "storage")
 _HOST_CAUSES = ("signal", "hang", "exception", "startup", "collective", "unreachable")
@@ -67,10 +68,15 @@ def on_gone(s: RosterState, name: str, failure: Failure, out: Out) -> RosterStat
 
 
 def announce_failure(entry: ReplicaEntry, failure: Failure, out: Out) -> None:
-    fields = {**identity(entry), "cause": failure.cause, "detail": failure.detail, **entry.location}
-    fields |= {key: value for key in ("step", "batch") if (value := getattr(failure, key)) is not None}
-    fields |= {"shard": failure.data[0].shard} if failure.data else {}
-    out.append(fx.RecordEvent("standby_failed" if entry.member is None else "replica_failed", fields))
+    event: events.StandbyFailedEvent | events.ReplicaFailedEvent
+    if entry.member is None:
+        event = events.StandbyFailedEvent(name=entry.name, cause=failure.cause, detail=failure.detail)
+    else:
+        event = events.ReplicaFailedEvent(**identity(entry), cause=failure.cause, detail=failure.detail)
+    shard = failure.data[0].shard if failure.data else None
+    out.append(
+        fx.RecordEvent(replace(event, **entry.location, step=failure.step, batch=failure.batch, shard=shard))
+    )
 
 
 def skips_for(s: RosterState, entry: ReplicaEntry) -> Spans:
@@ -148,9 +154,7 @@ def _blame_batch(
     data = overlap(failure.data, first.data)
     shard, batch, _ = data[0]
     detail = f"The data at {batch} in shard {shard} has crashed a replica twice: {failure.headline}"
-    out.append(
-        fx.RecordEvent("bad_batch", {"replica": number, "shard": shard, "batch": batch, "detail": detail})
-    )
+    out.append(fx.RecordEvent(events.BadBatchEvent(replica=number, shard=shard, batch=batch, detail=detail)))
     if not may_skip:
         budget = s.rules.max_skipped
         fix = f"Mend the data, or raise fault_tolerance.max_skipped_batches above {budget} to skip it."
@@ -175,7 +179,7 @@ def _spend_restart(s: RosterState, number: int, failure: Failure, out: Out) -> R
     detail = (
         f"it failed {count} times with no progress (monarch.max_restarts); the next try is in {delay:.0f} s"
     )
-    out.append(fx.RecordEvent("replica_given_up", {"replica": number, "detail": detail}))
+    out.append(fx.RecordEvent(events.ReplicaGivenUpEvent(replica=number, detail=detail)))
     if (usable := rules.num_replicas - s.num_given_up) >= rules.min_replicas:
         return s
     detail = f"{usable} replicas can still start, fewer than min_replica_size. Last error: {failure.headline}"

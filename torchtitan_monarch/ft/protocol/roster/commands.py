@@ -26,6 +26,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     stop,
     with_slots,
 )
+from torchtitan_monarch.store import events
 
 
 def on_asked(s: RosterState, asked: ev.RequestReceived, out: Out) -> RosterState:
@@ -80,7 +81,7 @@ def _scale(s: RosterState, size: int, capacity: int | None, out: Out) -> tuple[R
         return s, Answer(detail=f"The job's size is already {size}.")
     if capacity is not None and size > max(old, capacity):
         return s, cannot(f"The job has hosts for {capacity} replica(s) at most, so its size stays {old}.")
-    out.append(fx.RecordEvent("job_resized", {"num_replicas": size, "previous": old}))
+    out.append(fx.RecordEvent(events.JobResizedEvent(num_replicas=size, previous=old)))
     s = with_slots(replace(s, rules=replace(s.rules, num_replicas=size)), size)
     first, last = min(old, size), max(old, size) - 1
     slots = f"{first}" if first == last else f"{first} to {last}"
@@ -119,7 +120,7 @@ def _drain(s: RosterState, drain: DrainRequest, capacity: int | None, out: Out) 
     if drain.host is not None and drain.host not in s.drained_hosts:
         s = replace(s, drained_hosts=s.drained_hosts | {drain.host})
         out.append(fx.BarHost(drain.host))
-        out.append(fx.RecordEvent("host_drained", {"host": drain.host}))
+        out.append(fx.RecordEvent(events.HostDrainedEvent(host=drain.host)))
     for entry in new:
         s = membership.drain(s, entry, "drain", "an operator asked for it", out)
     return s, Answer(detail=_describe_drain(s, drain, members, bool(new)))
@@ -136,6 +137,7 @@ def _describe_drain(s: RosterState, drain: DrainRequest, members: list[ReplicaEn
         return f"Queued: {who} will leave, with its work committed, once a replacement is ready.{host}"
     return (
         f"Queued: {who} will leave, with its work committed, once a process with the same replica_id is "
-        f"ready. If none comes in {membership.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others can do "
+        f"ready. If none comes in {membership.REPLACEMENT_SECONDS:g} s, "
+        "it leaves as soon as the others can do "
         "without it."
     )

@@ -13,6 +13,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     change,
     identity,
 )
+from torchtitan_monarch.store import events
 
 _MIN_FAILURES = 3
 # A donor that dies fails all its joiners at once, a moment before the roster hears of its death.
@@ -56,6 +57,6 @@ def _after_failure(
     if record.is_named or not is_failing or s.now - record.since < _MIN_SECONDS:
         return record
     out.append(
-        fx.RecordEvent("donor_failing", {**identity(donor), "detail": attempt.problem, "hosts": donor.hosts})
+        fx.RecordEvent(events.DonorFailingEvent(**identity(donor), detail=attempt.problem, hosts=donor.hosts))
     )
     return replace(record, is_named=True)

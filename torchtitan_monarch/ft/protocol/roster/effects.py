@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders
+from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
+from torchtitan_monarch.store import events
 
 
 class RosterEffect(Struct, frozen=True):
@@ -16,8 +17,7 @@ class SendOrders(RosterEffect, frozen=True):
 
 
 class RecordEvent(RosterEffect, frozen=True):
-    event: str
-    fields: dict[str, Field]
+    event: events.RunEvent
 
 
 class Kill(RosterEffect, frozen=True):

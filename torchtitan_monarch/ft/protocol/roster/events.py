@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.messages import Failure, Field, Status
+from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.roster.requests import Request
 from torchtitan_monarch.ft.protocol.watchdog import Activity, Stall
+from torchtitan_monarch.store import events
 
 
 class RosterEvent(Struct, frozen=True):
@@ -33,7 +34,7 @@ class RosterTick(RosterEvent, frozen=True):
 
 class Arrived(RosterEvent, frozen=True):
     name: str
-    location: dict[str, Field] = {}
+    location: events.ProcessFields = {}
     """Fields for its events."""
 
     slot: int | None = None

@@ -17,6 +17,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     suspend,
 )
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
+from torchtitan_monarch.store import events
 
 # How long replicas that are ready wait, so that all start together: for those that are still
 # building, and for slots that have no process yet.
@@ -174,7 +175,7 @@ def _promote(s: RosterState, heirs: list[ReplicaEntry], copy: CommitIndex, out: 
         detail = (
             f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
         )
-        out.append(fx.RecordEvent("job_restarted", {"detail": detail, "step": status.step}))
+        out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail, step=status.step)))
     return _open(s, heirs, copy)
 
 
@@ -184,7 +185,7 @@ def _restore(s: RosterState, built: list[ReplicaEntry], out: Out) -> RosterState
             detail = "No replica holds the model any more, and checkpoint.enable is off."
             return ending.finish(s, JobResult(EXIT_FAILED, detail))
         detail = "No replica holds the model any more; all start again from disk."
-        out.append(fx.RecordEvent("job_restarted", {"detail": detail}))
+        out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail)))
         s = replace(s, is_started=False)
     for entry in built:
         if entry.status and entry.status.is_used and entry.failure is None:

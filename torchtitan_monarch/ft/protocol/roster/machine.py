@@ -31,6 +31,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     excuse,
     with_slots,
 )
+from torchtitan_monarch.store import events
 
 _RENEW_ORDERS_SECONDS = 1.5
 # Every replica is sent the list, so a whole one would grow with the square of the job's size.
@@ -84,7 +85,7 @@ def _on_status(s: RosterState, entry: ReplicaEntry, status: Status, out: Out) ->
     if last is None:
         s = s if s.was_ever_ready else replace(s, was_ever_ready=True, committed_at=s.now)
         if entry.member is None and entry.wanted is None:
-            out.append(fx.RecordEvent("standby_ready", {"name": name, **entry.location}))
+            out.append(fx.RecordEvent(events.StandbyReadyEvent(name=name, **entry.location)))
     if status.mark > s.newest.mark:
         furthest_step = max(s.furthest_step, status.step)
         s = replace(s, newest=status, committed_at=s.now, furthest_step=furthest_step, is_started=True)

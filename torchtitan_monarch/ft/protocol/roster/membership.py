@@ -16,6 +16,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     identity,
     kill,
 )
+from torchtitan_monarch.store import events
 
 REPLACEMENT_SECONDS = 30.0
 """Under torchrun, the time that an operator has to start a drained replica's replacement."""
@@ -44,7 +45,7 @@ def is_unwanted(s: RosterState, entry: ReplicaEntry) -> bool:
 
 
 def drain(s: RosterState, entry: ReplicaEntry, reason: DrainReason, detail: str, out: Out) -> RosterState:
-    out.append(fx.RecordEvent("replica_draining", {**identity(entry), "reason": reason, "detail": detail}))
+    out.append(fx.RecordEvent(events.ReplicaDrainingEvent(**identity(entry), reason=reason, detail=detail)))
     return change(s, entry.name, drain=reason, drain_at=s.now)
 
 
@@ -64,10 +65,11 @@ def on_gone(s: RosterState, name: str, failure: Failure, out: Out) -> RosterStat
     if failure.cause != "surplus" and not (entry.is_leaving and failure.cause == "preempted"):
         return blame.on_gone(s, name, failure, out)
     if entry.member is not None and s.ending is None:
-        fields = {**identity(entry), "reason": entry.drain or "scale", **entry.location}
-        out.append(
-            fx.RecordEvent("replica_left", fields | {"step": entry.status.step if entry.status else 0})
+        step = entry.status.step if entry.status else 0
+        left = events.ReplicaLeftEvent(
+            **identity(entry), reason=entry.drain or "scale", step=step, **entry.location
         )
+        out.append(fx.RecordEvent(left))
     return replace(s, entries={key: other for key, other in s.entries.items() if key != name})
 
 

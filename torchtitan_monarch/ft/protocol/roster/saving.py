@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     not_yet,
 )
 from torchtitan_monarch.ft.protocol.roster.state import Out, RollingBack, RosterState, dismiss, kill
+from torchtitan_monarch.store import events
 
 _GO_AHEAD = Answer(detail="The rollback can go ahead.")
 _LOADING = "The job is loading a checkpoint."
@@ -45,7 +46,7 @@ def on_save(s: RosterState, request: SaveRequest, out: Out) -> tuple[RosterState
     if after is None:
         return s, Answer(detail="The job has yet to start training.", is_pending=True)
     if request.after is None:
-        out.append(fx.RecordEvent("save_requested", {"step": after.step}))
+        out.append(fx.RecordEvent(events.SaveRequestedEvent(step=after.step)))
     if request.after is None or s.save_after is None or s.save_after < after.mark:
         s = _ask_for_save(replace(s, save_after=after.mark))
     detail = f"The job saves its next commit, which follows step {after.step}."
@@ -141,9 +142,11 @@ def go_back(s: RosterState, out: Out) -> RosterState:
         if entry.status is not None and entry.status.is_used:
             s = kill(s, entry.name, entry.failure or _rolled_back(request), out)
     out.append(
-        fx.RecordEvent("rollback", {"step": request.step, "skip_data": request.skips_data, "id": request.id})
+        fx.RecordEvent(events.RollbackEvent(step=request.step, skip_data=request.skips_data, id=request.id))
     )
-    out.append(fx.RecordEvent("job_restarted", {"detail": "All start again from disk, for the rollback."}))
+    out.append(
+        fx.RecordEvent(events.JobRestartedEvent(detail="All start again from disk, for the rollback."))
+    )
     return replace(
         s,
         rollback=rollback._replace(is_saving=False),

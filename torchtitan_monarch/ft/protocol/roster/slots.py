@@ -15,6 +15,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     identity,
     kill,
 )
+from torchtitan_monarch.store import events
 
 # Long enough for a holder that has just died to be found dead or silent.
 _RIVAL_SECONDS = 5.0
@@ -50,8 +51,9 @@ def turn_away(s: RosterState, name: str, status: Status, out: Out) -> None:
 def _admit(s: RosterState, entry: ReplicaEntry, member: Member, out: Out) -> RosterState:
     s = change(change_slot(s, member.slot, attempt=member.attempt), entry.name, member=member)
     if entry.status is None or entry.status.member is None:
-        fields = {**identity(s.entries[entry.name]), "standby": entry.status is not None and not entry.wanted}
-        out.append(fx.RecordEvent("replica_started", fields | entry.location))
+        was_standby = entry.status is not None and not entry.wanted
+        who = identity(s.entries[entry.name])
+        out.append(fx.RecordEvent(events.ReplicaStartedEvent(**who, standby=was_standby, **entry.location)))
     return s
 
 
@@ -71,7 +73,7 @@ def _readmit(s: RosterState, entry: ReplicaEntry, out: Out) -> RosterState:
         return s
     if last.attempt > member.attempt:
         return dismiss(s, entry.name, _REPLACED)
-    out.append(fx.RecordEvent("replica_readmitted", identity(entry)))
+    out.append(fx.RecordEvent(events.ReplicaReadmittedEvent(**identity(entry))))
     return change(s, entry.name, member=member._replace(turn=last.turn + 1), is_excused=False)
 
 

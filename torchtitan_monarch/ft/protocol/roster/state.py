@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
-from torchtitan_monarch.ft.protocol.messages import Failure, Field, Orders, Start, Status, Unsaved, View
+from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Start, Status, Unsaved, View
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.requests import RollbackRequest
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.watchdog import Stall
+from torchtitan_monarch.store import events
 
 Out = list[fx.RosterEffect]
 DrainReason = Literal["drain", "slow"]
@@ -58,7 +59,7 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
     """One replica's processes: a standby until it has a member."""
 
     name: str
-    location: dict[str, Field]
+    location: events.ProcessFields
     arrived_at: float
     wanted: Member | None = None
     was_admitted: bool = False
@@ -97,8 +98,7 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
 
     @property
     def hosts(self) -> list[str]:
-        hosts = self.location.get("hosts")
-        return [str(host) for host in hosts] if isinstance(hosts, list) else []
+        return self.location.get("hosts", [])
 
     @property
     def mark(self) -> CommitIndex:
@@ -283,9 +283,8 @@ def change_slot(s: RosterState, number: int, **fields: object) -> RosterState:
     return replace(s, slots=(*s.slots[:number], replace(s.slots[number], **fields), *s.slots[number + 1 :]))
 
 
-def identity(entry: ReplicaEntry) -> dict[str, Field]:
-    if entry.member is None:
-        return {"name": entry.name}
+def identity(entry: ReplicaEntry) -> events.MemberFields:
+    assert entry.member is not None
     return {"replica": entry.member.slot, "attempt": entry.member.attempt}
 
 
@@ -302,7 +301,11 @@ def excuse(s: RosterState, name: str) -> RosterState:
 
 def suspend(s: RosterState, name: str, detail: str, out: Out) -> RosterState:
     """Excuse a replica whose processes live on, and may be admitted again."""
-    out.append(fx.RecordEvent("replica_excused", {**identity(s.entries[name]), "detail": detail}))
+    entry = s.entries[name]
+    if entry.member is None:
+        out.append(fx.RecordEvent(events.ReplicaExcusedEvent(name=name, detail=detail)))
+    else:
+        out.append(fx.RecordEvent(events.ReplicaExcusedEvent(**identity(entry), detail=detail)))
     return excuse(s, name)
 
 
@@ -322,5 +325,5 @@ def stop(s: RosterState, result: JobResult, out: Out) -> RosterState:
     """End the job, once its newest commit is on disk."""
     if s.stop is not None:
         return s
-    out.append(fx.RecordEvent("stop_requested", {"detail": result.detail}))
+    out.append(fx.RecordEvent(events.StopRequestedEvent(detail=result.detail)))
     return replace(s, stop=result, stop_at=s.now)

@@ -6,6 +6,7 @@ from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.state import Out, RosterState
 from torchtitan_monarch.ft.protocol.verdict import TOO_FEW
 from torchtitan_monarch.ft.protocol.watchdog import LONG_ACTIVITIES, Activity
+from torchtitan_monarch.store import events
 
 PATIENCE_SECONDS = 10.0
 
@@ -13,7 +14,7 @@ PATIENCE_SECONDS = 10.0
 def announce(s: RosterState, long_activities: dict[str, Activity], out: Out) -> RosterState:
     waiting = _find(s, long_activities)
     if waiting and waiting != s.waiting:
-        out.append(fx.RecordEvent("waiting", {"detail": waiting}))
+        out.append(fx.RecordEvent(events.WaitingEvent(detail=waiting)))
     return s if waiting == s.waiting else replace(s, waiting=waiting)
 
 

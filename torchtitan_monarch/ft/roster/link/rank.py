@@ -5,7 +5,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+
+from msgspec.structs import replace
 
 from torchtitan_monarch import background
 from torchtitan_monarch.ft.protocol.ledger import Member
@@ -16,6 +17,7 @@ from torchtitan_monarch.ft.protocol.watchdog import Activity, Pulse
 from torchtitan_monarch.ft.roster.link.client import LinkClient
 from torchtitan_monarch.ft.roster.link.relay import PulseRelay
 from torchtitan_monarch.ft.roster.link.wire import Downward, EventMessage, Hello, ReplicaPulses, StepStarted
+from torchtitan_monarch.store import events
 
 _COMPILER_FOLDERS = ("/torch/_inductor/compile_fx", "/torch/_dynamo/convert_frame", "/triton/compiler/",
                      "/triton/runtime/autotuner", "/torch/_inductor/runtime/benchmarking")  # fmt: skip
@@ -44,7 +46,7 @@ class RankLink:
 
     def open(self, address: str, secret: str, hello: Callable[[], Hello], pulse_seconds: float) -> None:
         self.client.open(address, secret, hello)
-        background.on_warning = lambda detail: self.emit("warning", detail=detail)
+        background.on_warning = lambda detail: self.emit(events.WarningEvent(detail=detail))
         background.keep_running("pulse", lambda: self._keep_pulsing(pulse_seconds))
 
     def open_relay(self, host: str, secret: str) -> str:
@@ -62,10 +64,14 @@ class RankLink:
         if self._orders is not None:
             post(ev.OrdersReceived(self._orders))
 
-    def emit(self, event: str, **fields: Any) -> None:
+    def emit(self, event: events.RunEvent | str, **fields: object) -> None:
         """Record an event for this replica. One rank calls it."""
-        who = {"replica": self.member.slot, "attempt": self.member.attempt} if self.member else {}
-        self._record(EventMessage(event=event, fields={"time": time.time(), **who, **fields}))
+        if isinstance(event, str):  # Goes once every caller passes a RunEvent.
+            event = events.from_raw({"event": event, **fields})
+        event = replace(event, time=time.time())
+        if member := self.member:
+            event = replace(event, replica=member.slot, attempt=member.attempt)
+        self._record(EventMessage(event=events.to_raw(event)))
 
     def report_activity(self, activity: Activity, step: int, *, is_timed: bool = True) -> None:
         now = time.monotonic()

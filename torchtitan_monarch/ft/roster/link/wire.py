@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
+from torchtitan_monarch.store import events
 
 T = TypeVar("T")
 
@@ -55,9 +56,8 @@ class JoinRequest(Message, frozen=True):
 
     beacon: str
     num_ranks: int
-    location: dict[str, Any]
-    job_fields: dict[str, Any]
-    """For the `job_started` event."""
+    location: events.ProcessFields
+    job_started: events.JobStartedEvent
 
     saved_step: int | None = None
     run_dir: str = ""
@@ -82,10 +82,9 @@ class Hello(Message, frozen=True):
 
 
 class EventMessage(Message, frozen=True):
-    """An event for the run's log."""
+    """An event for the run's log. It travels unchecked, so that an odd metric cannot break the link."""
 
-    event: str
-    fields: dict[str, Any]
+    event: events.RawEvent
 
 
 class StepStarted(Message, frozen=True):
