@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_run import ScriptedRun
 
-from torchtitan_monarch.observe.incidents import Incidents
+from torchtitan_monarch.observe.incidents import IncidentTracker
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import summarize
@@ -142,7 +142,7 @@ EVENTS = st.builds(
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(EVENTS, min_size=10, max_size=40))
 def test_any_order_of_incomplete_events_gives_sound_figures(events):
-    state, incidents = JobState(), Incidents()
+    state, incidents = JobState(), IncidentTracker()
     for event in events:
         incidents.apply(event, facts := state.apply(event), state)
         lines = [describe_event(event), *map(describe_fact, facts)]

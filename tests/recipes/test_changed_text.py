@@ -10,7 +10,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 from token_data import labels_of, rows_of
 
-from torchtitan_monarch.data import trail
+from torchtitan_monarch.data import read_history as trail
 from torchtitan_monarch.data.documents import zstd
 from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.recipes import dataloader

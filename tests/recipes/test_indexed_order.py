@@ -84,7 +84,7 @@ def test_a_mixture_keeps_its_shares_and_repeats_no_row_early(seed):
     lengths = [draw.randint(1, 200) for _ in range(draw.randint(1, 9))]
     weights = draw.choice([None, [draw.uniform(0.1, 5) for _ in lengths]])
     quotas = order.quotas(lengths, weights)
-    mixture = order.Order([order.Part(length, "all", 50) for length in lengths], quotas, seed)
+    mixture = order.SampleOrder([order.SplitRows(length, "all", 50) for length in lengths], quotas, seed)
     total = mixture.samples_per_epoch
     taken = [[] for _ in lengths]
     for sample in range(3 * total):
@@ -110,7 +110,7 @@ def test_weights_set_the_shares_of_the_samples(tmp_path):
 
 @pytest.mark.parametrize("num_rows", [4, 5, 127, 128, 1000, 4099])
 def test_the_splits_partition_the_rows(num_rows):
-    train, held_out = (order.Part(num_rows, split, 4) for split in ("train", "validation"))
+    train, held_out = (order.SplitRows(num_rows, split, 4) for split in ("train", "validation"))
     rows = [part.row(index) for part in (train, held_out) for index in range(len(part))]
     assert sorted(rows) == list(range(num_rows))
     assert 0.19 < len(held_out) / num_rows <= 0.25

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from torchtitan_monarch.observe.events import Event, EventLog
+from torchtitan_monarch.observe.events import EventLog, RawEvent
 
 START = 1_700_000_000.0
 SYNC_STEPS = 10
@@ -21,7 +21,7 @@ class ScriptedRun:
         self.dir = run_dir
         self.now = START
         self.step = self.tokens = 0
-        self.events: list[Event] = []
+        self.events: list[RawEvent] = []
         self.attempts = dict.fromkeys(range(num_replicas), 0)
         self.up: list[int] = []
         self.listeners: list[Any] = []

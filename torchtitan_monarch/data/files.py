@@ -38,7 +38,7 @@ _MAX_WINDOWS = 256
 
 
 @dataclass
-class Choice:
+class FileSelection:
     root: Path
     files: list[Path]
     left_out: dict[Path, str] = field(default_factory=dict)
@@ -93,7 +93,7 @@ def amount(num_bytes: float) -> str:
     return f"{num_bytes:.3g} TB"
 
 
-def choose(dataset_path: str, *, keeps_release_1: bool = False) -> Choice:
+def choose(dataset_path: str, *, keeps_release_1: bool = False) -> FileSelection:
     """The files that a path, a folder or a glob names, in the same order on every host.
 
     With `keeps_release_1`, a folder in which release 1 found data gives the files that it gave then.
@@ -116,16 +116,16 @@ def choose(dataset_path: str, *, keeps_release_1: bool = False) -> Choice:
     return choice
 
 
-def _match(path: Path, keeps_release_1: bool) -> Choice:
+def _match(path: Path, keeps_release_1: bool) -> FileSelection:
     # Megatron names a pair of files by what comes before `.bin` and `.idx`.
     pair = Path(f"{str(path).removesuffix('.idx')}.bin")
     if not keeps_release_1 and pair.is_file() and (path.suffix == ".idx" or not path.exists()):
-        return Choice(path.parent, [pair])
+        return FileSelection(path.parent, [pair])
     if path.is_file():
-        return Choice(path.parent, [path])
+        return FileSelection(path.parent, [path])
     matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))
     root = next((parent for parent in path.parents if not glob.has_magic(str(parent))), path.parent)
-    choice = Choice(root, [match for match in matches if not match.is_dir()])
+    choice = FileSelection(root, [match for match in matches if not match.is_dir()])
     choice.leave_out(lambda file: not file.is_file(), "a broken link")
     for folder in () if "**" in str(path) else filter(Path.is_dir, matches):
         choice.left_out |= {file: "in a folder; ** matches at any depth" for file, _ in _walk(folder, {}, ())}
@@ -135,8 +135,8 @@ def _match(path: Path, keeps_release_1: bool) -> Choice:
     return choice
 
 
-def _search(root: Path, keeps_release_1: bool) -> Choice:
-    choice = Choice(root, [])
+def _search(root: Path, keeps_release_1: bool) -> FileSelection:
+    choice = FileSelection(root, [])
     found = dict(_walk(root, choice.left_out, ()))
     choice.files = sorted(found)
     choice.leave_out(lambda file: not file.is_file(), "a broken link")
@@ -190,7 +190,7 @@ def _is_paperwork(file: Path) -> bool:
     return bool(_PAPERWORK.fullmatch(file.name.lower()))
 
 
-def _drop_indexes(choice: Choice) -> None:
+def _drop_indexes(choice: FileSelection) -> None:
     """An index is read with its tokens, and so is not left out."""
     choice.files = [
         file for file in choice.files if file.suffix != ".idx" or not file.with_suffix(".bin").is_file()
@@ -202,13 +202,13 @@ def _drop_indexes(choice: Choice) -> None:
             )
 
 
-def _refuse_broken_links(choice: Choice) -> None:
+def _refuse_broken_links(choice: FileSelection) -> None:
     for file in choice.left_out:
         if suffix_of(file) in DOCUMENT_SUFFIXES + TOKEN_SUFFIXES and not file.exists():
             raise ConfigError(f"{file} is a link to a file that is missing; fetch that, or remove the link.")
 
 
-def _keep_one_kind(choice: Choice) -> None:
+def _keep_one_kind(choice: FileSelection) -> None:
     """Token files often lie beside a few notes, and text beside a small array."""
     tokens = [file for file in choice.files if holds_tokens(file)]
     documents = [file for file in choice.files if not holds_tokens(file)]
@@ -225,7 +225,7 @@ def _keep_one_kind(choice: Choice) -> None:
     )
 
 
-def _refuse_scraps(choice: Choice) -> None:
+def _refuse_scraps(choice: FileSelection) -> None:
     others = [
         file
         for file in choice.left_out
@@ -254,7 +254,7 @@ def _refuse_scraps(choice: Choice) -> None:
         )
 
 
-def _find_doubt(choice: Choice) -> str:
+def _find_doubt(choice: FileSelection) -> str:
     """What suggests that some of the files were not meant for training."""
     files = set(choice.files)
     if twice := [file for file in choice.files if is_compressed(file) and file.with_suffix("") in files]:

@@ -39,7 +39,7 @@ def _permutation(length: int, seed: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Part:
+class SplitRows:
     """The rows of a source that are in a split.
 
     Rows are held out in a few long runs, spread over the source, so that few documents are on both sides.
@@ -76,10 +76,10 @@ def quotas(lengths: Sequence[int], weights: Sequence[float] | None) -> list[int]
     return [max(count, 1) if share else 0 for count, share in zip(counts, shares, strict=True)]
 
 
-class Order:
+class SampleOrder:
     """Sources take even turns by their quotas. Each gives all its rows before it gives any again."""
 
-    def __init__(self, parts: Sequence[Part], quotas: Sequence[int], seed: int | None) -> None:
+    def __init__(self, parts: Sequence[SplitRows], quotas: Sequence[int], seed: int | None) -> None:
         self._parts = parts
         self._ends = [0, *itertools.accumulate(quotas)]
         self._seed = seed

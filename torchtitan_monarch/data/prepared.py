@@ -1,6 +1,6 @@
 """Documents that were tokenized once into a file, so that any token of them can be read at once.
 
-A prepared file is its words, then its `Summary` as JSON, then the length of that in 8 bytes. It is
+A prepared file is its words, then its `PreparedSummary` as JSON, then the length of that in 8 bytes. It is
 written under another name and renamed, and any two writers produce the same words. So the claim that
 keeps hosts from doing the same work need not be exact, and no lock of the file system is relied on.
 """
@@ -19,8 +19,8 @@ import xxhash
 
 from torchtitan_monarch.data import files
 from torchtitan_monarch.data.faults import over_budget
-from torchtitan_monarch.data.token_files import Run
-from torchtitan_monarch.data.tokenizing import STARTS, UNCOUNTED, WORD, Recipe, Tally
+from torchtitan_monarch.data.token_files import TokenSpan
+from torchtitan_monarch.data.tokenizing import STARTS, UNCOUNTED, WORD, DocumentCounts, Tokenization
 from torchtitan_monarch.errors import ConfigError
 
 VERSION = 1
@@ -32,27 +32,27 @@ _POLL_SECONDS = 0.2
 _LENGTH_BYTES = 8
 
 
-class Summary(msgspec.Struct):
+class PreparedSummary(msgspec.Struct):
     num_tokens: int
     digest: str
-    tally: Tally
+    tally: DocumentCounts
 
 
 @dataclass(frozen=True)
 class PreparedFile:
     path: Path
-    summary: Summary
+    summary: PreparedSummary
 
     @property
     def num_tokens(self) -> int:
         return self.summary.num_tokens
 
-    def read(self, first: int, count: int) -> Run:
+    def read(self, first: int, count: int) -> TokenSpan:
         words = np.frombuffer(files.read_at(self.path, first * WORD.itemsize, count * WORD.itemsize), WORD)
-        return Run(words & (UNCOUNTED - 1), words >= STARTS, words & UNCOUNTED == 0)
+        return TokenSpan(words & (UNCOUNTED - 1), words >= STARTS, words & UNCOUNTED == 0)
 
 
-class Budget:
+class BadLineBudget:
     """Bad lines that may be skipped, over all sources."""
 
     def __init__(self, limit: int) -> None:
@@ -60,7 +60,7 @@ class Budget:
         self._counts: dict[Path, int] = {}
         self._total = 0
 
-    def spend(self, path: Path, tally: Tally) -> None:
+    def spend(self, path: Path, tally: DocumentCounts) -> None:
         self._total += len(tally.skipped) - self._counts.get(path, 0)
         self._counts[path] = len(tally.skipped)
         if self._total > self._limit:
@@ -70,7 +70,9 @@ class Budget:
 class Preparer:
     """Prepares the files of one source, sharing the work with any other process that needs them."""
 
-    def __init__(self, recipe: Recipe, folder: Path, budget: Budget, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, recipe: Tokenization, folder: Path, budget: BadLineBudget, say: Callable[[str], None]
+    ) -> None:
         self._recipe, self._folder, self._budget, self._say = recipe, folder, budget, say
         self._done: dict[Path, PreparedFile] = {}
         self._num_files = 0
@@ -154,7 +156,7 @@ class Preparer:
             abandoned.unlink(missing_ok=True)
 
     def _content(self, path: Path, target: Path, omitted: Collection[int]) -> Iterator[bytes]:
-        tally, hasher, num_tokens = Tally(), xxhash.xxh3_64(), 0
+        tally, hasher, num_tokens = DocumentCounts(), xxhash.xxh3_64(), 0
         touched_at = time.monotonic()
         self._report(f"tokenizing {path} into {self._folder}, which is done once")
         for words in self._recipe.words(path, tally, omitted, lambda: self._budget.spend(path, tally)):
@@ -165,7 +167,7 @@ class Preparer:
                 touched_at = time.monotonic()
                 target.with_suffix(".claim").touch()
                 self._report(f"tokenizing {path}, {num_tokens:,} tokens so far")
-        summary = msgspec.json.encode(Summary(num_tokens, hasher.hexdigest(), tally))
+        summary = msgspec.json.encode(PreparedSummary(num_tokens, hasher.hexdigest(), tally))
         yield summary + len(summary).to_bytes(_LENGTH_BYTES, "little")
 
     def _report(self, activity: str) -> None:
@@ -184,7 +186,7 @@ def _open(path: Path) -> PreparedFile | None:
     if not 0 < length <= end:
         return None
     try:
-        summary = msgspec.json.decode(files.read_at(path, end - length, length), type=Summary)
+        summary = msgspec.json.decode(files.read_at(path, end - length, length), type=PreparedSummary)
     except (msgspec.DecodeError, UnicodeError):
         return None
     return PreparedFile(path, summary) if summary.num_tokens * WORD.itemsize == end - length else None

@@ -7,14 +7,14 @@ from typing import Protocol
 
 import numpy as np
 
-from torchtitan_monarch.data.token_files import Run
+from torchtitan_monarch.data.token_files import TokenSpan
 
 
 class Tokens(Protocol):
     @property
     def num_tokens(self) -> int: ...
 
-    def read(self, first: int, count: int) -> Run: ...
+    def read(self, first: int, count: int) -> TokenSpan: ...
 
 
 class Rows:
@@ -29,7 +29,7 @@ class Rows:
     def __len__(self) -> int:
         return (max(0, self.num_tokens - 1) + self._seq_len - 1) // self._seq_len
 
-    def read(self, row: int) -> Run:
+    def read(self, row: int) -> TokenSpan:
         """Only the last row can be short."""
         first = row * self._seq_len
         end = min(first + self._seq_len + 1, self.num_tokens)
@@ -39,4 +39,4 @@ class Rows:
             count = min(end, self._starts[file + 1]) - first
             runs.append(self._files[file].read(first - self._starts[file], count))
             first += count
-        return runs[0] if len(runs) == 1 else Run(*map(np.concatenate, zip(*runs, strict=True)))
+        return runs[0] if len(runs) == 1 else TokenSpan(*map(np.concatenate, zip(*runs, strict=True)))

@@ -49,11 +49,11 @@ class OpenSource:
     prepared: list[PreparedFile] = field(default_factory=list)
 
 
-def holds_tokens(source: Source, choice: files.Choice) -> bool:
+def holds_tokens(source: Source, choice: files.FileSelection) -> bool:
     return source.format == "tokens" or (source.format == "auto" and files.holds_tokens(choice.files[0]))
 
 
-def field_of(source: Source, choice: files.Choice) -> str:
+def field_of(source: Source, choice: files.FileSelection) -> str:
     if source.text_field is not None or source.format != "chat":
         return source.text_field or "text"
     # ShareGPT's files say "conversations".
@@ -72,7 +72,7 @@ def check_source(source: Source) -> None:
 
 
 def open_token_files(
-    source: Source, choice: files.Choice, vocabulary: Vocabulary, seq_len: int
+    source: Source, choice: files.FileSelection, vocabulary: Vocabulary, seq_len: int
 ) -> OpenSource:
     opened = [open_tokens(path, source.token_dtype, vocabulary) for path in choice.files]
     num_windows = max(2, files.windows_for_each(len(opened)) // 8)
@@ -90,7 +90,7 @@ def open_token_files(
 
 
 def open_documents(
-    choice: files.Choice, preparer: Preparer, seq_len: int, omitted: Mapping[Path, Collection[int]]
+    choice: files.FileSelection, preparer: Preparer, seq_len: int, omitted: Mapping[Path, Collection[int]]
 ) -> OpenSource:
     prepared = preparer.prepare(choice.files, omitted)
     lines = choice.describe()

@@ -30,7 +30,7 @@ _CHECKED_TOKENS = 1024
 _MIN_TOKENS_TO_JUDGE = 32
 
 
-class Run(NamedTuple):
+class TokenSpan(NamedTuple):
     """Consecutive tokens."""
 
     ids: np.ndarray
@@ -72,7 +72,7 @@ class TokenFile:
     index: _MegatronIndex | None = None
     row_length: int | None = None
 
-    def read(self, first: int, count: int) -> Run:
+    def read(self, first: int, count: int) -> TokenSpan:
         width = self.dtype.itemsize
         ids = self._ids(first, count)
         starts = np.zeros(count, bool)
@@ -86,7 +86,7 @@ class TokenFile:
             starts[-first % self.row_length :: self.row_length] = True
         if first == 0:
             starts[0] = True
-        return Run(ids, starts, np.ones(count, bool))
+        return TokenSpan(ids, starts, np.ones(count, bool))
 
     def _ids(self, first: int, count: int) -> np.ndarray:
         width = self.dtype.itemsize

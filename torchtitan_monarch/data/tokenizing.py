@@ -22,7 +22,7 @@ _BATCH_CHARS = 2**20
 
 
 @dataclass
-class Tally:
+class DocumentCounts:
     num_documents: int = 0
     num_too_long: int = 0
     num_unanswered: int = 0
@@ -31,7 +31,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Tokenization:
     """How files become tokens."""
 
     format: str
@@ -49,7 +49,7 @@ class Recipe:
         return repr((self.format, self.field, row, self.tokenizer_digest))
 
     def words(
-        self, path: Path, tally: Tally, omitted: Collection[int], on_bad: Callable[[], None]
+        self, path: Path, tally: DocumentCounts, omitted: Collection[int], on_bad: Callable[[], None]
     ) -> Iterator[np.ndarray]:
         """`omitted` entries are skipped as bad lines are. `on_bad` is called once `tally` has each."""
         if self.format == "chat":
@@ -61,7 +61,7 @@ class Recipe:
         entries = documents.entries(path, self.field, format=self.format)
         return self._joined(_sound(path, entries, tally, omitted, on_bad), tally)
 
-    def _joined(self, texts: Iterator[str], tally: Tally) -> Iterator[np.ndarray]:
+    def _joined(self, texts: Iterator[str], tally: DocumentCounts) -> Iterator[np.ndarray]:
         for batch in _batches(texts):
             encoded = [ids for ids in self.encode_all(batch) if ids]
             words = np.fromiter(itertools.chain.from_iterable(encoded), WORD)
@@ -71,7 +71,9 @@ class Recipe:
             tally.num_documents += len(encoded)
             yield words
 
-    def _packed(self, chats: Iterator[tuple[list[int], np.ndarray]], tally: Tally) -> Iterator[np.ndarray]:
+    def _packed(
+        self, chats: Iterator[tuple[list[int], np.ndarray]], tally: DocumentCounts
+    ) -> Iterator[np.ndarray]:
         """Rows of whole conversations, so that no answer is trained on without its question."""
         room = self.seq_len
         for ids, counts in chats:
@@ -94,7 +96,11 @@ class Recipe:
 
 
 def _sound(
-    path: Path, entries: Iterator[Any], tally: Tally, omitted: Collection[int], on_bad: Callable[[], None]
+    path: Path,
+    entries: Iterator[Any],
+    tally: DocumentCounts,
+    omitted: Collection[int],
+    on_bad: Callable[[], None],
 ) -> Iterator[Any]:
     for number, (_, entry) in enumerate(entries):
         if isinstance(entry, BadLine):

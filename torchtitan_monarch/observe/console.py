@@ -9,7 +9,7 @@ from typing import TextIO
 
 from torchtitan_monarch import background
 from torchtitan_monarch.observe.error_text import has_traceback, readable
-from torchtitan_monarch.observe.events import Event, integer, text
+from torchtitan_monarch.observe.events import RawEvent, integer, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.wording import count, duration, one_line, percent
@@ -38,7 +38,7 @@ class Console:
         self._closing = threading.Event()
         self._thread = background.keep_running("console", self._run)
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: RawEvent) -> None:
         with self._lock:
             facts = self._state.apply(event)
             for line in (self._describe(event), *map(describe_fact, facts)):
@@ -93,7 +93,7 @@ class Console:
             parts.append(f"{duration(seconds)} left")
         return " | ".join(parts)
 
-    def _describe(self, event: Event) -> str | None:
+    def _describe(self, event: RawEvent) -> str | None:
         state, name, step = self._state, event.get("event"), integer(event, "step")
         if name == "job_started":
             platform = text(event, "platform")

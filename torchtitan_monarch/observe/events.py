@@ -14,7 +14,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.background_file import CLOSE_SECONDS, BackgroundFile
 from torchtitan_monarch.store.events import EVENTS_FILE, EVENTS_FORMAT, EventsDroppedEvent, RunEvent, to_raw
 
-Event = dict[str, Any]
+RawEvent = dict[str, Any]
 
 MAX_UNWRITTEN_BYTES = 256 * 2**20
 # When memory runs out, the events that come all the time go first.
@@ -34,19 +34,19 @@ class EventLog:
         self.path = Path(run_dir) / EVENTS_FILE
         self._file = BackgroundFile(self.path, max_bytes, _describe_gap, has_lines=True)
 
-    def emit(self, event: RunEvent | str, **fields: object) -> Event:
+    def emit(self, event: RunEvent | str, **fields: object) -> RawEvent:
         """Queue one event, and return the object that is written. It never waits for the storage."""
         if isinstance(event, str):  # Goes once every caller passes a RunEvent.
             return self.append({"event": event, **fields})
         return self.append(to_raw(event))
 
-    def append(self, event: Event) -> Event:
+    def append(self, event: RawEvent) -> RawEvent:
         """Do as `emit`, for an event that is a JSON object already."""
         record = {"time": time.time(), "event": event["event"], **event}
         self._file.write(_line(record), _PRIORITIES.get(event["event"], 0))
         return record
 
-    def emit_missing(self, events: list[Event]) -> None:
+    def emit_missing(self, events: list[RawEvent]) -> None:
         """Queue those of these recent events that the log does not have. It reads the storage."""
         known: set[bytes] = set()
         with contextlib.suppress(OSError), self.path.open("rb") as file:
@@ -66,7 +66,7 @@ class EventLog:
         return self._file.close(seconds)
 
 
-def _line(event: Event) -> bytes:
+def _line(event: RawEvent) -> bytes:
     return to_json(event).encode() + b"\n"
 
 
@@ -75,7 +75,7 @@ def _describe_gap(number: int) -> bytes:
     return _line(to_raw(EventsDroppedEvent(time=time.time(), count=number, detail=detail)))
 
 
-def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Event]:
+def read_events(run_dir: str | os.PathLike[str]) -> Iterator[RawEvent]:
     """Yield a run's events in file order, leaving out torn lines."""
     path = Path(run_dir) / EVENTS_FILE
     try:
@@ -93,7 +93,7 @@ def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Event]:
         raise ConfigError(f"Cannot read {path} ({error.strerror}); give the dump_folder of a run.") from error
 
 
-def parse_event(line: str) -> Event | None:
+def parse_event(line: str) -> RawEvent | None:
     try:
         event = json.loads(line)
     except ValueError:
@@ -121,12 +121,12 @@ def _plain(value: Any) -> Any:
 # Readers take fields through these, so that one which is missing or of another type reads as absent.
 
 
-def integer(event: Event, key: str) -> int | None:
+def integer(event: RawEvent, key: str) -> int | None:
     value = event.get(key)
     return value if type(value) is int else None
 
 
-def number(event: Event, key: str) -> float | None:
+def number(event: RawEvent, key: str) -> float | None:
     """The field as a float, which may be non-finite."""
     value = event.get(key)
     if isinstance(value, float | int) or value in ("nan", "inf", "-inf"):
@@ -134,16 +134,16 @@ def number(event: Event, key: str) -> float | None:
     return None
 
 
-def finite(event: Event, key: str) -> float | None:
+def finite(event: RawEvent, key: str) -> float | None:
     value = number(event, key)
     return value if value is not None and math.isfinite(value) else None
 
 
-def text(event: Event, key: str) -> str:
+def text(event: RawEvent, key: str) -> str:
     value = event.get(key)
     return "" if value is None else str(value)
 
 
-def items(event: Event, key: str) -> list[Any]:
+def items(event: RawEvent, key: str) -> list[Any]:
     value = event.get(key)
     return list(value) if isinstance(value, list | tuple) else []

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from torchtitan_monarch.observe.error_text import crashed_rank, gist, raised_at
-from torchtitan_monarch.observe.facts import Failure
+from torchtitan_monarch.observe.facts import FailureRecord
 from torchtitan_monarch.observe.incidents import Incident
 from torchtitan_monarch.observe.summary import RunSummary
 from torchtitan_monarch.observe.wording import duration, one_line
@@ -83,14 +83,14 @@ def explain(incident: Incident, summary: RunSummary) -> Explanation:
     )
 
 
-def _log_of(failure: Failure) -> str:
+def _log_of(failure: FailureRecord) -> str:
     """The event names rank 0's log. Those of the other ranks are beside it."""
     if (rank := crashed_rank(failure.detail)) and failure.log and ".rank-" not in failure.log:
         return f"{failure.log.removesuffix('.log')}.rank-{rank}.log"
     return failure.log
 
 
-def _error_of(failure: Failure, run_dir: Path) -> str:
+def _error_of(failure: FailureRecord, run_dir: Path) -> str:
     """A C++ exception that aborts a process is named only in its log, which a copy of the record may lack."""
     error = gist(failure.detail)
     if (

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from torchtitan_monarch.observe.events import EVENTS_FILE, Event, read_events
+from torchtitan_monarch.observe.events import EVENTS_FILE, RawEvent, read_events
 from torchtitan_monarch.observe.prometheus import PrometheusServer
 from torchtitan_monarch.observe.scalars import (
     CLOSE_TIMEOUT_SECONDS,
@@ -44,7 +44,7 @@ class Exporter:
 
         self._loggers = [BackgroundLogger(name, open_logger) for name, open_logger in loggers.items()]
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: RawEvent) -> None:
         with self._lock:
             for fact in self._state.apply(event):
                 if self._server:

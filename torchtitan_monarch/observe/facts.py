@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ReplicaState = Literal[
+SlotStatus = Literal[
     "starting", "training", "restarting", "fetching", "regrouping", "absent", "excused", "given_up", "ended"
 ]
 
@@ -27,7 +27,7 @@ class Loss:
 
 
 @dataclass(frozen=True, slots=True)
-class Commit:
+class CommitRecord:
     """One commit of the job, as the first of its participants reported it."""
 
     step: int
@@ -40,7 +40,7 @@ class Commit:
 
 
 @dataclass(frozen=True, slots=True)
-class Rewind:
+class RewindRecord:
     """The job went back to a checkpoint, so the steps after `step` no longer count."""
 
     step: int
@@ -48,17 +48,17 @@ class Rewind:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class SlotInterval:
     """A stretch that a slot spent in one state."""
 
     replica: int
-    state: ReplicaState
+    state: SlotStatus
     start: float
     end: float
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class FailureRecord:
     """The death of a replica, a standby or the Lighthouse."""
 
     who: str
@@ -81,7 +81,7 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
+class CheckpointRecord:
     """Something that happened to a checkpoint."""
 
     what: CheckpointChange
@@ -95,7 +95,7 @@ class Checkpoint:
 class Recovery:
     """A slot's outage, from a failure to its next commit. Further failures on the way extend it."""
 
-    failure: Failure
+    failure: FailureRecord
     injected_at: float | None = None
     ready_at: float | None = None
     fetched_at: float | None = None
@@ -121,4 +121,4 @@ class Recovery:
         return None if self.committed_at is None else sum(self.phases.values())
 
 
-Fact = Loss | Commit | Rewind | Span | Failure | Recovery | Checkpoint
+Fact = Loss | CommitRecord | RewindRecord | SlotInterval | FailureRecord | Recovery | CheckpointRecord

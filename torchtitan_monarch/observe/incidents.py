@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from torchtitan_monarch.observe.error_text import gist
-from torchtitan_monarch.observe.events import Event, integer, text
-from torchtitan_monarch.observe.facts import Fact, Failure
+from torchtitan_monarch.observe.events import RawEvent, integer, text
+from torchtitan_monarch.observe.facts import Fact, FailureRecord
 from torchtitan_monarch.observe.notices import describe_event
-from torchtitan_monarch.observe.slots import Slot
+from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.state import JobState
 
 # Failures this close together, with no commit between them, have one cause.
@@ -23,7 +23,7 @@ _EFFECTS = ("job_restarted", "replica_given_up", "host_retired", "bad_batch", "b
 
 @dataclass(slots=True)
 class Incident:
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[FailureRecord] = field(default_factory=list)
     """In the order of the record. Those that a replica lived through are here too."""
     effects: dict[str, str] = field(default_factory=dict)
     """What the job did about it: the latest line for each kind of event."""
@@ -40,7 +40,7 @@ class Incident:
     """The hosts, or else the replicas, that met each error."""
 
     @property
-    def first(self) -> Failure:
+    def first(self) -> FailureRecord:
         return next((failure for failure in self.failures if failure.cause not in _ECHOES), self.failures[0])
 
     @property
@@ -49,7 +49,7 @@ class Incident:
         return len(self.errors.get(gist(self.first.detail), ())) > 1
 
     @property
-    def failures_of_no_host(self) -> list[Failure]:
+    def failures_of_no_host(self) -> list[FailureRecord]:
         """Those that the data or the code explains."""
         causes: tuple[str, ...] = ("exception", "config") if self.is_shared else ()
         causes += ("exception", "signal") if "bad_batch" in self.effects else ()
@@ -57,13 +57,13 @@ class Incident:
         return [f for f in self.failures if f.cause in causes and gist(f.detail) == error]
 
 
-class Incidents:
+class IncidentTracker:
     def __init__(self) -> None:
         self.all: list[Incident] = []
         self._open: list[Incident] = []
         self._injected: set[int | None] = set()
 
-    def apply(self, event: Event, facts: list[Fact], state: JobState) -> None:
+    def apply(self, event: RawEvent, facts: list[Fact], state: JobState) -> None:
         """Call it after `state` has taken in the event, with the facts that came of that."""
         name, replica = text(event, "event"), integer(event, "replica")
         if name == "commit":
@@ -82,7 +82,7 @@ class Incidents:
         elif name in _EFFECTS:
             self._add_effect(name, replica, describe_event(event) or "")
         for fact in facts:
-            if isinstance(fact, Failure):
+            if isinstance(fact, FailureRecord):
                 self._add(fact, state)
 
     def _forget_slots_from(self, size: int) -> None:
@@ -90,7 +90,7 @@ class Incidents:
         for incident in self._open:
             incident.absent = {replica for replica in incident.absent if replica < size}
 
-    def _on_commit(self, slot: Slot | None, now: float) -> None:
+    def _on_commit(self, slot: SlotTracker | None, now: float) -> None:
         if slot is None or slot.state != "training":
             return
         self._injected.discard(slot.replica)
@@ -101,7 +101,7 @@ class Incidents:
                 incident.ended_at = now
         self._open = [incident for incident in self._open if incident.absent]
 
-    def _add(self, failure: Failure, state: JobState) -> None:
+    def _add(self, failure: FailureRecord, state: JobState) -> None:
         error = gist(failure.detail) if failure.cause in _TELLING else ""
         incident = self._find(failure, error, integer(state.launch, "sync_steps") or 0)
         if incident is None:
@@ -115,7 +115,7 @@ class Incidents:
             incident.absent.add(failure.replica)
         self._open = [*(other for other in self._open[-_MAX_OPEN:] if other is not incident), incident]
 
-    def _find(self, failure: Failure, error: str, round_steps: int) -> Incident | None:
+    def _find(self, failure: FailureRecord, error: str, round_steps: int) -> Incident | None:
         if failure.replica in self._injected:
             return None
         for incident in reversed(self._open):
@@ -142,8 +142,8 @@ class Incidents:
                 return
 
 
-def _setback(event: Event, slot: Slot, state: JobState) -> Failure:
-    return Failure(
+def _setback(event: RawEvent, slot: SlotTracker, state: JobState) -> FailureRecord:
+    return FailureRecord(
         who=f"replica {slot.replica}",
         replica=slot.replica,
         time=state.time,

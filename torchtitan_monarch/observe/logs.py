@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, ConfigError
-from torchtitan_monarch.observe.events import EVENTS_FILE, Event, finite, integer, parse_event, text
+from torchtitan_monarch.observe.events import EVENTS_FILE, RawEvent, finite, integer, parse_event, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import status_of
@@ -64,7 +64,7 @@ class _Logs:
                     yield f"{label} | [There is no {tail.path}.]"
         yield from notices
 
-    def _take_in(self, event: Event) -> Iterator[str]:
+    def _take_in(self, event: RawEvent) -> Iterator[str]:
         """Yields what the job's console says of it."""
         name, replica, log = event["event"], integer(event, "replica"), text(event, "log")
         facts = self.state.apply(event)

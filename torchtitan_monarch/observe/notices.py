@@ -1,8 +1,8 @@
 """One line for each thing in a run that a person should know."""
 
 from torchtitan_monarch.observe.error_text import brief, gist
-from torchtitan_monarch.observe.events import Event, items, text
-from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES, Fact, Failure, Recovery, Rewind
+from torchtitan_monarch.observe.events import RawEvent, items, text
+from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES, Fact, FailureRecord, Recovery, RewindRecord
 from torchtitan_monarch.observe.wording import duration, one_line
 
 # Each is followed by the event's detail, if it has one.
@@ -49,7 +49,7 @@ class _Fields(dict[str, object]):
         return "?"
 
 
-def describe_event(event: Event) -> str | None:
+def describe_event(event: RawEvent) -> str | None:
     """One line about the event, or None if it is routine or `describe_fact` covers it."""
     name = text(event, "event")
     template = _TEMPLATES.get(name)
@@ -73,7 +73,7 @@ def with_detail(line: str, detail: str) -> str:
 
 
 def describe_fact(fact: Fact) -> str | None:
-    if isinstance(fact, Failure):
+    if isinstance(fact, FailureRecord):
         where = f" on {', '.join(fact.hosts)}" if fact.hosts else ""
         if fact.cause in BLAMELESS_CAUSES:
             return with_detail(f"{fact.who} ended{where} ({fact.cause})", gist(fact.detail))
@@ -82,6 +82,6 @@ def describe_fact(fact: Fact) -> str | None:
     if isinstance(fact, Recovery) and fact.seconds is not None:
         source = "" if fact.donor is None else f", with state from replica {fact.donor}"
         return f"{fact.failure.who} is back after {duration(fact.seconds)}{source}"
-    if isinstance(fact, Rewind):
+    if isinstance(fact, RewindRecord):
         return f"the job goes back to step {fact.step}"
     return None

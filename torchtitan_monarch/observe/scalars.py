@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from torchtitan_monarch import background
-from torchtitan_monarch.observe.facts import Commit, Fact, Loss, Recovery
+from torchtitan_monarch.observe.facts import CommitRecord, Fact, Loss, Recovery
 from torchtitan_monarch.observe.state import JobState
 
 # TorchTitan's names, so that a stock run's curves share a chart with these.
@@ -43,7 +43,7 @@ def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
             "grad_norm": fact.grad_norm,
         }
         return {name: value for name, value in row.items() if value is not None}, fact.step
-    if isinstance(fact, Commit):
+    if isinstance(fact, CommitRecord):
         values = {
             "participants": len(fact.participants),
             "goodput": state.time_spent.goodput,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from torchtitan_monarch.observe.events import Event, finite, integer, items, number, text
-from torchtitan_monarch.observe.facts import Fact, Failure, Recovery, ReplicaState, Span
+from torchtitan_monarch.observe.events import RawEvent, finite, integer, items, number, text
+from torchtitan_monarch.observe.facts import Fact, FailureRecord, Recovery, SlotInterval, SlotStatus
 from torchtitan_monarch.observe.goodput import TimeSpent
 
 # What a stretch in each state counts as. Training counts as lost unless a commit ends it.
@@ -19,18 +19,18 @@ _USE = {
 }
 
 
-def hosts_of(event: Event) -> tuple[str, ...]:
+def hosts_of(event: RawEvent) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, items(event, "hosts"))))
 
 
 @dataclass(slots=True)
-class Slot:
+class SlotTracker:
     replica: int
     spent: TimeSpent
     facts: list[Fact]
     """Shared with the job, which hands out what its slots append."""
 
-    state: ReplicaState = "ended"
+    state: SlotStatus = "ended"
     hosts: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
     """Of its ranks, until they fail or end."""
@@ -56,7 +56,7 @@ class Slot:
         self.pids = ()
         self.enter("starting", now)
 
-    def apply(self, name: str, event: Event, now: float) -> None:
+    def apply(self, name: str, event: RawEvent, now: float) -> None:
         self._heard_at = now
         if name in ("replica_failed", "replica_left") and integer(event, "attempt") == self._attempt:
             self.pids = ()
@@ -100,7 +100,7 @@ class Slot:
         elif name in ("update_rejected", "state_corrupt") and self.state == "training":
             self.enter("regrouping", now)
 
-    def fail(self, failure: Failure, attempt: int | None) -> None:
+    def fail(self, failure: FailureRecord, attempt: int | None) -> None:
         self._failed_attempt = -1 if attempt is None else attempt
         self.last_cause, self.is_draining = failure.cause, False
         if self.recovery:
@@ -119,9 +119,9 @@ class Slot:
         if self.recovery:
             self.facts.append(self.recovery)
         if self.state != "ended":
-            self.facts.append(Span(self.replica, self.state, self._entered_at, now))
+            self.facts.append(SlotInterval(self.replica, self.state, self._entered_at, now))
 
-    def leave(self, state: ReplicaState, now: float, *, kept: bool = False) -> None:
+    def leave(self, state: SlotStatus, now: float, *, kept: bool = False) -> None:
         """Stop following the current attempt. With `kept`, the time since its last commit is no loss."""
         if kept and self.state == "training":
             self._counted_to = now
@@ -130,12 +130,12 @@ class Slot:
         self.recovery = self._injected_at = None
         self.enter(state, now)
 
-    def enter(self, state: ReplicaState, now: float) -> None:
+    def enter(self, state: SlotStatus, now: float) -> None:
         now = max(now, self._counted_to)
         if self.state != "ended":
             self.spent.add(_USE[self.state], now - self._counted_to)
             if now > self._entered_at:
-                self.facts.append(Span(self.replica, self.state, self._entered_at, now))
+                self.facts.append(SlotInterval(self.replica, self.state, self._entered_at, now))
         self.state = state
         self._entered_at = self._counted_to = now
 
@@ -144,7 +144,7 @@ class Slot:
         if self.state not in ("training", "ended"):
             spent.add(_USE[self.state], max(now - self._counted_to, 0.0))
 
-    def _rejoined(self, event: Event, now: float) -> None:
+    def _rejoined(self, event: RawEvent, now: float) -> None:
         if self.recovery:
             self.recovery.fetched_at = now
             self.recovery.donor = integer(event, "donor")
@@ -152,7 +152,7 @@ class Slot:
             self.enter("fetching", now - (finite(event, "seconds") or 0.0))
         self.enter("regrouping", now)
 
-    def _progress(self, name: str, event: Event, now: float) -> None:
+    def _progress(self, name: str, event: RawEvent, now: float) -> None:
         step = integer(event, "step")
         if step is not None:
             self.step = step if name == "step" or self.state != "training" else max(step, self.step or 0)

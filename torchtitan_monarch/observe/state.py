@@ -4,20 +4,20 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from torchtitan_monarch.observe.alerts import is_save_overdue
-from torchtitan_monarch.observe.events import Event, finite, integer, items, number, text
+from torchtitan_monarch.observe.events import RawEvent, finite, integer, items, number, text
 from torchtitan_monarch.observe.facts import (
     BLAMELESS_CAUSES,
-    Checkpoint,
     CheckpointChange,
-    Commit,
+    CheckpointRecord,
+    CommitRecord,
     Fact,
-    Failure,
+    FailureRecord,
     Loss,
-    Rewind,
+    RewindRecord,
     Wait,
 )
 from torchtitan_monarch.observe.goodput import TimeSpent
-from torchtitan_monarch.observe.slots import Slot, hosts_of
+from torchtitan_monarch.observe.slots import SlotTracker, hosts_of
 
 # Replicas are never more than a round apart, so these bound memory and change no result.
 _MAX_OPEN_STEPS = 4096
@@ -33,7 +33,7 @@ class JobState:
         self.wait: Wait | None = None
         self.queued = ""
         """Why a replica has no hosts yet."""
-        self.launch: Event = {}
+        self.launch: RawEvent = {}
         """The latest `job_started`."""
         self.size: int | None = None
         """The number of slots that was last asked for."""
@@ -45,13 +45,13 @@ class JobState:
         self.step = 0
         self.committed_step = 0
         self.checkpoint_step: int | None = None
-        self.unsaved: Event | None = None
+        self.unsaved: RawEvent | None = None
         """The `checkpoint_failed` event of this launch's last save, if that has failed."""
         self.save_overdue_since: float | None = None
         self.loss: Loss | None = None
         self.held_out_loss: Loss | None = None
-        self.commit: Commit | None = None
-        self.slots: dict[int, Slot] = {}
+        self.commit: CommitRecord | None = None
+        self.slots: dict[int, SlotTracker] = {}
         self.counts: Counter[str] = Counter()
         """Events seen, by name."""
         self.has_epochs = False
@@ -111,7 +111,7 @@ class JobState:
         (start, first), (end, last) = self._pace[0], self._pace[-1]
         return max(self.total_steps - self.step, 0) * (end - start) / (last - first)
 
-    def apply(self, event: Event) -> list[Fact]:
+    def apply(self, event: RawEvent) -> list[Fact]:
         """Take in the next event, and return the facts that it completes."""
         name = text(event, "event")
         if name == "job_started":
@@ -146,9 +146,9 @@ class JobState:
         self._facts.clear()
         return facts
 
-    def _slot(self, replica: int) -> Slot:
+    def _slot(self, replica: int) -> SlotTracker:
         if replica not in self.slots:
-            self.slots[replica] = Slot(replica, self._spent, self._facts)
+            self.slots[replica] = SlotTracker(replica, self._spent, self._facts)
             self.slots[replica].launch(self.time)
         return self.slots[replica]
 
@@ -158,7 +158,7 @@ class JobState:
         for slot in self.slots.values():
             slot.leave("ended", self.time, kept=kept)
 
-    def _on_job_started(self, event: Event) -> None:
+    def _on_job_started(self, event: RawEvent) -> None:
         self.launch, self.status, self.detail = event, "starting", ""
         self.wait, self.queued, self._mark = None, "", None
         self.unsaved = self.save_overdue_since = self._rollback_step = None
@@ -170,7 +170,7 @@ class JobState:
         for replica in range(self.num_replicas):
             self._slot(replica).launch(self.time)
 
-    def _on_job_resized(self, event: Event) -> None:
+    def _on_job_resized(self, event: RawEvent) -> None:
         self.size = integer(event, "num_replicas") or self.size
         for replica in range(self.num_replicas):
             if (slot := self._slot(replica)).state == "ended":
@@ -179,28 +179,28 @@ class JobState:
             if slot.state in ("starting", "restarting", "given_up", "absent"):
                 self._drop_if_surplus(slot)
 
-    def _drop_if_surplus(self, slot: Slot) -> None:
+    def _drop_if_surplus(self, slot: SlotTracker) -> None:
         """Nobody will fill it again, so its time counts as nothing."""
         if self.size is not None and slot.replica >= self.size:
             slot.given_up = False
             slot.leave("ended", self.time)
 
-    def _on_rollback(self, event: Event) -> None:
+    def _on_rollback(self, event: RawEvent) -> None:
         self._on_job_restarted(event)
         self.checkpoint_step = self._rollback_step = integer(event, "step")
         self.unsaved = None
         for slot in self.slots.values():
             slot.step = slot.loss = None
 
-    def _on_host_drained(self, event: Event) -> None:
+    def _on_host_drained(self, event: RawEvent) -> None:
         self.drained_hosts.add(text(event, "host"))
 
-    def _on_job_restarted(self, event: Event) -> None:
+    def _on_job_restarted(self, event: RawEvent) -> None:
         self._may_rewind = True
         if (step := integer(event, "step")) is not None:
             self._start_from(step)
 
-    def _on_restored(self, event: Event) -> None:
+    def _on_restored(self, event: RawEvent) -> None:
         step, replica = integer(event, "step"), integer(event, "replica")
         slot = None if replica is None else self.slots[replica]
         self._rollback_step = None
@@ -221,7 +221,7 @@ class JobState:
             self._spent.discard(1 - kept / max(self.committed_step - self._first_step, 1))
             self._first_step = min(self._first_step, step)
         if step < self.step:
-            self._facts.append(Rewind(step, self.time))
+            self._facts.append(RewindRecord(step, self.time))
             self.loss = self.commit = None
         self.step = self.committed_step = step
         self._may_rewind, self._restored_at = False, self.time
@@ -237,7 +237,7 @@ class JobState:
             self.step = step
             self._pace.append((self.time, step))
 
-    def _on_step(self, event: Event) -> None:
+    def _on_step(self, event: RawEvent) -> None:
         step, loss = integer(event, "step"), number(event, "loss")
         if step is None:
             return
@@ -266,7 +266,7 @@ class JobState:
             )
             self._facts.append(self.loss)
 
-    def _on_validation(self, event: Event) -> None:
+    def _on_validation(self, event: RawEvent) -> None:
         step, loss = integer(event, "step"), number(event, "loss")
         if step is None or loss is None:
             return
@@ -284,7 +284,7 @@ class JobState:
             self._facts.append(self.held_out_loss)
             self._held_out = None
 
-    def _on_commit(self, event: Event) -> None:
+    def _on_commit(self, event: RawEvent) -> None:
         step = integer(event, "step")
         if step is None:
             return
@@ -324,38 +324,40 @@ class JobState:
         blocked = finite(event, "blocked_seconds")
         size, self.progressed_at = self.num_replicas, self.time
         self.short_since = self.short_since or self.time if len(participants) < size else None
-        self.commit = Commit(step, self.time, participants, blocked, integer(event, "total_tokens"), size)
+        self.commit = CommitRecord(
+            step, self.time, participants, blocked, integer(event, "total_tokens"), size
+        )
         self._facts.append(self.commit)
 
-    def _step_before(self, commit: Event, step: int, index: int) -> int:
+    def _step_before(self, commit: RawEvent, step: int, index: int) -> int:
         """The step of a commit's parent. When all go back to a live copy, no `restored` event names it."""
         steps = [earlier for earlier, its_index in self._digests if its_index == index - 1]
         return steps[-1] if steps else max(step - (integer(commit, "steps") or 1), 0)
 
-    def _on_replica_started(self, event: Event) -> None:
+    def _on_replica_started(self, event: RawEvent) -> None:
         self.queued = ""
 
-    def _on_replica_ready(self, event: Event) -> None:
+    def _on_replica_ready(self, event: RawEvent) -> None:
         self.progressed_at = self.progressed_at or self.time
 
-    def _on_queued(self, event: Event) -> None:
+    def _on_queued(self, event: RawEvent) -> None:
         self.queued = text(event, "detail")
 
-    def _on_replica_failed(self, event: Event) -> None:
+    def _on_replica_failed(self, event: RawEvent) -> None:
         replica = integer(event, "replica")
         if replica is not None:
             slot = self.slots[replica]
             slot.fail(self._fail(f"replica {replica}", event, slot), integer(event, "attempt"))
 
-    def _on_standby_failed(self, event: Event) -> None:
+    def _on_standby_failed(self, event: RawEvent) -> None:
         name = text(event, "name")
         self._fail(name if name.startswith("standby") else f"standby {name}".strip(), event)
 
-    def _on_lighthouse_failed(self, event: Event) -> None:
+    def _on_lighthouse_failed(self, event: RawEvent) -> None:
         self._fail("the Lighthouse", {"cause": "lighthouse", **event})
 
-    def _fail(self, who: str, event: Event, slot: Slot | None = None) -> Failure:
-        failure = Failure(
+    def _fail(self, who: str, event: RawEvent, slot: SlotTracker | None = None) -> FailureRecord:
+        failure = FailureRecord(
             who=who,
             replica=slot.replica if slot else None,
             time=self.time,
@@ -372,52 +374,52 @@ class JobState:
         self._facts.append(failure)
         return failure
 
-    def _on_hosts_checked(self, event: Event) -> None:
+    def _on_hosts_checked(self, event: RawEvent) -> None:
         self.launch = {**self.launch, "platform": text(event, "platform")}
 
-    def _on_host_retired(self, event: Event) -> None:
+    def _on_host_retired(self, event: RawEvent) -> None:
         self.retired_hosts.add(text(event, "host"))
 
-    def _on_host_reinstated(self, event: Event) -> None:
+    def _on_host_reinstated(self, event: RawEvent) -> None:
         self.retired_hosts.discard(text(event, "host"))
 
-    def _on_checkpoint(self, event: Event) -> None:
+    def _on_checkpoint(self, event: RawEvent) -> None:
         self.checkpoint_step, self._is_set_aside = integer(event, "step"), False
         self.unsaved = self.save_overdue_since = None
         self._note_checkpoint("rescued" if event.get("is_rescue") is True else "saved", event)
 
-    def _on_exported(self, event: Event) -> None:
+    def _on_exported(self, event: RawEvent) -> None:
         self._note_checkpoint("exported", event)
 
-    def _on_checkpoint_failed(self, event: Event) -> None:
+    def _on_checkpoint_failed(self, event: RawEvent) -> None:
         if event.get("is_skipped") is not True:
             self.unsaved = event
         self._note_checkpoint("failed", event)
 
-    def _on_checkpoint_skipped(self, event: Event) -> None:
+    def _on_checkpoint_skipped(self, event: RawEvent) -> None:
         self._note_checkpoint("unusable", event)
 
-    def _on_checkpoint_set_aside(self, event: Event) -> None:
+    def _on_checkpoint_set_aside(self, event: RawEvent) -> None:
         self._is_set_aside = True
         if not self._may_rewind and (self.checkpoint_step or 0) > self.committed_step:
             self.checkpoint_step = self.committed_step
         self._note_checkpoint("set aside", event)
 
-    def _note_checkpoint(self, what: CheckpointChange, event: Event) -> None:
+    def _note_checkpoint(self, what: CheckpointChange, event: RawEvent) -> None:
         step, path, detail = integer(event, "step"), text(event, "path"), text(event, "detail")
-        self._facts.append(Checkpoint(what, self.time, step, path, detail))
+        self._facts.append(CheckpointRecord(what, self.time, step, path, detail))
 
-    def _on_waiting(self, event: Event) -> None:
+    def _on_waiting(self, event: RawEvent) -> None:
         if not self.finished:
             self.wait = Wait(self.wait.since if self.wait else self.time, text(event, "detail"))
         if self.status in ("starting", "running", "waiting"):
             self.status, self.detail = "waiting", text(event, "detail")
 
-    def _on_stop_requested(self, event: Event) -> None:
+    def _on_stop_requested(self, event: RawEvent) -> None:
         if not self.finished:
             self.status, self.detail = "stopping", text(event, "detail")
 
-    def _on_job_finished(self, event: Event) -> None:
+    def _on_job_finished(self, event: RawEvent) -> None:
         self.status, self.detail = text(event, "status") or "completed", text(event, "detail")
         self._end_launch(kept=self.status != "failed")
         step = integer(event, "step")

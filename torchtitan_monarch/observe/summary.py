@@ -13,9 +13,18 @@ from pathlib import Path
 import psutil
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.observe.events import EVENTS_FILE, Event, finite, integer, read_events, text
-from torchtitan_monarch.observe.facts import Checkpoint, Commit, Fact, Failure, Loss, Recovery, Rewind, Span
-from torchtitan_monarch.observe.incidents import Incident, Incidents
+from torchtitan_monarch.observe.events import EVENTS_FILE, RawEvent, finite, integer, read_events, text
+from torchtitan_monarch.observe.facts import (
+    CheckpointRecord,
+    CommitRecord,
+    Fact,
+    FailureRecord,
+    Loss,
+    Recovery,
+    RewindRecord,
+    SlotInterval,
+)
+from torchtitan_monarch.observe.incidents import Incident, IncidentTracker
 from torchtitan_monarch.observe.late_events import LateEvents
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
@@ -39,16 +48,16 @@ class RunSummary:
     """The job's own status, or `crashed`, `silent` or `copied` if it says nothing of its end."""
     losses: list[Loss] = field(default_factory=list)
     held_out_losses: list[Loss] = field(default_factory=list)
-    commits: list[Commit] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    commits: list[CommitRecord] = field(default_factory=list)
+    failures: list[FailureRecord] = field(default_factory=list)
     recoveries: list[Recovery] = field(default_factory=list)
     """Every outage of a slot. `seconds` is None for one that had not ended."""
-    rewinds: list[Rewind] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
+    rewinds: list[RewindRecord] = field(default_factory=list)
+    spans: list[SlotInterval] = field(default_factory=list)
     notices: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=MAX_NOTICES))
     """The time and text of the latest warnings and the like."""
     incidents: list[Incident] = field(default_factory=list)
-    checkpoints: list[Checkpoint] = field(default_factory=list)
+    checkpoints: list[CheckpointRecord] = field(default_factory=list)
 
     @property
     def is_alive(self) -> bool:
@@ -94,17 +103,17 @@ class RunSummary:
         match fact:
             case Loss():
                 (self.held_out_losses if fact.held_out else self.losses).append(fact)
-            case Commit():
+            case CommitRecord():
                 self.commits.append(fact)
-            case Checkpoint():
+            case CheckpointRecord():
                 self.checkpoints.append(fact)
-            case Span():
+            case SlotInterval():
                 self.spans.append(fact)
-            case Failure():
+            case FailureRecord():
                 self.failures.append(fact)
             case Recovery():
                 self.recoveries.append(fact)
-            case Rewind():
+            case RewindRecord():
                 self.rewinds.append(fact)
                 self.notices.append((fact.time, describe_fact(fact) or ""))
                 for series in (self.losses, self.held_out_losses, self.commits):
@@ -119,8 +128,8 @@ def summarize(run_dir: str | os.PathLike[str]) -> RunSummary:
     return _fold(Path(run_dir), late.merge(read_events(run_dir))) if late else summary
 
 
-def _fold(run_dir: Path, events: Iterable[Event]) -> RunSummary:
-    incidents = Incidents()
+def _fold(run_dir: Path, events: Iterable[RawEvent]) -> RunSummary:
+    incidents = IncidentTracker()
     summary = RunSummary(run_dir, incidents=incidents.all)
     state = summary.state
     for event in events:

@@ -16,10 +16,11 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan_monarch.adapters.titan import layout, patches
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
-from torchtitan_monarch.data import documents, files, trail
+from torchtitan_monarch.data import documents, files
+from torchtitan_monarch.data import read_history as trail
 from torchtitan_monarch.data.documents import BadLine
 from torchtitan_monarch.data.faults import START_AGAIN, over_budget
-from torchtitan_monarch.data.trail import Fingerprint, Trail
+from torchtitan_monarch.data.read_history import Fingerprint, ReadHistory
 from torchtitan_monarch.errors import BadDataError, ConfigError
 from torchtitan_monarch.recipes.indexed import IndexedLoader
 from torchtitan_monarch.recipes.loader_config import LoaderConfig
@@ -34,7 +35,7 @@ MANY_SHARDS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Cursor:
+class TextCursor:
     """The next token to train on."""
 
     epoch: int = 0
@@ -44,7 +45,7 @@ class Cursor:
     document: int = 0
     """Documents and bad lines before it, in all files. This decides its split and its rank."""
     token: int = 0
-    trail: Trail = field(default_factory=Trail)
+    trail: ReadHistory = field(default_factory=ReadHistory)
 
 
 class LocalTextLoader(BaseDataLoader):
@@ -135,7 +136,7 @@ class LocalTextLoader(BaseDataLoader):
         self._tokenizer = tokenizer
         self._shape = batches.shape_of(arguments)
         self._files = _files(config)
-        self._cursor = Cursor()
+        self._cursor = TextCursor()
         self._on_skip = on_skip or functools.partial(logger.warning, "data: skips %s")
 
     def __iter__(self) -> Iterator[Any]:
@@ -163,7 +164,7 @@ class LocalTextLoader(BaseDataLoader):
                 batch = [torch.tensor(values).view(self._shape) for values in (inputs, positions, labels)]
                 yield batches.of_rows(self.config, *batch)
 
-    def _pieces(self, start: Cursor) -> Iterator[tuple[list[int], Cursor]]:
+    def _pieces(self, start: TextCursor) -> Iterator[tuple[list[int], TextCursor]]:
         """Runs of tokens that stay in one row and one document, with one more for the last label."""
         seq_len = self._shape[1]
         room = seq_len
@@ -176,7 +177,7 @@ class LocalTextLoader(BaseDataLoader):
                 room = room - (last - first) or seq_len
                 first = last
 
-    def _shard(self, start: Cursor) -> Iterator[tuple[Cursor, str]]:
+    def _shard(self, start: TextCursor) -> Iterator[tuple[TextCursor, str]]:
         """This rank's documents, from the one that `start` is in."""
         while True:
             is_empty, num_bad = True, 0
@@ -195,15 +196,15 @@ class LocalTextLoader(BaseDataLoader):
                     if is_own or is_resumed:
                         token = start.token if document == start.document else 0
                         is_empty = False
-                        yield Cursor(start.epoch, file, position, document, token, met), entry
+                        yield TextCursor(start.epoch, file, position, document, token, met), entry
                 document += 1
             if is_empty:
                 raise _too_little(self.config, document, self.dp_world_size)
             if not self.config.infinite:
                 return
-            start = Cursor(epoch=start.epoch + 1, trail=Trail(had_skips=bool(met.skips or num_bad)))
+            start = TextCursor(epoch=start.epoch + 1, trail=ReadHistory(had_skips=bool(met.skips or num_bad)))
 
-    def _entries(self, start: Cursor) -> Iterator[tuple[tuple[int, int], str | BadLine]]:
+    def _entries(self, start: TextCursor) -> Iterator[tuple[tuple[int, int], str | BadLine]]:
         for file, path in islice(enumerate(self._files), start.file, None):
             for position, entry in _read(self.config, path, start.position if file == start.file else 0):
                 yield (file, position), entry
@@ -256,7 +257,7 @@ class LocalTextLoader(BaseDataLoader):
             )
         self._cursor = cursor
 
-    def _from_release_1(self, place: dict[str, Any], saved: int) -> Cursor | None:
+    def _from_release_1(self, place: dict[str, Any], saved: int) -> TextCursor | None:
         """Its fingerprint is of the files' sizes alone."""
         if saved != zlib.crc32(str([path.stat().st_size for path in self._paths]).encode()):
             return None
@@ -269,15 +270,15 @@ class LocalTextLoader(BaseDataLoader):
                     f"This run has read {path} as plain text, and it is JSON lines; to go on so, set "
                     f'dataloader.format = "text", {START_AGAIN}.'
                 )
-        return Cursor(**place, trail=Trail(since=place["document"]))
+        return TextCursor(**place, trail=ReadHistory(since=place["document"]))
 
-    def _from(self, place: dict[str, Any], saved_text: str) -> Cursor | None:
-        position, met = msgspec.json.decode(place["position"], type=tuple[str, Trail])
-        cursor = Cursor(**{**place, "position": int(position)}, trail=met)
+    def _from(self, place: dict[str, Any], saved_text: str) -> TextCursor | None:
+        position, met = msgspec.json.decode(place["position"], type=tuple[str, ReadHistory])
+        cursor = TextCursor(**{**place, "position": int(position)}, trail=met)
         saved = msgspec.json.decode(saved_text, type=Fingerprint)
         return cursor if saved == self._fingerprint else self._after_mending(cursor, saved)
 
-    def _after_mending(self, cursor: Cursor, saved: Fingerprint) -> Cursor | None:
+    def _after_mending(self, cursor: TextCursor, saved: Fingerprint) -> TextCursor | None:
         """The same place in changed files, if all that was read up to it is still there."""
         config = self.config
         if saved.is_sound or (cursor.epoch and not cursor.trail.had_skips):
@@ -287,7 +288,7 @@ class LocalTextLoader(BaseDataLoader):
             != saved.heads
         ):
             return None
-        if (found := cursor.trail.find(self._entries(Cursor()))) is None:
+        if (found := cursor.trail.find(self._entries(TextCursor()))) is None:
             return None
         document, (file, position) = found
         note = "only in bad lines, or where this pass has not been; the run goes on"

@@ -12,9 +12,9 @@ from torchtitan.components.tokenizer import BaseTokenizer
 
 from torchtitan_monarch.data import chat_date, files, order, sources
 from torchtitan_monarch.data.faults import START_AGAIN
-from torchtitan_monarch.data.prepared import Budget, Preparer
-from torchtitan_monarch.data.token_files import Run, Vocabulary
-from torchtitan_monarch.data.tokenizing import Recipe
+from torchtitan_monarch.data.prepared import BadLineBudget, Preparer
+from torchtitan_monarch.data.token_files import TokenSpan, Vocabulary
+from torchtitan_monarch.data.tokenizing import Tokenization
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.recipes import tokenizer_facts
 
@@ -50,10 +50,10 @@ class Mixture:
         self.day = day or self._own_day()
         """The date that the chat template writes. None if it writes none."""
 
-        budget = Budget((config.max_skipped_lines or 0) + sum(map(len, omitted.values())))
+        budget = BadLineBudget((config.max_skipped_lines or 0) + sum(map(len, omitted.values())))
         self._sources = [self._open(number, budget, omitted) for number in range(len(self._settings))]
         self._parts = [
-            order.Part(len(each.rows), config.split, config.holdout_every) for each in self._sources
+            order.SplitRows(len(each.rows), config.split, config.holdout_every) for each in self._sources
         ]
         lengths = [len(part) for part in self._parts]
         if not any(lengths):
@@ -63,7 +63,7 @@ class Mixture:
             )
         weights = [source.weight for source in self._settings if source.weight is not None]
         self._quotas = order.quotas(lengths, weights or None)
-        self._order = order.Order(self._parts, self._quotas, config.seed if config.shuffle else None)
+        self._order = order.SampleOrder(self._parts, self._quotas, config.seed if config.shuffle else None)
         self.samples_per_epoch = self._order.samples_per_epoch
         self.fingerprint = json.dumps(self._facts())
 
@@ -72,7 +72,7 @@ class Mixture:
             return None
         return chat_date.today() if self._run_dir is None else chat_date.of_run(self._run_dir)
 
-    def _open(self, number: int, budget: Budget, omitted: dict[str, list[int]]) -> sources.OpenSource:
+    def _open(self, number: int, budget: BadLineBudget, omitted: dict[str, list[int]]) -> sources.OpenSource:
         source, tokenizer = self._settings[number], self._tokenizer
         choice = files.choose(source.path)
         if sources.holds_tokens(source, choice):
@@ -80,7 +80,7 @@ class Mixture:
         else:
             is_chat = source.format == "chat"
             day = self.day if is_chat else None
-            recipe = Recipe(
+            recipe = Tokenization(
                 format=source.format or "auto",
                 field=sources.field_of(source, choice),
                 seq_len=self._seq_len,
@@ -103,7 +103,7 @@ class Mixture:
         eos_id = self._tokenizer.eos_id if config.vocab_size in (None, size) else None
         return Vocabulary(config.vocab_size or size, eos_id if config.eos_id is None else config.eos_id)
 
-    def read(self, sample: int) -> Run:
+    def read(self, sample: int) -> TokenSpan:
         source, row = self._order.locate(sample)
         return self._sources[source].rows.read(row)
 

@@ -16,7 +16,7 @@ from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.loader_cache import Shelf
+from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
 from torchtitan_monarch.ft.state.cursor import Position
 from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
 
@@ -86,7 +86,11 @@ class Job:
 
         torch.manual_seed(0)
         feed = Feed(
-            Shelf(build, self.rules.data_spec, 0), self.rules.data_spec, OneRank(), SAMPLE, is_endless=False
+            LoaderCache(build, self.rules.data_spec, 0),
+            self.rules.data_spec,
+            OneRank(),
+            SAMPLE,
+            is_endless=False,
         )
         torch.manual_seed(slot)
         feed.return_to(self.ledger, slot, Position())

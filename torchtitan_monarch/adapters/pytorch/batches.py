@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from torchtitan_monarch.adapters.pytorch.numbers import SampleNumbers
 from torchtitan_monarch.adapters.pytorch.read_ahead import ReadAhead
-from torchtitan_monarch.data.order import Order, Part
+from torchtitan_monarch.data.order import SampleOrder, SplitRows
 from torchtitan_monarch.errors import ConfigError
 
 
@@ -28,7 +28,7 @@ class Batches:
         seeds = [_seed_of(loader)]
         if self.num_ranks > 1:
             dist.broadcast_object_list(seeds, src=0)  # A script may seed each rank in its own way.
-        self._order = Order([Part(length, "all", 1)], [length], seeds[0])
+        self._order = SampleOrder([SplitRows(length, "all", 1)], [length], seeds[0])
         identity = {"length": length, "the shuffle's seed": seeds[0]}
         self.numbers = SampleNumbers(
             per_epoch=per_epoch, per_pass=self._size * self.num_ranks, identity=identity

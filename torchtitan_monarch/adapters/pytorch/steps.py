@@ -24,7 +24,7 @@ from torchtitan_monarch.ft.protocol.spans import ENDLESS
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.head_start import may_overlap
-from torchtitan_monarch.ft.replica.loader_cache import Shelf
+from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.settings import flatten
 from torchtitan_monarch.ft.state import tensors
@@ -74,8 +74,10 @@ class ScriptSteps:
         context.rules = replace(
             context.rules, data_spec=data_spec, total_steps=ENDLESS if data_spec.is_bounded else steps
         )
-        shelf = Shelf(lambda shard, num_shards: NumberLoader(numbers), data_spec, 0)
-        self._feed = Feed(shelf, data_spec, self._ranks, next(iter(NumberLoader(numbers))), is_endless=True)
+        loader_cache = LoaderCache(lambda shard, num_shards: NumberLoader(numbers), data_spec, 0)
+        self._feed = Feed(
+            loader_cache, data_spec, self._ranks, next(iter(NumberLoader(numbers))), is_endless=True
+        )
         own = {"steps": steps, "epochs": epochs, "batch": numbers.per_pass, "accumulation_steps": passes}
         recorded = launched.checkpointing.settings | describe(optimizers) | dict(flatten("loop", own))
         checkpointing = dataclasses.replace(launched.checkpointing, settings=recorded)

@@ -24,7 +24,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.group import limit_waits
 from torchtitan_monarch.ft.replica.interfaces import RankContext
-from torchtitan_monarch.ft.replica.loader_cache import Shelf
+from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward
@@ -107,9 +107,9 @@ class FaultTolerantTrainer(Trainer):
         self._sample = self._plan_data()
         self._warm_up()
         rules, loader = self._context.rules, self.dataloader
-        shelf = Shelf(loader.build, rules.data_spec, loader.dp_rank * loader.num_rows)
+        loader_cache = LoaderCache(loader.build, rules.data_spec, loader.dp_rank * loader.num_rows)
         loader.feed = Feed(
-            shelf, rules.data_spec, self._step_ranks, self._sample, is_endless=loader.is_endless
+            loader_cache, rules.data_spec, self._step_ranks, self._sample, is_endless=loader.is_endless
         )
         loader.on_skip = functools.cache(lambda detail: link.emit(events.LineSkippedEvent(detail=detail)))
         bridge = self._bridge = TitanAdapter(

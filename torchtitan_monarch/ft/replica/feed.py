@@ -14,7 +14,7 @@ from torchtitan_monarch.ft.protocol import assignments, spans
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.loader_cache import Shelf
+from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
 from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch, Reader
 from torchtitan_monarch.ft.state.cursor import Position
 from torchtitan_monarch.ft.state.ledger import Bookmarks, Ledger
@@ -34,7 +34,7 @@ class Reading:
 
 class Feed:
     def __init__(
-        self, shelf: Shelf, data_spec: DataSpec, ranks: Ranks, sample: Batch, *, is_endless: bool
+        self, loader_cache: LoaderCache, data_spec: DataSpec, ranks: Ranks, sample: Batch, *, is_endless: bool
     ) -> None:
         """`sample` gives the shape of a batch. With `is_endless`, no rank watches for a shard's end."""
         self.position = Position()
@@ -46,7 +46,7 @@ class Feed:
         self.seeking: Callable[[bool], AbstractContextManager[object]] = contextlib.nullcontext
         """Entered while a loader is built or moved, which is slow. It is told if a step is under way."""
 
-        self._shelf, self._feeding, self._ranks = shelf, data_spec, ranks
+        self._loader_cache, self._feeding, self._ranks = loader_cache, data_spec, ranks
         self._sample, self._is_endless = sample, is_endless
         self._ledger: Ledger | None = None
         self._slot = 0
@@ -72,7 +72,7 @@ class Feed:
         place = next(iter(self.unread()), None) or assignments.next_place(
             ledger.commit.deal, slot, self._feeding
         )
-        self._shelf.close(but=[self._shelf.reader_at(place, ledger)] if place else [])
+        self._loader_cache.close(but=[self._loader_cache.reader_at(place, ledger)] if place else [])
 
     def plan_step(self, ledger: Ledger, skips: Spans) -> Spans:
         """Find the place of the next step's data, and return that data."""
@@ -118,11 +118,11 @@ class Feed:
         self._missing = self._missing[len(reading.missing) :]
         hands = ledger.commit.deal.hands
         own = {hands[self._slot].shard, *(span.shard for span in hands[self._slot].spans)}
-        self._shelf.close_shards({hand.shard for hand in hands.values()} - own)
+        self._loader_cache.close_shards({hand.shard for hand in hands.values()} - own)
 
     def close(self) -> None:
         self._moved = []
-        self._shelf.close()
+        self._loader_cache.close()
 
     def unread(self) -> Spans:
         """What is left of its hand."""
@@ -176,8 +176,8 @@ class Feed:
 
     def _reader_at(self, span: Span, *, is_in_step: bool) -> Reader:
         assert self._ledger is not None
-        with contextlib.nullcontext() if self._shelf.is_at(span) else self.seeking(is_in_step):
-            return self._shelf.reader_at(span, self._ledger)
+        with contextlib.nullcontext() if self._loader_cache.is_at(span) else self.seeking(is_in_step):
+            return self._loader_cache.reader_at(span, self._ledger)
 
     def _count(self, batch: Batch | None, *, is_trained: bool) -> None:
         if batch is None:

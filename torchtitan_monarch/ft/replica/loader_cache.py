@@ -15,7 +15,7 @@ _MAX_OPEN = 4
 _MAX_DISCARDED_STEPS = 256
 
 
-class Shelf:
+class LoaderCache:
     """Every rank of a replica makes the same choices, since a loader may use collectives as it is built."""
 
     def __init__(self, build: Callable[[int, int], Any], data_spec: DataSpec, first_row: int) -> None:

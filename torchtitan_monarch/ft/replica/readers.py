@@ -16,7 +16,7 @@ IGNORED_LABEL = -100
 _AT_END = b""
 
 
-class Loader(Protocol):
+class StatefulLoader(Protocol):
     def __iter__(self) -> Iterator[Batch]: ...
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -24,7 +24,7 @@ class Loader(Protocol):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
 
-class IndexedLoader(Loader, Protocol):
+class SeekableLoader(StatefulLoader, Protocol):
     """It reads one order of samples, whatever the number of ranks."""
 
     @property
@@ -44,7 +44,7 @@ def loader_state_in(bookmark: bytes | None) -> dict[str, Any]:
 class StreamReader:
     """It goes forward by reading and discarding, and cannot go back."""
 
-    def __init__(self, loader: Loader, shard: int, position: int, bookmark: bytes | None) -> None:
+    def __init__(self, loader: StatefulLoader, shard: int, position: int, bookmark: bytes | None) -> None:
         self.shard, self.position = shard, position
         self._loader = loader
         self._is_over = bookmark == _AT_END
@@ -97,7 +97,7 @@ class StreamReader:
 
 class IndexedReader:
     def __init__(
-        self, loader: IndexedLoader, bookmark: bytes | None, batch_size: int, first_row: int
+        self, loader: SeekableLoader, bookmark: bytes | None, batch_size: int, first_row: int
     ) -> None:
         """`batch_size` is in samples of the whole replica, and this rank's begin at `first_row`."""
         if bookmark:

@@ -67,7 +67,7 @@ def hash_of(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
-class Trail(msgspec.Struct, frozen=True, array_like=True):
+class ReadHistory(msgspec.Struct, frozen=True, array_like=True):
     """What a reader has met in this pass, up to and with the document that it is in."""
 
     since: int = 0
@@ -83,15 +83,15 @@ class Trail(msgspec.Struct, frozen=True, array_like=True):
     had_skips: bool = False
     """In an earlier pass."""
 
-    def after(self, text: str, num_bad_lines: int = 0) -> "Trail":
+    def after(self, text: str, num_bad_lines: int = 0) -> "ReadHistory":
         skips = self.skips + ((self.count, hash_of(text)),) * num_bad_lines if num_bad_lines else self.skips
         digest = xxhash.xxh3_64_intdigest(text.encode(), seed=self.digest)
-        return Trail(self.since, self.count + 1, digest, skips, self.had_skips)
+        return ReadHistory(self.since, self.count + 1, digest, skips, self.had_skips)
 
     def find(self, entries: Iterable[tuple[Place, str | BadLine]]) -> tuple[int, Place] | None:
         """The number and place of the trail's last document, if only its bad lines have changed."""
         followers = dict(self.skips)
-        found, num_passed = Trail(), 0
+        found, num_passed = ReadHistory(), 0
         for number, (place, entry) in enumerate(entries):
             if number < self.since:
                 continue
