@@ -76,7 +76,7 @@ class LightReplica:
             self._deliver(EventMessage(event=_event(events.StepEvent, step=step, loss=2.5, lr=1e-3)))
         if step % _ROUND_STEPS == 0 and self._status.has_seat:
             self._report(phase="voting")
-            self._report(phase="training", step=step, mark=CommitIndex(1, step // _ROUND_STEPS))
+            self._report(phase="training", step=step, commit_index=CommitIndex(1, step // _ROUND_STEPS))
             self._deliver(EventMessage(event=_event(events.CommitEvent, step=step, digest="0" * 16)))
 
     def _deliver(self, record: EventMessage) -> None:
@@ -97,7 +97,9 @@ class LightReplica:
             self._news.setdefault(slot, []).append(time.monotonic())
             self._known.add(slot)
         if orders.view.start is not None and not self._status.has_seat:
-            self._status = replace(self._status, phase="training", mark=CommitIndex(1, 0), has_seat=True)
+            self._status = replace(
+                self._status, phase="training", commit_index=CommitIndex(1, 0), has_seat=True
+            )
         self._report(roster=orders.roster, serial=orders.serial, member=orders.member)
 
 

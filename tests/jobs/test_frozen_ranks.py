@@ -15,13 +15,13 @@ RANK = """
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from torchtitan_monarch.ft.protocol.ledger import Mark
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 pids, run_dir, job, epoch, step = sys.argv[1:]
 frozen_ranks.begin_record(PidFolder(Path(pids)).add("rank"))
 frozen_ranks.begin_beating()
-commit = SimpleNamespace(mark=Mark(int(epoch), 0), step=int(step))
+commit = SimpleNamespace(commit_index=CommitIndex(int(epoch), 0), step=int(step))
 checkpointing = SimpleNamespace(run_dir=run_dir, folder="checkpoint", fallback_folder=None)
 frozen_ranks.record_commit(job, commit, checkpointing)
 print(flush=True)

@@ -37,7 +37,7 @@ def test_a_bad_batch_beyond_the_budget_stops_the_job_with_a_save(play, budget):
 def test_a_blow_up_that_all_share_is_held_back_and_said(play):
     job = play("replicas=3 steps=40", "huge_update at=5 slot=all")
     assert sorted(job.values("update_rejected", "replica")) == [0, 1, 2]
-    assert job.is_unharmed and all(size.norm == 1 for size in job.saved.commit.yardsticks.values())
+    assert job.is_unharmed and all(size.norm == 1 for size in job.saved.commit.reference_norms.values())
 
 
 @pytest.mark.parametrize("host", ["controller", "torchrun"])

@@ -80,7 +80,11 @@ class PacedTrainer(Trainer):
             self._context.link.report_activity("wait", self.step)
             if self.step in self.config.gates:
                 self._wait_at_gate(self.step)
-            if self.config.is_paced and not replica.is_following and replica.state.ledger.commit.mark.index:
+            if (
+                self.config.is_paced
+                and not replica.is_following
+                and replica.state.ledger.commit.commit_index.index
+            ):
                 self._wait_for_replacements(replica.state.ledger.commit.members)
         return super().should_continue_training()
 

@@ -137,9 +137,9 @@ def test_the_index_of_raw_blocks_gives_the_global_weights(tmp_path, method, monk
     if method == "diloco":
         optimizer.step()  # The replica's own weights are now ahead of the global ones.
 
-    checksums, _ = BlockCopy(state, RankRecord(Ledger(Commit(mark=CommitIndex(1, 1), step=1))), 0).write(
-        tmp_path
-    )
+    checksums, _ = BlockCopy(
+        state, RankRecord(Ledger(Commit(commit_index=CommitIndex(1, 1), step=1))), 0
+    ).write(tmp_path)
     manifest = manifest_with(form="blocks", layout=layout_with(semi_sync_method=method), files=checksums)
     (tmp_path / "manifest.json").write_bytes(manifest.encode())
     with OpenCheckpoint(inspect(tmp_path, 1)) as pinned:

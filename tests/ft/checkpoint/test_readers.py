@@ -19,7 +19,7 @@ READER = """
 import select, sys
 import torch
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.protocol.ledger import Commit, Mark
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.methods.shared_state import SharedState
@@ -27,7 +27,7 @@ from torchtitan_monarch.transport import open_server
 settings = FaultToleranceConfig(transport="tcp")
 model = torch.nn.Linear(2, 2)
 state = SharedState([model], [torch.optim.AdamW(model.parameters())], torch.device("cpu"), settings)
-state.ledger = Ledger(Commit(mark=Mark(1, 0), step=0))
+state.ledger = Ledger(Commit(commit_index=CommitIndex(1, 0), step=0))
 donor = DonorState(state, lambda: None)
 server = open_server(donor, host="127.0.0.1", token="secret", device=torch.device("cpu"), settings=settings)
 print(server.address, flush=True)

@@ -46,9 +46,9 @@ class Run:
         head, data_spec, updates = self.head, self.rules.data_spec, {}
         sync = self.rules.sync_after(head)
         for slot in sorted(set(slots) & set(self.read_to)):
-            hand = head.deal.hands[slot]
+            ranges = head.assignment.by_slot[slot]
             data = spans.first(
-                hand.spans, (sync.start - self.read_to[slot]) * hand.passes * data_spec.pass_size
+                ranges.spans, (sync.start - self.read_to[slot]) * ranges.passes * data_spec.pass_size
             )
             tokens = round(kept * spans.size(data) * data_spec.pass_tokens / data_spec.pass_size)
             updates[slot] = Update(
@@ -103,7 +103,7 @@ def test_any_number_of_replicas_reads_all_shards_evenly_and_moves_seldom(num_sha
     run = Run(size, num_shards=num_shards)
     for _ in range(200):
         run.commit(range(size))
-        fronts = [shard[-1].start for shard in run.head.deal.free]
+        fronts = [shard[-1].start for shard in run.head.assignment.free]
         assert max(fronts) - min(fronts) <= 100 + 2 * ROUND * math.ceil(size / num_shards)
     assert spans.size(run.done()) == size * (200 * ROUND - 2)
     assert sum(map(run.num_moves, range(size))) / size <= 200 * ROUND / 100
@@ -133,7 +133,7 @@ def test_a_constant_global_batch_is_shared_among_those_present():
     run = Run(4, passes=2, global_passes=8, keeps_global_batch=True)
     for slots, passes in (([0, 1, 3], [3, 3, 2]), ([1], [8]), (range(9), [1] * 9)):
         run.commit(slots)
-        assert [hand.passes for hand in run.head.deal.hands.values()] == passes
+        assert [ranges.passes for ranges in run.head.assignment.by_slot.values()] == passes
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,6 @@ def test_a_job_ends_within_a_step_of_its_tokens_however_its_size_changes(seed, k
     while not run.is_complete:
         slots = {r.choice(sorted(slots)), *r.sample(range(4), r.randrange(4))}
         run.commit(slots, kept=kept)
-        at_commit = data_plan.planned_step(run.head, run.head.pace.step, run.rules.data_spec)
+        at_commit = data_plan.planned_step(run.head, run.head.data_progress.step, run.rules.data_spec)
         assert at_commit == pytest.approx(run.head.total_tokens / 128)
     assert 50_000 <= run.head.total_tokens <= 50_000 + 3 * 4 * 64

@@ -136,7 +136,7 @@ def test_each_sample_is_committed_once_whoever_comes_and_goes(build, seed):
     job = Job(build, r.randint(1, 4), turn_steps=r.choice([2, 100]), batches_per_pass=r.choice([1, 2]))
     while not job.is_complete:
         job.commit({r.choice(sorted(job.feeds)), *r.sample(range(5), r.randrange(5))})
-        assert sum(map(len, job.ledger.bookmarks.values())) <= len(job.ledger.commit.deal.undone)
+        assert sum(map(len, job.ledger.bookmarks.values())) <= len(job.ledger.commit.assignment.undone)
     assert Counter(job.committed) == Counter(SAMPLES)
 
 

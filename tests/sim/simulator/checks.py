@@ -25,21 +25,29 @@ def on_reduced(members):
 def on_applied(w, process, parent, new, works):
     commit = new.commit
     if not new.is_sound:
-        w.unsound_epochs |= {commit.mark.epoch}
-    require(parent.commit.mark.index + 1 == commit.mark.index, 1, f"{commit.mark} skips its parent")
-    if known := w.history.get(commit.mark):
+        w.unsound_epochs |= {commit.commit_index.epoch}
+    require(
+        parent.commit.commit_index.index + 1 == commit.commit_index.index,
+        1,
+        f"{commit.commit_index} skips its parent",
+    )
+    if known := w.history.get(commit.commit_index):
         is_same = (known.commit.id, known.true_weights) == (commit.id, new.true_weights)
-        require(is_same, 1, f"two commits at {commit.mark}")
+        require(is_same, 1, f"two commits at {commit.commit_index}")
         return
-    w.history[commit.mark], w.made_at[commit.mark] = new, w.now
+    w.history[commit.commit_index], w.made_at[commit.commit_index] = new, w.now
     for work in works:
         is_on_parent = (work.parent, work.parent_step) == (parent.true_weights, parent.commit.step)
-        require(is_on_parent, 1, f"{commit.mark} has work of replica {work.slot} on another parent")
+        require(is_on_parent, 1, f"{commit.commit_index} has work of replica {work.slot} on another parent")
     data.on_committed(w, parent, new, works)
     require(len(commit.members) >= w.rules.min_replicas, 1, "a commit has fewer members than min_replicas")
-    if commit.mark.epoch < w.storage.epoch and w.storage.claimed_by != OPERATOR:
+    if commit.commit_index.epoch < w.storage.epoch and w.storage.claimed_by != OPERATOR:
         # Allowed: one that has yet to hear that it was excused. The run folder keeps it from publishing.
-        require(_is_written_off(w, process), 1, f"{commit.mark} was committed beside epoch {w.storage.epoch}")
+        require(
+            _is_written_off(w, process),
+            1,
+            f"{commit.commit_index} was committed beside epoch {w.storage.epoch}",
+        )
         return
     w.newest = new
     if w.host:
@@ -81,14 +89,14 @@ def on_epoch_claimed(w, base):
 def on_started(w, first, is_first_founder):
     require(first.branch == w.storage.branch, 6, "an epoch goes on from a branch that was rolled back")
     if not first.is_sound:
-        w.unsound_epochs |= {first.commit.mark.epoch}
+        w.unsound_epochs |= {first.commit.commit_index.epoch}
     if is_first_founder or first.branch != w.newest.branch:
-        w.history[first.commit.mark] = w.newest = first
-        w.made_at[first.commit.mark] = w.now
+        w.history[first.commit.commit_index] = w.newest = first
+        w.made_at[first.commit.commit_index] = w.now
 
 
 def on_published(w, process, copy, is_rescue):
-    known = w.history.get(copy.commit.mark)
+    known = w.history.get(copy.commit.commit_index)
     require(known and known.true_weights == copy.true_weights, 1, "a checkpoint is of no commit")
     require(copy.branch == w.storage.branch, 6, "a checkpoint of a branch that was rolled back is published")
     require(copy.is_intact, 1, "a checkpoint has a bit that flipped after its commit")
@@ -101,7 +109,9 @@ def _could_contradict(w, process, copy):
     held = process.held
     if held is None or process.is_doomed or _was_impaired(w, process):
         return False
-    return held.is_sound and held.commit.mark == copy.commit.mark == process.machine.mark
+    return (
+        held.is_sound and held.commit.commit_index == copy.commit.commit_index == process.machine.commit_index
+    )
 
 
 def _was_impaired(w, process):
@@ -109,9 +119,9 @@ def _was_impaired(w, process):
 
 
 def on_set_aside(w, copy):
-    epoch = copy.commit.mark.epoch
+    epoch = copy.commit.commit_index.epoch
     is_unfit = epoch < w.storage.epoch or epoch in w.unsound_epochs
-    require(is_unfit, 2, f"{copy.commit.mark} was set aside, and the job could have gone on from it")
+    require(is_unfit, 2, f"{copy.commit.commit_index} was set aside, and the job could have gone on from it")
 
 
 def on_copy_lost(w, process):
@@ -124,7 +134,11 @@ def on_copy_lost(w, process):
 def on_destroyed(w, process, how):
     """By the protocol's own decision."""
     if _holders(w) == [process] and not any(_will_adopt(w, other) for other in w.processes.values()):
-        require(_may_lose(w, process), 2, f"{process.name} had the only copy of {w.newest.commit.mark} {how}")
+        require(
+            _may_lose(w, process),
+            2,
+            f"{process.name} had the only copy of {w.newest.commit.commit_index} {how}",
+        )
         w.note_mishap()
 
 
@@ -154,7 +168,7 @@ def _may_lose(w, process):
 
 def _has_outlasted_the_timeout(w, process):
     """It has been out of reach, or unable to save, for the outage timeout."""
-    if process.held and process.held.commit.mark.epoch < process.given_up_for:
+    if process.held and process.held.commit.commit_index.epoch < process.given_up_for:
         return True  # It had been when the roster decided on a new epoch, and has come back since.
     times = [since for since in (process.out_of_reach_since, process.cannot_save_since) if since is not None]
     return any(w.now - since > w.rules.outage_seconds - OUTAGE_SLACK_SECONDS for since in times)
@@ -199,14 +213,18 @@ def on_job_ended(w, result, num_signals):
         w.note_mishap()
     if holders and num_signals < 3:
         is_allowed = all(_may_lose(w, process) for process in holders)
-        require(is_allowed, 2, f"the job ended with {w.newest.commit.mark} unsaved: {result.detail}")
+        require(is_allowed, 2, f"the job ended with {w.newest.commit.commit_index} unsaved: {result.detail}")
 
 
 def _check_step_of_stop(w):
     """The job gives the step that a resume takes, but for a rollback that is still to come."""
     roster, folder = w.host.machine, w.storage
-    has_forgotten = roster.rollback is not None and roster.newest.mark == NO_COMMIT
-    if folder.checkpoint and folder.checkpoint.commit.mark > roster.newest.mark and not has_forgotten:
+    has_forgotten = roster.rollback is not None and roster.newest.commit_index == NO_COMMIT
+    if (
+        folder.checkpoint
+        and folder.checkpoint.commit.commit_index > roster.newest.commit_index
+        and not has_forgotten
+    ):
         return  # A replica that was cut off has saved more than the roster knows of.
     is_still_to_come = folder.order and not (
         roster.rollback and roster.rollback.request.id == folder.order.id
@@ -221,19 +239,21 @@ def on_save_answered(w, step, after):
     """The roster has said that this step is saved."""
     require(step > after.step, 6, f"a save after step {after.step} was answered with step {step}")
     stored = [copy.commit for copy in w.storage.history + w.storage.aside]
-    is_stored = any(each.step == step or (each.step > step and each.mark > after.mark) for each in stored)
+    is_stored = any(
+        each.step == step or (each.step > step and each.commit_index > after.commit_index) for each in stored
+    )
     require(is_stored, 6, f"a save was answered as done, and step {step} is not on disk")
 
 
 def on_save_dropped(w, after):
     """The roster had accepted it, and no checkpoint has come of it."""
-    state = w.history[after.mark].true_weights
+    state = w.history[after.commit_index].true_weights
     if state == SEED_WEIGHTS or any(
         copy.true_weights == state for copy in w.storage.history + w.storage.aside
     ):
         return
-    has_stood_still = w.now - w.made_at[after.mark] > w.rules.outage_seconds - OUTAGE_SLACK_SECONDS
-    has_mishap = w.mishap_epoch >= after.mark.epoch or after.mark.epoch in w.unsound_epochs
+    has_stood_still = w.now - w.made_at[after.commit_index] > w.rules.outage_seconds - OUTAGE_SLACK_SECONDS
+    has_mishap = w.mishap_epoch >= after.commit_index.epoch or after.commit_index.epoch in w.unsound_epochs
     require(has_mishap or has_stood_still, 6, "an accepted save was dropped")
 
 

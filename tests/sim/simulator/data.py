@@ -17,10 +17,10 @@ def whole(w):
     return tuple(Span(shard, 0, end_of(w, shard)) for shard in range(w.rules.data_spec.num_shards))
 
 
-def read_step(w, work, hand, skips):
+def read_step(w, work, ranges, skips):
     """Returns the work with one more step in it, and what that step trains on."""
     taken = []
-    while len(taken) < hand.passes and (unread := spans.without(hand.spans, work.data + work.missing)):
+    while len(taken) < ranges.passes and (unread := spans.without(ranges.spans, work.data + work.missing)):
         batch = Span(unread[0].shard, unread[0].start, unread[0].start + 1)
         is_there, is_last = (end_of(w, batch.shard) > batch.start, end_of(w, batch.shard) == batch.end)
         if (is_last or not is_there) and not w.settings.indexed:
@@ -44,9 +44,11 @@ def on_committed(w, parent, new, works):
     )
     require(new.commit.num_skipped == new.num_skipped, 4, "skipped batches were miscounted")
     require(new.commit.total_tokens + new.num_skipped == amount, 4, "tokens were miscounted")
-    everything = spans.joined(sorted(new.done + new.commit.deal.undone))
-    require(_are_apart(everything), 4, f"data is done or dealt, and dealt again: {new.commit.deal}")
-    require(not spans.without(whole(w), everything), 4, f"data is neither done nor to do: {new.commit.deal}")
+    everything = spans.joined(sorted(new.done + new.commit.assignment.undone))
+    require(_are_apart(everything), 4, f"data is done or dealt, and dealt again: {new.commit.assignment}")
+    require(
+        not spans.without(whole(w), everything), 4, f"data is neither done nor to do: {new.commit.assignment}"
+    )
 
 
 def on_completed(w, copy):

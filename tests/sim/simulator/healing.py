@@ -38,7 +38,7 @@ def _connect(w, p, number, num_polls, has_written):
         or not (donor.held.commit.digest or chore.yields)
     ):
         return then(w, p, _POLL_SECONDS, _connect, number, num_polls + 1, has_written)
-    if p.held and p.held.is_intact and p.held.commit.mark >= donor.held.commit.mark:
+    if p.held and p.held.is_intact and p.held.commit.commit_index >= donor.held.commit.commit_index:
         p.tries += (DonorTry(chore.donors[number].member),)
         return _answer(w, p, "", has_written)
     checks.on_destroyed(w, p, "and overwrote it")

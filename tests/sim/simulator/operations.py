@@ -102,7 +102,9 @@ def _save(w, _, command):
 def _end_save(w, command, is_done):
     """A job that has ended or gone back may have saved first, and only the disk knows that."""
     if not is_done and (after := command.after) is not None:
-        aside = [copy for copy in w.storage.aside if copy.commit.mark.epoch >= after.mark.epoch]
+        aside = [
+            copy for copy in w.storage.aside if copy.commit.commit_index.epoch >= after.commit_index.epoch
+        ]
         is_done = any(copy.commit.step >= after.step for copy in [*w.storage.history, *aside])
         if not is_done:
             checks.on_save_dropped(w, after)

@@ -37,18 +37,18 @@ def _claim(w, p):
     if not is_new and (start.epoch, roster) != (storage.epoch, storage.claimed_by):
         return finish(w, p, ev.EpochOpened(task, None, storage.epoch))
     storage.epoch, storage.claimed_by = start.epoch, roster
-    seed = Copy(Commit(mark=CommitIndex(0, 0)), SEED_WEIGHTS, SEED_WEIGHTS)
+    seed = Copy(Commit(commit_index=CommitIndex(0, 0)), SEED_WEIGHTS, SEED_WEIGHTS)
     if is_new:
         checks.on_epoch_claimed(w, p.held if start.copy else storage.next_start or seed)
     if storage.order is not None and storage.order.after_epoch < start.epoch and not start.copy:
         _obey_order(w)
     if is_new and start.copy and storage.order is None:
         _set_later_ones_aside(storage, p.held.commit)
-    earlier = [copy for copy in storage.history if copy.commit.mark.epoch < start.epoch] or [seed]
+    earlier = [copy for copy in storage.history if copy.commit.commit_index.epoch < start.epoch] or [seed]
     base = p.held if start.copy else earlier[-1]._replace(branch=storage.branch)
     commit = replace(
         base.commit,
-        mark=CommitIndex(start.epoch, base.commit.mark.index),
+        commit_index=CommitIndex(start.epoch, base.commit.commit_index.index),
         id=f"start of {start.epoch}",
         members=start.members,
         stops=False,
@@ -65,7 +65,8 @@ def _claim(w, p):
 def _set_later_ones_aside(storage, commit):
     """The roster may not have heard of a checkpoint that is ahead of the copy that it goes on from."""
     count = sum(
-        c.commit.step <= commit.step and c.commit.mark.epoch <= commit.mark.epoch for c in storage.history
+        c.commit.step <= commit.step and c.commit.commit_index.epoch <= commit.commit_index.epoch
+        for c in storage.history
     )
     storage.history, storage.aside = storage.history[:count], storage.aside + storage.history[count:]
 
@@ -87,17 +88,21 @@ def roll_back_stopped_run(w):
 
 def _publish(w, p, copy, is_rescue=False):
     """Says what kept it from doing so."""
-    storage, mark = w.storage, copy.commit.mark
-    if storage.checkpoint and storage.checkpoint.commit.mark >= mark and storage.stalled_until <= w.now:
+    storage, commit_index = w.storage, copy.commit.commit_index
+    if (
+        storage.checkpoint
+        and storage.checkpoint.commit.commit_index >= commit_index
+        and storage.stalled_until <= w.now
+    ):
         return ""
     if problem := find_problem(w):
         return problem
-    if mark.epoch < storage.epoch:
+    if commit_index.epoch < storage.epoch:
         return _SUPERSEDED
     checks.on_published(w, p, copy, is_rescue)
     storage.history += (copy,)
     w.emit("checkpoint", {"replica": p.slot, "step": copy.commit.step, "is_sound": copy.is_sound})
-    w.soon(tell, p, ev.Published(mark, copy.commit.step), lane=("storage", p.name))
+    w.soon(tell, p, ev.Published(commit_index, copy.commit.step), lane=("storage", p.name))
     return ""
 
 
@@ -117,7 +122,9 @@ def _snapshot(w, p, chore):
 
 def _report_failure(w, p, copy, problem, is_storage):
     w.note_mishap()
-    unsaved = Unsaved(mark=copy.commit.mark, step=copy.commit.step, detail=problem, is_storage=is_storage)
+    unsaved = Unsaved(
+        commit_index=copy.commit.commit_index, step=copy.commit.step, detail=problem, is_storage=is_storage
+    )
     w.soon(tell, p, ev.SaveFailed(unsaved), lane=("storage", p.name))
 
 
@@ -195,5 +202,5 @@ def _examine(w, p, effect):
 
 
 def _examined(w, p, effect):
-    is_fit = p.held is not None and p.held.is_intact and p.held.commit.mark == effect.mark
+    is_fit = p.held is not None and p.held.is_intact and p.held.commit.commit_index == effect.commit_index
     w.feed(p, ev.Examined(effect.task, p.held.digest if is_fit else ""))

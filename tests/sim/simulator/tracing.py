@@ -55,7 +55,7 @@ def _word(thing):
     if failure := getattr(thing, "failure", None):
         shown.append(failure.cause)
     if commit := getattr(thing, "commit", None):
-        shown.append(_member(commit.mark))
+        shown.append(_member(commit.commit_index))
     if isinstance(thing, fx.BecomeMember):
         shown.append(_member(thing.member))
     return type(thing).__name__ + (f"({', '.join(shown)})" if shown else "")

@@ -123,7 +123,7 @@ def _reach_start(w, p, step, due_at):
         lr_sums=(1.0,) * size,
         usual_norms=(0.0,) * size,
         new_tokens=tokens,
-        num_steps=-(-tokens // p.held.commit.deal.hands[p.slot].passes),
+        num_steps=-(-tokens // p.held.commit.assignment.by_slot[p.slot].passes),
         full_tokens=1,
         head_start=p.chore.head_start
         and p.chore.head_start * (p.has_head_start and "break" not in p.pending),
@@ -163,9 +163,9 @@ def _compute(w, p, last_step, again, *args):
     """False if it is stuck, or has raised."""
     if p.stuck_until > w.now:
         return not then(w, p, p.stuck_until - w.now, again, *args)
-    work, hand = p.work, p.held.commit.deal.hands[p.slot]
+    work, ranges = p.work, p.held.commit.assignment.by_slot[p.slot]
     for step in range(p.step + 1, last_step + 1):
-        work, taken = data.read_step(w, work, hand, p.skips)
+        work, taken = data.read_step(w, work, ranges, p.skips)
         for bug, until in w.bugs if taken else ():
             if until > w.now and _is_hit(w, p, bug, step, taken):
                 w.strike(bug.kind, p.name)
@@ -238,7 +238,7 @@ def _applied(w, p):
         }
         w.emit(
             "commit",
-            fields | {"epoch": commit.mark.epoch, "is_sound": new.is_sound},
+            fields | {"epoch": commit.commit_index.epoch, "is_sound": new.is_sound},
         )
     finish(w, p, ev.Applied(chore.task, commit.digest))
 

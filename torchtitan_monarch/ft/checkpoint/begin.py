@@ -35,7 +35,7 @@ def from_copy(c: Context, ranks: Ranks, begin: fx.OpenEpoch, copy: Commit) -> in
     def fork() -> None:
         with contextlib.suppress(OSError):
             found = Lineage(folders_of(c.config), c.config)
-            _follow(c, found, found.fork_at(epoch, copy.step, copy.mark.epoch), {})
+            _follow(c, found, found.fork_at(epoch, copy.step, copy.commit_index.epoch), {})
 
     def claim() -> int | None:
         last = None

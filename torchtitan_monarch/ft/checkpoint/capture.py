@@ -66,11 +66,11 @@ def take_last(
         return Capture(ledger.commit, blocks, state.inner.lr, is_rescue)
 
 
-def take_digest(c: Context, ranks: Ranks, mark: CommitIndex) -> str:
+def take_digest(c: Context, ranks: Ranks, commit_index: CommitIndex) -> str:
     """Return the digest of a sound copy of that commit. The trainer may be stuck, or have raised."""
     with _holding_still(c, ranks), tensors.SideStream(c.state.device).use():
         commit = _fit_ledger(c, ranks).commit
-    if commit.mark != mark or commit.digest is None:
+    if commit.commit_index != commit_index or commit.digest is None:
         raise UnfitError("it holds another commit")
     return commit.digest
 
@@ -88,7 +88,7 @@ def _holding_still(c: Context, ranks: Ranks) -> Iterator[None]:
 def _fit_ledger(c: Context, ranks: Ranks) -> Ledger:
     """The ledger, with its digests, if all ranks hold one sound commit."""
     state, ledger = c.state, c.state.ledger
-    whole = None if ledger is None or state.is_torn else (ledger.commit.mark, ledger.commit.id)
+    whole = None if ledger is None or state.is_torn else (ledger.commit.commit_index, ledger.commit.id)
     if None in (held := ranks.gather(whole)):
         raise UnfitError("it was caught half-way through a change")
     if len(set(held)) > 1:
@@ -130,7 +130,7 @@ def _copy_with_trainer(c: Context, ranks: Ranks, ledger: Ledger, *, has_own_work
 
         # A model's `state_dict()` may be a collective, so no rank enters it unless all do.
         cursor, copied = on_each(ranks, prepare)
-        hand = ledger.commit.deal.hands.get(c.progress.slot)
+        hand = ledger.commit.assignment.by_slot.get(c.progress.slot)
         loader = loader_state_in(ledger.last_bookmark(hand.shard if hand else 0))
         return on_each(
             ranks, lambda: DcpCopy(c.trainer.checkpoint_contents(cursor, loader, ledger.commit.step), copied)

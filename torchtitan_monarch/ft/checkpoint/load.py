@@ -72,7 +72,7 @@ def load_ours(c: Context, ranks: Ranks, path: Path, manifest: Manifest, *, is_in
     if upgrade.has_outer_state_by_rank(manifest.format) and not old.shards_like(c.layout):
         notes.append(f"The outer momentum starts from zero: {path} has it only for {old.num_ranks} rank(s).")
     if replace(old, batch_tokens=old.batch_tokens or c.layout.batch_tokens) != c.layout:
-        ledger = replace(ledger, commit=replace(ledger.commit, yardsticks={}))
+        ledger = replace(ledger, commit=replace(ledger.commit, reference_norms={}))
     _go_on_from(c, ranks, ledger, stored.progress if keeps_own_work else None)
     may_differ = not manifest.settings or changes.changes(manifest, c.config.settings)
     if may_differ and old_lr is not None and step < c.context.rules.total_steps:

@@ -69,7 +69,7 @@ def _load_ledger(stored: schemas.StoredLedger) -> Ledger:
 
 def _store_commit(commit: Commit) -> schemas.StoredCommit:
     return schemas.StoredCommit(
-        index=schemas.StoredCommitIndex(commit.mark.epoch, commit.mark.index),
+        index=schemas.StoredCommitIndex(commit.commit_index.epoch, commit.commit_index.index),
         id=commit.id,
         step=commit.step,
         members=tuple(schemas.StoredMember(each.slot, each.attempt, each.turn) for each in commit.members),
@@ -79,23 +79,23 @@ def _store_commit(commit: Commit) -> schemas.StoredCommit:
         bound_step=commit.bound_step,
         is_winding_up=commit.is_winding_up,
         stops=commit.stops,
-        data=_store_assignment(commit.deal),
-        read_by=schemas.StoredDataProgress(commit.pace.step, commit.pace.tokens_per_unit),
+        data=_store_assignment(commit.assignment),
+        read_by=schemas.StoredDataProgress(commit.data_progress.step, commit.data_progress.tokens_per_unit),
         total_tokens=commit.total_tokens,
         num_skipped=commit.num_skipped,
         reference_norms={
-            fragment: schemas.StoredReferenceNorm(each.norm, each.effort)
-            for fragment, each in commit.yardsticks.items()
+            fragment: schemas.StoredReferenceNorm(each.norm, each.lr_sum)
+            for fragment, each in commit.reference_norms.items()
         },
         outer=schemas.StoredOuterStep(commit.outer.lr, commit.outer.momentum, commit.outer.nesterov),
-        keeps_fixed_outer_rule=commit.is_from_release_1,
+        keeps_fixed_outer_rule=commit.has_fixed_outer_rule,
         lighthouse=commit.lighthouse,
     )
 
 
 def _load_commit(stored: schemas.StoredCommit) -> Commit:
     return Commit(
-        mark=CommitIndex(epoch=stored.index.epoch, index=stored.index.number),
+        commit_index=CommitIndex(epoch=stored.index.epoch, index=stored.index.number),
         id=stored.id,
         step=stored.step,
         members=tuple(
@@ -107,16 +107,16 @@ def _load_commit(stored: schemas.StoredCommit) -> Commit:
         bound_step=stored.bound_step,
         is_winding_up=stored.is_winding_up,
         stops=stored.stops,
-        deal=_load_assignment(stored.data),
-        pace=DataProgress(step=stored.read_by.step, tokens_per_unit=stored.read_by.tokens_per_unit),
+        assignment=_load_assignment(stored.data),
+        data_progress=DataProgress(step=stored.read_by.step, tokens_per_unit=stored.read_by.tokens_per_unit),
         total_tokens=stored.total_tokens,
         num_skipped=stored.num_skipped,
-        yardsticks={
-            fragment: ReferenceNorm(norm=each.norm, effort=each.lr_sum)
+        reference_norms={
+            fragment: ReferenceNorm(norm=each.norm, lr_sum=each.lr_sum)
             for fragment, each in stored.reference_norms.items()
         },
         outer=OuterSGD(lr=stored.outer.lr, momentum=stored.outer.momentum, nesterov=stored.outer.nesterov),
-        is_from_release_1=stored.keeps_fixed_outer_rule,
+        has_fixed_outer_rule=stored.keeps_fixed_outer_rule,
         lighthouse=stored.lighthouse,
     )
 
@@ -126,7 +126,7 @@ def _store_assignment(data: DataAssignment) -> schemas.StoredDataAssignment:
         free=tuple(_store_ranges(shard) for shard in data.free),
         assigned={
             slot: schemas.StoredAssignedRanges(each.shard, each.passes, _store_ranges(each.spans))
-            for slot, each in data.hands.items()
+            for slot, each in data.by_slot.items()
         },
         samples_per_epoch=data.samples_per_epoch,
     )
@@ -135,7 +135,7 @@ def _store_assignment(data: DataAssignment) -> schemas.StoredDataAssignment:
 def _load_assignment(stored: schemas.StoredDataAssignment) -> DataAssignment:
     return DataAssignment(
         free=tuple(load_ranges(shard) for shard in stored.free),
-        hands={
+        by_slot={
             slot: AssignedRanges(shard=each.shard, passes=each.passes, spans=load_ranges(each.ranges))
             for slot, each in stored.assigned.items()
         },

@@ -85,7 +85,7 @@ class Checkpoints:
             return ev.EpochOpened(order.task, state.ledger.commit)
         commit = replace(
             state.ledger.commit,
-            mark=CommitIndex(start.epoch, state.ledger.commit.mark.index),
+            commit_index=CommitIndex(start.epoch, state.ledger.commit.commit_index.index),
             id=start.id,
             members=start.members,
             stops=False,
@@ -104,7 +104,9 @@ class Checkpoints:
 
         def report(error: SaveError, *, is_storage: bool) -> None:
             self._warn(commit.step, error)
-            unsaved = Unsaved(mark=commit.mark, step=commit.step, detail=str(error), is_storage=is_storage)
+            unsaved = Unsaved(
+                commit_index=commit.commit_index, step=commit.step, detail=str(error), is_storage=is_storage
+            )
             self._post(ev.SaveFailed(unsaved))
 
         try:
@@ -115,7 +117,7 @@ class Checkpoints:
         def write() -> None:
             try:
                 if self._writer.save(self._write_ranks, taken, release):
-                    self._post(ev.Published(commit.mark, commit.step))
+                    self._post(ev.Published(commit.commit_index, commit.step))
             except SaveError as error:
                 report(error, is_storage=not isinstance(error, UnfitError))
 
@@ -164,7 +166,9 @@ class Checkpoints:
     def examine(self, order: fx.Examine) -> ev.Examined:
         """On a thread of its own, and never beside a rescue."""
         try:
-            return ev.Examined(order.task, capture.take_digest(self._c, self._rescue_ranks, order.mark))
+            return ev.Examined(
+                order.task, capture.take_digest(self._c, self._rescue_ranks, order.commit_index)
+            )
         except (SaveError, RuntimeError):  # If this copy is needed, its rescue gives the cause.
             return ev.Examined(order.task, "")
 

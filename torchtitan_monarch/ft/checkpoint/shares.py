@@ -86,5 +86,5 @@ def _deal(items: list[WriteItem], share: Share) -> list[list[WriteItem]]:
         (own if is_own else groups[key.startswith(_MOMENTS), name]).append(item)
     ordered = [groups[key] for key in sorted(groups)]
     sizes = [sum(item.tensor_storage_size() or 0 for item in group) for group in ordered]
-    hands = [[item for n in hand for item in ordered[n]] for hand in balance(sizes, share.num_writers)]
-    return [own + hands[0], *hands[1:]]
+    by_slot = [[item for n in hand for item in ordered[n]] for hand in balance(sizes, share.num_writers)]
+    return [own + by_slot[0], *by_slot[1:]]

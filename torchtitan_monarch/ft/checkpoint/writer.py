@@ -69,7 +69,7 @@ class Writer:
         try:
             folder = self._find_folders(ranks)[0]
             draft = ranks.from_first(
-                lambda: Draft.name(folder, commit.step, commit.mark.epoch, self._c.progress.slot)
+                lambda: Draft.name(folder, commit.step, commit.commit_index.epoch, self._c.progress.slot)
             )
             on_each(ranks, lambda: capture.copy.share_out(ranks))
             on_each(ranks, lambda: self._run_storage.call(lambda: self._write(draft, capture)))
@@ -83,7 +83,9 @@ class Writer:
         c = self._c
         folders, problems = self._reachable_folders(ranks)
         for folder in folders:
-            name = functools.partial(Draft.name, folder, commit.step, commit.mark.epoch, c.progress.slot)
+            name = functools.partial(
+                Draft.name, folder, commit.step, commit.commit_index.epoch, c.progress.slot
+            )
             draft = ranks.from_first(name)
             try:
                 result = work(draft)
@@ -110,7 +112,7 @@ class Writer:
         """Whether another replica has set aside a copy with this digest."""
 
         def has_copy(folder: CheckpointFolder) -> bool:
-            paths = folder.root.glob(f"{SET_ASIDE}/epoch-{commit.mark.epoch}/step-{commit.step}*")
+            paths = folder.root.glob(f"{SET_ASIDE}/epoch-{commit.commit_index.epoch}/step-{commit.step}*")
             manifests = (inspect(path).manifest for path in paths)
             return any(
                 each and (each.step, each.digest) == (commit.step, commit.digest) for each in manifests
@@ -127,7 +129,9 @@ class Writer:
         def sizes(folder: CheckpointFolder) -> list[tuple[Path, int]]:
             drafts = (draft for draft in folder.drafts() if draft.slot != self._c.progress.slot)
             return [
-                (d.path, d.size()) for d in drafts if (d.epoch, d.step) >= (commit.mark.epoch, commit.step)
+                (d.path, d.size())
+                for d in drafts
+                if (d.epoch, d.step) >= (commit.commit_index.epoch, commit.step)
             ]
 
         started_at = time.monotonic()
@@ -176,7 +180,9 @@ class Writer:
                 yield self.on_first(ranks, folder, functools.partial(question, folder))
 
     def _holds(self, folder: CheckpointFolder, commit: Commit, forms: Collection[Form]) -> bool:
-        return Lineage([folder], self._c.config).holds(commit.mark.epoch, commit.step, commit.digest, forms)
+        return Lineage([folder], self._c.config).holds(
+            commit.commit_index.epoch, commit.step, commit.digest, forms
+        )
 
     def _save(self, ranks: Ranks, draft: Draft, capture: Capture, release: Release) -> bool:
         storage, copy = self._storage_of(draft.folder), capture.copy
@@ -235,7 +241,7 @@ class Writer:
         manifest = Manifest(
             format=CHECKPOINT_FORMAT,
             step=commit.step,
-            epoch=commit.mark.epoch,
+            epoch=commit.commit_index.epoch,
             form=form,
             job=c.context.rules.job,
             run=self._identity.id if self._identity else "",

@@ -74,7 +74,7 @@ class DataAssignment(Struct, frozen=True):
     free: tuple[Spans, ...] = ()
     """For each shard, in order. Empty until the run's data is cut into shards."""
 
-    hands: dict[int, AssignedRanges] = {}
+    by_slot: dict[int, AssignedRanges] = {}
     """By slot."""
 
     samples_per_epoch: int = 0
@@ -85,7 +85,7 @@ class DataAssignment(Struct, frozen=True):
 
     @property
     def undone(self) -> Spans:
-        held = (span for hand in self.hands.values() for span in hand.spans)
+        held = (span for ranges in self.by_slot.values() for span in ranges.spans)
         return spans.joined(sorted([*held, *(span for shard in self.free for span in shard)]))
 
 
@@ -96,56 +96,56 @@ def starting_at(starts: Sequence[int], samples_per_epoch: int = 0) -> DataAssign
     )
 
 
-def retire(deal: DataAssignment, done: Mapping[int, Spans], missing: Spans = ()) -> DataAssignment:
+def retire(assignment: DataAssignment, done: Mapping[int, Spans], missing: Spans = ()) -> DataAssignment:
     """Only the slots in `done` keep their hands. `missing` is taken out wherever it is."""
-    free, hands = list(deal.free), {}
-    for slot, hand in deal.hands.items():
+    free, by_slot = list(assignment.free), {}
+    for slot, ranges in assignment.by_slot.items():
         if slot in done:
-            hands[slot] = hand._replace(spans=spans.without(hand.spans, done[slot] + missing))
+            by_slot[slot] = ranges._replace(spans=spans.without(ranges.spans, done[slot] + missing))
             continue
-        for span in hand.spans:
+        for span in ranges.spans:
             free[span.shard] = spans.joined(sorted((*free[span.shard], span)))
     for span in missing:
         free[span.shard] = spans.without(free[span.shard], [span])
-    return DataAssignment(tuple(free), hands, deal.samples_per_epoch)
+    return DataAssignment(tuple(free), by_slot, assignment.samples_per_epoch)
 
 
 def top_up(
-    deal: DataAssignment, steps: Mapping[int, int], data_spec: DataSpec, withheld: Spans = ()
+    assignment: DataAssignment, steps: Mapping[int, int], data_spec: DataSpec, withheld: Spans = ()
 ) -> DataAssignment:
     """Fill each slot's hand to that many steps' worth. `withheld` is dealt only when nothing else is left."""
-    table = _Table(deal, data_spec, withheld)
-    hands = {}
+    table = _Table(assignment, data_spec, withheld)
+    by_slot = {}
     for place, (slot, num_steps) in enumerate(steps.items()):
-        hand = deal.hands.get(slot) or AssignedRanges(table.seat(slot), 0)
+        ranges = assignment.by_slot.get(slot) or AssignedRanges(table.seat(slot), 0)
         passes = data_spec.passes_of(place, len(steps))
-        wanted = num_steps * passes * data_spec.pass_size - spans.size(hand.spans)
-        hands[slot] = table.fill(hand._replace(passes=passes), slot, wanted, len(steps) - place)
-    dealt = DataAssignment(tuple(table.free), hands, deal.samples_per_epoch)
-    is_idle = not any(hand.spans for hand in hands.values())
-    return top_up(deal, steps, data_spec) if withheld and is_idle else dealt
+        wanted = num_steps * passes * data_spec.pass_size - spans.size(ranges.spans)
+        by_slot[slot] = table.fill(ranges._replace(passes=passes), slot, wanted, len(steps) - place)
+    dealt = DataAssignment(tuple(table.free), by_slot, assignment.samples_per_epoch)
+    is_idle = not any(ranges.spans for ranges in by_slot.values())
+    return top_up(assignment, steps, data_spec) if withheld and is_idle else dealt
 
 
-def next_place(deal: DataAssignment, slot: int, data_spec: DataSpec) -> Span | None:
+def next_place(assignment: DataAssignment, slot: int, data_spec: DataSpec) -> Span | None:
     """Where the slot is likely to go on, so that a joiner can find that place before anyone waits for it."""
-    if slot in deal.hands and deal.hands[slot].spans:
-        return deal.hands[slot].spans[0]
-    table = _Table(deal, data_spec, ())
+    if slot in assignment.by_slot and assignment.by_slot[slot].spans:
+        return assignment.by_slot[slot].spans[0]
+    table = _Table(assignment, data_spec, ())
     return next(iter(table.on_offer(table.seat(slot))), None)
 
 
 class _Table:
     """The free data while it is being dealt."""
 
-    def __init__(self, deal: DataAssignment, data_spec: DataSpec, withheld: Spans) -> None:
-        self.free = list(deal.free)
+    def __init__(self, assignment: DataAssignment, data_spec: DataSpec, withheld: Spans) -> None:
+        self.free = list(assignment.free)
         self._feeding = data_spec
-        length = deal.length(data_spec)
+        length = assignment.length(data_spec)
         self._barred = withheld if length is None else (*withheld, Span(0, length, ENDLESS))
         self._turn = data_spec.turn_steps * data_spec.step_size
         self._readers = [0] * len(self.free)
-        for hand in deal.hands.values():
-            self._readers[hand.shard] += 1
+        for ranges in assignment.by_slot.values():
+            self._readers[ranges.shard] += 1
         self._least = min((shard[-1].start for shard in self.free if shard), default=0)
         self._is_finite = length is not None or not any(
             shard[-1].end == ENDLESS for shard in self.free if shard
@@ -161,20 +161,20 @@ class _Table:
         self._readers[shard] += 1
         return shard
 
-    def fill(self, hand: AssignedRanges, slot: int, wanted: int, num_waiting: int) -> AssignedRanges:
+    def fill(self, ranges: AssignedRanges, slot: int, wanted: int, num_waiting: int) -> AssignedRanges:
         if self._is_finite and wanted > 0:  # The last of the data is shared out evenly.
             left, unit = sum(map(spans.size, map(self.on_offer, self._shards))), self._feeding.pass_size
             wanted = min(wanted, -(-left // (num_waiting * unit)) * unit)
-        while wanted > 0 and (shard := self._next_shard(hand.shard, slot)) is not None:
+        while wanted > 0 and (shard := self._next_shard(ranges.shard, slot)) is not None:
             taken = spans.first(self.on_offer(shard), wanted)
             self.free[shard] = spans.without(self.free[shard], taken)
-            self._readers[hand.shard] -= 1
+            self._readers[ranges.shard] -= 1
             self._readers[shard] += 1
-            hand, wanted = (
-                AssignedRanges(shard, hand.passes, spans.joined(hand.spans + taken)),
+            ranges, wanted = (
+                AssignedRanges(shard, ranges.passes, spans.joined(ranges.spans + taken)),
                 wanted - spans.size(taken),
             )
-        return hand
+        return ranges
 
     @property
     def _shards(self) -> Iterable[int]:

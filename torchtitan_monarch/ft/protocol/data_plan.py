@@ -20,9 +20,9 @@ def new_assignment(data_spec: DataSpec) -> DataAssignment:
 
 def open_epoch(commit: Commit, rules: Rules) -> Commit:
     """For the first members of an epoch, whatever their number. A slot that had a hand keeps it."""
-    deal = commit.deal if commit.deal.free else new_assignment(rules.data_spec)
-    deal = assignments.retire(deal, {member.slot: () for member in commit.members})
-    commit = replace(commit, deal=deal, is_winding_up=False)
+    assignment = commit.assignment if commit.assignment.free else new_assignment(rules.data_spec)
+    assignment = assignments.retire(assignment, {member.slot: () for member in commit.members})
+    commit = replace(commit, assignment=assignment, is_winding_up=False)
     commit = replace(commit, bound_step=_bound_step(commit, rules, commit.step))
     # A checkpoint's writer goes on from the steps that it had taken while the commit was under way.
     since = max(0, commit.step - rules.schedule.delay_steps)
@@ -35,14 +35,16 @@ def advance(
     """`commit` comes with its parent's deal, pace and end. `updates` are by slot."""
     missing = tuple(span for update in updates.values() for span in update.missing)
     done = {slot: update.data for slot, update in updates.items()}
-    deal = assignments.retire(commit.deal, done, missing)
+    assignment = assignments.retire(commit.assignment, done, missing)
     tokens, amount = sum(each.new_tokens for each in updates.values()), sum(map(spans.size, done.values()))
-    pace = DataProgress(sync.start, tokens / amount if tokens else commit.pace.tokens_per_unit)
+    data_progress = DataProgress(
+        sync.start, tokens / amount if tokens else commit.data_progress.tokens_per_unit
+    )
     # Before the job ends, a sync must cover every fragment and every step.
     earliest_end = sync.step if sync.is_last or rules.is_per_step else sync.step + 1
-    is_over = any(update.wants_end for update in updates.values()) or _is_used_up(deal)
+    is_over = any(update.wants_end for update in updates.values()) or _is_used_up(assignment)
     data_end_step = earliest_end if is_over and commit.data_end_step is None else commit.data_end_step
-    commit = replace(commit, deal=deal, pace=pace, data_end_step=data_end_step)
+    commit = replace(commit, assignment=assignment, data_progress=data_progress, data_end_step=data_end_step)
     commit = replace(commit, bound_step=_bound_step(commit, rules, earliest_end))
     since = {m.slot: sync.start if m.slot in updates else sync.step for m in commit.members}
     return _deal(commit, rules, since, suspects)
@@ -65,10 +67,10 @@ def planned_step(commit: Commit, step: int, data_spec: DataSpec) -> float:
         planned = data_spec.global_passes * data_spec.pass_tokens
     else:
         done, planned = (
-            ENDLESS - spans.size(commit.deal.undone),
+            ENDLESS - spans.size(commit.assignment.undone),
             data_spec.global_passes * data_spec.pass_size,
         )
-    return (done + (step - commit.pace.step) * per_step) / planned
+    return (done + (step - commit.data_progress.step) * per_step) / planned
 
 
 def _deal(commit: Commit, rules: Rules, since: Mapping[int, int], withheld: Spans) -> Commit:
@@ -76,11 +78,11 @@ def _deal(commit: Commit, rules: Rules, since: Mapping[int, int], withheld: Span
     end = commit.end_step(rules.total_steps)
     until = min(end, rules.sync_after(commit).step + rules.schedule.round_steps // 4)
     steps = {slot: until - step for slot, step in since.items()}
-    return replace(commit, deal=assignments.top_up(commit.deal, steps, rules.data_spec, withheld))
+    return replace(commit, assignment=assignments.top_up(commit.assignment, steps, rules.data_spec, withheld))
 
 
-def _is_used_up(deal: DataAssignment) -> bool:
-    return not any(deal.free) and not any(hand.spans for hand in deal.hands.values())
+def _is_used_up(assignment: DataAssignment) -> bool:
+    return not any(assignment.free) and not any(ranges.spans for ranges in assignment.by_slot.values())
 
 
 def _bound_step(commit: Commit, rules: Rules, earliest_end: int) -> int | None:
@@ -91,16 +93,20 @@ def _bound_step(commit: Commit, rules: Rules, earliest_end: int) -> int | None:
         ends.append(
             (data_spec.max_tokens - commit.total_tokens) / (per_step * _tokens_per_unit(commit, data_spec))
         )
-    if (length := commit.deal.length(data_spec)) is not None:
-        left = spans.size(spans.overlap(commit.deal.undone, [Span(0, 0, length)]))
-        hands = (
-            spans.size(hand.spans) / (hand.passes * data_spec.pass_size)
-            for hand in commit.deal.hands.values()
+    if (length := commit.assignment.length(data_spec)) is not None:
+        left = spans.size(spans.overlap(commit.assignment.undone, [Span(0, 0, length)]))
+        by_slot = (
+            spans.size(ranges.spans) / (ranges.passes * data_spec.pass_size)
+            for ranges in commit.assignment.by_slot.values()
         )
-        ends.append(left and max([left / per_step, *hands]))
+        ends.append(left and max([left / per_step, *by_slot]))
     if not ends:
         return None
-    return earliest_end if min(ends) <= 0 else max(commit.step + 1, commit.pace.step + math.ceil(min(ends)))
+    return (
+        earliest_end
+        if min(ends) <= 0
+        else max(commit.step + 1, commit.data_progress.step + math.ceil(min(ends)))
+    )
 
 
 def _amount_per_step(commit: Commit, data_spec: DataSpec) -> float:
@@ -109,4 +115,4 @@ def _amount_per_step(commit: Commit, data_spec: DataSpec) -> float:
 
 
 def _tokens_per_unit(commit: Commit, data_spec: DataSpec) -> float:
-    return commit.pace.tokens_per_unit or data_spec.pass_tokens / data_spec.pass_size
+    return commit.data_progress.tokens_per_unit or data_spec.pass_tokens / data_spec.pass_size

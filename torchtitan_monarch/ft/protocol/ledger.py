@@ -36,7 +36,7 @@ class ReferenceNorm(NamedTuple):
     """The size of an update."""
 
     norm: float
-    effort: float
+    lr_sum: float
     """The sum of the learning rates of the steps behind it."""
 
 
@@ -51,7 +51,7 @@ class DataProgress(NamedTuple):
 class Commit(Struct, frozen=True, kw_only=True):
     """The same on every rank of every member."""
 
-    mark: CommitIndex = NO_COMMIT
+    commit_index: CommitIndex = NO_COMMIT
     id: str = ""
     """Tells it from other tries at the same mark, of which only one is ever committed."""
 
@@ -75,19 +75,19 @@ class Commit(Struct, frozen=True, kw_only=True):
     stops: bool = False
     """The members save this commit and end."""
 
-    deal: DataAssignment = DataAssignment()
-    pace: DataProgress = DataProgress()
+    assignment: DataAssignment = DataAssignment()
+    data_progress: DataProgress = DataProgress()
     total_tokens: int = 0
     num_skipped: int = 0
     """Steps' worth of data that were left out, over the whole run, because they crashed a replica."""
 
-    yardsticks: dict[int, ReferenceNorm] = {}
+    reference_norms: dict[int, ReferenceNorm] = {}
     """The largest update accepted at each fragment's last sync."""
 
     outer: OuterSGD = AVERAGE
     """How it is applied."""
 
-    is_from_release_1: bool = False
+    has_fixed_outer_rule: bool = False
     """The run began there, and so keeps that release's outer optimizer."""
 
     lighthouse: str | None = None

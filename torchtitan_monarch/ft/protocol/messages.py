@@ -168,7 +168,7 @@ class Trouble(Message, frozen=True):
 class Unsaved(Message, frozen=True):
     """A commit whose save has failed."""
 
-    mark: CommitIndex
+    commit_index: CommitIndex
     step: int
     detail: str
     is_storage: bool = True
@@ -204,7 +204,7 @@ class Status(Message, frozen=True):
     """By its own clock. A report that is repeated late must not pass for the newest."""
 
     addresses: Addresses = Addresses()
-    mark: CommitIndex = NO_COMMIT
+    commit_index: CommitIndex = NO_COMMIT
     """Of the commit that it holds a whole copy of."""
 
     newest_seen: CommitIndex = NO_COMMIT

@@ -11,15 +11,15 @@ from torchtitan_monarch.ft.protocol.messages import Update
 _MARGIN_WITHOUT_PEERS = 10
 
 
-def scaled(yardstick: ReferenceNorm, effort: float) -> float:
+def scaled(yardstick: ReferenceNorm, lr_sum: float) -> float:
     """The norm that this yardstick suggests for an update with that much effort behind it.
 
     More steps or a higher rate can move the weights proportionally further. Fewer need not move
     them proportionally less, because the steps of a long round partly cancel.
     """
-    if not yardstick.effort:
+    if not yardstick.lr_sum:
         return 0.0
-    return yardstick.norm * max(1.0, effort / yardstick.effort)
+    return yardstick.norm * max(1.0, lr_sum / yardstick.lr_sum)
 
 
 def is_finite(update: Update) -> bool:
@@ -31,13 +31,13 @@ def find_outliers(updates: Sequence[Update], factor: float) -> list[bool]:
     finite = [update for update in updates if is_finite(update)]
 
     def is_too_large(update: Update, fragment: int) -> bool:
-        norm, effort, usual = update.norms[fragment], update.lr_sums[fragment], update.usual_norms[fragment]
+        norm, lr_sum, usual = update.norms[fragment], update.lr_sums[fragment], update.usual_norms[fragment]
         if usual and norm <= factor * usual:
             return False
         if usual and norm > _MARGIN_WITHOUT_PEERS * factor * usual:
             return True
         others = (ReferenceNorm(u.norms[fragment], u.lr_sums[fragment]) for u in finite if u is not update)
-        peers = [size for other in others if (size := scaled(other, effort))]
+        peers = [size for other in others if (size := scaled(other, lr_sum))]
         return bool(peers) and norm > factor * statistics.median_high(peers)
 
     return [
@@ -47,7 +47,7 @@ def find_outliers(updates: Sequence[Update], factor: float) -> list[bool]:
     ]
 
 
-def next_yardsticks(
+def next_reference_norms(
     before: dict[int, ReferenceNorm], fragments: Sequence[int], accepted: Sequence[Update]
 ) -> dict[int, ReferenceNorm]:
     """A yardstick falls by half at most, so that one quiet round does not make it strict."""
@@ -56,5 +56,5 @@ def next_yardsticks(
         largest = max(ReferenceNorm(update.norms[number], update.lr_sums[number]) for update in accepted)
         last = before.get(fragment)
         is_quiet = last is not None and largest.norm < last.norm / 2
-        after[fragment] = ReferenceNorm(last.norm / 2, last.effort / 2) if last and is_quiet else largest
+        after[fragment] = ReferenceNorm(last.norm / 2, last.lr_sum / 2) if last and is_quiet else largest
     return after

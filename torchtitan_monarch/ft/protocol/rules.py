@@ -52,7 +52,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     max_skipped: int = 0
 
     def adapts_after(self, commit: Commit) -> bool:
-        return self.may_adapt and not commit.is_from_release_1
+        return self.may_adapt and not commit.has_fixed_outer_rule
 
     def sync_after(self, commit: Commit) -> Sync:
         if commit.is_winding_up and commit.step + 1 < commit.end_step(self.total_steps):

@@ -136,7 +136,7 @@ class Verdict(Struct, frozen=True):
         is_partial = len(sync.fragments) < rules.schedule.num_fragments and len(self.members) > 1
         is_winding_up = is_partial and (stops or any(ballot.is_leaving for ballot in self.members))
         commit = Commit(
-            mark=CommitIndex(parent.mark.epoch, parent.mark.index + 1),
+            commit_index=CommitIndex(parent.commit_index.epoch, parent.commit_index.index + 1),
             id=self.id,
             step=sync.step,
             members=tuple(ballot.member for ballot in self.members),
@@ -144,13 +144,13 @@ class Verdict(Struct, frozen=True):
             data_end_step=parent.data_end_step,
             is_winding_up=is_winding_up,
             stops=stops and not is_winding_up,
-            deal=parent.deal,
-            pace=parent.pace,
+            assignment=parent.assignment,
+            data_progress=parent.data_progress,
             total_tokens=parent.total_tokens + sum(update.new_tokens for update in updates),
             num_skipped=parent.num_skipped + sum(update.num_skipped for update in updates),
-            yardsticks=outliers.next_yardsticks(parent.yardsticks, sync.fragments, updates),
+            reference_norms=outliers.next_reference_norms(parent.reference_norms, sync.fragments, updates),
             outer=rules.outer_for(parent, sync, len(updates)),
-            is_from_release_1=parent.is_from_release_1,
+            has_fixed_outer_rule=parent.has_fixed_outer_rule,
             lighthouse=self.members[0].addresses.lighthouse,
         )
         return data_plan.advance(commit, sync, by_slot, rules, self.suspects)

@@ -70,14 +70,14 @@ class Feed:
         self._queue.clear()
         self._used, self._skipped, self._missing, self._moved = used, (), (), []
         place = next(iter(self.unread()), None) or assignments.next_place(
-            ledger.commit.deal, slot, self._feeding
+            ledger.commit.assignment, slot, self._feeding
         )
         self._loader_cache.close(but=[self._loader_cache.reader_at(place, ledger)] if place else [])
 
     def plan_step(self, ledger: Ledger, skips: Spans) -> Spans:
         """Find the place of the next step's data, and return that data."""
         self._ledger, self._skips = ledger, skips
-        amount = ledger.commit.deal.hands[self._slot].passes * self._feeding.pass_size
+        amount = ledger.commit.assignment.by_slot[self._slot].passes * self._feeding.pass_size
         data = self.at_stake = spans.first(spans.without(self.unread(), skips), amount)
         if data:
             self._reader_at(self.unread()[0], is_in_step=False)
@@ -87,7 +87,7 @@ class Feed:
         """Returns the number of passes that there is data for. The last is filled up with ignored labels."""
         assert self._ledger is not None
         per_pass = self._feeding.batches_per_pass
-        self._fill(self._ledger.commit.deal.hands[self._slot].passes * per_pass)
+        self._fill(self._ledger.commit.assignment.by_slot[self._slot].passes * per_pass)
         self.at_stake = spans.joined(span for _, span in self._queue)
         return -(-len(self._queue) // per_pass)
 
@@ -116,9 +116,9 @@ class Feed:
         self._used = spans.without(self._used, reading.data)
         self._skipped = spans.without(self._skipped, reading.skipped)
         self._missing = self._missing[len(reading.missing) :]
-        hands = ledger.commit.deal.hands
-        own = {hands[self._slot].shard, *(span.shard for span in hands[self._slot].spans)}
-        self._loader_cache.close_shards({hand.shard for hand in hands.values()} - own)
+        by_slot = ledger.commit.assignment.by_slot
+        own = {by_slot[self._slot].shard, *(span.shard for span in by_slot[self._slot].spans)}
+        self._loader_cache.close_shards({hand.shard for hand in by_slot.values()} - own)
 
     def close(self) -> None:
         self._moved = []
@@ -127,7 +127,7 @@ class Feed:
     def unread(self) -> Spans:
         """What is left of its hand."""
         assert self._ledger is not None
-        hand = self._ledger.commit.deal.hands.get(self._slot)
+        hand = self._ledger.commit.assignment.by_slot.get(self._slot)
         queued = (span for _, span in self._queue)
         return spans.without(hand.spans, (*self._used, *self._missing, *queued)) if hand else ()
 

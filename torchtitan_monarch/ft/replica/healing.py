@@ -250,8 +250,8 @@ class Fetcher:
                 digests.update({part.name: part.digest() for part in state.parts})
             stale = [part for part in state.parts if digests[part.name] != ledger.digests[part.name]]
             # The ranks ask at different moments, so they may hold different commits.
-            results = self._ranks.gather((ledger.commit.mark, bool(stale)))
-            if set(results) == {(ledger.commit.mark, False)}:
+            results = self._ranks.gather((ledger.commit.commit_index, bool(stale)))
+            if set(results) == {(ledger.commit.commit_index, False)}:
                 state.ledger = ledger
                 return
             state.ledger = None
@@ -338,7 +338,7 @@ class Fetcher:
         """Return the donor's ledger, unless it is older than ours, and lay our blocks out as the donor's."""
         ledger = self._on_all_ranks(lambda: self._await_settled_ledger(client, needs_digests))
         ours = self._state.ledger
-        if not self._ranks.all(ours is None or ours.commit.mark <= ledger.commit.mark):
+        if not self._ranks.all(ours is None or ours.commit.commit_index <= ledger.commit.commit_index):
             raise TransferError("its state is older than ours")
         self._train_the_same_weights(ledger)
         return ledger

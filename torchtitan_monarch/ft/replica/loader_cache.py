@@ -56,7 +56,7 @@ class LoaderCache:
         # A loader that draws its order from torch's generator must give every replica the same one.
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self._random_state)
-            loader = self._build(span.shard, len(ledger.commit.deal.free))
+            loader = self._build(span.shard, len(ledger.commit.assignment.free))
             if self._feeding.is_indexed:
                 return IndexedReader(
                     loader, ledger.last_bookmark(0), self._feeding.batch_size, self._first_row

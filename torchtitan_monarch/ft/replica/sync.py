@@ -157,8 +157,8 @@ class SyncRunner:
         commit, device = state.ledger.commit, state.device
         return events.CommitEvent(
             step=commit.step,
-            epoch=commit.mark.epoch,
-            index=commit.mark.index,
+            epoch=commit.commit_index.epoch,
+            index=commit.commit_index.index,
             id=commit.id,
             participants=[member.slot for member in commit.members],
             participant_steps=list(commit.member_steps),

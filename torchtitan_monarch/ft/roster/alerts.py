@@ -27,11 +27,11 @@ class AlertMonitor:
         if not self._notifier.has_targets:
             return
         self._report_problems()
-        mark, self._step = s.newest.mark, s.newest.step or s.saved_step or 0
+        commit_index, self._step = s.newest.commit_index, s.newest.step or s.saved_step or 0
         # The start of an epoch is no progress, or a job that only restarts would never count as stalled.
-        if not s.was_ever_ready or mark.index > self._mark.index > NO_COMMIT.index:
+        if not s.was_ever_ready or commit_index.index > self._mark.index > NO_COMMIT.index:
             self._committed_at = s.now
-        self._mark, num_up = mark, len(s.seated)
+        self._mark, num_up = commit_index, len(s.seated)
         if num_up >= s.size:
             self._whole_at = s.now
         self._watch_saves(s)

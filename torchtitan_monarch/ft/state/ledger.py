@@ -55,7 +55,7 @@ class Ledger(Struct, frozen=True):
             cursors[slot] = parcel.cursor
             for shard, new in parcel.bookmarks.items():
                 bookmarks[shard] = bookmarks.get(shard, {}) | new
-        return Ledger(commit, digests, cursors, _needed(bookmarks, commit.deal.undone), self.additions)
+        return Ledger(commit, digests, cursors, _needed(bookmarks, commit.assignment.undone), self.additions)
 
     def bookmark_before(self, shard: int, position: int) -> tuple[int, bytes | None]:
         """And its place. With None, a new loader is at the start of the shard."""

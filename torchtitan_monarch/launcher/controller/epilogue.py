@@ -43,4 +43,4 @@ class Epilogue:
         state = self._context.roster.state
         is_lost = entry.stall is not None and entry.stall.seconds > state.rules.outage_seconds
         has_closed = entry.status is not None and entry.status.ending == "completed"
-        return has_closed and entry.mark == state.newest.mark and not is_lost
+        return has_closed and entry.commit_index == state.newest.commit_index and not is_lost

@@ -64,7 +64,7 @@ def record_commit(job: str, commit: "Commit", checkpointing: "CheckpointSettings
         fallback = checkpointing.fallback_folder and os.path.abspath(checkpointing.fallback_folder)
         text = json.dumps({"job": job, "folder": folder, "fallback": fallback}).encode()
         _record[_JSON_OFFSET : _JSON_OFFSET + len(text)] = text
-    _record[_BEAT.size : _JSON_OFFSET] = _EPOCH_AND_STEP.pack(commit.mark.epoch, commit.step)
+    _record[_BEAT.size : _JSON_OFFSET] = _EPOCH_AND_STEP.pack(commit.commit_index.epoch, commit.step)
 
 
 def end_if_saved(rank: ProcessId, path: Path) -> None:

@@ -28,9 +28,9 @@ def on_answered(s: ReplicaState, event: QuorumAnswered, out: Out) -> ReplicaStat
     if all(ballot.member != s.member for ballot in present):
         # Only the roster's own word on others counts, but anyone may tell a replica that it is out.
         s = replace(s, excused=s.excused | {sent.member.slot: sent.member})
-        return moves.stand_by(moves.renounce(s, out, "stale", s.mark))
+        return moves.stand_by(moves.renounce(s, out, "stale", s.commit_index))
     if s.head is not None:
-        gone = {ballot.member for ballot in present if ballot.renounced >= s.head.mark}
+        gone = {ballot.member for ballot in present if ballot.renounced >= s.head.commit_index}
         s = replace(s, others_renounced=s.others_renounced | gone) if gone else s
 
     verdict = verdicts.decide(event.ballots, s.rules)
@@ -38,7 +38,7 @@ def on_answered(s: ReplicaState, event: QuorumAnswered, out: Out) -> ReplicaStat
         return _reduce(s, verdict, out)
     if s.phase == "announcing" or s.followed is not None:
         return _after_announcing(s, verdict, out)
-    if verdict.action == "split" and s.mark == verdict.parent:
+    if verdict.action == "split" and s.commit_index == verdict.parent:
         s = replace(moves.renounce(s, out, "corrupt", verdict.parent), is_disputed=True)
         return moves.park(s, out, Failure(cause="no_majority", detail=verdict.detail))
     if verdict.action == "adopt" and s.prepared is not None and s.prepared.id == verdict.adopted:
@@ -142,14 +142,14 @@ def _close(s: ReplicaState, verdict: Verdict, out: Out) -> ReplicaState:
         out.append(fx.RewindToCommit())
         return moves.close(s, out)
     if any(ballot.has_saved for ballot in verdict.members):
-        s = replace(s, saved=head.mark, saved_step=head.step)
+        s = replace(s, saved=head.commit_index, saved_step=head.step)
         ending: Ending = "completed" if s.is_complete else "stopped"
         return moves.end(s, out, ending, wrote=s.has_saved_last, ends_job=s.ends_job or s.is_complete)
     writers = [ballot.member for ballot in verdict.members if ballot.is_closing][:_MAX_WRITERS]
     if verdict.writer != s.member:
-        if s.member in writers and s.helped != head.mark:
+        if s.member in writers and s.helped != head.commit_index:
             out.append(fx.HelpSave(head, s.is_complete, writers.index(s.member), len(writers)))
-            s = replace(s, helped=head.mark)
+            s = replace(s, helped=head.commit_index)
         return moves.ask(replace(s, waits_for="the last checkpoint to be written"), out, ASK_AGAIN_SECONDS)
     s = moves.enter(s, "saving")
     out.append(fx.SaveLast(s.task, head, s.is_complete, num_writers=len(writers)))

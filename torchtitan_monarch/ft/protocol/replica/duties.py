@@ -47,7 +47,7 @@ def reconsider(s: ReplicaState, out: Out) -> ReplicaState:
     if s.phase in _UNINTERRUPTED:
         return s
     if s.phase != "standby" and _is_left_behind(s):
-        s = moves.stand_by(moves.renounce(s, out, "stale", s.mark))
+        s = moves.stand_by(moves.renounce(s, out, "stale", s.commit_index))
     if s.phase == "standby":
         return _seek_state(s, out)
     if s.phase in COLLECTIVE:
@@ -92,11 +92,11 @@ def _reason_to_park(s: ReplicaState) -> Failure | None:
 def _leave_safely(s: ReplicaState, out: Out) -> ReplicaState:
     """The roster knows whether this is the last copy. While it is away, assume so."""
     assert s.failure is not None
-    is_unsaved = s.head is not None and s.saved < s.head.mark
+    is_unsaved = s.head is not None and s.saved < s.head.commit_index
     if is_unsaved and not s.has_tried_rescue and (s.orders.rescue or s.is_roster_away):
         return moves.rescue(s, out, 0.0 if s.orders.rescue else None)
     if s.orders.examine and s.head is not None and s.digest is None and not s.is_examining:
-        out.append(fx.Examine(s.task + 1, s.head.mark))
+        out.append(fx.Examine(s.task + 1, s.head.commit_index))
         return replace(s, task=s.task + 1, is_examining=True)
     # A controller that is only away will end the process itself, and needs to hear the cause first.
     if s.orphaned_at is not None or (s.is_roster_away and not s.rules.can_restart):
@@ -117,7 +117,7 @@ def _is_left_behind(s: ReplicaState) -> bool:
         return True
     if s.phase == "announcing":
         return _start_for(s) is not None
-    return s.base is not None and s.base.mark.epoch < s.epoch
+    return s.base is not None and s.base.commit_index.epoch < s.epoch
 
 
 def _watch_fetch(s: ReplicaState, out: Out) -> ReplicaState:
@@ -143,7 +143,7 @@ def _seek_state(s: ReplicaState, out: Out) -> ReplicaState:
         return s
     if start := _start_for(s):
         s = replace(s, tried_epoch=start.epoch)
-        if not s.is_used if start.copy is None else start.copy == s.mark:
+        if not s.is_used if start.copy is None else start.copy == s.commit_index:
             s = moves.enter(s, "restoring")
             out.append(fx.OpenEpoch(s.task, start, s.orders.roster))
             return s

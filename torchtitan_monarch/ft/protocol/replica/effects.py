@@ -75,7 +75,7 @@ class Examine(SignalEffect, frozen=True):
     """Take the digest of this commit's copy, without the trainer's help. `Examined`."""
 
     task: int
-    mark: CommitIndex
+    commit_index: CommitIndex
 
 
 class CollectiveEffect(ReplicaEffect, frozen=True):

@@ -43,7 +43,7 @@ class Probed(ReplicaEvent, frozen=True):
 
 
 class Published(ReplicaEvent, frozen=True):
-    mark: CommitIndex
+    commit_index: CommitIndex
     step: int
 
 

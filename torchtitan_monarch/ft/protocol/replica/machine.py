@@ -38,7 +38,7 @@ def step(s: ReplicaState, event: ev.ReplicaEvent, now: float) -> tuple[ReplicaSt
 def _report(s: ReplicaState, out: Out) -> ReplicaState:
     """At once if the roster may need to act on the change, and otherwise with the next pulse."""
     news = (
-        s.mark, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
+        s.commit_index, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
         s.unsaved, s.last_epoch, s.trouble, s.failure, s.ending, s.phase if s.heal else None,
         s.rules.has_uneven_rounds and s.phase == "training", s.digest,
     )  # fmt: skip
@@ -102,7 +102,7 @@ def _on_probed(s: ReplicaState, event: ev.Probed, out: Out) -> ReplicaState:
 
 
 def _on_published(s: ReplicaState, event: ev.Published, out: Out) -> ReplicaState:
-    return replace(s, saved=event.mark, saved_step=event.step) if event.mark > s.saved else s
+    return replace(s, saved=event.commit_index, saved_step=event.step) if event.commit_index > s.saved else s
 
 
 def _on_save_failed(s: ReplicaState, event: ev.SaveFailed, out: Out) -> ReplicaState:
@@ -113,13 +113,13 @@ def _on_started(s: ReplicaState, event: ev.EpochOpened, out: Out) -> ReplicaStat
     if (commit := event.commit) is None:
         return moves.stand_by(replace(s, last_epoch=max(s.last_epoch, event.last_epoch)))
     if s.head is None:
-        s = replace(s, saved=commit.mark, saved_step=commit.step)
+        s = replace(s, saved=commit.commit_index, saved_step=commit.step)
     else:
         out.append(fx.RewindToCommit())  # It goes on from its own copy, and may have trained past that.
     s = replace(s, head=commit, heal=None, is_used=True, others_renounced=frozenset())
     if s.has_seat:
         return moves.go_on(s, out)
-    return moves.stand_by(moves.renounce(s, out, "stale", commit.mark))
+    return moves.stand_by(moves.renounce(s, out, "stale", commit.commit_index))
 
 
 def _on_fetched(s: ReplicaState, event: ev.Fetched, out: Out) -> ReplicaState:
@@ -127,7 +127,7 @@ def _on_fetched(s: ReplicaState, event: ev.Fetched, out: Out) -> ReplicaState:
     heal = replace(s.heal, donors=(), last_fetch=FetchReport(event.task, event.tries))
     commit = event.commit
     s = replace(s, head=commit, is_used=s.is_used or event.has_written, others_renounced=frozenset())
-    s = replace(s, renounced=max(s.renounced, s.mark))
+    s = replace(s, renounced=max(s.renounced, s.commit_index))
     if event.problem:
         s = replace(s, heal=replace(heal, num_failures=heal.num_failures + 1))
         return replace(moves.stand_by(s, _FETCH_AGAIN_SECONDS), waits_for=f"a donor: {event.problem}")
@@ -145,9 +145,9 @@ def _on_offered(s: ReplicaState, event: ev.Offered, out: Out) -> ReplicaState:
     if not event.is_intact:
         return moves.drop_corrupt_state(s, out)
     if (update := event.update) is not None:
-        known = [s.base.yardsticks.get(fragment) for fragment in s.sync.fragments]
+        known = [s.base.reference_norms.get(fragment) for fragment in s.sync.fragments]
         sizes = zip(known, update.lr_sums, update.usual_norms, strict=True)
-        usual = tuple((last and outliers.scaled(last, effort)) or guess for last, effort, guess in sizes)
+        usual = tuple((last and outliers.scaled(last, lr_sum)) or guess for last, lr_sum, guess in sizes)
         update = replace(update, usual_norms=usual)
     return moves.ask(replace(moves.enter(s, "voting"), update=update), out)
 
@@ -198,7 +198,7 @@ def _on_applied(s: ReplicaState, event: ev.Applied, out: Out) -> ReplicaState:
         return moves.close(s, out)
     if saves:
         out.append(fx.Snapshot(head))
-        s = replace(s, snapshot=head.mark)
+        s = replace(s, snapshot=head.commit_index)
     if not head.is_winding_up and any(b.is_leaving and b.member == s.member for b in verdict.members):
         detail = f"it had notice, and left at step {head.step} with its work committed"
         return moves.park(moves.release(s, out, True), out, Failure(cause="preempted", detail=detail))
@@ -227,14 +227,14 @@ def _on_saved(s: ReplicaState, event: ev.Saved, out: Out) -> ReplicaState:
         if s.sets_aside:  # The copy is safe, and nobody may go on from it.
             return replace(s, phase="parked", head=None, heal=Heal("stale"))
         if is_rescue:
-            return replace(s, phase="parked", saved=head.mark, saved_step=head.step)
+            return replace(s, phase="parked", saved=head.commit_index, saved_step=head.step)
         return moves.ask(replace(moves.enter(s, "closing"), has_saved_last=True), out)
     if event.is_hopeless:
         failure = Failure(cause="exception", detail=f"Its state cannot be saved: {event.problem}")
         if not s.sets_aside:  # It may only be that its epoch is over.
             return moves.rescue(replace(moves.park(s, out, failure), sets_aside=True), out, 0.0)
         return moves.park(replace(s, head=None, heal=Heal("corrupt")), out, failure)
-    s = replace(s, unsaved=Unsaved(mark=head.mark, step=head.step, detail=event.problem))
+    s = replace(s, unsaved=Unsaved(commit_index=head.commit_index, step=head.step, detail=event.problem))
     if s.now - s.since > s.rules.outage_seconds:
         detail = f"The checkpoint of step {head.step} could not be written: {event.problem}"
         return moves.park(

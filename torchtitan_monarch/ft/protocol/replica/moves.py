@@ -106,15 +106,15 @@ def release(s: ReplicaState, out: Out, is_confirmed: bool) -> ReplicaState:
     return replace(s, snapshot=None, discarded=s.discarded if is_confirmed else s.snapshot)
 
 
-def renounce(s: ReplicaState, out: Out, reason: str, mark: CommitIndex) -> ReplicaState:
-    """Give up every seat up to `mark` for good, and the work that is not committed."""
+def renounce(s: ReplicaState, out: Out, reason: str, commit_index: CommitIndex) -> ReplicaState:
+    """Give up every seat up to `commit_index` for good, and the work that is not committed."""
     s = release(withdraw(s, out), out, False)
     heal = Heal(reason) if s.heal is None else s.heal
     if reason != "stale":
         heal = replace(heal, reason=reason)
     return replace(
         s,
-        renounced=max(s.renounced, s.mark, mark),
+        renounced=max(s.renounced, s.commit_index, commit_index),
         heal=heal,
         update=None,
         proposal=None,
@@ -138,7 +138,7 @@ def drop_corrupt_state(s: ReplicaState, out: Out) -> ReplicaState:
     out.append(
         fx.LogEvent(events.StateCorruptEvent(step=step, detail="its shared state fails the digest check"))
     )
-    return announce(replace(renounce(s, out, "corrupt", s.mark), head=None), out)
+    return announce(replace(renounce(s, out, "corrupt", s.commit_index), head=None), out)
 
 
 def fetch(s: ReplicaState, out: Out, donors: tuple[Donor, ...], *, yields: bool = False) -> ReplicaState:

@@ -16,7 +16,7 @@ _LATE_IN_REDUCES = 3
 def keep_pace(s: ReplicaState, out: Out) -> ReplicaState:
     if not s.rules.has_uneven_rounds or s.head is None:
         return s
-    is_overdue = s.orders.view.overdue == s.head.mark
+    is_overdue = s.orders.view.overdue == s.head.commit_index
     if s.phase == "training" and is_overdue and not s.is_hurried:
         out.append(fx.Hurry(s.task))
         return replace(s, is_hurried=True)

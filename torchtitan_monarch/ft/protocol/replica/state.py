@@ -185,8 +185,8 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
         return self.clock.seconds
 
     @property
-    def mark(self) -> CommitIndex:
-        return self.head.mark if self.head else NO_COMMIT
+    def commit_index(self) -> CommitIndex:
+        return self.head.commit_index if self.head else NO_COMMIT
 
     @property
     def digest(self) -> str | None:
@@ -218,8 +218,8 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
         head = self.head
         return (
             head is not None
-            and head.mark > self.renounced
-            and head.mark.epoch >= self.epoch
+            and head.commit_index > self.renounced
+            and head.commit_index.epoch >= self.epoch
             and self.is_admitted
             and self.member in head.members
         )
@@ -293,7 +293,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
             member=self.member,
             job=self.rules.job,
             term=self.term,
-            parent=head.mark if head else NO_COMMIT,
+            parent=head.commit_index if head else NO_COMMIT,
             parent_id=head.id if head else "",
             digest=head.digest if head else None,
             has_seat=head is not None and self.has_seat,
@@ -326,8 +326,8 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
             serial=self.orders.serial,
             sent_at=self.now,
             addresses=self.addresses,
-            mark=self.mark,
-            newest_seen=max(self.renounced, self.followed.mark if self.followed else NO_COMMIT),
+            commit_index=self.commit_index,
+            newest_seen=max(self.renounced, self.followed.commit_index if self.followed else NO_COMMIT),
             commit_id=head.id if head else "",
             digest=self.digest,
             is_original_copy=self.is_original_copy,
@@ -342,7 +342,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
             saved=self.saved,
             saved_step=self.saved_step,
             discarded=self.discarded,
-            unsaved=self.unsaved if self.unsaved and self.unsaved.mark > self.saved else None,
+            unsaved=self.unsaved if self.unsaved and self.unsaved.commit_index > self.saved else None,
             last_epoch=max(self.last_epoch, self.epoch),
             waited_seconds=self.now - self.since if waits_for else 0.0,
             waits_for=waits_for and (self.waits_for or waits_for),

@@ -34,14 +34,17 @@ def watch(s: RosterState, out: Out) -> RosterState:
         status = entry.status
         if status is None or entry.failure is not None or entry.is_dying:
             continue
-        has_closed = status.ending is not None and NO_COMMIT < status.mark == status.saved >= s.newest.mark
-        if has_closed and status.mark.epoch >= s.epoch:
+        has_closed = (
+            status.ending is not None
+            and NO_COMMIT < status.commit_index == status.saved >= s.newest.commit_index
+        )
+        if has_closed and status.commit_index.epoch >= s.epoch:
             if status.ending == "completed":
                 return finish(s, JobResult(EXIT_COMPLETED))
             if s.stop is not None or (status.ends_job and not s.rules.can_restart):
                 return finish(s, s.stop or JobResult(EXIT_STOPPED))
         # Ending one that has nothing to save would only make its scheduler start another.
-        is_idle = status.phase == "standby" and status.mark == NO_COMMIT and not s.seated
+        is_idle = status.phase == "standby" and status.commit_index == NO_COMMIT and not s.seated
         if status.ending is not None:
             failure = Failure(cause="preempted", detail=f"it saved and left at step {status.step}")
             s = dismiss(s, entry.name, failure)

@@ -58,7 +58,7 @@ def _end_failed(
             return _have_examined(s, entry)
     if well and not s.is_urgent:
         return _end_beside_others(s, entry, failure, well, out)
-    may_hold_more = entry.is_unreachable and entry.mark != NO_COMMIT
+    may_hold_more = entry.is_unreachable and entry.commit_index != NO_COMMIT
     if failure.cause == "fatal" or not (_is_last_copy(s, entry) or may_hold_more):
         return kill(s, entry.name, failure, out)
     return _have_saved(s, entry)
@@ -68,7 +68,7 @@ def _end_beside_others(
     s: RosterState, entry: ReplicaEntry, failure: Failure, well: list[ReplicaEntry], out: Out
 ) -> RosterState:
     """`well` are the seated replicas that look well."""
-    if not any(other.mark >= entry.mark for other in well):
+    if not any(other.commit_index >= entry.commit_index for other in well):
         return s  # One that is behind will catch up, unless it has given up its seat and we have yet to hear.
     if not _is_last_copy(s, entry) or failure.cause in (*_PLANNED, "fatal"):
         return kill(s, entry.name, failure, out)
@@ -86,12 +86,16 @@ def _end_beside_others(
 def _is_last_copy(s: RosterState, entry: ReplicaEntry) -> bool:
     """Whether its commit is neither on disk nor followed by another, so that no other copy is proven."""
     status = entry.status
-    if status is None or status.mark <= s.saved:
+    if status is None or status.commit_index <= s.saved:
         return False
     if s.dispute is not None and s.is_disputed(entry):
-        return status.mark >= s.dispute.mark
+        return status.commit_index >= s.dispute.commit_index
     # An epoch that is opened from a copy gives the same state a later mark.
-    later = (e.status for e in s.entries.values() if e.status and e.is_well and e.mark > status.mark)
+    later = (
+        e.status
+        for e in s.entries.values()
+        if e.status and e.is_well and e.commit_index > status.commit_index
+    )
     return all(other.step == status.step for other in later)
 
 
@@ -111,11 +115,13 @@ def _have_saved(s: RosterState, entry: ReplicaEntry) -> RosterState:
     if entry.examine_at is None:
         return _have_examined(s, entry)
     is_early = s.now - entry.examine_at < _EXAMINE_SECONDS
-    if is_early and any(_may_give_a_digest(s, other, entry.mark) for other in s.entries.values()):
+    if is_early and any(_may_give_a_digest(s, other, entry.commit_index) for other in s.entries.values()):
         return s
     for other in s.entries.values():
-        is_same = other.mark == entry.mark and (_digest(other) == _digest(entry) or not s.is_disputed(entry))
-        is_later = other.mark > entry.mark and not s.is_disputed(entry)
+        is_same = other.commit_index == entry.commit_index and (
+            _digest(other) == _digest(entry) or not s.is_disputed(entry)
+        )
+        is_later = other.commit_index > entry.commit_index and not s.is_disputed(entry)
         if other.rescue_at is not None and other.stall is None and (is_same or is_later):
             return s
     return change(s, entry.name, rescue_at=s.now)
@@ -135,8 +141,8 @@ def _compare(s: RosterState, out: Out) -> RosterState:
     for entry in s.entries.values():
         status = entry.status
         if status is not None and status.is_disputed and entry.failure is not None and not entry.is_dying:
-            s = _open_dispute(s, Dispute(status.mark, entry.failure))
-    holders = [entry for entry in s.entries.values() if entry.mark == s.newest.mark]
+            s = _open_dispute(s, Dispute(status.commit_index, entry.failure))
+    holders = [entry for entry in s.entries.values() if entry.commit_index == s.newest.commit_index]
     opinions = [(e.status.digest, e.status.is_original_copy) for e in holders if e.status and e.status.digest]
     if len({digest for digest, _ in opinions}) < 2 or s.is_disputed(holders[0]):
         return s
@@ -146,7 +152,7 @@ def _compare(s: RosterState, out: Out) -> RosterState:
     if majority is None:
         found = ", ".join(f"{entry.label} has {_digest(entry)}" for entry in holders if _digest(entry))
         detail = f"the shared state differs and has no majority: {found}"
-        return _open_dispute(s, Dispute(s.newest.mark, Failure(cause="no_majority", detail=detail)))
+        return _open_dispute(s, Dispute(s.newest.commit_index, Failure(cause="no_majority", detail=detail)))
     for entry in holders:
         if _digest(entry) and _digest(entry) != majority:
             s = kill(s, entry.name, entry.failure or _OUTVOTED, out)
@@ -158,11 +164,11 @@ def _is_yet_to_speak(s: RosterState, entry: ReplicaEntry) -> bool:
     if entry.failure is None and not entry.has_seat:
         return False
     is_late = entry.examine_at is not None and s.now - entry.examine_at > _EXAMINE_SECONDS
-    is_behind = entry.has_seat and entry.mark < s.newest.mark and not entry.is_unreachable
-    return is_behind or (_may_give_a_digest(s, entry, s.newest.mark) and not is_late)
+    is_behind = entry.has_seat and entry.commit_index < s.newest.commit_index and not entry.is_unreachable
+    return is_behind or (_may_give_a_digest(s, entry, s.newest.commit_index) and not is_late)
 
 
-def _may_give_a_digest(s: RosterState, entry: ReplicaEntry, mark: CommitIndex) -> bool:
+def _may_give_a_digest(s: RosterState, entry: ReplicaEntry, commit_index: CommitIndex) -> bool:
     """Whether it holds that commit and has given no digest of it, or may be about to hold it."""
     if entry.status is None or entry.is_unreachable or entry.is_dying:
         return False
@@ -170,11 +176,11 @@ def _may_give_a_digest(s: RosterState, entry: ReplicaEntry, mark: CommitIndex) -
         return True
     if entry.status.phase == "fetching" and entry.failure is not None:
         return True
-    return entry.mark == mark and entry.status.digest is None
+    return entry.commit_index == commit_index and entry.status.digest is None
 
 
 def _open_dispute(s: RosterState, dispute: Dispute) -> RosterState:
-    is_new = dispute.mark.epoch > (s.dispute.mark.epoch if s.dispute else 0)
+    is_new = dispute.commit_index.epoch > (s.dispute.commit_index.epoch if s.dispute else 0)
     return replace(s, dispute=dispute) if is_new else s
 
 

@@ -51,9 +51,11 @@ def watch(s: RosterState, out: Out) -> RosterState:
 
 def _is_only_holder(s: RosterState, entry: ReplicaEntry) -> bool:
     """With no seated replica that is well: whether ending it could lose a commit."""
-    if entry.mark <= s.saved or entry.mark == NO_COMMIT:
+    if entry.commit_index <= s.saved or entry.commit_index == NO_COMMIT:
         return False
-    return not any(e.is_well and e.mark >= entry.mark and e is not entry for e in s.entries.values())
+    return not any(
+        e.is_well and e.commit_index >= entry.commit_index and e is not entry for e in s.entries.values()
+    )
 
 
 def _watch_stall(
@@ -72,7 +74,7 @@ def _watch_stall(
     if well:
         return s
     is_overdue = stall.seconds > max(s.rules.outage_seconds, stall.limit_seconds)
-    if stall.kind == "stuck" and entry.mark != NO_COMMIT:
+    if stall.kind == "stuck" and entry.commit_index != NO_COMMIT:
         if is_overdue or (s.stop is not None and s.now - s.stop_at > _STUCK_STOP_SECONDS):
             return dismiss(s, entry.name, failure)
     elif is_overdue and (stall.kind == "frozen" or stall.seconds > s.rules.outage_seconds + SAVE_SECONDS):
@@ -95,8 +97,8 @@ def _has_heir(s: RosterState, entry: ReplicaEntry) -> bool:
     if entry.status is None or entry.status.phase in _COMMITTING_PHASES:
         return False
     joiners = [e.status for e in s.entries.values() if e.status and e.is_well and e.is_admitted]
-    newest = s.newest.mark
-    return any(j.mark >= newest for j in joiners) and all(j.newest_seen <= newest for j in joiners)
+    newest = s.newest.commit_index
+    return any(j.commit_index >= newest for j in joiners) and all(j.newest_seen <= newest for j in joiners)
 
 
 def _has_waited(s: RosterState, entry: ReplicaEntry, stall: Stall) -> bool:

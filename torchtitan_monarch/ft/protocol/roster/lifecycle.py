@@ -37,7 +37,7 @@ def keep_going(s: RosterState, out: Out) -> RosterState:
         if (s.unheard and s.now < s.rules.outage_seconds) or not _have_all_spoken(s, built):
             return s
         if _can_carry_on(s):
-            return replace(s, epoch=s.newest.mark.epoch, settled_serial=s.serial + 1)
+            return replace(s, epoch=s.newest.commit_index.epoch, settled_serial=s.serial + 1)
         if s.unreachable and s.now < s.rules.outage_seconds:
             return s  # It may be training on behind a cut link, and a new epoch would end its history.
         if any(e.status and e.status.phase == "committing" and e.is_well for e in built):
@@ -53,9 +53,11 @@ def keep_going(s: RosterState, out: Out) -> RosterState:
     if any(_may_have_gone_on(s, entry) for entry in built):
         return s
 
-    best = max((entry.mark for entry in built), default=NO_COMMIT)
+    best = max((entry.commit_index for entry in built), default=NO_COMMIT)
     if best != NO_COMMIT and best >= s.saved:
-        heirs = [entry for entry in built if entry.mark == best and entry.is_well and entry.is_admitted]
+        heirs = [
+            entry for entry in built if entry.commit_index == best and entry.is_well and entry.is_admitted
+        ]
         is_anyone_seated = any(entry.has_seat for entry in heirs)
         if heirs and not is_anyone_seated and any(_is_being_rescued(entry, best) for entry in built):
             return s  # The run folder would take nothing more from its epoch.
@@ -69,7 +71,7 @@ def keep_going(s: RosterState, out: Out) -> RosterState:
     if s.rollback is not None and s.rollback.is_saving:
         return saving.go_back(s, out)
     if s.stop is not None:
-        if any(entry.rescue_at is not None and entry.mark >= s.saved for entry in built):
+        if any(entry.rescue_at is not None and entry.commit_index >= s.saved for entry in built):
             return s  # It is out of reach, and may have committed since its last report.
         return ending.end_with_what_is_saved(s, "lost its last replica while stopping")
     return _restore(s, built, out)
@@ -90,7 +92,9 @@ def _excuse_the_unknown(s: RosterState, seated: list[ReplicaEntry]) -> RosterSta
 def _note_who_cannot_go_on(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
     """Once a seated replica knows of an excusal, each of its ballots tells the excused replica of it."""
     unsure = [entry.name for entry in s.entries.values() if entry.may_go_on]
-    if unsure and any(s.is_up_to_date(entry) and entry.mark == s.newest.mark for entry in seated):
+    if unsure and any(
+        s.is_up_to_date(entry) and entry.commit_index == s.newest.commit_index for entry in seated
+    ):
         for name in unsure:
             s = change(s, name, may_go_on=False)
     return s
@@ -98,22 +102,35 @@ def _note_who_cannot_go_on(s: RosterState, seated: list[ReplicaEntry]) -> Roster
 
 def _may_have_gone_on(s: RosterState, entry: ReplicaEntry) -> bool:
     """Whether it may have made commits that the roster has not heard of, in spite of its excusal."""
-    if entry.status is not None and entry.status.phase == "committing" and entry.mark >= s.newest.mark:
+    if (
+        entry.status is not None
+        and entry.status.phase == "committing"
+        and entry.commit_index >= s.newest.commit_index
+    ):
         return entry.is_excused
     return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
 
 
 def _is_best_copy_awaited(s: RosterState, built: list[ReplicaEntry], best: CommitIndex) -> bool:
     """Whether its holder is being rescued, waited for, or admitted again."""
-    return best > s.saved or any(entry.mark == best and entry.is_well for entry in built)
+    return best > s.saved or any(entry.commit_index == best and entry.is_well for entry in built)
 
 
-def _is_being_rescued(entry: ReplicaEntry, mark: CommitIndex) -> bool:
-    return entry.failure is not None and entry.mark == mark and entry.stall is None and not entry.cannot_save
+def _is_being_rescued(entry: ReplicaEntry, commit_index: CommitIndex) -> bool:
+    return (
+        entry.failure is not None
+        and entry.commit_index == commit_index
+        and entry.stall is None
+        and not entry.cannot_save
+    )
 
 
 def _awaits_judgement(entry: ReplicaEntry) -> bool:
-    if entry.failure is not None and entry.failure.cause in ("rescue", "refused") and entry.mark == NO_COMMIT:
+    if (
+        entry.failure is not None
+        and entry.failure.cause in ("rescue", "refused")
+        and entry.commit_index == NO_COMMIT
+    ):
         return False  # A scheduler can replace such processes as fast as they are turned away.
     return (entry.failure is not None or entry.is_dying) and entry.stall is None
 
@@ -145,7 +162,7 @@ def _can_carry_on(s: RosterState) -> bool:
 
     One that it has not heard may have been told that the others were excused, and gone on without them.
     """
-    seated = [entry for entry in s.seated if entry.mark.epoch == s.last_epoch]
+    seated = [entry for entry in s.seated if entry.commit_index.epoch == s.last_epoch]
     heard = {entry.status.member for entry in s.entries.values() if entry.status and s.is_up_to_date(entry)}
     awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
     # This roster's own excusal of a later attempt covers the earlier ones too, and is no news of them.
@@ -171,7 +188,7 @@ def _promote(s: RosterState, heirs: list[ReplicaEntry], copy: CommitIndex, out: 
     is_same_state = bool(status.digest) and (status.step, status.digest) == (s.newest.step, s.newest.digest)
     if (s.saved_step or 0) > status.step:  # The new epoch sets that checkpoint aside.
         s = replace(s, saved_step=None)
-    if status.step < s.newest.step or (copy.epoch < s.newest.mark.epoch and not is_same_state):
+    if status.step < s.newest.step or (copy.epoch < s.newest.commit_index.epoch and not is_same_state):
         detail = (
             f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
         )

@@ -86,7 +86,7 @@ def _on_status(s: RosterState, entry: ReplicaEntry, status: Status, out: Out) ->
         s = s if s.was_ever_ready else replace(s, was_ever_ready=True, committed_at=s.now)
         if entry.member is None and entry.wanted is None:
             out.append(fx.RecordEvent(events.StandbyReadyEvent(name=name, **entry.location)))
-    if status.mark > s.newest.mark:
+    if status.commit_index > s.newest.commit_index:
         furthest_step = max(s.furthest_step, status.step)
         s = replace(s, newest=status, committed_at=s.now, furthest_step=furthest_step, is_started=True)
     if entry.has_seat and not status.has_seat and not s.seated:
@@ -94,9 +94,11 @@ def _on_status(s: RosterState, entry: ReplicaEntry, status: Status, out: Out) ->
         s = replace(s, settled_serial=s.serial + 1)
     if status.saved > s.saved:
         s = replace(s, saved=status.saved, saved_step=status.saved_step)
-    if status.unsaved is not None and (s.unsaved is None or status.unsaved.mark >= s.unsaved.mark):
+    if status.unsaved is not None and (
+        s.unsaved is None or status.unsaved.commit_index >= s.unsaved.commit_index
+    ):
         s = replace(s, unsaved=status.unsaved)
-    if s.unsaved is not None and s.unsaved.mark <= s.saved:
+    if s.unsaved is not None and s.unsaved.commit_index <= s.saved:
         s = replace(s, unsaved=None)
     if status.discarded > s.discarded:
         s = replace(s, discarded=status.discarded)
@@ -167,7 +169,7 @@ def _send_orders(s: RosterState, out: Out) -> RosterState:
         orders = Orders(
             roster=s.id,
             serial=last.serial if last and last.serial >= s.settled_serial else serial,
-            view=unheard if status is None else begun if entry.mark.epoch >= s.epoch else view,
+            view=unheard if status is None else begun if entry.commit_index.epoch >= s.epoch else view,
             member=entry.member,
             decided=doubt if doubt == s.newest.commit_id else None,
             skips=blame.skips_for(s, entry),

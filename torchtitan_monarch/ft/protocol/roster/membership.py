@@ -98,7 +98,9 @@ def watch(s: RosterState, out: Out) -> RosterState:
         if leaves and not entry.has_seat:
             # It has no work in hand. An order could arrive late, when its copy had become the last.
             # The newest unsaved commit stays in its hands until the next one shows that others hold it too.
-            leaves = s.newest.mark <= s.saved or (bool(staying) and entry.mark < s.newest.mark)
+            leaves = s.newest.commit_index <= s.saved or (
+                bool(staying) and entry.commit_index < s.newest.commit_index
+            )
             if leaves and staying:
                 s = kill(s, entry.name, _NO_WORK, out)
             elif leaves:  # Its next report may show a commit that is not saved.

@@ -8,10 +8,10 @@ SYNCING = ("voting", "reducing", "confirming")
 
 
 def watch(s: RosterState, laggards: frozenset[str]) -> RosterState:
-    mark = s.newest.mark
-    if not laggards or s.overdue == mark:
+    commit_index = s.newest.commit_index
+    if not laggards or s.overdue == commit_index:
         return s
     seated = s.seated
     others = [entry.status for entry in seated if entry.name not in laggards and entry.status]
-    have_offered = all(status.mark == mark and status.phase in SYNCING for status in others)
-    return replace(s, overdue=mark) if have_offered and 0 < len(others) < len(seated) else s
+    have_offered = all(status.commit_index == commit_index and status.phase in SYNCING for status in others)
+    return replace(s, overdue=commit_index) if have_offered and 0 < len(others) < len(seated) else s

@@ -23,7 +23,7 @@ class DrainRequest(Message, frozen=True, tag="Drain"):
 class SaveBaseline(NamedTuple):
     """The job's newest commit at the time that a save was first asked for."""
 
-    mark: CommitIndex
+    commit_index: CommitIndex
     step: int
 
 

@@ -31,15 +31,20 @@ def on_save(s: RosterState, request: SaveRequest, out: Out) -> tuple[RosterState
     if request.is_for_rollback and _is_loading(s) and not _has_stood_still(s, since=s.committed_at):
         return s, Answer(detail=_LOADING, is_pending=True)
     after = request.after
-    if after is None and s.newest.mark != NO_COMMIT:
-        after = SaveBaseline(s.newest.mark, s.newest.step)
+    if after is None and s.newest.commit_index != NO_COMMIT:
+        after = SaveBaseline(s.newest.commit_index, s.newest.step)
     if request.is_for_rollback and _need_not_wait_for_save(s, after):
         return s, _GO_AHEAD
-    if after is not None and s.saved > after.mark:
+    if after is not None and s.saved > after.commit_index:
         if (s.saved_step or 0) > after.step:
             return s, Answer(detail=f"Step {s.saved_step} is saved.", after=after)
         return s, cannot(f"The job went back to step {s.saved_step} before it had saved.")
-    if after is not None and s.unsaved is not None and s.unsaved.mark > after.mark and s.stop is None:
+    if (
+        after is not None
+        and s.unsaved is not None
+        and s.unsaved.commit_index > after.commit_index
+        and s.stop is None
+    ):
         return s, cannot(f"Step {s.unsaved.step} could not be saved: {s.unsaved.detail}")
     if _has_stood_still(s, since=s.committed_at):
         return s, cannot(f"The job makes no commit to save ({s.waiting or 'see its status'}).")
@@ -47,8 +52,8 @@ def on_save(s: RosterState, request: SaveRequest, out: Out) -> tuple[RosterState
         return s, Answer(detail="The job has yet to start training.", is_pending=True)
     if request.after is None:
         out.append(fx.RecordEvent(events.SaveRequestedEvent(step=after.step)))
-    if request.after is None or s.save_after is None or s.save_after < after.mark:
-        s = _ask_for_save(replace(s, save_after=after.mark))
+    if request.after is None or s.save_after is None or s.save_after < after.commit_index:
+        s = _ask_for_save(replace(s, save_after=after.commit_index))
     detail = f"The job saves its next commit, which follows step {after.step}."
     return s, Answer(detail=detail, is_pending=True, after=after)
 
@@ -87,7 +92,7 @@ def watch(s: RosterState, out: Out) -> RosterState:
                 s = dismiss(s, entry.name, _rolled_back(s.rollback.request))
     if s.save_after is None:
         return s
-    has_failed = s.unsaved is not None and s.unsaved.mark > s.save_after
+    has_failed = s.unsaved is not None and s.unsaved.commit_index > s.save_after
     if s.saved > s.save_after or has_failed:
         return replace(s, save_after=None)
     return s if s.save_asked_amid == _hazards(s) else _ask_for_save(s)
@@ -110,15 +115,15 @@ def _need_not_wait_for_save(s: RosterState, after: SaveBaseline | None) -> bool:
     """Whether a rollback has nothing to gain from the next commit. What is unsaved is then rescued."""
     if s.stop is not None:
         return False
-    if after is None or s.newest.mark <= s.saved <= after.mark or not _can_commit(s):
+    if after is None or s.newest.commit_index <= s.saved <= after.commit_index or not _can_commit(s):
         return True
     # A state that cannot be saved, such as one that is not finite, is the very reason to go back.
-    return s.unsaved is not None and s.unsaved.mark > after.mark and not s.unsaved.is_storage
+    return s.unsaved is not None and s.unsaved.commit_index > after.commit_index and not s.unsaved.is_storage
 
 
 def _is_loading(s: RosterState) -> bool:
     """Whether a start from disk is under way, of which nobody could say whether it finds a new order."""
-    if s.start is None or s.start.copy is not None or s.newest.mark.epoch >= s.start.epoch:
+    if s.start is None or s.start.copy is not None or s.newest.commit_index.epoch >= s.start.epoch:
         return False
     return any(
         e.member in s.start.members and e.failure is None and not e.is_dying for e in s.entries.values()

@@ -44,7 +44,7 @@ def fill(s: RosterState, out: Out) -> RosterState:
 
 def turn_away(s: RosterState, name: str, status: Status, out: Out) -> None:
     """A process whose slot went to another has missed its order to quit. It stays if its copy may count."""
-    if status.ending is None and (status.mark <= s.saved or any(entry.is_well for entry in s.seated)):
+    if status.ending is None and (status.commit_index <= s.saved or any(entry.is_well for entry in s.seated)):
         out.append(fx.SendOrders(name, Orders(roster=s.id, serial=s.serial + 1, quit=_REPLACED)))
 
 
@@ -78,7 +78,7 @@ def _readmit(s: RosterState, entry: ReplicaEntry, out: Out) -> RosterState:
 
 
 def _is_dispensable(s: RosterState, holder: ReplicaEntry) -> bool:
-    is_spare_copy = holder.mark < s.newest.mark or any(entry.is_well for entry in s.seated)
+    is_spare_copy = holder.commit_index < s.newest.commit_index or any(entry.is_well for entry in s.seated)
     # One that is forgotten before it has been told to quit would live on, and nobody would speak to it.
     is_ending = holder.is_dying and (holder.failure is None or bool(s.sent.get(holder.name, Orders()).quit))
     return holder.is_excused and (is_ending or (holder.stall is not None and is_spare_copy))
@@ -101,7 +101,12 @@ def _seat_at_its_own_slot(s: RosterState, entry: ReplicaEntry, wanted: Member, o
         s, holder = membership.on_gone(kill(s, holder.name, failure, out), holder.name, failure, out), None
     if holder is None:
         return s if _has_a_senior(s, entry, wanted) else _admit(s, entry, wanted, out)
-    if entry.mark > holder.mark and not holder.has_seat and holder.member and holder.failure is None:
+    if (
+        entry.commit_index > holder.commit_index
+        and not holder.has_seat
+        and holder.member
+        and holder.failure is None
+    ):
         # Earlier rosters gave the slot to both, and only the later attempt can be seated again.
         return dismiss(s, holder.name if holder.member < wanted else entry.name, _REPLACED)
     if (

@@ -38,7 +38,7 @@ class RollingBack(NamedTuple):
 class Dispute(NamedTuple):
     """Copies of a commit differ, with no majority. No state of that epoch can be trusted but a checkpoint."""
 
-    mark: CommitIndex
+    commit_index: CommitIndex
     failure: Failure
 
 
@@ -101,8 +101,8 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
         return self.location.get("hosts", [])
 
     @property
-    def mark(self) -> CommitIndex:
-        return self.status.mark if self.status and not self.is_dying else NO_COMMIT
+    def commit_index(self) -> CommitIndex:
+        return self.status.commit_index if self.status and not self.is_dying else NO_COMMIT
 
     @property
     def is_unreachable(self) -> bool:
@@ -112,7 +112,9 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
     def cannot_save(self) -> bool:
         """Its last try at saving its copy has failed."""
         unsaved = self.status.unsaved if self.status else None
-        return unsaved is not None and unsaved.mark >= self.mark and self.rescue_at is not None
+        return (
+            unsaved is not None and unsaved.commit_index >= self.commit_index and self.rescue_at is not None
+        )
 
     @property
     def is_admitted(self) -> bool:
@@ -239,7 +241,7 @@ class RosterState(Struct, frozen=True, kw_only=True):
 
     @property
     def seated(self) -> list[ReplicaEntry]:
-        return [e for e in self.entries.values() if e.has_seat and e.mark.epoch >= self.epoch]
+        return [e for e in self.entries.values() if e.has_seat and e.commit_index.epoch >= self.epoch]
 
     @property
     def num_given_up(self) -> int:
@@ -258,7 +260,7 @@ class RosterState(Struct, frozen=True, kw_only=True):
         return [*self.absent, *due]
 
     def is_disputed(self, entry: ReplicaEntry) -> bool:
-        return self.dispute is not None and entry.mark.epoch == self.dispute.mark.epoch
+        return self.dispute is not None and entry.commit_index.epoch == self.dispute.commit_index.epoch
 
     def is_up_to_date(self, entry: ReplicaEntry) -> bool:
         """Its status was written in the knowledge of every excusal and start."""

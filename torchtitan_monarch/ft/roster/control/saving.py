@@ -36,6 +36,6 @@ def _find(config: CheckpointSettings, after: SaveBaseline) -> Checkpoint | None:
     folders = folders_of(config)
     found = [each for each in Lineage(folders, config).history if each.manifest]
     aside = (inspect(path) for folder in folders for path in folder.root.glob(f"{SET_ASIDE}/*/step-*"))
-    found += [each for each in aside if each.epoch >= after.mark.epoch]
+    found += [each for each in aside if each.epoch >= after.commit_index.epoch]
     covering = [each for each in found if each.step >= after.step]
     return min(covering, key=lambda each: (each.step == after.step, each.step), default=None)
