@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
 import torch
@@ -11,11 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from torchtitan_monarch.adapters.pytorch import checks, launched
-from torchtitan_monarch.adapters.pytorch.alone import Alone
-from torchtitan_monarch.adapters.pytorch.batches import Batches
-from torchtitan_monarch.adapters.pytorch.buffers import BufferGuard
-from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
-from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps
+from torchtitan_monarch.adapters.pytorch.data import LoaderBatches
+from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule
+from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps, StandaloneSteps
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state.inner import is_dry_step
 
@@ -27,7 +25,7 @@ _ALONE = "note: training alone, with no checkpoints. `torchtitan-monarch launch`
 
 
 class Run:
-    """Deals a loop its batches, and syncs, heals and saves its model between them.
+    """Gives a loop its batches, and syncs, heals and saves its model between them.
 
         for batch in run:
             if run.backward(loss_of(batch)):
@@ -40,7 +38,7 @@ class Run:
         self,
         model: torch.nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
-        dataloader: DataLoader[Any],
+        dataloader: DataLoader[object],
         *,
         steps: int | None = None,
         epochs: float | None = None,
@@ -48,33 +46,40 @@ class Run:
         accumulation_steps: int = 1,
     ) -> None:
         """Each replica takes `steps` steps, or all replicas together make `epochs` passes over the data."""
-        self._model, self._optimizers, schedulers = model, _as_list(optimizer), _as_list(scheduler)
+        self._model = model
+        self._optimizers = _as_list(optimizer)
+        schedulers = _as_list(scheduler)
         checks.check_length(steps, epochs, accumulation_steps)
-        self._batches = Batches(dataloader)
-        self._buffers = BufferGuard(model)
+        self._batches = LoaderBatches(dataloader)
+        self._buffers = checks.BufferGuard(model)
         checks.check_parallelism(model, self._batches.num_ranks)
         numbers = self._batches.numbers
-        self._session: ScriptSteps | Alone
-        if (job := launched.current()) is None:
+        job = launched.current()
+        self._steps: ScriptSteps | StandaloneSteps
+        if job is None:
             print(_ALONE, file=sys.stderr)
-            rates = SeekableSchedule(self._optimizers, schedulers)
-            self._session = Alone(model, rates, numbers, steps, epochs, accumulation_steps)
+            schedule = SeekableSchedule(self._optimizers, schedulers)
+            self._steps = StandaloneSteps(model, schedule, numbers, steps, epochs, accumulation_steps)
         else:
-            self._session = ScriptSteps(
+            self._steps = ScriptSteps(
                 job, model, self._optimizers, schedulers, numbers,
                 steps=steps, epochs=epochs, passes=accumulation_steps,
             )  # fmt: skip
         self._on_loss: Callable[[torch.Tensor], bool] | None = None
-        self._may_step = self._has_begun = False
+        """What `backward` does with the loss of the batch that the loop now has."""
+
+        self._may_step = False
+        self._has_begun = False
 
     @property
     def step(self) -> int:
         """The number of the step under way, from 1. After a heal it goes on from the job's step."""
-        return self._session.step
+        return self._steps.step
 
     def backward(self, loss: torch.Tensor) -> bool:
-        """In place of `loss.backward()`, on the batch's mean loss. If it is true, step the optimizer."""
-        on_loss, self._on_loss = self._on_loss, None
+        """Call it on the batch's mean loss, in place of `loss.backward()`. If it returns true, step."""
+        on_loss = self._on_loss
+        self._on_loss = None
         if on_loss is None:
             raise ConfigError(
                 "run.backward takes one loss for each batch; add the losses up, and call it once."
@@ -83,16 +88,16 @@ class Run:
         return self._may_step
 
     def validate(self, score: Callable[[], SupportsFloat]) -> float | None:
-        """After the optimizer's step: record what `score` returns for the weights of the last commit.
+        """Record what `score` returns for the weights of the last commit. Call it after the optimizer.
 
-        It returns that, or None without calling `score` if this batch made no step or the replica is healing.
+        It returns the score. If this batch made no step, or the replica is healing, it only returns None.
         """
         self._may_step = False
-        return self._session.validate(score)
+        return self._steps.validate(score)
 
     def finish(self) -> None:
-        """In place of `break`: the loop ends in every replica, at the job's next commit."""
-        self._session.finish()
+        """End the loop in every replica, at the job's next commit. Use it in place of `break`."""
+        self._steps.finish()
 
     def __iter__(self) -> Iterator[Any]:
         if self._has_begun:
@@ -100,31 +105,34 @@ class Run:
         self._has_begun = True
         return self._loop()
 
-    def _loop(self) -> Iterator[Any]:
-        session = self._session
+    def _loop(self) -> Iterator[object]:
+        steps = self._steps
         with contextlib.ExitStack() as stack:
             stack.callback(self._batches.close)
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(self._check_step))
-            if isinstance(session, ScriptSteps):
-                with session.rehearsal():
-                    yield from self._offer(self._batches.stand_in(), _rehearse)
-            while (passes := session.next_step()) is not None:
+            if isinstance(steps, ScriptSteps):
+                with steps.warm_up():
+                    yield from self._yield_batch(self._batches.stand_in(), _warm_up)
+            while (passes := steps.next_step()) is not None:
                 yield from self._step(passes) if passes else self._step_with_the_others()
 
-    def _offer(self, batch: Any, on_loss: Callable[[torch.Tensor], bool]) -> Generator[Any, None, None]:
+    def _yield_batch(self, batch: object, on_loss: Callable[[torch.Tensor], bool]) -> Iterator[object]:
         self._on_loss = on_loss
         yield batch
         self._may_step = False
         if self._on_loss is not None:
             raise ConfigError("The loop went on to its next batch without calling run.backward(loss).")
 
-    def _step(self, passes: list[range]) -> Iterator[Any]:
-        session, batches, left = self._session, self._batches, list(passes)
+    def _step(self, passes: list[range]) -> Iterator[object]:
+        """Yield a batch for each pass, and reduce the gradients after the last."""
+        steps = self._steps
+        batches = self._batches
+        left = list(passes)
         # The ranks' gradients are averaged, so this is the number of rows that one rank stands for.
         mean_rows = sum(map(len, passes)) / batches.num_ranks
         losses: list[torch.Tensor] = []
-        witness: torch.Tensor | None = None
+        witness: torch.Tensor | None = None  # A weight whose gradient must last until the next pass.
 
         def on_loss(loss: torch.Tensor) -> bool:
             nonlocal witness
@@ -133,7 +141,7 @@ class Run:
                     "The loop clears gradients that are being accumulated; remove its zero_grad."
                 )
             if not left:
-                session.before_last_pass()
+                steps.before_last_pass()
             loss = loss / (mean_rows / num_rows) if num_rows else loss * 0
             loss.backward()
             stand_in.close()
@@ -141,20 +149,23 @@ class Run:
             if left:
                 witness = next((each for each in self._model.parameters() if each.grad is not None), None)
                 return False
-            if is_kept := session.reduce():
-                session.log(sum(losses))
+            is_kept = steps.reduce()
+            if is_kept:
+                steps.log(sum(losses))
             return is_kept
 
         while left:
-            numbers, stand_in = left.pop(0), contextlib.ExitStack()
-            if not (num_rows := batches.num_rows(numbers)):
+            numbers = left.pop(0)
+            num_rows = batches.num_rows(numbers)
+            stand_in = contextlib.ExitStack()
+            if not num_rows:
                 stand_in.enter_context(self._buffers.kept())
-            yield from self._offer(batches.read(numbers, lambda: left + session.upcoming()), on_loss)
+            yield from self._yield_batch(batches.read(numbers, lambda: left + steps.upcoming()), on_loss)
 
-    def _step_with_the_others(self) -> Iterator[Any]:
-        """The gradients are here already. A batch is only the way to the loop's clipping and optimizer."""
+    def _step_with_the_others(self) -> Iterator[object]:
+        """Yield a stand-in batch, so that the loop clips and applies the gradients of the other replicas."""
         gradients = [(weight, weight.grad) for weight in self._model.parameters()]
-        self._model.zero_grad()  # Out of reach of a loop that begins by clearing them.
+        self._model.zero_grad()  # They are kept aside, since a loop may begin by clearing them.
         stand_in = contextlib.ExitStack()
         stand_in.enter_context(self._buffers.kept())
 
@@ -164,7 +175,7 @@ class Run:
                 weight.grad = gradient
             return True
 
-        yield from self._offer(self._batches.stand_in(), on_loss)
+        yield from self._yield_batch(self._batches.stand_in(), on_loss)
 
     def _check_step(self, optimizer: Optimizer, *_: object) -> None:
         if not self._may_step and not is_dry_step(optimizer):
@@ -174,10 +185,12 @@ class Run:
             )
 
 
-def _rehearse(loss: torch.Tensor) -> bool:
+def _warm_up(loss: torch.Tensor) -> bool:
     loss.backward()
     return False
 
 
 def _as_list(given: T | Sequence[T] | None) -> list[T]:
-    return list(given) if isinstance(given, Sequence) else [] if given is None else [given]
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Sequence) else [given]

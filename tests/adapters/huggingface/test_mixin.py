@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import RepeatSampler
 
 from torchtitan_monarch.adapters.huggingface.batches import StepDataset
-from torchtitan_monarch.adapters.huggingface.memory import TrainerProgress
+from torchtitan_monarch.adapters.huggingface.state import TrainerProgress
 from torchtitan_monarch.adapters.pytorch import launched
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError

@@ -11,10 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from torchtitan_monarch import loop
 from torchtitan_monarch.adapters.pytorch import checks
-from torchtitan_monarch.adapters.pytorch.buffers import BufferGuard
-from torchtitan_monarch.adapters.pytorch.numbers import NumberLoader, SampleNumbers
-from torchtitan_monarch.adapters.pytorch.optimizers import create_state
-from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
+from torchtitan_monarch.adapters.pytorch.checks import BufferGuard
+from torchtitan_monarch.adapters.pytorch.data import NumberLoader, SampleNumbers
+from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule, create_state
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state.inner import InnerState
 

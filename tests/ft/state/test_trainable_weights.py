@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
+from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.methods.shared_state import SharedState

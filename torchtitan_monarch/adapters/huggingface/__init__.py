@@ -1,1 +1,1 @@
-"""Hugging Face's libraries: their trainers, and their models. Nothing here imports TorchTitan."""
+"""Runs Hugging Face's `Trainer` as a replica. Begin with `mixin.py`."""

@@ -2,24 +2,24 @@
 
 import copy
 import itertools
-from collections.abc import Sized
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Sized
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
 
-from torchtitan_monarch.adapters.huggingface import shims
-from torchtitan_monarch.adapters.pytorch.numbers import SampleNumbers
+from torchtitan_monarch.adapters.huggingface.patches import trainer as patches
+from torchtitan_monarch.adapters.pytorch.data import SampleNumbers
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL
 
 
 class StepData(NamedTuple):
-    """One rank's part of one optimizer step."""
+    """Holds one rank's part of one optimizer step."""
 
-    batches: list[Any]
+    batches: list[object]
     weight: int
     """The labels that its loss counts, or its rows if it has no labels."""
 
@@ -32,7 +32,7 @@ class _Order(NamedTuple):
 
 
 def numbers_of(trainer: Trainer, steps: "StepDataset", first: StepData) -> SampleNumbers:
-    """The job deals whole steps, so a step ends with its epoch, and GRPO's groups stay together."""
+    """Have the job assign whole steps, so that a step ends with its epoch and GRPO's groups stay whole."""
     args = trainer.args
     identity = {
         "the dataset's length": steps.num_rows,
@@ -47,17 +47,22 @@ def numbers_of(trainer: Trainer, steps: "StepDataset", first: StepData) -> Sampl
     return SampleNumbers(per_epoch=len(steps), per_pass=1, identity=identity, tokens_per_pass=tokens)
 
 
-class StepDataset:
-    """Its length is one epoch's steps, and its numbers run on through all epochs."""
+class StepDataset(Dataset[StepData]):
+    """Gives the batches of any optimizer step of the Trainer's dataloader, by the step's number.
 
-    def __init__(self, trainer: Trainer, loader: DataLoader[Any]) -> None:
-        self._dataset: Any = loader.dataset
+    Its length is one epoch's steps, and the numbers run on through all epochs.
+    """
+
+    def __init__(self, trainer: Trainer, loader: DataLoader[object]) -> None:
+        self._dataset = loader.dataset
         self.num_rows = len(cast(Sized, loader.dataset))
-        self._collate, self._seed = loader.collate_fn, trainer.args.seed
+        self._collate = loader.collate_fn
+        self._seed = trainer.args.seed
         # Accelerate has already cut its batches between the ranks of the replica.
-        self._first_sampler = loader.batch_sampler
-        self._num_batches, self._per_step = len(loader), trainer.args.gradient_accumulation_steps
-        self._first_label = int(shims.shifts_labels(trainer))
+        self._first_sampler = cast(Iterable[list[int]], loader.batch_sampler)
+        self._num_batches = len(loader)
+        self._per_step = trainer.args.gradient_accumulation_steps
+        self._first_label = 1 if patches.shifts_labels(trainer) else 0
         self._orders: dict[int, _Order] = {}
         self._start_again()
 
@@ -71,30 +76,33 @@ class StepDataset:
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         batches = [self._read(rows[start:end].tolist()) for start, end in itertools.pairwise(bounds)]
-        counts = [count for batch in batches if (count := self._count_labels(batch)) is not None]
+        counts = [count for count in map(self._count_labels, batches) if count is not None]
         return StepData(batches, sum(counts) if counts else int(bounds[-1] - bounds[0]))
 
     def epoch_after(self, num_steps: int) -> float:
-        """As the Trainer counts it, in batches."""
+        """Return the epoch after that many steps, as the Trainer counts it, in batches."""
         epoch, step = divmod(num_steps, len(self))
         return epoch + step * self._per_step / self._num_batches
 
-    def _read(self, rows: list[int]) -> Any:
-        if getattr(self._dataset, "__getitems__", None):
-            return self._collate(self._dataset.__getitems__(rows))
+    def _read(self, rows: list[int]) -> object:
+        if read_rows := getattr(self._dataset, "__getitems__", None):
+            return self._collate(read_rows(rows))
         return self._collate([self._dataset[row] for row in rows])
 
-    def _count_labels(self, batch: Any) -> int | None:
-        if not hasattr(batch, "get") or not isinstance(labels := batch.get("labels"), torch.Tensor):
+    def _count_labels(self, batch: object) -> int | None:
+        if not hasattr(batch, "get"):
+            return None
+        labels = batch.get("labels")
+        if not isinstance(labels, torch.Tensor):
             return None
         return int((batch.get("shift_labels", labels[..., self._first_label :]) != IGNORED_LABEL).sum())
 
     def _start_again(self) -> None:
-        self._sampler: Any = copy.deepcopy(self._first_sampler, {id(self._dataset): self._dataset})
+        self._sampler = copy.deepcopy(self._first_sampler, {id(self._dataset): self._dataset})
         self._next_epoch = 0
 
     def _order_of(self, epoch: int) -> _Order:
-        """Some samplers, such as TRL's, reach an epoch's order only by drawing those before it."""
+        """Some samplers, such as TRL's, get to an epoch's order only by drawing those before it."""
         if epoch not in self._orders and epoch < self._next_epoch:
             self._start_again()
         while epoch not in self._orders:
@@ -105,7 +113,7 @@ class StepDataset:
         return self._orders[epoch]
 
     def _draw(self, epoch: int) -> _Order:
-        sampler = self._sampler
+        sampler: object = self._sampler
         while sampler is not None:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)

@@ -1,7 +1,6 @@
-"""What a replica's Trainer cannot do. Each is refused by name, before any step."""
+"""Refuses, by name and before any step, what a Trainer cannot do in a replica."""
 
 import os
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -51,24 +50,25 @@ def check_arguments(args: TrainingArguments, settings: FaultToleranceConfig) -> 
 
 
 def generates(args: TrainingArguments) -> bool:
-    """Whether they are those of one of TRL's online trainers, such as GRPO."""
+    """Say whether the arguments are those of one of TRL's online trainers, such as GRPO."""
     return hasattr(args, "steps_per_generation")
 
 
-def _check_generation(args: Any) -> None:
+def _check_generation(args: TrainingArguments) -> None:
     num_passes = args.steps_per_generation * args.num_iterations
     if args.gradient_accumulation_steps % num_passes:
         raise _refusal(
             "A generation that outlasts an optimizer step",
-            "Its later steps may be dealt to another replica, which does not have it. Make "
+            "Its later steps may be assigned to another replica, which does not have it. Make "
             f"gradient_accumulation_steps ({args.gradient_accumulation_steps}) a multiple of "
             f"steps_per_generation times num_iterations ({num_passes}).",
         )
 
 
 def check_trainer(trainer: Trainer, resume_from_checkpoint: str | bool | None) -> None:
-    """Accelerate also takes its settings from the environment, so the arguments do not show them all."""
-    accelerator, folder = trainer.accelerator, trainer.args.output_dir
+    """Check what the arguments do not show, since Accelerate also takes settings from the environment."""
+    accelerator = trainer.accelerator
+    folder = trainer.args.output_dir
     if trainer.is_deepspeed_enabled:
         raise _refusal("DeepSpeed", _ARGUMENTS["deepspeed"])
     if accelerator.mixed_precision in ("fp16", "fp8"):
@@ -95,7 +95,8 @@ def check_trainer(trainer: Trainer, resume_from_checkpoint: str | bool | None) -
         )
 
 
-def check_prepared(trainer: Trainer, loader: DataLoader[Any]) -> None:
+def check_prepared(trainer: Trainer, loader: DataLoader[object]) -> None:
+    """Check the dataloader and the scheduler, which exist only once `train()` has made them."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         raise _refusal(
             "A streaming train_dataset",
@@ -117,6 +118,7 @@ def check_prepared(trainer: Trainer, loader: DataLoader[Any]) -> None:
 
 
 def check_control(control: TrainerControl) -> None:
+    """Check what the callbacks have asked for in a step."""
     if control.should_epoch_stop:
         raise _refusal(
             "A callback's `should_epoch_stop`", "The job trains on all of an epoch. Set should_training_stop."

@@ -1,1 +1,1 @@
-"""A training script of the user's own, with plain PyTorch objects. It imports no other framework."""
+"""Runs a PyTorch script as a replica. `loop.Run` and the Hugging Face mixin are built on `steps.py`."""

@@ -1,17 +1,16 @@
-"""A module, its optimizers and its schedulers behind the runtime's `Trainer` interface."""
+"""A script's model, optimizers and schedulers, as the replica sees them."""
 
 import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchtitan_monarch.adapters.pytorch import shims
-from torchtitan_monarch.adapters.pytorch.generators import Generators
-from torchtitan_monarch.adapters.pytorch.rates import SeekableSchedule
+from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule
+from torchtitan_monarch.adapters.pytorch.patches import private
+from torchtitan_monarch.adapters.pytorch.random_state import RandomState
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
 from torchtitan_monarch.ft.methods.gradients import Router
@@ -26,11 +25,15 @@ _ROUNDING = 1e-6
 
 
 class ScriptAdapter:
-    # Every rank is fed the whole replica's numbers.
+    """Implements `TrainerAdapter` for a module, its optimizers and its schedulers.
+
+    A script has no trainer, so this class counts the steps, sets the rate, and chooses a checkpoint's keys.
+    """
+
+    # Every rank is fed the whole replica's sample numbers.
     dp_degree = 1
     dp_rank = 0
     routers: Sequence[Router] = ()
-    known_model: KnownModel | None = None
 
     def __init__(
         self,
@@ -38,57 +41,70 @@ class ScriptAdapter:
         checkpointing: CheckpointSettings,
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
-        rates: SeekableSchedule,
-        scheduled_steps: float,
+        schedule: SeekableSchedule,
         feed: Feed,
+        *,
+        scheduled_steps: float,
         state: Stateful | None,
+        known_model: KnownModel | None,
     ) -> None:
         """`scheduled_steps` is the length that the script has given its schedulers."""
-        self._link, self._feeding = context.link, context.rules.data_spec
-        self._model, self._rates, self._scheduled_steps = model, rates, scheduled_steps
+        self._link = context.link
+        self._data_spec = context.rules.data_spec
+        self._model = model
+        self._schedule = schedule
+        self._scheduled_steps = scheduled_steps
         self._state = state
         self._initial_state = copy.deepcopy(state.state_dict()) if state else None
         self.device = next(weight.device for weight in model.parameters() if weight.requires_grad)
-        self._generators = Generators(self.device)
+        self._random = RandomState(self.device)
         self.model_parts: Sequence[torch.nn.Module] = [model]
-        self.optimizers, self.checkpointing, self.feed = optimizers, checkpointing, feed
-        self.full_tokens = self._feeding.pass_tokens * self._feeding.passes
+        self.optimizers = optimizers
+        self.checkpointing = checkpointing
+        self.feed = feed
+        self.known_model = known_model
+        self.full_tokens = self._data_spec.pass_tokens * self._data_spec.passes
         self.backward: Backward | None = None
         self.step = 0
 
+    def advance(self) -> None:
+        """Begin the next step, at the rate that follows the steps so far."""
+        self.go_to_step(self.step)
+        self.step += 1
+
     def canonical_name(self, name: str) -> str:
-        return shims.canonical_name(name)
+        return private.canonical_name(name)
 
     def go_to_step(self, step: int) -> None:
         self.step = step
-        if not self._feeding.is_bounded:  # Otherwise the rate follows the data, through `set_rate`.
-            self._rates.move_to(min(step, math.ceil(self._scheduled_steps)))
+        if not self._data_spec.is_bounded:  # Otherwise the rate follows the data, through `set_rate`.
+            self._schedule.move_to(min(step, math.ceil(self._scheduled_steps)))
 
     def set_rate(self, step: float) -> None:
         """The script does not know the job's size, so its schedule is read at the share that is done."""
-        data_spec = self._feeding
+        data_spec = self._data_spec
         if data_spec.max_tokens is None:
-            total, per_pass = (
-                math.ceil((data_spec.epochs or 0) * data_spec.samples_per_epoch),
-                data_spec.pass_size,
-            )
+            total = math.ceil((data_spec.epochs or 0) * data_spec.samples_per_epoch)
+            per_pass = data_spec.pass_size
         else:
-            total, per_pass = data_spec.max_tokens, data_spec.pass_tokens
+            total = data_spec.max_tokens
+            per_pass = data_spec.pass_tokens
         share = step * data_spec.global_passes * per_pass / total
-        self._rates.move_to(max(0, int(share * self._scheduled_steps + _ROUNDING)))
+        self._schedule.move_to(max(0, int(share * self._scheduled_steps + _ROUNDING)))
 
     def cursor(self) -> Cursor:
         own = self._state.state_dict() if self._state else None
-        return Cursor(self.feed.position, {}, {"random": self._generators.state_dict(), "own": own})
+        return Cursor(self.feed.position, {}, {"random": self._random.state_dict(), "own": own})
 
     def return_to(self, cursor: Cursor | None) -> None:
-        saved, member = cursor.trainer if cursor else {}, self._link.member
+        saved = cursor.trainer if cursor else {}
+        member = self._link.member
         num_batches = cursor.position.batches if cursor else 0
-        self._generators.return_to(saved.get("random"), member.slot if member else 0, num_batches)
+        self._random.return_to(saved.get("random"), member.slot if member else 0, num_batches)
         if self._state is not None:
             self._state.load_state_dict(saved.get("own") or copy.deepcopy(self._initial_state or {}))
 
-    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, Any], step: int) -> Contents:
+    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, object], step: int) -> Contents:
         return {**self._weights(), **self._moments(), "train_state": {"step": step}}
 
     def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
@@ -104,7 +120,7 @@ class ScriptAdapter:
             raise ConfigError(f"{path} was not written by `launch`; move it, or choose another dump_folder.")
         return None
 
-    def saved_places(self, source: str) -> list[tuple[int, dict[str, Any]]]:
+    def saved_places(self, source: str) -> list[tuple[int, dict[str, object]]]:
         return []
 
     def export(self, folder: Path, step: int) -> None:

@@ -1,8 +1,9 @@
-"""Scripts whose replicas would drift apart in silence, refused before they train."""
+"""Refuses the scripts whose replicas would drift apart in silence."""
 
+import contextlib
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -12,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.inner import is_dry_step
 
 
@@ -27,8 +30,10 @@ def check_length(steps: int | None, epochs: float | None, passes: int) -> None:
 
 
 def check_weights(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """Require that the model holds every weight that is trained, and that there is some such weight."""
     own = set(map(id, model.parameters()))
-    if any(id(w) not in own for each in optimizers for group in each.param_groups for w in group["params"]):
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    if any(id(weight) not in own for group in groups for weight in group["params"]):
         raise ConfigError(
             "The optimizer has weights that the model does not, which would not be synced. Put every "
             "trained module in one, such as an nn.ModuleDict, and make the optimizer after fully_shard."
@@ -69,14 +74,15 @@ def uses_ddp(model: nn.Module) -> bool:
 
 
 def check_parallelism(model: nn.Module, num_ranks: int) -> None:
-    """Each rank is given other samples, so the ranks must average their gradients."""
+    """Require that the ranks average their gradients, since each rank is given other samples."""
     uses_fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
     for name, weight in model.named_parameters():
         if num_ranks == 1 or not weight.requires_grad:
             continue
         if isinstance(weight, DTensor):
             is_whole = weight.device_mesh.size() == num_ranks
-            if not (uses_fsdp and is_whole and all(each.is_replicate() for each in weight.placements[:-1])):
+            is_data_parallel = all(each.is_replicate() for each in weight.placements[:-1])
+            if not (uses_fsdp and is_whole and is_data_parallel):
                 raise ConfigError(
                     f"{name} is split in another way than by fully_shard over all {num_ranks} ranks of the "
                     "replica. Tensor and pipeline parallelism need a TorchTitan job."
@@ -86,3 +92,28 @@ def check_parallelism(model: nn.Module, num_ranks: int) -> None:
                 f"A replica has {num_ranks} ranks, and nothing averages the gradient of {name} between them. "
                 "Apply fully_shard to the whole model, or use one rank (monarch.procs_per_host)."
             )
+
+
+class BufferGuard:
+    """Undoes what a pass that is thrown away does to a model's buffers, such as batch norm's statistics."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        state = tensors.ModelTensors([model], private.canonical_name)
+        everything = (state.averaged | state.copied).items()
+        self._buffers = {name: each for name, each in everything if not isinstance(each, torch.nn.Parameter)}
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Restore the buffers afterwards, and refuse a model that has replaced a buffer meanwhile."""
+        saved = [tensors.local(buffer).clone() for buffer in self._buffers.values()]
+        yield
+        tensors.reshard([self._model])
+        present = set(map(id, self._model.buffers()))
+        for (name, buffer), values in zip(self._buffers.items(), saved, strict=True):
+            if id(buffer) not in present:
+                raise ConfigError(
+                    f"The model replaces its buffer {name} with a new tensor, which would not be synced. "
+                    "Change it in place, as with copy_, or register it with persistent=False."
+                )
+            tensors.local(buffer).copy_(values)

@@ -11,6 +11,8 @@ from torchtitan_monarch.store.settings import CheckpointSettings
 
 @dataclass
 class LaunchedJob:
+    """Carries the job into the script, whose `loop.Run` or mixin finds it through `current`."""
+
     settings: FaultToleranceConfig
     checkpointing: CheckpointSettings
     context: SupervisedRankContext
@@ -19,14 +21,14 @@ class LaunchedJob:
     """Where the script is, with respect to its loop."""
 
     around_loop: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    """The script's exceptions pass through it. An iterator never sees those of its loop's body."""
+    """The script's exceptions pass through this stack. An iterator never sees those of its loop's body."""
 
 
 _current: LaunchedJob | None = None
 
 
 def current() -> LaunchedJob | None:
-    """None unless `launch` has started this process."""
+    """Return the job, or None unless `launch` has started this process."""
     return _current
 
 

@@ -7,11 +7,11 @@ import linecache
 import os
 import sys
 import types
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchtitan_monarch.adapters.pytorch import generators
+from torchtitan_monarch.adapters.pytorch import random_state
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob, set_current
 from torchtitan_monarch.adapters.pytorch.workload import Script
 from torchtitan_monarch.config.schema import FaultToleranceConfig
@@ -29,15 +29,17 @@ _USE_THE_API = (
 
 
 def run(script: Script, settings: FaultToleranceConfig, context: SupervisedRankContext) -> None:
+    """Run the script to its end, and raise if it has ended anywhere but after its loop."""
     launched = LaunchedJob(settings, script.checkpointing, context, script.log_freq)
     set_current(launched)
     limit_waits(settings.collective_timeout_seconds)
-    generators.seed_all(_DEFAULT_SEED)
+    random_state.seed_all(_DEFAULT_SEED)
     _refuse_training_alone(launched, script)
     # Or `logs` would lag, and miss the end.
     cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
-    stderr = sys.stderr = _Overheard(sys.stderr)
-    main = _become(script)
+    stderr = _LastLineRecorder(sys.stderr)
+    sys.stderr = stderr
+    main = _install_as_main(script)
     with launched.around_loop:
         status: object = None
         try:
@@ -50,7 +52,7 @@ def run(script: Script, settings: FaultToleranceConfig, context: SupervisedRankC
     gc.collect()
 
 
-def _become(script: Script) -> types.ModuleType:
+def _install_as_main(script: Script) -> types.ModuleType:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = script.path
     sys.argv[:] = [script.path, *script.arguments]
@@ -83,19 +85,22 @@ def _check_end(launched: LaunchedJob, name: str, status: object, last_line: str)
 
 
 def _refuse_training_alone(launched: LaunchedJob, script: Script) -> None:
-    """Or a script that knows nothing of us would train to its end in every replica, to no purpose."""
+    """Stop a script that does not use our API, which would train in every replica to no purpose."""
     num_steps = 0
 
     def count(*_: object) -> None:
         nonlocal num_steps
-        if launched.stage == "before" and (num_steps := num_steps + 1) > _MAX_OWN_STEPS:
+        if launched.stage != "before":
+            return
+        num_steps += 1
+        if num_steps > _MAX_OWN_STEPS:
             name = os.path.basename(script.path)
             raise ConfigError(f"{name} has taken {_MAX_OWN_STEPS} optimizer steps by itself. {_USE_THE_API}")
 
     launched.around_loop.callback(register_optimizer_step_pre_hook(count).remove)
 
 
-class _Overheard:
+class _LastLineRecorder:
     """A stream that remembers its last line, in which a script that exits has usually said why."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -107,5 +112,5 @@ class _Overheard:
             self.last_line = text.strip().splitlines()[-1][:300]
         return self._stream.write(text)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)

@@ -16,9 +16,11 @@ from torchtitan_monarch.store.settings import CheckpointSettings
 
 @dataclass(frozen=True)
 class Script:
+    """Describes a user's script to the launcher, as the `Workload` of the `launch` command."""
+
     path: str
     source: str = field(repr=False)
-    """As it was at the launch, so that editing the file cannot change a restart."""
+    """The text as it was at the launch, so that editing the file cannot change a restart."""
 
     arguments: tuple[str, ...]
     checkpointing: CheckpointSettings
@@ -27,7 +29,7 @@ class Script:
 
     @property
     def preloader(self) -> str:
-        """Transformers is slow to import. It reads its variables then, which a script may set first."""
+        """Transformers is slow to import, so it is preloaded, unless the script may set its variables."""
         uses_it = re.search(r"^(from|import) (transformers|trl)\b", self.source, re.MULTILINE)
         is_safe = not re.search(r"environ|putenv|dotenv", self.source)
         return f"{__name__}:{'preload_transformers' if uses_it and is_safe else 'preload'}"
@@ -44,10 +46,13 @@ def check_versions() -> None:
 
 
 def preload() -> None:
+    """Import what every rank needs, once for each host."""
     check_versions()
     importlib.import_module("torchtitan_monarch.adapters.pytorch.runner")
     importlib.import_module("torchtitan_monarch.adapters.pytorch.steps")
-    importlib.import_module("torch._dynamo")  # Every optimizer imports it.
+    from torchtitan_monarch.adapters.pytorch.patches import private
+
+    private.preload_dynamo()
 
 
 def preload_transformers() -> None:
@@ -56,7 +61,7 @@ def preload_transformers() -> None:
 
 
 def read_script(path: str) -> str:
-    """Its text, if Python could run it."""
+    """Return the script's text, or refuse a file that Python could not run."""
     if os.path.isdir(path):
         raise ConfigError(f"{path} is a folder; name a Python script.")
     if path.endswith(".toml"):

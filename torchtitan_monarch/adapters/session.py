@@ -1,0 +1,320 @@
+"""The step protocol between a training framework and its replica. A new framework plugs in here.
+
+A framework keeps its own model, optimizer and loop. To become fault-tolerant it does two things:
+
+- It implements `TrainerAdapter` (`ft/replica/interfaces.py`), through which the replica sets the step and
+  the learning rate, and saves and loads the framework's state.
+- It drives a `Session`, which is all that an adapter sees of the replica.
+
+`titan/trainer.py` does so for TorchTitan. `pytorch/steps.py` does so for scripts, and `loop.Run` and the
+Hugging Face mixin stand on that.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from msgspec.structs import replace
+from torch.optim.lr_scheduler import LRScheduler
+from torch.profiler import record_function
+
+from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
+from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.messages import Ending
+from torchtitan_monarch.ft.protocol.spans import ENDLESS, Spans
+from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.ft.replica.feed import Feed
+from torchtitan_monarch.ft.replica.head_start import may_overlap
+from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
+from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
+from torchtitan_monarch.ft.replica.readers import Batch, StatefulLoader
+from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
+from torchtitan_monarch.ft.state.backward import Backward
+from torchtitan_monarch.ft.state.cursor import Position
+
+
+class StepDropped(Exception):
+    """Unwinds a framework's own step when `Session.reduce` has said that the optimizer must not step."""
+
+
+class Session:
+    """Runs a framework's training loop as one rank of a replica.
+
+    A replica syncs, heals and saves between the phases of a step, and a heal or a rollback can move the
+    step either way. So the framework asks the session whether to go on, what to read and whether to update.
+    The calls are the same for every sync method. Every rank makes them in this order, on its training thread:
+
+        # The model and the optimizer are built, and the replica's ranks have their process group.
+        session = Session(context, settings)
+        if session.may_overlap:                      # Optional.
+            session.overlap_reduce(trained_weights)
+        session.plan(data_spec, total_steps)
+        feed = session.open_feed(build_loader, sample_batch)
+        warm_up()                                    # With `before_last_pass` and `reduce`, as below.
+        session.attach(MyAdapter(feed), schedulers)
+
+        with session.guard():
+            session.join()                           # Waits for a slot, and restores or heals.
+            while session.should_continue():         # May commit, save or heal.
+                adapter.step += 1
+                num_passes = session.begin_step()
+                if num_passes is None:
+                    continue
+                for number in range(num_passes):     # With 0, `reduce` brings the others' gradients.
+                    loss = model(session.next_batch())
+                    if number == num_passes - 1:
+                        session.before_last_pass()
+                    loss.backward()
+                if session.reduce():
+                    clip_and_step_optimizer()
+                    session.end_step()               # May offer an update, or wait for a commit.
+                if wants_to_validate and session.has_whole_copy:
+                    with session.validation(adapter.step):
+                        validate()
+
+        session.leave()
+        session.close()
+
+    A profile shows the phases as `ft::step::wait`, `read`, `overlap`, `reduce`, `end` and `validate`, and
+    `ft::step::skip_round` for a step that is left out.
+    """
+
+    def __init__(
+        self, context: RankContext, settings: FaultToleranceConfig, *, may_bypass_optimizer: bool = False
+    ) -> None:
+        """Set `may_bypass_optimizer` if the user's code may move weights by itself, or leave out a step.
+
+        The replica otherwise learns all that it needs from hooks on the optimizer.
+        """
+        self.ranks = Ranks()
+        """The replica's ranks, for small agreements on the training thread."""
+
+        self._context = context
+        self._settings = settings
+        self._may_bypass_optimizer = may_bypass_optimizer
+        self._backward: Backward | None = None
+        self._replica: ReplicaRuntime | None = None
+        self._wants_end = False
+        self._has_begun_last_pass = False
+        self._tokens_before_step = 0
+
+    # Before training
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether this job gains from a reduce that begins during the backward pass."""
+        return may_overlap(self._context, self._settings, self.ranks)
+
+    def overlap_reduce(self, weights: Iterable[torch.Tensor]) -> None:
+        """Send each gradient as soon as it is complete. The warm-up then shows when that is."""
+        self._backward = Backward(weights)
+
+    def plan(self, data_spec: DataSpec, total_steps: int | None) -> None:
+        """Give the job's rules the shape of the data, and the length unless the data bounds the job."""
+        last_step = ENDLESS if data_spec.is_bounded else total_steps
+        self._context.rules = replace(self._context.rules, data_spec=data_spec, total_steps=last_step)
+
+    def open_feed(
+        self,
+        build_loader: Callable[[int, int], StatefulLoader],
+        sample: Batch,
+        *,
+        first_row: int = 0,
+        is_endless: bool = True,
+    ) -> Feed:
+        """Make the feed that reads this replica's share of the data, for `TrainerAdapter.feed`.
+
+        `build_loader` takes a shard and the number of shards. `sample` gives the shape of a batch, and
+        `first_row` is where this rank's rows begin in a batch of the whole replica. All replicas must have
+        the same random state at this call, since a loader may draw its order from it.
+        """
+        data_spec = self._context.rules.data_spec
+        loaders = LoaderCache(build_loader, data_spec, first_row)
+        self._feed = Feed(loaders, data_spec, self.ranks, sample, is_endless=is_endless)
+        return self._feed
+
+    def attach(self, adapter: TrainerAdapter, schedulers: Sequence[LRScheduler]) -> None:
+        """End the warm-up, and build the replica around the framework. This needs no slot yet."""
+        adapter.backward = self._backward
+        self._adapter = adapter
+        self._replica = ReplicaRuntime(adapter, self._settings, self._context, schedulers)
+
+    # The loop
+
+    def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Wrap the training loop. After an error the replica keeps its state until a copy is safe."""
+        return self._attached.guard()
+
+    def join(self) -> None:
+        """Return once the replica has a slot and a state, or has ended."""
+        self._attached.start()
+
+    def should_continue(self) -> bool:
+        """Say whether there is another step. Call it after any validation: it may commit, save or heal."""
+        with record_function("ft::step::wait"):
+            return self._attached.should_continue()
+
+    def request_end(self, wants_end: bool = True) -> None:
+        """Have the whole job complete at its next commit. The loop must go on until it is told to stop."""
+        self._wants_end = wants_end
+
+    def begin_step(self) -> int | None:
+        """Read the step's data, once the framework has raised its step. Return the number of passes.
+
+        With 0 this replica has no data or is joining, but it takes the step on the others' gradients.
+        With None there is no step to take: the replica has waited for the next commit instead.
+        """
+        replica = self._attached
+        with record_function("ft::step::read"):
+            num_passes = replica.before_step(wants_end=self._wants_end)
+        if not num_passes and not self._steps_without_data:
+            with record_function("ft::step::skip_round"):
+                replica.end_round(wants_end=self._wants_end)
+            return None
+        self._tokens_before_step = self._feed.position.tokens
+        self._has_begun_last_pass = False
+        return num_passes
+
+    def next_batch(self) -> Batch:
+        return next(self._feed)
+
+    def count_step_as(self, num_tokens: int) -> None:
+        """Weigh the step by these tokens, in place of its batches' labels. Call it before the last pass."""
+        tokens = self._tokens_before_step + num_tokens
+        self._feed.position = dataclasses.replace(self._feed.position, tokens=tokens)
+
+    def before_last_pass(self) -> None:
+        """Say that the step's batches are read, and that the next backward pass completes its gradients."""
+        if self._replica is None:
+            if self._backward is not None:
+                self._backward.learn()
+        elif self._replica.state.is_per_step and not self._has_begun_last_pass:
+            self._has_begun_last_pass = True
+            with record_function("ft::step::overlap"):
+                self._replica.before_last_pass()
+
+    def reduce(self) -> bool:
+        """Average the gradients across replicas, if the sync method does. Return whether to update.
+
+        Call it after the last backward pass, before clipping, and outside any CUDA graph. If it returns
+        False, the sync did not admit the step: leave out the optimizer and `end_step`.
+        """
+        replica = self._replica
+        if replica is None:
+            if self._backward is not None:
+                self._backward.stop()
+            return True
+        self.before_last_pass()  # A step with no passes has not called it.
+        with record_function("ft::step::reduce"):
+            if self._may_bypass_optimizer:
+                replica.state.notice_changes()
+            if not replica.state.is_per_step or replica.reduce_gradients():
+                return True
+        for router in self._adapter.routers:  # Only the optimizer's step would clear the dropped loads.
+            router.load.zero_()
+        return False
+
+    def end_step(self) -> None:
+        """Say that the optimizer has stepped. The replica offers an update or commits, if either is due."""
+        replica = self._attached
+        with record_function("ft::step::end"):
+            if self._may_bypass_optimizer:
+                replica.state.skip_optimizer_step()  # It does nothing if the optimizer has stepped.
+            replica.after_step()
+
+    @contextlib.contextmanager
+    def validation(self, step: int | None) -> Iterator[None]:
+        """Put the last commit's weights in the model for a while, so that all replicas score the same.
+
+        The watchdog is told that the replica validates at `step`. Pass None once training is over.
+        """
+        if step is not None:
+            self._context.link.report_activity("validate", step)
+        with record_function("ft::step::validate"), self._attached.state.global_weights():
+            yield
+
+    # After training
+
+    def leave(self) -> None:
+        """Tell the launcher how the replica has ended, once the framework has done its last logging."""
+        self._attached.leave()
+
+    def close(self) -> None:
+        """Release the replica's sockets and groups. This waits for nobody, so it is safe after an error."""
+        if self._replica is not None:
+            self._replica.close()
+
+    def load_final_weights(self) -> None:
+        """Leave the last commit's weights in the model, for code that runs after training."""
+        self._attached.state.weights_to_anchors()
+
+    # What a framework may ask
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the warm-up is over."""
+        return self._replica is not None
+
+    @property
+    def slot(self) -> int:
+        return self._attached.slot
+
+    @property
+    def ending(self) -> Ending | None:
+        """How the replica has ended, or None while it trains."""
+        return self._attached.ending
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the step under way has no data of its own."""
+        return self._replica is not None and self._replica.is_idle
+
+    @property
+    def has_whole_copy(self) -> bool:
+        """Whether the model can be scored. That of a replica that is still healing cannot."""
+        return not (self._attached.is_joining or self._attached.is_following)
+
+    @property
+    def is_at_bound(self) -> bool:
+        """Whether the last commit has completed a job that is bounded by tokens or epochs."""
+        return self._attached.is_at_bound
+
+    @property
+    def shares_optimizer(self) -> bool:
+        """Whether all replicas hold the same optimizer state, so that each must step exactly alike."""
+        return self._attached.state.is_per_step
+
+    @property
+    def last_commit(self) -> Commit:
+        """The commit that the step under way goes on from."""
+        return self._attached.base
+
+    @property
+    def last_step(self) -> int:
+        """The step at which the job is now expected to end."""
+        return self.last_commit.end_step(self._context.rules.total_steps)
+
+    @property
+    def learning_rate(self) -> float:
+        return self._attached.state.inner.lr
+
+    @property
+    def position(self) -> Position:
+        """How much data this slot has been fed."""
+        return self._feed.position
+
+    def unread_data(self) -> Spans:
+        """Return the data that is assigned to this replica and not yet read, for a loader to read ahead."""
+        return self._feed.unread()
+
+    @property
+    def _attached(self) -> ReplicaRuntime:
+        assert self._replica is not None, "Session.attach comes first"
+        return self._replica
+
+    @property
+    def _steps_without_data(self) -> bool:
+        """Whether a replica with no data must still step its optimizer, to stay equal to its peers."""
+        return self._attached.is_joining or (self.shares_optimizer and not self._wants_end)
