@@ -73,19 +73,20 @@ def test_importing_for_ranks_never_asks_the_gpu_runtime():
     """This torch may have no GPU runtime, so the one call that would start it is replaced."""
     script = """
 import threading, torch
-from torchtitan_monarch.launcher.host import forking
+from torchtitan_monarch.launcher.host.template import find_obstacle
+from torchtitan_monarch.launcher.patches.torch_gpus import assuming_gpus
 
 def start_runtime():
     return 7
 
 torch._C._cuda_getDeviceCount = start_runtime
-with forking.assuming_gpus(0):
+with assuming_gpus(0):
     assert not torch.cuda.is_available()
-with forking.assuming_gpus(2):
+with assuming_gpus(2):
     assert torch.cuda.is_available()
 assert torch._C._cuda_getDeviceCount is start_runtime
-assert forking.find_obstacle() is None
+assert find_obstacle() is None
 threading.Thread(target=threading.Event().wait, daemon=True).start()
-assert "thread" in forking.find_obstacle()
+assert "thread" in find_obstacle()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

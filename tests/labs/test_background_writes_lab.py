@@ -21,7 +21,7 @@ import os, sys
 from pathlib import Path
 from torchtitan_monarch.adapters.titan import process, shims
 from torchtitan_monarch.adapters.titan.patches import background_writes
-from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher import log_pipe
 from torchtitan_monarch.observe.events import EventLog
 shims.install()
 from torchtitan.components import metrics
@@ -40,7 +40,7 @@ events = EventLog(folder)
 events.append({"event": "job_started"})
 events.flush()
 pause()
-log = processes.redirect_output(folder / "logs" / "standby.log")
+log = log_pipe.redirect_output(folder / "logs" / "standby.log")
 process.default_to_one_rank()
 utils.init_distributed(CommConfig(), base_folder=str(folder))
 board = metrics.TensorBoardLogger(str(folder / "tb"))

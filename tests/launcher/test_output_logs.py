@@ -15,9 +15,9 @@ from torchtitan_monarch.launcher.log_relay import MAX_BYTES
 RANK = """
 import os, sys
 from pathlib import Path
-from torchtitan_monarch.launcher import processes
+from torchtitan_monarch.launcher import log_pipe, processes
 answers = os.dup(1)
-log = processes.redirect_output(Path(sys.argv[1]))
+log = log_pipe.redirect_output(Path(sys.argv[1]))
 for line in sys.stdin:
     exec(line)
     sys.stdout.flush()

@@ -112,16 +112,15 @@ def _move_in(environment, folder, output):
 
 
 def _run(words):
-    from torchtitan_monarch.launcher.host import forking
-    from torchtitan_monarch.launcher.host.template import Template
+    from torchtitan_monarch.launcher.host import template
 
-    forking.reseed()
+    template.reseed()
     if words[0] != "-m":
         sys.argv, sys.path[0] = words, os.path.dirname(words[0])
         return runpy.run_path(words[0], run_name="__main__")
     sys.argv, sys.path[0] = words[1:], os.getcwd()
     if words[1] == "torchtitan_monarch" and words[2] in ("train", "launch"):
-        Template.fork_ahead()  # The command does so itself only if it is the first to import torch.
+        template.Template.fork_ahead()  # The command does so itself only if it is the first to import torch.
     runpy.run_module(words[1], run_name="__main__", alter_sys=True)
 
 
@@ -142,13 +141,13 @@ def main():
     gc.disable()
     from torchtitan_monarch.adapters.titan import workload
     from torchtitan_monarch.data import documents
-    from torchtitan_monarch.launcher.host import forking, template
+    from torchtitan_monarch.launcher.host import template
 
     os.environ.setdefault("RUST_LOG", "WARN")  # As the template does, for TorchFT's import.
     template.import_for_ranks(workload.preload)
     importlib.import_module("torchtitan_monarch.launcher.controller.main")
     next(documents.read_python_library())  # It is kept, and every rank would spend half a second on it.
-    assert (obstacle := forking.find_obstacle()) is None, obstacle
+    assert (obstacle := template.find_obstacle()) is None, obstacle
     gc.freeze()
     gc.enable()
     _run_and_exit(_serve(Connection(int(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""Everything that a replica's processes need to know about the job."""
+"""Defines the description of a job that the controller sends to every rank."""
 
 import contextlib
 import os
@@ -16,16 +16,18 @@ from torchtitan_monarch.store.run_folder import Identity
 
 @dataclass(frozen=True)
 class Job:
+    """Holds everything that a replica's processes need to know about the job. It travels as a pickle."""
+
     monarch: MonarchConfig
     fault_tolerance: FaultToleranceConfig
     chaos: ChaosConfig
     run_dir: Path
     workload: Workload
     num_script_words: int = 0
-    """The command ends with that many, which are a script and its own arguments."""
+    """How many words at the end of the command are a script and the script's own arguments."""
 
     run: Identity | None = None
-    """Known once the controller has taken the run folder."""
+    """The run's identity, which is known once the controller has taken the run folder."""
 
     cwd: str = field(default_factory=os.getcwd)
     python_path: tuple[str, ...] = field(default_factory=lambda: tuple(map(os.path.abspath, sys.path)))
@@ -40,15 +42,19 @@ class Job:
 
     @property
     def num_allocations(self) -> int:
+        """How many sets of hosts the job begins with: one for each replica and standby."""
         return self.fault_tolerance.num_replicas + self.monarch.num_standbys
 
     @property
     def num_ranks(self) -> int:
-        """Of one replica."""
+        """How many ranks each replica has."""
         return self.monarch.hosts_per_replica * self.monarch.procs_per_host
 
     def log_path(self, name: str, member: Member | None, rank: int = 0) -> Path:
-        """Relative to the run folder. A standby's log is renamed when it takes a slot."""
+        """Return a rank's log, relative to the run folder.
+
+        A standby's log is renamed when it takes a slot.
+        """
         stem = name if member is None else f"replica-{member.slot}-attempt-{member.attempt}"
         return Path("logs", self.id, f"{stem}.log" if rank == 0 else f"{stem}.rank-{rank}.log")
 

@@ -1,4 +1,7 @@
-"""A pipe that ends in a log file, and takes output at once whatever state the file's storage is in."""
+"""Sends a process's output to a log file, so that no write waits for the file's storage or fails with it.
+
+The process writes to a pipe. A relay process, `log_relay.py`, drains the pipe into the file.
+"""
 
 import contextlib
 import os
@@ -21,32 +24,45 @@ _LINGER_SECONDS = 3600.0
 _RESTART_SECONDS = 1.0
 
 
+def redirect_output(path: Path) -> "LogPipe":
+    """Send this process's standard output and error, native libraries' too, to a file."""
+    log = LogPipe(path, PidFolder.find(os.environ))
+    sys.stdout.flush()
+    os.dup2(log.fileno(), 1)
+    os.dup2(log.fileno(), 2)
+    return log
+
+
 class LogPipe:
-    """A relay process drains it, and ends when the last writer has and all is written."""
+    """Owns a pipe and its relay, which ends when the last writer has ended and all is written.
+
+    Any thread may call the methods. A thread of this class replaces a relay that dies.
+    """
 
     def __init__(self, path: Path, host: PidFolder | None = None) -> None:
         """Without a `host` to end it, the relay waits only briefly for the storage at its end."""
-        self._path, self._host = path.absolute(), host
+        self._path = path.absolute()
+        self._host = host
         self._hold = run_folder.describe_hold(path)
         self._is_closed = False
         self._lock = threading.Lock()
         # With the reading end open here too, the relay's death breaks no write.
         self._reader, self._writer = os.pipe()
         self._control = self._start_relay()
-        self._keeper = background.keep_running("log relay", self._keep_relay)
+        self._restarter = background.keep_running("log relay", self._restart_dead_relays)
 
     def fileno(self) -> int:
         return self._writer
 
     def rename(self, path: Path) -> None:
-        """The file gets its new name as soon as the storage allows."""
+        """Have the relay rename the file, as soon as the storage allows."""
         with self._lock, contextlib.suppress(OSError):
             if path.absolute() != self._path:
                 self._path = path.absolute()
                 self._control.send(bytes(self._path), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
-        """Call it when the other writers have ended. It waits briefly for the relay to finish."""
+        """Wait briefly for the relay to finish. Call this when the other writers have ended."""
         with self._lock:
             if self._is_closed:
                 return
@@ -55,14 +71,14 @@ class LogPipe:
             os.close(self._reader)
             with contextlib.suppress(OSError):
                 self._control.shutdown(socket.SHUT_WR)
-        self._keeper.join(2 * RELAY_SECONDS)
+        self._restarter.join(2 * RELAY_SECONDS)
 
     def _start_relay(self) -> socket.socket:
-        """The connection to the relay, which closes when that ends or cannot start."""
+        """Return the connection to a new relay, which closes when the relay ends or cannot start."""
         control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         files = (self._reader, theirs.fileno())
         linger_seconds = RELAY_SECONDS if self._host is None else _LINGER_SECONDS
-        # The shell orphans it, in a session of its own, so that killing this process's tree spares it.
+        # The shell orphans the relay, in a new session, so that killing this process's tree spares it.
         detach = ("/bin/sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh")
         with theirs, contextlib.suppress(OSError, subprocess.CalledProcessError, psutil.NoSuchProcess):
             pid = subprocess.check_output(
@@ -77,7 +93,7 @@ class LogPipe:
                 self._host.add("relay", int(pid))
         return control
 
-    def _keep_relay(self) -> None:
+    def _restart_dead_relays(self) -> None:
         while True:
             with contextlib.suppress(OSError):
                 self._control.recv(1)

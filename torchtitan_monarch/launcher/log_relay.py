@@ -1,6 +1,7 @@
-"""The process that copies a `LogPipe` to its file. It runs without site-packages, to start fast.
+"""This process copies a `LogPipe` to its file. It runs without site-packages, to start fast.
 
-It is no thread of the process that prints, so it outlives a crash and needs none of its locks.
+The relay is no thread of the process that prints, so it outlives a crash and needs none of that process's
+locks.
 """
 
 import os

@@ -1,18 +1,13 @@
-"""Ending the job's own processes, by id."""
+"""Identifies, watches and ends the job's own processes, by id."""
 
 import contextlib
 import os
 import signal
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
-
-if TYPE_CHECKING:
-    from torchtitan_monarch.launcher.log_pipe import LogPipe
 
 _EXIT_TIMEOUT_SECONDS = 30.0
 UNKNOWN_END = "its process vanished, as after a SIGKILL"
@@ -20,7 +15,7 @@ UNKNOWN_END = "its process vanished, as after a SIGKILL"
 
 @dataclass(frozen=True)
 class ProcessId:
-    """The start time tells a process from a later one with the same pid."""
+    """Identifies a process. The start time tells the process from a later process with the same pid."""
 
     pid: int
     started: float
@@ -47,7 +42,10 @@ def describe_signal(number: int) -> str:
 
 
 def how_ended(process: ProcessId) -> str | None:
-    """None while its main thread runs. That ends seconds before a GPU process has wholly exited."""
+    """Say how a process has ended, or return None while its main thread runs.
+
+    The main thread ends seconds before a GPU process has wholly exited.
+    """
     try:
         fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -80,24 +78,10 @@ def kill_tree(process: ProcessId) -> list[ProcessId]:
 
 
 def wait_for_exit(processes: list[ProcessId], seconds: float = _EXIT_TIMEOUT_SECONDS) -> bool:
+    """Wait until all the processes have ended. Returns False if the time runs out first."""
     deadline = time.monotonic() + seconds
     while any(map(is_alive, processes)):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)
     return True
-
-
-def redirect_output(path: Path) -> "LogPipe":
-    """Send this process's standard output and error, native libraries' too, to a file.
-
-    Neither this call nor any later write waits for the file's storage, or fails with it.
-    """
-    from torchtitan_monarch.launcher.host.pid_folder import PidFolder
-    from torchtitan_monarch.launcher.log_pipe import LogPipe
-
-    log = LogPipe(path, PidFolder.find(os.environ))
-    sys.stdout.flush()
-    os.dup2(log.fileno(), 1)
-    os.dup2(log.fileno(), 2)
-    return log

@@ -1,4 +1,4 @@
-"""A rank's Python stacks, as it crashes or when its agent asks. Writing them needs no GIL."""
+"""Captures a rank's Python stacks, as the rank crashes or when its agent asks. Writing them needs no GIL."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ def _path(pid: int) -> Path:
 
 
 class StackWriter:
-    """In the rank's process. The file's first line is the id of the training thread."""
+    """Has the rank's process dump its stacks to a file, whose first line is the id of the training thread."""
 
     def __init__(self) -> None:
         path = _path(os.getpid())
@@ -35,6 +35,10 @@ class StackWriter:
         self.catch_crashes()
 
     def catch_crashes(self) -> None:
+        """Send the stacks of a crash to the file.
+
+        Call this again if other code has enabled `faulthandler`.
+        """
         faulthandler.enable(self._file)
 
     def name_training_thread(self) -> None:
@@ -43,7 +47,10 @@ class StackWriter:
 
 
 class StackReader:
-    """In the agent on the same host. Once both have the file open, it needs no name to be left behind."""
+    """Reads a rank's stacks in the agent on the same host.
+
+    The reader unlinks the file once both have it open, so that nothing is left behind.
+    """
 
     def __init__(self, process: ProcessId) -> None:
         self.process = process
@@ -54,14 +61,14 @@ class StackReader:
         _path(process.pid).unlink(missing_ok=True)
 
     def read(self) -> tuple[int, str]:
-        """The training thread, and what has been dumped."""
+        """Return the id of the training thread, and what has been dumped."""
         self._file.seek(0)
         text = self._file.read().decode(errors="replace")
         first, _, rest = text.partition("\n")
         return (int(first), rest) if first.isdigit() else (self.process.pid, text)
 
     def take(self) -> str:
-        """The cause of a crash, then the thread that crashed or trains, then the others."""
+        """Return the cause of a crash, the thread that crashed or trains, and the rest."""
         with self._file:
             threads = self.read()[1].strip().split("\n\n")
         threads.sort(key=lambda text: not text.startswith(("Fatal", "Stack", "Current thread")))

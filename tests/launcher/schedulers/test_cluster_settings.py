@@ -9,7 +9,7 @@ from torchtitan_monarch import config_registry, plugin
 from torchtitan_monarch.config import files
 from torchtitan_monarch.config.clusters import limit_seconds
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler, slurm_commands
+from torchtitan_monarch.launcher.schedulers import open_scheduler, slurm, submit_if_outside
 
 
 def volume(path, **source):
@@ -62,7 +62,7 @@ def test_a_missing_client_is_named(cluster_job, monkeypatch, table, program):
     monkeypatch.setattr("sys.argv", ["torchtitan-monarch", "train", "quickstart"])
     job = cluster_job(Path("/shared/run"), **table)
     with pytest.raises(ConfigError, match=f"{program} is not on PATH"):
-        hand_over(job) or open_scheduler(job).start()
+        submit_if_outside(job) or open_scheduler(job).start()
 
 
 @pytest.mark.parametrize(
@@ -74,9 +74,9 @@ def test_time_limits_are_read_as_sbatch_reads_them(text, seconds):
 
 
 def test_a_slurm_that_is_too_old_is_told_the_version_needed():
-    slurm_commands.check_version("slurm-wlm 22.05.8\n")
+    slurm.check_version("slurm-wlm 22.05.8\n")
     with pytest.raises(ConfigError, match=r"SLURM 19\.05, and 20\.02 or later"):
-        slurm_commands.check_version("slurm 19.05.5\n")
+        slurm.check_version("slurm 19.05.5\n")
 
 
 @pytest.mark.parametrize(

@@ -97,10 +97,10 @@ def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path)
         assert not psutil.Process(daemon.pid).children()
 
     lease = take(900)
-    patience = lease.wire.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+    patience = lease.connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
     assert patience == (900 + SAVE_SECONDS) * 1000
     worker, rank = add_rank(start, daemon)
-    lease.wire.close()
+    lease.connection.close()
     assert any(b"waiting" in line for line in daemon.stdout)
     with pytest.raises(ConnectionError, match="still saving"):
         take(900)
@@ -116,7 +116,7 @@ def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path)
 
     lease = take(1)
     _, rank = add_rank(start, daemon)
-    lease.wire.close()
+    lease.connection.close()
     assert rank.wait() == -9
     wait_for_end_of_lease()
 
@@ -131,7 +131,7 @@ def test_a_daemon_ends_a_frozen_rank_and_the_next_lease_waits_for_its_gpu_memory
     lease = Lease(LeaseConnection.dial(address, user_secret()), "here", tmp_path, 900)
     _, rank = add_rank(start, daemon, RECORDING_RANK)
     rank.send_signal(signal.SIGSTOP)
-    lease.wire.close()
+    lease.connection.close()
     assert rank.wait() == -9
     assert any(b"The lease is over" in line for line in daemon.stdout)
 

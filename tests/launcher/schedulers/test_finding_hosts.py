@@ -11,7 +11,7 @@ from lab_network import wait_until
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.launcher.schedulers import cluster, kubernetes, open_scheduler, skypilot
 from torchtitan_monarch.launcher.schedulers.base import Allocation
-from torchtitan_monarch.launcher.schedulers.kubernetes_api import KubernetesApiError
+from torchtitan_monarch.launcher.schedulers.kubernetes import KubernetesApiError
 
 
 class FakePods:

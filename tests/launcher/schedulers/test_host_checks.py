@@ -16,7 +16,7 @@ from torchtitan_monarch.config.fitness import Fitness, Problem
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.controller import cluster_doctor
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
-from torchtitan_monarch.launcher.host import survey
+from torchtitan_monarch.launcher.host.checks import DiscardServer
 from torchtitan_monarch.launcher.schedulers import cluster, open_scheduler
 from torchtitan_monarch.launcher.schedulers.lease import UnfitHostError
 from torchtitan_monarch.store.events import name_of, to_raw
@@ -115,7 +115,7 @@ def test_the_doctor_finds_a_sound_cluster_sound_beside_a_live_run(on_hosts, tmp_
 
 
 def test_the_doctor_names_each_host_at_fault(on_hosts, daemons, tmp_path, capsys, monkeypatch):
-    class Closed(survey.DiscardServer):
+    class Closed(DiscardServer):
         def __init__(self, host, secret):
             super().__init__(host, secret)
             self.close()
@@ -159,7 +159,7 @@ def test_a_slow_host_stands_out_and_a_large_cluster_fits_the_table():
 
 def test_the_doctor_clears_away_nothing_of_the_job_itself(cluster_job):
     job = cluster_job(scheduler="slurm", slurm={"time_limit": "2-00"}, kubernetes={"name": "mine"})
-    apart = cluster_doctor._apart(job)
+    apart = cluster_doctor._separate_from_run(job)
     assert (
         cluster.run_name(apart.run_dir) != cluster.run_name(job.run_dir) and not apart.monarch.kubernetes.name
     )

@@ -4,6 +4,7 @@ import http.client
 import http.server
 import json
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ import pytest
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.schedulers import (
     kubernetes,
-    kubernetes_api,
     kubernetes_submit,
     open_scheduler,
 )
@@ -114,11 +114,11 @@ def api(monkeypatch, tmp_path):
     (tmp_path / "token").write_text("token")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answers, server.waits = [], []
-        clock = type("Clock", (), {"sleep": server.waits.append})
-        monkeypatch.setattr(kubernetes_api, "time", clock)
-        monkeypatch.setattr(kubernetes_api, "_ACCOUNT", tmp_path)
+        clock = type("Clock", (), {"sleep": server.waits.append, "monotonic": time.monotonic})
+        monkeypatch.setattr(kubernetes, "time", clock)
+        monkeypatch.setattr(kubernetes, "_ACCOUNT", tmp_path)
         monkeypatch.setattr(
-            kubernetes_api, "_connect", lambda: http.client.HTTPConnection(*server.server_address)
+            kubernetes, "_connect", lambda: http.client.HTTPConnection(*server.server_address)
         )
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -128,12 +128,12 @@ def api(monkeypatch, tmp_path):
 def test_a_busy_server_is_asked_again_when_it_says_and_a_refusal_is_not(api):
     busy = (429, {"Retry-After": "7"}, "Too many requests, please try again later.\n")
     api.answers += [busy, (503, {}, "<html>"), (0, {}, "")]
-    assert kubernetes_api.PodApi("n").list("a=b") == {}
+    assert kubernetes.PodApi("n").list("a=b") == {}
     assert api.waits[0] == 7 and 1 <= api.waits[1] < api.waits[2]
     api.answers += [(403, {}, '{"message": "forbidden"}'), *[busy] * 5]
     for message in ("^forbidden$", "^Too many requests"):
-        with pytest.raises(kubernetes_api.KubernetesApiError, match=message):
-            kubernetes_api.PodApi("n").list("a=b")
+        with pytest.raises(kubernetes.KubernetesApiError, match=message):
+            kubernetes.PodApi("n").list("a=b")
     assert not api.answers
 
 

@@ -11,13 +11,13 @@ import yaml
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.schedulers import (
-    hand_over,
     kubernetes_manifests,
     open_scheduler,
     skypilot,
-    slurm_commands,
+    slurm,
+    submit_if_outside,
 )
-from torchtitan_monarch.launcher.schedulers.handover import own_command, to_yaml
+from torchtitan_monarch.launcher.schedulers.submission import own_command, to_yaml
 
 AWKWARD = "a b'\"$(touch owned)`touch owned`;%j\\\n#SBATCH --nodes=9"
 
@@ -69,21 +69,21 @@ def test_sbatch_gets_each_setting_as_one_word(cluster_job, fake_program):
 
 def test_retired_nodes_are_excluded_along_with_the_users_own(cluster_job):
     job = cluster_job(slurm={"extra_args": ["--exclude=a[1-2]"], "gpus_per_node": 0})
-    words = slurm_commands.sbatch_words(job, {"c", "b"})
+    words = slurm.sbatch_words(job, {"c", "b"})
     assert [word for word in words if word.startswith(("--exclude", "--gres"))] == ["--exclude=a[1-2],b,c"]
 
 
 def test_the_batch_script_logs_to_any_folder(cluster_job, fake_program, tmp_path):
     fake_program("srun")
     log = tmp_path / AWKWARD
-    bash(slurm_commands.script(cluster_job(), "10.0.0.1:5", "ticket", log))
+    bash(slurm.batch_script(cluster_job(), "10.0.0.1:5", "ticket", log))
     assert json.loads(log.read_text())[-4:] == ["--call", "10.0.0.1:5", "--ticket", "ticket"]
 
 
 def test_a_replicas_job_inherits_nothing_of_the_controllers_own(monkeypatch):
     for name in ("SLURM_CONF", "SLURM_MEM_PER_CPU", "SQUEUE_STATES", "ROCR_VISIBLE_DEVICES", "NCCL_DEBUG"):
         monkeypatch.setenv(name, "marked")
-    kept = {line for line in slurm_commands.run("env").splitlines() if line.endswith("=marked")}
+    kept = {line for line in slurm.run_command("env").splitlines() if line.endswith("=marked")}
     assert kept == {"SLURM_CONF=marked", "NCCL_DEBUG=marked"}
 
 
@@ -174,7 +174,7 @@ def test_a_skypilot_node_restarts_a_killed_daemon_but_not_one_that_cannot_listen
 
 def test_a_failed_skypilot_launch_says_how_to_end_its_cluster(cluster_job, fake_program, capfd):
     fake_program("sky", "sys.exit(1)")
-    assert hand_over(cluster_job(scheduler="skypilot", skypilot={"name": "mine"})) == 1
+    assert submit_if_outside(cluster_job(scheduler="skypilot", skypilot={"name": "mine"})) == 1
     assert "sky down mine" in capfd.readouterr().err
 
 
@@ -189,6 +189,6 @@ def test_skypilot_refuses_what_the_nodes_would_not_have(cluster_job, tmp_path, m
 
 def test_ctrl_c_takes_the_skypilot_cluster_down(cluster_job, fake_program, capfd):
     fake_program("sky", "if sys.argv[1] == 'launch': time.sleep(0.2); os.kill(os.getppid(), 2)")
-    assert hand_over(cluster_job(scheduler="skypilot", skypilot={"name": "mine"})) == 1
+    assert submit_if_outside(cluster_job(scheduler="skypilot", skypilot={"name": "mine"})) == 1
     launch, down = map(json.loads, capfd.readouterr().out.splitlines())
     assert (launch[:4], down) == (["launch", "--down", "--cluster", "mine"], ["down", "--yes", "mine"])

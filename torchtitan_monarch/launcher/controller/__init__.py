@@ -1,1 +1,9 @@
-"""The code of the controller's process."""
+"""The controller is the process that the user starts. It hosts the roster, and keeps the replicas running.
+
+Read it in this order:
+
+- `main.py` takes the run folder, starts the scheduler, and runs the loop until the job has a result.
+- `fleet.py` is one tick of that loop. It connects the roster to the job's processes.
+- `replica_hosts.py` gets one replica's hosts, starts its ranks, and recovers from their failures.
+- `meshes.py` and `spawners.py` pass those steps to Monarch, which runs in `spawner_main.py`.
+"""

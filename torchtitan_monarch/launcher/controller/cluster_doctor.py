@@ -1,4 +1,4 @@
-"""`doctor --cluster`: takes the job's hosts for a moment, and checks each and the paths between them."""
+"""`doctor --cluster` takes the job's hosts for a moment, and checks each and the paths between them."""
 
 import contextlib
 import json
@@ -8,16 +8,16 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Literal
 
 from torchtitan_monarch.config.clusters import limit_seconds
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher import monarch_settings
 from torchtitan_monarch.launcher.controller.run_lock import LOCK_FILE, RunLock
-from torchtitan_monarch.launcher.host.survey import DiscardServer
+from torchtitan_monarch.launcher.host.checks import DiscardServer
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers import hand_over, open_scheduler
+from torchtitan_monarch.launcher.schedulers import open_scheduler, submit_if_outside
 from torchtitan_monarch.launcher.schedulers.base import Allocation
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Lease
@@ -33,11 +33,11 @@ _CONTROLLER = "controller"
 
 @dataclass(frozen=True)
 class ClusterFinding:
+    """Holds the result of one check on one host."""
+
     check: str
     host: str
-    result: str
-    """`ok`, `warning` or `error`."""
-
+    result: Literal["ok", "warning", "error"]
     detail: str
 
     @classmethod
@@ -54,17 +54,19 @@ def examine_cluster(job: Job, paths: dict[str, str], problems: list[Problem], *,
         raise ConfigError(
             'monarch.scheduler is "local"; set it to your cluster\'s, or run `doctor` alone for this host.'
         )
-    job = _apart(job)
-    if (exit_status := hand_over(job)) is not None:
+    job = _separate_from_run(job)
+    exit_status = submit_if_outside(job)
+    if exit_status is not None:
         return exit_status
     findings = [*(ClusterFinding.of(_CONTROLLER, problem) for problem in problems), *_survey(job, paths)]
     print(json.dumps({"findings": list(map(asdict, findings))}, indent=2) if as_json else render(findings))
     return EXIT_FAILED if any(finding.result == "error" for finding in findings) else EXIT_COMPLETED
 
 
-def _apart(job: Job) -> Job:
-    """A scheduler clears away what has its run's name, so the checks get a folder and name of their own."""
-    monarch, slurm = job.monarch, job.monarch.slurm
+def _separate_from_run(job: Job) -> Job:
+    """Give the checks a folder and a name of their own, since a scheduler deletes what has its run's name."""
+    monarch = job.monarch
+    slurm = monarch.slurm
     is_short = slurm.time_limit and 0 < limit_seconds(slurm.time_limit) < limit_seconds(_TIME_LIMIT)
     monarch = replace(
         monarch,
@@ -85,15 +87,15 @@ def _survey(job: Job, paths: dict[str, str]) -> list[ClusterFinding]:
         stack.callback(scheduler.close)
         scheduler.survey = {"folder": str(job.run_dir), "lock": str(job.run_dir / LOCK_FILE), "paths": paths}
         address = scheduler.start()
-        sink = stack.enter_context(contextlib.closing(DiscardServer(address, scheduler.secret)))
+        server = stack.enter_context(contextlib.closing(DiscardServer(address, scheduler.secret)))
         asked = [pool.submit(scheduler.acquire, f"hosts{number}") for number in range(job.num_allocations)]
         allocations, findings = _gather(asked, _GATHER_SECONDS)
         leases = [lease for allocation in allocations for lease in scheduler.leases_of(allocation)]
-        return [*findings, *_of_each(leases), *_between(leases, sink.address)]
+        return [*findings, *_check_each_host(leases), *_check_between_hosts(leases, server.address)]
 
 
 def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Allocation], list[ClusterFinding]]:
-    """Waits in the cluster's queue for the first replica's hosts, and then `seconds` for the others."""
+    """Wait in the cluster's queue for the first replica's hosts, and then `seconds` for the others."""
     deadline = float("inf")
     while not all(each.done() for each in asked) and time.monotonic() < deadline:
         if any(each.done() for each in asked):
@@ -111,7 +113,7 @@ def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Alloc
     return [each.result() for each in done if not each.exception()], findings
 
 
-def _of_each(leases: list[Lease]) -> Iterator[ClusterFinding]:
+def _check_each_host(leases: list[Lease]) -> Iterator[ClusterFinding]:
     reports = [(lease.host, lease.fitness) for lease in leases if lease.fitness]
     for host, fitness in reports:
         failed = {problem.check for problem in fitness.problems}
@@ -120,31 +122,31 @@ def _of_each(leases: list[Lease]) -> Iterator[ClusterFinding]:
         )
         yield from (ClusterFinding.of(host, problem) for problem in fitness.problems)
     platforms = [(host, fitness.platform) for host, fitness in reports if not fitness.why_unfit]
-    for host, usual in _odd_ones(platforms):
+    for host, usual in _outliers(platforms):
         fix = "give all the same build of torch and GPU_PLATFORM"
         yield ClusterFinding("devices", host, "error", f"Other hosts would train on {usual}; {fix}.")
-    for host, usual in _odd_ones([(h, f.facts["versions"]) for h, f in reports if "versions" in f.facts]):
+    for host, usual in _outliers([(h, f.facts["versions"]) for h, f in reports if "versions" in f.facts]):
         yield ClusterFinding(
             "versions", host, "warning", f"Other hosts have {usual}; install the same on all."
         )
 
 
-def _odd_ones(values: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Each host whose value is not the most usual, with the one that is."""
+def _outliers(values: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Return each host whose value is not the most usual, together with the most usual value."""
     usual = statistics.mode(value for _, value in values) if values else ""
     return [(host, usual) for host, value in values if value != usual]
 
 
-def _between(leases: list[Lease], controller: str) -> Iterator[ClusterFinding]:
-    """Each host calls the controller and sends to the next host, all at once as in a ring all-reduce."""
+def _check_between_hosts(leases: list[Lease], controller: str) -> Iterator[ClusterFinding]:
+    """Have each host call the controller and send to the next host, all at once as in a ring all-reduce."""
     pairs = list(zip(leases, leases[1:] + leases[:1], strict=True))
     for lease, peer in pairs:
         with contextlib.suppress(OSError):  # Reading its answer will say so.
-            lease.wire.send(controller=controller, peer=None if peer is lease else peer.worker)
+            lease.connection.send(controller=controller, peer=None if peer is lease else peer.worker)
     rates: dict[str, list[tuple[str, float]]] = {"bandwidth": [], "storage": []}
     for lease, peer in pairs:
         try:
-            answer: dict[str, Any] = lease.wire.receive(_ANSWER_SECONDS)
+            answer = lease.connection.receive(_ANSWER_SECONDS)
         except OSError as error:
             yield ClusterFinding(
                 "hosts", lease.host, "error", f"It stopped answering ({error}); read its log."
@@ -181,7 +183,7 @@ def _judge_rates(check: str, rates: list[tuple[str, float]], method: str) -> Ite
 
 
 def render(findings: list[ClusterFinding]) -> str:
-    """A row for each distinct finding, with the hosts that share it. The worst come last."""
+    """Return a row for each distinct finding, with the hosts that share it. The worst come last."""
     hosts: dict[tuple[str, str, str], list[str]] = {}
     for finding in sorted(findings, key=lambda each: ("ok", "warning", "error").index(each.result)):
         hosts.setdefault((finding.check, finding.result, finding.detail), []).append(finding.host)

@@ -1,4 +1,4 @@
-"""What the parts of the controller share."""
+"""Defines what the parts of the controller share."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -14,6 +14,13 @@ from torchtitan_monarch.store import events
 
 @dataclass
 class ControllerContext:
+    """Gives each part of the controller the job and its services.
+
+    The controller decides everything on the thread of `loop`, which alone may use `roster`, `emit`,
+    `host_failures` and `numbers`. Whatever can block goes through `loop.offload`, and its result comes back
+    on that thread.
+    """
+
     job: Job
     loop: EventLoop
     scheduler: Scheduler
@@ -23,12 +30,13 @@ class ControllerContext:
     """Where the links of the job's processes connect."""
 
     emit: events.EventSink
-    host_record: HostFailures
+    host_failures: HostFailures
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    """Makes the name of each mesh unique in the job."""
 
     @property
     def num_allocations(self) -> int:
-        """At the job's present size."""
+        """How many sets of hosts the job needs at its present size: one for each replica and standby."""
         return self.roster.state.size + self.job.monarch.num_standbys
 
     @property

@@ -1,4 +1,4 @@
-"""Keeps a Lighthouse running. It holds no state, so a new one costs the replicas only a retried sync."""
+"""Keeps a Lighthouse running. It holds no state, so a replacement costs the replicas only a retried sync."""
 
 from concurrent.futures import Future
 
@@ -15,6 +15,8 @@ _MAX_FAILED_STARTS = 5
 
 
 class LighthouseSupervisor:
+    """Starts the Lighthouse's process, replaces it when it fails, and tells the roster where it listens."""
+
     def __init__(self, context: ControllerContext) -> None:
         self._context = context
         self._failed_starts = 0
@@ -27,15 +29,19 @@ class LighthouseSupervisor:
     def tick(self) -> None:
         if self._current is None and self._failed_starts <= _MAX_FAILED_STARTS:
             self._spawn()
-        elif self._current and self._current.process and (end := processes.how_ended(self._current.process)):
-            self.replace(end)
+        elif self.process is not None:
+            end = processes.how_ended(self.process)
+            if end:
+                self.replace(end)
 
     def kill(self) -> None:
         if self._current is not None:
             self._current.kill()
 
     def replace(self, detail: str) -> None:
-        lighthouse, self._current, context = self._current, None, self._context
+        """End the present Lighthouse for that reason. The next tick starts another."""
+        context = self._context
+        lighthouse, self._current = self._current, None
         if lighthouse is not None:
             context.loop.offload(lighthouse.stop)
             context.emit(events.LighthouseFailedEvent(detail=detail))
@@ -45,8 +51,9 @@ class LighthouseSupervisor:
         context = self._context
         lighthouse = self._current = LighthouseMesh(context.spawners, f"lighthouse{next(context.numbers)}")
 
-        def settle(started: Future[tuple[ProcessId, str]]) -> None:
-            if (error := started.exception()) is None:
+        def on_spawned(started: Future[tuple[ProcessId, str]]) -> None:
+            error = started.exception()
+            if error is None:
                 lighthouse.process, url = started.result()
                 self._failed_starts = 0
                 context.emit(events.LighthouseStartedEvent(pid=lighthouse.process.pid, address=url))
@@ -57,5 +64,5 @@ class LighthouseSupervisor:
                 context.roster.feed(ev.StopAsked(EXIT_FAILED, f"The Lighthouse cannot be started: {error}"))
 
         context.loop.offload(
-            lambda: lighthouse.spawn(context.job, net.split_address(context.address)[0]), settle
+            lambda: lighthouse.spawn(context.job, net.split_address(context.address)[0]), on_spawned
         )

@@ -1,7 +1,8 @@
-"""The controller's handles on Monarch meshes. The methods that wait are called off its loop."""
+"""Defines the controller's handles on Monarch's meshes. The methods that wait are called off its loop."""
 
 import contextlib
 from dataclasses import dataclass, field
+from typing import cast
 
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.launcher import monarch_settings, processes
@@ -18,7 +19,7 @@ _CHECK_TIMEOUT_SECONDS = 90.0
 
 
 class AgentMesh:
-    """An allocation, with an agent on each of its hosts."""
+    """Holds an allocation, with an agent on each of its hosts. Making it waits until the agents are up."""
 
     def __init__(self, spawners: SpawnerPool, allocation: Allocation, job: Job, controller: str) -> None:
         self.allocation = allocation
@@ -27,7 +28,8 @@ class AgentMesh:
         self.heard_at: list[float] = []
         """When each agent was last heard, by the roster's clock."""
 
-        self._job, self._controller = job, controller
+        self._job = job
+        self._controller = controller
         self.spawner = spawners.take(self.name)
         self._has_agents = False
         with contextlib.ExitStack() as on_error:
@@ -36,12 +38,23 @@ class AgentMesh:
             self.await_agents()
             on_error.pop_all()
 
+    @property
+    def most_silent_host(self) -> str:
+        return self.allocation.hosts[self.heard_at.index(min(self.heard_at))]
+
+    def reset_silence(self, now: float) -> None:
+        self.heard_at = [now] * len(self.allocation.hosts)
+
     def leave_old_spawner(self) -> bool:
-        """Call it while no ranks run here. True if it stopped the agents, which the next spawn replaces."""
+        """Move to the newest spawner, while no ranks run here.
+
+        Returns True if that stopped the agents, which the next spawn of ranks replaces.
+        """
         if self.spawners.is_newest(self.spawner):
             return False
         self.stop()
-        self.spawner, self._has_agents = self.spawners.take(self.name), False
+        self.spawner = self.spawners.take(self.name)
+        self._has_agents = False
         return True
 
     def spawn_agents(self) -> None:
@@ -54,23 +67,23 @@ class AgentMesh:
         self.spawner.ask("await_actors", self.name, seconds=_SPAWN_TIMEOUT_SECONDS)
 
     def watch(self, name: str, ranks: list[ProcessId]) -> None:
+        """Have the agents report the first death among the ranks of the mesh `name`."""
         self.spawner.tell("broadcast", self.name, "watch", name, self._by_host(ranks))
 
     def kill(self, ranks: list[ProcessId], *, dump_stacks: bool) -> list[str]:
-        """Returns each rank's stacks. Raises if a host does not answer."""
+        """Kill the ranks, and return each rank's stacks. Raises if a host does not answer."""
         replies = self.spawner.ask(
             "call", self.name, "kill", self._by_host(ranks), dump_stacks, seconds=_AGENT_TIMEOUT_SECONDS
         )
-        return [stack for stacks in replies for stack in stacks]
+        return [stack for stacks in cast(list[list[str]], replies) for stack in stacks]
 
     def check(self) -> dict[str, DeviceFault]:
-        """The hosts that are unfit for a restart, and why."""
+        """Return the hosts that are unfit for a restart, with the fault of each."""
         replies = self.spawner.ask(
             "call", self.name, "check", self.allocation.placement, seconds=_CHECK_TIMEOUT_SECONDS
         )
-        return {
-            host: problem for host, problem in zip(self.allocation.hosts, replies, strict=True) if problem
-        }
+        faults = cast(list[DeviceFault | None], replies)
+        return {host: fault for host, fault in zip(self.allocation.hosts, faults, strict=True) if fault}
 
     def stop(self) -> None:
         self.spawners.stop(self.name, self.spawner)
@@ -83,24 +96,26 @@ class AgentMesh:
 
 @dataclass(eq=False)
 class RankMesh:
-    """The processes of one replica or standby."""
+    """Holds the processes of one replica or standby."""
 
     name: str
-    hosts: AgentMesh
+    agents: AgentMesh
     started_at: float
     ranks: list[ProcessId] = field(default_factory=list)
     done_ranks: set[int] = field(default_factory=set)
     _rendezvous: str = ""
 
     def __post_init__(self) -> None:
-        self._spawner = self.hosts.spawners.take(self.name, self.hosts.spawner)
+        self._spawner = self.agents.spawners.take(self.name, self.agents.spawner)
 
     def spawn(self, job: Job, rules: Rules, controller: str) -> list[ProcessId]:
-        self.hosts.spawn_agents()
-        arguments = (self.name, self.hosts.name, job, rules, self.hosts.allocation.placement, controller)
+        """Spawn the ranks, and return their processes once each is ready for `start`."""
+        self.agents.spawn_agents()
+        arguments = (self.name, self.agents.name, job, rules, self.agents.allocation.placement, controller)
         self._spawner.ask("spawn_ranks", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
-        replies = self._spawner.ask("call", self.name, "prepare", seconds=_SPAWN_TIMEOUT_SECONDS)
-        self.hosts.await_agents()
+        prepared = self._spawner.ask("call", self.name, "prepare", seconds=_SPAWN_TIMEOUT_SECONDS)
+        replies = cast(list[tuple[ProcessId, str]], prepared)
+        self.agents.await_agents()
         self._rendezvous = replies[0][1]
         return [process for process, _ in replies]
 
@@ -108,13 +123,15 @@ class RankMesh:
         self._spawner.tell("broadcast", self.name, "start", self._rendezvous)
 
     def host_index(self, rank: int) -> int:
-        return rank * len(self.hosts.allocation.hosts) // max(1, len(self.ranks))
+        return rank * len(self.agents.allocation.hosts) // max(1, len(self.ranks))
 
     def stop(self) -> None:
-        self.hosts.spawners.stop(self.name, self._spawner)
+        self.agents.spawners.stop(self.name, self._spawner)
 
 
 class LighthouseMesh:
+    """Holds the Lighthouse's process, on the controller's host."""
+
     def __init__(self, spawners: SpawnerPool, name: str) -> None:
         self.name = name
         self.process: ProcessId | None = None
@@ -122,9 +139,11 @@ class LighthouseMesh:
         self._spawner: Spawner = spawners.take(name)
 
     def spawn(self, job: Job, host: str) -> tuple[ProcessId, str]:
+        """Start the Lighthouse on the address `host`, and return its process and its URL."""
         log = job.run_dir / "logs" / job.id / "lighthouse.log"
         arguments = (self.name, log, run_folder.describe_hold(log), host)
-        return self._spawner.ask("spawn_lighthouse", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
+        reply = self._spawner.ask("spawn_lighthouse", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
+        return cast(tuple[ProcessId, str], reply)
 
     def kill(self) -> None:
         if self.process is not None:

@@ -1,4 +1,4 @@
-"""One controller to a run folder."""
+"""Keeps a second controller out of a run folder."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ _SILENT_BEATS = 6
 
 
 class RunLock:
-    """The kernel drops the lock when its holder dies.
+    """Locks a folder for this process. The kernel drops the lock when its holder dies.
 
     Where there are no locks, as on Lustre mounted `noflock`, the holder keeps rewriting the file instead.
     """
@@ -33,11 +33,12 @@ class RunLock:
     def __init__(
         self, run_dir: Path, job: str, wait_seconds: float = 0.0, setting: str = "dump_folder"
     ) -> None:
-        """Waits up to `wait_seconds` for a holder on another host, which may be dead.
+        """Take the lock, or raise `ConfigError` with the name of the `setting` that gives the folder.
 
-        `setting` is the one that names the folder.
+        A holder on another host may be dead, so it is waited for up to `wait_seconds`.
         """
-        self._path, self._setting = run_dir / LOCK_FILE, setting
+        self._path = run_dir / LOCK_FILE
+        self._setting = setting
         self._signature = f"{job} pid {os.getpid()} on {socket.gethostname()}\n"
         self._released = threading.Event()
         self._beating: threading.Thread | None = None
@@ -52,7 +53,7 @@ class RunLock:
                     self._file.write(self._signature)
                     self._file.flush()
                 else:
-                    self._take_by_beating()
+                    self._take_by_heartbeat()
                 self._open_files = on_error.pop_all()
         except OSError as error:
             raise ConfigError(
@@ -67,8 +68,9 @@ class RunLock:
             self._open_files.close()
 
     def _lock(self, wait_seconds: float) -> bool:
-        """False if the file system has no locks."""
-        deadline, has_said = time.monotonic() + wait_seconds, False
+        """Lock the file. Returns False if the file system has no locks."""
+        deadline = time.monotonic() + wait_seconds
+        has_said = False
         while True:
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,7 +88,7 @@ class RunLock:
             time.sleep(_POLL_SECONDS)
 
     def _lock_folder(self, open_files: contextlib.ExitStack) -> None:
-        """People delete lock files. On this host, at least, the folder's own lock is still there then."""
+        """Lock the folder too, since people delete lock files. That lock holds at least on this host."""
         descriptor = os.open(self._path.parent, os.O_RDONLY)
         open_files.callback(os.close, descriptor)
         try:
@@ -96,7 +98,7 @@ class RunLock:
         except OSError:
             pass  # Not every file system can lock a folder.
 
-    def _take_by_beating(self) -> None:
+    def _take_by_heartbeat(self) -> None:
         if before := self._path.read_text():
             self._say_waiting(_SILENT_BEATS * _BEAT_SECONDS)
             deadline = time.monotonic() + _SILENT_BEATS * _BEAT_SECONDS
@@ -118,7 +120,7 @@ class RunLock:
             self._write("")
 
     def _write(self, text: str) -> None:
-        """By a rename, since a rival that read an empty file would take the folder for free."""
+        """Replace the file by a rename, since a rival that read an empty file would think the folder free."""
         path = run_folder.locate(self._path)
         partial = path.with_name(f".{LOCK_FILE}.{socket.gethostname()}.{os.getpid()}")
         partial.write_text(text)

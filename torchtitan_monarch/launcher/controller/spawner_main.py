@@ -1,4 +1,7 @@
-"""The spawner's process: Monarch's client, which owns meshes on the controller's behalf."""
+"""This is the spawner's process: Monarch's client, which owns meshes on the controller's behalf.
+
+`spawners.py` has the controller's end, and says why Monarch runs in a process of its own.
+"""
 
 import contextlib
 import os
@@ -14,7 +17,6 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import monarch.actor
 
@@ -22,12 +24,12 @@ from torchtitan_monarch import background
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.launcher import monarch_access, monarch_settings
-from torchtitan_monarch.launcher.controller import private
+from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.agent import AgentActor
 from torchtitan_monarch.launcher.host.lighthouse_actor import LighthouseActor
 from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.patches import monarch_internals, monarch_sockets
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.rank.actor import RankActor
 from torchtitan_monarch.launcher.schedulers.base import Placement
@@ -39,13 +41,17 @@ _ACKNOWLEDGE_SECONDS = 2.0
 
 @dataclass
 class _Mesh:
-    hosts: Any
-    procs: Any
-    actors: Any
+    hosts: "monarch.actor.HostMesh"
+    procs: "monarch.actor.ProcMesh"
+    actors: "monarch.actor.Actor"
 
 
 class MeshServer:
-    """What the controller can ask for, by the name of a mesh. The controller keeps the timeouts."""
+    """Carries out the controller's calls on meshes, by name. The controller keeps the timeouts.
+
+    Each call that wants an answer runs on a thread of its own, and the other calls run in order on the main
+    thread.
+    """
 
     def __init__(self) -> None:
         self._meshes: dict[str, _Mesh] = {}
@@ -54,6 +60,7 @@ class MeshServer:
         background.keep_running("mesh-stopper", self._keep_stopping)
 
     def spawn_agents(self, name: str, workers: list[str], job: str, secret: str, controller: str) -> None:
+        """Attach to the Monarch workers of an allocation, and spawn an agent on each."""
         # Monarch takes no other `ca`. With a tls:// address it checks the certificates all the same.
         hosts = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[*workers])
         procs = hosts.spawn_procs(name=name)
@@ -65,9 +72,12 @@ class MeshServer:
     def spawn_ranks(
         self, name: str, agents: str, job: Job, rules: Rules, placement: Placement, controller: str
     ) -> None:
+        """Spawn a replica's ranks on the hosts of the mesh `agents`."""
         hosts = self._meshes[agents].hosts
         procs = hosts.spawn_procs(
-            {"ranks": job.monarch.procs_per_host}, name=name, bootstrap_command=rank_main.command()
+            {"ranks": job.monarch.procs_per_host},
+            name=name,
+            bootstrap_command=monarch_internals.bootstrap_command(rank_main.SHELL_LINE),
         )
         actors = procs.spawn(name, RankActor, job, rules, name, placement, controller)
         self._meshes[name] = _Mesh(hosts, procs, actors)
@@ -80,6 +90,7 @@ class MeshServer:
         return actor.serve.call_one(host).get()
 
     def call(self, name: str, endpoint: str, *arguments: object) -> list[object]:
+        """Call an endpoint on every actor of a mesh, and return the results in the order of the ranks."""
         return list(getattr(self._meshes[name].actors, endpoint).call(*arguments).get().values())
 
     def broadcast(self, name: str, endpoint: str, *arguments: object) -> None:
@@ -90,7 +101,7 @@ class MeshServer:
             self._stopping.put(mesh)
 
     def finish(self) -> None:
-        """Returns when no worker has anything left to tell this process."""
+        """Wait until no worker has anything left to tell this process."""
         self._stopping.join()
         time.sleep(_ACKNOWLEDGE_SECONDS)
 
@@ -100,13 +111,13 @@ class MeshServer:
             with contextlib.suppress(Exception):
                 mesh.procs.stop().get(timeout=_STOP_TIMEOUT_SECONDS)
             try:
-                private.forget_proc_mesh(monarch.actor.context().actor_instance, mesh.hosts, mesh.procs)
+                monarch_internals.forget_proc_mesh(mesh.hosts, mesh.procs)
             finally:
                 self._stopping.task_done()
 
 
 def _portable(error: BaseException) -> Exception:
-    """An error that the controller can unpickle without importing Monarch."""
+    """Return an error that the controller can unpickle without importing Monarch."""
     cause = getattr(error, "exception", error)  # Monarch wraps what an endpoint raised.
     return ConfigError(str(cause)) if isinstance(cause, ConfigError) else RuntimeError(str(error))
 
@@ -119,15 +130,15 @@ def _serve(connection: Connection, folder: Path, transport: str) -> None:
             connection.send((number, value))
 
     def answer(number: int, done: Future[object]) -> None:
-        send(number, done.result() if (error := done.exception()) is None else _portable(error))
+        error = done.exception()
+        send(number, done.result() if error is None else _portable(error))
 
     monarch_access.keep_sockets_in(folder)
-    monarch_access.admit_only_this_user()
+    monarch_sockets.admit_only_this_user()
     if transport:
         monarch.actor.enable_transport(transport)
-    # Monarch's own hook ends this process at the first failure of any mesh.
-    monarch.actor.unhandled_fault_hook = lambda failure: send(None, (failure.mesh_name, failure.report()))
-    with monarch_settings.quiet_start():
+    monarch_internals.report_mesh_failures(lambda mesh_name, report: send(None, (mesh_name, report)))
+    with monarch_internals.quiet_start():
         monarch.actor.context()
     meshes = MeshServer()
     with contextlib.suppress(EOFError, OSError):

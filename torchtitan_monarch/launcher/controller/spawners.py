@@ -1,4 +1,4 @@
-"""The controller's handles on spawners, the processes in which Monarch spawns and supervises meshes.
+"""Defines the controller's handles on spawners, the processes in which Monarch spawns its meshes.
 
 Monarch 0.7 keeps about 0.4 MB for each mesh until the process that spawned it ends. So a spawner takes a
 fixed number of meshes, and ends when the last of them has. Replicas outlive a spawner that is killed.
@@ -17,7 +17,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 from torchtitan_monarch import background
 from torchtitan_monarch.launcher import monarch_access, processes
@@ -25,13 +24,16 @@ from torchtitan_monarch.launcher.host.pid_folder import make_private_folder
 
 MODULE = "torchtitan_monarch.launcher.controller.spawner_main"
 MESHES_PER_SPAWNER = 32
-"""Beyond the two that each berth needs to begin with."""
+"""A spawner takes this many meshes beyond the two that each replica and standby needs to begin with."""
 
 _FINISH_SECONDS = 600.0
 
 
 class Spawner:
-    """Calls the methods of `spawner_main.Meshes`. Safe from any thread."""
+    """Starts a spawner's process, and calls the methods of its `MeshServer` by name.
+
+    Any thread may call the methods. Two threads of this class write the requests and read the answers.
+    """
 
     def __init__(
         self, host: str, authority_key: bytes | None, on_mesh_failure: Callable[[str, str], None]
@@ -58,13 +60,14 @@ class Spawner:
         self._requests: queue.SimpleQueue[tuple[int | None, str, tuple[object, ...]] | None] = (
             queue.SimpleQueue()
         )
-        self._answers: dict[int, Future[Any]] = {}
+        self._answers: dict[int, Future[object]] = {}
         self._numbers = itertools.count()
         self.has_ended = False
         self._writing = background.keep_running("spawner-writer", self._keep_writing)
         background.keep_running("spawner-reader", self._keep_reading)
 
-    def ask(self, method: str, *arguments: object, seconds: float) -> Any:
+    def ask(self, method: str, *arguments: object, seconds: float) -> object:
+        """Call a method and return its result. Raises the method's error, or `TimeoutError`."""
         number = next(self._numbers)
         answer = self._answers[number] = Future()
         try:
@@ -78,10 +81,11 @@ class Spawner:
             del self._answers[number]
 
     def tell(self, method: str, *arguments: object) -> None:
-        """Never waits or raises. What is told is carried out in order."""
+        """Call a method without waiting or raising. Such calls are carried out in order."""
         self._requests.put((None, method, arguments))
 
     def finish(self) -> None:
+        """End the process once its workers have nothing left to tell it."""
         with contextlib.suppress(RuntimeError, TimeoutError):
             self.ask("finish", seconds=_FINISH_SECONDS)
         self.kill()
@@ -104,8 +108,8 @@ class Spawner:
                 number, value = self._connection.recv()
                 if number is None:
                     self._on_mesh_failure(*value)
-                elif (answer := self._answers.get(number)) is not None:
-                    answer.set_exception(value) if isinstance(value, Exception) else answer.set_result(value)
+                else:
+                    self._pass_answer(number, value)
         self._process.wait()
         self.has_ended = True
         for answer in list(self._answers.values()):
@@ -115,9 +119,18 @@ class Spawner:
         self._writing.join()
         self._connection.close()
 
+    def _pass_answer(self, number: int, value: object) -> None:
+        answer = self._answers.get(number)
+        if answer is None:  # Its caller has timed out.
+            return
+        if isinstance(value, Exception):
+            answer.set_exception(value)
+        else:
+            answer.set_result(value)
+
 
 class SpawnerPool:
-    """The newest spawner, and the older ones that still own a mesh: at most one for each such mesh."""
+    """Holds the newest spawner, and each older spawner that still owns a mesh. Any thread may call it."""
 
     def __init__(
         self,
@@ -139,7 +152,10 @@ class SpawnerPool:
         return spawner is self._newest and not spawner.has_ended
 
     def take(self, name: str, spawner: Spawner | None = None) -> Spawner:
-        """Enter a mesh that is about to be spawned, by that spawner or else by the newest."""
+        """Count a mesh that is about to be spawned, by `spawner` or else by the newest.
+
+        Returns its spawner.
+        """
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("the job has ended")
@@ -147,13 +163,14 @@ class SpawnerPool:
                 self._renew()
             spawner = spawner or self._newest
             self._owned[spawner].add(name)
-            self._num_taken += spawner is self._newest
+            if spawner is self._newest:
+                self._num_taken += 1
             if self._num_taken >= self._limit:
                 self._renew()  # Now, so that no restart waits for its imports.
             return spawner
 
     def stop(self, name: str, spawner: Spawner) -> None:
-        """Never waits. A second stop does no harm."""
+        """Stop a mesh without waiting. A second stop does no harm."""
         spawner.tell("stop", name)
         with self._lock:
             self._owned.get(spawner, set()).discard(name)
@@ -167,12 +184,14 @@ class SpawnerPool:
             spawner.kill()
 
     def _renew(self) -> None:
-        self._newest, self._num_taken = self._start(), 0
+        self._newest = self._start()
+        self._num_taken = 0
         self._owned[self._newest] = set()
         self._finish_idle()
 
     def _finish_idle(self) -> None:
-        for spawner in [s for s, names in self._owned.items() if not names and s is not self._newest]:
+        idle = [each for each, names in self._owned.items() if not names and each is not self._newest]
+        for spawner in idle:
             del self._owned[spawner]
             self._finishing.add(spawner)
             background.start("spawner-finisher", partial(self._finish, spawner))

@@ -1,4 +1,8 @@
-"""`python -m torchtitan_monarch.launcher.host`: offer this host to a controller."""
+"""`python -m torchtitan_monarch.launcher.host` offers this host to a controller.
+
+With `--listen` or `--call` the process is a daemon. With an address it is a Monarch worker, which a daemon or
+the local scheduler starts.
+"""
 
 import argparse
 import os
@@ -16,9 +20,11 @@ from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
 from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
 from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
+from torchtitan_monarch.launcher.patches import monarch_sockets
 
 
 def _die_with_stdin(grace_seconds: float) -> None:
+    """End this worker and its processes once its parent is gone, after the ranks have had time to save."""
     sys.stdin.buffer.read()
     if grace_seconds:
         ranks = PidFolder.of(os.environ)
@@ -57,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _work(arguments: argparse.Namespace) -> None:
+def _run_worker(arguments: argparse.Namespace) -> None:
     if not re.match(r"([^/]*@)?(tls|ipc)://", arguments.address):
         raise ConfigError(
             f"Anyone could run code at {arguments.address}; start a daemon with --listen instead."
@@ -69,7 +75,7 @@ def _work(arguments: argparse.Namespace) -> None:
     if (ranks := PidFolder.find(os.environ)) is not None:
         ranks.folder.mkdir(mode=0o700, exist_ok=True)
         monarch_access.keep_sockets_in(ranks.folder)
-    monarch_access.admit_only_this_user()
+    monarch_sockets.admit_only_this_user()
     from monarch.actor import run_worker_loop_forever
 
     if arguments.lifeline:
@@ -77,7 +83,7 @@ def _work(arguments: argparse.Namespace) -> None:
     run_worker_loop_forever(address=arguments.address, ca="trust_all_connections")
 
 
-def _serve(arguments: argparse.Namespace) -> None:
+def _run_daemon(arguments: argparse.Namespace) -> None:
     from torchtitan_monarch.launcher.host.daemon import HostDaemon
 
     daemon = HostDaemon(arguments.secret_file)
@@ -91,9 +97,9 @@ def main() -> None:
     arguments = _parser().parse_args()
     try:
         if arguments.address:
-            _work(arguments)
+            _run_worker(arguments)
         else:
-            _serve(arguments)
+            _run_daemon(arguments)
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)

@@ -1,4 +1,4 @@
-"""The actor that runs on each host beside its ranks."""
+"""The agent is the actor that runs on each host beside the host's ranks."""
 
 import time
 
@@ -18,7 +18,11 @@ _EXIT_SECONDS = 10.0
 
 
 class AgentActor(Actor):
-    """Does on its host what a hung or dead rank cannot. It never imports torch."""
+    """Does on its host what a hung or dead rank cannot. The agent never imports torch.
+
+    Monarch calls the endpoints one at a time. A `watch` thread only reads `_watched`, to learn that it is to
+    end.
+    """
 
     def __init__(self, job: str, secret: str, name: str, controller: str) -> None:
         hello = Hello(job=job, name=name, rank=current_rank().rank)
@@ -30,20 +34,21 @@ class AgentActor(Actor):
         self._watched = ""
 
     @endpoint
-    def watch(self, worker: str, ranks_by_host: list[list[ProcessId]]) -> None:
+    def watch(self, mesh_name: str, ranks_by_host: list[list[ProcessId]]) -> None:
         """Report the first of this host's ranks to die. Monarch would take minutes."""
         host = current_rank().rank
-        ranks, self._watched = ranks_by_host[host], worker
+        ranks = ranks_by_host[host]
+        self._watched = mesh_name
         self._stacks = [stacks.StackReader(process) for process in ranks]
 
         def keep_watching() -> None:
             while True:
                 ended = {rank: processes.how_ended(p) for rank, p in enumerate(ranks, host * len(ranks))}
-                if self._watched != worker:
+                if self._watched != mesh_name:
                     return
                 for rank, detail in ended.items():
                     if detail is not None:
-                        return self._client.deliver(RankDied(name=worker, rank=rank, detail=detail))
+                        return self._client.deliver(RankDied(name=mesh_name, rank=rank, detail=detail))
                 time.sleep(_WATCH_SECONDS)
 
         background.keep_running("watch", keep_watching)
@@ -51,7 +56,8 @@ class AgentActor(Actor):
     @endpoint
     def kill(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
         """Kill this host's ranks. Returns each one's stacks, as it crashed or as it is now."""
-        ranks, self._watched = ranks_by_host[current_rank().rank], ""
+        ranks = ranks_by_host[current_rank().rank]
+        self._watched = ""
         readers, self._stacks = self._stacks, []
         if dump_stacks:
             stacks.request(readers)
@@ -60,7 +66,7 @@ class AgentActor(Actor):
 
     @endpoint
     def check(self, placement: Placement) -> rocm.DeviceFault | None:
-        """What would keep a replica from starting here again, if anything."""
+        """Return what would keep a replica from starting here again, if anything."""
         has_exited = processes.wait_for_exit(self._dying, _EXIT_SECONDS)
         fault = rocm.probe_devices(placement.devices, placement.shares_devices)
         if fault is None and not has_exited:

@@ -1,4 +1,4 @@
-"""Triton's and Inductor's caches. They stay on the host, because many ranks that fill one on NFS race.
+"""Keeps Triton's and Inductor's caches on the host, because many ranks that fill a cache on NFS race.
 
 A host whose cache has settled leaves a copy in the run folder, and a new host starts from that.
 """
@@ -23,14 +23,18 @@ _SETTLE_SECONDS = 60.0
 
 
 class CompileCache:
-    """It only saves time, so no failure of it fails a lease."""
+    """Holds a run's caches on this host during a lease.
+
+    They only save time, so no error here fails the lease.
+    """
 
     def __init__(self, name: str, archive: Path) -> None:
-        self._folder, self._archive = _ROOT / f"torchtitan-monarch-{os.getuid()}" / name, archive
+        self._folder = _ROOT / f"torchtitan-monarch-{os.getuid()}" / name
+        self._archive = archive
         self._closed = threading.Event()
 
     def open(self) -> dict[str, str]:
-        """Returns the variables that point the ranks at it, except those that the user has set."""
+        """Return the variables that point the ranks at the caches, except those that the user has set."""
         if not _make_private(self._folder.parent):
             return {}
         if not self._folder.exists():
@@ -71,7 +75,10 @@ class CompileCache:
 
 
 def _make_private(folder: Path) -> bool:
-    """The ranks run the code in it, and on a shared host another user could have made it first."""
+    """Make the folder, and return whether only this user can use it.
+
+    The ranks run the code in the folder, and on a shared host another user could have made the folder first.
+    """
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()

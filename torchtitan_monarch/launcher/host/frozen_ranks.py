@@ -33,10 +33,11 @@ _JSON_OFFSET = _BEAT.size + _EPOCH_AND_STEP.size
 _RECORD_BYTES = 1 << 16
 
 _record: mmap.mmap | None = None
+"""This rank's record. The `beat` thread writes only its first field, and `record_commit` only the rest."""
 
 
 def begin_record(path: Path) -> None:
-    """Begin the calling rank's record. A rank whose file stays without one is never ended early."""
+    """Begin the calling rank's record. A rank whose file has no record is never ended early."""
     global _record
     with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
         if file.write(_BEAT.pack(time.monotonic()).ljust(_RECORD_BYTES, b"\0")) == _RECORD_BYTES:
@@ -44,7 +45,10 @@ def begin_record(path: Path) -> None:
 
 
 def begin_beating() -> None:
-    """Call it once the rank can notice its controller's death. Until then the rank counts as frozen."""
+    """Start the heartbeat, once the rank can notice its controller's death.
+
+    Until then it counts as frozen.
+    """
     if (record := _record) is not None:
         background.keep_running("beat", lambda: _keep_beating(record))
 
@@ -80,7 +84,10 @@ def end_if_saved(rank: ProcessId, path: Path) -> None:
 
 
 def _is_saved(record: bytes) -> bool:
-    """Only this launch's checkpoints count, since the folder may have passed to another run."""
+    """Return whether a checkpoint has the record's commit or a later commit.
+
+    Only this launch's checkpoints count, since the folder may have passed to another run.
+    """
     # Every rank imports this module as it starts, and few need these.
     from torchtitan_monarch.store.folders import inspect
 

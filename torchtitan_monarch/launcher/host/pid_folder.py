@@ -1,4 +1,4 @@
-"""Which processes are a host's ranks. Forked ones do not descend from its Monarch worker."""
+"""Records which processes belong to a host. Forked ranks do not descend from the host's Monarch worker."""
 
 import contextlib
 import os
@@ -25,36 +25,38 @@ RELAY_SECONDS = 2.0
 
 
 def make_private_folder() -> Path:
-    """A new folder that only this user can enter, with a path short enough for sockets."""
+    """Make a folder that only this user can enter, with a path short enough for sockets."""
     parent = tempfile.gettempdir()
     is_short = monarch_settings.fits_sockets(parent)
     return Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=parent if is_short else "/tmp"))
 
 
 class PidFolder:
-    """A folder with a file for each process, so that it outlasts whoever made it."""
+    """Keeps a file for each of a host's processes, so that the list outlasts whoever made it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @classmethod
     def of(cls, environment: Mapping[str, str]) -> "PidFolder":
+        """Return the folder that the environment names."""
         return cls(Path(environment[_VARIABLE]))
 
     @classmethod
     def find(cls, environment: Mapping[str, str]) -> "PidFolder | None":
+        """Return the folder that the environment names, or None outside a host's processes."""
         return cls.of(environment) if _VARIABLE in environment else None
 
     @property
     def environment(self) -> dict[str, str]:
-        """For the host's Monarch worker."""
+        """The variables that name this folder to the host's Monarch worker and its processes."""
         return {_VARIABLE: str(self.folder)}
 
     def add(self, role: Role, pid: int | None = None) -> Path:
-        """Enter that process, or the calling one. Returns its file."""
+        """Record that process, or the calling process. Returns the process's file."""
         process = processes.identify(pid or os.getpid())
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.alive(role)
+        self.alive(role)  # Or the files of the dead would pile up.
         path = self._file_of(role, process)
         path.touch()
         return path
@@ -63,19 +65,20 @@ class PidFolder:
         return self.folder / f"{role}_{process.pid}_{process.started}"
 
     def alive(self, role: Role = "rank") -> list[ProcessId]:
-        """Also drops the entries of the dead."""
+        """Return the live processes with that role, and remove the files of the dead."""
         found = []
         with contextlib.suppress(FileNotFoundError):
             for entry in self.folder.glob(f"{role}_*"):
                 _, pid, started = entry.name.split("_")
-                if processes.is_alive(process := ProcessId(int(pid), float(started))):
+                process = ProcessId(int(pid), float(started))
+                if processes.is_alive(process):
                     found.append(process)
                 else:
                     entry.unlink(missing_ok=True)
         return found
 
     def wait_for_ranks(self, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Let the ranks of a dead controller save and end. A frozen one is ended once that loses nothing."""
+        """Let the ranks of a dead controller save and end. A frozen rank is ended once that loses nothing."""
         deadline = time.monotonic() + seconds
         is_over = threading.Event()
 
@@ -85,7 +88,7 @@ class PidFolder:
                     frozen_ranks.end_if_saved(rank, self._file_of("rank", rank))
                 is_over.wait(_FROZEN_POLL_SECONDS)
 
-        # It reads the run folder, which can hang.
+        # This needs a thread because it reads the run folder, which can hang.
         background.keep_running("frozen ranks", keep_ending_frozen)
         try:
             while self.alive() and time.monotonic() < deadline:
@@ -95,18 +98,18 @@ class PidFolder:
             is_over.set()
 
     def kill(self) -> list[ProcessId]:
-        """Returns those to wait for."""
+        """Kill the host's ranks and relays. Returns the processes to wait for."""
         return kill_all([self])
 
 
 def kill_all(folders: Sequence[PidFolder]) -> list[ProcessId]:
-    """Kill the ranks, and then the relays of their logs. Returns those to wait for."""
+    """Kill the ranks, and then the relays of their logs. Returns the processes to wait for."""
     members = [member for folder in folders for member in (*folder.alive("rank"), *folder.alive("keeper"))]
     victims = [victim for member in members for victim in processes.kill_tree(member)]
     relays = [relay for folder in folders for relay in folder.alive("relay")]
     if not processes.wait_for_exit(relays, RELAY_SECONDS):
         for relay in relays:
             processes.kill_tree(relay)
-        # One that is inside a write to frozen storage exits only when that thaws.
+        # A relay that is inside a write to frozen storage exits only when that thaws.
         processes.wait_for_exit(relays, RELAY_SECONDS / 4)
     return victims

@@ -1,6 +1,7 @@
-"""What Monarch launches for a rank. It has the template fork the rank, and lives as long as the rank does.
+"""Monarch launches this proxy for each rank. It has the template fork the rank, and lives as long.
 
-Without a template, it becomes the rank itself. It runs as a script without site-packages, to start fast.
+Without a template, the proxy becomes the rank itself. It runs as a script without site-packages, to start
+fast.
 """
 
 import ctypes
@@ -19,13 +20,14 @@ _ANSWER_SECONDS = 60.0
 
 
 def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when its parent ends, or exit now if the parent already has."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def _ask_for_rank() -> socket.socket:
-    """The connection to the rank's keeper. The rank is killed when it closes."""
+    """Return the connection to the new rank's keeper. The rank is killed when the connection closes."""
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_ANSWER_SECONDS)
     connection.connect(os.environ[TEMPLATE])

@@ -1,12 +1,20 @@
-"""The template: a process that has imported what a rank needs, and from which a machine's ranks are forked.
+"""Starts ranks quickly, by forking them from a template: a process that has imported what a rank needs.
 
-It holds none of the user's code, no GPU runtime and no Monarch, whose import starts threads. A rank
-that finds no template imports for itself.
+Importing torch and TorchTitan takes seconds, so each machine does it once. A rank then starts in three steps:
+
+1. Monarch launches `proxy.py`, which connects to the template's socket.
+2. The template forks a keeper, which takes over the proxy's environment and streams.
+3. The keeper forks the rank. Monarch has a rank killed when the rank's parent ends, so that parent cannot be
+   the template, which all ranks share.
+
+The template holds none of the user's code, no GPU runtime and no Monarch, whose import starts threads. A rank
+that finds no template imports for itself. Importing this module does not import torch.
 """
 
 import contextlib
 import functools
 import gc
+import json
 import os
 import pkgutil
 import select
@@ -15,22 +23,31 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
-from torchtitan_monarch import net, rocm
+from torchtitan_monarch import background, net, rocm
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
-from torchtitan_monarch.launcher.host import forking, keeper, proxy
-from torchtitan_monarch.launcher.host.pid_folder import make_private_folder
+from torchtitan_monarch.launcher.host import proxy, rank_main
+from torchtitan_monarch.launcher.host.pid_folder import PidFolder, make_private_folder
+from torchtitan_monarch.launcher.patches.torch_gpus import assuming_gpus
 
 _NAME = "titan-template"
+_GPU_DRIVERS = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
+# The host's agent reads how a rank ended from its zombie.
+_ZOMBIE_SECONDS = 0.5
 
 
 class Template:
-    """Its owner's handle. The process ends when its owner does, and the ranks that it forked go on."""
+    """Owns a template process. The process ends when its owner does, and the forked ranks go on."""
 
     _forked: "Template | None" = None
+    """The template that `fork_ahead` has made, until `start` takes it."""
 
     def __init__(self, *, is_forked: bool) -> None:
         self._folder = make_private_folder()
@@ -45,7 +62,7 @@ class Template:
                 if (pid := os.fork()) == 0:
                     self._lifeline.close()
                     os.setsid()
-                    keeper.run_and_exit(_NAME, lambda: _serve(listener, theirs))
+                    _run_and_exit(_NAME, lambda: _run_template(listener, theirs))
             else:
                 files = (listener.fileno(), theirs.fileno())
                 command = [sys.executable, "-m", __name__, *map(str, files)]
@@ -61,19 +78,23 @@ class Template:
 
         Call it after `import_for_ranks`, and before any of the user's code has run.
         """
-        if forking.find_obstacle() is None:
+        if find_obstacle() is None:
             with contextlib.suppress(OSError):
                 cls._forked = cls(is_forked=True)
 
     @classmethod
     def discard_unused(cls) -> None:
+        """End the template that `fork_ahead` has made, unless `start` has taken it."""
         if cls._forked is not None:
             cls._forked.close()
             cls._forked = None
 
     @classmethod
     def start(cls, preloader: str) -> "Template | None":
-        """`preloader` is a workload's. None if this machine cannot have one."""
+        """Start a template that calls a workload's `preloader`.
+
+        Returns None if this machine cannot have one.
+        """
         template, cls._forked = cls._forked, None
         try:
             template = template or cls(is_forked=False)
@@ -86,11 +107,11 @@ class Template:
 
     @property
     def environment(self) -> dict[str, str]:
-        """For the Monarch workers whose ranks it is to fork."""
+        """The variables for the Monarch workers whose ranks this template is to fork."""
         return {proxy.TEMPLATE: str(self._folder / "template")}
 
     def close(self) -> None:
-        """Ends its ranks too."""
+        """End the template, and the ranks that it has forked."""
         processes.wait_for_exit(processes.kill_tree(self._id))
         self._lifeline.close()
         if self._process is not None:
@@ -111,11 +132,12 @@ def import_for_ranks(preload: Callable[[], None]) -> None:
     with contextlib.suppress(ConfigError):  # The checks before a job report a wrong platform.
         # With no GPU found and none ruled out, torch has the last word.
         num_gpus = rocm.count_devices() or (0 if rocm.requested_platform(os.environ) else None)
-    with forking.assuming_gpus(num_gpus):
+    with assuming_gpus(num_gpus):
         preload()
 
 
-def _serve(listener: socket.socket, lifeline: socket.socket) -> None:
+def _run_template(listener: socket.socket, lifeline: socket.socket) -> None:
+    """Import what the owner names on `lifeline`, then fork a keeper for each proxy until the owner ends."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is a notice to the ranks.
     try:
         if not (preloader := lifeline.recv(1024).decode()):
@@ -126,7 +148,7 @@ def _serve(listener: socket.socket, lifeline: socket.socket) -> None:
             import_for_ranks(pkgutil.resolve_name(preloader))
         except Exception as error:  # A rank will meet it too, and report it in full.
             return _explain_absence(repr(error))
-        if (obstacle := forking.find_obstacle()) is not None:
+        if (obstacle := find_obstacle()) is not None:
             return _explain_absence(obstacle)
         gc.freeze()  # A collection in a rank would otherwise copy every page that holds an object.
         gc.enable()
@@ -139,10 +161,99 @@ def _serve(listener: socket.socket, lifeline: socket.socket) -> None:
                 if os.fork() == 0:
                     listener.close()
                     lifeline.close()
-                    keeper.run_and_exit("titan-keeper", functools.partial(keeper.keep, connection))
+                    _run_and_exit("titan-keeper", functools.partial(_run_keeper, connection))
     finally:
         shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
 
 
+def find_obstacle() -> str | None:
+    """Say why a fork of this process could not be a rank, or return None if it could."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        return "an import has used a GPU"
+    for file in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if (target := os.readlink(file)).startswith(_GPU_DRIVERS):
+                return f"an import has opened {target}"
+    if threading.active_count() > 1 or "monarch" in sys.modules:
+        return "an import has started a thread"
+    return None
+
+
+def reseed() -> None:
+    """Give a forked process random numbers of its own. Python's `random` does so by itself."""
+    import numpy
+    import torch
+
+    numpy.random.seed()
+    torch.default_generator.seed()
+
+
+def _run_and_exit(name: str, work: Callable[[], None]) -> NoReturn:
+    """Live the whole life of a forked process, which must never return into its parent's code."""
+    status = 1
+    try:
+        Path("/proc/self/comm").write_text(name)  # Its command line is still its parent's.
+        work()
+        status = 0
+    except SystemExit as request:
+        status = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _run_keeper(connection: socket.socket) -> None:
+    """Fork a rank in the likeness of the proxy at the other end. When either ends, so does the other."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    connection.sendall(b".")
+    _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    with connection.makefile("rb") as lines:
+        request = json.loads(lines.readline())
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    PidFolder.of(os.environ).add("keeper")
+    keeper = os.getpid()
+
+    def be_rank() -> None:
+        connection.close()
+        os.setpgid(0, 0)
+        proxy.die_with_parent(keeper)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if request["ignores_sigterm"] else signal.SIG_DFL)
+        del sys.argv[1:]
+        reseed()
+        rank_main.main()
+
+    if (rank := os.fork()) == 0:
+        _run_and_exit("titan-rank", be_rank)
+    os.setpgid(rank, rank)
+
+    def kill_when_proxy_ends() -> None:
+        with contextlib.suppress(OSError):
+            connection.sendall(b".")
+            connection.recv(1)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(rank, signal.SIGKILL)
+
+    background.start_vital("proxy watch", kill_when_proxy_ends)
+    os.waitid(os.P_PID, rank, os.WEXITED | os.WNOWAIT)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(rank, signal.SIGKILL)  # What it started, such as dataloader workers.
+    time.sleep(_ZOMBIE_SECONDS)
+    status = os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1])
+    with contextlib.suppress(OSError):
+        connection.sendall(bytes([status if status >= 0 else 128 - status]))
+
+
 if __name__ == "__main__":
-    keeper.run_and_exit(_NAME, lambda: _serve(*(socket.socket(fileno=int(word)) for word in sys.argv[1:])))
+    sockets = (socket.socket(fileno=int(word)) for word in sys.argv[1:])
+    _run_and_exit(_NAME, lambda: _run_template(*sockets))

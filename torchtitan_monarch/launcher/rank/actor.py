@@ -1,4 +1,7 @@
-"""The actor in each rank's process. Training runs on a thread, so that the actor can always be reached."""
+"""Defines the actor in each rank's process.
+
+Training runs on a thread, so that the actor can always answer.
+"""
 
 import multiprocessing
 import os
@@ -15,6 +18,7 @@ from torchtitan_monarch.ft.roster.link.wire import Hello, RankDone
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.log_pipe import redirect_output
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.rank.context import ControllerRankContext
 from torchtitan_monarch.launcher.schedulers.base import Placement
@@ -23,18 +27,23 @@ from torchtitan_monarch.store import run_folder
 
 
 class RankActor(Actor):
+    """Runs one rank. The controller calls `prepare` on all of a replica's ranks, and then `start`."""
+
     def __init__(self, job: Job, rules: Rules, name: str, placement: Placement, controller: str) -> None:
-        self._job, self._rules, self._name, self._placement = job, rules, name, placement
+        self._job = job
+        self._rules = rules
+        self._name = name
+        self._placement = placement
         self._controller = controller
         self._rank = current_rank().rank
         assert job.run is not None
         run_folder.hold(job.run_dir, job.run, job.id)
-        self._log = processes.redirect_output(job.run_dir / job.log_path(name, None, self._rank))
+        self._log = redirect_output(job.run_dir / job.log_path(name, None, self._rank))
         self._stacks = StackWriter()
 
     @endpoint
     def prepare(self) -> tuple[ProcessId, str]:
-        """Returns this process, and the address at which the replica's ranks can meet."""
+        """Return this process's id, and an address at which the replica's ranks can meet."""
         self._job.enter()
         for name, value in {"RUST_LOG": "WARN", **self._placement.environment}.items():
             os.environ.setdefault(name, value)
@@ -43,11 +52,12 @@ class RankActor(Actor):
         )
         listener = net.listen(self._host)
         address = f"{self._host}:{listener.getsockname()[1]}"
-        self._rendezvous = listener.detach()
+        self._listener_descriptor = listener.detach()
         return processes.identify(os.getpid()), address
 
     @endpoint
     def start(self, rendezvous: str) -> None:
+        """Begin to train. `rendezvous` is the address that rank 0's `prepare` has returned."""
         frozen_ranks.begin_beating()
         background.start_vital("training", lambda: self._run(rendezvous))
 
@@ -72,7 +82,8 @@ class RankActor(Actor):
         context.link.client.deliver(RankDone())
 
     def _train(self, context: ControllerRankContext, rendezvous: str) -> None:
-        job, placement = self._job, self._placement
+        job = self._job
+        placement = self._placement
         # Monarch chooses `forkserver`, in which each worker of a loader imports torch and unpickles its data.
         multiprocessing.set_start_method(None, force=True)
         shares_device_as = f"{context.name}-{self._rank}" if placement.shares_devices else None
@@ -86,7 +97,7 @@ class RankActor(Actor):
 
         signed_pickles.install(job.token)
         local_rank = self._rank % job.monarch.procs_per_host
-        meet_at(rendezvous, self._rendezvous, self._rank, job.num_ranks, local_rank)
+        meet_at(rendezvous, self._listener_descriptor, self._rank, job.num_ranks, local_rank)
         context.await_assignment()
         context.fault_point("startup", 0)
         train(job.fault_tolerance, context)

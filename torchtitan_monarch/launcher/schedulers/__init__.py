@@ -1,68 +1,54 @@
-"""Where hosts come from."""
+"""A scheduler gets hosts for the controller, and gives them back.
 
-import os
+`base.py` has the interface, and says how to add a scheduler. `local.py` divides this machine. The others
+build on `cluster.py`, which holds each host by a `lease.py` on the host's daemon.
+"""
 
-from torchtitan_monarch.errors import EXIT_STOPPED
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Scheduler
+from torchtitan_monarch.launcher.schedulers.base import Scheduler, ignore_event
 from torchtitan_monarch.store import events
 
 
-def open_scheduler(job: Job, report: events.EventSink = lambda event: None) -> Scheduler:
-    """Starts nothing until `Scheduler.start`. Any thread may tell `report` of waits and of hosts."""
-    match job.monarch.scheduler:
-        case "slurm":
-            from torchtitan_monarch.launcher.schedulers.slurm import SlurmScheduler
+def scheduler_class(name: str) -> type[Scheduler]:
+    """Return the class for a value of `monarch.scheduler`. A job imports only its own scheduler."""
+    match name:
+        case "local":
+            from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
 
-            return SlurmScheduler(job, report)
-        case "kubernetes":
-            from torchtitan_monarch.launcher.schedulers.kubernetes import KubernetesScheduler
-
-            return KubernetesScheduler(job, report)
-        case "skypilot":
-            from torchtitan_monarch.launcher.schedulers.skypilot import SkyPilotScheduler
-
-            return SkyPilotScheduler(job, report)
+            return LocalScheduler
         case "hosts":
             from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
 
-            return HostsScheduler(job, report, job.monarch.hosts.addresses)
-    from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
+            return HostsScheduler
+        case "slurm":
+            from torchtitan_monarch.launcher.schedulers.slurm import SlurmScheduler
 
-    return LocalScheduler(job)
+            return SlurmScheduler
+        case "kubernetes":
+            from torchtitan_monarch.launcher.schedulers.kubernetes import KubernetesScheduler
 
+            return KubernetesScheduler
+        case "skypilot":
+            from torchtitan_monarch.launcher.schedulers.skypilot import SkyPilotScheduler
 
-def status_after_stop_command(job: Job) -> int:
-    """The controller's exit status, such that the cluster does not start it again."""
-    if job.monarch.scheduler == "kubernetes":
-        from torchtitan_monarch.launcher.schedulers import kubernetes_manifests
-
-        return kubernetes_manifests.EXIT_STOPPED_BY_COMMAND
-    return EXIT_STOPPED
-
-
-def is_outside(scheduler: str) -> bool:
-    """Whether the controller belongs inside a cluster, and this process is not there."""
-    if scheduler == "kubernetes":
-        from torchtitan_monarch.launcher.schedulers import kubernetes_manifests
-
-        return kubernetes_manifests.POD_UID not in os.environ
-    if scheduler == "skypilot":
-        from torchtitan_monarch.launcher.schedulers import skypilot
-
-        return skypilot.NODE_IPS not in os.environ
-    return False
+            return SkyPilotScheduler
+    raise ValueError(f"no scheduler is named {name!r}")
 
 
-def hand_over(job: Job) -> int | None:
+def open_scheduler(job: Job, report: events.EventSink = ignore_event) -> Scheduler:
+    """Make the job's scheduler, which starts nothing until `Scheduler.start`."""
+    return scheduler_class(job.monarch.scheduler)(job, report)
+
+
+def is_outside(name: str) -> bool:
+    """Return whether that scheduler's controller belongs inside a cluster, and this process is not there."""
+    return scheduler_class(name).is_outside()
+
+
+def submit_if_outside(job: Job) -> int | None:
     """If this process `is_outside`, run its command in the cluster, to its end.
 
     Returns the exit status, or None if this process is to be the controller.
     """
-    if not is_outside(job.monarch.scheduler):
-        return None
-    from torchtitan_monarch.launcher.schedulers import kubernetes_submit, skypilot
-
-    if job.monarch.scheduler == "kubernetes":
-        return kubernetes_submit.KubernetesSubmission(job).run()
-    return skypilot.submit(job)
+    scheduler = scheduler_class(job.monarch.scheduler)
+    return scheduler.submit(job) if scheduler.is_outside() else None

@@ -1,75 +1,130 @@
-"""The interface that every scheduler implements."""
+"""Defines `Scheduler`, the base class of every source of hosts, and what a scheduler gives the controller."""
 
+import abc
 from dataclasses import dataclass, field
-from typing import Protocol
+
+from torchtitan_monarch.errors import EXIT_STOPPED
+from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.store import events
 
 
 @dataclass(frozen=True)
 class Placement:
-    """How a replica's processes use each of its hosts."""
+    """Says how a replica's processes use each of the replica's hosts."""
 
     devices: tuple[int, ...] | None = None
     """Indices among the GPUs that the host's worker sees. None is all of them."""
 
     shares_devices: bool = False
     environment: dict[str, str] = field(default_factory=dict)
-    """Defaults. The worker's own environment wins."""
+    """Defaults for the ranks' variables. The worker's own environment wins."""
 
 
 @dataclass(eq=False)
 class Allocation:
-    """The hosts of one replica."""
+    """Holds the hosts of one replica, from `Scheduler.acquire` to `Scheduler.release`."""
 
     name: str
     workers: list[str]
     """The address of each host's Monarch worker."""
 
     hosts: list[str]
+    """The name of each host, as `status` shows it and `Scheduler.retire` takes it."""
+
     placement: Placement = field(default_factory=Placement)
     has_notice: bool = False
     """The hosts will soon be taken back, and their ranks have been told. `why_lost` keeps it current."""
 
     is_surplus: bool = False
-    """Set before a release that no `acquire` will follow, so that nothing is kept for one."""
+    """Set before a release that no `acquire` will follow, so that the scheduler keeps nothing."""
 
 
-class Scheduler(Protocol):
+def ignore_event(event: events.RunEvent) -> None:
+    """Stand in for `report` where nobody listens."""
+
+
+class Scheduler(abc.ABC):
+    """Gets hosts for the controller, one replica's worth at a time, each with a Monarch worker running.
+
+    The controller calls `start` once, then `acquire` and `release` as replicas come and go, and last `close`.
+    It decides itself what runs on the hosts and when a host is at fault, so a scheduler needs no policy.
+
+    `acquire` and `release` each run on a thread of their own, several at once, and may wait. The controller's
+    loop calls the other methods, so those between `start` and `close` must not block.
+
+    To add a scheduler:
+
+    1. Subclass `ClusterScheduler`. It implements all of this interface, given methods that start the host
+       daemon on the cluster's nodes and stop it again. `hosts.py` is the shortest example.
+    2. Add the name to `MonarchConfig.scheduler`, and a table of settings to `config/clusters.py`.
+    3. Add a case to `scheduler_class`.
+    4. If the controller must itself run inside the cluster, override `is_outside` and `submit`.
+    """
+
+    exit_status_after_stop = EXIT_STOPPED
+    """The controller exits with this status after a `stop` command. The cluster must not start it again."""
+
+    def __init__(self, job: Job, report: events.EventSink = ignore_event) -> None:
+        """Start nothing yet. Any thread may tell `report` why the scheduler waits, and what hosts have."""
+        self._job = job
+        self._report = report
+
+    @classmethod
+    def is_outside(cls) -> bool:
+        """Return whether the controller belongs inside the cluster, and this process is not there."""
+        return False
+
+    @classmethod
+    def submit(cls, job: Job) -> int:
+        """Run this process's command inside the cluster, and return its exit status. See `is_outside`."""
+        raise NotImplementedError(f"{cls.__name__} runs its controller in this process")
+
+    @abc.abstractmethod
     def describe(self) -> str:
-        """What `acquire` would submit, for `--dry-run`."""
+        """Say what `acquire` would submit, for `--dry-run`."""
 
+    @abc.abstractmethod
     def start(self) -> str:
-        """Check the set-up, and clear what a killed controller left.
+        """Check the set-up, and clear what a killed controller left. The run folder's lock is held.
 
-        Called once, with the run folder's lock held. Returns the address
-        of this host that the replicas can reach.
+        Returns the address of this host that the replicas can reach.
         """
 
+    @abc.abstractmethod
     def authority_key(self) -> bytes | None:
-        """Return the key under which Monarch speaks TLS, or None if it stays on this machine."""
+        """Return the key under which Monarch speaks TLS, or None if Monarch stays on this machine."""
 
+    @abc.abstractmethod
     def acquire(self, name: str) -> Allocation:
-        """Get hosts for one replica. Called on a thread of its own, and may wait in a queue for days.
+        """Get the hosts for one replica. This may wait in a queue for days.
 
         `name` is unique in the job. Raises `ConfigError` if asking again cannot help.
         """
 
+    @abc.abstractmethod
     def cancel(self, name: str) -> None:
-        """Make that `acquire` raise soon, unless it is about to return. It must not block."""
+        """Make that `acquire` raise soon, unless it is about to return."""
 
+    @abc.abstractmethod
     def capacity(self) -> int | None:
-        """The most replicas that there are hosts for, if that is known. It must not block."""
+        """Return the most replicas that there are hosts for, if that is known."""
 
+    @abc.abstractmethod
     def why_lost(self, allocation: Allocation) -> str | None:
-        """Set once the scheduler knows that the hosts are gone. Called often, so it must not block."""
+        """Say why the hosts are gone, or return None while they are not. It is called at every tick."""
 
+    @abc.abstractmethod
     def retire(self, host: str, num_allocations: int) -> bool:
-        """Allocate this host no more. False, with nothing done, if that many replicas need it."""
+        """Allocate this host no more. Does nothing and returns False if that many replicas need the host."""
 
+    @abc.abstractmethod
     def reinstate(self, host: str) -> None:
         """Undo `retire`."""
 
+    @abc.abstractmethod
     def release(self, allocation: Allocation) -> None:
-        """End everything that runs there. Called on a thread of its own."""
+        """End everything that runs on the hosts, and give them back."""
 
+    @abc.abstractmethod
     def close(self) -> None:
-        """Release all allocations, queued ones too."""
+        """Release all allocations, queued allocations too. A second call does no harm."""

@@ -1,4 +1,4 @@
-"""What every cluster's scheduler does alike, once it has found hosts: lease them, attach, and let go."""
+"""Does what all clusters' schedulers do alike once they have found hosts: lease, check and release them."""
 
 import abc
 import contextlib
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from torchtitan_monarch import background, net
 from torchtitan_monarch.access.secret_files import read_secret, user_secret
@@ -18,36 +18,44 @@ from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
-from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, UnfitHostError, end_leases
+from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Scheduler
+from torchtitan_monarch.launcher.schedulers.lease import (
+    CompileCacheTerms,
+    Lease,
+    LeaseConnection,
+    LeaseTerms,
+    SurveyTerms,
+    UnfitHostError,
+    end_leases,
+)
 from torchtitan_monarch.store import events, run_folder
 
 T = TypeVar("T")
 
-HOST_MODULE = "torchtitan_monarch.launcher.host"
-_REPEAT_NEWS_SECONDS = 600.0
+_REPEAT_WAIT_SECONDS = 600.0
 _SET_ASIDE_SECONDS = 600.0
 _EXTRA_TRIES = 2
 _REMOVE_SECONDS = 5.0
 
 
 def run_name(run_dir: Path) -> str:
-    """The same for each controller of a run folder, and fit to name anything on any cluster."""
+    """Return a name that is the same for each controller of a run folder, and is valid on any cluster."""
     stem = re.sub("[^a-z0-9]+", "-", run_dir.name.lower())[:24].strip("-")
     return f"titan-{stem or 'run'}-{hashlib.sha256(bytes(run_dir)).hexdigest()[:8]}"
 
 
 class SharedPoll(Generic[T]):
-    """One query of the cluster serves all the threads that wait, however many replicas there are."""
+    """Lets one query of the cluster serve all the threads that wait, however many replicas there are."""
 
     def __init__(self, query: Callable[[], T], interval_seconds: float) -> None:
-        self._query, self._interval_seconds = query, interval_seconds
+        self._query = query
+        self._interval_seconds = interval_seconds
         self._lock = threading.Lock()
         self._asked_at = float("-inf")
         self._answer: T | OSError = OSError()
 
     def next(self) -> T:
-        """The answer to a query that began after this call did. Raises its `OSError`."""
+        """Return the answer to a query that began after this call did, or raise the query's `OSError`."""
         called_at = time.monotonic()
         with self._lock:
             if self._asked_at < called_at:
@@ -62,17 +70,26 @@ class SharedPoll(Generic[T]):
             return self._answer
 
 
-class ClusterScheduler(abc.ABC):
+class ClusterScheduler(Scheduler):
+    """Holds a cluster's hosts by leases on their daemons, and keeps track of the hosts that are unfit.
+
+    A subclass implements `describe` and the abstract methods below, which start the daemons and stop them.
+    Its `_find_hosts` passes each connection to `_lease`, waits only through `_pause`, and explains a wait
+    through `_say_waiting`.
+
+    The threads of `acquire` and `release` share the sets of hosts and leases with the controller's loop,
+    under `_lock`.
+    """
+
     starts_daemons = True
     """Daemons that are started for a job read its secret from the run folder. Others hold the user's."""
 
     def __init__(self, job: Job, report: events.EventSink) -> None:
-        self._job = job
-        self._report = report
+        super().__init__(job, report)
         self.secret = job.token
         """What this controller and its daemons prove to each other."""
 
-        self.survey: dict[str, Any] | None = None
+        self.survey: SurveyTerms | None = None
         """What `doctor --cluster` asks of each host. With it, unfit hosts are leased too, and none trains."""
 
         self._logs = job.run_dir / "logs" / job.id
@@ -82,27 +99,24 @@ class ClusterScheduler(abc.ABC):
         self._leases: dict[str, list[Lease]] = {}
         self._retired: set[str] = set()
         self._unfit: set[str] = set()
-        """Those of the retired that will be checked again."""
+        """The retired hosts that will be checked again."""
 
         self._num_failed_checks = 0
         self._platform: str | None = None
-        """That of the first host to pass its checks."""
+        """The platform of the first host to pass its checks."""
 
         self._warnings: set[str] = set()
-        self._news: dict[str, float] = {}
+        self._waits_reported_at: dict[str, float] = {}
         self._cancelled: set[str] = set()
         self._acquiring = threading.local()
 
     @abc.abstractmethod
-    def describe(self) -> str: ...
-
-    @abc.abstractmethod
     def _known_hosts(self) -> set[str] | None:
-        """All that the job could get, if that is known."""
+        """Return all the hosts that the job could get, if that is known."""
 
     @abc.abstractmethod
     def _wants_gpus(self) -> bool | None:
-        """Whether the job asks for GPUs. None if it has no way to."""
+        """Return whether the job asks the cluster for GPUs, or None if it has no way to ask."""
 
     @abc.abstractmethod
     def _prepare(self) -> str:
@@ -114,10 +128,14 @@ class ClusterScheduler(abc.ABC):
 
     @abc.abstractmethod
     def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
-        """The leases have ended, the `silent` ones unanswered. Also follows a failed `_find_hosts`."""
+        """Give a replica's hosts back. Their leases have ended, the `silent` leases unanswered.
+
+        This also follows a `_find_hosts` that has failed.
+        """
 
     @abc.abstractmethod
-    def _give_back_all(self) -> None: ...
+    def _give_back_all(self) -> None:
+        """Give back all that the job holds or has asked for. Every lease has ended."""
 
     def start(self) -> str:
         # Every host and rank has connections to this process, and the usual soft limit is 1,024 files.
@@ -162,7 +180,8 @@ class ClusterScheduler(abc.ABC):
         return None if hosts is None else len(hosts - self._retired) // self._job.monarch.hosts_per_replica
 
     def retire(self, host: str, num_allocations: int) -> bool:
-        hosts, num_needed = self._known_hosts(), num_allocations * self._job.monarch.hosts_per_replica
+        hosts = self._known_hosts()
+        num_needed = num_allocations * self._job.monarch.hosts_per_replica
         with self._lock:
             if hosts is not None and len(hosts - self._retired - {host}) < num_needed:
                 return False
@@ -199,7 +218,7 @@ class ClusterScheduler(abc.ABC):
             background.start("secret remover", self._remove_secret).join(_REMOVE_SECONDS)
 
     def _write_secret(self) -> None:
-        """A file that is there was left by a killed job, or came with a copy of the run folder."""
+        """Write the job's secret, over a file that a killed job left or that came with a copied folder."""
         path = self._job.secret_file
         try:
             path.unlink(missing_ok=True)
@@ -213,18 +232,22 @@ class ClusterScheduler(abc.ABC):
             self._report(events.WarningEvent(detail=detail))
 
     def _remove_secret(self) -> None:
-        """The folder may be another run's by now."""
+        """Remove the file only if it holds this job's secret. The folder may be another run's by now."""
         with contextlib.suppress(OSError, ConfigError):
             path = run_folder.locate(self._job.secret_file)
             if read_secret(path) == self.secret:
                 path.unlink()
 
-    def _lease(self, wire: LeaseConnection, host: str) -> Lease:
+    def _lease(self, connection: LeaseConnection, host: str) -> Lease:
+        """Lease the host of a daemon.
+
+        Raises `UnfitHostError`, with the host set aside, if it fails its checks.
+        """
         outage_seconds = self._job.fault_tolerance.outage_timeout_seconds
         if self.survey is not None:
-            return Lease(wire, host, self._logs, 0.0, survey=self.survey, **self._terms())
+            return Lease(connection, host, self._logs, 0.0, **self._terms())
         try:
-            lease = Lease(wire, host, self._logs, outage_seconds, **self._terms())
+            lease = Lease(connection, host, self._logs, outage_seconds, **self._terms())
             with contextlib.ExitStack() as on_error:
                 on_error.callback(end_leases, [lease])
                 assert lease.fitness is not None
@@ -235,24 +258,29 @@ class ClusterScheduler(abc.ABC):
             raise
         return lease
 
-    def _terms(self) -> dict[str, Any]:
-        job, settings = self._job, self._job.fault_tolerance
+    def _terms(self) -> LeaseTerms:
+        job = self._job
+        settings = job.fault_tolerance
         needs = Needs(
             job.monarch.procs_per_host, self._wants_gpus(), settings.process_group, settings.transport
         )
-        cache = {"name": run_name(job.run_dir), "archive": str(job.run_dir / "compile_cache.zip")}
-        return {
-            "job": job.id,
-            "needs": asdict(needs),
-            "interface": settings.interface,
-            "compile_cache": cache,
-            "preloader": job.workload.preloader,
-        }
+        archive = job.run_dir / "compile_cache.zip"
+        terms = LeaseTerms(
+            job=job.id,
+            needs=asdict(needs),
+            interface=settings.interface,
+            compile_cache=CompileCacheTerms(name=run_name(job.run_dir), archive=str(archive)),
+            preloader=job.workload.preloader,
+        )
+        if self.survey is not None:
+            terms["survey"] = self.survey
+        return terms
 
     def _admit(self, host: str, fitness: Fitness) -> None:
-        """Raises unless it has the platform of the others. Each warning is given for one host only."""
+        """Raise unless the host has the platform of the others. Each warning is given for one host only."""
         with self._lock:
-            is_first, self._platform = self._platform is None, self._platform or fitness.platform
+            is_first = self._platform is None
+            self._platform = self._platform or fitness.platform
             warnings = sorted({problem.message for problem in fitness.problems} - self._warnings)
             self._warnings.update(warnings)
         if fitness.platform != self._platform:
@@ -268,19 +296,23 @@ class ClusterScheduler(abc.ABC):
             self._report(events.WarningEvent(detail=f"{host}: {warning}"))
 
     def _set_aside(self, error: UnfitHostError) -> None:
-        """Raises `ConfigError` if no host has passed yet, and it seems that none will."""
-        job, hosts = self._job, self._known_hosts()
+        """Retire an unfit host for a while.
+
+        Raises `ConfigError` if no host has passed, and none seems likely to.
+        """
+        job = self._job
+        hosts = self._known_hosts()
         seconds = _SET_ASIDE_SECONDS
         with self._lock:
-            if is_new := error.host not in self._retired:
+            is_new = error.host not in self._retired
+            if is_new:
                 self._retired.add(error.host)
                 self._unfit.add(error.host)
             self._num_failed_checks += 1
             num_needed = job.fault_tolerance.min_replica_size * job.monarch.hosts_per_replica
-            is_hopeless = self._platform is None and (
-                self._num_failed_checks >= job.num_allocations + _EXTRA_TRIES
-                or (hosts is not None and len(hosts - self._retired) < num_needed)
-            )
+            has_tried_enough = self._num_failed_checks >= job.num_allocations + _EXTRA_TRIES
+            are_too_few_left = hosts is not None and len(hosts - self._retired) < num_needed
+            is_hopeless = self._platform is None and (has_tried_enough or are_too_few_left)
         if is_new:
             self._report(events.HostRetiredEvent(host=error.host, detail=error.why, seconds=seconds))
             background.start("set aside", lambda: self._try_again_later(error.host, seconds))
@@ -300,20 +332,23 @@ class ClusterScheduler(abc.ABC):
         self._report(events.HostReinstatedEvent(host=host))
 
     def _pause(self, seconds: float) -> None:
+        """Wait inside `acquire`, and raise if the job has ended or that `acquire` is cancelled."""
         if self._closed.wait(seconds):
             raise RuntimeError("the job has ended")
         if getattr(self._acquiring, "name", None) in self._cancelled:
             raise RuntimeError("the job no longer wants these hosts")
 
     def _say_waiting(self, why: str) -> None:
+        """Report why an `acquire` waits, unless the same reason was reported lately."""
         with self._lock:
             now = time.monotonic()
-            if now - self._news.get(why, float("-inf")) < _REPEAT_NEWS_SECONDS:
+            if now - self._waits_reported_at.get(why, float("-inf")) < _REPEAT_WAIT_SECONDS:
                 return
-            self._news[why] = now
+            self._waits_reported_at[why] = now
         self._report(events.QueuedEvent(detail=why))
 
     def _own_address(self, peers: list[str]) -> str:
+        """Return an address of this host that those hosts can reach."""
         if interface := self._job.fault_tolerance.interface:
             with contextlib.suppress(ConfigError):  # A login node need not be on the training fabric.
                 return net.interface_address(interface)

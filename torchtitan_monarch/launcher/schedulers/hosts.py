@@ -1,4 +1,4 @@
-"""A fixed pool of hosts, on each of which the user has started a daemon."""
+"""This scheduler has a fixed pool of hosts, on each of which the user has started a daemon."""
 
 import shlex
 import time
@@ -8,8 +8,8 @@ from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, ClusterScheduler
-from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection, end_leases
+from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler
+from torchtitan_monarch.launcher.schedulers.lease import HOST_MODULE, Lease, LeaseConnection, end_leases
 from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
 
@@ -17,10 +17,14 @@ _REST_SECONDS = 2.0
 
 
 class HostsScheduler(ClusterScheduler):
+    """Leases hosts from the daemons at `addresses`, by default those of `monarch.hosts`."""
+
     starts_daemons = False
 
-    def __init__(self, job: Job, report: events.EventSink, addresses: list[str]) -> None:
+    def __init__(self, job: Job, report: events.EventSink, addresses: list[str] | None = None) -> None:
         super().__init__(job, report)
+        if addresses is None:
+            addresses = job.monarch.hosts.addresses
         self._addresses = addresses
         self._num_needed = job.num_allocations * job.monarch.hosts_per_replica
         if len(addresses) < self._num_needed:
@@ -29,7 +33,7 @@ class HostsScheduler(ClusterScheduler):
                 f"need {self._num_needed} hosts, but monarch.{job.monarch.scheduler} has {len(addresses)}; "
                 "add hosts, or lower fault_tolerance.num_replicas or monarch.num_standbys."
             )
-        # When each free host may be tried. One that has just failed comes last.
+        # When each free host may be tried. A host that has just failed comes last.
         self._free = dict.fromkeys(addresses, 0.0)
         self._have_refused: set[str] = set()
 
@@ -68,7 +72,10 @@ class HostsScheduler(ClusterScheduler):
                     leases.clear()
 
     def _on_refusal(self, host: str, error: HandshakeError) -> None:
-        """A host's first refusal raises, which ends only a job that has not begun. Later ones wait."""
+        """Raise at a host's first refusal, which ends only a job that has not begun.
+
+        After later refusals, wait.
+        """
         if error.reason != "secret":
             advice = f"Install torchtitan-monarch {__version__} there, and start its daemon again."
         elif self.starts_daemons:  # Shared storage can be slow to show a new file.
@@ -91,8 +98,9 @@ class HostsScheduler(ClusterScheduler):
         """The daemons stay, for the next controller."""
 
     def _take(self) -> list[str]:
-        """All of a replica's hosts or none, so that two replicas never hold half each."""
-        count, now = self._job.monarch.hosts_per_replica, time.monotonic()
+        """Take all of a replica's hosts or none, so that two replicas never hold half each."""
+        count = self._job.monarch.hosts_per_replica
+        now = time.monotonic()
         with self._lock:
             usable = [
                 host for host, since in self._free.items() if since <= now and host not in self._retired

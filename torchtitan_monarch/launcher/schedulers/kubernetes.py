@@ -1,13 +1,20 @@
-"""A pod for each host, made by a controller that runs in the cluster and talks to each directly."""
+"""This scheduler makes a pod for each host. Its controller runs in the cluster and calls each pod.
+
+`kubernetes_manifests.py` builds the objects, and `kubernetes_submit.py` starts the controller from outside.
+"""
 
 import contextlib
 import http.client
 import itertools
+import json
 import os
+import random
+import ssl
 import sys
 import threading
 import time
-from typing import Any
+from pathlib import Path
+from urllib.parse import urlencode
 
 from torchtitan_monarch.access import handshake
 from torchtitan_monarch.config.clusters import DAEMON_PORT
@@ -16,18 +23,29 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
 from torchtitan_monarch.launcher.schedulers.base import Allocation
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
-from torchtitan_monarch.launcher.schedulers.handover import to_yaml
-from torchtitan_monarch.launcher.schedulers.kubernetes_api import KubernetesApiError, PodApi, will_pass
+from torchtitan_monarch.launcher.schedulers.kubernetes_manifests import KubernetesObject, explain
+from torchtitan_monarch.launcher.schedulers.kubernetes_submit import KubernetesSubmission
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection
+from torchtitan_monarch.launcher.schedulers.submission import to_yaml
 from torchtitan_monarch.store import events
 
 _POLL_SECONDS = 1.0
 _RECREATE_SECONDS = 10.0
 _UNANSWERED_SECONDS = 60.0
 
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_TIMEOUT_SECONDS = 30.0
+_BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0)
+_MAX_WAIT_SECONDS = 60.0
+
 
 class KubernetesScheduler(ClusterScheduler):
-    """Its hosts are named by their nodes. A sound pod is leased again, so it keeps its GPUs."""
+    """Makes pods and leases their daemons. Hosts have the names of their nodes.
+
+    A sound pod is leased again after a release, so that the job keeps the pod's GPUs.
+    """
+
+    exit_status_after_stop = manifests.EXIT_STOPPED_BY_COMMAND
 
     def __init__(self, job: Job, report: events.EventSink) -> None:
         super().__init__(job, report)
@@ -44,7 +62,18 @@ class KubernetesScheduler(ClusterScheduler):
         self._pods: dict[str, list[str]] = {}
         self._idle_pods: list[str] = []
         self._seen: set[str] = set()
+        """The nodes that have granted a lease."""
+
         self._suspect: set[str] = set()
+        """The nodes whose last pod did not answer. New pods avoid them."""
+
+    @classmethod
+    def is_outside(cls) -> bool:
+        return manifests.POD_UID not in os.environ
+
+    @classmethod
+    def submit(cls, job: Job) -> int:
+        return KubernetesSubmission(job).run()
 
     def describe(self) -> str:
         job = self._job
@@ -76,7 +105,7 @@ class KubernetesScheduler(ClusterScheduler):
         return self._job.monarch.kubernetes.gpu_resource is not None
 
     def _prepare(self) -> str:
-        """An error here fails the Job for good, so an API server that is busy or away is waited for."""
+        """Wait for an API server that is busy or away, since an error here fails the Job for good."""
         deadline = time.monotonic() + self._job.fault_tolerance.outage_timeout_seconds
         while (error := self._clear_and_try()) is not None:
             if not will_pass(error):
@@ -88,6 +117,7 @@ class KubernetesScheduler(ClusterScheduler):
         return os.environ[manifests.POD_IP]
 
     def _clear_and_try(self) -> OSError | None:
+        """Delete a killed controller's pods, and try a pod as a dry run. Returns the error, if it matters."""
         try:
             for name in self._api.list(self._selector):
                 self._api.delete(name)
@@ -130,7 +160,8 @@ class KubernetesScheduler(ClusterScheduler):
                 self._api.delete(name)
 
     def _add_pod(self, pods: list[str]) -> None:
-        name, may_exist = self._pod_name(), False
+        name = self._pod_name()
+        may_exist = False
         while True:
             self._pause(0)
             with self._lock:
@@ -148,7 +179,10 @@ class KubernetesScheduler(ClusterScheduler):
             self._pause(_RECREATE_SECONDS)
 
     def _await_lease(self, name: str) -> Lease | None:
-        """None if the pod has been taken away. Raises if it does not work."""
+        """Lease a pod once it runs.
+
+        Returns None if the pod has been taken away, and raises if it does not work.
+        """
         running_since = None
         why_not = "no route"
         while True:
@@ -160,7 +194,8 @@ class KubernetesScheduler(ClusterScheduler):
                 continue
             if pod is None or "deletionTimestamp" in pod["metadata"] or pod["status"]["phase"] == "Succeeded":
                 return None
-            status, node = pod["status"], pod["spec"].get("nodeName", "")
+            status = pod["status"]
+            node = pod["spec"].get("nodeName", "")
             if status["phase"] == "Pending":
                 if why := explain(status):
                     self._say_waiting(f"a replica's pod is pending: {why}")
@@ -189,10 +224,11 @@ class KubernetesScheduler(ClusterScheduler):
     def _pod_name(self) -> str:
         return f"{manifests.name_of(self._job)}-{self._job.id}-{next(self._numbers)}"
 
-    def _manifest(self, name: str) -> dict[str, Any]:
-        """The controller may not list nodes, so it bars retired ones only while it knows of enough others.
+    def _manifest(self, name: str) -> KubernetesObject:
+        """Build a host's pod, which keeps off the bad nodes.
 
-        Those that failed their checks are of no use, and are always barred.
+        The controller may not list nodes, so it bars retired nodes only while it knows of enough others.
+        Nodes that failed their checks are of no use, and are always barred.
         """
         job = self._job
         num_needed = job.fault_tolerance.min_replica_size * job.monarch.hosts_per_replica
@@ -202,9 +238,83 @@ class KubernetesScheduler(ClusterScheduler):
             return manifests.host_pod(job, name, self._owner, barred, sorted(self._retired | self._suspect))
 
 
-def explain(status: dict[str, Any]) -> str:
-    """What keeps a pod from running, unless it is only starting."""
-    unplaced = ("Unschedulable", "SchedulingGated")
-    states = [status, *(c for c in status.get("conditions", []) if c.get("reason") in unplaced)]
-    states += [c["state"].get("waiting", {}) for c in status.get("containerStatuses", [])]
-    return "; ".join(f"{state.get('reason')}: {state['message']}" for state in states if state.get("message"))
+class KubernetesApiError(OSError):
+    """The API server has answered with an error `status`, and may have asked for a wait."""
+
+    def __init__(self, status: int, message: str, retry_seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_seconds = retry_seconds
+
+
+def will_pass(error: OSError) -> bool:
+    """Return whether the API server is busy or away. Any other refusal would only be repeated."""
+    if not isinstance(error, KubernetesApiError):
+        return True
+    busy = (http.client.REQUEST_TIMEOUT, http.client.TOO_MANY_REQUESTS)
+    return error.status in busy or error.status >= http.client.INTERNAL_SERVER_ERROR
+
+
+class PodApi:
+    """Makes the three calls that the controller needs, as the ServiceAccount of the controller's pod.
+
+    Every failure is an `OSError`. A call whose failure will pass is first tried again, a few times.
+    """
+
+    def __init__(self, namespace: str) -> None:
+        self._path = f"/api/v1/namespaces/{namespace}/pods"
+
+    def create(self, pod: KubernetesObject, *, dry_run: bool = False) -> None:
+        query = {"fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
+        self._call("POST", f"?{urlencode(query)}", pod)
+
+    def list(self, selector: str) -> dict[str, KubernetesObject]:
+        items = self._call("GET", f"?{urlencode({'labelSelector': selector})}")["items"]
+        return {pod["metadata"]["name"]: pod for pod in items}
+
+    def delete(self, name: str) -> None:
+        try:
+            self._call("DELETE", f"/{name}")
+        except KubernetesApiError as error:
+            if error.status != http.client.NOT_FOUND:
+                raise
+
+    def _call(self, method: str, suffix: str, body: KubernetesObject | None = None) -> KubernetesObject:
+        for seconds in _BACKOFF_SECONDS:
+            try:
+                return self._call_once(method, suffix, body)
+            except OSError as error:
+                # A timeout has had its wait, and more of them would hold up the end of a job for minutes.
+                if isinstance(error, TimeoutError) or not will_pass(error):
+                    raise
+                asked = error.retry_seconds if isinstance(error, KubernetesApiError) else 0.0
+                time.sleep(min(_MAX_WAIT_SECONDS, max(asked, seconds * random.uniform(1, 1.5))))
+        return self._call_once(method, suffix, body)
+
+    def _call_once(self, method: str, suffix: str, body: KubernetesObject | None) -> KubernetesObject:
+        connection = _connect()
+        token = (_ACCOUNT / "token").read_text().strip()  # The kubelet replaces it every hour.
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        try:
+            with contextlib.closing(connection):
+                connection.request(method, self._path + suffix, json.dumps(body) if body else None, headers)
+                response = connection.getresponse()
+                text = response.read().decode(errors="replace")
+            if response.status < http.client.BAD_REQUEST:
+                return json.loads(text)
+        except (http.client.HTTPException, ValueError) as error:
+            raise OSError(f"the API server's answer is unreadable ({error})") from error
+        message = text.strip()[:200] or response.reason  # A 429 and a proxy's errors are not JSON.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            message = json.loads(text)["message"]
+        wait = response.getheader("Retry-After", "")
+        raise KubernetesApiError(response.status, message, int(wait) if wait.isdecimal() else 0)
+
+
+def _connect() -> http.client.HTTPConnection:
+    return http.client.HTTPSConnection(
+        os.environ["KUBERNETES_SERVICE_HOST"],
+        int(os.environ["KUBERNETES_SERVICE_PORT"]),
+        timeout=_TIMEOUT_SECONDS,
+        context=ssl.create_default_context(cafile=_ACCOUNT / "ca.crt"),
+    )

@@ -1,23 +1,27 @@
-"""The objects that a run is made of. All are built in, so no operator is needed."""
+"""Builds the Kubernetes objects that a run is made of. All are built-in kinds, so no operator is needed."""
 
 import base64
 import copy
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeGuard
 
 from torchtitan_monarch.config.clusters import DAEMON_PORT
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
-from torchtitan_monarch.launcher.schedulers.handover import own_command, without_blanks
+from torchtitan_monarch.launcher.schedulers.cluster import run_name
+from torchtitan_monarch.launcher.schedulers.lease import HOST_MODULE
+from torchtitan_monarch.launcher.schedulers.submission import own_command, without_blanks
 
 KubernetesObject = dict[str, Any]
+"""An object of Kubernetes' API, or a part of an object, as JSON. Its schema is Kubernetes' own."""
 
-POD_NAME, POD_UID, POD_IP = (f"TORCHTITAN_MONARCH_POD_{field}" for field in ("NAME", "UID", "IP"))
+POD_NAME = "TORCHTITAN_MONARCH_POD_NAME"
+POD_UID = "TORCHTITAN_MONARCH_POD_UID"
+POD_IP = "TORCHTITAN_MONARCH_POD_IP"
 EXIT_STOPPED_BY_COMMAND = 76
-"""Of the controller's pod. After the usual 75, the Job would start another that resumes."""
+"""The controller's pod exits so after `stop`. After the usual 75, the Job would start a pod that resumes."""
 
 _FILES = "/etc/torchtitan-monarch"
 _IDLE_SECONDS = 300
@@ -29,10 +33,12 @@ def name_of(job: Job) -> str:
 
 
 def selector(job: Job, component: str | None = None) -> str:
+    """Return the label selector of the run's objects, or of its "host" or "controller" pods."""
     return ",".join(f"{key}={value}" for key, value in _labels(job, component).items())
 
 
 def check(job: Job) -> None:
+    """Raise `ConfigError` unless the settings give an image, and shared storage for the run folder."""
     settings = job.monarch.kubernetes
     if not settings.image:
         raise ConfigError(
@@ -49,8 +55,9 @@ def check(job: Job) -> None:
 
 
 def controller_objects(job: Job) -> list[KubernetesObject]:
-    """In the order of their creation, the Job last."""
-    name, rbac = name_of(job), "rbac.authorization.k8s.io"
+    """Return the objects that start a controller, in the order of their creation, with the Job last."""
+    name = name_of(job)
+    rbac = "rbac.authorization.k8s.io"
     files: dict[str, bytes] = {}
 
     def carry(path: Path) -> str:
@@ -83,37 +90,45 @@ def controller_objects(job: Job) -> list[KubernetesObject]:
 def host_pod(
     job: Job, name: str, owner: tuple[str, str], barred: Collection[str] = (), avoided: Collection[str] = ()
 ) -> KubernetesObject:
-    """`owner` is the name and uid of the controller's pod. `barred` and `avoided` are nodes."""
+    """Return a host's pod. `owner` is the name and uid of the controller's pod, and the rest are nodes."""
     settings = job.monarch.kubernetes
     command = [_literal(settings.python), "-m", HOST_MODULE, "--listen", f"$({POD_IP})"]
     command += ["--idle-seconds", str(_IDLE_SECONDS), "--secret-file", _literal(str(job.secret_file))]
-    gpus = {settings.gpu_resource: job.monarch.procs_per_host} if settings.gpu_resource else {}
     shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": settings.shared_memory}}
     spec = _pod_spec(job, command, {POD_IP: "status.podIP"}, {"/dev/shm": shared_memory})
-    spec["containers"][0] |= without_blanks(
-        {
-            "resources": without_blanks(
-                {"limits": {**gpus, **settings.resources}, "requests": settings.requests}
-            ),
-            # On the host's network, this keeps a second pod off a node whose port is taken.
-            "ports": [{"containerPort": DAEMON_PORT, "hostPort": DAEMON_PORT}]
-            if settings.host_network
-            else None,
-            "securityContext": {"capabilities": {"add": settings.capabilities}}
-            if settings.capabilities
-            else None,
-        }
-    )
+    spec["containers"][0] |= _host_container_fields(job)
     spec |= {"restartPolicy": "OnFailure", "automountServiceAccountToken": False}
     spec |= without_blanks({"nodeSelector": settings.node_selector})
     metadata = _metadata(job, name, is_queued=True) | without_blanks({"annotations": settings.annotations})
-    pod = merged({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, settings.pod)
+    pod = _merged({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, settings.pod)
     _keep_off(pod["spec"], barred, avoided)
     # `kubectl drain` refuses a pod that has no controller, and Kueue may let one that has pass unqueued.
     reference = {"apiVersion": "v1", "kind": "Pod", "name": owner[0], "uid": owner[1]}
     reference_list = [{**reference, "controller": QUEUE_LABEL not in pod["metadata"]["labels"]}]
     identity = {"name": name, "labels": _labels(job, "host"), "ownerReferences": reference_list}
-    return merged(pod, {"metadata": identity})
+    return _merged(pod, {"metadata": identity})
+
+
+def _host_container_fields(job: Job) -> KubernetesObject:
+    settings = job.monarch.kubernetes
+    gpus = {settings.gpu_resource: job.monarch.procs_per_host} if settings.gpu_resource else {}
+    fields: KubernetesObject = {
+        "resources": without_blanks({"limits": {**gpus, **settings.resources}, "requests": settings.requests})
+    }
+    if settings.host_network:  # This keeps a second pod off a node whose port is taken.
+        fields["ports"] = [{"containerPort": DAEMON_PORT, "hostPort": DAEMON_PORT}]
+    if settings.capabilities:
+        fields["securityContext"] = {"capabilities": {"add": settings.capabilities}}
+    return without_blanks(fields)
+
+
+def explain(status: KubernetesObject) -> str:
+    """Say what keeps a pod with this status from running, unless the pod is only starting."""
+    unplaced = ("Unschedulable", "SchedulingGated")
+    states = [status]
+    states += [each for each in status.get("conditions", []) if each.get("reason") in unplaced]
+    states += [each["state"].get("waiting", {}) for each in status.get("containerStatuses", [])]
+    return "; ".join(f"{state.get('reason')}: {state['message']}" for state in states if state.get("message"))
 
 
 def user_of(pod: KubernetesObject) -> int | None:
@@ -123,17 +138,23 @@ def user_of(pod: KubernetesObject) -> int | None:
     return contexts.get("runAsUser")
 
 
-def merged(base: Any, override: Any) -> Any:
-    """Tables merge by key, and lists of named items by name. Anything else is replaced. It is a copy."""
+def _merged(base: KubernetesObject, override: KubernetesObject) -> KubernetesObject:
+    """Return a copy of `base` with `override` laid over it."""
+    overridden = {key: _merged_value(base.get(key), value) for key, value in override.items()}
+    return copy.deepcopy(base) | overridden
+
+
+def _merged_value(base: object, override: object) -> object:
+    """Merge tables by key, and lists of named items by name. Anything else is replaced."""
     if isinstance(base, dict) and isinstance(override, dict):
-        return copy.deepcopy(base) | {key: merged(base.get(key), value) for key, value in override.items()}
+        return _merged(base, override)
     if override and _has_names(base) and _has_names(override):
         by_name = [{item["name"]: item for item in items} for items in (base, override)]
-        return list(merged(*by_name).values())
+        return list(_merged(*by_name).values())
     return copy.deepcopy(override)
 
 
-def _has_names(items: Any) -> bool:
+def _has_names(items: object) -> TypeGuard[list[KubernetesObject]]:
     return isinstance(items, list) and all(isinstance(item, dict) and "name" in item for item in items)
 
 
@@ -151,18 +172,21 @@ def _job_spec(job: Job, command: list[str]) -> KubernetesObject:
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": final}},
     ]
     settings = job.monarch.kubernetes
-    template = merged({"metadata": {"labels": settings.labels}, "spec": spec}, settings.controller_pod)
+    template = _merged({"metadata": {"labels": settings.labels}, "spec": spec}, settings.controller_pod)
     return {
         "podFailurePolicy": {"rules": rules},
         "podReplacementPolicy": "Failed",  # The next controller starts once this one has saved.
-        "template": merged(template, {"metadata": {"labels": _labels(job, "controller")}}),
+        "template": _merged(template, {"metadata": {"labels": _labels(job, "controller")}}),
     }
 
 
 def _pod_spec(
     job: Job, command: list[str], fields: dict[str, str], own: dict[str, KubernetesObject]
 ) -> KubernetesObject:
-    """`fields` are the pod's, by the variable that holds each, and `own` is more volumes by mount path."""
+    """Build what both kinds of pod share.
+
+    `fields` are the pod's own, by the variable that is to hold each, and `own` is more volumes by mount path.
+    """
     settings = job.monarch.kubernetes
     volumes = {path: (source, False) for path, source in own.items()}
     volumes |= {volume.mount_path: (volume.source, volume.read_only) for volume in settings.volumes}
@@ -195,7 +219,7 @@ def _pod_spec(
 
 
 def _keep_off(spec: KubernetesObject, barred: Collection[str], avoided: Collection[str]) -> None:
-    """Adds to the user's own affinity."""
+    """Add to the user's own affinity: the pod never gets a `barred` node, and an `avoided` node only last."""
 
     def none_of(nodes: Collection[str]) -> list[KubernetesObject]:
         return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
@@ -224,5 +248,5 @@ def _labels(job: Job, component: str | None = None) -> dict[str, str]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in commands and variables, and reads `$$` as `$`."""
+    """Escape a text, since Kubernetes expands `$(NAME)` in commands and variables, and reads `$$` as `$`."""
     return text.replace("$", "$$")

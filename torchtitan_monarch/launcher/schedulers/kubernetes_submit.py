@@ -1,4 +1,4 @@
-"""From outside the cluster: start the controller's Job with kubectl, follow it, and clear it away."""
+"""Runs a job from outside the cluster: starts the controller's Job with kubectl and follows it."""
 
 import contextlib
 import json
@@ -6,13 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
-from typing import Any
 
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
-from torchtitan_monarch.launcher.schedulers.handover import heed_ctrl_c
-from torchtitan_monarch.launcher.schedulers.kubernetes import explain
+from torchtitan_monarch.launcher.schedulers.kubernetes_manifests import KubernetesObject, explain
+from torchtitan_monarch.launcher.schedulers.submission import heed_ctrl_c
 
 _POLL_SECONDS = 1.0
 _WATCH_SECONDS = 30.0
@@ -21,6 +20,8 @@ _KINDS = ("job,pod", "configmap,rolebinding,role,serviceaccount,networkpolicy")
 
 
 class KubernetesSubmission:
+    """Stands in for the controller at the user's terminal: it shows the log, and passes Ctrl-C on."""
+
     def __init__(self, job: Job) -> None:
         manifests.check(job)
         self._job = job
@@ -31,7 +32,7 @@ class KubernetesSubmission:
         """When each controller's pod was first seen to be terminating."""
 
     def run(self) -> int:
-        """Returns the controller's exit status. If this process is killed, the run goes on without it."""
+        """Return the controller's exit status. If this process is killed, the run goes on without it."""
         if shutil.which("kubectl") is None:
             raise ConfigError('monarch.scheduler is "kubernetes", but kubectl is not on PATH; install it.')
         heed_ctrl_c()
@@ -68,7 +69,8 @@ class KubernetesSubmission:
         shown: set[str] = set()
         while True:
             try:
-                job, pod = self._get_job(), self._get_pod()
+                job = self._get_job()
+                pod = self._get_pod()
             except OSError as error:
                 self._note(f"kubectl failed, and is tried again: {error}")
                 time.sleep(_POLL_SECONDS)
@@ -79,10 +81,11 @@ class KubernetesSubmission:
             if pod is None:
                 self._note("" if _outcome(job) else self._why_no_pod(job))
             elif self._is_stranded(pod):
-                self._write_off(pod["metadata"]["name"])
+                self._force_delete(pod["metadata"]["name"])
             elif pod["status"]["phase"] == "Pending":
                 self._note(explain(pod["status"]))
-            elif (name := pod["metadata"]["name"]) not in shown or pod["status"]["phase"] == "Running":
+            elif pod["metadata"]["name"] not in shown or pod["status"]["phase"] == "Running":
+                name = pod["metadata"]["name"]
                 tail = "--tail=0" if name in shown else "--tail=-1"
                 shown.add(name)
                 self._show_log(name, tail)
@@ -97,7 +100,7 @@ class KubernetesSubmission:
             time.sleep(_POLL_SECONDS)
 
     def _show_log(self, name: str, tail: str) -> None:
-        """Until it ends, which the log of a pod on a dead node may never do."""
+        """Show a pod's log until it ends or the pod is stranded. On a dead node the log may never end."""
         words = [*self._kubectl, "logs", "--follow", tail, name]
         with subprocess.Popen(words, stdin=subprocess.DEVNULL) as logs, contextlib.ExitStack() as stack:
             stack.callback(logs.kill)
@@ -110,16 +113,22 @@ class KubernetesSubmission:
                     if pod is None or pod["metadata"]["name"] != name or self._is_stranded(pod):
                         return
 
-    def _is_stranded(self, pod: dict[str, Any]) -> bool:
-        """Whether it has outlived its grace. Only its kubelet can fail it, and the Job waits for that."""
+    def _is_stranded(self, pod: KubernetesObject) -> bool:
+        """Return whether a pod has outlived its grace.
+
+        Only its kubelet can fail it, and the Job waits for that.
+        """
         metadata = pod["metadata"]
         if "deletionTimestamp" not in metadata or pod["status"]["phase"] not in ("Pending", "Running"):
             return False
         waited = time.monotonic() - self._deleted_at.setdefault(metadata["name"], time.monotonic())
         return waited > metadata.get("deletionGracePeriodSeconds", 0) + _STRANDED_SECONDS
 
-    def _write_off(self, name: str) -> None:
-        """If that controller is only cut off, the run folder's lock keeps the next one from starting."""
+    def _force_delete(self, name: str) -> None:
+        """Remove a stranded pod.
+
+        If its controller is only cut off, the run folder's lock keeps the next out.
+        """
         self._note(
             f"The node of pod {name} does not answer. Removing the pod, so that the Job makes another."
         )
@@ -137,7 +146,7 @@ class KubernetesSubmission:
             self._run("patch", "job", self._name, '--patch={"spec": {"suspend": true}}')
 
     def _stop(self) -> int:
-        """Suspending the Job deletes its pod, so the exit status is caught by a watch."""
+        """Have the controller save and stop. That deletes its pod, so a watch catches the exit status."""
         with contextlib.suppress(OSError, KeyboardInterrupt):
             if (pod := self._get_pod()) is None or pod["status"]["phase"] != "Running":
                 return EXIT_STOPPED  # No controller runs, so there is nothing unsaved.
@@ -159,24 +168,24 @@ class KubernetesSubmission:
         return EXIT_FAILED
 
     def _clear(self) -> None:
-        """The pods go first, so that none is ever without its NetworkPolicy."""
+        """Delete the run's objects. The pods go first, so that no pod is ever without its NetworkPolicy."""
         for kinds in _KINDS:
             seconds = self._job.monarch.kubernetes.grace_seconds + 30
             self._run("delete", kinds, f"--selector={manifests.selector(self._job)}", f"--timeout={seconds}s")
 
-    def _get_job(self) -> dict[str, Any] | None:
+    def _get_job(self) -> KubernetesObject | None:
         return json.loads(
             self._run("get", "job", self._name, "--ignore-not-found", "--output=json") or "null"
         )
 
-    def _get_pod(self) -> dict[str, Any] | None:
-        """The newest controller."""
+    def _get_pod(self) -> KubernetesObject | None:
+        """Return the newest controller's pod."""
         selector = manifests.selector(self._job, "controller")
         pods = json.loads(self._run("get", "pod", f"--selector={selector}", "--output=json"))["items"]
         return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 
-    def _why_no_pod(self, job: dict[str, Any]) -> str:
-        """A quota or an admission rule shows only in the Job's events."""
+    def _why_no_pod(self, job: KubernetesObject) -> str:
+        """Say why the Job has no pod. A quota or an admission rule shows only in the Job's events."""
         if _is_queued(job) and job["spec"].get("suspend"):
             return f"The Job waits in Kueue's queue {job['metadata']['labels'][manifests.QUEUE_LABEL]}."
         selector = f"--field-selector=involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
@@ -197,15 +206,15 @@ class KubernetesSubmission:
             self._last_note = note
 
 
-def _is_queued(job: dict[str, Any]) -> bool:
+def _is_queued(job: KubernetesObject) -> bool:
     return manifests.QUEUE_LABEL in job["metadata"].get("labels", {})
 
 
-def _outcome(job: dict[str, Any]) -> str | None:
+def _outcome(job: KubernetesObject) -> str | None:
     holding = (c["type"] for c in job["status"].get("conditions", []) if c["status"] == "True")
     return next((kind for kind in holding if kind in ("Complete", "Failed")), None)
 
 
-def _termination(pod: dict[str, Any] | None) -> dict[str, Any]:
+def _termination(pod: KubernetesObject | None) -> KubernetesObject:
     containers = pod["status"].get("containerStatuses", []) if pod else []
     return containers[0]["state"].get("terminated", {}) if containers else {}

@@ -14,13 +14,16 @@ import sys
 import time
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, Unpack
 
 from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.config.fitness import Fitness
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.version import __version__
+
+HOST_MODULE = "torchtitan_monarch.launcher.host"
+"""`python -m` starts a daemon or a Monarch worker under this name."""
 
 PURPOSE = "lease"
 CONNECT_SECONDS = 5.0
@@ -34,59 +37,133 @@ _MAX_MILLISECONDS = 2**31 - 1
 _MAX_MESSAGE_BYTES = 1 << 16
 
 
+class SurveyTerms(TypedDict):
+    """Says what `doctor --cluster` has each host try."""
+
+    folder: str
+    """The host measures a write in this folder."""
+
+    lock: str
+    """The controller holds this file's lock."""
+
+    paths: dict[str, str]
+    """The host must be able to read these paths, which are by setting."""
+
+
+class CompileCacheTerms(TypedDict):
+    """Names a run's compile cache on each host, and the copy that hosts share."""
+
+    name: str
+    archive: str
+
+
+class LeaseTerms(TypedDict, total=False):
+    """Says what a scheduler asks of a host."""
+
+    job: str
+    needs: dict[str, object]
+    """The daemon checks its host against these `Needs`."""
+
+    interface: str | None
+    compile_cache: CompileCacheTerms
+    preloader: str
+    survey: SurveyTerms
+
+
+class LeaseMessage(LeaseTerms, total=False):
+    """Lists every field of every message on a lease, in the order of use. A message has only a few."""
+
+    # A daemon that has called the controller speaks first.
+    ticket: str
+    host: str
+
+    # The controller asks for the host, with the terms. Or it dismisses a daemon that has no more work.
+    identity: str
+    marker: str
+    software: str
+    outage: float
+    dismiss: bool
+
+    # The daemon refuses, or it reports on the host's checks.
+    unfit: str
+    busy: str
+    is_checking: bool
+    fitness: dict[str, object]
+    is_refused: bool
+
+    # The daemon grants the lease.
+    worker: str
+    num_cores: int
+
+    # In a survey, the controller names two addresses to try, and the daemon answers by trial.
+    controller: str
+    peer: str | None
+    rates: dict[str, float | None]
+    errors: dict[str, str]
+
+    # The daemon has had SIGTERM, or its worker has ended. The controller releases the host.
+    notice: bool
+    ended: str
+    release: bool
+
+
 def software() -> str:
-    """What must be the same on every host, because the job is sent as a pickle."""
+    """Describe the software that must be the same on every host, because the job is sent as a pickle."""
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     return f"{python}, torchtitan-monarch {__version__}, torchmonarch {metadata.version('torchmonarch')}"
 
 
 class UnfitHostError(RuntimeError):
-    """The host has failed its checks. Another may pass them."""
+    """The host has failed its checks. Another host may pass them."""
 
     def __init__(self, host: str, why: str) -> None:
         super().__init__(f"{host} is unfit: {why}")
-        self.host, self.why = host, why
+        self.host = host
+        self.why = why
 
 
 class LeaseConnection:
-    """Every failure is an `OSError`."""
+    """Sends and receives a lease's signed messages, for one thread at a time.
 
-    def __init__(self, connection: socket.socket, session: MessageSigner) -> None:
-        self.socket = connection
-        self._session = session
+    Every failure is an `OSError`.
+    """
+
+    def __init__(self, sock: socket.socket, signer: MessageSigner) -> None:
+        self.socket = sock
+        self._signer = signer
         self._buffer = b""
         # The kernels exchange the heartbeats, so a busy or suspended process keeps its lease.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _UNREACHABLE_SECONDS // 5)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _UNREACHABLE_SECONDS // 5)
         self.outlast(_UNREACHABLE_SECONDS)
 
     def outlast(self, seconds: float) -> None:
-        """Stay open until the peer has been unreachable for this long. It overrides the count of probes."""
+        """Stay open until the peer has been unreachable for this long. This overrides the count of probes."""
         milliseconds = int(min(seconds * 1000, _MAX_MILLISECONDS))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
     @classmethod
     def dial(cls, address: tuple[str, int], secret: str) -> "LeaseConnection":
-        """Raises `HandshakeError` if the two ends do not prove the secret to each other."""
-        connection = socket.socket(socket.AF_INET)
+        """Connect to the other end. Raises `HandshakeError` unless both prove the secret."""
+        sock = socket.socket(socket.AF_INET)
         try:
-            connection.settimeout(CONNECT_SECONDS)
-            connection.connect(address)
-            session = handshake.call(connection, secret, PURPOSE)
+            sock.settimeout(CONNECT_SECONDS)
+            sock.connect(address)
+            signer = handshake.call(sock, secret, PURPOSE)
         except OSError:
-            connection.close()
+            sock.close()
             raise
-        return cls(connection, session)
+        return cls(sock, signer)
 
-    def send(self, **fields: Any) -> None:
+    def send(self, **fields: Unpack[LeaseMessage]) -> None:
         self.socket.settimeout(CONNECT_SECONDS)
         text = json.dumps(fields).encode()
-        self.socket.sendall(base64.b64encode(self._session.sign(text)) + b" " + text + b"\n")
+        self.socket.sendall(base64.b64encode(self._signer.sign(text)) + b" " + text + b"\n")
 
-    def poll(self, seconds: float = 0.0) -> dict[str, Any] | None:
-        """The next message, or None if none comes in that time."""
+    def poll(self, seconds: float = 0.0) -> LeaseMessage | None:
+        """Return the next message, or None if no message comes in that time."""
         deadline = time.monotonic() + seconds
         while b"\n" not in self._buffer:
             self.socket.settimeout(max(0.0, deadline - time.monotonic()))
@@ -104,11 +181,12 @@ class LeaseConnection:
         line, _, self._buffer = self._buffer.partition(b"\n")
         signature, _, text = line.partition(b" ")
         with contextlib.suppress(ValueError):
-            self._session.check(base64.b64decode(signature), text)
+            self._signer.check(base64.b64decode(signature), text)
             return json.loads(text)
         raise ConnectionError("something else answers there")
 
-    def receive(self, seconds: float) -> dict[str, Any]:
+    def receive(self, seconds: float) -> LeaseMessage:
+        """Return the next message. Raises `TimeoutError` if no message comes in that time."""
         if (message := self.poll(seconds)) is None:
             raise TimeoutError(f"no answer in {seconds:.0f} s")
         return message
@@ -118,40 +196,40 @@ class LeaseConnection:
 
 
 class Lease:
-    """The controller's end. `host` is the name that the scheduler can retire."""
+    """Holds one host for the controller. `host` is the name under which the scheduler can retire the host."""
 
     def __init__(
-        self, wire: LeaseConnection, host: str, marker: Path, outage_seconds: float, **terms: Any
+        self,
+        connection: LeaseConnection,
+        host: str,
+        marker: Path,
+        outage_seconds: float,
+        **terms: Unpack[LeaseTerms],
     ) -> None:
-        """Raises `OSError` if the host may yet come up. `marker` is a file that the host must see.
+        """Ask the daemon for its host, and wait until the host's Monarch worker listens.
 
-        `terms` go to the daemon. It checks the host against `needs`, and keeps the `compile_cache`.
+        `marker` is a file that the host must see. Raises `OSError` if the host may yet come up.
         """
         from monarch.job import new_service_proc_id
 
-        self.host, self.wire = host, wire
+        self.host = host
+        self.connection = connection
         self.has_notice = False
         self.fitness: Fitness | None = None
         self._why_lost: str | None = None
         with contextlib.ExitStack() as on_error:
-            on_error.callback(wire.close)
-            # Monarch takes a worker with an old identity at an old address for the dead one.
+            on_error.callback(connection.close)
+            # Monarch takes a worker with an old identity at an old address for the dead worker.
             identity = str(new_service_proc_id())
-            terms |= {"marker": str(marker), "software": software(), "outage": outage_seconds}
-            wire.send(identity=identity, **terms)
-            seconds = max(CHECK_SECONDS, WORKER_START_SECONDS) + CONNECT_SECONDS
-            reply = wire.receive(seconds)
-            while "is_checking" in reply:
-                reply = wire.receive(seconds)
-            if "fitness" in reply:
-                self.fitness = Fitness.from_json(reply["fitness"])
-                if reply["is_refused"]:
-                    raise UnfitHostError(host, self.fitness.why_unfit)
-                reply = wire.receive(seconds)
+            connection.send(
+                identity=identity, **terms, marker=str(marker), software=software(), outage=outage_seconds
+            )
+            reply = self._receive_after_checks()
             match reply:
                 case {"worker": str(worker), "num_cores": int(num_cores)}:
-                    self.worker, self.num_cores = worker, num_cores
-                    wire.outlast(outage_seconds + SAVE_SECONDS)
+                    self.worker: str = worker
+                    self.num_cores: int = num_cores
+                    connection.outlast(outage_seconds + SAVE_SECONDS)
                     on_error.pop_all()
                 case {"unfit": why}:
                     raise ConfigError(f"{host} {why}")
@@ -160,9 +238,23 @@ class Lease:
                 case _:
                     raise ConnectionError(reply.get("busy", "something else answers there"))
 
+    def _receive_after_checks(self) -> LeaseMessage:
+        """Return the daemon's first message that is not about its checks. Raises if the host fails them."""
+        seconds = max(CHECK_SECONDS, WORKER_START_SECONDS) + CONNECT_SECONDS
+        reply = self.connection.receive(seconds)
+        while "is_checking" in reply:
+            reply = self.connection.receive(seconds)
+        if "fitness" in reply:
+            self.fitness = Fitness.from_json(reply["fitness"])
+            if reply["is_refused"]:
+                raise UnfitHostError(self.host, self.fitness.why_unfit)
+            reply = self.connection.receive(seconds)
+        return reply
+
     def why_lost(self) -> str | None:
+        """Read what the daemon has sent, without waiting, and say why the host is lost if it is."""
         try:
-            while self._why_lost is None and (message := self.wire.poll()) is not None:
+            while self._why_lost is None and (message := self.connection.poll()) is not None:
                 self.has_notice |= "notice" in message
                 if "ended" in message:
                     self._why_lost = f"{self.host}: {message['ended']}"
@@ -172,15 +264,19 @@ class Lease:
 
 
 def end_leases(leases: list[Lease], seconds: float = 10.0) -> list[Lease]:
-    """Returns those whose hosts did not answer. On the others, every process has ended."""
+    """Release the hosts, and return the leases whose hosts did not answer.
+
+    On the rest, every process has ended.
+    """
     for lease in leases:
         with contextlib.suppress(OSError):
-            lease.wire.send(release=True)
-            lease.wire.socket.shutdown(socket.SHUT_WR)
-    deadline, silent = time.monotonic() + seconds, []
+            lease.connection.send(release=True)
+            lease.connection.socket.shutdown(socket.SHUT_WR)
+    deadline = time.monotonic() + seconds
+    silent = []
     for lease in leases:
-        with contextlib.suppress(OSError), contextlib.closing(lease.wire):
-            while lease.wire.poll(deadline - time.monotonic()) is not None:
+        with contextlib.suppress(OSError), contextlib.closing(lease.connection):
+            while lease.connection.poll(deadline - time.monotonic()) is not None:
                 pass
             silent.append(lease)
     return silent

@@ -1,4 +1,7 @@
-"""Replicas on this machine. Each gets a share of it, with a Monarch worker of its own as its host."""
+"""This scheduler runs replicas on this machine.
+
+Each gets a share, with a Monarch worker of its own as its host.
+"""
 
 import itertools
 import os
@@ -9,6 +12,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from torchtitan_monarch import net, rocm
 from torchtitan_monarch.launcher import processes
@@ -24,7 +28,8 @@ from torchtitan_monarch.launcher.log_pipe import LogPipe
 from torchtitan_monarch.launcher.monarch_settings import SPAWN_SECONDS
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers import local_record
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement
+from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Scheduler, ignore_event
+from torchtitan_monarch.store import events
 
 _MAX_SHARES_PER_CORE = 8
 _LISTENING_SECONDS = 0.2
@@ -32,7 +37,10 @@ _POLL_SECONDS = 0.2
 
 
 def place(share: int, num_shares: int, procs: int, num_gpus: int, num_cores: int) -> Placement:
-    """Shares take the GPUs in order, and go round again when there are too few."""
+    """Return a share's GPUs and threads.
+
+    Shares take the GPUs in order, and go round again if there are too few.
+    """
     environment = {"OMP_NUM_THREADS": str(max(1, num_cores // (num_shares * procs)))}
     if num_gpus == 0:
         return Placement(environment=environment)
@@ -40,15 +48,28 @@ def place(share: int, num_shares: int, procs: int, num_gpus: int, num_cores: int
     return Placement(devices, num_shares * procs > num_gpus, environment)
 
 
-class LocalScheduler:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class _Worker(NamedTuple):
+    """The Monarch worker that stands for one share's host."""
+
+    share: int
+    popen: subprocess.Popen[bytes]
+    process: ProcessId
+
+
+class LocalScheduler(Scheduler):
+    """Divides this machine into shares, whose workers listen on Unix sockets in a private folder.
+
+    The threads of `acquire` and `release` change the table of workers under `_lock`.
+    """
+
+    def __init__(self, job: Job, report: events.EventSink = ignore_event) -> None:
+        super().__init__(job, report)
         self._num_gpus = rocm.count_devices()
-        self._sockets = ""
+        self._socket_folder = ""
         self._template: Template | None = None
         self._log: LogPipe | None = None
         self._lock = threading.Lock()
-        self._hosts: dict[str, tuple[int, subprocess.Popen[bytes], ProcessId]] = {}
+        self._workers: dict[str, _Worker] = {}
         self._retired: set[str] = set()
         self._cancelled: set[str] = set()
         self._is_closed = False
@@ -66,11 +87,12 @@ class LocalScheduler:
         settings = self._job.fault_tolerance
         if settings.interface:
             net.interface_address(settings.interface)
-        if (left_behind := local_record.sockets_left_behind(self._job.run_dir)) is not None:
+        left_behind = local_record.sockets_left_behind(self._job.run_dir)
+        if left_behind is not None:
             self._let_ranks_save(left_behind)
-            _end(left_behind, [])
-        self._sockets = str(make_private_folder())
-        local_record.write(self._job.run_dir, self._sockets)
+            _kill_all_in(left_behind, [])
+        self._socket_folder = str(make_private_folder())
+        local_record.write(self._job.run_dir, self._socket_folder)
         self._template = Template.start(self._job.workload.preloader)
         self._log = LogPipe(self._job.run_dir / "logs" / self._job.id / "hosts.log")
         return net.LOOPBACK
@@ -83,7 +105,8 @@ class LocalScheduler:
             time.sleep(_POLL_SECONDS)
         # Monarch's worker listens a moment before it can answer, and an attach that comes between the
         # two is lost for a minute. It gives no sign of being ready.
-        socket_path, deadline = os.path.join(self._sockets, name), time.monotonic() + SPAWN_SECONDS
+        socket_path = os.path.join(self._socket_folder, name)
+        deadline = time.monotonic() + SPAWN_SECONDS
         while not (os.path.exists(socket_path) or self.why_lost(allocation) or time.monotonic() > deadline):
             time.sleep(_LISTENING_SECONDS / 4)
         time.sleep(_LISTENING_SECONDS)
@@ -93,18 +116,22 @@ class LocalScheduler:
         self._cancelled.add(name)
 
     def capacity(self) -> int:
-        """A job that began with GPUs of its own uses NCCL, under which two ranks cannot share one."""
+        """Count the shares.
+
+        A job that began with GPUs of its own uses NCCL, whose ranks cannot share a GPU.
+        """
         job = self._job
-        if (num_shares := self._num_gpus // job.monarch.procs_per_host) >= job.num_allocations:
+        num_shares = self._num_gpus // job.monarch.procs_per_host
+        if num_shares >= job.num_allocations:
             return num_shares - len(self._retired)
         return max(job.num_allocations, _MAX_SHARES_PER_CORE * len(os.sched_getaffinity(0)))
 
     def _try_to_acquire(self, name: str) -> Allocation | None:
-        address = f"ipc://{self._sockets}/{name}"
+        address = f"ipc://{self._socket_folder}/{name}"
         with self._lock:
             if self._is_closed or self._log is None or name in self._cancelled:
                 raise RuntimeError("the job no longer wants a host")
-            taken = {share for share, _, _ in self._hosts.values()}
+            taken = {worker.share for worker in self._workers.values()}
             if sum(self._name(share) not in self._retired for share in taken) >= self.capacity():
                 return None
             share = next(
@@ -121,12 +148,12 @@ class LocalScheduler:
                 stderr=self._log.fileno(),
                 start_new_session=True,
             )
-            self._hosts[name] = (share, host, processes.identify(host.pid))
+            self._workers[name] = _Worker(share, host, processes.identify(host.pid))
             self._pid_folder(name).add("worker", host.pid)
         return Allocation(name, [address], [self._name(share)], self._place(share))
 
     def why_lost(self, allocation: Allocation) -> str | None:
-        status = self._hosts[allocation.name][1].poll()
+        status = self._workers[allocation.name].popen.poll()
         return None if status is None else f"its Monarch worker ended with status {status}"
 
     def retire(self, host: str, num_allocations: int) -> bool:
@@ -142,20 +169,19 @@ class LocalScheduler:
 
     def release(self, allocation: Allocation) -> None:
         with self._lock:
-            entry = self._hosts.pop(allocation.name, None)
-        if entry is not None:
-            _, host, process = entry
+            worker = self._workers.pop(allocation.name, None)
+        if worker is not None:
             ranks = self._pid_folder(allocation.name)
-            processes.wait_for_exit([*processes.kill_tree(process), *ranks.kill()])
+            processes.wait_for_exit([*processes.kill_tree(worker.process), *ranks.kill()])
             shutil.rmtree(ranks.folder, ignore_errors=True)
-            host.communicate()
+            worker.popen.communicate()
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            _end(self._sockets, [process for _, _, process in self._hosts.values()])
-            for _, host, _ in self._hosts.values():
-                host.communicate()
+            _kill_all_in(self._socket_folder, [worker.process for worker in self._workers.values()])
+            for worker in self._workers.values():
+                worker.popen.communicate()
             if self._template is not None:
                 self._template.close()
                 self._template = None
@@ -164,7 +190,8 @@ class LocalScheduler:
 
     def _let_ranks_save(self, sockets: str) -> None:
         seconds = self._job.fault_tolerance.outage_timeout_seconds
-        deadline, folders = time.monotonic() + seconds, local_record.pid_folders(sockets)
+        deadline = time.monotonic() + seconds
+        folders = local_record.pid_folders(sockets)
         if pids := [str(rank.pid) for ranks in folders for rank in ranks.alive()]:
             print(
                 f"note: the ranks of a dead controller (pid {', '.join(pids)}) are still saving; "
@@ -176,7 +203,7 @@ class LocalScheduler:
             ranks.wait_for_ranks(deadline - time.monotonic())
 
     def _pid_folder(self, name: str) -> PidFolder:
-        return PidFolder(Path(self._sockets, f"{name}.pids"))
+        return PidFolder(Path(self._socket_folder, f"{name}.pids"))
 
     def _name(self, share: int) -> str:
         return f"{socket.gethostname()}/{share}"
@@ -192,7 +219,8 @@ class LocalScheduler:
         )
 
 
-def _end(sockets: str, workers: list[ProcessId]) -> None:
+def _kill_all_in(sockets: str, workers: list[ProcessId]) -> None:
+    """Kill those workers and every process that the folder `sockets` records, and remove the folder."""
     folders = local_record.pid_folders(sockets)
     workers = [*workers, *(worker for folder in folders for worker in folder.alive("worker"))]
     victims = [victim for worker in workers for victim in processes.kill_tree(worker)]

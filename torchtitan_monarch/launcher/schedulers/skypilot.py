@@ -1,4 +1,4 @@
-"""A SkyPilot task: the controller on the first node, and the others as its hosts."""
+"""This scheduler runs a job as a SkyPilot task: the controller on the first node, and hosts on the rest."""
 
 import contextlib
 import os
@@ -8,16 +8,20 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from torchtitan_monarch import background
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED, ConfigError
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.cluster import HOST_MODULE, run_name
-from torchtitan_monarch.launcher.schedulers.handover import heed_ctrl_c, own_command, to_yaml, without_blanks
+from torchtitan_monarch.launcher.schedulers.cluster import run_name
 from torchtitan_monarch.launcher.schedulers.hosts import HostsScheduler
-from torchtitan_monarch.launcher.schedulers.lease import LeaseConnection
+from torchtitan_monarch.launcher.schedulers.lease import HOST_MODULE, LeaseConnection
+from torchtitan_monarch.launcher.schedulers.submission import (
+    heed_ctrl_c,
+    own_command,
+    to_yaml,
+    without_blanks,
+)
 from torchtitan_monarch.store import events
 
 NODE_IPS = "SKYPILOT_NODE_IPS"
@@ -27,11 +31,21 @@ _VISIT_SECONDS = 60.0
 
 
 class SkyPilotScheduler(HostsScheduler):
+    """Treats the task's other nodes as a fixed pool, on which the task itself starts the daemons."""
+
     starts_daemons = True
 
     def __init__(self, job: Job, report: events.EventSink) -> None:
         nodes = os.environ.get(NODE_IPS, "").split() or [f"node{n}" for n in range(_count_nodes(job))]
         super().__init__(job, report, nodes[1:])
+
+    @classmethod
+    def is_outside(cls) -> bool:
+        return NODE_IPS not in os.environ
+
+    @classmethod
+    def submit(cls, job: Job) -> int:
+        return _launch(job)
 
     def describe(self) -> str:
         return f"# {shlex.join(_launch_words(self._job, 'TASK.yaml'))}\n{to_yaml(task(self._job))}"
@@ -48,7 +62,7 @@ class SkyPilotScheduler(HostsScheduler):
         return LeaseConnection.dial(split_host(address), self.secret)
 
     def _keep_spares(self) -> None:
-        """A connection restarts a daemon's idle time."""
+        """Connect to each spare's daemon now and then, which restarts the daemon's idle time."""
         while not self._closed.wait(_VISIT_SECONDS):
             with self._lock:
                 spares = self._free.keys() - self._retired
@@ -57,13 +71,14 @@ class SkyPilotScheduler(HostsScheduler):
                     self._dial(address).close()
 
     def _give_back_all(self) -> None:
-        """The task ends when every node's command has."""
+        """Dismiss the daemons, since the task ends only when every node's command has."""
         for address in self._addresses:
             with contextlib.suppress(OSError), contextlib.closing(self._dial(address)) as wire:
                 wire.send(dismiss=True)
 
 
-def task(job: Job) -> dict[str, Any]:
+def task(job: Job) -> dict[str, object]:
+    """Return the task that runs this command on the first node, and a daemon on each other node."""
     settings = job.monarch.skypilot
     if job.run_dir.is_relative_to(job.cwd):
         raise ConfigError(
@@ -72,7 +87,8 @@ def task(job: Job) -> dict[str, Any]:
         )
 
     def in_workdir(path: Path) -> str:
-        if not (path := Path(os.path.abspath(path))).is_relative_to(job.cwd):
+        path = Path(os.path.abspath(path))
+        if not path.is_relative_to(job.cwd):
             raise ConfigError(f"SkyPilot copies only the working folder to the nodes; move {path} into it.")
         return f"./{path.relative_to(job.cwd)}"
 
@@ -89,7 +105,7 @@ def task(job: Job) -> dict[str, Any]:
         "  done",
         "fi\n",
     ]
-    fields = {
+    fields: dict[str, object] = {
         "name": _name(job),
         "num_nodes": _count_nodes(job),
         "resources": settings.resources,
@@ -103,7 +119,7 @@ def task(job: Job) -> dict[str, Any]:
     return without_blanks(fields)
 
 
-def submit(job: Job) -> int:
+def _launch(job: Job) -> int:
     """Launch the task. SkyPilot shows the price and asks first, and takes the cluster down afterwards."""
     text = to_yaml(task(job))
     if shutil.which("sky") is None:

@@ -1,24 +1,29 @@
-"""What it takes to run this same command inside a cluster: its words, and documents that carry them."""
+"""Helps a scheduler to run this same command inside a cluster: its words, and YAML to carry them."""
 
 import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import yaml
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 
+T = TypeVar("T")
+
 _CONFIG_FOLLOWS = ("train", "--cluster", "--config", "--job.config_file", "--job.config-file")
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./-]*", re.IGNORECASE | re.ASCII)
 
 
 def own_command(job: Job, python: str, relocate: Callable[[Path], str]) -> list[str]:
-    """This process's command, for `python`. `relocate` says where a config file or script is there."""
+    """Return this process's command, for `python`.
+
+    `relocate` gives a config's or script's path in the cluster.
+    """
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     if spec is not None:
         command = [python, "-m", spec.name.removesuffix(".__main__")]
@@ -32,8 +37,10 @@ def own_command(job: Job, python: str, relocate: Callable[[Path], str]) -> list[
             "does not allow. Start the job from a script, or with `torchtitan-monarch train`."
         )
     index = len(sys.argv) - job.num_script_words
-    words, script = sys.argv[1:index], sys.argv[index:]
-    for word in (word for word in words if word != "--dry-run"):
+    script = sys.argv[index:]
+    for word in sys.argv[1:index]:
+        if word == "--dry-run":
+            continue
         option, equals, value = word.partition("=")
         if command[-1] in _CONFIG_FOLLOWS and os.path.isfile(word):
             word = relocate(Path(word))
@@ -44,26 +51,32 @@ def own_command(job: Job, python: str, relocate: Callable[[Path], str]) -> list[
 
 
 def heed_ctrl_c() -> None:
-    """As a controller does, even if a script started it in the background, where SIGINT is ignored."""
+    """Stop on SIGINT as a controller does, even in the background of a script, where SIGINT is ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # YAML readers disagree on what `n`, `1e3` and `0o7` are, so only plain words go unquoted.
-        style = None if _PLAIN.fullmatch(text) else "|" if "\n" in text else '"'
+        if _PLAIN.fullmatch(text):
+            style = None
+        elif "\n" in text:
+            style = "|"
+        else:
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def to_yaml(*documents: dict[str, Any]) -> str:
+def to_yaml(*documents: Mapping[str, object]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=1 << 30)
 
 
-def without_blanks(table: dict[str, Any]) -> dict[str, Any]:
+def without_blanks(table: Mapping[str, T]) -> dict[str, T]:
+    """Return a table without its unset and empty values."""
     return {key: value for key, value in table.items() if value not in (None, "", [], {})}
