@@ -15,26 +15,26 @@ _NUM_STEPS = 10
 
 def main() -> None:
     device = torch.device("cuda")
-    seal = BitChecksums(device)
-    seal.cover([torch.randn(size, device=device) for size in _SIZES * 3])
+    checksums = BitChecksums(device)
+    checksums.cover([torch.randn(size, device=device) for size in _SIZES * 3])
     matrix = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
 
-    def step(is_sealed: bool) -> None:
-        if is_sealed:
-            seal.put(0)
+    def step(is_checked: bool) -> None:
+        if is_checked:
+            checksums.record(0)
         for _ in range(_PRODUCTS_IN_A_STEP):
             torch.mm(matrix, matrix)
-        differences = seal.look(0) if is_sealed else None
+        differences = checksums.begin_comparison(0) if is_checked else None
         torch.cuda.current_stream().synchronize()
-        seal.is_unbroken(differences)
+        checksums.finish_comparison(differences)
 
-    for is_sealed in (False, True, False, True):
-        step(is_sealed)
+    for is_checked in (False, True, False, True):
+        step(is_checked)
         began = time.monotonic()
         for _ in range(_NUM_STEPS):
-            step(is_sealed)
+            step(is_checked)
         milliseconds = 1000 * (time.monotonic() - began) / _NUM_STEPS
-        print(f"{'with' if is_sealed else 'without'} the seal: {milliseconds:.0f} ms a step")
+        print(f"{'with' if is_checked else 'without'} the checksums: {milliseconds:.0f} ms a step")
 
 
 if __name__ == "__main__":

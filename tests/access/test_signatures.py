@@ -17,7 +17,7 @@ from torchtitan_monarch.ft.lighthouse import Lighthouse
 from torchtitan_monarch.ft.patches import signed_pickles
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Ballot
-from torchtitan_monarch.ft.replica.quorum import LighthouseSession
+from torchtitan_monarch.ft.replica.driver import LighthouseSession
 
 PATIENCE = timedelta(seconds=120)
 

@@ -9,7 +9,7 @@ import paced_recipe
 
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.ft.protocol import restart_policy
-from torchtitan_monarch.ft.replica import quorum
+from torchtitan_monarch.ft.replica import driver
 
 
 class AilingTrainer(paced_recipe.PacedTrainer):
@@ -26,7 +26,7 @@ class AilingTrainer(paced_recipe.PacedTrainer):
         member = self._context.link.member
         if member and member.attempt == 0:
             if member.slot == 1 and self.step == 6:
-                quorum._HEARTBEAT_SECONDS = "no number"
+                driver._HEARTBEAT_SECONDS = "no number"
             elif member.slot == 0 and self.step == 2:
                 self._context.link._is_compiling = self._raise_once
                 self.replica._donor._on_chunk = self._fail_joiner

@@ -4,7 +4,8 @@ import itertools
 
 import torch
 
-from torchtitan_monarch.ft.methods.outer_step import outer_step
+from torchtitan_monarch.ft.methods.diloco import MOMENTUM, outer_step
+from torchtitan_monarch.ft.methods.fragment import SliceUpdate, slices_of
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 
 
@@ -21,8 +22,10 @@ def check(device):
         sent = sent.to(dtype) if keeps_progress else None
         expected = [anchor, momentum if sgd.momentum else None, weights, average.to(dtype), sent]
         found = [None if tensor is None else tensor.to(device, copy=True) for tensor in expected]
-        outer_step(sgd, *expected)
-        fused_outer_step(sgd.lr, sgd.momentum, sgd.nesterov, *found)
+        (piece,) = slices_of({"weights": weights})
+        outer_state = {MOMENTUM: momentum} if sgd.momentum else {}
+        outer_step(SliceUpdate(piece, anchor, outer_state, average.to(dtype), sent), sgd)
+        fused_outer_step(sgd, *found)
         torch.testing.assert_close(found, expected, check_device=False)
 
 

@@ -28,11 +28,9 @@ def main(action: str, path: str, seed: str) -> None:
     )
     trainer.train()
     for part in state.parts:
-        part.apply(
-            part.reduce(part.take_update()[0], MemberShare(1.0, 1, lambda tensor: None)),
-            FIXED_DEFAULTS,
-            keep_progress=False,
-        )
+        part.take_update()
+        average = part.reduce(MemberShare(1.0, 1, lambda tensor: None), has_update=True)
+        average.apply(FIXED_DEFAULTS, keep_progress=False)
     live = {block.name: block.groups for block in [state.inner.block(), *(p.block() for p in state.parts)]}
 
     def flat(groups):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -14,27 +14,33 @@ _TIMEOUT = timedelta(days=20)
 
 
 class Ranks:
-    """A Gloo group of its own, so that using it never touches the GPU. One thread at a time."""
+    """This class exchanges Python objects among a replica's ranks.
+
+    Each instance has a Gloo group of its own, so that using it never touches the GPU. Every rank must make
+    its instances in the same order, and only one thread at a time may use an instance.
+    """
 
     def __init__(self, *, needs_group: bool = False) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self.group = (
-            dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 or needs_group else None
-        )
+        self.group: dist.ProcessGroup | None = None
+        if self.size > 1 or needs_group:
+            self.group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
     def all(self, flag: bool) -> bool:
+        """Return whether the flag is set on every rank."""
         return all(self.gather(flag))
 
     def from_first(self, compute: Callable[[], T]) -> T:
         """Compute on rank 0, and give every rank the result."""
-        box: list[Any] = [compute() if self.rank == 0 else None]
+        box = [compute() if self.rank == 0 else None]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.group)
-        return box[0]
+        return cast(T, box[0])

@@ -1,4 +1,4 @@
-"""Running calls that cannot be interrupted on threads that can be left behind."""
+"""Waiting for calls that cannot be interrupted, on threads that can be left behind, and timing them."""
 
 import time
 from collections.abc import Callable
@@ -13,15 +13,16 @@ _POLL_SECONDS = 0.02
 
 
 class AbandonedError(RuntimeError):
-    """We stopped waiting. The call may still be running."""
+    """The caller has stopped waiting for a call, which may still be running."""
 
 
 def vital_in_background(name: str, call: Callable[[], None]) -> Future[None]:
-    """An error in `call` fails the process. The future only says when the call is over."""
+    """Run `call` on a thread whose error fails the process. The future only says when the call is over."""
     return background.in_background(name, lambda: background.run_vital(name, call))
 
 
 def result_unless(future: Future[T], reason_to_abandon: Callable[[], str | None]) -> T:
+    """Wait for the result. Raise `AbandonedError` as soon as there is a reason to."""
     while not wait([future], _POLL_SECONDS).done:
         if reason := reason_to_abandon():
             raise AbandonedError(reason)
@@ -29,11 +30,14 @@ def result_unless(future: Future[T], reason_to_abandon: Callable[[], str | None]
 
 
 class Stopwatch:
-    """Adds up the time for which it runs. Starting it twice, or stopping it twice, changes nothing."""
+    """A stopwatch adds up the time for which it runs. A second start or a second stop changes nothing."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self._started: float | None = None
+
+    def add(self, seconds: float) -> None:
+        self.seconds += seconds
 
     def start(self) -> None:
         self._started = self._started or time.monotonic()

@@ -14,8 +14,8 @@ from torchft.local_sgd import DiLoCo
 
 from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS
 from torchtitan_monarch.ft import lighthouse
-from torchtitan_monarch.ft.methods.compression import average_floats, average_int8
-from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.methods.diloco import MOMENTUM, outer_step
+from torchtitan_monarch.ft.methods.fragment import Fragment, average_floats, average_int8, slices_of
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, FIXED_DEFAULTS
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
@@ -65,13 +65,18 @@ def train(rank, model, optimizer, after_step=lambda step: None):
 def test_it_matches_torchfts_diloco():
     def ours(rank, share):
         model, optimizer = new_model()
-        fragment = Fragment("all", slices_of(dict(model.named_parameters())), CPU, has_momentum=True)
+        fragment = Fragment(
+            "all",
+            slices_of(dict(model.named_parameters())),
+            CPU,
+            merge=outer_step,
+            outer_state_names=[MOMENTUM],
+        )
 
         def sync(step):
             if step % SYNC_STEPS == 0:
-                fragment.apply(
-                    fragment.reduce(fragment.take_update()[0], share), FIXED_DEFAULTS, keep_progress=False
-                )
+                fragment.take_update()
+                fragment.reduce(share, has_update=True).apply(FIXED_DEFAULTS, keep_progress=False)
 
         return train(rank, model, optimizer, sync)
 
@@ -125,10 +130,11 @@ def test_rounding_errors_are_fed_back_and_anchors_stay_equal(delta_dtype):
 
     def run(rank, share):
         weights = torch.zeros(1000)
-        fragment = Fragment("all", slices_of({"w": weights}), CPU, delta_dtype=delta_dtype)
+        fragment = Fragment("all", slices_of({"w": weights}), CPU, merge=outer_step, delta_dtype=delta_dtype)
         for _ in range(50):
             weights += moves[rank]
-            fragment.apply(fragment.reduce(fragment.take_update()[0], share), AVERAGE, keep_progress=True)
+            fragment.take_update()
+            fragment.reduce(share, has_update=True).apply(AVERAGE, keep_progress=True)
         return fragment.digest(), next(fragment.views())[1] / 50
 
     digests, averages = zip(*on_replicas(count, run), strict=True)

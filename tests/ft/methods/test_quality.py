@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
-from torchtitan_monarch.ft.methods.fragment import Fragment, slices_of
+from torchtitan_monarch.ft.methods.diloco import MOMENTUM, DiLoCo, outer_step
+from torchtitan_monarch.ft.methods.fragment import Fragment, SpanAverage, slices_of
+from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.settings import outer_of, schedule_of
 
 STEPS, BATCH, REPLICAS, RATE, WIDTH, CLASSES = 600, 256, 4, 1e-2, 16, 16
 
@@ -39,6 +40,12 @@ def loss_of(model, inputs, labels):
     return nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 
 
+def delta_of(fragment):
+    fragment.take_update()
+    (span,) = fragment.average_deltas(MemberShare(1.0, 1, None), has_update=True)
+    return span.sent
+
+
 def train(rows, settings=None):
     """Each of `rows` is one replica's part of every batch."""
     (inputs, labels), models = data(), [new_model(0) for _ in rows]
@@ -48,11 +55,17 @@ def train(rows, settings=None):
         "num_replicas": len(rows),
         "min_replicas": 1,
         "total_steps": STEPS,
-        "schedule": schedule_of(settings),
+        "schedule": DiLoCo.schedule(settings),
     }
-    rules = Rules(job="", outer=outer_of(settings), may_adapt=not settings.sets_outer_key, **shape)
+    rules = DiLoCo.adjust_rules(Rules(job="", **shape), settings)
     fragments = [
-        Fragment("all", slices_of(dict(model.named_parameters())), torch.device("cpu"), has_momentum=True)
+        Fragment(
+            "all",
+            slices_of(dict(model.named_parameters())),
+            torch.device("cpu"),
+            merge=outer_step,
+            outer_state_names=[MOMENTUM],
+        )
         for model in models
     ]
     commit = Commit(members=tuple(Member(slot, 0) for slot in range(len(rows))))
@@ -64,11 +77,11 @@ def train(rows, settings=None):
             optimizer.step()
         sync = rules.sync_after(commit)
         if step == sync.start:
-            deltas = [fragment.take_update()[0][0] for fragment in fragments]
+            deltas = [delta_of(fragment) for fragment in fragments]
         if step == sync.step:
             average, outer = torch.stack(deltas).mean(0), rules.outer_for(commit, sync, len(rows))
             for fragment, delta in zip(fragments, deltas, strict=True):
-                fragment.apply([(average, delta)], outer, keep_progress=not sync.is_last)
+                fragment.apply([SpanAverage(average, delta)], outer, keep_progress=not sync.is_last)
             commit = Commit(step=step, members=commit.members)
     return loss_of(models[0], inputs[STEPS + 1 :], labels[STEPS + 1 :]).item()
 
@@ -76,9 +89,9 @@ def train(rows, settings=None):
 def test_the_default_is_close_to_plain_training_and_beats_one_replica_alone():
     quarters = [slice(number, None, REPLICAS) for number in range(REPLICAS)]
     plain, alone = train([slice(None)]), train(quarters[:1])
-    default, release_1 = train(quarters), train(quarters, FaultToleranceConfig(outer_lr=0.7))
+    default, fixed = train(quarters), train(quarters, FaultToleranceConfig(outer_lr=0.7))
 
     def is_good(loss):
         return loss < 1.1 * plain and loss < alone
 
-    assert is_good(default) and not is_good(release_1), (plain, alone, default, release_1)
+    assert is_good(default) and not is_good(fixed), (plain, alone, default, fixed)

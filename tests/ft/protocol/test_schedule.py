@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.diloco import DiLoCo, fixed_rule_of
 from torchtitan_monarch.ft.protocol.outer_rule import adaptive
 from torchtitan_monarch.ft.protocol.schedule import Schedule, balance
-from torchtitan_monarch.ft.settings import outer_of, schedule_of
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 
@@ -26,7 +26,7 @@ def test_each_fragment_syncs_once_a_round_and_all_at_the_end(fragments, interval
 
 def test_the_default_delay_is_a_tenth_of_the_steps_between_syncs():
     def delay(**settings):
-        return schedule_of(FaultToleranceConfig(**settings)).delay_steps
+        return DiLoCo.schedule(FaultToleranceConfig(**settings)).delay_steps
 
     assert [delay(), delay(sync_steps=9), delay(sync_steps=100, num_fragments=2)] == [2, 0, 5]
     assert delay(sync_delay_steps=7) == 7
@@ -66,4 +66,4 @@ def test_the_adaptive_rule_gives_one_replica_plain_training_and_fades_at_the_end
 @pytest.mark.parametrize("key", [{"outer_lr": 0.7}, {"outer_momentum": 0.9}, {"outer_nesterov": True}])
 def test_any_outer_key_keeps_the_meaning_of_release_1(key):
     settings = FaultToleranceConfig(**key)
-    assert settings.sets_outer_key and outer_of(settings) == (0.7, 0.9, True)
+    assert settings.sets_outer_key and fixed_rule_of(settings) == (0.7, 0.9, True)

@@ -68,7 +68,9 @@ def test_a_weight_costs_nothing_until_it_is_unfrozen(method):
     script.take_step()
     is_exact = method == "none"
     assert not script.sent_changes() and len(script.optimizer.state) == 2
-    assert len(script.state.gradients.new_total()) == 65 if is_exact else num_anchored(script.state) == 65
+    assert (
+        len(script.state.method.gradients.new_total()) == 65 if is_exact else num_anchored(script.state) == 65
+    )
 
     script.unfreeze()
     script.take_step()

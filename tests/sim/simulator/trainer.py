@@ -82,7 +82,7 @@ def _train(w, p, chore):
         return then(w, p, max(0.001, p.seeks_until - w.now), _offer, None)
     p.skips = chore.skips
     checks.require(not p.has_head_start, 1, "a step began with the last one's all-reduce left in its group")
-    p.has_head_start = chore.head_start is not None and p.group is not None
+    p.has_head_start = chore.overlap_divisor is not None and p.group is not None
     return _go_towards_start(w, p, max(0.0, p.seeks_until - w.now))
 
 
@@ -125,8 +125,8 @@ def _reach_start(w, p, step, due_at):
         new_tokens=tokens,
         num_steps=-(-tokens // p.held.commit.assignment.by_slot[p.slot].passes),
         full_tokens=1,
-        head_start=p.chore.head_start
-        and p.chore.head_start * (p.has_head_start and "break" not in p.pending),
+        overlap_divisor=p.chore.overlap_divisor
+        and p.chore.overlap_divisor * (p.has_head_start and "break" not in p.pending),
         num_skipped=p.work.num_skipped,
         data=p.work.data,
         missing=p.work.missing,

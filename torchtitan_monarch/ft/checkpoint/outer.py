@@ -1,6 +1,6 @@
 """The outer state under a checkpoint's keys, shaped and sharded like the weights that it belongs to."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -21,26 +21,15 @@ def rank_key(rank: int, name: str) -> str:
 
 
 def copy_to_host(state: SharedState) -> dict[str, torch.Tensor]:
-    whole = _empty_tensors(state)
-    for key, piece, live in _pieces(state):
-        _part(whole[key], piece).copy_(live)
-    return whole
+    return state.method.checkpoint_tensors()
 
 
 def load(state: SharedState, stored: Collection[str], fill: Callable[[Contents], None]) -> None:
-    """What the checkpoint lacks, as after a change of the sync method, stays as it is."""
-    whole = {key: tensor for key, tensor in _empty_tensors(state).items() if key in stored}
-    fill(whole)
-    for key, piece, live in _pieces(state):
-        if key in whole:
-            live.copy_(_part(whole[key], piece))
+    state.method.load_checkpoint_tensors(stored, fill)
 
 
 def slices(state: SharedState, kind: str) -> list[tuple[WeightSlice, torch.Tensor]]:
-    """The live tensors of one kind: the `local` weights, the `momentum`, or an `anchor` of another dtype."""
-    if kind == "local":
-        return [(piece, piece.weights) for fragment in state.anchored for piece, _, _ in fragment.views()]
-    return [(piece, live) for key, piece, live in _pieces(state) if key.startswith(f"outer.{kind}.")]
+    return state.method.slices_of_kind(kind)
 
 
 def layout_of(
@@ -65,26 +54,3 @@ def layout_of(
         is_indexed=data_spec.is_indexed,
         batch_tokens=data_spec.pass_tokens // data_spec.batches_per_pass,
     )
-
-
-def _pieces(state: SharedState) -> Iterator[tuple[str, WeightSlice, torch.Tensor]]:
-    for fragment in state.anchored:
-        for piece, anchor, momentum in fragment.views():
-            name = piece.name.rpartition(".")[0]
-            if momentum is not None:
-                yield f"outer.momentum.{name}", piece, momentum
-            if piece.tensor.dtype != anchor.dtype:
-                yield f"outer.anchor.{name}", piece, anchor
-
-
-def _empty_tensors(state: SharedState) -> dict[str, torch.Tensor]:
-    """A rank whose shard of a weight is empty has no key for it."""
-    weights = {key: piece.tensor for key, piece, _ in _pieces(state)}
-    with torch.no_grad():
-        return {
-            key: torch.empty_like(each, dtype=torch.float32, device="cpu") for key, each in weights.items()
-        }
-
-
-def _part(whole: torch.Tensor, piece: WeightSlice) -> torch.Tensor:
-    return tensors.local(whole)[piece.start : piece.start + piece.count]

@@ -9,16 +9,17 @@ _WORDS = 1 << 32
 
 
 class BitChecksums:
-    """The sums of the tensors' bits after a commit, to compare with their sums before the next one.
+    """This class finds a flipped bit by summing the tensors' bits after a commit, and again before the next.
 
     With a sync at every step there are no anchors, and digests are too slow for every step. Two replicas
     whose digests differ cannot tell which is right, so each must be able to find its own flip.
 
     A recipe may change its weights between two steps, as when it clamps them. So only the trace of a flip
-    breaks the seal: one tensor's sum has moved by a power of two, and nothing has changed that tensor before.
+    fails the check: one tensor's sum has moved by a power of two, and nothing has changed that tensor before.
     Any other difference is left to the digests.
 
-    It reads the tensors twice a step. On a GPU it does so on a stream of its own, beside the step's work.
+    The tensors are read twice a step. On a GPU that runs on a stream of its own, beside the step's work. The
+    training thread makes all calls but `finish_comparison`, or a rescue does in its place.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -35,13 +36,13 @@ class BitChecksums:
         return not self._words
 
     def cover(self, flats: Sequence[torch.Tensor]) -> None:
-        """Name the flat tensors that `put` seals from now on."""
+        """Name the flat tensors that `record` sums from now on."""
         on_device = (flat for flat in flats if flat.device.type == self._device.type)
         self._words = [words for words in map(_as_words, on_device) if words is not None]
         self._step = None
 
-    def put(self, step: int) -> None:
-        """Seal the tensors as the state of that step."""
+    def record(self, step: int) -> None:
+        """Record the sums, as those of that step."""
         if not self._words:
             return
         if self._stream is not None:
@@ -49,16 +50,16 @@ class BitChecksums:
         self._sums = self._add_up()
         self._step = step
 
-    def look(self, step: int) -> torch.Tensor | None:
-        """Begin a comparison, and return what `is_unbroken` takes. None means that this step has no seal."""
+    def begin_comparison(self, step: int) -> torch.Tensor | None:
+        """Return the sums' differences from their record, or None if that step has no record."""
         if step != self._step:
             return None
         sums = self._add_up()
         with self._on_stream():
             return sums - self._sums
 
-    def is_unbroken(self, differences: torch.Tensor | None) -> bool:
-        """Finish a comparison. On a GPU this waits for it."""
+    def finish_comparison(self, differences: torch.Tensor | None) -> bool:
+        """Return False if the differences show a flipped bit. On a GPU this waits for them."""
         if differences is None:
             return True
         with self._on_stream():

@@ -1,12 +1,13 @@
-"""DiLoCo's shared state: anchors and outer momentum in flat buffers, by fragment."""
+"""The part that syncs weights by their deltas: anchors and outer state in flat buffers, and their average."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from torchtitan_monarch.ft.methods.compression import SCALE_BLOCK, average_floats, average_int8
-from torchtitan_monarch.ft.methods.outer_step import outer_step
+from torchtitan_monarch.config.schema import MAX_INT8_REPLICAS
 from torchtitan_monarch.ft.methods.part import PAIRED, MemberShare
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.state import tensors
@@ -17,58 +18,143 @@ from torchtitan_monarch.transport import Block
 # by it, so a change is a new checkpoint format.
 SPAN_ELEMENTS = 1 << 26
 
-Reduced = list[tuple[torch.Tensor, torch.Tensor | None]]
-"""For each span: the average delta, and the one that this replica sent."""
+SCALE_BLOCK = 256
+"""The number of values that share one scale in `average_int8`. A delta's length is a multiple of it."""
+
+# A ring rounds its running sum at each member, and that error is not fed back. At this size it is 0.4%.
+_MAX_BFLOAT16_MEMBERS = 16
 
 
 @dataclass(frozen=True)
 class WeightSlice:
-    """At most a span's worth of this rank's shard of one weight."""
+    """A slice is at most `SPAN_ELEMENTS` elements of this rank's shard of one weight."""
 
     name: str
+    """The weight's name and the slice's number, as `WEIGHT.N`."""
+
     tensor: torch.Tensor
     start: int
     count: int
 
     @property
+    def weight_name(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
     def weights(self) -> torch.Tensor:
-        return tensors.local(self.tensor)[self.start : self.start + self.count]
+        """A flat view of these elements in the model."""
+        return self.within(self.tensor)
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return a flat view of the same elements of a tensor that is shaped and sharded like the weight."""
+        return tensors.local(whole)[self.start : self.start + self.count]
+
+    def empty_weight_on_host(self) -> torch.Tensor:
+        """Return a float32 tensor that is shaped and sharded like the whole weight."""
+        with torch.no_grad():
+            return torch.empty_like(self.tensor, dtype=torch.float32, device="cpu")
 
 
-def slices_of(named: dict[str, torch.Tensor]) -> list[WeightSlice]:
-    return [
-        WeightSlice(f"{name}.{start // SPAN_ELEMENTS}", tensor, start, min(SPAN_ELEMENTS, count - start))
-        for name, tensor in named.items()
-        for count in [tensors.local(tensor).numel()]
-        for start in range(0, count, SPAN_ELEMENTS)
-    ]
+def slices_of(named: Mapping[str, torch.Tensor]) -> list[WeightSlice]:
+    """Cut this rank's shards of the tensors into slices. An empty shard has none."""
+    slices = []
+    for name, tensor in named.items():
+        size = tensors.local(tensor).numel()
+        for number, start in enumerate(range(0, size, SPAN_ELEMENTS)):
+            slices.append(WeightSlice(f"{name}.{number}", tensor, start, min(SPAN_ELEMENTS, size - start)))
+    return slices
+
+
+class SliceState(NamedTuple):
+    """These are the live tensors that a fragment keeps for one slice."""
+
+    piece: WeightSlice
+    anchor: torch.Tensor
+    outer_state: dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class SliceUpdate:
+    """A method's `merge` gets one of these for each slice of a commit. Its tensors are flat."""
+
+    piece: WeightSlice
+    anchor: torch.Tensor
+    outer_state: dict[str, torch.Tensor]
+    """By the method's `outer_state_names`. The merge changes these in place."""
+
+    average: torch.Tensor
+    """The members' average delta. A delta is the anchor less the weights, so it points like a gradient."""
+
+    sent: torch.Tensor | None
+    """This replica's delta as the others received it, if the weights are to keep their progress."""
+
+    def move(self, step: torch.Tensor, lr: float = 1.0) -> None:
+        """Subtract `lr * step` from the anchor, and bring the model's weights along.
+
+        Given `sent`, the weights keep their distance from where that delta put them. That distance is the
+        steps taken while the sync was in flight plus the rounding error of compression, so error feedback
+        needs no buffer of its own.
+        """
+        self.anchor.sub_(step, alpha=lr)
+        if self.sent is None:
+            self.piece.weights.copy_(self.anchor)
+        else:
+            self.piece.weights.add_(self.sent.float().sub(step, alpha=lr))
+
+    def move_to_average(self) -> None:
+        """Make the anchor the average of the members' weights."""
+        if self.anchor.is_cuda:
+            self.move_with_kernel(AVERAGE, None)
+        else:
+            self.move(self.average.float())
+
+    def move_with_kernel(self, sgd: OuterSGD, momentum: torch.Tensor | None) -> None:
+        """Take a step of SGD along the average, and `move` by it, in one pass over a GPU's memory."""
+        from torchtitan_monarch.ft.methods.outer_kernel import fused_outer_step
+
+        fused_outer_step(sgd, self.anchor, momentum, self.piece.weights, self.average, self.sent)
+
+
+class SpanAverage(NamedTuple):
+    """This is the result of one span's all-reduce."""
+
+    average: torch.Tensor
+    sent: torch.Tensor | None
+    """This replica's delta as the others received it. None if it had no update."""
+
+
+@dataclass(frozen=True)
+class FragmentAverage:
+    """This is the `PartAverage` of a fragment."""
+
+    fragment: "Fragment"
+    spans: list[SpanAverage]
+
+    def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
+        self.fragment.apply(self.spans, sgd, keep_progress=keep_progress)
 
 
 @dataclass
 class _Span:
+    """A span lays slices end to end, so that one all-reduce covers them."""
+
     places: list[tuple[WeightSlice, slice]]
     anchor: torch.Tensor
-    momentum: torch.Tensor | None
+    outer_state: dict[str, torch.Tensor]
     delta: torch.Tensor
     """Kept for good. Made anew at each sync, it would split the blocks that the next steps reuse."""
 
-
-def _pack(slices: Sequence[WeightSlice]) -> Iterator[tuple[list[tuple[WeightSlice, slice]], int]]:
-    """Lay slices end to end in spans. Each starts a new scale block, which also aligns it."""
-    places: list[tuple[WeightSlice, slice]] = []
-    used = 0
-    for piece in slices:
-        if used + piece.count > SPAN_ELEMENTS:
-            yield places, used
-            places, used = [], 0
-        places.append((piece, slice(used, used + piece.count)))
-        used += -(-piece.count // SCALE_BLOCK) * SCALE_BLOCK
-    if places:
-        yield places, used
+    @property
+    def shared(self) -> list[torch.Tensor]:
+        return [self.anchor, *self.outer_state.values()]
 
 
 class Fragment:
-    """A `Part`. Its update is the delta from the local weights to the anchors."""
+    """A fragment is a `Part` whose update is the delta from the local weights to their anchors.
+
+    It holds the anchors and the method's outer state, on the device or in pinned host memory. What a commit
+    does with the average delta is up to `merge`.
+    """
 
     def __init__(
         self,
@@ -76,15 +162,14 @@ class Fragment:
         slices: Sequence[WeightSlice],
         device: torch.device,
         *,
-        has_momentum: bool = False,
-        is_averaged: bool = False,
+        merge: Callable[[SliceUpdate, OuterSGD], None],
+        outer_state_names: Sequence[str] = (),
         delta_dtype: str = "float32",
         on_host: bool = False,
     ) -> None:
-        """With `is_averaged` it is never moved beyond the average, as suits buffers."""
         self.name = name
-        self._is_averaged = is_averaged
         self._device = device
+        self._merge = merge
         self._on_host = on_host and device.type != "cpu"
         self._dtype = torch.float32 if delta_dtype == "float32" else torch.bfloat16
         self._average = average_int8 if delta_dtype == "int8" else average_floats
@@ -92,27 +177,46 @@ class Fragment:
             _Span(
                 places,
                 anchor=self._zeros(size),
-                momentum=self._zeros(size) if has_momentum else None,
+                outer_state={kind: self._zeros(size) for kind in outer_state_names},
                 delta=self._zeros(size, self._dtype),
             )
             for places, size in _pack(slices)
         ]
-        self.frozen: Collection[int] = ()
-        """The `id` of each weight that nobody trains any more. The outer momentum does not move these."""
-
         self.anchor_to_weights()
 
+    # The state
+
     def block(self) -> Block:
-        return Block(self.name, [[buffer] for buffer in self._buffers()])
+        return Block(self.name, [[buffer] for buffer in self._shared_buffers()])
 
     def paired_block(self) -> Block:
-        pairs = [[span.anchor] + ([] if span.momentum is None else [span.momentum]) for span in self._spans]
-        return Block(PAIRED + self.name, pairs)
+        return Block(PAIRED + self.name, [span.shared for span in self._spans])
 
     def digest(self) -> str:
-        return digest(self._buffers(), self._device)
+        return digest(self._shared_buffers(), self._device)
 
-    def take_update(self) -> tuple[list[torch.Tensor], torch.Tensor]:
+    def views(self) -> Iterator[SliceState]:
+        """Yield each slice, with views of its anchor and its outer state."""
+        for span in self._spans:
+            for piece, place in span.places:
+                outer_state = {kind: buffer[place] for kind, buffer in span.outer_state.items()}
+                yield SliceState(piece, span.anchor[place], outer_state)
+
+    def weights_to_anchor(self) -> None:
+        """Drop the replica's own work: set the model's weights to the anchors."""
+        for piece, anchor, _ in self.views():
+            piece.weights.copy_(anchor)
+
+    def anchor_to_weights(self) -> None:
+        """Start afresh: set the anchors to the model's weights, and the outer state to zero."""
+        for buffer in self._shared_buffers():
+            buffer.zero_()
+        for piece, anchor, _ in self.views():
+            anchor.copy_(piece.weights)
+
+    # A sync
+
+    def take_update(self) -> torch.Tensor:
         squared_norm = torch.zeros((), device=self._device)
         for span in self._spans:
             anchor = self._on_device(span.anchor)
@@ -122,11 +226,50 @@ class Fragment:
             squared_norm += torch.linalg.vector_norm(delta, dtype=torch.float32).square()
             if self._on_host:
                 span.delta.copy_(delta, non_blocking=True)
-        return [span.delta for span in self._spans], squared_norm
+        return squared_norm
 
-    def no_update(self) -> list[torch.Tensor]:
-        """Return the update of a replica that has not changed the weights."""
-        return [span.delta.zero_() for span in self._spans]
+    def reduce(self, share: MemberShare, *, has_update: bool) -> FragmentAverage:
+        return FragmentAverage(self, self.average_deltas(share, has_update=has_update))
+
+    def average_deltas(self, share: MemberShare, *, has_update: bool) -> list[SpanAverage]:
+        """All-reduce a copy of each span's delta, or zeros."""
+        if has_update and share.num_members == 1:
+            return [SpanAverage(span.delta, span.delta) for span in self._spans]
+        averages = []
+        for span in self._spans:
+            if has_update:
+                delta = self._on_device(span.delta)
+                average, sent = self._average(delta, share)
+                sent = span.delta if sent is delta else self._at_home(sent)
+                averages.append(SpanAverage(self._at_home(average), sent))
+            else:
+                zeros = torch.zeros_like(span.anchor, dtype=self._dtype, device=self._device)
+                average, _ = self._average(zeros, share)
+                averages.append(SpanAverage(self._at_home(average), None))
+        return averages
+
+    def apply(self, averages: Sequence[SpanAverage], sgd: OuterSGD, *, keep_progress: bool) -> None:
+        """Merge each slice with its average."""
+        for span, (average, sent) in zip(self._spans, averages, strict=True):
+            anchor = self._on_device(span.anchor)
+            average = self._on_device(average)
+            outer_state = {kind: self._on_device(buffer) for kind, buffer in span.outer_state.items()}
+            sent = self._on_device(sent) if keep_progress and sent is not None else None
+            for piece, place in span.places:
+                update = SliceUpdate(
+                    piece,
+                    anchor[place],
+                    {kind: buffer[place] for kind, buffer in outer_state.items()},
+                    average[place],
+                    None if sent is None else sent[place],
+                )
+                self._merge(update, sgd)
+            if self._on_host:
+                span.anchor.copy_(anchor, non_blocking=True)
+                for kind, buffer in outer_state.items():
+                    span.outer_state[kind].copy_(buffer, non_blocking=True)
+
+    # The first sync of an unfrozen weight
 
     def broadcast_anchors(self, share: MemberShare, *, is_source: bool) -> list[torch.Tensor]:
         """Return copies of the anchors of the one member that is the source."""
@@ -138,68 +281,14 @@ class Fragment:
         return copies
 
     def start_from(self, anchors: Sequence[torch.Tensor]) -> None:
-        """Take what `broadcast_anchors` has returned, with no momentum."""
+        """Take the anchors that `broadcast_anchors` has returned, and set the outer state to zero."""
         for span, anchor in zip(self._spans, anchors, strict=True):
             span.anchor.copy_(anchor)
-            if span.momentum is not None:
-                span.momentum.zero_()
+            for buffer in span.outer_state.values():
+                buffer.zero_()
 
-    def reduce(self, update: list[torch.Tensor] | None, share: MemberShare) -> Reduced:
-        if update is not None and share.num_members == 1:
-            return [(delta, delta) for delta in update]
-        reduced: Reduced = []
-        for index, span in enumerate(self._spans):
-            if update is None:
-                zeros = torch.zeros_like(span.anchor, dtype=self._dtype, device=self._device)
-                reduced.append((self._at_home(self._average(zeros, share)[0]), None))
-                continue
-            delta = self._on_device(update[index])
-            average, sent = self._average(delta, share)
-            reduced.append((self._at_home(average), update[index] if sent is delta else self._at_home(sent)))
-        return reduced
-
-    def apply(self, reduced: Reduced, sgd: OuterSGD, *, keep_progress: bool) -> None:
-        if self._is_averaged and not keep_progress and all(average is sent for average, sent in reduced):
-            return self.anchor_to_weights()  # It is alone, and going by way of the delta would round.
-        for span, (average, sent) in zip(self._spans, reduced, strict=True):
-            anchor, average = self._on_device(span.anchor), self._on_device(average)
-            momentum = None if span.momentum is None else self._on_device(span.momentum)
-            sent = self._on_device(sent) if keep_progress and sent is not None else None
-            for piece, place in span.places:
-                outer_step(
-                    AVERAGE if self._is_averaged or id(piece.tensor) in self.frozen else sgd,
-                    anchor[place],
-                    None if momentum is None else momentum[place],
-                    piece.weights,
-                    average[place],
-                    None if sent is None else sent[place],
-                )
-            if self._on_host:
-                span.anchor.copy_(anchor, non_blocking=True)
-                if span.momentum is not None and momentum is not None:
-                    span.momentum.copy_(momentum, non_blocking=True)
-
-    def views(self) -> Iterator[tuple[WeightSlice, torch.Tensor, torch.Tensor | None]]:
-        """Each slice, with its anchor and its momentum."""
-        for span in self._spans:
-            for piece, place in span.places:
-                yield piece, span.anchor[place], None if span.momentum is None else span.momentum[place]
-
-    def weights_to_anchor(self) -> None:
-        for piece, anchor, _ in self.views():
-            piece.weights.copy_(anchor)
-
-    def anchor_to_weights(self) -> None:
-        """Start afresh from the model's weights."""
-        for buffer in self._buffers():
-            buffer.zero_()
-        for piece, anchor, _ in self.views():
-            anchor.copy_(piece.weights)
-
-    def _buffers(self) -> list[torch.Tensor]:
-        return [
-            buffer for span in self._spans for buffer in (span.anchor, span.momentum) if buffer is not None
-        ]
+    def _shared_buffers(self) -> list[torch.Tensor]:
+        return [buffer for span in self._spans for buffer in span.shared]
 
     def _zeros(self, size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if self._on_host:
@@ -211,3 +300,67 @@ class Fragment:
 
     def _at_home(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to("cpu", non_blocking=True) if self._on_host else tensor
+
+
+class BufferFragment(Fragment):
+    """This fragment holds the buffers that training changes, which every method simply averages."""
+
+    def __init__(self, buffers: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        super().__init__("buffers", slices_of(buffers), device, merge=_merge_buffer)
+
+    def take_update(self) -> torch.Tensor:
+        """Buffers do not move with the learning rate, so only a non-finite one shows in the norm."""
+        return super().take_update() * 0
+
+    def apply(self, averages: Sequence[SpanAverage], sgd: OuterSGD, *, keep_progress: bool) -> None:
+        is_alone = all(average is sent for average, sent in averages)
+        if is_alone and not keep_progress:
+            self.anchor_to_weights()  # Going by way of the delta would round.
+        else:
+            super().apply(averages, sgd, keep_progress=keep_progress)
+
+
+def _merge_buffer(update: SliceUpdate, sgd: OuterSGD) -> None:
+    update.move_to_average()
+
+
+def _pack(slices: Sequence[WeightSlice]) -> Iterator[tuple[list[tuple[WeightSlice, slice]], int]]:
+    """Yield each span's places and length. Each slice starts a new scale block, which also aligns it."""
+    places: list[tuple[WeightSlice, slice]] = []
+    used = 0
+    for piece in slices:
+        if used + piece.count > SPAN_ELEMENTS:
+            yield places, used
+            places = []
+            used = 0
+        places.append((piece, slice(used, used + piece.count)))
+        used += math.ceil(piece.count / SCALE_BLOCK) * SCALE_BLOCK
+    if places:
+        yield places, used
+
+
+def average_floats(delta: torch.Tensor, share: MemberShare) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the weighted average of the members' deltas, and this delta as the others received it."""
+    dtype = torch.float32 if share.num_members > _MAX_BFLOAT16_MEMBERS else delta.dtype
+    total = delta.to(dtype) * share.weight
+    share.all_reduce(total)
+    return total.to(delta.dtype), delta
+
+
+def average_int8(delta: torch.Tensor, share: MemberShare) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return what `average_floats` does, and send 8-bit integers for it.
+
+    The members first agree on scales under which their sum cannot overflow. One ordinary all-reduce then
+    adds the integers exactly, so each member knows its own rounding error, and there is no other error.
+    """
+    if share.num_members > MAX_INT8_REPLICAS:  # The job has been scaled up since it was checked.
+        return average_floats(delta, share)
+    weighted = delta.view(-1, SCALE_BLOCK).float() * share.weight
+    scales = weighted.abs().amax(dim=1, keepdim=True)
+    share.all_reduce(scales)
+    levels = 127 - (share.num_members + 1) // 2  # Each member rounds up by half a level at most.
+    scales = (scales / levels).clamp_min(torch.finfo(torch.float32).tiny)
+    total = weighted.div_(scales).round_().to(torch.int8)
+    sent = (total * (scales / share.weight)).to(delta.dtype).view(-1) if share.weight else delta
+    share.all_reduce(total)
+    return (total * scales).to(delta.dtype).view(-1), sent

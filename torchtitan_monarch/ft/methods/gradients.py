@@ -1,4 +1,4 @@
-"""Per-step sync: gradients are averaged, so weights and optimizer are themselves the shared state."""
+"""Exact mode's part: the weights and their optimizer, which are synced by summing gradients in buckets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchtitan_monarch.ft.methods.part import PAIRED, MemberShare
+from torchtitan_monarch.ft.methods.part import PAIRED, MemberShare, PartAverage
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.state import tensors
@@ -20,7 +20,7 @@ _MESSAGE_ELEMENTS = 1 << 26
 
 
 class Router(NamedTuple):
-    """Of a layer of experts. The optimizer's step moves the bias by the load, and clears the load."""
+    """This is the router of a layer of experts. The optimizer moves the bias by the load, and clears that."""
 
     load: torch.Tensor
     bias: torch.Tensor
@@ -28,14 +28,17 @@ class Router(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """Weights whose gradients are complete at about the same time, and their place in the sum."""
+    """A bucket holds weights whose gradients are complete at about the same time, and are sent together."""
 
     parameters: list[torch.Tensor]
     sizes: list[int]
+    """Of this rank's shards."""
+
     start: int
+    """The bucket's place in the sum of all gradients."""
 
     def gradients(self) -> list[torch.Tensor]:
-        """A weight that this replica did not use may have a gradient on another."""
+        """Return flat gradients. An unused weight gets zeros, since another replica may have used it."""
         gradients = []
         for parameter in self.parameters:
             if parameter.grad is None:
@@ -50,7 +53,7 @@ class Bucket:
         return total[self.start : self.start + sum(self.sizes)]
 
     def messages(self, total: torch.Tensor, scale: float | None) -> Sequence[torch.Tensor]:
-        """Put the scaled gradients into `total`, or zeros for None. Returns what to all-reduce."""
+        """Put the scaled gradients into `total`, or zeros for None. Return the views to all-reduce."""
         part = self.part_of(total)
         if scale is None:
             part.zero_()
@@ -60,15 +63,8 @@ class Bucket:
         return part.split(_MESSAGE_ELEMENTS) if len(part) else ()
 
 
-@dataclass(frozen=True)
-class GradientSum:
-    total: torch.Tensor
-    correction: float
-    counts: torch.Tensor | None
-
-
 class Gradients:
-    """A `Part`. Its update is the gradients, and the optimizer step that follows completes its commit."""
+    """This `Part` has the gradients for its update. The optimizer's next step completes its commit."""
 
     name = "weights"
 
@@ -84,12 +80,12 @@ class Gradients:
         self._parameters = parameters
         self._inner = inner
         self._device = device
-        self._counters = [tensors.local(router.load) for router in routers]
+        self._loads = [tensors.local(router.load) for router in routers]
         places = {key: place for place, key in enumerate(order)}
         numbers = sorted(range(len(parameters)), key=lambda n: places.get(id(parameters[n]), len(places)))
         self.buckets = _fill_buckets([parameters[number] for number in numbers])
         self.layout = hash_of(numbers)
-        """Sums of different layouts would add up unrelated gradients."""
+        """Members compare this, because sums of different layouts would add up unrelated gradients."""
 
         self.norms: list[torch.Tensor] = []
         """Of each bucket, at the last `take_update`."""
@@ -102,55 +98,77 @@ class Gradients:
         return Block(PAIRED + self.name, self._inner.groups_with(self._parameters))
 
     def digest(self) -> str:
-        """A counter, such as BatchNorm's, is left out: each replica counts its own passes."""
+        """A counter, such as BatchNorm's, is left out, because each replica counts its own passes."""
         held = [tensor for group in self.block().groups for tensor in group if tensor.dtype != torch.int64]
         return digest(held, self._device)
 
-    def take_update(self) -> tuple[bool, torch.Tensor]:
+    def take_update(self) -> torch.Tensor:
         self.norms = [bucket.norm() for bucket in self.buckets]
-        return True, torch.stack(self.norms).square().sum()
+        return torch.stack(self.norms).square().sum()
 
     def new_total(self) -> torch.Tensor:
+        """Return a float32 buffer for the sum of all gradients."""
         return torch.empty(sum(sum(bucket.sizes) for bucket in self.buckets), device=self._device)
 
-    def reduce(self, update: bool | None, share: MemberShare) -> GradientSum | None:
-        if share.num_members == 1:
-            return None
-        total = self.new_total()
-        for bucket in self.buckets:
-            for message in bucket.messages(total, share.scale if update else None):
-                share.all_reduce(message)
-        return self.finish_sum(total, bool(update), share)
+    def reduce(self, share: MemberShare, *, has_update: bool) -> PartAverage:
+        if share.await_overlapped_sum is not None:
+            total = share.await_overlapped_sum()
+        elif share.num_members == 1:
+            return _OwnGradients()
+        else:
+            total = self.new_total()
+            for bucket in self.buckets:
+                for message in bucket.messages(total, share.scale if has_update else None):
+                    share.all_reduce(message)
+        summed_loads = None
+        if self._loads:
+            summed_loads = torch.cat(self._loads).double()
+            if not has_update:
+                summed_loads.zero_()
+            share.all_reduce(summed_loads)
+        return GradientSum(self.buckets, total, share.correction, self._loads, summed_loads)
 
-    def finish_sum(self, total: torch.Tensor, has_update: bool, share: MemberShare) -> GradientSum:
-        counts = None
-        if self._counters:
-            counts = torch.cat(self._counters).double() * has_update
-            share.all_reduce(counts)
-        return GradientSum(total, share.correction, counts)
 
-    def apply(self, reduced: GradientSum | None, sgd: OuterSGD, *, keep_progress: bool) -> None:
-        if reduced is None:
-            return
+@dataclass(frozen=True)
+class GradientSum:
+    """This is the `PartAverage` of `Gradients`: the members' sums, and the live tensors that they go to."""
+
+    buckets: list[Bucket]
+    total: torch.Tensor
+    correction: float
+    loads: list[torch.Tensor]
+    summed_loads: torch.Tensor | None
+
+    def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
         for bucket in self.buckets:
-            sums = bucket.part_of(reduced.total).split(bucket.sizes)
+            sums = bucket.part_of(self.total).split(bucket.sizes)
             for gradient, summed in zip(bucket.gradients(), sums, strict=True):
-                torch.mul(summed, reduced.correction, out=gradient)
-        if reduced.counts is not None:
-            sums = reduced.counts.split([len(counter) for counter in self._counters])
-            for counter, summed in zip(self._counters, sums, strict=True):
-                counter.copy_(summed)
+                torch.mul(summed, self.correction, out=gradient)
+        if self.summed_loads is not None:
+            sums = self.summed_loads.split([len(load) for load in self.loads])
+            for load, summed in zip(self.loads, sums, strict=True):
+                load.copy_(summed)
+
+
+class _OwnGradients:
+    """This is the `PartAverage` of a replica that is alone, whose gradients are the average already."""
+
+    def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
+        pass
 
 
 def _fill_buckets(parameters: list[torch.Tensor]) -> list[Bucket]:
-    """By the weights' whole sizes, so that every rank of a replica closes them at the same weights."""
-    buckets, start, room = [Bucket([], [], 0)], 0, 0
+    """Go by the weights' whole sizes, so that every rank of a replica closes a bucket at the same weight."""
+    buckets = [Bucket([], [], 0)]
+    start = 0
+    room = BUCKET_ELEMENTS
     for parameter in parameters:
-        size = tensors.local(parameter).numel()
-        if room <= 0 and buckets[-1].parameters:
+        if room <= 0:
             buckets.append(Bucket([], [], start))
-        room = (room if buckets[-1].parameters else BUCKET_ELEMENTS) - parameter.numel()
+            room = BUCKET_ELEMENTS
+        size = tensors.local(parameter).numel()
         buckets[-1].parameters.append(parameter)
         buckets[-1].sizes.append(size)
         start += size
+        room -= parameter.numel()
     return buckets

@@ -1,8 +1,10 @@
-"""`outer_step` as one Triton kernel, which reads and writes each buffer once. For NVIDIA and AMD."""
+"""DiLoCo's outer step as one Triton kernel, which reads and writes each buffer once. For NVIDIA and AMD."""
 
 import torch
 import triton
 import triton.language as tl
+
+from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 
 _BLOCK = 2048
 
@@ -29,17 +31,16 @@ def _kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
 
 
 def fused_outer_step(
-    lr: float,
-    beta: float,
-    nesterov: bool,
+    sgd: OuterSGD,
     anchor: torch.Tensor,
     momentum: torch.Tensor | None,
     weights: torch.Tensor,
     average: torch.Tensor,
     sent: torch.Tensor | None,
 ) -> None:
+    """Do what `diloco.outer_step` does on a CPU."""
     count = anchor.numel()
     _kernel[(triton.cdiv(count, _BLOCK),)](
-        anchor, momentum, weights, average, sent, count, float(lr), float(beta),
-        momentum is not None, nesterov, sent is not None, _BLOCK,
+        anchor, momentum, weights, average, sent, count, float(sgd.lr), float(sgd.momentum),
+        momentum is not None, sgd.nesterov, sent is not None, _BLOCK,
     )  # fmt: skip

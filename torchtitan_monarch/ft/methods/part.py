@@ -1,8 +1,8 @@
-"""The interface between the protocol and a piece of shared state."""
+"""The interface of a piece of shared state, through which it is synced, healed, digested and rescued."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -10,40 +10,52 @@ from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.transport import Block
 
 PAIRED = "paired "
+"""The prefix of the name of a part's `paired_block`."""
 
 
 @dataclass(frozen=True)
 class MemberShare:
-    """One member's place in a weighted average."""
+    """This is one member's place in a weighted average, with the all-reduce that makes the average."""
 
     weight: float
     num_members: int
     all_reduce: Callable[[torch.Tensor], None]
     scale: float = 1.0
+    """Gradients may be sent before `weight` is known, so they are sent times this."""
+
     correction: float = 1.0
-    """Gradients are sent before `weight` is known. It is `scale`, times this for all members."""
+    """The factor from `scale` to `weight`, which is the same for all members."""
+
+    await_overlapped_sum: Callable[[], torch.Tensor] | None = None
+    """Set if the gradients were sent during the backward pass, and that sum stands."""
+
+
+class PartAverage(Protocol):
+    """This is the average of the members' updates to one part, in a form that only the part knows."""
+
+    def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
+        """Commit the average. With `keep_progress`, the local weights keep what the update did not carry."""
 
 
 class Part(Protocol):
-    """State that is equal on all replicas and changes only at a commit.
-
-    An update and a reduced update are opaque to the protocol. A joiner's update is None.
-    """
+    """A part is state that is equal on all replicas, and changes only at a commit."""
 
     name: str
 
-    def block(self) -> Block: ...
+    def block(self) -> Block:
+        """Return the live tensors, which a joiner fetches and a rescue saves."""
 
     def paired_block(self) -> Block:
-        """The same tensors, with all that a commit reads to change one element in the same chunk."""
+        """Return the same tensors, with all that a commit reads to change one element in the same chunk."""
 
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """Return a hash of the tensors, which replicas compare."""
 
-    def take_update(self) -> tuple[Any, torch.Tensor]:
-        """This replica's update, and the square of its norm."""
+    def take_update(self) -> torch.Tensor:
+        """Set this replica's update aside for `reduce`, and return the square of its norm."""
 
-    def reduce(self, update: Any, share: MemberShare) -> Any:
-        """Average copies of the update. It changes nothing else, so it can be abandoned and retried."""
+    def reduce(self, share: MemberShare, *, has_update: bool) -> PartAverage:
+        """Average copies of the members' updates. Nothing else changes, so this can be retried.
 
-    def apply(self, reduced: Any, sgd: OuterSGD, *, keep_progress: bool) -> None:
-        """Commit. With `keep_progress`, local weights keep what the update did not carry."""
+        A member that has taken no update, such as a joiner, sends zeros.
+        """

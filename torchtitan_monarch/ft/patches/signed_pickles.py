@@ -1,13 +1,15 @@
-"""Signs the pickles that a replica's ranks exchange, so that a stranger's is never loaded.
+"""Sign the pickles that a replica's ranks exchange, so that a stranger's is never loaded.
 
-Gloo, NCCL and their stores cannot check a secret, so a stranger could get bytes into a collective.
+Why: Gloo, NCCL and their stores cannot check a secret, so a stranger could get bytes into a collective.
 `all_gather_object` and its kin would unpickle them, whether this package, DCP or the user's code called.
+This sets `_pickler` and `_unpickler` in `torch.distributed.distributed_c10d`.
+
+Remove when torch has a public way to choose the pickler of its object collectives.
 """
 
 import hmac
 import io
 import pickle
-from typing import Any
 
 from torch.distributed import distributed_c10d
 
@@ -15,12 +17,9 @@ from torchtitan_monarch.access.handshake import sign
 
 
 def install(secret: str) -> None:
-    """Every rank of a replica must call this before the same collective.
+    """Sign with this secret from now on. Every rank must call this before the same collective."""
 
-    It sets two private names of torch's, which has no public way to choose the pickler.
-    """
-
-    class Pickler:
+    class _Pickler:
         def __init__(self, file: io.BytesIO) -> None:
             self._file = file
 
@@ -29,11 +28,11 @@ def install(secret: str) -> None:
             self._file.write(sign(secret, "pickle", data))
             self._file.write(data)
 
-    class Unpickler:
+    class _Unpickler:
         def __init__(self, file: io.BytesIO) -> None:
             self._file = file
 
-        def load(self) -> Any:
+        def load(self) -> object:
             signature = self._file.read(32)
             data = self._file.read()
             if not hmac.compare_digest(signature, sign(secret, "pickle", data)):
@@ -43,4 +42,4 @@ def install(secret: str) -> None:
                 )
             return pickle.loads(data)
 
-    vars(distributed_c10d).update(_pickler=Pickler, _unpickler=Unpickler)
+    vars(distributed_c10d).update(_pickler=_Pickler, _unpickler=_Unpickler)

@@ -55,7 +55,7 @@ class Update(Message, frozen=True):
     full_tokens: int = 0
     """Those of a step in which no label is masked."""
 
-    head_start: int | None = None
+    overlap_divisor: int | None = None
     """If it has begun to reduce its gradients: the divisor of its tokens, or 0 if that came to nothing."""
 
     data_position_bytes: int = 0

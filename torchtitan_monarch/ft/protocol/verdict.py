@@ -90,7 +90,7 @@ class Verdict(Struct, frozen=True):
         )
         is_shared = first and first.startswith(membership) and all(b.group == first for b in ballots)
         # A group in which only some have begun an all-reduce is out of step for good.
-        begun = {ballot.update and ballot.update.head_start for ballot in ballots}
+        begun = {ballot.update and ballot.update.overlap_divisor for ballot in ballots}
         return first if first and is_shared and begun in ({None}, {self.divisor}) else membership + self.id
 
     @property
@@ -101,7 +101,11 @@ class Verdict(Struct, frozen=True):
     @property
     def keeps_overlapped_reduce(self) -> bool:
         first = self.members[0]
-        return first.group == self.group and first.update is not None and first.update.head_start is not None
+        return (
+            first.group == self.group
+            and first.update is not None
+            and first.update.overlap_divisor is not None
+        )
 
     def is_regrouping(self, parent: Commit) -> bool:
         return tuple(ballot.member for ballot in self.group_ballots) != parent.members

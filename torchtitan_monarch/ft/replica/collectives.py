@@ -6,23 +6,17 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, sign
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.methods.gradients import Gradients
-from torchtitan_monarch.ft.methods.part import MemberShare
-from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.replica import effects as fx
-from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.donor import DonorState
-from torchtitan_monarch.ft.replica.exchange import Average, Exchange
-from torchtitan_monarch.ft.replica.group import ReplicaGroup
-from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
+from torchtitan_monarch.ft.replica.group import PendingAllReduce, ReplicaGroup
 from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.state.tensors import SideStream
 from torchtitan_monarch.ft.threads import AbandonedError, result_unless
@@ -33,86 +27,123 @@ T = TypeVar("T")
 _POINTS_ELSEWHERE = re.compile(
     r"peer|remote|timed out|timeout|socket|connect|pipe|recv|read error", re.IGNORECASE
 )
+# A signature, and the length of what follows.
 _ROW_HEADER = struct.Struct(f"!{SIGNATURE_BYTES}sQ")
 
 
+class CollectiveFailure(NamedTuple):
+    """This says why a collective has failed on one rank."""
+
+    detail: str
+    is_own: bool
+    """Nothing in the error points to another process or to the network."""
+
+
 class Collectives:
-    def __init__(
-        self,
-        context: RankContext,
-        state: SharedState,
-        donor: DonorState,
-        post: Callable[[ev.ReplicaEvent], None],
-        timeout_seconds: float,
-    ) -> None:
-        self._context, self._state, self.donor, self._ranks, self._post = context, state, donor, Ranks(), post
+    """This class owns a rank's group between replicas, and runs collectives so that they can be given up.
+
+    A collective cannot be interrupted, and a dead peer may leave it waiting for good. So each runs on a
+    thread of its own, which is left behind if the protocol cancels it or it makes no progress.
+
+    One thread, `collectives` or the training thread, calls `attempt` and `failure_of_replica`. The `signals`
+    thread calls `cancel`, the training thread begins an overlap, and any thread may abort the group.
+    """
+
+    def __init__(self, context: RankContext, device: torch.device, timeout_seconds: float) -> None:
+        self._context = context
+        self._device = device
         self._timeout_seconds = timeout_seconds
-        self._stream = SideStream(state.device)
+        self._ranks = Ranks()
+        self._stream = SideStream(device)
         self._progress_at = 0.0
+        self._last_cancelled_task = 0
         self._group_lock = threading.Lock()
-        self.group: ReplicaGroup | None = None
-        self.cancelled = 0
-        """The last task that was cancelled. So were all before it."""
+        self._group: ReplicaGroup | None = None
+        self._overlap: OverlappedReduce | None = None
 
-        self.head_start: OverlappedReduce | None = None
-        self.was_overlapped = False
-        self.exchange: Exchange | None = None
-        self.lock = threading.Lock()
-        """Held while the exchange's buffers are being read."""
+    # The group
 
-    def carry_out(self, effect: fx.CollectiveEffect) -> None:
-        match effect:
-            case fx.Reduce():
-                self.donor.begin_commit()
-                with self.lock:
-                    broke = self._try(effect.task, lambda: self._reduce(effect))
-                self._answer(broke, ev.Reduced(effect.task))
-            case fx.Confirm(task):
-                self._answer(self._try(task, lambda: self._confirm(task)), ev.Confirmed(task))
-            case fx.AbortGroup(name):
-                self.disband(name)
+    @property
+    def group(self) -> ReplicaGroup | None:
+        """The group of the latest reduce, unless it has been aborted."""
+        return self._group
 
-    def _answer(self, broke: ev.CollectiveFailed | None, success: ev.ReplicaEvent) -> None:
-        problems = [problem for problem in self._ranks.gather(broke) if problem]
-        if problems:
-            self.donor.end_commit()
-        self._post(max(problems, key=lambda each: each.is_own) if problems else success)
+    def group_named(self, name: str) -> ReplicaGroup:
+        """Return the present group if it has this name. Otherwise abort it, and make one to connect."""
+        group = self._group
+        if group is None or group.name != name:
+            self.abort_group()
+            group = ReplicaGroup(name, self._context.backend, self._timeout_seconds)
+            self._group = group
+        return group
 
-    def disband(self, name: str | None = None) -> None:
+    def connect(self, group: ReplicaGroup, effect: fx.Reduce) -> None:
+        """Meet the same rank of each other member, at the first member's store."""
+        members = [ballot.member for ballot in effect.verdict.group_ballots]
+        store = effect.verdict.members[0].addresses.store
+        place = members.index(effect.member)
+        self.run_unless_abandoned(
+            effect.task, "connect", lambda: group.connect(store, self._ranks.rank, place, len(members))
+        )
+
+    def abort_group(self) -> None:
+        """Abort the present group, if there is one, and any overlapped reduce. This never blocks."""
         with self._group_lock:
-            if name is not None:
-                if self.group is None or self.group.name != name:
-                    return
-                self.donor.end_commit()
-            group, self.group = self.group, None
-            head_start, self.head_start = self.head_start, None
-        if head_start is not None:
-            head_start.drop()
-        if group is not None:
-            group.abort()
+            detached = self._detach_group()
+        _abort(*detached)
 
-    def _try(self, task: int, call: Callable[[], None]) -> ev.CollectiveFailed | None:
+    def abort_group_named(self, name: str, before_abort: Callable[[], None]) -> None:
+        """Do as `abort_group` does, unless a later reduce has replaced that group already."""
+        with self._group_lock:
+            if self._group is None or self._group.name != name:
+                return
+            before_abort()
+            detached = self._detach_group()
+        _abort(*detached)
+
+    def _detach_group(self) -> tuple[ReplicaGroup | None, "OverlappedReduce | None"]:
+        detached = (self._group, self._overlap)
+        self._group = None
+        self._overlap = None
+        return detached
+
+    # Running a collective
+
+    def cancel(self, task: int) -> None:
+        """Give up this task of the protocol's, and all before it."""
+        self._last_cancelled_task = task
+
+    def is_cancelled(self, task: int) -> bool:
+        return self._last_cancelled_task >= task
+
+    def attempt(self, collectives: Callable[[], None]) -> CollectiveFailure | None:
+        """Call the function. If one of its collectives fails, abort the group and return why."""
         self._progress_at = time.monotonic()
         try:
-            call()
+            collectives()
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError) as error:  # TorchFT asserts that a group is not aborted.
-            self.disband()
+            self.abort_group()
             detail = str(error).partition("\n")[0] or type(error).__name__
             is_own = not isinstance(error, AbandonedError) and not _POINTS_ELSEWHERE.search(detail)
-            return ev.CollectiveFailed(task, detail, is_own)
+            return CollectiveFailure(detail, is_own)
         return None
 
-    def _await(self, task: int, name: str, call: Callable[[], T]) -> T:
-        """On another thread, because a collective cannot be interrupted."""
+    def failure_of_replica(self, own: CollectiveFailure | None) -> CollectiveFailure | None:
+        """Return any rank's failure, and for choice one that is the replica's own fault."""
+        failures = [failure for failure in self._ranks.gather(own) if failure is not None]
+        return max(failures, key=lambda failure: failure.is_own, default=None)
+
+    def run_unless_abandoned(self, task: int, name: str, call: Callable[[], T]) -> T:
+        """Run `call` on a new thread. Raise `AbandonedError` if the task is cancelled, or if it stalls."""
 
         def on_stream() -> T:
             with self._stream.use():
                 return call()
 
         def reason_to_abandon() -> str | None:
-            if self.cancelled >= task:
+            if self.is_cancelled(task):
                 return "it was cancelled"
             if time.monotonic() - self._progress_at > self._timeout_seconds:
                 key = "fault_tolerance.collective_timeout_seconds"
@@ -121,99 +152,141 @@ class Collectives:
 
         return result_unless(in_background(name, on_stream), reason_to_abandon)
 
-    def _reduce(self, effect: fx.Reduce) -> None:
-        exchange, verdict = self.exchange, effect.verdict
-        if exchange is None or exchange.task > effect.task or self.cancelled >= effect.task:
-            raise AbandonedError("it was cancelled")
-        exchange.average, self.was_overlapped = None, verdict.keeps_overlapped_reduce
-        if (group := self.group) is None or group.name != verdict.group:
-            self.disband()
-            group = self.group = ReplicaGroup(verdict.group, self._context.backend, self._timeout_seconds)
-        members = [ballot.member for ballot in verdict.group_ballots]
+    def all_reduce(self, group: ReplicaGroup, num_members: int, tensor: torch.Tensor) -> None:
+        """Sum the tensor in place, which counts as progress."""
+        if num_members > 1:
+            group.all_reduce(tensor)
+        self._progress_at = time.monotonic()
 
-        def all_reduce(tensor: torch.Tensor) -> None:
-            if len(members) > 1:
-                group.all_reduce(tensor)
-            self._progress_at = time.monotonic()
-
-        def average() -> Average:
-            self._context.fault_point("reduce", effect.sync.step)
-            reduced, shares = {}, {}
-            for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True):
-                share = MemberShare(
-                    weight, len(members), all_reduce, *verdict.scale_and_correction(effect.member)
-                )
-                shares[fragment] = share
-                for part in self._state.fragments[fragment]:
-                    if isinstance(part, Gradients) and verdict.keeps_overlapped_reduce:
-                        reduced[part.name] = part.finish_sum(self._await_head_start(group), True, share)
-                    else:
-                        reduced[part.name] = part.reduce(exchange.updates.get(part.name), share)
-            parcels = self._exchange_parcels(effect, exchange.parcel, all_reduce)
-            agreement = self._state.reduce_unfrozen(
-                effect.sync, parcels, effect.member.slot, exchange.updates, shares
-            )
-            return Average(verdict.id, reduced, parcels, agreement)
-
-        self._context.fault_point("configure", effect.sync.step)
-        if len(members) > 1 and not group.is_connected:
-            store, place = verdict.members[0].addresses.store, members.index(effect.member)
-            with exchange.regroup:
-                self._await(
-                    effect.task,
-                    "connect",
-                    lambda: group.connect(store, self._ranks.rank, place, len(members)),
-                )
-        with exchange.reduce:
-            exchange.average = self._await(effect.task, "reduce", average)
-
-    def _await_head_start(self, group: ReplicaGroup) -> torch.Tensor:
-        head_start, self.head_start = self.head_start, None
-        if head_start is None or head_start.group is not group:
-            raise AbandonedError("its group was aborted during the step")
-        try:
-            while head_start.wait_for_next():
-                self._progress_at = time.monotonic()
-        finally:
-            head_start.drop()
-        return head_start.total
-
-    def _exchange_parcels(
-        self, effect: fx.Reduce, parcel: bytes, all_reduce: Callable[[torch.Tensor], None]
+    def exchange_data_positions(
+        self, effect: fx.Reduce, own: bytes, layout_id: str | None, all_reduce: Callable[[torch.Tensor], None]
     ) -> dict[int, bytes]:
-        """Each sender signs its row for the verdict, in case an open group has mixed two syncs.
+        """Return each sender's place in the data, by slot. Each fills its row of a table, which is summed.
 
-        The signature also keeps a stranger's bytes out of the loader states, which may hold pickles.
+        A sender signs its row for the verdict and for its update's layout, in case an open group has mixed
+        two syncs. The signature also keeps a stranger's bytes out of loader states, which may hold pickles.
         """
-        layout = self._state.gradients and self._state.gradients.layout
-        updates, verdict_id = effect.verdict.updates, hash_of((effect.verdict.id, layout)).encode()
-        senders, width = list(updates), max(update.data_position_bytes for update in updates.values())
+        updates = effect.verdict.updates
+        senders = list(updates)
+        sync_id = hash_of((effect.verdict.id, layout_id)).encode()
+        width = max(update.data_position_bytes for update in updates.values())
         table = torch.zeros(len(senders), _ROW_HEADER.size + width, dtype=torch.uint8)
 
-        def signature_of(parcel: bytes) -> bytes:
-            return sign(self._context.token, "parcel", verdict_id, parcel)[:SIGNATURE_BYTES]
+        def signature_of(position: bytes) -> bytes:
+            return sign(self._context.token, "data position", sync_id, position)[:SIGNATURE_BYTES]
 
         if effect.member in updates:
-            row = bytearray(_ROW_HEADER.pack(signature_of(parcel), len(parcel)) + parcel)
+            row = bytearray(_ROW_HEADER.pack(signature_of(own), len(own)) + own)
             table[senders.index(effect.member), : len(row)] = torch.frombuffer(row, dtype=torch.uint8)
-        table = table.to(self._state.device)
+        table = table.to(self._device)
         all_reduce(table)
-        parcels = {}
+        positions = {}
         for sender, received in zip(senders, table.cpu().numpy(), strict=True):
             signature, size = _ROW_HEADER.unpack_from(received)
-            parcels[sender.slot] = received[_ROW_HEADER.size :][:size].tobytes()
-            if not hmac.compare_digest(signature, signature_of(parcels[sender.slot])):
+            position = received[_ROW_HEADER.size :][:size].tobytes()
+            if not hmac.compare_digest(signature, signature_of(position)):
                 raise AbandonedError(f"replica {sender.slot} is in another sync, or computes another model")
-        return parcels
+            positions[sender.slot] = position
+        return positions
 
-    def _confirm(self, task: int) -> None:
-        group, exchange = self.group, self.exchange
-        if group is None or exchange is None:
-            raise AbandonedError("it was cancelled")
+    # The overlapped reduce
 
-        def barrier() -> None:
-            self._context.fault_point("confirm", exchange.sync.step)
-            group.all_reduce(torch.zeros(1, device=self._state.device))
+    @property
+    def overlap(self) -> "OverlappedReduce | None":
+        """The overlapped reduce of the step under way, unless its group has been aborted."""
+        return self._overlap
 
-        with exchange.reduce:
-            self._await(task, "confirm", barrier)
+    def forget_overlap(self) -> None:
+        self._overlap = None
+
+    def begin_overlap(self, group: ReplicaGroup, gradients: Gradients, scale: float) -> "OverlappedReduce":
+        overlap = OverlappedReduce(group, gradients, scale)
+        self._overlap = overlap
+        return overlap
+
+    def await_overlapped_sum(self, group: ReplicaGroup) -> torch.Tensor:
+        """Wait for the all-reduces that began during the backward pass, and return their sum."""
+        overlap = self._overlap
+        self._overlap = None
+        if overlap is None or overlap.group is not group:
+            raise AbandonedError("its group was aborted during the step")
+        try:
+            while overlap.wait_for_next():
+                self._progress_at = time.monotonic()
+        finally:
+            overlap.drop()
+        return overlap.total
+
+
+class OverlappedReduce:
+    """This all-reduces each bucket of gradients as soon as the backward pass has completed it.
+
+    That is before there is a quorum, so it runs on the last commit's group, and it changes no state. If the
+    quorum turns out to have other members, or anything else is not as expected, the group is aborted and the
+    gradients are reduced again.
+
+    The backward pass itself issues the collectives, so each rank has them in one order with FSDP's. The
+    `reduce` thread waits for them once the pass is over, and any thread may call `drop`.
+    """
+
+    def __init__(self, group: ReplicaGroup, gradients: Gradients, scale: float) -> None:
+        self.group = group
+        self.total = gradients.new_total()
+        self._gradients = gradients
+        self._scale = scale
+        self._complete: set[int] = set()
+        self._sent_norms: list[torch.Tensor] = []
+        self._pending: list[PendingAllReduce] = []
+        self._has_failed = False
+        self.was_too_early = False
+        """A gradient changed after its bucket had gone, as when a recipe adds to it after the pass."""
+
+    def on_gradient_complete(self, parameter: torch.Tensor) -> None:
+        """Send, in order, each bucket that now has all its gradients."""
+        self._complete.add(id(parameter))
+        for bucket in self._gradients.buckets[len(self._sent_norms) :]:
+            if not self._complete.issuperset(map(id, bucket.parameters)):
+                break
+            self._send_next()
+
+    def send_the_rest(self) -> None:
+        while len(self._sent_norms) < len(self._gradients.buckets):
+            self._send_next()
+
+    def is_sound(self) -> bool:
+        """Return whether the gradients that were sent are the final ones. Call this after `take_update`."""
+        sent = torch.stack(self._sent_norms)
+        final = torch.stack(self._gradients.norms)
+        self.was_too_early = bool(final.isfinite().all()) and not torch.equal(sent, final)
+        return not (self._has_failed or self.was_too_early)
+
+    def wait_for_next(self) -> bool:
+        """Wait for the oldest all-reduce. Return False if none was left."""
+        if not self._pending:
+            return False
+        self.group.finish([self._pending.pop(0)])
+        return True
+
+    def drop(self) -> None:
+        """Let go of the all-reduces, because Gloo closes its sockets only when the last handle goes."""
+        self._has_failed = True
+        self._pending = []
+
+    def _send_next(self) -> None:
+        bucket = self._gradients.buckets[len(self._sent_norms)]
+        with torch.no_grad():
+            self._sent_norms.append(bucket.norm())
+            if self._has_failed:
+                return
+            messages = bucket.messages(self.total, self._scale)
+        try:
+            self._pending += map(self.group.begin_all_reduce, messages)
+        except (RuntimeError, AssertionError):  # The group is aborted, and the ordinary reduce will say why.
+            self.drop()
+
+
+def _abort(group: ReplicaGroup | None, overlap: OverlappedReduce | None) -> None:
+    if overlap is not None:
+        overlap.drop()
+    if group is not None:
+        group.abort()

@@ -20,6 +20,7 @@ _STORAGE_ERRORS = (
 
 
 def describe(error: BaseException, run_dir: str, step: int | None = None, data: Spans = ()) -> Failure:
+    """Classify an error that was raised in this step, while the replica trained on `data`."""
     batch = data[0].start if data else None
     if isinstance(error, BadDataError):  # Unlike after a fatal error, the last commit can still be saved.
         return Failure(cause="data", detail=str(error), step=step, batch=batch, data=data)

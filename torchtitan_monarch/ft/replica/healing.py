@@ -36,6 +36,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import TrainingChanges, merge
 from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, result_unless
@@ -86,7 +87,7 @@ class Healer:
         if self._fetcher is None or self._fetcher.reason != order.reason:
             self._fetcher = Fetcher(self._context, state, self._ranks, self._settings, order.reason)
             if order.reason == "corrupt":
-                state.ledger = None
+                state.drop_ledger()
         fetcher = self._fetcher
 
         # 3. Read the inner optimizer and then the shared state, from the first donor that can be read.
@@ -95,8 +96,8 @@ class Healer:
 
         # 4. Record the copy's checksums against flipped bits. If it is whole, serve joiners again.
         if not problem:
-            with record_function("ft::heal::seal"):
-                state.seal()
+            with record_function("ft::heal::record_checksums"):
+                state.record_checksums()
         ledger = state.ledger
         self._donor.offer_if_whole()
 
@@ -159,8 +160,9 @@ class Fetcher:
         self._done: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
         """The chunks that are in place, by the block's name and digest."""
 
-        # With per-step sync the optimizer is shared state. A replica that only missed a commit keeps its own.
-        self._has_inner = state.is_per_step or reason == "stale"
+        self._unread_optimizers = [] if reason == "stale" else list(state.method.private_state)
+        """The optimizer state that no part holds. A replica that only missed a commit keeps its own."""
+
         self._partial: PartialCopy | None = None
         self._can_follow = True
         self._donors_changes = TrainingChanges()
@@ -207,8 +209,9 @@ class Fetcher:
         self.followed = None
         if not order.follows:
             self._partial = None
-        if not self._has_inner:
-            self._read_inner_optimizer(client)
+        while self._unread_optimizers:
+            self._read_inner_optimizer(client, self._unread_optimizers[0])
+            del self._unread_optimizers[0]
         if order.follows and self._can_follow:
             self._follow(client, order.yields)
         # This is no `else`: a copy that was followed, and then fails its digests, is read whole at once.
@@ -216,21 +219,20 @@ class Fetcher:
             self._read_whole(client)
 
     @record_function("ft::heal::read_inner_optimizer")
-    def _read_inner_optimizer(self, client: StateClient) -> None:
+    def _read_inner_optimizer(self, client: StateClient, inner: InnerState) -> None:
         """Take the donor's own moments, so that the joiner's first steps do not start from zeros."""
         state = self._state
 
         def read() -> None:
-            self._read_block(client, state.inner.block(), digest="")
+            self._read_block(client, inner.block(), digest="")
             # The block has frozen weights as they are now, and the donor has begun to train some of them.
             for fragment in state.unsynced_among(self._donors_changes):
                 self._read_block(client, fragment.block(), digest="")
 
         self._ask_for_ledger(client, needs_digests=False)  # It gives the layout of the donor's blocks.
         self._on_all_ranks(read)
-        if not self._ranks.all(state.inner.is_finite()):  # The donor is about to find out too.
-            state.inner.clear()
-        self._has_inner = True
+        if not self._ranks.all(inner.is_finite()):  # The donor is about to find out too.
+            inner.clear()
 
     @record_function("ft::heal::read_whole")
     def _read_whole(self, client: StateClient) -> None:
@@ -252,9 +254,9 @@ class Fetcher:
             # The ranks ask at different moments, so they may hold different commits.
             results = self._ranks.gather((ledger.commit.commit_index, bool(stale)))
             if set(results) == {(ledger.commit.commit_index, False)}:
-                state.ledger = ledger
+                state.adopt_ledger(ledger)
                 return
-            state.ledger = None
+            state.drop_ledger()
             if num_passes < _MAX_PASSES:
                 self._on_all_ranks(functools.partial(read, stale, ledger))
 
@@ -272,18 +274,18 @@ class Fetcher:
         if not self._ranks.all(self._partial.is_whole and bool(ledger.digests)):
             if yields:
                 self.followed = ledger.commit
-                state.ledger = None
+                state.drop_ledger()
                 return
             ledger = self._ask_for_ledger(client)
         self._partial = None
         with record_function("ft::heal::verify"):
             is_equal = all(part.digest() == ledger.digests[part.name] for part in state.parts)
         if self._ranks.all(is_equal):
-            state.ledger = ledger
+            state.adopt_ledger(ledger)
             return
         logger.warning("Healing: the copy that followed the commits differs, so it is read again at once.")
         self._can_follow = False
-        state.ledger = None
+        state.drop_ledger()
 
     def _read_slice(self, client: StateClient, yields: bool) -> Ledger | None:
         """Read on, and return the ledger that all the chunks belong to, or None if commits kept intervening.
@@ -302,7 +304,7 @@ class Fetcher:
                 self._partial = PartialCopy(state.parts, ledger)
             partial = self._partial
             if not self._ranks.all(partial.is_whole):
-                state.ledger = None
+                state.drop_ledger()
             tensors.synchronize(state.device)
             self._on_all_ranks(functools.partial(partial.read_on, fetch))
             ledger = self._ask_for_ledger(client, needs_digests=False)
@@ -378,7 +380,7 @@ class Fetcher:
         if any(changes):
             state.adopt_changes(merge(changes))
         if not all(has_same_additions):
-            state.ledger = None
+            state.drop_ledger()
             state.arrange(ledger.additions)
             self._done.clear()
 

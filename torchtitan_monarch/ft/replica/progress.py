@@ -1,88 +1,107 @@
-"""Where one replica stands: its data and its effort since each fragment was last committed."""
+"""How far one replica has trained beyond the last commit of each fragment."""
 
-from msgspec import Struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.protocol.spans import Spans
-from torchtitan_monarch.ft.replica.exchange import Exchange
+from torchtitan_monarch.ft.replica.feed import Reading
 from torchtitan_monarch.ft.replica.interfaces import TrainerAdapter
 from torchtitan_monarch.ft.state.cursor import Cursor, Position
 from torchtitan_monarch.ft.state.inner import InnerState
-from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.ledger import Ledger, Uncommitted
 
 
-class Uncommitted(Struct, frozen=True):
-    """How far a replica is beyond its last commit. A checkpoint holds its writer's."""
+@dataclass(frozen=True)
+class OfferedWork:
+    """This is the training that an update stands for. It is recorded, as the replica may train on."""
 
-    cursor: bytes
-    synced_tokens: list[int]
-    unsynced_efforts: list[float] = []
+    start: Position
+    end: Position
+    reading: Reading = field(default_factory=Reading)
     num_steps: int = 0
-    data: Spans = ()
+    lr_sum: float = 0.0
+    """The sum of the learning rates of all the replica's steps until then."""
 
 
 class Progress:
+    """This class counts the tokens, the steps and the learning rates that no commit has had yet.
+
+    An update is weighted by its tokens, and its norm is judged by its learning rates. Fragments sync at
+    different steps, so each has counts of its own. The training thread calls it, or a rescue in its place.
+    """
+
     def __init__(
         self, trainer: TrainerAdapter, inner: InnerState, num_fragments: int, data_spec: DataSpec
     ) -> None:
         self.slot = 0
-        self.committed = Position()
-        self.num_steps = 0
-        """Taken, and not yet committed."""
-
-        self._trainer, self._feed, self._feeding = trainer, trainer.feed, data_spec
+        self._trainer = trainer
+        self._feed = trainer.feed
         self._inner = inner
+        self._data_spec = data_spec
+        self._committed = Position()
+        self._num_uncommitted_steps = 0
         self._synced_tokens = [0] * num_fragments
-        self._synced_efforts = [0.0] * num_fragments
+        self._synced_lr_sums = [0.0] * num_fragments
+
+    def count_step(self) -> None:
+        self._num_uncommitted_steps += 1
 
     def unsynced_tokens(self, fragment: int) -> int:
         return self._feed.position.tokens - self._synced_tokens[fragment]
 
-    def unsynced_effort(self, fragment: int) -> float:
-        return self._inner.effort - self._synced_efforts[fragment]
+    def unsynced_lr_sum(self, fragment: int) -> float:
+        return self._inner.lr_sum - self._synced_lr_sums[fragment]
 
     def follow_bound(self, commit: Commit, step: int) -> None:
         """In a job that is bounded by its data, set the learning rate for the step after this one."""
-        if self._feeding.is_bounded:
-            last = data_plan.planned_steps(self._feeding) - 1
-            self._trainer.set_rate(min(data_plan.planned_step(commit, step, self._feeding), last))
+        if self._data_spec.is_bounded:
+            last = data_plan.planned_steps(self._data_spec) - 1
+            self._trainer.set_rate(min(data_plan.planned_step(commit, step, self._data_spec), last))
 
-    def commit(self, exchange: Exchange, ledger: Ledger) -> None:
-        self._feed.commit(exchange.reading, ledger)
-        self.committed = exchange.end
-        self.num_steps -= exchange.num_steps
-        for fragment in exchange.sync.fragments:
-            self._synced_tokens[fragment] = exchange.end.tokens
-            self._synced_efforts[fragment] = exchange.effort
+    def no_work(self) -> OfferedWork:
+        """Return what a joiner offers."""
+        return OfferedWork(self._committed, self._committed)
+
+    def work_until(self, end: Position, reading: Reading) -> OfferedWork:
+        """Return all work since the last commit, which has brought the replica to `end`."""
+        return OfferedWork(self._committed, end, reading, self._num_uncommitted_steps, self._inner.lr_sum)
+
+    def commit(self, work: OfferedWork, fragments: Sequence[int], ledger: Ledger) -> None:
+        """Count the work as committed for these fragments."""
+        self._feed.commit(work.reading, ledger)
+        self._committed = work.end
+        self._num_uncommitted_steps -= work.num_steps
+        for fragment in fragments:
+            self._synced_tokens[fragment] = work.end.tokens
+            self._synced_lr_sums[fragment] = work.lr_sum
 
     def return_to(self, ledger: Ledger, saved: Uncommitted | None = None) -> None:
-        """Go to the ledger's step and place in the data, or on to where `uncommitted` was."""
+        """Go to the ledger's step and place in the data, or on to where a checkpoint's writer was."""
         encoded = ledger.cursors.get(self.slot)
         committed = Cursor.decode(encoded) if encoded else None
-        self.committed = committed.position if committed else Position()
+        self._committed = committed.position if committed else Position()
         cursor = Cursor.decode(saved.cursor) if saved else committed
         self._trainer.return_to(cursor)
-        self._feed.return_to(
-            ledger, self.slot, cursor.position if cursor else Position(), saved.data if saved else ()
-        )
+        position = cursor.position if cursor else Position()
+        self._feed.return_to(ledger, self.slot, position, saved.data if saved else ())
         num_fragments = len(self._synced_tokens)
-        self._synced_tokens = [self.committed.tokens] * num_fragments
-        self._synced_efforts = [self._inner.effort] * num_fragments
-        self.num_steps = saved.num_steps if saved else 0
+        self._synced_tokens = [self._committed.tokens] * num_fragments
+        self._synced_lr_sums = [self._inner.lr_sum] * num_fragments
+        self._num_uncommitted_steps = saved.num_steps if saved else 0
         if saved and len(saved.synced_tokens) == num_fragments:
             self._synced_tokens = list(saved.synced_tokens)
-            lr_sums = saved.unsynced_efforts or [0.0] * num_fragments
-            self._synced_efforts = [self._inner.effort - effort for effort in lr_sums]
+            self._synced_lr_sums = [self._inner.lr_sum - lr_sum for lr_sum in saved.unsynced_efforts]
         self._trainer.go_to_step(ledger.commit.step)
         self.follow_bound(ledger.commit, ledger.commit.step)
 
     def uncommitted(self) -> Uncommitted:
+        """Return what a checkpoint needs, for this slot to go on exactly where it is."""
         return Uncommitted(
             cursor=self._trainer.cursor().encode(),
             synced_tokens=list(self._synced_tokens),
-            unsynced_efforts=[self.unsynced_effort(n) for n in range(len(self._synced_efforts))],
-            num_steps=self.num_steps,
+            unsynced_efforts=[self.unsynced_lr_sum(number) for number in range(len(self._synced_lr_sums))],
+            num_steps=self._num_uncommitted_steps,
             data=self._feed.used,
         )

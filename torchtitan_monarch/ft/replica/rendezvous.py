@@ -10,10 +10,12 @@ _served: list[TCPStore] = []
 
 
 def serve_store(host: str, port: int, listener: int) -> TCPStore:
+    """Serve a store on a socket that is listening already."""
     return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
 
 
 def open_store(host: str) -> TCPStore:
+    """Serve a store on a free port of this address."""
     listener = net.listen(host)
     return serve_store(host, listener.getsockname()[1], listener.detach())
 

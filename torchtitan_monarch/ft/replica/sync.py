@@ -1,24 +1,37 @@
-"""The training thread's two ends of a sync: offering an update, and applying the commit."""
+"""One rank's part in a sync. `SyncRunner.advance` has all of its phases, in order."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple, assert_never
 
 import torch
 from msgspec.structs import replace
+from torch.profiler import record_function
 
+from torchtitan_monarch.ft.methods.base import Average, Reduction, TakenUpdate
+from torchtitan_monarch.ft.methods.gradients import Gradients
+from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.collectives import Collectives
-from torchtitan_monarch.ft.replica.exchange import Exchange
-from torchtitan_monarch.ft.replica.head_start import OverlappedReduce
+from torchtitan_monarch.ft.replica.collectives import CollectiveFailure, Collectives, OverlappedReduce
+from torchtitan_monarch.ft.replica.donor import DonorState
+from torchtitan_monarch.ft.replica.driver import Driver
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
+from torchtitan_monarch.ft.replica.healing import Healer
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
-from torchtitan_monarch.ft.replica.progress import Progress
+from torchtitan_monarch.ft.replica.progress import OfferedWork, Progress
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
+from torchtitan_monarch.ft.state.ledger import Ledger, Parcel, changes_in
+from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, vital_in_background
 from torchtitan_monarch.store import events
 
 _NO_OVERLAP = (
@@ -27,134 +40,469 @@ _NO_OVERLAP = (
 )
 
 
+class BeginOverlap(NamedTuple):
+    """In this phase the gradients begin to leave, during the step's last backward pass."""
+
+    train: fx.Train
+    gradients: Gradients
+
+
+class OfferUpdate(NamedTuple):
+    """In this phase the replica takes its update. A joiner has none, and takes part with a weight of zero."""
+
+    train: fx.Train
+    wants_end: bool = False
+
+
+class FinishCommit(NamedTuple):
+    """In this phase the replica reports a commit that is complete."""
+
+
+SyncPhase = BeginOverlap | OfferUpdate | fx.Reduce | fx.Confirm | fx.AbortGroup | fx.Apply | FinishCommit
+"""The sync method begins three of the phases, from the trainer's step. The protocol orders the others."""
+
+
+@dataclass(frozen=True)
+class ReduceResult:
+    """This is all that a successful reduce has brought."""
+
+    commit_id: str
+    average: Average
+    data_positions: dict[int, bytes]
+    """By the senders' slots."""
+
+
+@dataclass
+class Exchange:
+    """This is the sync in progress: the update that goes out, and the average that comes back."""
+
+    task: int
+    """Of the `Train` that led to this sync."""
+
+    sync: Sync
+    work: OfferedWork
+    taken: frozenset[str] = frozenset()
+    """The names of the parts that have taken an update. A joiner has none."""
+
+    data_position: bytes = b""
+    new_tokens: int = 0
+    lr: float | None = None
+    """The rate after the sync's last step, if the replica trains on from there."""
+
+    result: ReduceResult | None = None
+    was_overlapped: bool = False
+    parent_digest: str | None = None
+    blocked: Stopwatch = field(default_factory=Stopwatch)
+    outer: Stopwatch = field(default_factory=Stopwatch)
+    regroup: Stopwatch = field(default_factory=Stopwatch)
+    reduce: Stopwatch = field(default_factory=Stopwatch)
+
+
+class _RankTotals(NamedTuple):
+    """Each rank gives these to the others, so that all describe the replica's update alike."""
+
+    new_tokens: int
+    tokens_by_fragment: list[int]
+    data_position_bytes: int
+    has_notice: bool
+    relative_size: float
+
+
 class SyncRunner:
+    """This class carries one rank through each sync, and owns the `Exchange` of the sync in progress.
+
+    The training thread begins and ends a sync. The phases between run on the `collectives` thread, beside
+    training, unless the driver sends them to the training thread too. A `check` thread finishes each offer.
+    The protocol orders a phase only once the one before it has answered, so they take turns at the exchange.
+    """
+
     def __init__(
         self,
         context: RankContext,
         trainer: TrainerAdapter,
         state: SharedState,
         progress: Progress,
+        driver: Driver,
         collectives: Collectives,
-        ranks: Ranks,
-        post: Callable[[ev.ReplicaEvent], None],
-        spawn: Callable[[str, Callable[[], None]], Future[None]],
+        donor: DonorState,
+        healer: Healer,
     ) -> None:
-        self._context, self._trainer, self._state, self._progress = context, trainer, state, progress
-        self._collectives, self._ranks, self._post, self._spawn = collectives, ranks, post, spawn
+        self._context = context
+        self._trainer = trainer
+        self._state = state
+        self._method = state.method
+        self._progress = progress
+        self._driver = driver
+        self._collectives = collectives
+        self._donor = donor
+        self._healer = healer
+        self._ranks = driver.trainer_queue.ranks
         self._check_ranks = Ranks()
-        self._stream = tensors.SideStream(state.device)
-        self._checking: Future[None] | None = None
-        sizes = ranks.gather([state.num_weights(fragment) for fragment in range(len(state.fragments))])
-        self._num_weights = [sum(column) for column in zip(*sizes, strict=True)]
-        self._before: Ledger | None = None
+        self._check_stream = tensors.SideStream(state.device)
+        self._check_thread: Future[None] | None = None
+        own_sizes = [self._method.num_moved_weights(n) for n in range(len(self._method.fragments))]
+        self._num_moved_weights = _sum_columns(self._ranks.gather(own_sizes))
         self._may_overlap = True
-        self.exchange: Exchange | None = None
+        self._exchange: Exchange | None = None
+        self._update_lock = threading.Lock()
+        """Held while the update's buffers are in use, since a cancelled reduce may outlast its sync."""
 
-    def begin_head_start(self, train: fx.Train) -> None:
-        """Before a step's last backward pass, once all its batches are read."""
-        group, gradients, backward = self._collectives.group, self._state.gradients, self._trainer.backward
-        self._collectives.head_start = None
-        if train.head_start is None or gradients is None:
+        self._unfinished: fx.Apply | None = None
+
+    def advance(self, phase: SyncPhase) -> None:
+        """Carry out one phase of a sync. From top to bottom, this is a whole sync."""
+        match phase:
+            # 1. A method that sends gradients may begin during the backward pass, before there is a quorum.
+            case BeginOverlap(train, gradients):
+                with record_function("ft::sync::begin_overlap"):
+                    self._begin_overlap(train, gradients)
+
+            # 2. Take the update, and answer `Offered`. The trainer may go on at once.
+            case OfferUpdate(train, wants_end):
+                with record_function("ft::sync::offer"):
+                    self._offer(train, wants_end)
+
+            # 3. On rank 0, the driver takes a ballot to the Lighthouse. The quorum's verdict orders a reduce.
+            # 4. Average copies of the updates. Each member then holds the result, and has changed nothing.
+            case fx.Reduce(task):
+                self._donor.begin_commit()
+                with self._update_lock, record_function("ft::sync::reduce"):
+                    failure = self._collectives.attempt(lambda: self._reduce(phase))
+                self._answer(task, failure, ev.Reduced(task))
+
+            # 5. Pass a barrier, so that a member goes on only if all hold the result.
+            case fx.Confirm(task):
+                with record_function("ft::sync::confirm"):
+                    failure = self._collectives.attempt(lambda: self._confirm(task))
+                self._answer(task, failure, ev.Confirmed(task))
+
+            # After an error in 4 or 5 the group is aborted, and the sync returns to 3 with the same update.
+            case fx.AbortGroup(name):
+                self._collectives.abort_group_named(name, before_abort=self._donor.end_commit)
+
+            # 6. At the sync's last step, the method applies the average. It may leave the rest of the commit
+            # to the optimizer's step, and then it begins the last phase itself.
+            case fx.Apply():
+                if not self._method.may_apply(lambda: self._is_cancelled(phase)):
+                    return
+                self._context.on_taking(phase.commit, self._trainer.checkpointing)
+                self._donor.begin_commit()
+                with record_function("ft::sync::apply"):
+                    is_complete = self._apply(phase)
+                self._unfinished = phase
+                if is_complete:
+                    self.advance(FinishCommit())
+
+            # 7. Take the digests, retire the data, record the `commit` event, and answer `Applied`.
+            case FinishCommit():
+                with record_function("ft::sync::commit"):
+                    self._finish_commit()
+
+            case _:
+                assert_never(phase)
+
+    @property
+    def unfinished(self) -> fx.Apply | None:
+        """The order of a commit that is applied, and waits for the optimizer's step."""
+        return self._unfinished
+
+    def has_offered(self, train: fx.Train) -> bool:
+        return self._exchange is not None and self._exchange.task == train.task
+
+    @contextlib.contextmanager
+    def blocking_trainer(self) -> Iterator[None]:
+        """Count the time of this block as time for which the latest sync has held up the trainer."""
+        with self._exchange.blocked if self._exchange else contextlib.nullcontext():
+            yield
+
+    def note_training_on(self) -> None:
+        """Keep the rate for the `commit` event, before the trainer steps past the end of the sync."""
+        assert self._exchange is not None
+        self._exchange.lr = self._state.inner.lr
+
+    # 1. The overlap
+
+    def _begin_overlap(self, train: fx.Train, gradients: Gradients) -> None:
+        group = self._collectives.group
+        self._collectives.forget_overlap()
+        if train.overlap_divisor is None:
             return
-        copies = self._ranks.size // self._trainer.dp_degree
-        tokens = sum(self._ranks.gather(self._progress.unsynced_tokens(0))) // copies
-        if group is not None:
-            head_start = self._collectives.head_start = OverlappedReduce(
-                group, gradients, tokens / train.head_start
-            )
-            if backward is not None and self._may_overlap:
-                backward.watch(head_start.on_complete)
+        tokens = self._replica_tokens(self._ranks.gather(self._progress.unsynced_tokens(0)))
+        if group is None:
+            return
+        overlap = self._collectives.begin_overlap(group, gradients, tokens / train.overlap_divisor)
+        if self._trainer.backward is not None and self._may_overlap:
+            self._trainer.backward.watch(overlap.on_gradient_complete)
 
-    def offer(self, train: fx.Train, *, wants_end: bool = False) -> None:
-        """A joiner offers no update, and takes part with a weight of zero."""
-        self._state.notice_changes()
-        position = self._progress.committed
-        exchange = self.exchange = Exchange(train.task, train.sync, position, position)
+    def _end_overlap(self) -> OverlappedReduce | None:
+        """Send what the backward pass has not."""
         if self._trainer.backward is not None:
             self._trainer.backward.stop()
-        if (head_start := self._collectives.head_start) is not None:
-            head_start.send_the_rest()
-        parts = self._state.parts if train.is_joining else self._state.parts_of(train.sync.fragments)
-        is_intact = self._state.begin_check(parts)
+        overlap = self._collectives.overlap
+        if overlap is not None:
+            overlap.send_the_rest()
+        return overlap
+
+    def _is_overlap_sound(self, overlap: OverlappedReduce | None) -> bool:
+        """Return whether every rank has sent its final gradients."""
+        own = (False, False) if overlap is None else (overlap.is_sound(), overlap.was_too_early)
+        are_sound, were_too_early = zip(*self._ranks.gather(own), strict=True)
+        if any(were_too_early) and self._may_overlap:
+            self._may_overlap = False
+            if self._ranks.rank == 0:
+                self._context.link.emit(events.WarningEvent(detail=_NO_OVERLAP))
+        return all(are_sound)
+
+    # 2. The offer
+
+    def _offer(self, train: fx.Train, wants_end: bool) -> None:
+        state = self._state
+        sync = train.sync
+        state.notice_changes()
+        exchange = Exchange(train.task, sync, self._progress.no_work())
+        overlap = self._end_overlap()
+        is_intact = state.begin_check(state.parts if train.is_joining else state.parts_of(sync.fragments))
         # The trainer runs ahead of its GPU, and the queue of work between them takes long to fill again.
-        trains_on = not train.is_joining and train.sync.start <= self._trainer.step < train.sync.step
+        trains_on = not train.is_joining and sync.start <= self._trainer.step < sync.step
         if not trains_on:
-            tensors.synchronize(self._state.device)  # So that the step's own time is not counted as blocked.
-        queued = tensors.QueuedWork(self._state.device)
-        self._collectives.donor.note_update_offered()
+            tensors.synchronize(state.device)  # So that the step's own time is not counted as blocked.
+        queued = tensors.QueuedWork(state.device)
+        self._donor.note_update_offered()
+        taken: list[TakenUpdate] = []
+        update: Update | None = None
         with exchange.blocked:
-            if self._checking is not None:
-                self._checking.result()
-            with self._collectives.lock:
-                self._collectives.exchange = exchange
+            if self._check_thread is not None:
+                self._check_thread.result()
+            with self._update_lock:
+                self._exchange = exchange
                 with exchange.outer, queued:
-                    taken = (
-                        [] if train.is_joining else list(map(self._state.take_update, train.sync.fragments))
-                    )
-                exchange.updates = {name: update for updates, _ in taken for name, update in updates.items()}
-                update = None if train.is_joining else self._describe_update(exchange, wants_end)
-            if update is not None and train.head_start is not None:
-                update = replace(update, head_start=train.head_start * self._is_sound(head_start))
-
-            def check() -> None:
-                with self._stream.use():
-                    seconds = queued.wait()
-                    own = [float(square) for _, square in taken], is_intact()
-                exchange.outer.seconds += seconds
-                exchange.blocked.seconds += seconds * trains_on
-                squares, are_intact = zip(*self._check_ranks.gather(own), strict=True)
-                norms = tuple(math.sqrt(sum(column)) for column in zip(*squares, strict=True))
-                self._context.fault_point("quorum", train.sync.step)
-                self._post(ev.Offered(train.task, update and replace(update, norms=norms), all(are_intact)))
-
-            self._checking = self._spawn("check", check)
-
-    def apply(self, apply: fx.Apply) -> None:
-        """With a sync at every step this sets the gradients, and the optimizer's step makes the commit."""
-        exchange, state = self.exchange, self._state
-        assert exchange is not None and exchange.average is not None and state.ledger is not None
-        average, sync = exchange.average, exchange.sync
-        assert average.commit_id == apply.commit.id
-        is_exact = self._trainer.step == sync.start and state.sends_float32
-        before = self._before = state.ledger
-        digests = {} if state.is_per_step else before.digests
-        additions = state.prepare_commit(average.agreement)
-        after = replace(before.after(apply.commit, digests, average.parcels), additions=additions)
-        self._ranks.gather(None)  # No rank changes its shard unless all are here to change theirs.
-        with exchange.outer, state.changing_to(after):
-            keep_progress = not (is_exact or sync.is_last)
-            state.apply(
-                sync, average.reduced, average.agreement, apply.commit.outer, keep_progress=keep_progress
+                    if not train.is_joining:
+                        taken = [self._method.take_update(fragment) for fragment in sync.fragments]
+                exchange.taken = frozenset(name for each in taken for name in each.part_names)
+                if not train.is_joining:
+                    update = self._describe_update(exchange, wants_end)
+            if update is not None and train.overlap_divisor is not None:
+                divisor = train.overlap_divisor if self._is_overlap_sound(overlap) else 0
+                update = replace(update, overlap_divisor=divisor)
+            finish = functools.partial(
+                self._finish_offer, exchange, update, taken, is_intact, queued, trains_on=trains_on
             )
-            tensors.synchronize(state.device)
+            self._check_thread = vital_in_background("check", finish)
 
-    def apply_to_part(self, apply: fx.Apply) -> None:
-        """As a follower, whose tensors no ledger claims."""
-        exchange = self.exchange
-        assert exchange is not None and exchange.average is not None
-        state, average = self._state, exchange.average
-        additions = state.prepare_commit(average.agreement)
-        state.apply(
-            exchange.sync, average.reduced, average.agreement, apply.commit.outer, keep_progress=False
+    def _describe_update(self, exchange: Exchange, wants_end: bool) -> Update:
+        """Describe the update for the ballot, but for its norms, which the device has yet to compute."""
+        trainable = self._state.trainable
+        fragments = exchange.sync.fragments
+        reading = self._trainer.feed.report()
+        cursor = self._trainer.cursor()
+        work = self._progress.work_until(cursor.position, reading)
+        exchange.work = work
+        exchange.data_position = Parcel(
+            cursor.encode(), reading.bookmarks, trainable.changes or None
+        ).encode()
+        own = _RankTotals(
+            new_tokens=work.end.tokens - work.start.tokens,
+            tokens_by_fragment=[self._progress.unsynced_tokens(fragment) for fragment in fragments],
+            data_position_bytes=len(exchange.data_position),
+            has_notice=self._context.link.has_notice,
+            relative_size=trainable.relative_size(),
         )
-        state.arrange(additions)
+        totals = self._ranks.gather(own)
+        if any(each.has_notice for each in totals):
+            self._driver.post(ev.PreemptionNoticed())
+        exchange.new_tokens = self._replica_tokens([each.new_tokens for each in totals])
+        tokens_by_rank = zip(*(each.tokens_by_fragment for each in totals), strict=True)
+        # Without this factor, the update that follows an unfreezing would look like an outlier.
+        relative_size = max(each.relative_size for each in totals)
+        lr_sums = []
+        usual_norms = []
+        for fragment in fragments:
+            lr_sum = self._method.update_scale(self._progress.unsynced_lr_sum(fragment)) * relative_size
+            lr_sums.append(lr_sum)
+            # With no history to go by: an optimizer such as Adam moves each weight by about its rate.
+            usual_norms.append(lr_sum * math.sqrt(self._num_moved_weights[fragment]))
+        return Update(
+            tokens=tuple(map(self._replica_tokens, tokens_by_rank)),
+            norms=(),
+            lr_sums=tuple(lr_sums),
+            usual_norms=tuple(usual_norms),
+            new_tokens=exchange.new_tokens,
+            num_steps=work.num_steps,
+            full_tokens=self._trainer.full_tokens,
+            num_skipped=len(reading.skipped),
+            data_position_bytes=max(each.data_position_bytes for each in totals),
+            data=reading.data,
+            missing=reading.missing,
+            wants_end=wants_end,
+        )
 
-    def finish(self, apply: fx.Apply) -> events.CommitEvent:
-        """Returns the `commit` event. The caller fills in the rate and the time blocked and in the quorum."""
-        exchange, state, link = self.exchange, self._state, self._context.link
-        assert exchange is not None and state.ledger is not None and self._before is not None
+    def _finish_offer(
+        self,
+        exchange: Exchange,
+        update: Update | None,
+        taken: Sequence[TakenUpdate],
+        is_intact: Callable[[], bool],
+        queued: tensors.QueuedWork,
+        *,
+        trains_on: bool,
+    ) -> None:
+        """On the `check` thread: wait for the device's norms, and for the check of the state."""
+        with record_function("ft::sync::check"):
+            with self._check_stream.use():
+                seconds = queued.wait()
+                own = ([float(each.squared_norm) for each in taken], is_intact())
+            exchange.outer.add(seconds)
+            if trains_on:  # The update's kernels ran in the trainer's stream, after it had gone on.
+                exchange.blocked.add(seconds)
+            squares, are_intact = zip(*self._check_ranks.gather(own), strict=True)
+        if update is not None:
+            update = replace(update, norms=tuple(map(math.sqrt, _sum_columns(squares))))
+        self._context.fault_point("quorum", exchange.sync.step)
+        self._driver.post(ev.Offered(exchange.task, update, all(are_intact)))
+
+    def _replica_tokens(self, by_rank: Sequence[int]) -> int:
+        """Add up the ranks' tokens. Ranks that split a model between them have read the same ones."""
+        return sum(by_rank) // (self._ranks.size // self._trainer.dp_degree)
+
+    # 4 and 5. The collectives
+
+    def _reduce(self, effect: fx.Reduce) -> None:
+        exchange = self._exchange
+        verdict = effect.verdict
+        if exchange is None or exchange.task > effect.task or self._collectives.is_cancelled(effect.task):
+            raise AbandonedError("it was cancelled")
+        exchange.result = None
+        exchange.was_overlapped = verdict.keeps_overlapped_reduce
+        group = self._collectives.group_named(verdict.group)
+        self._context.fault_point("configure", effect.sync.step)
+        if len(verdict.group_ballots) > 1 and not group.is_connected:
+            with exchange.regroup, record_function("ft::sync::connect"):
+                self._collectives.connect(group, effect)
+        with exchange.reduce:
+            average = functools.partial(self._average, exchange, effect, group)
+            exchange.result = self._collectives.run_unless_abandoned(effect.task, "reduce", average)
+
+    def _average(self, exchange: Exchange, effect: fx.Reduce, group: ReplicaGroup) -> ReduceResult:
+        """On a thread that may be left behind: all-reduce the updates, and then the places in the data."""
+        verdict = effect.verdict
+        self._context.fault_point("reduce", effect.sync.step)
+        num_members = len(verdict.group_ballots)
+        all_reduce = functools.partial(self._collectives.all_reduce, group, num_members)
+        scale, correction = verdict.scale_and_correction(effect.member)
+        await_overlapped_sum = None
+        if verdict.keeps_overlapped_reduce:
+            await_overlapped_sum = functools.partial(self._collectives.await_overlapped_sum, group)
+        shares = {
+            fragment: MemberShare(weight, num_members, all_reduce, scale, correction, await_overlapped_sum)
+            for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True)
+        }
+        reduction = Reduction(effect.sync, shares, exchange.taken, effect.member.slot)
+        average = self._method.reduce(reduction)
+        positions = self._collectives.exchange_data_positions(
+            effect, exchange.data_position, self._method.layout_id, all_reduce
+        )
+        changes = changes_in(positions)
+        if any(changes.values()):
+            self._method.reduce_unfrozen(reduction, changes, average)
+        return ReduceResult(verdict.id, average, positions)
+
+    def _confirm(self, task: int) -> None:
+        group = self._collectives.group
+        exchange = self._exchange
+        if group is None or exchange is None:
+            raise AbandonedError("it was cancelled")
+
+        def barrier() -> None:
+            self._context.fault_point("confirm", exchange.sync.step)
+            group.all_reduce(torch.zeros(1, device=self._state.device))
+
+        with exchange.reduce:
+            self._collectives.run_unless_abandoned(task, "confirm", barrier)
+
+    def _answer(self, task: int, own_failure: CollectiveFailure | None, success: ev.ReplicaEvent) -> None:
+        """Tell the protocol of success only if every rank has succeeded."""
+        failure = self._collectives.failure_of_replica(own_failure)
+        if failure is None:
+            self._driver.post(success)
+        else:
+            self._donor.end_commit()
+            self._driver.post(ev.CollectiveFailed(task, failure.detail, failure.is_own))
+
+    # 6 and 7. The commit
+
+    def _is_cancelled(self, apply: fx.Apply) -> bool:
+        return not self._ranks.all(not self._collectives.is_cancelled(apply.task))
+
+    def _apply(self, apply: fx.Apply) -> bool:
+        """Return whether the commit is complete without a step of the optimizer."""
+        state = self._state
+        exchange = self._exchange
+        assert exchange is not None and exchange.result is not None
+        result = exchange.result
+        if self._healer.followed is not None:
+            return state.commit_to_partial_copy(result.average, apply.commit.outer)
+        parent = state.ledger
+        assert parent is not None and result.commit_id == apply.commit.id
+        exchange.parent_digest = parent.commit.digest
+        keep_progress = self._method.keeps_progress(exchange.sync, self._trainer.step)
+        additions = state.prepare_commit(result.average)
+        ledger = parent.after(
+            apply.commit, self._method.digests_to_keep(parent.digests), result.data_positions
+        )
+        ledger = replace(ledger, additions=additions)
+        self._ranks.gather(None)  # No rank changes its shard unless all are here to change theirs.
+        with exchange.outer:
+            return state.commit(ledger, result.average, keep_progress=keep_progress)
+
+    def _finish_commit(self) -> None:
+        apply = self._unfinished
+        assert apply is not None
+        if self._healer.followed is not None:
+            self._healer.follow_commit(apply.commit)
+            self._unfinished = None
+            self._donor.end_commit()
+            self._driver.post(ev.Applied(apply.task, None))
+            return
+
+        exchange = self._exchange
+        assert exchange is not None
+        exchange.blocked.start()
         self._context.fault_point("commit", exchange.sync.step)
-        if apply.needs_digest:
+        ledger = self._complete_ledger(exchange, needs_digest=apply.needs_digest)
+        if exchange.taken:
+            self._progress.commit(exchange.work, exchange.sync.fragments, ledger)
+        if self._ranks.rank == 0:
+            for shard, start, end in exchange.work.reading.skipped:
+                self._context.link.emit(events.BatchSkippedEvent(shard=shard, batches=[start, end]))
+        self._unfinished = None
+        self._healer.reset()
+        self._donor.clear_update_offered()
+        self._donor.end_commit()
+        if not exchange.taken:  # A joiner trains on from this commit.
+            self._trainer.go_to_step(apply.commit.step)
+        if self._context.rules.data_spec.is_bounded:  # The commit has moved the schedule.
+            self._progress.follow_bound(apply.commit, apply.commit.step)
+            exchange.lr = None
+        if self._ranks.rank == 0:
+            exchange.blocked.stop()
+            self._context.link.emit(self._commit_event(exchange, ledger, apply.num_retries))
+        self._driver.post(ev.Applied(apply.task, ledger.commit.digest))
+
+    def _complete_ledger(self, exchange: Exchange, *, needs_digest: bool) -> Ledger:
+        state = self._state
+        ledger = state.ledger
+        assert ledger is not None
+        if needs_digest:
             with exchange.outer:
-                state.ledger = with_digests(
-                    state.ledger, state.parts_of(exchange.sync.fragments), self._ranks
-                )
-        state.seal()
-        if exchange.updates:
-            self._progress.commit(exchange, state.ledger)
-        for shard, *batches in exchange.reading.skipped if self._ranks.rank == 0 else ():
-            link.emit(events.BatchSkippedEvent(shard=shard, batches=batches))
-        commit, device = state.ledger.commit, state.device
+                ledger = with_digests(ledger, state.parts_of(exchange.sync.fragments), self._ranks)
+                state.adopt_ledger(ledger)
+        state.record_checksums()
+        return ledger
+
+    def _commit_event(self, exchange: Exchange, ledger: Ledger, num_retries: int) -> events.CommitEvent:
+        commit = ledger.commit
+        work = exchange.work
+        device = self._state.device
         return events.CommitEvent(
             step=commit.step,
             epoch=commit.commit_index.epoch,
@@ -163,79 +511,27 @@ class SyncRunner:
             participants=[member.slot for member in commit.members],
             participant_steps=list(commit.member_steps),
             digest=commit.digest,
-            parent=self._before.commit.digest,
+            parent=exchange.parent_digest,
             fragments=list(exchange.sync.fragments),
-            steps=exchange.num_steps,
-            spare_steps=max(0, self._trainer.step - commit.step) if exchange.updates else 0,
+            steps=work.num_steps,
+            spare_steps=max(0, self._trainer.step - commit.step) if exchange.taken else 0,
             tokens=exchange.new_tokens,
             total_tokens=commit.total_tokens,
-            batches=[exchange.start.batches, exchange.end.batches],
-            data=[list(span) for span in exchange.reading.data],
+            batches=[work.start.batches, work.end.batches],
+            data=[list(span) for span in work.reading.data],
             end_step=commit.end_step(self._context.rules.total_steps),
-            data_digest=f"{exchange.end.digest:016x}",
+            data_digest=f"{work.end.digest:016x}",
             regroup_seconds=exchange.regroup.seconds,
             reduce_seconds=exchange.reduce.seconds,
             outer_seconds=exchange.outer.seconds,
-            overlapped=self._collectives.was_overlapped,
-            retries=apply.num_retries,
+            overlapped=exchange.was_overlapped,
+            retries=num_retries,
             peak_memory_bytes=None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
-            lr=None,
-            blocked_seconds=0.0,
-            quorum_seconds=0.0,
+            lr=self._state.inner.lr if exchange.lr is None else exchange.lr,
+            blocked_seconds=exchange.blocked.seconds,
+            quorum_seconds=self._driver.quorum_seconds,
         )
 
-    def check(self, task: int) -> None:
-        state = self._state
-        if state.ledger is None:
-            return
-        is_intact = self._ranks.all(state.is_intact(state.parts))
-        if is_intact and state.ledger.commit.digest is None:  # A joiner would trust a corrupt state's digest.
-            state.ledger = with_digests(replace(state.ledger, digests={}), state.parts, self._ranks)
-        self._post(ev.Checked(task, state.ledger.commit.digest or "", is_intact))
 
-    def _is_sound(self, head_start: OverlappedReduce | None) -> bool:
-        own = (False, False) if head_start is None else (head_start.is_sound(), head_start.was_too_early)
-        are_sound, were_too_early = zip(*self._ranks.gather(own), strict=True)
-        if any(were_too_early) and self._may_overlap:
-            self._may_overlap = False
-            if self._ranks.rank == 0:
-                self._context.link.emit(events.WarningEvent(detail=_NO_OVERLAP))
-        return all(are_sound)
-
-    def _describe_update(self, exchange: Exchange, wants_end: bool) -> Update:
-        """All but its norms, which the device has yet to compute."""
-        state, progress, fragments = self._state, self._progress, exchange.sync.fragments
-        reading = exchange.reading = self._trainer.feed.report()
-        cursor = self._trainer.cursor()
-        exchange.end = cursor.position
-        exchange.parcel = Parcel(cursor.encode(), reading.bookmarks, state.trainable.changes or None).encode()
-        exchange.effort, exchange.num_steps = state.inner.effort, progress.num_steps
-        counts = [exchange.end.tokens - exchange.start.tokens, *map(progress.unsynced_tokens, fragments)]
-        own = counts, len(exchange.parcel), self._context.link.has_notice, state.trainable.relative_size()
-        all_counts, sizes, notices, relative_sizes = zip(*self._ranks.gather(own), strict=True)
-        if any(notices):
-            self._post(ev.PreemptionNoticed())
-        # Ranks that split a model between them read the same tokens.
-        copies = self._ranks.size // self._trainer.dp_degree
-        exchange.new_tokens, *tokens = (sum(column) // copies for column in zip(*all_counts, strict=True))
-        lr_sums = [1.0 if state.is_per_step else progress.unsynced_effort(fragment) for fragment in fragments]
-        # Otherwise the update that follows an unfreezing would look like an outlier.
-        lr_sums = [effort * max(relative_sizes) for effort in lr_sums]
-        # With no history to go by: an optimizer such as Adam moves each weight by about its rate.
-        guesses = (
-            effort * math.sqrt(self._num_weights[n]) for effort, n in zip(lr_sums, fragments, strict=True)
-        )
-        return Update(
-            tokens=tuple(tokens),
-            norms=(),
-            lr_sums=tuple(lr_sums),
-            usual_norms=(0.0,) if state.is_per_step else tuple(guesses),
-            new_tokens=exchange.new_tokens,
-            num_steps=exchange.num_steps,
-            full_tokens=self._trainer.full_tokens,
-            num_skipped=len(reading.skipped),
-            data_position_bytes=max(sizes),
-            data=reading.data,
-            missing=reading.missing,
-            wants_end=wants_end,
-        )
+def _sum_columns(rows: Sequence[Sequence[float]]) -> list[float]:
+    return [sum(column) for column in zip(*rows, strict=True)]

@@ -5,24 +5,23 @@ the group's schedule as they do, and put up with a script that goes on to add th
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.errors import ConfigError
-
-Group = dict[str, Any]
+from torchtitan_monarch.ft.patches import add_param_group, private_names
+from torchtitan_monarch.ft.state.inner import ParamGroup
 
 RATE_RATIO = "lr_ratio"
 """The key of an added group's rate, as a multiple of the first group's at the time when it was added."""
 
 
-def options_of(group: Group) -> dict[str, Any]:
+def options_of(group: ParamGroup) -> dict[str, object]:
     """Return the group's settings as plain values. Any others are left to the optimizer's defaults."""
-    options = {}
+    options: dict[str, object] = {}
     for key, value in group.items():
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             options[key] = value.item()
@@ -31,7 +30,8 @@ def options_of(group: Group) -> dict[str, Any]:
     return options
 
 
-def set_options(group: Group, options: Mapping[str, Any]) -> None:
+def set_options(group: ParamGroup, options: Mapping[str, object]) -> None:
+    """Give the group the settings that `options_of` has returned."""
     for key, value in options.items():
         if isinstance(group.get(key), torch.Tensor):  # A compiled step has captured it.
             group[key].fill_(value)
@@ -39,21 +39,23 @@ def set_options(group: Group, options: Mapping[str, Any]) -> None:
             group[key] = tuple(value) if isinstance(value, list) else value
 
 
-def add(optimizer: Optimizer, weights: Mapping[str, torch.Tensor], options: Mapping[str, Any]) -> None:
+def add(optimizer: Optimizer, weights: Mapping[str, torch.Tensor], options: Mapping[str, object]) -> None:
+    """Add a group of these weights to the optimizer."""
     has_names = "param_names" in optimizer.param_groups[0]
-    group: Group = {"params": list(weights.items() if has_names else weights.values())}
+    group: ParamGroup = {"params": list(weights.items() if has_names else weights.values())}
     set_options(group, options)
     optimizer.add_param_group(group)
 
 
-def extend(group: Group, weights: Mapping[str, torch.Tensor]) -> None:
+def extend(group: ParamGroup, weights: Mapping[str, torch.Tensor]) -> None:
+    """Append the weights to a group."""
     group["params"].extend(weights.values())
     if "param_names" in group:
         group["param_names"].extend(weights)
 
 
-def drop_duplicates(group: Group) -> None:
-    """A script that appends weights which a peer has brought already would have them stepped twice."""
+def drop_duplicates(group: ParamGroup) -> None:
+    """Keep one of each weight, in case the script has appended some that a peer had brought already."""
     group["params"][:] = {id(weight): weight for weight in group["params"]}.values()
     if "param_names" in group:
         group["param_names"][:] = dict.fromkeys(group["param_names"])
@@ -65,9 +67,8 @@ def take_over(optimizer: Optimizer, schedulers: Sequence[LRScheduler], num_at_st
         return
     for scheduler in schedulers:
         schedule(scheduler, num_at_start)
-    if "add_param_group" not in vars(optimizer):
-        add_once = functools.partial(_add_unless_present, optimizer, schedulers, num_at_start)
-        optimizer.add_param_group = add_once  # type: ignore[method-assign]
+    on_repeat = functools.partial(_drop_last_entries, optimizer, schedulers)
+    add_param_group.ignore_repeats(optimizer, num_at_start, on_repeat)
 
 
 def schedule(scheduler: LRScheduler, num_at_start: int) -> None:
@@ -90,7 +91,9 @@ def schedule(scheduler: LRScheduler, num_at_start: int) -> None:
         curves[num_at_start:] = [curves[0]] * (len(groups) - num_at_start)
 
 
-def _check_same_curve(first: Any, added: Sequence[Any], step: int) -> None:
+def _check_same_curve(
+    first: Callable[[int], float], added: Sequence[Callable[[int], float]], step: int
+) -> None:
     steps = (step // 2, step, step + 1)
     if any(curve is not first and curve(each) != first(each) for curve in added for each in steps):
         raise ConfigError(
@@ -100,27 +103,18 @@ def _check_same_curve(first: Any, added: Sequence[Any], step: int) -> None:
         )
 
 
-def _add_unless_present(
-    optimizer: Optimizer, schedulers: Sequence[LRScheduler], num_at_start: int, param_group: Group
-) -> None:
-    given = param_group["params"]
-    entries = param_group["params"] = [given] if isinstance(given, torch.Tensor) else list(given)
-    wanted = {id(entry[1] if isinstance(entry, tuple) else entry) for entry in entries}
-    present = {id(weight) for group in optimizer.param_groups[num_at_start:] for weight in group["params"]}
-    if not wanted or not wanted <= present:
-        type(optimizer).add_param_group(optimizer, param_group)
-        return
-    # The script is about to extend these lists, which `schedule` has done already.
+def _drop_last_entries(optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
+    """The script has added a group again, and will now extend these lists, as `schedule` has done already."""
     for scheduler in schedulers:
         for entries in (*_lists(scheduler, "base_lrs"), *_lists(scheduler, "lr_lambdas")):
             del entries[len(optimizer.param_groups) - 1 :]
 
 
-def _lists(scheduler: LRScheduler, name: str) -> Iterator[list[Any]]:
+def _lists(scheduler: LRScheduler, name: str) -> Iterator[list]:
     """Yield that list of the scheduler, and of those that it chains."""
     if hasattr(scheduler, name):
         yield getattr(scheduler, name)
-    for inner in getattr(scheduler, "_schedulers", ()):  # Torch has no public name for them.
+    for inner in private_names.chained_schedulers(scheduler):
         yield from _lists(inner, name)
 
 

@@ -7,7 +7,9 @@ import torch
 
 
 class Backward:
-    """Learns it from one pass, since a tied weight or a chunked loss adds to a gradient several times.
+    """This class reports each gradient as soon as a backward pass has completed it.
+
+    A tied weight or a chunked loss adds to a gradient several times, so it learns the counts from one pass.
 
     A pass that a CUDA graph replays runs no hooks, and so reports nothing.
     """
@@ -20,19 +22,24 @@ class Backward:
         self._left: Counter[int] = Counter()
         self._on_complete: Callable[[torch.Tensor], None] | None = None
         self.order: list[int] = []
-        """The `id` of each weight, as their gradients are completed."""
+        """The `id` of each weight, in the order in which their gradients are completed."""
 
     def learn(self) -> None:
-        """From the pass between now and `stop`."""
+        """Learn the order and the counts from the pass between now and `stop`."""
         self._seen = []
 
     def watch(self, on_complete: Callable[[torch.Tensor], None]) -> None:
-        self._left, self._on_complete = self._usual.copy(), on_complete
+        """Until `stop`, call `on_complete` with each weight whose gradient is complete."""
+        self._left = self._usual.copy()
+        self._on_complete = on_complete
 
     def stop(self) -> None:
         if self._seen and not self.order:
-            self._usual, self.order = Counter(self._seen), list(dict.fromkeys(reversed(self._seen)))[::-1]
-        self._seen = self._on_complete = None
+            self._usual = Counter(self._seen)
+            last_first = dict.fromkeys(reversed(self._seen))
+            self.order = list(reversed(last_first))
+        self._seen = None
+        self._on_complete = None
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         if self._seen is not None:

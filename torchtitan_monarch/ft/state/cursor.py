@@ -8,10 +8,13 @@ import xxhash
 
 from torchtitan_monarch.store import cursors
 
+StateDict = dict[str, Any]
+"""What a framework's `state_dict()` returns. Only its `load_state_dict()` knows the types."""
+
 
 @dataclass(frozen=True)
 class Position:
-    """How much of a shard has been read."""
+    """A position is how much data a slot has read."""
 
     batches: int = 0
     tokens: int = 0
@@ -19,6 +22,7 @@ class Position:
     """A running hash of every label read, so that an audit can prove which samples they were."""
 
     def after(self, labels: torch.Tensor, num_tokens: int) -> "Position":
+        """Return the position after one more batch, which has these labels."""
         labels = labels.detach().cpu().contiguous()
         digest = xxhash.xxh3_64_intdigest(labels.view(-1).view(torch.uint8).numpy().data, seed=self.digest)
         return Position(self.batches + 1, self.tokens + num_tokens, digest)
@@ -26,9 +30,11 @@ class Position:
 
 @dataclass(frozen=True)
 class Cursor:
+    """A cursor is a position, with the loader's and the trainer's own state at that position."""
+
     position: Position
-    loader: dict[str, Any]
-    trainer: dict[str, Any]
+    loader: StateDict
+    trainer: StateDict
 
     def encode(self) -> bytes:
         position = cursors.StoredPosition(self.position.batches, self.position.tokens, self.position.digest)

@@ -17,7 +17,7 @@ _ROWS_PER_TASK = 64
 
 
 def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
-    """A hash of contiguous tensors, computed on `device`. It guards against faults, not an adversary.
+    """Return a hash of contiguous tensors, computed on `device`. It guards against faults, not attackers.
 
     It depends on every bit, on its position, and on where each tensor ends. Empty tensors do not count.
     On a CPU it takes the GIL again after each row, so it is slow beside a thread that runs only Python.
@@ -41,7 +41,7 @@ def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
 
 
 def hash_rows_on_host(tables: Sequence[torch.Tensor]) -> bytes:
-    """Each row's XXH3, as 8 little-endian bytes. A table is the bytes of a whole number of rows."""
+    """Return each row's XXH3, as 8 little-endian bytes. A table is the bytes of a whole number of rows."""
     views = [table.numpy().data for table in tables]
     step = _ROWS_PER_TASK * ROW_BYTES
     tasks = [view[start : start + step] for view in views for start in range(0, len(view), step)]
@@ -58,7 +58,7 @@ def _hash_each_row(rows: memoryview) -> bytes:
 
 
 def _to_host(tails: list[torch.Tensor]) -> list[torch.Tensor]:
-    """With one copy for all that are on the GPU, since each copy waits for it."""
+    """Make one copy for all the tails that are on the GPU, since each copy waits for the GPU."""
     on_gpu = [tail for tail in tails if not tail.is_cpu]
     copies = iter(torch.cat(on_gpu).cpu().split([len(tail) for tail in on_gpu]) if on_gpu else ())
     return [tail if tail.is_cpu else next(copies) for tail in tails]

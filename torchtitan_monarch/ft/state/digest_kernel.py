@@ -1,7 +1,7 @@
 """The XXH3 of each row of many tensors, as one Triton kernel. For NVIDIA and AMD.
 
-XXH3 keeps 8 lanes of 64 bits. It reads a row in blocks of 16 stripes, each with a word for every lane.
-A word is mixed with a key for its place in the block, and the lanes are scrambled between blocks.
+XXH3 keeps 8 accumulators of 64 bits. It reads a row in blocks of 16 stripes, each with a word for every
+accumulator. A word is mixed with a key for its place in the block, and between blocks all are scrambled.
 """
 
 from collections.abc import Sequence
@@ -20,14 +20,14 @@ _ALIGNMENT = 16
 # A table that the kernel cannot read where it lies is copied in pieces of this size.
 _COPY_BYTES = 512 * ROW_BYTES
 
-# The constants that define XXH3: its default secret, and the first value of each lane.
+# The constants that define XXH3: its default secret, and the first value of each accumulator.
 _SECRET = bytes.fromhex(
     "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671fcb79e64eccc0e578825ad07dccff7221"
     "b8084674f743248ee03590e6813a264c3c2852bb91c300cb88d0658b1b532ea371644897a20df94e3819ef46a9deacd8"
     "a8fa763fe39c343ff9dcbbc7c70b4f1d8a51e04bcdb45931c89f7ec9d9787364eac5ac8334d3ebc3c581a0fffa1363eb"
     "170ddd51b7f0da49d316552629d4689e2b16be587d47a1fc8ff8b8d17ad031ce45cb3a8f95160428afd7fbcabb4b407e"
 )
-_FIRST_LANES = (
+_FIRST_VALUES = (
     0xC2B2AE3D, 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9,
     0x85EBCA77C2B2AE63, 0x85EBCA77, 0x27D4EB2F165667C5, 0x9E3779B1,
 )  # fmt: skip
@@ -41,9 +41,10 @@ def _low(words):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _sum_block(block_ptrs, even_keys, odd_keys):  # type: ignore[no-untyped-def]
-    """What a block adds to the even and to the odd lanes. Each lane also takes its neighbour's words."""
+    """Return what a block adds to the even and odd accumulators. Each takes its neighbour's words too."""
     even, odd = tl.split(tl.load(block_ptrs))
-    keyed_even, keyed_odd = even ^ even_keys, odd ^ odd_keys
+    keyed_even = even ^ even_keys
+    keyed_odd = odd ^ odd_keys
     return (
         tl.sum(_low(keyed_even) * (keyed_even >> 32) + odd, axis=0),
         tl.sum(_low(keyed_odd) * (keyed_odd >> 32) + even, axis=0),
@@ -52,7 +53,7 @@ def _sum_block(block_ptrs, even_keys, odd_keys):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _fold_product(left, right):  # type: ignore[no-untyped-def]
-    """The two halves of the 128-bit product, xored."""
+    """Return the two halves of the 128-bit product, xored."""
     middle = (left >> 32) * _low(right) + (_low(left) * _low(right) >> 32)
     carry = (_low(left) * (right >> 32) + _low(middle)) >> 32
     return (left * right) ^ ((left >> 32) * (right >> 32) + (middle >> 32) + carry)
@@ -67,20 +68,21 @@ def kernel(index_ptr, constants_ptr, hashes_ptr, NUM_TABLES: tl.constexpr, ROW_B
     address = tl.load(index_ptr + NUM_TABLES + table) + (row - tl.load(index_ptr + table)) * ROW_BYTES
     row_ptr = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
 
-    lanes = tl.arange(0, 4)[:, None] * 2 + tl.arange(0, 2)[None, :]
-    places = tl.arange(0, 16)[:, None, None] * 8 + lanes[None, :, :]
+    pairs = tl.arange(0, 4)[:, None] * 2 + tl.arange(0, 2)[None, :]
+    places = tl.arange(0, 16)[:, None, None] * 8 + pairs[None, :, :]
     even_keys, odd_keys = tl.split(tl.load(constants_ptr + places))
-    even, odd = tl.split(tl.load(constants_ptr + 256 + lanes))
-    even_scramble, odd_scramble = tl.split(tl.load(constants_ptr + 264 + lanes))
+    even, odd = tl.split(tl.load(constants_ptr + 256 + pairs))
+    even_scramble, odd_scramble = tl.split(tl.load(constants_ptr + 264 + pairs))
     for block in tl.range(ROW_BYTES // 1024 - 1, loop_unroll_factor=4):
         even_sum, odd_sum = _sum_block(row_ptr + block * 128 + places, even_keys, odd_keys)
-        even, odd = even + even_sum, odd + odd_sum
+        even += even_sum
+        odd += odd_sum
         even = (even ^ (even >> 47) ^ even_scramble) * 0x9E3779B1
         odd = (odd ^ (odd >> 47) ^ odd_scramble) * 0x9E3779B1
 
     even_keys, odd_keys = tl.split(tl.load(constants_ptr + 128 + places))
     even_sum, odd_sum = _sum_block(row_ptr + (ROW_BYTES // 8 - 128) + places, even_keys, odd_keys)
-    even_merge, odd_merge = tl.split(tl.load(constants_ptr + 272 + lanes))
+    even_merge, odd_merge = tl.split(tl.load(constants_ptr + 272 + pairs))
     merged = tl.sum(_fold_product((even + even_sum) ^ even_merge, (odd + odd_sum) ^ odd_merge))
     merged += ROW_BYTES * 0x9E3779B185EBCA87 % 2**64
     merged = (merged ^ (merged >> 37)) * 0x165667919E3779F9
@@ -89,16 +91,19 @@ def kernel(index_ptr, constants_ptr, hashes_ptr, NUM_TABLES: tl.constexpr, ROW_B
 
 @cache
 def _constants(device: torch.device) -> torch.Tensor:
-    """In words: the keys of a block at 0 and of the last block at 128, the first lanes at 256, and the
-    keys for scrambling at 264 and for merging at 272."""
+    """Return the kernel's table of constants.
+
+    In words, it has the keys of a block at 0 and of the last block at 128, the accumulators' first values at
+    256, and the keys for scrambling at 264 and for merging at 272.
+    """
     stripes = [_SECRET[8 * stripe : 8 * stripe + 64] for stripe in range(16)]
-    first_lanes = [lane.to_bytes(8, "little") for lane in _FIRST_LANES]
-    parts = [*stripes, *stripes[:15], _SECRET[121:185], *first_lanes, _SECRET[128:], _SECRET[11:75]]
+    first_values = [value.to_bytes(8, "little") for value in _FIRST_VALUES]
+    parts = [*stripes, *stripes[:15], _SECRET[121:185], *first_values, _SECRET[128:], _SECRET[11:75]]
     return torch.frombuffer(bytearray(b"".join(parts)), dtype=torch.uint64).to(device)
 
 
 def hash_rows(tables: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """Each row's XXH3, on `device`. A table is the bytes of a whole number of rows, on any device."""
+    """Return each row's XXH3, on `device`. A table is the bytes of a whole number of rows, on any device."""
     hashes = torch.empty(sum(map(len, tables)) // ROW_BYTES, dtype=torch.uint64, device=device)
     batch: list[torch.Tensor] = []
     done = 0

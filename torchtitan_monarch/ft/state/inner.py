@@ -1,20 +1,26 @@
 """The state that a replica trains with besides its weights: the inner optimizer."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
+from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.transport import Block
 
 _IS_DRY = "is_dry"
 
+ParamGroup = dict
+"""One of an optimizer's `param_groups`. Its keys and values are the optimizer's own."""
+
 
 def create_state(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Tensor]) -> None:
     """Have the optimizer make its state for those of these weights that it holds and has none for.
 
-    It takes a dry step on them alone, which moves no weight. The state is left at zero, as good as new.
+    The optimizer takes a dry step on them alone, which moves no weight. The state is left at zero.
     """
     wanted = {id(weight) for weight in weights if not optimizer.state.get(weight)}
     groups = optimizer.param_groups
@@ -37,11 +43,11 @@ def create_state(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Tenso
 
 
 def is_dry_step(optimizer: torch.optim.Optimizer) -> bool:
-    """For an optimizer's hook: return whether the step is that of `create_state`."""
+    """Return, in an optimizer's hook, whether the step is that of `create_state`."""
     return _IS_DRY in optimizer.param_groups[0]
 
 
-def _dry_group(group: dict[str, Any], wanted: set[int]) -> dict[str, Any]:
+def _dry_group(group: ParamGroup, wanted: set[int]) -> ParamGroup:
     places = [place for place, weight in enumerate(group["params"]) if id(weight) in wanted]
     dry = group | {key: group[key] * 0 for key in ("lr", "weight_decay") if group.get(key) is not None}
     dry |= {key: [group[key][place] for place in places] for key in ("params", "param_names") if key in group}
@@ -49,6 +55,12 @@ def _dry_group(group: dict[str, Any], wanted: set[int]) -> dict[str, Any]:
 
 
 class InnerState:
+    """This class gives the optimizers' state and the untrained tensors as blocks, and watches their steps.
+
+    A heal and a rescue fill or copy these tensors in place, while `state_dict()` may copy or be a collective.
+    Only the training thread changes anything. A donor's and a rescue's threads read the blocks.
+    """
+
     def __init__(
         self, optimizers: Sequence[torch.optim.Optimizer], copied: list[torch.Tensor], device: torch.device
     ) -> None:
@@ -63,23 +75,59 @@ class InnerState:
             for weight in _weights_in(optimizer)
             if weight.requires_grad or optimizer.state.get(weight)
         ]
-        self.added: Sequence[torch.Tensor] = ()
-        """Weights that began to be optimized later, once a commit has told every replica of them.
-
-        Blocks hold the state of no others, so that they have one layout on all replicas.
-        """
-
-        self.effort = 0.0
+        self._added: Sequence[torch.Tensor] = ()
+        self.lr_sum = 0.0
         """The sum of the learning rates of all steps so far."""
 
-        self.around_step: Callable[[bool], None] = lambda is_over: None
-        # It lives on the device, so that it moves when the optimizer's kernels run, not when they are queued.
+        self._before_step_hook: Callable[[], None] = lambda: None
+        self._after_step_hook: Callable[[], None] = lambda: None
+        # The count is odd during a step. It lives on the device, so that it moves when the optimizer's
+        # kernels run, and not when they are queued.
         self._write_count = torch.zeros((), dtype=torch.int64, device=device)
         optimizers[0].register_step_pre_hook(self._before_step)
         optimizers[-1].register_step_post_hook(self._after_step)
 
+    def watch_steps(self, *, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """Call these before the first optimizer's step, and after the last one's."""
+        self._before_step_hook = before
+        self._after_step_hook = after
+
+    def include(self, weights: Sequence[torch.Tensor]) -> None:
+        """Name all weights that began to be optimized later, and that a commit has told every replica of.
+
+        Blocks hold the state of no other late weights, so that they have one layout on all replicas.
+        """
+        self._added = weights
+
+    def refuse_later_optimizers(
+        self, model_parts: Sequence[torch.nn.Module], current_step: Callable[[], int]
+    ) -> RemovableHandle:
+        """Until the handle is removed, raise if an optimizer that was made in mid-run steps the model.
+
+        An optimizer that steps from the first step on is let through, since it may be inside a known one.
+        """
+        known = weakref.WeakSet(self._optimizers)
+        first_step: int | None = None
+
+        def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            nonlocal first_step
+            if first_step is None and not is_dry_step(optimizer):
+                first_step = current_step()
+            if optimizer in known:
+                return
+            held = set(map(id, _weights_in(optimizer)))
+            steps_model = any(id(weight) in held for part in model_parts for weight in part.parameters())
+            if steps_model and first_step not in (None, current_step()):
+                raise ConfigError(
+                    "The script has made a new optimizer in mid-run, whose state cannot be healed or saved. "
+                    "Give the new weights to the first optimizer, with add_param_group."
+                )
+            known.add(optimizer)
+
+        return register_optimizer_step_pre_hook(check)
+
     def block(self) -> Block:
-        """A weight's moments travel together.
+        """Return the live tensors, with each weight's moments in one group, so that they travel together.
 
         Different chunks may come from different steps, which is harmless. But a first moment that
         is newer than its second can be divided by zero.
@@ -90,9 +138,10 @@ class InnerState:
         return Block("inner", groups, self._write_count)
 
     def groups_with(self, parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """The same tensors, and each weight in the group of its moments. Step counts come first."""
+        """Return the same tensors, and each weight in the group of its moments. Step counts come first."""
         moments = self._moments_in_blocks()
-        small, large = [], []
+        small = []
+        large = []
         for weight in (*self._copied, *parameters):
             first, *others = _by_length([tensors.local(weight), *moments.get(id(weight), ())])
             small += others
@@ -118,8 +167,8 @@ class InnerState:
         return [self._moments_of(weight) for each in self._optimizers for weight in _weights_in(each)]
 
     def _moments_in_blocks(self) -> dict[int, list[torch.Tensor]]:
-        """Return them by the `id` of their weight."""
-        return {id(weight): self._moments_of(weight) for weight in (*self._at_start, *self.added)}
+        """Return the moments by the `id` of their weight."""
+        return {id(weight): self._moments_of(weight) for weight in (*self._at_start, *self._added)}
 
     def _moments_of(self, weight: torch.Tensor) -> list[torch.Tensor]:
         states = (optimizer.state.get(weight) for optimizer in self._optimizers)
@@ -128,15 +177,15 @@ class InnerState:
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if is_dry_step(optimizer):
             return
-        self.around_step(False)
-        self.effort += max(float(group["lr"]) for each in self._optimizers for group in each.param_groups)
+        self._before_step_hook()
+        self.lr_sum += max(float(group["lr"]) for each in self._optimizers for group in each.param_groups)
         self._write_count.add_(1)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if is_dry_step(optimizer):
             return
         self._write_count.add_(1)
-        self.around_step(True)
+        self._after_step_hook()
 
 
 def _weights_in(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -147,7 +196,7 @@ def _by_length(flats: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     return [[flat for flat in flats if len(flat) == length] for length in dict.fromkeys(map(len, flats))]
 
 
-def _tensors_in(state: Any) -> list[torch.Tensor]:
+def _tensors_in(state: object) -> list[torch.Tensor]:
     if isinstance(state, dict):
         return [tensor for key in sorted(state) for tensor in _tensors_in(state[key])]
     return [state] if isinstance(state, torch.Tensor) else []

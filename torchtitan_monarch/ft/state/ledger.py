@@ -1,4 +1,4 @@
-"""What one rank holds of a commit besides its tensors. It travels and is saved with them."""
+"""What one rank holds of a commit besides its tensors. A heal and a checkpoint carry it with them."""
 
 import bisect
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Bookmarks = dict[int, dict[int, bytes]]
 
 
 class Parcel(Struct, frozen=True, omit_defaults=True):
-    """What one rank of a member adds to the ledger in a sync."""
+    """In a sync, each rank of a sender tells the other members how far it has read, for their ledgers."""
 
     cursor: bytes
     bookmarks: Bookmarks
@@ -25,20 +25,26 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
         return msgspec.msgpack.encode(self)
 
 
-class _ChangesInParcel(Struct):
+class _OnlyChanges(Struct):
+    """This decodes one field of a data position, and skips the large ones."""
+
     changes: TrainingChanges | None = None
 
 
-def changes_in(parcels: Mapping[int, bytes]) -> dict[int, TrainingChanges]:
+def changes_in(data_positions: Mapping[int, bytes]) -> dict[int, TrainingChanges]:
     """Return, by slot, what each sender has changed in which weights it trains."""
-    decoded = {slot: msgspec.msgpack.decode(each, type=_ChangesInParcel) for slot, each in parcels.items()}
-    return {slot: decoded[slot].changes or TrainingChanges() for slot in sorted(decoded)}
+    return {
+        slot: msgspec.msgpack.decode(data_positions[slot], type=_OnlyChanges).changes or TrainingChanges()
+        for slot in sorted(data_positions)
+    }
 
 
 class Ledger(Struct, frozen=True):
+    """A ledger says which commit a rank's tensors are a copy of, and where that commit stands in the data."""
+
     commit: Commit
     digests: dict[str, str] = {}
-    """By part. Empty after an ordinary per-step commit."""
+    """By part. Empty after a commit that takes no digests, as most of exact mode's do."""
 
     cursors: dict[int, bytes] = {}
     """How much each slot has been fed. Rolling back the state rolls these back with it."""
@@ -48,28 +54,45 @@ class Ledger(Struct, frozen=True):
 
     additions: Additions = Additions()
 
-    def after(self, commit: Commit, digests: dict[str, str], parcels: Mapping[int, bytes]) -> "Ledger":
-        cursors, bookmarks = dict(self.cursors), dict(self.bookmarks)
-        for slot, encoded in parcels.items():
-            parcel = msgspec.msgpack.decode(encoded, type=Parcel)
-            cursors[slot] = parcel.cursor
-            for shard, new in parcel.bookmarks.items():
+    def after(self, commit: Commit, digests: dict[str, str], data_positions: Mapping[int, bytes]) -> "Ledger":
+        """Return the next commit's ledger, given each sender's encoded data position by its slot."""
+        cursors = dict(self.cursors)
+        bookmarks = dict(self.bookmarks)
+        for slot, encoded in data_positions.items():
+            position = msgspec.msgpack.decode(encoded, type=Parcel)
+            cursors[slot] = position.cursor
+            for shard, new in position.bookmarks.items():
                 bookmarks[shard] = bookmarks.get(shard, {}) | new
         return Ledger(commit, digests, cursors, _needed(bookmarks, commit.assignment.undone), self.additions)
 
     def bookmark_before(self, shard: int, position: int) -> tuple[int, bytes | None]:
-        """And its place. With None, a new loader is at the start of the shard."""
-        marks = self.bookmarks.get(shard, {})
-        place = max((place for place in marks if place <= position), default=0)
-        return place, marks.get(place)
+        """Return the last bookmark up to `position`, and its place. None is a new loader, at the start."""
+        by_place = self.bookmarks.get(shard, {})
+        place = max((place for place in by_place if place <= position), default=0)
+        return place, by_place.get(place)
 
     def last_bookmark(self, shard: int) -> bytes | None:
         return self.bookmark_before(shard, ENDLESS)[1]
 
 
+class Uncommitted(Struct, frozen=True):
+    """This is how far a replica has trained beyond its last commit. A checkpoint holds its writer's."""
+
+    cursor: bytes
+    synced_tokens: list[int]
+    """For each fragment, the replica's count of tokens at that fragment's last commit."""
+
+    unsynced_efforts: list[float]
+    """For each fragment, the sum of the learning rates since then."""
+
+    num_steps: int = 0
+    data: Spans = ()
+
+
 def _needed(bookmarks: Bookmarks, undone: Spans) -> Bookmarks:
+    """Keep only the last bookmark at or before each stretch of the data that is not done."""
     kept: Bookmarks = {}
-    places = {shard: sorted(marks) for shard, marks in bookmarks.items()}
+    places = {shard: sorted(by_place) for shard, by_place in bookmarks.items()}
     for shard, start, _ in undone:
         if count := bisect.bisect_right(places.get(shard, ()), start):
             place = places[shard][count - 1]

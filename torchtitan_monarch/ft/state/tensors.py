@@ -1,4 +1,4 @@
-"""This rank's shards of the model."""
+"""This rank's shards of the model, and the device's streams."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torchtitan_monarch.errors import ConfigError
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat view of this rank's shard. `state_dict()` would be a collective, and may copy."""
+    """Return a flat view of this rank's shard. `state_dict()` would be a collective, and may copy."""
     with torch.no_grad():  # Any operation on the DTensor itself would take several times as long.
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().view(-1)
 
@@ -26,12 +26,13 @@ def reshard(model_parts: Sequence[nn.Module]) -> None:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait for the work that this thread's stream has queued."""
     if device.type != "cpu":
         torch.cuda.current_stream(device).synchronize()
 
 
 class QueuedWork:
-    """Work that the training thread puts on the device in a `with` block, and another thread waits for."""
+    """The training thread puts work on the device in this context, and another thread waits for it."""
 
     def __init__(self, device: torch.device) -> None:
         count = 0 if device.type == "cpu" else 2
@@ -46,7 +47,7 @@ class QueuedWork:
             self._events[1].record()
 
     def wait(self) -> float:
-        """Returns the seconds that it took on a GPU."""
+        """Wait for the work, and return the seconds that it took on a GPU."""
         if not self._events:
             return 0.0
         self._events[1].synchronize()
@@ -54,7 +55,7 @@ class QueuedWork:
 
 
 class SideStream:
-    """For work beside training. On a CPU it does nothing."""
+    """This stream runs work beside training. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -62,7 +63,7 @@ class SideStream:
 
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        """The work has finished on the device when the block ends."""
+        """Run the block on the stream, and wait at its end for the device to finish."""
         with contextlib.ExitStack() as stack:
             if self._stream is not None:
                 torch.cuda.set_device(self._device)
@@ -76,7 +77,7 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 
 class ModelTensors:
-    """The model's state by what a sync does with it. Tied weights appear once."""
+    """This sorts the model's tensors by what a sync does with them. Tied weights appear once."""
 
     def __init__(self, model_parts: Sequence[nn.Module], canonical_name: Callable[[str], str]) -> None:
         reshard(model_parts)
@@ -88,14 +89,22 @@ class ModelTensors:
 
         for part in model_parts:
             for name, parameter in part.named_parameters():
-                (self.trained if parameter.requires_grad else self.copied)[canonical_name(name)] = parameter
+                kind = self.trained if parameter.requires_grad else self.copied
+                kind[canonical_name(name)] = parameter
             persistent = set(map(canonical_name, part.state_dict()))
             for name, buffer in part.named_buffers():
-                # One that starts with infinities is a constant, such as a mask, and has no finite delta.
-                if (name := canonical_name(name)) in persistent and _is_finite(buffer):
-                    (self.averaged if buffer.is_floating_point() else self.copied)[name] = buffer
+                name = canonical_name(name)
+                # A buffer that starts with infinities is a constant, such as a mask, and has no finite delta.
+                if name in persistent and _is_finite(buffer):
+                    kind = self.averaged if buffer.is_floating_point() else self.copied
+                    kind[name] = buffer
         for name, tensor in (self.trained | self.averaged | self.copied).items():
             try:
                 local(tensor)
             except RuntimeError as error:
                 raise ConfigError(f"{name} is not contiguous, so it cannot be healed in place.") from error
+
+    @property
+    def frozen(self) -> dict[str, torch.Tensor]:
+        """The weights that were frozen at the start."""
+        return {name: tensor for name, tensor in self.copied.items() if isinstance(tensor, nn.Parameter)}

@@ -5,7 +5,8 @@ changes are state, like the weights: they travel with each sync, each heal and e
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from msgspec import Struct
@@ -13,30 +14,30 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.state import added_groups
+from torchtitan_monarch.ft.state import added_groups, tensors
 from torchtitan_monarch.ft.state.inner import create_state
 
 
 class Switch(NamedTuple):
-    """The last change of a weight's `requires_grad`."""
+    """A switch is the last change of a weight's `requires_grad`."""
 
     step: int
     requires_grad: bool
 
 
 class GroupChange(Struct, frozen=True):
-    """Weights that were put into one parameter group of an optimizer."""
+    """These weights were put into one parameter group of an optimizer."""
 
     optimizer: int
     index: int | None
     """The place of a group that was there from the start. None for one from `add_param_group`."""
 
     names: tuple[str, ...]
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
 
 
 class TrainingChanges(Struct, frozen=True):
-    """All that has changed since the first step in which weights are trained. It is empty in most runs."""
+    """This is every change since the start in which weights are trained. It is empty in most runs."""
 
     switches: dict[str, Switch] = {}
     groups: tuple[GroupChange, ...] = ()
@@ -46,7 +47,7 @@ class TrainingChanges(Struct, frozen=True):
 
 
 class Additions(Struct, frozen=True):
-    """What the commits so far have added to the state that replicas copy from each other, by weight."""
+    """These are the weights that the commits so far have added to the state that replicas copy."""
 
     synced: tuple[str, ...] = ()
     """These were frozen at the start."""
@@ -58,6 +59,15 @@ class Additions(Struct, frozen=True):
         return Additions(
             tuple(sorted(synced.union(self.synced))), tuple(sorted(optimized.union(self.optimized)))
         )
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """This is what the members of one sync make of its senders' changes. It is the same on all of them."""
+
+    changes: TrainingChanges
+    frozen: set[str]
+    """No sender has trained these since their last sync, so the commit must not move them."""
 
 
 def merge(all_changes: Iterable[TrainingChanges]) -> TrainingChanges:
@@ -74,7 +84,10 @@ def merge(all_changes: Iterable[TrainingChanges]) -> TrainingChanges:
 
 
 class TrainableWeights:
-    """Notices this replica's own changes, and makes those of other replicas in its model and optimizers."""
+    """This class notices the replica's own changes, and repeats other replicas' in its model and optimizers.
+
+    Only the training thread changes anything. Other threads read `changes`, and call `agree`.
+    """
 
     def __init__(
         self,
@@ -86,7 +99,7 @@ class TrainableWeights:
         self.weights = weights
         self.frozen_at_start = {name for name, weight in weights.items() if not weight.requires_grad}
         self.changes = TrainingChanges()
-        """It is replaced and never changed, so any thread may read it."""
+        """This is replaced and never changed, so any thread may read it."""
 
         self._optimizers = optimizers
         self._schedulers = schedulers
@@ -104,6 +117,36 @@ class TrainableWeights:
         at_start = sum(size for name, size in sizes.items() if name not in self.frozen_at_start)
         now = sum(size for name, size in sizes.items() if self._was_trained(name))
         return now / max(at_start, 1)
+
+    def frozen_shard_sizes(self) -> dict[str, int]:
+        """Return the size of this rank's shard of each weight that was frozen at the start, by name."""
+        return {name: tensors.local(self.weights[name]).numel() for name in sorted(self.frozen_at_start)}
+
+    def unfrozen_in(self, changes: TrainingChanges) -> list[str]:
+        """Return the weights that were frozen at the start, and that these changes have ever unfrozen."""
+        return sorted(changes.switches.keys() & self.frozen_at_start)
+
+    def unfrozen_gradient_norm(self) -> torch.Tensor | None:
+        """Return the norm of the gradients of the weights that have been unfrozen, if they have any."""
+        gradients = [self.weights[name].grad for name in self.unfrozen_in(self.changes)]
+        shards = [tensors.local(gradient) for gradient in gradients if gradient is not None]
+        return torch.nn.utils.get_total_norm(shards).float() if shards else None
+
+    def agree(self, sent: Mapping[int, TrainingChanges], *, frozen_by: int | None) -> Agreement:
+        """Merge the senders' changes, and find the weights that all of them have frozen by that step.
+
+        With None, a weight that was frozen at any step counts.
+        """
+        merged = merge(sent.values())
+
+        def is_frozen(name: str, changes: TrainingChanges) -> bool:
+            switch = changes.switches.get(name)
+            if switch is None:
+                return name in self.frozen_at_start
+            return not switch.requires_grad and (frozen_by is None or switch.step <= frozen_by)
+
+        frozen = {name for name in merged.switches if all(is_frozen(name, each) for each in sent.values())}
+        return Agreement(merged, frozen)
 
     def newly_optimized(self, changes: TrainingChanges) -> set[str]:
         """Return the weights that get an optimizer's state through these changes."""
@@ -142,7 +185,9 @@ class TrainableWeights:
     def create_state(self) -> None:
         """Have the optimizers make the state of new weights, so that a heal or a load has tensors to fill."""
         names = self.newly_optimized(self.changes) - self._has_state
-        for optimizer in self._optimizers if names else ():
+        if not names:
+            return
+        for optimizer in self._optimizers:
             create_state(optimizer, [self.weights[name] for name in names])
         self._has_state |= names
 

@@ -124,7 +124,7 @@ def _reduce(s: ReplicaState, verdict: Verdict, out: Out) -> ReplicaState:
         waits_for="",
         proposal=Proposal(verdict, verdict.commit(s.base, s.sync, s.rules)),
         group=verdict.group,
-        head_start=None,
+        overlap_divisor=None,
         trouble=s.trouble if s.trouble and s.trouble.members == verdict.member_set else None,
         reducing_since=s.now if s.proposal is None else s.reducing_since,
         probed_at=s.probed_at if s.num_retries else s.now,

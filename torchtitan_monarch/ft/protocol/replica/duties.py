@@ -52,7 +52,7 @@ def reconsider(s: ReplicaState, out: Out) -> ReplicaState:
         return _seek_state(s, out)
     if s.phase in COLLECTIVE:
         return _watch_collective(s, out)
-    if s.phase == "training" and s.head_start and s.head and len(s.awaited) < len(s.head.members):
+    if s.phase == "training" and s.overlap_divisor and s.head and len(s.awaited) < len(s.head.members):
         s = moves.disband(s, out)  # On a GPU, a collective that waits for the dead can hold up the step.
     if s.doubt is not None and s.doubt == orders.decided:
         return moves.commit(s, out)

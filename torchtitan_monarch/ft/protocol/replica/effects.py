@@ -116,7 +116,7 @@ class Train(TrainerEffect, frozen=True):
     """Offer no update, and so do no training."""
 
     skips: Spans = ()
-    head_start: int | None = None
+    overlap_divisor: int | None = None
     """Reduce the gradients on the open group as they come, scaled by its tokens over this."""
 
 

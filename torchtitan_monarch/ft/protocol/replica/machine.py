@@ -205,7 +205,9 @@ def _on_applied(s: ReplicaState, event: ev.Applied, out: Out) -> ReplicaState:
     is_steady = (
         s.rules.is_per_step and s.group is not None and 1 < len(verdict.updates) == len(verdict.members)
     )
-    return moves.go_on(s, out, head_start=verdict.divisor if is_steady and not verdict.excluded else None)
+    return moves.go_on(
+        s, out, overlap_divisor=verdict.divisor if is_steady and not verdict.excluded else None
+    )
 
 
 def _on_checked(s: ReplicaState, event: ev.Checked, out: Out) -> ReplicaState:

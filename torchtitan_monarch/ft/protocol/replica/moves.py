@@ -24,22 +24,22 @@ def enter(s: ReplicaState, phase: Phase) -> ReplicaState:
 
 
 def go_on(
-    s: ReplicaState, out: Out, *, is_joining: bool = False, head_start: int | None = None
+    s: ReplicaState, out: Out, *, is_joining: bool = False, overlap_divisor: int | None = None
 ) -> ReplicaState:
     """From the head: train towards the next sync, or close if there is none."""
-    s = s if s.head_start is None else disband(s, out)
+    s = s if s.overlap_divisor is None else disband(s, out)
     s = replace(s, update=None, proposal=None, num_retries=0, is_hurried=False, is_training_on=False)
     assert s.base is not None
     if s.base.step >= s.base.end_step(s.rules.total_steps) or s.base.stops:
         return close(s, out) if s.head else announce(s, out)
     sync = s.rules.sync_after(s.base)
-    s = replace(enter(s, "joining" if is_joining else "training"), sync=sync, head_start=head_start)
-    out.append(fx.Train(s.task, sync, is_joining, s.orders.skips, head_start))
+    s = replace(enter(s, "joining" if is_joining else "training"), sync=sync, overlap_divisor=overlap_divisor)
+    out.append(fx.Train(s.task, sync, is_joining, s.orders.skips, overlap_divisor))
     return s
 
 
 def close(s: ReplicaState, out: Out) -> ReplicaState:
-    s = s if s.head_start is None else disband(s, out)
+    s = s if s.overlap_divisor is None else disband(s, out)
     s = replace(enter(s, "closing"), update=None, proposal=None)
     out.append(fx.Check(s.task))
     return s
@@ -70,7 +70,7 @@ def withdraw(s: ReplicaState, out: Out) -> ReplicaState:
 def disband(s: ReplicaState, out: Out) -> ReplicaState:
     if s.group is not None:
         out.append(fx.AbortGroup(s.group))
-    return replace(s, group=None, head_start=None)
+    return replace(s, group=None, overlap_divisor=None)
 
 
 def commit(s: ReplicaState, out: Out) -> ReplicaState:

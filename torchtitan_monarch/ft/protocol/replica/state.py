@@ -133,7 +133,7 @@ class ReplicaState(Struct, frozen=True, kw_only=True):
 
     proposal: Proposal | None = None
     group: str | None = None
-    head_start: int | None = None
+    overlap_divisor: int | None = None
     """Set while the open group may hold all-reduces that no verdict has called for."""
 
     num_retries: int = 0

@@ -1,0 +1,26 @@
+"""The private attributes of torch's objects that `ft/` reads or sets."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from torch.optim.lr_scheduler import LRScheduler
+
+
+def set_connect_timeout(nccl_options: object, timeout: timedelta) -> None:
+    """Set the timeout in the options of a `ProcessGroupNCCL`.
+
+    Why: nothing else bounds the connect of torch's newer NCCL backend.
+
+    Remove when the options have a public `timeout`.
+    """
+    nccl_options._timeout = timeout  # type: ignore[attr-defined]
+
+
+def chained_schedulers(scheduler: LRScheduler) -> Sequence[LRScheduler]:
+    """Return the schedulers inside a `SequentialLR` or a `ChainedScheduler`, and none for any other.
+
+    Why: each of them needs an entry for a parameter group that is added in mid-run.
+
+    Remove when torch has a public name for them.
+    """
+    return getattr(scheduler, "_schedulers", ())
