@@ -69,7 +69,7 @@ def start_scheduler(held, tmp_path):
     return start
 
 
-def stand_in_for_release_2(held, answer):
+def stand_in_for_old_daemon(held, answer):
     """Returns the address of a listener that gives any caller this answer, and hangs up."""
     listener = held.enter_context(net.listen(net.LOOPBACK))
     held.callback(listener.shutdown, socket.SHUT_RDWR)
@@ -81,7 +81,7 @@ def stand_in_for_release_2(held, answer):
                     connection.recv(1 << 16)
                     connection.sendall(answer)
 
-    background.start("release 2", serve)
+    background.start("old daemon", serve)
     return "{}:{}".format(*listener.getsockname())
 
 
@@ -124,7 +124,7 @@ def test_each_job_has_its_own_secret_in_the_run_folder(start_daemon, start_sched
 
 
 def test_a_host_of_another_release_is_refused(held, start_daemon, start_scheduler):
-    old = stand_in_for_release_2(held, b'{"unfit": "has torchtitan-monarch 0.1.0; install the same."}\n')
+    old = stand_in_for_old_daemon(held, b'{"unfit": "has torchtitan-monarch 0.1.0; install the same."}\n')
     new, _ = start_daemon(command=[sys.executable, "-c", AS_3_1, HOST[-1]])
     for address, message in (
         (old, f"older release.*Install torchtitan-monarch {__version__} there"),
@@ -134,7 +134,7 @@ def test_a_host_of_another_release_is_refused(held, start_daemon, start_schedule
         with pytest.raises(ConfigError, match=message):
             scheduler.acquire("hosts0")
 
-    # Release 2's controller begins so, and takes `unfit` for bad input.
+    # A controller from before the handshake begins so, and takes `unfit` for bad input.
     answer = strangers.answer_to(new, b'{"identity": "x", "software": "torchtitan-monarch 0.1.0"}\n')
     assert re.search("3.1.0.*install the same", json.loads(answer)["unfit"])
 
@@ -147,7 +147,7 @@ def test_a_replica_is_refused_by_a_lighthouse_that_differs(held, new_job, tmp_pa
     wait_until(lambda: len(re.findall(r"TORCHFT_LIGHTHOUSE=\S+\n", job.output)) == 2)
     urls = [
         *re.findall(r"TORCHFT_LIGHTHOUSE=(\S+)", job.output),
-        f"http://{stand_in_for_release_2(held, b'')}",
+        f"http://{stand_in_for_old_daemon(held, b'')}",
     ]
 
     replicas = [job.spawn([*CLI, job.config], TORCHFT_LIGHTHOUSE=url) for url in urls]

@@ -1,4 +1,4 @@
-"""The `rollback` command: check the target, save the newest state, and go back.
+"""The `rollback` command checks the target, saves the newest state, and goes back.
 
 A live job goes back by starting its replicas again. If there is no job, or if it ends before it has gone
 back, the command does the same work in the checkpoint folder itself.
@@ -20,7 +20,7 @@ from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
 from torchtitan_monarch.observe.events import EventLog, read_events, text
 from torchtitan_monarch.observe.trained_data import data_after
 from torchtitan_monarch.observe.wording import count
-from torchtitan_monarch.store import rollback, run_folder
+from torchtitan_monarch.store import events, rollback, run_folder
 from torchtitan_monarch.store.files import note_progress
 from torchtitan_monarch.store.folders import Checkpoint
 
@@ -29,28 +29,32 @@ _ORDER_SECONDS = 300.0
 _BUSY = "The run has {who} that takes no commands. It is starting, ending or paused."
 
 
-def roll_back(command: RequestClient, step: int, *, skips_data: bool) -> Answer:
-    with command.holding_pruning():
-        return _RollingBack(
-            command, RollbackRequest(step=step, skips_data=skips_data, id=secrets.token_hex(4))
-        ).run()
+def roll_back(client: RequestClient, step: int, *, skips_data: bool) -> Answer:
+    """Take a run back to its checkpoint of `step`. No checkpoint is pruned meanwhile."""
+    request = RollbackRequest(step=step, skips_data=skips_data, id=secrets.token_hex(4))
+    with client.holding_pruning():
+        return _Rollback(client, request).run()
 
 
-class _RollingBack:
-    def __init__(self, command: RequestClient, request: RollbackRequest) -> None:
-        """Raises `ConfigError` unless the run can go back to that step."""
-        self._command, self._request = command, request
-        self._run_dir, self._config = command.folder.path.parent, command.folder.checkpointing()
+class _Rollback:
+    """Follows one request to its end, through a job that may start or end at any moment."""
+
+    def __init__(self, client: RequestClient, request: RollbackRequest) -> None:
+        """Raise `ConfigError` unless the run can go back to that step."""
+        self._client = client
+        self._request = request
+        self._run_dir = client.folder.path.parent
+        self._config = client.folder.checkpointing()
         self._target = rollback.find_target(self._config, request.step)
         if request.skips_data:
             data_after(self._config.run_dir, request.step)
 
     def run(self) -> Answer:
         with contextlib.suppress(NoJobError):
-            saved = save(self._command, is_for_rollback=True)
+            saved = save(self._client, is_for_rollback=True)
             if not saved.is_accepted:
                 return cannot(f"The job is not rolled back, because it must save first. {saved.detail}")
-        answer = self._command.repeat(self._ask)
+        answer = self._client.repeat(self._ask)
         if answer.is_accepted:
             return answer
         match rollback.state_of(self._config, self._request.id):
@@ -62,7 +66,7 @@ class _RollingBack:
 
     def _ask(self) -> Answer:
         try:
-            answer = self._command.ask(self._request, _ORDER_SECONDS)
+            answer = self._client.ask(self._request, _ORDER_SECONDS)
         except NoJobError:
             return self._without_job()
         if answer.is_accepted:
@@ -70,8 +74,9 @@ class _RollingBack:
         return answer
 
     def _without_job(self) -> Answer:
+        """Take the run folder's lock and go back here, unless some process of a job still uses the folder."""
         run_dir = self._run_dir
-        busy = not_yet if self._command.has_met_job else cannot
+        busy = not_yet if self._client.has_met_job else cannot
         if has_live_replicas(run_dir):
             return busy(_BUSY.format(who="a replica"))
         try:
@@ -87,7 +92,8 @@ class _RollingBack:
             return self._carry_out()
 
     def _carry_out(self) -> Answer:
-        config, request = self._config, self._request
+        config = self._config
+        request = self._request
         state = rollback.state_of(config, request.id)
         if state == "carried out":
             return Answer(detail=f"The run has gone back to step {request.step}.")
@@ -105,7 +111,7 @@ class _RollingBack:
         return Answer(detail=f"The run will resume from step {request.step}{skip}.{aside}")
 
     def _is_recorded(self) -> bool:
-        """Whether the job that took the order lived to write its event."""
+        """Return whether the job that took the order lived to write its event."""
         for event in read_events(self._run_dir):
             note_progress()
             if event["event"] == "rollback" and text(event, "id") == self._request.id:
@@ -116,7 +122,7 @@ class _RollingBack:
         request = self._request
         with contextlib.closing(EventLog(self._run_dir)) as log:
             if is_new:
-                log.emit("rollback", step=request.step, skip_data=request.skips_data, id=request.id)
+                log.emit(events.RollbackEvent(step=request.step, skip_data=request.skips_data, id=request.id))
             for _, path in moved:
                 detail = f"the run was rolled back to step {request.step}"
-                log.emit("checkpoint_set_aside", path=str(path), detail=detail)
+                log.emit(events.CheckpointSetAsideEvent(path=str(path), detail=detail))

@@ -69,7 +69,8 @@ def find_library(soname: str) -> str:
         if bundled := sorted(site_packages.glob(f"{folder}/{name}.so*")):
             return str(bundled[0])
     for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
-        if os.path.exists(path := os.path.join(folder, soname)):
+        path = os.path.join(folder, soname)
+        if os.path.exists(path):
             return path
         if other_versions := sorted(Path(folder).glob(f"{name}.so.*")):
             return str(other_versions[0])

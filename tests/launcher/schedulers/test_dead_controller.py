@@ -44,11 +44,11 @@ CONTROLLER = """
 import sys
 from pathlib import Path
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
-from torchtitan_monarch.adapters.titan.workload import Recipe
+from torchtitan_monarch.adapters.titan.workload import TitanWorkload
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.local import LocalScheduler
 settings = FaultToleranceConfig(outage_timeout_seconds=float(sys.argv[2]))
-job = Job(MonarchConfig(), settings, ChaosConfig(), Path(sys.argv[1]), Recipe(b"", ()))
+job = Job(MonarchConfig(), settings, ChaosConfig(), Path(sys.argv[1]), TitanWorkload(b"", ()))
 scheduler = LocalScheduler(job)
 scheduler.start()
 scheduler.acquire("hosts0")

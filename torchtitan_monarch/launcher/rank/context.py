@@ -1,4 +1,4 @@
-"""A rank under the controller: its link, its [chaos] faults, and its end if the controller dies."""
+"""Gives a rank what it needs of the controller: a link, [chaos] faults, and an end if the controller dies."""
 
 import faulthandler
 import os
@@ -32,12 +32,28 @@ _FAULT_ACK_SECONDS = 5.0
 
 
 class _Link(RankLink):
+    """Adds the controller's own messages to a rank's link, and ends a rank that has no reason to live.
+
+    The link's thread calls the `_on_` methods. The replica's threads call `begin_replica` and `end_replica`.
+    """
+
     def __init__(self, on_assignment: Callable[[SlotAssignment], None]) -> None:
         super().__init__()
         self._on_assignment = on_assignment
-        self.has_replica = False
+        self._has_replica = False
+        """True from the end of the replica's start-up until its end. Only then may it have state to save."""
+
         self.is_roster_dead = False
-        """From the end of its start-up until it has ended. Only then may it have state to save."""
+
+    def begin_replica(self) -> None:
+        self._has_replica = True
+
+    def end_replica(self) -> None:
+        self._has_replica = False
+
+    def take_notice(self) -> None:
+        """Note that the host will be taken away. The `notice` thread calls this."""
+        self.has_notice = True
 
     def _on_message(self, message: Downward) -> None:
         if isinstance(message, SlotAssignment):
@@ -48,7 +64,7 @@ class _Link(RankLink):
 
     def _on_roster_died(self) -> None:
         self.is_roster_dead = True
-        if not self.has_replica:
+        if not self._has_replica:
             _exit("The controller is gone.", EXIT_FAILED)
         self._post(ev.RosterDied())
 
@@ -59,7 +75,11 @@ def _exit(why: str, status: int) -> None:
 
 
 class ControllerRankContext:
-    """Make it on the training thread."""
+    """Implements `RankContext` for a rank that the controller has started. Make it on the training thread.
+
+    The link's thread stores each assignment, and any thread may read it at a fault point or wait for it,
+    under `_assigned`.
+    """
 
     logs_metrics = True
 
@@ -79,14 +99,17 @@ class ControllerRankContext:
         self.host = host
         self.backend = ""
         self.link = _Link(self._on_assignment)
-        self.injector = FaultInjector(job.chaos, job.run_dir)
-        self._job, self._rank, self._stacks, self._on_slot = job, rank, stacks, on_slot
+        self._injector = FaultInjector(job.chaos, job.run_dir)
+        self._job = job
+        self._rank = rank
+        self._stacks = stacks
+        self._on_slot = on_slot
         self._assignment: SlotAssignment | None = None
         self._assigned = threading.Condition()
         self._struck: set[int] = set()
 
     def await_assignment(self) -> None:
-        """Or a fault that is meant for its start-up would come too late."""
+        """Wait for the first assignment, without which a fault meant for start-up would come too late."""
         with self._assigned:
             self._assigned.wait_for(lambda: self._assignment)
 
@@ -95,38 +118,37 @@ class ControllerRankContext:
             self._assigned.wait_for(lambda: self._assignment and self._assignment.runs_epilogue)
 
     def on_ranks_met(self) -> None:
-        """The controller knew them before they knew each other."""
+        """Do nothing, since the controller knew the ranks before they knew each other."""
 
     def on_ready(self, replica: "ReplicaRuntime") -> None:
-        self.injector.attach(replica)
-        self._stacks.catch_crashes()  # TorchTitan's `train` has pointed them at the log.
+        self._injector.attach(replica)
+        self._stacks.catch_crashes()  # TorchTitan's `train` has pointed crash dumps at the log.
         self._catch_notice()
-        self.link.has_replica = True
+        self.link.begin_replica()
 
     def on_taking(self, commit: Commit, checkpointing: CheckpointSettings) -> None:
         frozen_ranks.record_commit(self._job.id, commit, checkpointing)
 
     def fault_point(self, phase: FaultPhase, step: int) -> None:
         if phase == "compute":
-            self.injector.slow_down(self.link.last_step_seconds)
+            self._injector.slow_down(self.link.last_step_seconds)
         assignment = self._assignment or SlotAssignment()
         if phase in ("startup", "heal"):  # A joiner has no step of its own.
             step = assignment.job_step
         for number, fault in assignment.faults.items():
             # Faults take turns at the ranks, but only rank 0 confirms.
             rank = 0 if phase == "confirm" else number % self._job.num_ranks
-            if (
-                fault.phase == phase
-                and step >= fault.step
-                and rank == self._rank
-                and self._announce(number, step)
-            ):
-                self.injector.inject(fault.kind)
+            is_due = fault.phase == phase and step >= fault.step and rank == self._rank
+            if is_due and self._announce(number, step):
+                self._injector.inject(fault.kind)
 
     def on_end(self, end: End, step: int) -> None:
-        """A live controller ends the process. Without one, what it was not told goes to the log from here."""
+        """Leave the process for the controller to end.
+
+        If that is dead, log what it was not told, and exit.
+        """
         if not end.is_alone:
-            self.link.has_replica = False
+            self.link.end_replica()
             if not self.link.is_roster_dead:  # It may have died since the machine decided to end.
                 return
         log = EventLog(self._job.run_dir)
@@ -137,7 +159,10 @@ class ControllerRankContext:
         _exit("The controller is gone.", EXIT_FAILED if end.ending == "failed" else EXIT_STOPPED)
 
     def _announce(self, number: int, step: int) -> bool:
-        """The controller must know first, or it would hand the fault to the replacement too."""
+        """Tell the controller of a fault before it strikes, or the replacement would get the same fault.
+
+        Returns False if another thread has taken the fault.
+        """
         with self._assigned:
             if number in self._struck:
                 return False
@@ -156,17 +181,17 @@ class ControllerRankContext:
             self._assigned.notify_all()
 
     def _catch_notice(self) -> None:
-        """SIGTERM is a notice to leave at the next commit.
+        """Take SIGTERM as a notice to leave at the next commit.
 
-        Monarch owns the main thread, where Python's handlers run. `faulthandler` installs one from
-        any thread, and its dump into a pipe wakes ours. It dumps only the main thread, which Linux gives
-        the signal to: reading the frames of a thread that is running can crash the process.
+        Monarch owns the main thread, where Python's handlers run. `faulthandler` installs a handler from
+        any thread, and its dump into a pipe wakes our thread. It dumps only the main thread, which Linux
+        gives the signal to: reading the frames of a thread that is running can crash the process.
         """
         read_end, write_end = os.pipe()
         faulthandler.register(signal.SIGTERM, file=write_end, all_threads=False)
 
         def wait() -> None:
             while os.read(read_end, 1 << 16):
-                self.link.has_notice = True
+                self.link.take_notice()
 
         background.keep_running("notice", wait)

@@ -11,7 +11,7 @@ from torchtitan_monarch.launcher import monarch_settings, processes
 
 monarch_settings.apply()
 import monarch.actor
-from torchtitan_monarch.ft.threads import in_background
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.launcher.controller import spawner_main
 
 spawner_main._STOP_TIMEOUT_SECONDS, spawner_main._ACKNOWLEDGE_SECONDS = 0.5, 0
