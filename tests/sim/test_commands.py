@@ -1,11 +1,12 @@
 """`save`, `rollback` and `stop`, beside each other and beside faults. Every run is held to the six rules."""
 
 import pytest
+from msgspec.structs import replace
 from simulator import runs
 from simulator.rules import Violation
 from simulator.scenario import Scenario
 
-from torchtitan_monarch.ft.protocol.roster import saving
+from torchtitan_monarch.ft.protocol.roster import commands
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, cannot
 
 each_host = pytest.mark.parametrize("host", ["host=controller", "host=torchrun"])
@@ -62,20 +63,20 @@ def test_a_drain_does_not_stop_the_job_if_the_replica_that_was_to_stay_is_reject
     [(Answer(detail="Saved."), "was answered"), (cannot("It is dropped."), "was dropped")],
 )
 def test_the_checks_catch_a_save_that_is_not_made(monkeypatch, last_answer, complaint):
-    on_save = saving.on_save
+    on_save = commands.on_save
 
     def answer_too_soon(s, request, out):
         return (s, last_answer) if request.after else on_save(s, request, out)
 
-    monkeypatch.setattr(saving, "on_save", answer_too_soon)
+    monkeypatch.setattr(commands, "on_save", answer_too_soon)
     with pytest.raises(Violation, match=complaint):
         runs.run(Scenario.parse("sync_steps=20 save_steps=20\nsave at=14"))
 
 
 def test_the_checks_catch_a_job_that_stops_at_a_step_of_the_rejected_branch(monkeypatch):
-    def forget_nothing(s, out):
-        return saving.replace(s, rollback=s.rollback._replace(is_saving=False))
+    def forget_nothing(s, rollback, out):
+        return replace(s, rollback=rollback._replace(is_saving=False))
 
-    monkeypatch.setattr(saving, "go_back", forget_nothing)
+    monkeypatch.setattr(commands, "go_back", forget_nothing)
     with pytest.raises(Violation, match="says that it stopped"):
         runs.run(Scenario.parse("rollback at=20\nstop at=20 phase=rescuing"))

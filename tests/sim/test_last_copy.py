@@ -7,9 +7,7 @@ from simulator.rules import Violation
 from simulator.scenario import Scenario
 
 from torchtitan_monarch.ft.protocol.replica import moves
-from torchtitan_monarch.ft.protocol.roster import ending, health, machine, saving
-from torchtitan_monarch.ft.protocol.roster import failures as copies
-from torchtitan_monarch.ft.protocol.roster import lifecycle as history
+from torchtitan_monarch.ft.protocol.roster import commands, failures, health, lifecycle, machine
 
 each_method = pytest.mark.parametrize("method", ["sync_steps=1 step_seconds=0.5", "sync_steps=4"])
 
@@ -127,11 +125,11 @@ def test_the_last_of_many_replicas_does_not_wait_long_for_its_turn_to_save(play)
 
 
 def kill_a_failed_replica_if_a_peer_looks_well(monkeypatch):
-    monkeypatch.setattr(copies, "_PLANNED", ("preempted", "surplus", "exception"))
+    monkeypatch.setattr(failures, "_PLANNED", ("preempted", "surplus", "exception"))
 
 
 def open_an_epoch_without_waiting_for_a_rescue(monkeypatch):
-    monkeypatch.setattr(history, "_is_best_copy_awaited", lambda *_: False)
+    monkeypatch.setattr(lifecycle, "_is_best_copy_awaited", lambda *_: False)
 
 
 def take_a_host_for_dead_after_15_seconds(monkeypatch):
@@ -154,15 +152,15 @@ def give_up_on_a_frozen_replica_at_its_hang_timeout(monkeypatch):
 
 
 def end_at_the_second_signal(monkeypatch):
-    monkeypatch.setattr(ending, "_SIGNALS_TO_END", 2)
+    monkeypatch.setattr(lifecycle, "_SIGNALS_TO_END", 2)
 
 
 def drop_disputed_copies(monkeypatch):
-    monkeypatch.setattr(copies, "_is_last_copy", lambda s, entry: not s.is_disputed(entry))
+    monkeypatch.setattr(failures, "_is_last_copy", lambda s, entry: not s.is_disputed(entry))
 
 
 def save_a_copy_without_comparing(monkeypatch):
-    monkeypatch.setattr(copies, "_compare", lambda s, out: s)
+    monkeypatch.setattr(failures, "_compare_copies", lambda s, out: s)
 
 
 def set_every_rescue_aside(monkeypatch):
@@ -171,8 +169,8 @@ def set_every_rescue_aside(monkeypatch):
 
 
 def roll_back_without_saving(monkeypatch):
-    monkeypatch.setattr(saving, "_need_not_wait_for_save", lambda *_: True)
-    monkeypatch.setattr(copies, "_is_last_copy", lambda s, entry: entry.failure.cause != "restart")
+    monkeypatch.setattr(commands, "_need_not_wait_for_save", lambda *_: True)
+    monkeypatch.setattr(failures, "_is_last_copy", lambda s, entry: entry.failure.cause != "restart")
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from simulator.scenario import Scenario, Settings
 from torchtitan_monarch.ft.protocol import verdict
 from torchtitan_monarch.ft.protocol.replica import duties
 from torchtitan_monarch.ft.protocol.replica import effects as fx
-from torchtitan_monarch.ft.protocol.roster import failures as copies
-from torchtitan_monarch.ft.protocol.roster import slots, waits
+from torchtitan_monarch.ft.protocol.roster import failures, membership
+from torchtitan_monarch.ft.protocol.roster import machine as roster_machine
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 
@@ -66,11 +66,11 @@ def leave_out_anyone_who_is_late(monkeypatch):
 
 
 def kill_the_last_copy(monkeypatch):
-    monkeypatch.setattr(copies, "_is_last_copy", lambda *_: False)
+    monkeypatch.setattr(failures, "_is_last_copy", lambda *_: False)
 
 
 def wait_in_silence(monkeypatch):
-    monkeypatch.setattr(waits, "_find", lambda *_: "")
+    monkeypatch.setattr(roster_machine, "_describe_wait", lambda *_: "")
 
 
 def read_one_shard_everywhere(monkeypatch):
@@ -87,7 +87,7 @@ def read_one_shard_everywhere(monkeypatch):
 
 
 def never_readmit(monkeypatch):
-    monkeypatch.setattr(slots, "_readmit", lambda s, *_: s)
+    monkeypatch.setattr(membership, "_readmit", lambda s, *_: s)
 
 
 @pytest.mark.parametrize(

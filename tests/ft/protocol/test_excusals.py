@@ -1,6 +1,7 @@
 """Two orders of events around an excusal that seeded runs reach only once in thousands."""
 
 import pytest
+from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.ledger import CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Addresses, Orders, Status, View
@@ -9,7 +10,13 @@ from torchtitan_monarch.ft.protocol.replica.events import OrdersReceived
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
-from torchtitan_monarch.ft.protocol.roster.state import ReplicaEntry, RosterState, SlotState, suspend
+from torchtitan_monarch.ft.protocol.roster.state import (
+    LighthouseAddress,
+    ReplicaEntry,
+    RosterState,
+    SlotState,
+    suspend,
+)
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.watchdog import Stall
@@ -18,7 +25,7 @@ RULES = Rules(job="j", num_replicas=2, min_replicas=1, total_steps=99, schedule=
 
 
 def status(slot, serial, has_seat):
-    fields = {"phase": "voting", "roster": "r", "mark": CommitIndex(1, 3), "step": 12}
+    fields = {"phase": "voting", "roster": "r", "commit_index": CommitIndex(1, 3), "step": 12}
     return Status(member=Member(slot, 0), serial=serial, has_seat=has_seat, **fields)
 
 
@@ -32,11 +39,12 @@ def test_no_epoch_opens_while_a_silent_replica_may_have_been_left_the_history(
         )
         for n, name in enumerate(["heard", "silent"])
     }
-    s = RosterState(rules=RULES, id="r", slots=(SlotState(),) * 2, entries=entries, epoch=1, lighthouse="url")
+    s = RosterState(rules=RULES, id="r", slots=(SlotState(),) * 2, entries=entries)
+    s = replace(s.with_epochs(current=1), lighthouse=LighthouseAddress("url", 0.0))
     s = suspend(s, "silent", "it is in the way", [])
     tick = ev.RosterTick({"silent": Stall("silent", 0, 5.0, 2.0, 15.0)})
     for has_seat in (was_seated_when_it_heard, False, False):  # It reports again once it has lost its seat.
-        s, _ = roster.step(s, ev.StatusReceived("heard", status(0, s.settled_serial, has_seat)), 0.0)
+        s, _ = roster.step(s, ev.StatusReceived("heard", status(0, s.outbox.settled_serial, has_seat)), 0.0)
         s, _ = roster.step(s, tick, 0.0)
     assert s.epoch == epoch
 

@@ -86,10 +86,9 @@ def test_saves_that_fall_due_and_never_come_raise_an_alert(webhook):
     s = new_roster(replace(runs.new_world(Scenario.parse("quiet_at=1")).rules, save_steps=10), "roster")
 
     def kinds_after(seconds, step, saved_step):
-        newest, saved = Status(mark=CommitIndex(1, step), step=step), CommitIndex(1, saved_step)
-        alert_monitor.watch(
-            replace(s, clock=Clock(seconds), newest=newest, saved=saved, saved_step=saved_step)
-        )
+        newest, saved = Status(commit_index=CommitIndex(1, step), step=step), CommitIndex(1, saved_step)
+        later = replace(s, clock=Clock(seconds)).with_progress(newest=newest)
+        alert_monitor.watch(later.with_saves(saved=saved, saved_step=saved_step))
         return [event["kind"] for event in events]
 
     assert kinds_after(1, 11, 10) == kinds_after(100, 29, 10) == kinds_after(120, 30, 10) == []

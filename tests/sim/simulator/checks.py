@@ -231,7 +231,7 @@ def _check_step_of_stop(w):
     )
     allowed = [folder.next_start, folder.checkpoint] if is_still_to_come else [folder.next_start]
     steps = [copy.commit.step if copy else 0 for copy in allowed]
-    told = roster.newest.step or roster.saved_step or 0
+    told = roster.newest.step or roster.saves.saved_step or 0
     require(told in steps, 6, f"the job says that it stopped at step {told}, and resumes from {steps[0]}")
 
 
@@ -259,7 +259,7 @@ def on_save_dropped(w, after):
 
 def on_roster_tick(w, host):
     roster = host.machine
-    if roster.waiting or not roster.was_ever_ready:
+    if roster.progress.waiting or not roster.progress.was_ever_ready:
         host.wait_began_at = roster.now
     waited = roster.now - host.wait_began_at
     require(waited < UNNAMED_WAIT_SECONDS, 3, "nothing was committed, nobody excused, and no wait named")

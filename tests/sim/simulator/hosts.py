@@ -219,12 +219,12 @@ def _gist(status):
 def tell(w, host, event, is_news=True):
     before = host.machine
     host.machine, effects = roster.step(host.machine, event, w.now)
-    if host.machine.excused is not before.excused:
+    if host.machine.excusals.members is not before.excusals.members:
         host.wait_began_at = host.machine.now
-        excused = host.machine.excused
+        excused = host.machine.excusals.members
         w.written_off = w.written_off | {n: max(m, w.written_off.get(n, m)) for n, m in excused.items()}
     w.is_stop_asked |= host.machine.stop is not None
-    if host.machine.start is not before.start:
+    if host.machine.epochs.start is not before.epochs.start:
         host.newest_at_start = host.machine.newest.commit_id
         checks.on_epoch_ordered(w, host.machine.epoch)
     if w.trace is not None:
@@ -281,7 +281,7 @@ def tick(w, host):
             long_activities[name] = long_activity
     strangers, unreachable = _find_absentees(w, host)
     slow = tuple(p.slot for p in w.processes.values() if p.slow_until > w.now)
-    if slow or any(entry.slow_since is not None for entry in host.machine.entries.values()):
+    if slow or any(entry.health.slow_since is not None for entry in host.machine.entries.values()):
         tell(w, host, roster_ev.StragglersFound(slow), is_news=False)
     event = roster_ev.RosterTick(
         stalls, strangers, long_activities, frozenset(laggards), w.settings.step_seconds, unreachable

@@ -91,7 +91,7 @@ def _save(w, _, command):
         w.later(_REPEAT_SECONDS, _save, None, command)
     elif command.order is None:
         if answer.is_accepted:
-            checks.on_save_answered(w, roster.machine.saved_step, command.after)
+            checks.on_save_answered(w, roster.machine.saves.saved_step, command.after)
         _end_save(w, command, answer.is_accepted)
     elif answer.is_accepted:
         w.later(0.05, _roll_back, None, command._replace(began_at=w.now))

@@ -32,7 +32,7 @@ def run_on(w):
     while not w.is_over and not _has_recovered(w):
         if w.now > deadline:
             rests = [slot.not_before - w.host.machine.now for slot in w.host.machine.slots] if w.host else []
-            waiting = w.host.machine.waiting if w.host else "there is no roster"
+            waiting = w.host.machine.progress.waiting if w.host else "there is no roster"
             waiting += f"; {w.num_commands} commands have not returned" if w.num_commands else ""
             checks.require(max(rests, default=-1e9) > -QUIET_SECONDS / 4, 5, f"it has not: {waiting}")
             deadline += QUIET_SECONDS / 4

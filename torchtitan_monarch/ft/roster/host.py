@@ -1,23 +1,28 @@
-"""Runs the roster's machine on what the links bring. The controller and the `lighthouse` command share it."""
+"""The roster's host runs the roster's machine on what the links bring, and carries out its effects.
+
+The controller and the `lighthouse` command each make one `RosterHost`. Between two rests of their event loop
+they call `decide` and then `send_orders`, and meanwhile they pass on each rank's messages to `on_message`.
+"""
 
 import secrets
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import assert_never
 
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.protocol import watchdog
 from torchtitan_monarch.ft.protocol.messages import Failure, Message, Status
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster import machine
+from torchtitan_monarch.ft.protocol.roster import lifecycle, machine
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
-from torchtitan_monarch.ft.protocol.roster.state import JobResult, identity, new_roster
+from torchtitan_monarch.ft.protocol.roster.state import JobResult, RosterState, member_fields, new_roster
 from torchtitan_monarch.ft.protocol.rules import Rules
-from torchtitan_monarch.ft.protocol.watchdog import Pulse, StepTimes, find_long_activity, find_stall, is_late
+from torchtitan_monarch.ft.protocol.watchdog import LastPulse, Pulse
 from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import EventMessage, ReplicaPulses, StepStarted
-from torchtitan_monarch.ft.roster.vitals import RankPulses
 from torchtitan_monarch.store import events
 
 TICK_SECONDS = 0.05
@@ -26,150 +31,229 @@ _MAX_REST_SECONDS = 0.4
 # Only these can be the data's doing. A SIGKILL comes from outside.
 _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGBUS", "SIGILL", "Fatal Python error")
 
+HostSilence = Callable[[str, int], float | None]
+"""Gives the seconds since the agent beside a replica's rank was heard, or None if there is no agent."""
+
+
+class _RankPulses:
+    """The host keeps what it has last heard from each rank of one replica."""
+
+    def __init__(self, num_ranks: int, now: float) -> None:
+        self._pulses = [(Pulse(), now)] * num_ranks
+        self._relayed: set[int] = set()
+        self._well_until = 0.0
+
+    def hear(self, rank: int, pulse: Pulse, now: float) -> None:
+        self._pulses[rank] = (pulse, now)
+        self._relayed.discard(rank)
+        self._well_until = 0.0
+
+    def hear_all(self, pulses: ReplicaPulses, now: float) -> None:
+        """Take rank 0's pulse, and those that it relays, unless a rank has sent a later one by itself."""
+        self.hear(0, pulses.own, now)
+        for rank, (pulse, age) in pulses.others.items():
+            _, heard_at = self._pulses[rank]
+            if rank in self._relayed or now - age >= heard_at:
+                self._pulses[rank] = (pulse, now - age)
+                self._relayed.add(rank)
+
+    def last_pulses(self, now: float, host_silence: Callable[[int], float | None]) -> list[LastPulse]:
+        """Return each rank's last pulse. Rank 0's silence says nothing of the ranks that it speaks for."""
+        _, relayed_at = self._pulses[0]
+        found = []
+        for rank, (pulse, heard_at) in enumerate(self._pulses):
+            known_at = relayed_at if rank in self._relayed else now
+            found.append(LastPulse(pulse, known_at - heard_at, host_silence(rank)))
+        return found
+
+    def needs_a_look(self, now: float) -> bool:
+        return now >= self._well_until
+
+    def trust_for(self, seconds: float) -> None:
+        """Spare the watchdog another look until the next pulse, or until a rank has been silent that long."""
+        self._well_until = min(heard_at for _, heard_at in self._pulses) + seconds
+
 
 class RosterHost:
+    """This class owns the roster's state. Others read `state`, and change it only through `feed`.
+
+    Only the event loop's thread may call it, and it makes its callbacks on that thread.
+    """
+
     def __init__(
         self,
         rules: Rules,
         server: LinkServer,
         emit: events.EventSink,
-        carry_out: Callable[[fx.RosterEffect], None],
+        carry_out: Callable[[fx.LauncherEffect], None],
         saved_step: int | None,
         size: int,
     ) -> None:
         """`carry_out` gets the effects that depend on who launches the processes."""
         self.rules = rules
-        """As configured, whatever the job's size."""
+        """The rules as configured, whatever the job's size."""
 
-        self.state = new_roster(replace(rules, num_replicas=size), secrets.token_hex(4), saved_step)
-        self._server, self._emit, self._carry_out = server, emit, carry_out
-        self._pace = StepTimes(rules.hang_seconds)
-        self._paced_at = self._step_seconds = self._tick_seconds = 0.0
-        self._slow: list[str] = []
-        self._ranks: dict[str, RankPulses] = {}
-        self._sends: list[fx.SendOrders] = []
+        self._state = new_roster(replace(rules, num_replicas=size), secrets.token_hex(4), saved_step)
+        self._server = server
+        self._emit = emit
+        self._carry_out = carry_out
+        self._unsent: list[fx.SendOrders] = []
         self._answers: list[Answer] = []
+        self._tick_seconds = 0.0
+
+        self._pulses: dict[str, _RankPulses] = {}
+        self._current_steps: dict[str, StepStarted] = {}
+        self._announced: set[str] = set()
+
+        self._step_times = watchdog.StepTimes(rules.hang_seconds)
+        self._times_judged_at = 0.0
+        self._step_seconds = 0.0
+        self._slow_names: list[str] = []
+
+    @property
+    def state(self) -> RosterState:
+        return self._state
 
     @property
     def rest_seconds(self) -> float:
-        """Before the next tick. In a large job a tick takes long, and so they come less often."""
+        """This is the time until the next tick. In a large job a tick takes long, so they come less often."""
         return max(TICK_SECONDS, min(_REST_IN_TICKS * self._tick_seconds, _MAX_REST_SECONDS))
 
-    @property
-    def _now(self) -> float:
-        return self.state.clock.at(time.monotonic()).seconds
-
     def feed(self, event: ev.RosterEvent) -> None:
-        self.state, effects = machine.step(self.state, event, time.monotonic())
+        """Run the machine on one event, and carry out its effects. Orders wait for `send_orders`."""
+        self._state, effects = machine.step(self._state, event, time.monotonic())
         for effect in effects:
-            if isinstance(effect, fx.SendOrders):
-                self._sends.append(effect)
-            elif isinstance(effect, fx.RecordEvent):
-                self._emit(effect.event)
-            elif isinstance(effect, fx.Reply):
-                self._answers.append(effect.answer)
-            else:
-                self._carry_out(effect)
+            match effect:
+                case fx.SendOrders():
+                    self._unsent.append(effect)
+                case fx.RecordEvent():
+                    self._emit(effect.event)
+                case fx.Reply():
+                    self._answers.append(effect.answer)
+                case _ if isinstance(effect, fx.LauncherEffect):
+                    self._carry_out(effect)
+                case _:
+                    assert_never(effect)
 
     def ask(self, request: Request, capacity: int | None = None) -> Answer:
+        """Answer an operator's request. `capacity` is the most replicas that there are hosts for."""
         self.feed(ev.RequestReceived(request, capacity))
         return self._answers.pop()
 
     def add(self, arrived: ev.Arrived, num_ranks: int) -> None:
+        """Begin to watch a replica whose processes have started."""
         self.feed(arrived)
-        self._ranks[arrived.name] = RankPulses(num_ranks, self.state.now)
+        self._pulses[arrived.name] = _RankPulses(num_ranks, self._state.now)
 
     def remove(self, name: str, failure: Failure) -> None:
-        ranks, entry = self._ranks.pop(name, None), self.state.entries.get(name)
+        """Forget a replica whose processes have ended. A crash is traced to the step that it was in."""
+        self._pulses.pop(name, None)
+        self._announced.discard(name)
+        current = self._current_steps.pop(name, None)
+        entry = self._state.entries.get(name)
         if entry is not None and entry.member is not None:
-            self._pace.forget(entry.member.slot)
+            self._step_times.forget(entry.member.slot)
         is_crash = failure.cause == "signal" and any(word in failure.detail for word in _CRASH_SIGNALS)
-        if is_crash and ranks and ranks.stepping:
-            stepping = ranks.stepping
-            failure = replace(failure, step=stepping.step, batch=stepping.batch, data=stepping.data)
+        if is_crash and current is not None:
+            failure = replace(failure, step=current.step, batch=current.batch, data=current.data)
         self.dismiss(name)
         self.feed(ev.Gone(name, failure))
 
     def dismiss(self, name: str) -> None:
+        """Hang up on every process of that name, and tell each that it is no longer part of the job."""
         self._server.dismiss(name, "The roster has written this process off.")
 
     def on_message(self, name: str, rank: int, message: Message) -> None:
-        if (ranks := self._ranks.get(name)) is None:
+        """Take a message from a rank's link. Those that only a launcher understands are ignored."""
+        pulses = self._pulses.get(name)
+        if pulses is None:
             return
-        if (entry := self.state.entries.get(name)) is None:  # Another process has taken its slot.
-            return self.feed(ev.StatusReceived(name, message)) if isinstance(message, Status) else None
+        entry = self._state.entries.get(name)
+        if entry is None:  # Another process has taken its slot, and the machine may tell it to quit.
+            if isinstance(message, Status):
+                self.feed(ev.StatusReceived(name, message))
+            return
         match message:
             case Pulse():
-                ranks.hear(rank, message, self._now)
+                pulses.hear(rank, message, self._now())
                 if rank == 0 and entry.member is not None:
-                    self._pace.observe(entry.member.slot, message)
+                    self._step_times.observe(entry.member.slot, message)
             case ReplicaPulses():
-                ranks.hear_all(message, self._now)
+                pulses.hear_all(message, self._now())
                 if entry.member is not None:
-                    self._pace.observe(entry.member.slot, message.own)
+                    self._step_times.observe(entry.member.slot, message.own)
             case StepStarted():
-                ranks.stepping = message
+                self._current_steps[name] = message
             case Status():
                 self.feed(ev.StatusReceived(name, message))
-                if not ranks.is_announced and message.member is not None and entry.member is not None:
-                    ranks.is_announced = True
+                if name not in self._announced and message.member is not None and entry.member is not None:
+                    self._announced.add(name)
                     if not message.is_used:  # Otherwise an earlier roster has announced it.
-                        self._emit(events.ReplicaReadyEvent(**identity(entry)))
+                        self._emit(events.ReplicaReadyEvent(**member_fields(entry.member)))
             case Failure():
                 self.feed(ev.RankRaised(name, replace(message, rank=rank)))
             case EventMessage():
                 self._emit(events.from_raw(message.event))
 
     def decide(
-        self,
-        host_silence: Callable[[str, int], float | None],
-        absent: tuple[int, ...] = (),
-        unreachable: tuple[int, ...] = (),
+        self, host_silence: HostSilence, absent: tuple[int, ...] = (), unreachable: tuple[int, ...] = ()
     ) -> None:
-        """`host_silence` gives the seconds since the agent beside a rank was heard."""
+        """Run the watchdog, and give the machine a tick. `RosterTick` explains the last two arguments."""
         began = time.thread_time()
-        now, timeout, interval = self._now, self._pace.timeout_seconds, self.state.rules.pulse_seconds
-        stalls, long_activities, laggards = {}, {}, set(self._slow)
-        for name, ranks in self._ranks.items():
-            if now < ranks.well_until:
+        now = self._now()
+        timeout = self._step_times.timeout_seconds
+        interval = self._state.rules.pulse_seconds
+        stalls = {}
+        long_activities = {}
+        laggards = set(self._slow_names)
+        for name, pulses in self._pulses.items():
+            if not pulses.needs_a_look(now):
                 continue
-            signs = ranks.signs(now, partial(host_silence, name))
-            if stall := find_stall(signs, timeout, interval, self._step_seconds):
+            ranks = pulses.last_pulses(now, partial(host_silence, name))
+            if stall := watchdog.find_stall(ranks, timeout, interval, self._step_seconds):
                 stalls[name] = stall
-            if is_late(signs, timeout, interval, self._step_seconds):
+            if watchdog.is_late(ranks, timeout, interval, self._step_seconds):
                 laggards.add(name)
-            if long_activity := find_long_activity(signs):
-                long_activities[name] = long_activity
-            if name not in stalls and name not in laggards and not long_activity:
-                ranks.well_until = ranks.heard_at + min(2 * interval, timeout)
-        self.feed(
-            ev.RosterTick(
-                stalls, absent, long_activities, frozenset(laggards), self._step_seconds, unreachable
-            )
+            if activity := watchdog.find_long_activity(ranks):
+                long_activities[name] = activity
+            if not stall and not activity and name not in laggards:
+                pulses.trust_for(min(2 * interval, timeout))
+        tick = ev.RosterTick(
+            stalls=stalls,
+            absent=absent,
+            long_activities=long_activities,
+            laggards=frozenset(laggards),
+            step_seconds=self._step_seconds,
+            unreachable=unreachable,
         )
-        if now - self._paced_at > interval / 2:
-            self._paced_at = now
-            self._judge_pace()
+        self.feed(tick)
+        if now - self._times_judged_at > interval / 2:
+            self._times_judged_at = now
+            self._judge_step_times()
         self._tick_seconds = time.thread_time() - began
 
-    def _judge_pace(self) -> None:
-        self._step_seconds = self._pace.step_seconds
-        slow = self._pace.slow_slots(self.state.rules.schedule.round_steps)
-        self._slow = [e.name for e in self.state.entries.values() if e.member and e.member.slot in slow]
-        for slot, detail in self._pace.new_stragglers().items():
-            self._emit(events.StragglerEvent(replica=slot, detail=detail))
-        self.feed(ev.StragglersFound(self._pace.stragglers))
-
     def send_orders(self) -> None:
-        for send in self._sends:
-            self._server.send(send.name, 0, send.orders)
-        self._sends.clear()
+        """Send the orders that the machine has given since the last call."""
+        for unsent in self._unsent:
+            self._server.send(unsent.name, 0, unsent.orders)
+        self._unsent.clear()
         self._server.flush()
 
-    def finished_event(self, result: JobResult | None = None) -> events.JobFinishedEvent:
-        """Return the event that ends the launch. By default the result is the roster's own."""
-        state, result = self.state, result or self.state.ending
-        assert result is not None
-        status = machine.ENDINGS.get(result.exit_status, "failed")
-        step = state.newest.step or state.saved_step or 0
-        return events.JobFinishedEvent(status=status, step=step, detail=result.detail)
+    def finished_event(self, result: JobResult) -> events.JobFinishedEvent:
+        """Return the event that ends the launch."""
+        step = self._state.newest.step or self._state.saves.saved_step or 0
+        return events.JobFinishedEvent(status=lifecycle.ending_of(result), step=step, detail=result.detail)
+
+    def _now(self) -> float:
+        """Return the time by the machine's clock, which stands still while this process is paused."""
+        return self._state.clock.at(time.monotonic()).seconds
+
+    def _judge_step_times(self) -> None:
+        self._step_seconds = self._step_times.step_seconds
+        slow = self._step_times.slow_slots(self._state.rules.schedule.round_steps)
+        self._slow_names = [
+            e.name for e in self._state.entries.values() if e.member and e.member.slot in slow
+        ]
+        for slot, detail in self._step_times.new_stragglers().items():
+            self._emit(events.StragglerEvent(replica=slot, detail=detail))
+        self.feed(ev.StragglersFound(self._step_times.stragglers))

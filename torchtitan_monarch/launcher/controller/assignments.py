@@ -39,7 +39,7 @@ class AssignmentSender:
         """Arm the faults that are due, and send what has changed. `runs_epilogue` names a replica."""
         state = self._context.roster.state
         sent = {}
-        is_training = state.furthest_step and state.seated and state.stop is None
+        is_training = state.progress.furthest_step and state.seated and state.stop is None
         if is_training:  # Otherwise the faults would pile up, and strike together.
             self._faults.tick(state.now, state.size)
         for name, entry in state.entries.items():

@@ -17,7 +17,7 @@ from torchtitan_monarch.ft.protocol.restart_policy import HostFailures
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import membership
-from torchtitan_monarch.ft.protocol.roster.ending import WIND_DOWN_SECONDS
+from torchtitan_monarch.ft.protocol.roster.lifecycle import WIND_DOWN_SECONDS
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
 from torchtitan_monarch.ft.protocol.roster.state import JobResult
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -106,7 +106,7 @@ class Fleet:
         state = self.roster.state
         if self._is_in_epilogue:
             return self._epilogue.result
-        if state.result is None or state.now - state.ending_at > WIND_DOWN_SECONDS:
+        if state.result is None or state.now - state.ending.began_at > WIND_DOWN_SECONDS:
             return state.result
         closers = {entry.name for entry in state.seated if entry.status and entry.status.ending}
         meshes = [mesh for name, mesh in self._rank_meshes().items() if name in closers]
@@ -286,7 +286,7 @@ class Fleet:
             return None
         return self._context.now - mesh.agents.heard_at[mesh.host_index(rank)]
 
-    def _carry_out(self, effect: fx.RosterEffect) -> None:
+    def _carry_out(self, effect: fx.LauncherEffect) -> None:
         match effect:
             case fx.Kill(name, failure):
                 if self._running_mesh(name):

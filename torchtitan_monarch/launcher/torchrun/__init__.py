@@ -1,1 +1,6 @@
-"""Jobs with no controller: torchrun starts the replicas, and the `lighthouse` command hosts the roster."""
+"""The second launcher has no controller: the user starts each replica with a torchrun of its own.
+
+command.py   the `lighthouse` command, which hosts the roster and the Lighthouse
+context.py   a rank, which asks that roster for its slot and writes the job's events
+peers.py     how a new roster finds the job's processes, and tells the live from the dead
+"""

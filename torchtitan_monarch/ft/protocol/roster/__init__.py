@@ -1,1 +1,13 @@
-"""The roster's machine: slots, excusals, epochs, blame and the job's end. `machine.step` runs it."""
+"""The roster's machine decides who holds each slot, who is excused, when an epoch opens and how a job ends.
+
+It is a pure function, `machine.step(state, event, now) -> (state, effects)`. Read `state.py` first, and then
+`machine.tick`, which calls the rules in order:
+
+    membership.py   gives out slots, and lets replicas leave by plan
+    failures.py     keeps a failed replica until its copy is safe, and then finds what was to blame
+    health.py       excuses or ends replicas that stall, or with which syncs keep failing
+    commands.py     answers an operator's requests, and follows up a save or a rollback
+    lifecycle.py    opens an epoch when no replica has a seat, and ends the job
+
+In every rule `s` is the state, which is never changed in place, and `out` collects the effects.
+"""

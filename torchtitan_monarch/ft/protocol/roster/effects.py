@@ -1,4 +1,4 @@
-"""What the roster asks of its host."""
+"""What the roster's machine asks of its host."""
 
 from msgspec import Struct
 
@@ -7,54 +7,64 @@ from torchtitan_monarch.ft.protocol.roster.requests import Answer
 from torchtitan_monarch.store import events
 
 
-class RosterEffect(Struct, frozen=True):
-    pass
+class SendOrders(Struct, frozen=True):
+    """Send these orders to a replica's rank 0. They may be lost, since the roster repeats them."""
 
-
-class SendOrders(RosterEffect, frozen=True):
     name: str
     orders: Orders
 
 
-class RecordEvent(RosterEffect, frozen=True):
+class RecordEvent(Struct, frozen=True):
+    """Write an event into the run's log."""
+
     event: events.RunEvent
 
 
-class Kill(RosterEffect, frozen=True):
-    """`Gone` follows. A host that cannot kill does nothing, and the process obeys `Orders.quit`."""
+class Reply(Struct, frozen=True):
+    """Give this answer to the request that `RequestReceived` has just brought."""
+
+    answer: Answer
+
+
+class Kill(Struct, frozen=True):
+    """End a replica, and report `Gone`. If the host cannot kill, the replica obeys `Orders.quit`."""
 
     name: str
     failure: Failure
 
 
-class BlameHost(RosterEffect, frozen=True):
+class BlameHost(Struct, frozen=True):
     """Count the failure that `Gone` has just reported against the host that it happened on."""
 
     name: str
 
 
-class ClearHostFailure(RosterEffect, frozen=True):
-    """The failure that `Gone` has just reported shows that its host's last one was the data's doing."""
+class ClearHostFailure(Struct, frozen=True):
+    """Take back the last failure of this replica's host. `Gone` has just shown it to be the data's doing."""
 
     name: str
 
 
-class ReleaseHosts(RosterEffect, frozen=True):
-    """The replica that `Gone` has just reported was drained, so give its hosts up."""
+class ReleaseHosts(Struct, frozen=True):
+    """Give up the hosts of the replica that `Gone` has just reported, because it was drained."""
 
     name: str
     is_slow: bool
 
 
-class BarHost(RosterEffect, frozen=True):
-    """Start nothing more there."""
+class BarHost(Struct, frozen=True):
+    """Start nothing more on this host."""
 
     host: str
 
 
-class Reply(RosterEffect, frozen=True):
-    answer: Answer
+class ReplaceLighthouse(Struct, frozen=True):
+    """End the Lighthouse, start another, and report `LighthouseMoved`."""
 
-
-class ReplaceLighthouse(RosterEffect, frozen=True):
     detail: str
+
+
+LauncherEffect = Kill | BlameHost | ClearHostFailure | ReleaseHosts | BarHost | ReplaceLighthouse
+"""The controller and torchrun's `lighthouse` command each carry these out in their own way."""
+
+RosterEffect = SendOrders | RecordEvent | Reply | LauncherEffect

@@ -1,4 +1,4 @@
-"""What the roster's host tells it. A name stands for one replica's processes, and is never reused."""
+"""The roster's host reports these events. A name stands for a replica's processes, and is never reused."""
 
 from msgspec import Struct
 
@@ -8,11 +8,7 @@ from torchtitan_monarch.ft.protocol.watchdog import Activity, Stall
 from torchtitan_monarch.store import events
 
 
-class RosterEvent(Struct, frozen=True):
-    pass
-
-
-class RosterTick(RosterEvent, frozen=True):
+class RosterTick(Struct, frozen=True):
     """The roster decides only on a tick. Other events just bring it facts."""
 
     stalls: dict[str, Stall] = {}
@@ -20,10 +16,10 @@ class RosterTick(RosterEvent, frozen=True):
     """Slots with a process of this job that has not spoken to this roster, and is not known to be dead."""
 
     long_activities: dict[str, Activity] = {}
-    """What `watchdog.find_errand` says, for each name of which it says anything."""
+    """What `watchdog.find_long_activity` says, for each name of which it says anything."""
 
     laggards: frozenset[str] = frozenset()
-    """Those that are slow, or late with a step."""
+    """The names of the replicas that are slow, or late with a step."""
 
     step_seconds: float = 0.0
     """What a step usually takes. 0 is unknown."""
@@ -32,69 +28,94 @@ class RosterTick(RosterEvent, frozen=True):
     """As `absent`, for processes whose host does not answer. They may be dead, or training on."""
 
 
-class Arrived(RosterEvent, frozen=True):
+class Arrived(Struct, frozen=True):
+    """A replica's processes have started."""
+
     name: str
     location: events.ProcessFields = {}
-    """Fields for its events."""
+    """Fields for the events about the replica."""
 
     slot: int | None = None
     """Under torchrun a process comes with its slot and its attempt."""
 
     attempt: int = 0
     last_epoch: int = 0
-    """The last that has been claimed in the run folder."""
+    """The last epoch that has been claimed in the run folder."""
 
     was_admitted: bool = False
-    """By an earlier roster, so it may hold the model."""
+    """An earlier roster admitted the process, so it may hold the model."""
 
 
-class StatusReceived(RosterEvent, frozen=True):
+class StatusReceived(Struct, frozen=True):
+    """A replica has reported its status. Reports may be lost, repeated or late."""
+
     name: str
     status: Status
 
 
-class RankRaised(RosterEvent, frozen=True):
-    """One of its ranks has failed, and is waiting to be ended."""
+class RankRaised(Struct, frozen=True):
+    """One of a replica's ranks has failed, and is waiting to be ended."""
 
     name: str
     failure: Failure
 
 
-class ChaosStruck(RosterEvent, frozen=True):
-    """By [chaos], so its failure counts against neither its slot nor its host."""
+class ChaosStruck(Struct, frozen=True):
+    """A [chaos] fault has struck a replica, so its failure counts against neither its slot nor its host."""
 
     name: str
 
 
-class Died(RosterEvent, frozen=True):
-    """For certain. `Gone` follows when the cause is known."""
+class Died(Struct, frozen=True):
+    """One of a replica's processes is certainly dead. `Gone` follows when the cause is known."""
 
     name: str
 
 
-class Gone(RosterEvent, frozen=True):
+class Gone(Struct, frozen=True):
+    """A replica's processes have ended, for this cause, and the roster can forget them."""
+
     name: str
     failure: Failure
 
 
-class LighthouseMoved(RosterEvent, frozen=True):
+class LighthouseMoved(Struct, frozen=True):
+    """The Lighthouse has a new URL. With None there is no Lighthouse for the moment."""
+
     url: str | None
 
 
-class StragglersFound(RosterEvent, frozen=True):
-    """The slots whose steps are far slower than the others'."""
+class StragglersFound(Struct, frozen=True):
+    """The steps of these slots, and of no others, are far slower than the rest's."""
 
-    slow: tuple[int, ...]
+    slots: tuple[int, ...]
 
 
-class RequestReceived(RosterEvent, frozen=True):
-    """By an operator. It is answered at once, with one `Reply`."""
+class RequestReceived(Struct, frozen=True):
+    """An operator has made a request. The machine answers at once, with one `Reply`."""
 
     request: Request
     capacity: int | None = None
     """The most replicas that there are hosts for, if that is known."""
 
 
-class StopAsked(RosterEvent, frozen=True):
+class StopAsked(Struct, frozen=True):
+    """A signal has come, or the roster's host has found that the job cannot go on."""
+
     exit_status: int
     detail: str
+
+
+RosterEvent = (
+    RosterTick
+    | Arrived
+    | StatusReceived
+    | RankRaised
+    | ChaosStruck
+    | Died
+    | Gone
+    | LighthouseMoved
+    | StragglersFound
+    | RequestReceived
+    | StopAsked
+)

@@ -1,23 +1,36 @@
-"""Epochs. When no replica has a seat, nobody can commit, and only the roster can open a new history."""
+"""How a job starts, starts again, and ends.
+
+When no replica has a seat, nobody can commit, and only the roster can open a new epoch. It does so from the
+newest state there is: a replica's copy, a checkpoint, or the seed. Most of the care here goes into waiting,
+because an epoch that opens while some replica may still commit in the old one would fork the history.
+"""
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.errors import EXIT_FAILED
-from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
-from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Start
+from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
+from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Failure, Start, Status
+from torchtitan_monarch.ft.protocol.roster import commands
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster import ending, saving
 from torchtitan_monarch.ft.protocol.roster.state import (
+    Effects,
     JobResult,
-    Out,
     ReplicaEntry,
     RosterState,
-    change,
+    Stopping,
+    WindDown,
+    begin_stopping,
+    excuse_members,
+    fail,
     kill,
+    require_new_reports,
     suspend,
 )
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.store import events
+
+WIND_DOWN_SECONDS = 20.0
+"""Once the job's result is decided, the seated replicas have this long to close."""
 
 # How long replicas that are ready wait, so that all start together: for those that are still
 # building, and for slots that have no process yet.
@@ -25,68 +38,61 @@ _BUILDING_SECONDS = 60.0
 _VACANT_SECONDS = 5.0
 _MIN_READERS = 4
 _REPLICAS_PER_READER = 8
-_MAY_GAIN_A_SEAT = ("restoring", "reducing", "confirming", "committing")
+_MAY_GAIN_A_SEAT = ("restoring", "fetching", "reducing", "confirming", "committing")
+_SIGNALS_TO_END = 3
+_ENDINGS: dict[int, Ending] = {EXIT_COMPLETED: "completed", EXIT_STOPPED: "stopped"}
 
 
-def keep_going(s: RosterState, out: Out) -> RosterState:
-    if s.epoch and (seated := s.seated):
-        s = _note_who_cannot_go_on(_excuse_the_unknown(s, seated), seated)
-        return s if s.ready_at is None else replace(s, ready_at=None)
+# Deciding that an epoch is needed.
+
+
+def keep_an_epoch_open(s: RosterState, out: Effects) -> RosterState:
+    """Open a new epoch if no replica has a seat, once it is certain that none can commit in the old one."""
+    seated = s.seated
+    if s.epoch and seated:
+        s = _excuse_unknown_members(s, seated)
+        s = _note_who_cannot_go_on(s, seated)
+        return s if s.epochs.ready_at is None else s.with_epochs(ready_at=None)
+
     built = [entry for entry in s.entries.values() if entry.status is not None and not entry.is_dying]
-    if not s.epoch:
-        if (s.unheard and s.now < s.rules.outage_seconds) or not _have_all_spoken(s, built):
+    if not _have_all_reported(s, built):
+        return s
+    if s.epoch:
+        if any(_may_gain_a_seat(s, entry) for entry in built):
+            return s
+    else:  # This roster is new, and under torchrun the job may not be.
+        is_patient = s.now < s.rules.outage_seconds
+        if s.unheard and is_patient:
             return s
         if _can_carry_on(s):
-            return replace(s, epoch=s.newest.commit_index.epoch, settled_serial=s.serial + 1)
-        if s.unreachable and s.now < s.rules.outage_seconds:
+            return require_new_reports(s.with_epochs(current=s.newest.commit_index.epoch))
+        if s.observed.unreachable and is_patient:
             return s  # It may be training on behind a cut link, and a new epoch would end its history.
         if any(e.status and e.status.phase == "committing" and e.is_well for e in built):
             return s
-    elif not _have_all_spoken(s, built) or any(_may_gain_a_seat(s, entry) for entry in built):
+
+    in_doubt = [entry for entry in built if _may_adopt_unheard(entry)]
+    for entry in in_doubt:
+        s = suspend(s, entry.name, "no seated replica is left to settle the commit that it was in", out)
+    if in_doubt or any(_may_have_gone_on(s, entry) for entry in built):
         return s
+    return _go_on_from_newest_state(s, built, out)
 
-    if doubters := [entry for entry in built if _may_adopt_unheard(entry)]:
-        for entry in doubters:
-            s = suspend(s, entry.name, "no seated replica is left to settle the commit that it was in", out)
+
+def _excuse_unknown_members(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
+    """Under torchrun a joiner can gain a seat, and die, before a new roster has heard of it."""
+    if s.rules.can_restart:
         return s
-
-    if any(_may_have_gone_on(s, entry) for entry in built):
-        return s
-
-    best = max((entry.commit_index for entry in built), default=NO_COMMIT)
-    if best != NO_COMMIT and best >= s.saved:
-        heirs = [
-            entry for entry in built if entry.commit_index == best and entry.is_well and entry.is_admitted
-        ]
-        is_anyone_seated = any(entry.has_seat for entry in heirs)
-        if heirs and not is_anyone_seated and any(_is_being_rescued(entry, best) for entry in built):
-            return s  # The run folder would take nothing more from its epoch.
-        if heirs:
-            # A new roster may find seated replicas, which can commit once more before they hear from it.
-            return _promote(s, [entry for entry in heirs if entry.has_seat] or heirs, best, out)
-        if _is_best_copy_awaited(s, built, best):
-            return s
-    if any(_awaits_judgement(entry) for entry in s.entries.values()):
-        return s  # Its failure is judged once it is gone, and may end the job instead.
-    if s.rollback is not None and s.rollback.is_saving:
-        return saving.go_back(s, out)
-    if s.stop is not None:
-        if any(entry.rescue_at is not None and entry.commit_index >= s.saved for entry in built):
-            return s  # It is out of reach, and may have committed since its last report.
-        return ending.end_with_what_is_saved(s, "lost its last replica while stopping")
-    return _restore(s, built, out)
-
-
-def _excuse_the_unknown(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
-    """A joiner can gain a seat and die before a new roster has heard of it."""
     awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
-    if s.rules.can_restart or not awaited:
+    if not awaited:
         return s
-    known = {entry.wanted[:2] for entry in s.entries.values() if entry.wanted}
-    expected = s.absent + (s.unreachable if s.now < HOST_SILENCE_SECONDS else ())
-    gone = (m for m in awaited if m[:2] not in known and m.slot not in expected)
-    newly = {m.slot: m for m in gone if m > s.excused.get(m.slot, Member(m.slot, -1))}
-    return replace(s, excused=s.excused | newly, settled_serial=s.serial + 1) if newly else s
+    known = {(e.claim.member.slot, e.claim.member.attempt) for e in s.entries.values() if e.claim}
+    expected = s.observed.absent
+    if s.now < HOST_SILENCE_SECONDS:
+        expected += s.observed.unreachable
+    gone = (m for m in awaited if (m.slot, m.attempt) not in known and m.slot not in expected)
+    unexcused = {member.slot: member for member in gone if not s.excusals.cover(member)}
+    return excuse_members(s, unexcused) if unexcused else s
 
 
 def _note_who_cannot_go_on(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
@@ -96,12 +102,44 @@ def _note_who_cannot_go_on(s: RosterState, seated: list[ReplicaEntry]) -> Roster
         s.is_up_to_date(entry) and entry.commit_index == s.newest.commit_index for entry in seated
     ):
         for name in unsure:
-            s = change(s, name, may_go_on=False)
+            s = s.with_entry(name, may_go_on=False)
     return s
 
 
+def _have_all_reported(s: RosterState, built: list[ReplicaEntry]) -> bool:
+    """A replica that has stalled is not waited for if it is excused, or has no slot."""
+    return all(s.is_up_to_date(e) or (e.stall is not None and not e.is_admitted) for e in built)
+
+
+def _may_gain_a_seat(s: RosterState, entry: ReplicaEntry) -> bool:
+    status = entry.status
+    if status is None or not entry.is_admitted:
+        return False
+    is_told_to_adopt = status.doubt is not None and status.doubt == s.newest.commit_id
+    return is_told_to_adopt or status.phase in _MAY_GAIN_A_SEAT
+
+
+def _can_carry_on(s: RosterState) -> bool:
+    """A roster that starts in mid-job keeps the epoch only if it has heard every member of the last commit.
+
+    A member that it has not heard may have been told that the others were excused, and gone on without them.
+    """
+    seated = [entry for entry in s.seated if entry.commit_index.epoch == s.epochs.highest_known]
+    heard = {entry.status.member for entry in s.entries.values() if entry.status and s.is_up_to_date(entry)}
+    awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
+    # This roster's own excusal of a later attempt covers the earlier ones too, and is no news of them.
+    inherited = [member for entry in s.entries.values() if entry.status for member in entry.status.inherited]
+    excused = {member.slot: member for member in sorted(inherited)}
+    return bool(seated) and all(m.slot in excused and m <= excused[m.slot] for m in awaited - heard)
+
+
+def _may_adopt_unheard(entry: ReplicaEntry) -> bool:
+    """A joiner in doubt can commit on an answer that is on its way, until it knows that it is excused."""
+    return entry.is_admitted and not entry.has_seat and entry.status is not None and bool(entry.status.doubt)
+
+
 def _may_have_gone_on(s: RosterState, entry: ReplicaEntry) -> bool:
-    """Whether it may have made commits that the roster has not heard of, in spite of its excusal."""
+    """Say whether a replica may have made commits that the roster has not heard of, despite its excusal."""
     if (
         entry.status is not None
         and entry.status.phase == "committing"
@@ -111,18 +149,48 @@ def _may_have_gone_on(s: RosterState, entry: ReplicaEntry) -> bool:
     return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
 
 
-def _is_best_copy_awaited(s: RosterState, built: list[ReplicaEntry], best: CommitIndex) -> bool:
-    """Whether its holder is being rescued, waited for, or admitted again."""
-    return best > s.saved or any(entry.commit_index == best and entry.is_well for entry in built)
+# Opening an epoch.
+
+
+def _go_on_from_newest_state(s: RosterState, built: list[ReplicaEntry], out: Effects) -> RosterState:
+    """Go on from the best copy in memory. With none, carry out a rollback or a stop, or start from disk."""
+    best = max((entry.commit_index for entry in built), default=NO_COMMIT)
+    if best != NO_COMMIT and best >= s.saves.saved:
+        holders = [
+            entry for entry in built if entry.commit_index == best and entry.is_well and entry.is_admitted
+        ]
+        # A new roster may find seated replicas, which can commit once more before they hear from it.
+        seated = [entry for entry in holders if entry.has_seat]
+        if holders and not seated and any(_is_being_rescued(entry, best) for entry in built):
+            return s  # The run folder would take nothing more from the rescue's epoch.
+        founders = seated or holders
+        if founders and founders[0].status is not None:
+            return _start_from_copy(s, founders, founders[0].status, out)
+        if _is_best_copy_awaited(s, built, best):
+            return s
+    if any(_awaits_judgement(entry) for entry in s.entries.values()):
+        return s  # Its failure is judged once it is gone, and may end the job instead.
+    if s.rollback is not None and s.rollback.is_saving:
+        return commands.go_back(s, s.rollback, out)
+    if s.stop is not None:
+        if any(entry.has_rescue_order and entry.commit_index >= s.saves.saved for entry in built):
+            return s  # It is unreachable, and may have committed since its last report.
+        return _finish(s, _result_with_what_is_saved(s, s.stop, "lost its last replica while stopping"))
+    return _start_from_disk(s, built, out)
 
 
 def _is_being_rescued(entry: ReplicaEntry, commit_index: CommitIndex) -> bool:
     return (
-        entry.failure is not None
+        entry.failed is not None
         and entry.commit_index == commit_index
         and entry.stall is None
         and not entry.cannot_save
     )
+
+
+def _is_best_copy_awaited(s: RosterState, built: list[ReplicaEntry], best: CommitIndex) -> bool:
+    """Say whether the holder of the best copy is being rescued, waited for, or admitted again."""
+    return best > s.saves.saved or any(entry.commit_index == best and entry.is_well for entry in built)
 
 
 def _awaits_judgement(entry: ReplicaEntry) -> bool:
@@ -132,91 +200,138 @@ def _awaits_judgement(entry: ReplicaEntry) -> bool:
         and entry.commit_index == NO_COMMIT
     ):
         return False  # A scheduler can replace such processes as fast as they are turned away.
-    return (entry.failure is not None or entry.is_dying) and entry.stall is None
+    return (entry.failed is not None or entry.is_dying) and entry.stall is None
 
 
-def _have_all_spoken(s: RosterState, built: list[ReplicaEntry]) -> bool:
-    """One that has stalled with nothing in hand is not waited for."""
-    return all(
-        s.is_up_to_date(entry) or (entry.stall is not None and (entry.is_excused or entry.member is None))
-        for entry in built
-    )
-
-
-def _may_gain_a_seat(s: RosterState, entry: ReplicaEntry) -> bool:
-    status = entry.status
-    assert status is not None
-    if not entry.is_admitted:
-        return False
-    is_told_to_adopt = status.doubt is not None and status.doubt == s.newest.commit_id
-    return is_told_to_adopt or status.phase in (*_MAY_GAIN_A_SEAT, "fetching")
-
-
-def _may_adopt_unheard(entry: ReplicaEntry) -> bool:
-    """A joiner in doubt can commit on an answer that is on its way, until it knows that it is excused."""
-    return entry.is_admitted and not entry.has_seat and entry.status is not None and bool(entry.status.doubt)
-
-
-def _can_carry_on(s: RosterState) -> bool:
-    """A roster that starts in mid-job keeps the epoch only if it has heard every member of the last commit.
-
-    One that it has not heard may have been told that the others were excused, and gone on without them.
-    """
-    seated = [entry for entry in s.seated if entry.commit_index.epoch == s.last_epoch]
-    heard = {entry.status.member for entry in s.entries.values() if entry.status and s.is_up_to_date(entry)}
-    awaited = {member for entry in seated if entry.status for member in entry.status.awaited}
-    # This roster's own excusal of a later attempt covers the earlier ones too, and is no news of them.
-    inherited = [member for entry in s.entries.values() if entry.status for member in entry.status.inherited]
-    excused = {member.slot: member for member in sorted(inherited)}
-    return bool(seated) and all(m.slot in excused and m <= excused[m.slot] for m in awaited - heard)
-
-
-def _open(s: RosterState, founders: list[ReplicaEntry], copy: CommitIndex | None) -> RosterState:
-    epoch = max(s.epoch, s.last_epoch) + 1
-    donors = sorted(Donor(e.member, e.status.addresses.state) for e in founders if e.member and e.status)
-    count = max(_MIN_READERS, len(donors) // _REPLICAS_PER_READER)
-    readers = tuple(donors[:count]) if copy is None and count < len(donors) else ()
-    start = Start(epoch=epoch, members=tuple(donor.member for donor in donors), copy=copy, readers=readers)
-    return replace(s, epoch=epoch, start=start, committed_at=s.now, settled_serial=s.serial + 1)
-
-
-def _promote(s: RosterState, heirs: list[ReplicaEntry], copy: CommitIndex, out: Out) -> RosterState:
-    status = heirs[0].status
-    assert status is not None
+def _start_from_copy(s: RosterState, founders: list[ReplicaEntry], copy: Status, out: Effects) -> RosterState:
+    """Open an epoch from the state that the founders hold, of which `copy` is the first one's report."""
     if s.lighthouse is None:
         return s
-    is_same_state = bool(status.digest) and (status.step, status.digest) == (s.newest.step, s.newest.digest)
-    if (s.saved_step or 0) > status.step:  # The new epoch sets that checkpoint aside.
-        s = replace(s, saved_step=None)
-    if status.step < s.newest.step or (copy.epoch < s.newest.commit_index.epoch and not is_same_state):
-        detail = (
-            f"No replica holds the last commit; all go back to {heirs[0].label}'s copy of step {status.step}."
-        )
-        out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail, step=status.step)))
-    return _open(s, heirs, copy)
+    if (s.saves.saved_step or 0) > copy.step:  # The new epoch sets that checkpoint aside.
+        s = s.with_saves(saved_step=None)
+    newest = s.newest
+    is_same_state = bool(copy.digest) and copy.step == newest.step and copy.digest == newest.digest
+    if copy.step < newest.step or (copy.commit_index.epoch < newest.commit_index.epoch and not is_same_state):
+        holder = founders[0].label
+        detail = f"No replica holds the last commit; all go back to {holder}'s copy of step {copy.step}."
+        out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail, step=copy.step)))
+    return _open_epoch(s, founders, copy.commit_index)
 
 
-def _restore(s: RosterState, built: list[ReplicaEntry], out: Out) -> RosterState:
-    if s.is_started:
-        if s.furthest_step and not s.saved_step and not s.rules.save_steps:
+def _start_from_disk(s: RosterState, built: list[ReplicaEntry], out: Effects) -> RosterState:
+    """Open an epoch from a checkpoint or the seed, once enough fresh processes are ready."""
+    if s.epochs.is_started:
+        if s.progress.furthest_step and not s.saves.saved_step and not s.rules.save_steps:
             detail = "No replica holds the model any more, and checkpoint.enable is off."
-            return ending.finish(s, JobResult(EXIT_FAILED, detail))
+            return _finish(s, JobResult(EXIT_FAILED, detail))
         detail = "No replica holds the model any more; all start again from disk."
         out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail)))
-        s = replace(s, is_started=False)
+        s = s.with_epochs(is_started=False)
     for entry in built:
-        if entry.status and entry.status.is_used and entry.failure is None:
+        if entry.is_used and entry.failed is None:
             failure = Failure(cause="restart", detail="starting again from disk needs a fresh process")
             s = kill(s, entry.name, failure, out)
+
     admitted = [entry for entry in s.entries.values() if entry.is_admitted]
     ready = [entry for entry in admitted if entry.status is not None and entry.is_well]
     if len(ready) < s.rules.min_replicas or s.lighthouse is None:
-        return replace(s, ready_at=None)
-    ready_at = s.now if s.ready_at is None else s.ready_at
+        return s.with_epochs(ready_at=None)
     patience = 0.0
     if len(ready) < len(admitted):
         patience = _BUILDING_SECONDS
-    elif len(ready) < s.rules.num_replicas - s.num_given_up:
+    elif len(ready) < s.size - s.num_given_up:
         patience = _BUILDING_SECONDS if len(s.entries) > len(ready) else _VACANT_SECONDS
-    s = replace(s, ready_at=ready_at)
-    return _open(s, ready, None) if s.now - ready_at >= patience else s
+    ready_at = s.now if s.epochs.ready_at is None else s.epochs.ready_at
+    s = s.with_epochs(ready_at=ready_at)
+    return _open_epoch(s, ready, None) if s.now - ready_at >= patience else s
+
+
+def _open_epoch(s: RosterState, founders: list[ReplicaEntry], copy: CommitIndex | None) -> RosterState:
+    epoch = max(s.epoch, s.epochs.highest_known) + 1
+    donors = sorted(Donor(e.member, e.status.addresses.state) for e in founders if e.member and e.status)
+    # In a large job only a few replicas read the checkpoint, and the rest take it from them.
+    num_readers = max(_MIN_READERS, len(donors) // _REPLICAS_PER_READER)
+    readers = tuple(donors[:num_readers]) if copy is None and num_readers < len(donors) else ()
+    start = Start(epoch=epoch, members=tuple(donor.member for donor in donors), copy=copy, readers=readers)
+    s = s.with_epochs(current=epoch, start=start)
+    s = s.with_progress(committed_at=s.now)
+    return require_new_reports(s)
+
+
+# Ending the job.
+
+
+def ending_of(result: JobResult) -> Ending:
+    """Return the word for a result that the replicas and the `job_finished` event are given."""
+    return _ENDINGS.get(result.exit_status, "failed")
+
+
+def on_stop_asked(s: RosterState, result: JobResult, out: Effects) -> RosterState:
+    """The first request stops at the next sync. A signal after it saves now, and the third signal ends."""
+    is_signal = result.exit_status == EXIT_STOPPED
+    if s.stop is None:
+        stop = begin_stopping(s, result, out)
+        return replace(s, stop=replace(stop, num_signals=1 if is_signal else 0))
+    if not is_signal:
+        return s
+    stop = replace(s.stop, num_signals=s.stop.num_signals + 1)
+    if stop.num_signals < _SIGNALS_TO_END:
+        return replace(s, stop=replace(stop, is_urgent=True))
+    result = _result_with_what_is_saved(s, stop, "was stopped at once by a third signal")
+    return replace(s, stop=stop, ending=WindDown(result, s.now, is_over=True))
+
+
+def watch_for_end(s: RosterState) -> RosterState:
+    """Decide the job's result once a replica has saved the last commit, and then let the others close."""
+    if s.ending is not None:
+        is_closing = any(e.has_seat and e.status and not e.status.ending for e in s.entries.values())
+        is_over = not is_closing or s.now - s.ending.began_at > WIND_DOWN_SECONDS
+        return replace(s, ending=replace(s.ending, is_over=True)) if is_over else s
+    for entry in s.entries.values():
+        status = entry.status
+        if status is None or entry.failed is not None or entry.is_dying:
+            continue
+        if status.ending is not None:
+            result = _result_after_closing(s, status)
+            if result is not None:
+                return _finish(s, result)
+            failure = Failure(cause="preempted", detail=f"it saved and left at step {status.step}")
+            s = fail(s, entry.name, failure)
+        elif s.is_urgent and status.phase != "saving" and not _is_idle(s, status):
+            failure = Failure(cause="rescue", detail="a second signal asked for the last commit to be saved")
+            s = fail(s, entry.name, failure)
+    return s
+
+
+def _result_after_closing(s: RosterState, status: Status) -> JobResult | None:
+    """Return the job's result if a replica's end is also the job's, and None if the replica only left."""
+    has_saved_last_commit = NO_COMMIT < status.commit_index == status.saved >= s.newest.commit_index
+    if not has_saved_last_commit or status.commit_index.epoch < s.epoch:
+        return None
+    if status.ending == "completed":
+        return JobResult(EXIT_COMPLETED)
+    if s.stop is not None:
+        return s.stop.result
+    if status.ends_job and not s.rules.can_restart:
+        return JobResult(EXIT_STOPPED)
+    return None
+
+
+def _is_idle(s: RosterState, status: Status) -> bool:
+    """Ending a replica that has nothing to save would only make its scheduler start another."""
+    return status.phase == "standby" and status.commit_index == NO_COMMIT and not s.seated
+
+
+def _result_with_what_is_saved(s: RosterState, stop: Stopping, how: str) -> JobResult:
+    """Return the result of a stop that can save no more. It is a failure if any commit is lost."""
+    saved_step = s.saves.saved_step or 0
+    if s.newest.step <= saved_step:
+        return stop.result
+    loss = f"The job {how}; the work after step {saved_step} is not saved."
+    if stop.result.exit_status == EXIT_STOPPED:
+        return JobResult(EXIT_FAILED, loss)
+    return JobResult(stop.result.exit_status, f"{stop.result.detail}\n{loss}")
+
+
+def _finish(s: RosterState, result: JobResult) -> RosterState:
+    return replace(s, ending=WindDown(result, s.now))

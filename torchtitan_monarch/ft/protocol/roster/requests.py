@@ -1,4 +1,8 @@
-"""What an operator can ask of a live job, and its answer."""
+"""What an operator can ask of a live job, and the job's answer.
+
+Requests and answers travel as files in the run folder. So each has an explicit tag, and neither the tags nor
+the fields' names may change: a command of one version should be understood by a job of another.
+"""
 
 from typing import NamedTuple
 
@@ -10,24 +14,28 @@ MAX_REPLICAS = 4096
 
 
 class ScaleRequest(Message, frozen=True, tag="Scale"):
+    """Change the number of replicas."""
+
     size: int
 
 
 class DrainRequest(Message, frozen=True, tag="Drain"):
-    """Names a replica or a host."""
+    """Replace one replica, or every replica on one host."""
 
     replica: int | None = None
     host: str | None = None
 
 
 class SaveBaseline(NamedTuple):
-    """The job's newest commit at the time that a save was first asked for."""
+    """This was the job's newest commit when a save was first asked for. The save must be of a later one."""
 
     commit_index: CommitIndex
     step: int
 
 
 class SaveRequest(Message, frozen=True, tag="Save"):
+    """Save the next commit."""
+
     after: SaveBaseline | None = None
     """When the request is repeated: what the first answer gave."""
 
@@ -35,20 +43,22 @@ class SaveRequest(Message, frozen=True, tag="Save"):
 
 
 class StopRequest(Message, frozen=True, tag="Stop"):
-    pass
+    """Save the next commit, and end the job."""
 
 
 class RollbackRequest(Message, frozen=True, tag="Rollback"):
+    """Start all replicas again from the checkpoint of this step."""
+
     step: int
     skips_data: bool = False
     id: str = ""
-    """Of its order in the checkpoint folder. A request that is repeated keeps it."""
+    """The id of its order in the checkpoint folder. A request that is repeated keeps it."""
 
     was_accepted: bool = False
 
 
 class AbandonRequest(Message, frozen=True, tag="Abandon"):
-    """From the job itself, which has lost its run folder: save elsewhere, and fail."""
+    """Save elsewhere, and fail. The job asks this of itself when it has lost its run folder."""
 
     detail: str
 
@@ -56,11 +66,13 @@ class AbandonRequest(Message, frozen=True, tag="Abandon"):
 Request = ScaleRequest | DrainRequest | SaveRequest | StopRequest | RollbackRequest | AbandonRequest
 
 
-class Answer(Message, frozen=True):
+class Answer(Message, frozen=True, tag="Answer"):
+    """The command prints `detail`, and exits with `exit_status`."""
+
     detail: str
     exit_status: int = EXIT_COMPLETED
     is_pending: bool = False
-    """This is not the last word, so the command repeats its request."""
+    """This answer is not final, so the command repeats its request."""
 
     after: SaveBaseline | None = None
 
@@ -70,14 +82,15 @@ class Answer(Message, frozen=True):
 
 
 def bad_input(detail: str) -> Answer:
+    """Refuse a request that is wrong in itself."""
     return Answer(detail=detail, exit_status=EXIT_BAD_INPUT)
 
 
 def cannot(detail: str) -> Answer:
-    """The request is sound, and may succeed at another time."""
+    """Refuse a request that is sound, and may succeed at another time."""
     return Answer(detail=detail, exit_status=EXIT_FAILED)
 
 
 def not_yet(detail: str) -> Answer:
-    """The request is not accepted, but is likely to be in a moment."""
+    """Put off a request that is likely to be accepted in a moment."""
     return Answer(detail=detail, exit_status=EXIT_FAILED, is_pending=True)

@@ -1,4 +1,4 @@
-"""All that the roster remembers, and the small changes that its rules are made of."""
+"""All that the roster remembers, and the few transitions that its rules are made of."""
 
 from typing import Literal, NamedTuple
 
@@ -15,86 +15,102 @@ from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.watchdog import Stall
 from torchtitan_monarch.store import events
 
-Out = list[fx.RosterEffect]
+Effects = list[fx.RosterEffect]
 DrainReason = Literal["drain", "slow"]
 
 _FIRST_STATUS_PULSES = 4
 
 
-class JobResult(NamedTuple):
-    exit_status: int
-    detail: str = ""
+# What the roster knows of one replica.
 
 
-class RollingBack(NamedTuple):
-    """The last rollback that the roster has accepted."""
+class SlotClaim(NamedTuple):
+    """Under torchrun a process arrives with a slot and an attempt of its own, and can take no other."""
 
-    request: RollbackRequest
-    accepted_at: float
-    is_saving: bool = True
-    """The old branch is still the job's, because its newest commit may not be on disk yet."""
-
-
-class Dispute(NamedTuple):
-    """Copies of a commit differ, with no majority. No state of that epoch can be trusted but a checkpoint."""
-
-    commit_index: CommitIndex
-    failure: Failure
+    member: Member
+    was_admitted: bool
+    """An earlier roster admitted the process, so it may hold the model."""
 
 
 class DonorRecord(Struct, frozen=True):
-    """The fetches that a donor has failed since it last served one."""
+    """A donor has failed these fetches since it last served one."""
 
     since: float
     num_failures: int = 0
-    """Those of joiners that reached it."""
+    """The failed fetches of joiners that reached the donor."""
 
     cut_off: frozenset[str] = frozenset()
-    """The hosts of joiners that did not."""
+    """The hosts of joiners that did not reach the donor."""
 
-    is_named: bool = False
+    is_announced: bool = False
+
+
+class HealthRecord(Struct, frozen=True, kw_only=True):
+    """The roster collects this evidence about a replica, to judge the replica by later."""
+
+    reached_at: float = 0.0
+    """When the replica was last found to be no longer frozen or silent."""
+
+    slow_since: float | None = None
+    strikes: int = 0
+    """Times that the replica was excused as the likely cause of failing syncs, since it last committed."""
+
+    donor: DonorRecord | None = None
+    has_injected_fault: bool = False
+
+
+class FailedReplica(Struct, frozen=True):
+    """A replica will train no more. `failures.py` takes it through these steps before it is killed."""
+
+    failure: Failure
+    failed_at: float
+    is_announced: bool = False
+    examine_at: float | None = None
+    """When the replica was ordered to come to rest and report its digest."""
+
+    rescue_at: float | None = None
+    """When the replica was ordered to save its copy."""
+
+
+class Draining(NamedTuple):
+    """A replica is to be replaced, and trains on until its replacement is ready."""
+
+    reason: DrainReason
+    began_at: float
 
 
 class ReplicaEntry(Struct, frozen=True, kw_only=True):
-    """One replica's processes: a standby until it has a member."""
+    """The roster has one entry for each replica's processes. They are a standby until they have a member."""
 
     name: str
     location: events.ProcessFields
+    """The hosts, process ids and log file, which events about this replica repeat."""
+
     arrived_at: float
-    wanted: Member | None = None
-    was_admitted: bool = False
+    claim: SlotClaim | None = None
+
     member: Member | None = None
     is_excused: bool = False
+    may_go_on: bool = False
+    """The replica is excused, but no seated replica knows that yet. It may be training on alone."""
+
     status: Status | None = None
-    """None until it is built and compiled."""
+    """The replica's last report. None until the replica is built and compiled."""
 
     stall: Stall | None = None
-    failure: Failure | None = None
-    """It will train no more."""
+    health: HealthRecord = HealthRecord()
 
-    failed_at: float = 0.0
-    is_failure_announced: bool = False
-    may_go_on: bool = False
-    """It is excused, but no seated replica knows that yet. Until it hears, it may be training on alone."""
-
-    examine_at: float | None = None
-    rescue_at: float | None = None
-    reached_at: float = 0.0
-    """When a time in which it was frozen or silent last ended."""
-
-    is_dying: bool = False
-    is_struck: bool = False
-    strikes: int = 0
-    """Times that it was excused as the likely cause of failing syncs, since it last committed work."""
-
-    donor_record: DonorRecord | None = None
-    drain: DrainReason | None = None
-    """It is to be replaced."""
-
-    drain_at: float = 0.0
-    slow_since: float | None = None
+    drain: Draining | None = None
     is_leaving: bool = False
-    """It has orders to leave at its next commit."""
+    """The replica has orders to leave at its next commit."""
+
+    failed: FailedReplica | None = None
+    is_dying: bool = False
+    """The processes are dead, or are being killed."""
+
+    @property
+    def label(self) -> str:
+        return f"replica {self.member.slot}" if self.member else "a standby"
 
     @property
     def hosts(self) -> list[str]:
@@ -102,19 +118,16 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
 
     @property
     def commit_index(self) -> CommitIndex:
+        """This is the commit of which the replica holds a whole copy."""
         return self.status.commit_index if self.status and not self.is_dying else NO_COMMIT
 
     @property
-    def is_unreachable(self) -> bool:
-        return self.stall is not None and self.stall.kind != "stuck"
+    def digest(self) -> str | None:
+        return self.status.digest if self.status else None
 
     @property
-    def cannot_save(self) -> bool:
-        """Its last try at saving its copy has failed."""
-        unsaved = self.status.unsaved if self.status else None
-        return (
-            unsaved is not None and unsaved.commit_index >= self.commit_index and self.rescue_at is not None
-        )
+    def failure(self) -> Failure | None:
+        return self.failed.failure if self.failed else None
 
     @property
     def is_admitted(self) -> bool:
@@ -127,109 +140,279 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
 
     @property
     def is_well(self) -> bool:
-        return self.stall is None and self.failure is None
+        return self.stall is None and self.failed is None
 
     @property
-    def label(self) -> str:
-        return f"replica {self.member.slot}" if self.member else "a standby"
+    def is_unreachable(self) -> bool:
+        return self.stall is not None and self.stall.kind != "stuck"
+
+    @property
+    def is_used(self) -> bool:
+        """Say whether the replica's tensors are no longer as the seed made them."""
+        return self.status is not None and self.status.is_used
+
+    @property
+    def has_rescue_order(self) -> bool:
+        return self.failed is not None and self.failed.rescue_at is not None
+
+    @property
+    def cannot_save(self) -> bool:
+        """Say whether the replica's last try at saving its copy has failed."""
+        unsaved = self.status.unsaved if self.status else None
+        return unsaved is not None and unsaved.commit_index >= self.commit_index and self.has_rescue_order
+
+
+# What the roster knows of the job.
 
 
 class SlotState(Struct, frozen=True, kw_only=True):
+    """A slot keeps this record from one attempt to the next."""
+
     attempt: int = -1
     failures_in_a_row: int = 0
     step_to_pass: int = -1
-    """Only new ground counts as progress. A job can redo the steps before a crash for ever."""
+    """Only a step beyond this one counts as progress. A job can redo the steps before a crash for ever."""
 
     not_before: float = 0.0
+    """The slot stays empty until then."""
+
     failure: Failure | None = None
-    """The one that a bad batch would repeat: the first with a batch since the slot last made progress."""
+    """The failure that a bad batch would repeat: the first with a batch since the slot last made progress."""
 
     num_swaps: int = 0
-    """Of a slow replica for a standby."""
+    """Times that a slow replica in this slot was swapped for a standby."""
 
     swap_not_before: float = 0.0
 
 
-class RosterState(Struct, frozen=True, kw_only=True):
-    rules: Rules
-    """Its `num_replicas` follows the `scale` command. The replicas' stays as it was configured."""
+class Observations(NamedTuple):
+    """The roster's host reported these facts with its last tick. `RosterTick` explains each."""
 
-    id: str
-    slots: tuple[SlotState, ...]
-    """Also those that the job has shrunk away, whose attempts must go on counting if it grows again."""
-
-    clock: Clock = Clock()
-    entries: dict[str, ReplicaEntry] = {}
     absent: tuple[int, ...] = ()
     unreachable: tuple[int, ...] = ()
+    step_seconds: float = 0.0
 
-    epoch: int = 0
-    last_epoch: int = 0
+
+class LighthouseAddress(NamedTuple):
+    """The job's Lighthouse has been at this URL since that time."""
+
+    url: str
+    since: float
+
+
+class EpochState(Struct, frozen=True, kw_only=True):
+    """The job is in this epoch, or is on its way to the next."""
+
+    current: int = 0
+    """0 until the roster knows where the job stands."""
+
+    highest_known: int = 0
+    """The highest epoch that the run folder or a replica shows to have been opened."""
+
     start: Start | None = None
+    """The order with which this roster last opened an epoch."""
+
     is_started: bool = False
     """A replica has reported a commit since the job last announced that it starts again from disk."""
 
     ready_at: float | None = None
-    excused: dict[int, Member] = {}
+    """Since when enough replicas have been ready for a start from disk."""
+
+
+class Excusals(Struct, frozen=True, kw_only=True):
+    """Nobody need wait for these members. Both tables are by slot, and go out in every view."""
+
+    members: dict[int, Member] = {}
+    """The latest member that a roster has excused. That covers the slot's earlier members too."""
+
     withdrawn: dict[int, tuple[Member, int]] = {}
-    lighthouse: str | None = None
-    lighthouse_at: float = 0.0
+    """The latest member that gave up on a ballot, and that ballot's term."""
+
+    def cover(self, member: Member) -> bool:
+        return member <= self.members.get(member.slot, Member(member.slot, -1))
+
+
+class JobProgress(Struct, frozen=True, kw_only=True):
+    """Training has come this far, and is held up by this."""
+
+    was_ever_ready: bool = False
+    """A replica has been built and compiled."""
 
     newest: Status = Status()
-    """The report with the highest mark, from any replica, dead or alive."""
+    """The report of the newest commit, from any replica, dead or alive."""
 
     committed_at: float = 0.0
+    """When the roster last heard of a new commit, opened an epoch, or saw its first replica ready."""
+
     furthest_step: int = 0
-    dispute: Dispute | None = None
+    """The highest step of any epoch, so the job may be behind it."""
+
+    overdue: CommitIndex = NO_COMMIT
+    """The sync after this commit waits only for laggards."""
+
+    troubled_at: float = 0.0
+    """The last time that no seated replica was well."""
+
+    waiting: str = ""
+    """What the job last announced that it is waiting for, or empty."""
+
+
+class SaveHazards(NamedTuple):
+    """A save is lost with its writer, with its writer's seat, or behind another save that was under way.
+
+    Each of those changes one of these values, and the roster then asks for the save again.
+    """
+
+    settled_serial: int
+    discarded: CommitIndex
+    saved: CommitIndex
+    unsaved: Unsaved | None
+
+
+class PendingSave(NamedTuple):
+    """An operator is waiting for a checkpoint of a later commit than `after`."""
+
+    after: CommitIndex
+    hazards: SaveHazards
+    """As they were when the roster last asked for the save."""
+
+
+class SaveState(Struct, frozen=True, kw_only=True):
+    """The replicas have reported this about checkpoints, and the roster has asked them for this."""
+
     saved: CommitIndex = NO_COMMIT
     saved_step: int | None = None
+    """The step on disk. Until a replica reports a save, it is the step that the job resumes from."""
+
     unsaved: Unsaved | None = None
     """The newest save that has failed, until that commit or a later one is saved."""
 
     discarded: CommitIndex = NO_COMMIT
-    overdue: CommitIndex = NO_COMMIT
-    step_seconds: float = 0.0
-    troubled_at: float = 0.0
-    """The last time that no seated replica was well."""
+    """The newest checkpoint that its writer threw away, because no quorum confirmed it."""
 
-    was_ever_ready: bool = False
-    last_errors: dict[str, tuple[int, int]] = {}
-    """For each recent error's last line: the slot that raised it, and the furthest step at the time."""
+    num_asked: int = 0
+    """When this count rises, the replicas save their next commit."""
 
-    shared_failure: tuple[int, int] | None = None
-    """The furthest step and the epoch, when an error last took every replica."""
+    pending: PendingSave | None = None
 
-    num_skips: int = 0
+
+class ErrorSighting(NamedTuple):
+    """An error was last raised in this slot, when the job's furthest step was this."""
+
+    slot: int
+    furthest_step: int
+
+
+class SharedFailure(NamedTuple):
+    """An error last took every replica at this point."""
+
+    furthest_step: int
+    epoch: int
+
+
+class ErrorHistory(Struct, frozen=True, kw_only=True):
+    """Earlier errors tell a bad host from a bad batch, and both from a bug."""
+
+    recent: dict[str, ErrorSighting] = {}
+    """By the error's last line, without its numbers."""
+
+    shared_failure: SharedFailure | None = None
     skips: Spans = ()
     """Data that has crashed a replica twice, and that nobody trains on."""
 
-    waiting: str = ""
+    num_skips: int = 0
 
-    drained_hosts: frozenset[str] = frozenset()
-    saves_asked: int = 0
-    save_after: CommitIndex | None = None
-    """An operator is waiting for a checkpoint of a later commit than this."""
 
-    save_asked_amid: tuple[object, ...] = ()
-    """What could have cost the job that save, as it was when `saves_asked` last rose."""
+class Dispute(NamedTuple):
+    """Copies of a commit differ, with no majority. No state of that epoch can be trusted but a checkpoint."""
 
-    rollback: RollingBack | None = None
-    is_stopped_by_command: bool = False
-    stop: JobResult | None = None
-    stop_at: float = 0.0
+    commit_index: CommitIndex
+    failure: Failure
+
+
+class RollingBack(NamedTuple):
+    """This is the last rollback that the roster has accepted."""
+
+    request: RollbackRequest
+    accepted_at: float
+    is_saving: bool = True
+    """The old branch is still the job's, because its newest commit may not be on disk yet."""
+
+
+class JobResult(NamedTuple):
+    """The job ends with this exit status, for this reason."""
+
+    exit_status: int
+    detail: str = ""
+
+
+class Stopping(Struct, frozen=True):
+    """The job has been asked to end, and does so once its newest commit is on disk."""
+
+    result: JobResult
+    requested_at: float
     num_signals: int = 0
     is_urgent: bool = False
-    ending: JobResult | None = None
-    ending_at: float = 0.0
-    result: JobResult | None = None
+    """A further signal has come, so the last commit is saved with no further sync."""
+
+    is_by_command: bool = False
+    """An operator has run `stop`, so no scheduler should start the job again."""
+
+
+class WindDown(Struct, frozen=True):
+    """The job's result is decided, and the seated replicas get a moment to close."""
+
+    result: JobResult
+    began_at: float
+    is_over: bool = False
+
+
+class Outbox(Struct, frozen=True, kw_only=True):
+    """The roster has sent these orders. A replica's status repeats the serial of the last that it obeyed."""
 
     serial: int = 0
-    settled_serial: int = 0
-    """Orders from this one on hold every excusal and start so far."""
+    """Rises with each tick that has news for a replica."""
 
-    views: tuple[View, View] = (View(), View())
+    settled_serial: int = 0
+    """Orders from this serial on hold every excusal and start so far."""
+
+    view: View = View()
+    view_without_start: View = View()
     sent: dict[str, Orders] = {}
+    """The last orders, by the replica's name."""
+
     renewed_at: float = 0.0
+
+
+class RosterState(Struct, frozen=True, kw_only=True):
+    """This is all that the roster remembers. Each `with_` method returns a copy with some fields changed."""
+
+    rules: Rules
+    """Its `num_replicas` follows the `scale` command. The replicas' own stays as it was configured."""
+
+    id: str
+    clock: Clock = Clock()
+    observed: Observations = Observations()
+    lighthouse: LighthouseAddress | None = None
+
+    slots: tuple[SlotState, ...]
+    """Also those that the job has shrunk away, whose attempts must go on counting if it grows again."""
+
+    entries: dict[str, ReplicaEntry] = {}
+    excusals: Excusals = Excusals()
+    drained_hosts: frozenset[str] = frozenset()
+
+    epochs: EpochState = EpochState()
+    progress: JobProgress = JobProgress()
+    saves: SaveState = SaveState()
+    errors: ErrorHistory = ErrorHistory()
+
+    dispute: Dispute | None = None
+    rollback: RollingBack | None = None
+    stop: Stopping | None = None
+    ending: WindDown | None = None
+
+    outbox: Outbox = Outbox()
 
     @property
     def now(self) -> float:
@@ -240,92 +423,177 @@ class RosterState(Struct, frozen=True, kw_only=True):
         return self.rules.num_replicas
 
     @property
+    def epoch(self) -> int:
+        return self.epochs.current
+
+    @property
+    def newest(self) -> Status:
+        return self.progress.newest
+
+    @property
+    def result(self) -> JobResult | None:
+        """The result is set once the job is over, and its host may end."""
+        return self.ending.result if self.ending and self.ending.is_over else None
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.stop is not None and self.stop.is_urgent
+
+    @property
+    def is_stopped_by_command(self) -> bool:
+        return self.stop is not None and self.stop.is_by_command
+
+    @property
+    def knows_the_seats(self) -> bool:
+        """Say whether it is known who has a seat. Under torchrun a new roster may have started in mid-job."""
+        return self.epochs.current > 0 or self.rules.can_restart
+
+    @property
     def seated(self) -> list[ReplicaEntry]:
-        return [e for e in self.entries.values() if e.has_seat and e.commit_index.epoch >= self.epoch]
+        epoch = self.epochs.current
+        return [
+            entry for entry in self.entries.values() if entry.has_seat and entry.commit_index.epoch >= epoch
+        ]
+
+    @property
+    def seated_and_well(self) -> list[ReplicaEntry]:
+        return [entry for entry in self.seated if entry.is_well]
 
     @property
     def num_given_up(self) -> int:
-        """Slots that are resting after their restarts were spent."""
+        """Count the slots that are resting after their restarts were spent."""
         spent = (slot for slot in self.slots[: self.size] if slot.failures_in_a_row > self.rules.max_restarts)
-        return sum(slot.not_before > self.now for slot in spent)
+        return len([slot for slot in spent if slot.not_before > self.now])
 
     @property
     def unheard(self) -> list[int]:
-        """Under torchrun: slots whose process may hold state that this roster has not been told of."""
-        recent = self.now - _FIRST_STATUS_PULSES * self.rules.pulse_seconds
-        mute = (e for e in self.entries.values() if e.status is None and not e.is_dying)
-        due = [
-            e.wanted.slot for e in mute if e.wanted and (e.was_admitted or e.stall or e.arrived_at > recent)
-        ]
-        return [*self.absent, *due]
+        """Under torchrun, list the slots whose process may hold state that this roster has not heard of."""
+        recently = self.now - _FIRST_STATUS_PULSES * self.rules.pulse_seconds
+        slots = list(self.observed.absent)
+        for entry in self.entries.values():
+            if entry.claim is None or entry.status is not None or entry.is_dying:
+                continue
+            # A process that has been here for a while, pulsing but with no status, is only being built.
+            if entry.claim.was_admitted or entry.stall or entry.arrived_at > recently:
+                slots.append(entry.claim.member.slot)
+        return slots
 
     def is_disputed(self, entry: ReplicaEntry) -> bool:
         return self.dispute is not None and entry.commit_index.epoch == self.dispute.commit_index.epoch
 
     def is_up_to_date(self, entry: ReplicaEntry) -> bool:
-        """Its status was written in the knowledge of every excusal and start."""
+        """Say whether the replica wrote its status in the knowledge of every excusal and start."""
         status = entry.status
-        return status is not None and status.roster == self.id and status.serial >= self.settled_serial
+        return status is not None and status.roster == self.id and status.serial >= self.outbox.settled_serial
+
+    def with_entry(self, name: str, **fields: object) -> "RosterState":
+        return replace(self, entries=self.entries | {name: replace(self.entries[name], **fields)})
+
+    def with_health(self, name: str, **fields: object) -> "RosterState":
+        return self.with_entry(name, health=replace(self.entries[name].health, **fields))
+
+    def without_entry(self, name: str) -> "RosterState":
+        return replace(self, entries={key: entry for key, entry in self.entries.items() if key != name})
+
+    def with_slot(self, number: int, **fields: object) -> "RosterState":
+        slots = list(self.slots)
+        slots[number] = replace(slots[number], **fields)
+        return replace(self, slots=tuple(slots))
+
+    def with_at_least_slots(self, count: int) -> "RosterState":
+        return replace(self, slots=self.slots + (SlotState(),) * (count - len(self.slots)))
+
+    def with_epochs(self, **fields: object) -> "RosterState":
+        return replace(self, epochs=replace(self.epochs, **fields))
+
+    def with_progress(self, **fields: object) -> "RosterState":
+        return replace(self, progress=replace(self.progress, **fields))
+
+    def with_saves(self, **fields: object) -> "RosterState":
+        return replace(self, saves=replace(self.saves, **fields))
+
+    def with_errors(self, **fields: object) -> "RosterState":
+        return replace(self, errors=replace(self.errors, **fields))
 
 
 def new_roster(rules: Rules, id: str, saved_step: int | None = None) -> RosterState:
-    return RosterState(rules=rules, id=id, slots=(SlotState(),) * rules.num_replicas, saved_step=saved_step)
+    """Return the state of a roster that has heard from nobody. `id` must differ from earlier rosters'."""
+    slots = (SlotState(),) * rules.num_replicas
+    return RosterState(rules=rules, id=id, slots=slots, saves=SaveState(saved_step=saved_step))
 
 
-def with_slots(s: RosterState, number: int) -> RosterState:
-    """At least that many."""
-    return replace(s, slots=s.slots + (SlotState(),) * (number - len(s.slots)))
+def member_fields(member: Member) -> events.MemberFields:
+    """Return the fields that name a member in an event."""
+    return {"replica": member.slot, "attempt": member.attempt}
 
 
-def change(s: RosterState, name: str, **fields: object) -> RosterState:
-    return replace(s, entries=s.entries | {name: replace(s.entries[name], **fields)})
+# The transitions.
 
 
-def change_slot(s: RosterState, number: int, **fields: object) -> RosterState:
-    return replace(s, slots=(*s.slots[:number], replace(s.slots[number], **fields), *s.slots[number + 1 :]))
+def require_new_reports(s: RosterState) -> RosterState:
+    """Count no status as up to date until its replica has obeyed the orders of the next tick."""
+    return replace(s, outbox=replace(s.outbox, settled_serial=s.outbox.serial + 1))
 
 
-def identity(entry: ReplicaEntry) -> events.MemberFields:
-    assert entry.member is not None
-    return {"replica": entry.member.slot, "attempt": entry.member.attempt}
+def excuse_members(s: RosterState, members: dict[int, Member]) -> RosterState:
+    """Record that nobody need wait for these members, which are given by slot."""
+    excusals = replace(s.excusals, members=s.excusals.members | members)
+    return require_new_reports(replace(s, excusals=excusals))
 
 
 def excuse(s: RosterState, name: str) -> RosterState:
-    """Nobody need wait for this stay any more, and it can never commit with them again."""
+    """Take a replica's seat away. Nobody need wait for its member, which can never commit with them again."""
     entry = s.entries[name]
-    member = entry.member or (entry.status and entry.status.member)  # An earlier roster may have seated it.
-    if not member or entry.is_excused:
+    member = entry.member
+    if member is None and entry.status is not None:
+        member = entry.status.member  # An earlier roster may have seated it.
+    if member is None or entry.is_excused:
         return s
-    excused = s.excused | {member.slot: max(member, s.excused.get(member.slot, member))}
-    s = change(s, name, is_excused=True, may_go_on=bool(s.seated))
-    return replace(s, excused=excused, settled_serial=s.serial + 1)
+    latest = max(member, s.excusals.members.get(member.slot, member))
+    s = s.with_entry(name, is_excused=True, may_go_on=bool(s.seated))
+    return excuse_members(s, {member.slot: latest})
 
 
-def suspend(s: RosterState, name: str, detail: str, out: Out) -> RosterState:
+def suspend(s: RosterState, name: str, detail: str, out: Effects) -> RosterState:
     """Excuse a replica whose processes live on, and may be admitted again."""
-    entry = s.entries[name]
-    if entry.member is None:
-        out.append(fx.RecordEvent(events.ReplicaExcusedEvent(name=name, detail=detail)))
+    member = s.entries[name].member
+    if member is None:
+        event = events.ReplicaExcusedEvent(name=name, detail=detail)
     else:
-        out.append(fx.RecordEvent(events.ReplicaExcusedEvent(**identity(entry), detail=detail)))
+        event = events.ReplicaExcusedEvent(**member_fields(member), detail=detail)
+    out.append(fx.RecordEvent(event))
     return excuse(s, name)
 
 
-def kill(s: RosterState, name: str, failure: Failure, out: Out) -> RosterState:
+def fail(s: RosterState, name: str, failure: Failure) -> RosterState:
+    """Excuse a replica for good. `failures.py` kills it once that can lose no commit."""
+    return excuse(s, name).with_entry(name, failed=_failed_with(s, name, failure))
+
+
+def kill(s: RosterState, name: str, failure: Failure, out: Effects) -> RosterState:
+    """End a replica now. The caller has made sure that its copy of the model can be spared."""
     if s.entries[name].is_dying:
         return s
     out.append(fx.Kill(name, failure))
-    return change(excuse(s, name), name, is_dying=True, failure=failure)
+    return excuse(s, name).with_entry(name, is_dying=True, failed=_failed_with(s, name, failure))
 
 
-def dismiss(s: RosterState, name: str, failure: Failure) -> RosterState:
-    """It is killed once that loses nothing: when the others have made a later commit, or its own is saved."""
-    return change(excuse(s, name), name, failure=failure, failed_at=s.now)
+def _failed_with(s: RosterState, name: str, failure: Failure) -> FailedReplica:
+    """A second failure takes the place of the first, and the orders that were given meanwhile stand."""
+    earlier = s.entries[name].failed
+    if earlier is None:
+        return FailedReplica(failure, s.now)
+    return replace(earlier, failure=failure, failed_at=s.now)
 
 
-def stop(s: RosterState, result: JobResult, out: Out) -> RosterState:
-    """End the job, once its newest commit is on disk."""
+def stop_job(s: RosterState, result: JobResult, out: Effects) -> RosterState:
+    """End the job once its newest commit is on disk. The first reason to stop is the one that counts."""
     if s.stop is not None:
         return s
+    return replace(s, stop=begin_stopping(s, result, out))
+
+
+def begin_stopping(s: RosterState, result: JobResult, out: Effects) -> Stopping:
+    """Announce that the job is asked to stop, and return the value for `RosterState.stop`."""
     out.append(fx.RecordEvent(events.StopRequestedEvent(detail=result.detail)))
-    return replace(s, stop=result, stop_at=s.now)
+    return Stopping(result, s.now)
