@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from audit import audit
 from checkpoint_files import contents_of, flip_a_bit, read_tensors, write_plain
@@ -148,9 +149,13 @@ def test_a_stuck_replica_is_rescued_and_its_state_moves_to_other_ranks(new_job):
     torch.testing.assert_close(read_tensors(job.checkpoint(12)), expected, rtol=0, atol=0)
     assert "data starts again" in notes_of(job)[0]
 
-    # Two ranks that split the model read one shard, as one rank did, so the data goes on.
+
+@pytest.mark.titan03  # TorchTitan 0.4 splits a model's layers only on a newer torch than the tests' own.
+def test_two_ranks_that_split_the_model_go_on_in_the_data_of_one_rank(new_job):
+    job = new_job(base=RECIPE, fault_tolerance=ALONE, training={"steps": 12}, checkpoint={"enable": True})
+    expected = read_tensors(job.start().finish().checkpoint(12))
     other = new_job(
-        fault_tolerance=rounds,
+        fault_tolerance=ALONE,
         monarch={"procs_per_host": 2},
         parallelism={"tensor_parallel_degree": 2},
         training={"steps": 12},
@@ -164,28 +169,28 @@ def test_a_stuck_replica_is_rescued_and_its_state_moves_to_other_ranks(new_job):
 def test_a_stalled_folder_costs_a_warning_and_the_fallback_takes_the_last_save(new_job):
     job = new_job(
         fault_tolerance=ALONE | {"fallback_checkpoint_folder": "spare"},
-        gates=[4, 12],
-        training={"steps": 20},
-        checkpoint={"enable": True, "interval": 8},
+        gates=[20, 60],
+        training={"steps": 100},
+        checkpoint={"enable": True, "interval": 40},
     ).start()
-    job.wait_for("commit", step=4)
+    job.wait_for("commit", step=20)
     job.checkpoint(1).mkdir(parents=True)
     os.mkfifo(job.checkpoint(1) / "manifest.json")
-    job.open_gate(4)
-    stopped_at = job.stop_at_gate(12).events("job_finished")[-1]["step"]
+    job.open_gate(20)
+    job.stop_at_gate(60)
 
     paths = [Path(event["path"]) for event in job.events("checkpoint")]
     assert [(path.parents[1].name, path.name) for path in paths] == [
-        ("spare", "step-8"),
-        ("spare", f"step-{stopped_at}"),
+        ("spare", "step-40"),
+        ("spare", "step-80"),
     ]
     assert any("no progress" in event["detail"] for event in job.events("warning"))
     assert not job.events("replica_failed")
 
     shutil.rmtree(job.checkpoint(1))
     job.start().finish()
-    assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, stopped_at]
-    assert job.checkpoint(20).is_dir() and not list(job.checkpoint(20).parent.glob(".partial*"))
+    assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, 80]
+    assert job.checkpoint(100).is_dir() and not list(job.checkpoint(100).parent.glob(".partial*"))
     audit(job)
 
 

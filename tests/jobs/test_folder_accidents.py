@@ -9,9 +9,7 @@ import psutil
 import pytest
 from jobs import CLI
 from lab_network import wait_until
-from operating import COMMAND, ENDLESS, command, save, saved_steps, wait_for_work
-
-ALONE = {**ENDLESS, "fault_tolerance": {"num_replicas": 1}}
+from operating import COMMAND, ENDLESS_ALONE, command, save, saved_steps, wait_for_work
 
 
 def id_of(run_dir):
@@ -23,10 +21,10 @@ def runs_in(run_dir):
 
 
 def test_a_copy_of_a_live_run_is_a_run_of_its_own(new_job):
-    original = new_job(**ALONE).start()
+    original = new_job(**ENDLESS_ALONE).start()
     wait_for_work(original, [0])
     step = save(original)
-    copy = new_job(**ALONE | {"fault_tolerance": {"num_replicas": 1, "outage_timeout_seconds": 30}})
+    copy = new_job(**ENDLESS_ALONE | {"fault_tolerance": {"num_replicas": 1, "outage_timeout_seconds": 30}})
     subprocess.run(["cp", "-a", original.run_dir, copy.run_dir])  # It may miss a file that is being renamed.
     assert json.loads(command(copy, "status", "--json"))["status"] == "copied"
     assert "a copy of" in command(copy, "stop", status=1)
@@ -47,7 +45,7 @@ def test_a_copy_of_a_live_run_is_a_run_of_its_own(new_job):
 
 @pytest.mark.parametrize("accident", ["moved", "deleted"])
 def test_a_job_leaves_a_path_that_another_has_taken(new_job, accident):
-    old = new_job(**ALONE, checkpoint={"enable": True, "interval": 4}).start()
+    old = new_job(**ENDLESS_ALONE, checkpoint={"enable": True, "interval": 4}).start()
     last = old.wait_for("checkpoint")["step"]
     path, run = old.run_dir, id_of(old.run_dir)
     # The old job is paused until the new one has the path, so that it cannot have left before.
@@ -58,7 +56,7 @@ def test_a_job_leaves_a_path_that_another_has_taken(new_job, accident):
         path.rename(old.folder / "moved")
     else:
         shutil.rmtree(path)
-    new = new_job(**ALONE, dump_folder=str(path))
+    new = new_job(**ENDLESS_ALONE, dump_folder=str(path))
     new.run_dir = path
     new.start().wait_for("job_started")
     for process in paused:
@@ -88,7 +86,7 @@ def test_a_job_leaves_a_path_that_another_has_taken(new_job, accident):
 
 
 def test_two_jobs_cannot_save_in_one_checkpoint_folder(new_job, tmp_path):
-    settings = {**ALONE, "checkpoint": {"enable": True, "folder": str(tmp_path / "shared")}}
+    settings = {**ENDLESS_ALONE, "checkpoint": {"enable": True, "folder": str(tmp_path / "shared")}}
     first = new_job(**settings).start()
     first.wait_for("job_started")
     second = new_job(**settings).start().finish(2)
@@ -96,7 +94,7 @@ def test_two_jobs_cannot_save_in_one_checkpoint_folder(new_job, tmp_path):
 
 
 def test_under_torchrun_a_job_saves_beside_its_deleted_folder(new_job):
-    job = new_job(**ALONE, monarch={"enable": False})
+    job = new_job(**ENDLESS_ALONE, monarch={"enable": False})
     job.spawn([*COMMAND, "lighthouse", "--bind=127.0.0.1:0"])
     url = wait_until(lambda: job.output.partition("TORCHFT_LIGHTHOUSE=")[2].partition("\n")[0])
     replica = job.spawn([*CLI, job.config], TORCHFT_LIGHTHOUSE=url)

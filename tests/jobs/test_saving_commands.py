@@ -9,7 +9,16 @@ import pytest
 from checkpoint_files import flip_a_bit
 from jobs import SHORT_ROUNDS
 from lab_network import wait_until
-from operating import ENDLESS, assert_all_agree, command, save, saved_steps, start_command, wait_for_work
+from operating import (
+    ENDLESS,
+    ENDLESS_ALONE,
+    assert_all_agree,
+    command,
+    save,
+    saved_steps,
+    start_command,
+    wait_for_work,
+)
 
 ALONE = {"num_replicas": 1}
 
@@ -46,8 +55,7 @@ def test_a_rollback_keeps_what_was_saved_and_the_newest_state(new_job):
 def test_a_job_that_cannot_save_says_so_and_is_not_rolled_back(new_job, tmp_path):
     alerts = tmp_path / "alerts"
     job = new_job(
-        **ENDLESS,
-        fault_tolerance=ALONE,
+        **ENDLESS_ALONE,
         checkpoint={"enable": True, "interval": 10_000},
         monarch={"alerts": {"command": ["sh", "-c", 'cat >> "$0"', str(alerts)]}},
     ).start()

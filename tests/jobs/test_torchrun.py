@@ -13,7 +13,7 @@ import pytest
 from audit import audit
 from jobs import CLI, SUPPORT, TORCHTITAN, assert_loss_fell, torchrun
 from lab_network import wait_until
-from operating import ENDLESS, command, wait_for_work
+from operating import ENDLESS, ENDLESS_ALONE, command, wait_for_work
 
 NO_CONTROLLER = {"enable": False}
 
@@ -85,7 +85,7 @@ def host_that_does_not_answer():
 
 
 def test_a_launch_waits_for_a_host_that_does_not_answer_unless_the_last_job_has_ended(new_job):
-    job = new_job(**ENDLESS, monarch=NO_CONTROLLER, fault_tolerance={"num_replicas": 1})
+    job = new_job(**ENDLESS_ALONE, monarch=NO_CONTROLLER)
     _, url = start_lighthouse(job)
     register = job.run_dir / "replicas"
 
@@ -157,11 +157,11 @@ def test_a_replica_under_torchtitan_0_4s_own_entry_point_heals_its_peer(new_job)
 
 def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_again(new_job):
     job = new_job(
-        gates=[4], is_paced=False, training={"steps": 8}, monarch=NO_CONTROLLER, checkpoint={"enable": True}
+        gates=[20], is_paced=False, training={"steps": 40}, monarch=NO_CONTROLLER, checkpoint={"enable": True}
     )
     (_, url), (_, other_url) = start_lighthouse(job), start_lighthouse(job)
     first = start_replica(job, url, 0)
-    job.wait_for("commit", step=4)
+    job.wait_for("commit", step=20)
 
     def refusal(*arguments):
         before = len(job.output)
@@ -178,14 +178,14 @@ def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_agai
     )
     second = start_replica(job, url, 1)
     job.wait_for("replica_ready", replica=1)
-    job.open_gate(4)
+    job.open_gate(20)
     assert [first.wait(), second.wait()] == [0, 0], job.output
-    assert audit(job)[-1][0]["step"] == 8
+    assert audit(job)[-1][0]["step"] == 40
 
     shutil.rmtree(job.run_dir / "checkpoint")
     assert start_replica(job, url, 0).wait() == 0, job.output
     assert [event["step"] for event in job.events("job_started")] == [0, 0]
-    assert [event["step"] for event in job.events("commit", replica=0)] == [*range(1, 9), *range(1, 9)]
+    assert [event["step"] for event in job.events("commit", replica=0)] == [20, 40, 20, 40]
 
 
 def test_with_monarch_on_one_process_is_the_controller_and_more_are_refused(new_job):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import paced_recipe
 import torch.distributed as dist
-from either_release import step_under_way
 from torchtitan.models.common import config_utils
 
 from torchtitan_monarch.adapters.titan import layout
@@ -32,7 +31,7 @@ class FaultyTrainer(paced_recipe.PacedTrainer):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         def state_dict_or_error():
-            if self._takes(f"fail-to-stage-{self.step}"):
+            if hasattr(self, "run_dir") and self._takes(f"fail-to-stage-{self.step}"):
                 raise MemoryError("no room for a copy")
             return state_dict()
 
@@ -44,12 +43,9 @@ class FaultyTrainer(paced_recipe.PacedTrainer):
         optimizer = next(iter(self.optimizers))
         used = Path(self.run_dir, f"weight-decay-{self.replica.slot}")
         used.write_text(str(optimizer.param_groups[0]["weight_decay"]))
-        if self._takes(f"poison-{step_under_way(self)}"):
+        if self._takes(f"poison-{self.step}"):
             next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(float("inf"))
-        if (
-            Path(self.run_dir, f"hang-{step_under_way(self)}").exists()
-            and dist.get_rank() == dist.get_world_size() - 1
-        ):
+        if Path(self.run_dir, f"hang-{self.step}").exists() and dist.get_rank() == dist.get_world_size() - 1:
             Path(self.run_dir, "is-hanging").touch()
             threading.Event().wait()
         super().train_step(data_iterator)

@@ -28,11 +28,6 @@ class Trainer(upstream.Trainer):
         )
 
 
-def step_under_way(trainer):
-    """Inside `train_step`, counted from 1. TorchTitan 0.4 counts a step only once it is over."""
-    return trainer.step + 1 if is_0_4() else trainer.step
-
-
 def set_batch(config, num_rows, seq_len):
     if is_0_4():
         from torchtitan_monarch.adapters.titan.config.fitting import with_length

@@ -36,8 +36,9 @@ DEFAULTS = {
     "monarch": {"enable": True},
     "fault_tolerance": {"enable": True},
 }
-# By default each of a run's first 80 steps is a round of its own. These rounds are for a test whose subject
-# is work that no commit has yet, or a sync that is in flight beside a step. Commits fall on multiples of 4.
+# By default, several replicas commit each of their first 80 steps, and a lone one commits every 20. These
+# rounds are for a test whose subject is a round: work that no commit has yet, a sync that is in flight beside
+# a step, or faults that each need a round of their own. Commits fall on multiples of 4.
 SHORT_ROUNDS = {"sync_steps": 4, "sync_delay_steps": 1, "outer_lr": 0.7}
 SHORT_LOCAL_SGD_ROUNDS = {"semi_sync_method": "local_sgd", "sync_steps": 4, "sync_delay_steps": 1}
 

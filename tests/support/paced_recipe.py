@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from either_release import Trainer, set_batch, step_under_way, use_model
+from either_release import Trainer, set_batch, use_model
 from torch.nn.attention.flex_attention import create_block_mask
 
 from torchtitan_monarch.adapters.titan import layout
@@ -93,7 +93,7 @@ class PacedTrainer(Trainer):
         if (
             replica
             and self.config.crashing_slot in (replica.slot, -2)
-            and step_under_way(self) >= self.config.crash_step
+            and self.step >= self.config.crash_step
         ):
             raise ZeroDivisionError("the recipe's own bug")
         if replica and replica.slot == 1:
@@ -110,7 +110,7 @@ class PacedTrainer(Trainer):
             raise ValueError("a sample that the recipe cannot handle")
         if (
             self._context.link.member.attempt == self.config.broken_attempt
-            and step_under_way(self) >= self.config.crash_step
+            and self.step >= self.config.crash_step
         ):
 
             def all_reduce(group, tensor):

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 import paced_recipe
-from either_release import Trainer, step_under_way
+from either_release import Trainer
 
 from torchtitan_monarch.adapters.titan.upstream import derive
 
@@ -26,7 +26,7 @@ class QuittingTrainer(Trainer):
                 super().train()
 
     def train_step(self, data_iterator):
-        if step_under_way(self) == 10:
+        if self.step == 10:
             raise Enough
         super().train_step(data_iterator)
 

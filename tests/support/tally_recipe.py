@@ -67,7 +67,8 @@ class TallyTrainer(Trainer):
             prepare = self.model_parts[0].preprocess_inputs
 
             def count_and_prepare(inputs, **others):
-                self._count(inputs["labels"].view(-1, SEQ_LEN))
+                if self.model_parts[0].training:
+                    self._count(inputs["labels"].view(-1, SEQ_LEN))
                 return prepare(inputs, **others)
 
             self.model_parts[0].preprocess_inputs = count_and_prepare
