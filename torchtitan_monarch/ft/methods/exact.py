@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torchtitan_monarch.ft.state.ledger import Ledger
     from torchtitan_monarch.ft.state.trainable import Additions, Agreement, TrainingChanges
 
-# Gradient norms spike in healthy runs, and clipping deals with that.
+# Gradient norms spike in healthy runs, and clipping copes with that.
 _GRADIENT_MARGIN = 100
 
 
