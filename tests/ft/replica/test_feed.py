@@ -18,7 +18,7 @@ from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
 from torchtitan_monarch.ft.state.cursor import Position
-from torchtitan_monarch.ft.state.ledger import Ledger, Parcel
+from torchtitan_monarch.ft.state.ledger import DataPosition, Ledger
 
 SAMPLES = range(157)
 SAMPLE = ({}, torch.zeros(1, 1, dtype=torch.long))
@@ -117,8 +117,10 @@ class Job:
         }
         sync = self.rules.sync_after(parent)
         commit = replace(parent, step=sync.step, members=tuple(Member(slot, 0) for slot in sorted(slots)))
-        parcels = {slot: Parcel(b"", each.bookmarks).encode() for slot, each in readings.items()}
-        self.ledger = self.ledger.after(data_plan.advance(commit, sync, updates, self.rules, ()), {}, parcels)
+        data_positions = {slot: DataPosition(b"", each.bookmarks).encode() for slot, each in readings.items()}
+        self.ledger = self.ledger.after(
+            data_plan.advance(commit, sync, updates, self.rules, ()), {}, data_positions
+        )
         for slot, reading in readings.items():
             self.feeds[slot].commit(reading, self.ledger)
         self.feeds = {slot: self.feeds[slot] if slot in readings else self._new_feed(slot) for slot in slots}

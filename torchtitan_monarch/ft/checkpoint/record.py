@@ -155,7 +155,7 @@ def _store_progress(progress: Uncommitted) -> schemas.StoredProgress:
     return schemas.StoredProgress(
         cursor=progress.cursor,
         synced_tokens=progress.synced_tokens,
-        unsynced_lr_sums=progress.unsynced_efforts,
+        unsynced_lr_sums=progress.unsynced_lr_sums,
         num_steps=progress.num_steps,
         data=_store_ranges(progress.data),
     )
@@ -165,7 +165,7 @@ def _load_progress(stored: schemas.StoredProgress) -> Uncommitted:
     return Uncommitted(
         cursor=stored.cursor,
         synced_tokens=stored.synced_tokens,
-        unsynced_efforts=stored.unsynced_lr_sums,
+        unsynced_lr_sums=stored.unsynced_lr_sums,
         num_steps=stored.num_steps,
         data=load_ranges(stored.data),
     )

@@ -92,7 +92,7 @@ class Progress:
         self._num_uncommitted_steps = saved.num_steps if saved else 0
         if saved and len(saved.synced_tokens) == num_fragments:
             self._synced_tokens = list(saved.synced_tokens)
-            self._synced_lr_sums = [self._inner.lr_sum - lr_sum for lr_sum in saved.unsynced_efforts]
+            self._synced_lr_sums = [self._inner.lr_sum - lr_sum for lr_sum in saved.unsynced_lr_sums]
         self._trainer.go_to_step(ledger.commit.step)
         self.follow_bound(ledger.commit, ledger.commit.step)
 
@@ -101,7 +101,7 @@ class Progress:
         return Uncommitted(
             cursor=self._trainer.cursor().encode(),
             synced_tokens=list(self._synced_tokens),
-            unsynced_efforts=[self.unsynced_lr_sum(number) for number in range(len(self._synced_lr_sums))],
+            unsynced_lr_sums=[self.unsynced_lr_sum(number) for number in range(len(self._synced_lr_sums))],
             num_steps=self._num_uncommitted_steps,
             data=self._feed.used,
         )

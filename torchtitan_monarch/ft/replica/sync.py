@@ -30,7 +30,7 @@ from torchtitan_monarch.ft.replica.healing import Healer
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import OfferedWork, Progress
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.ledger import Ledger, Parcel, changes_in
+from torchtitan_monarch.ft.state.ledger import DataPosition, Ledger, changes_in
 from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, vital_in_background
 from torchtitan_monarch.store import events
 
@@ -297,7 +297,7 @@ class SyncRunner:
         cursor = self._trainer.cursor()
         work = self._progress.work_until(cursor.position, reading)
         exchange.work = work
-        exchange.data_position = Parcel(
+        exchange.data_position = DataPosition(
             cursor.encode(), reading.bookmarks, trainable.changes or None
         ).encode()
         own = _RankTotals(

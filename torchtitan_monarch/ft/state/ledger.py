@@ -14,7 +14,7 @@ Bookmarks = dict[int, dict[int, bytes]]
 """By shard and by place in it, the state that a loader had there."""
 
 
-class Parcel(Struct, frozen=True, omit_defaults=True):
+class DataPosition(Struct, frozen=True, omit_defaults=True):
     """In a sync, each rank of a sender tells the other members how far it has read, for their ledgers."""
 
     cursor: bytes
@@ -59,7 +59,7 @@ class Ledger(Struct, frozen=True):
         cursors = dict(self.cursors)
         bookmarks = dict(self.bookmarks)
         for slot, encoded in data_positions.items():
-            position = msgspec.msgpack.decode(encoded, type=Parcel)
+            position = msgspec.msgpack.decode(encoded, type=DataPosition)
             cursors[slot] = position.cursor
             for shard, new in position.bookmarks.items():
                 bookmarks[shard] = bookmarks.get(shard, {}) | new
@@ -82,7 +82,7 @@ class Uncommitted(Struct, frozen=True):
     synced_tokens: list[int]
     """For each fragment, the replica's count of tokens at that fragment's last commit."""
 
-    unsynced_efforts: list[float]
+    unsynced_lr_sums: list[float]
     """For each fragment, the sum of the learning rates since then."""
 
     num_steps: int = 0
