@@ -4,19 +4,20 @@ import time
 
 import paced_recipe
 
-from torchtitan_monarch.ft.checkpoint import begin
 from torchtitan_monarch.ft.protocol.roster import lifecycle
+from torchtitan_monarch.ft.replica.initial_fetch import InitialFetch
 
 lifecycle._MIN_READERS = 1
-_take_from_readers = begin.take_from_readers
+_take_from_readers = InitialFetch.take_from_readers
 
 
-def _take_late(context, *arguments, **options):
+def _take_late(fetch, *arguments, **options):
     """The reader has stepped by then, so its optimizer is no longer new."""
-    while context.progress.slot and not paced_recipe.has_event(context.config.run_dir, "step"):
+    run_dir = fetch._progress._trainer.checkpointing.run_dir
+    while fetch._progress.slot and not paced_recipe.has_event(run_dir, "step"):
         time.sleep(0.05)
-    return _take_from_readers(context, *arguments, **options)
+    return _take_from_readers(fetch, *arguments, **options)
 
 
-begin.take_from_readers = _take_late
+InitialFetch.take_from_readers = _take_late
 tiny = paced_recipe.tiny

@@ -15,7 +15,7 @@ _MAX_CHECKPOINTS = 3
 
 
 def main(run_dir: str, out_dir: str, step: int | None = None) -> int:
-    """Returns the exit status. Bad input raises `ConfigError`."""
+    """Export a checkpoint of the run, and return the exit status. Bad input raises `ConfigError`."""
     if not os.path.isdir(run_dir):
         raise ConfigError(f"{run_dir} is not a folder; name the run's dump_folder.")
     try:
@@ -33,14 +33,15 @@ def main(run_dir: str, out_dir: str, step: int | None = None) -> int:
 
 
 def _export(run_dir: Path, out: ExportFolder, step: int | None) -> str:
+    """Export the first sound candidate, and return the line for the user."""
     damage = []
     for checkpoint in _candidates(run_dir, step):
         description = _description(run_dir, checkpoint)
         origin = f"{checkpoint.id} {descriptions.digest(description)}"
         if out.holds(origin):
             return f"{out} holds step {checkpoint.step} already."
-        with OpenCheckpoint(checkpoint) as pinned:
-            if problem := pinned.find_damage():
+        with OpenCheckpoint(checkpoint) as opened:
+            if problem := opened.find_damage():
                 damage.append(f"{checkpoint.path} is damaged ({problem})")
                 print(f"note: {damage[-1]}.", file=sys.stderr)
                 continue
@@ -48,7 +49,7 @@ def _export(run_dir: Path, out: ExportFolder, step: int | None) -> str:
             from torchtitan_monarch.hf_models import writing
 
             with out.replacing(origin, checkpoint.step) as draft:
-                writing.write(pinned, description, draft)
+                writing.write(opened, description, draft)
                 if not writing.has_tokenizer(draft):
                     print("note: the run's tokenizer has no files, so none is exported.", file=sys.stderr)
         return f"Step {checkpoint.step} is exported to {out}."
@@ -56,10 +57,11 @@ def _export(run_dir: Path, out: ExportFolder, step: int | None) -> str:
 
 
 def _candidates(run_dir: Path, step: int | None) -> list[Checkpoint]:
-    """Those of the run's present history, newest first. A rollback counts from when it is ordered."""
+    """Return the checkpoints to try, newest first. A rollback counts from the moment of its order."""
     config = ControlFolder(run_dir).checkpointing()
     folders = folders_of(config)
-    found, root = Lineage(folders, config), folders[0].root
+    found = Lineage(folders, config)
+    root = folders[0].root
     ours = [each for each in found.history if each.owner == "us"]
     if step is None:
         step = found.ordered_step
@@ -86,8 +88,8 @@ def _candidates(run_dir: Path, step: int | None) -> list[Checkpoint]:
 def _description(run_dir: Path, checkpoint: Checkpoint) -> Path:
     if (description := descriptions.find(run_dir, checkpoint.epoch)) is None:
         raise ConfigError(
-            f"{run_dir} has no record of its model's config, as is so for a run of release 1. Run the job's "
-            "own command again, which writes one as it starts and trains a finished run no further."
+            f"{run_dir} has no record of its model's config, as is so for a run of an older version. Run the "
+            "job's own command again, which writes one as it starts and trains a finished run no further."
         )
     if refusal := descriptions.naming_in(description).refusal:
         raise ConfigError(f"{run_dir} cannot be exported: {refusal}.")

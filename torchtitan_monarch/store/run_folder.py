@@ -42,7 +42,7 @@ class Identity:
     """The ids of the runs that this run was copied from. It owns their checkpoints in its folder."""
 
     fallback_part: str | None
-    """The run's subfolder of the fallback. None if the run began with no identity, and its path names that."""
+    """The run's subfolder of the fallback. If the run began with no identity, None: its path names that."""
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1) + "\n"

@@ -28,10 +28,8 @@ def contents(slot):
 def write(folder, slot, place, num_writers, commit_id="c"):
     copy, draft = DcpCopy(contents(slot), {}), Draft.name(folder, 10, 1, slot)
     copy.share_out(OneRank())
-    checksums, results = shares.write_share(
-        copy, draft, 0, shares.Share(place, num_writers, commit_id, NAMES)
-    )
-    return copy, draft, checksums, results
+    written = shares.write_share(copy, draft, 0, shares.WriterShare(place, num_writers, commit_id, NAMES))
+    return copy, draft, written
 
 
 @pytest.mark.parametrize(
@@ -50,9 +48,9 @@ def test_the_writer_makes_up_what_is_missing(tmp_path, monkeypatch, helpers, sou
     folder = CheckpointFolder(tmp_path / "checkpoint", tmp_path / "epochs")
     for helper in helpers:
         write(folder, *helper)
-    copy, draft, checksums, results = write(folder, 0, 0, 3)
-    copy.finish(draft.contents, [results])
-    assert set(checksums) == {file.name for file in draft.contents.glob("*.distcp")}
+    copy, draft, written = write(folder, 0, 0, 3)
+    copy.finish(draft.contents, [written])
+    assert set(written.checksums) == {file.name for file in draft.contents.glob("*.distcp")}
 
     loaded = contents(-1) | {name: torch.zeros(8) for name in NAMES}
     dcp.load(loaded, checkpoint_id=draft.contents, no_dist=True)

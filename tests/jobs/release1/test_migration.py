@@ -52,6 +52,18 @@ def test_a_diloco_run_of_release_1_ends_with_the_same_weights(new_job):
 
 
 @on_0_4
+def test_a_run_that_syncs_at_every_step_ends_with_the_same_weights_and_data(new_job):
+    job = prepare(new_job(), "per_step")
+    shutil.copytree(FORMAT_3 / "per_step", job.run_dir / "checkpoint")
+    job.start(RECIPE).finish()
+    assert_ends_as_on_release_1(job, "per_step")
+    assert [event["data"] for event in job.events("commit", replica=1)] == [
+        [[1, n, n + 1]] for n in range(12, 24)
+    ]
+    assert not [event for event in job.events("config_changed") if "unset" in (event["old"], event["new"])]
+
+
+@on_0_4
 def test_each_ranks_slices_of_release_1_become_its_shards_of_the_fused_weights(new_job):
     """A job that is finished already saves what it has loaded."""
     job = prepare(new_job(), "stored_two_ranks")
@@ -117,10 +129,10 @@ def test_a_llama_of_another_size_is_refused_by_the_weight_that_differs():
     from titan_models import build
 
     from torchtitan_monarch.ft.checkpoint.dcp_form import stored_keys
-    from torchtitan_monarch.ft.checkpoint.fusing import Fusing
+    from torchtitan_monarch.ft.checkpoint.fusing import FusingReader
     from torchtitan_monarch.recipes.models import model_registry
 
-    fusing = Fusing(TWO_RANKS, plan(model := model_registry("tiny"), stored_keys(TWO_RANKS)))
+    fusing = FusingReader(TWO_RANKS, plan(model := model_registry("tiny"), stored_keys(TWO_RANKS)))
     with pytest.raises(ConfigError, match=r"wqkv.weight is \(48, 16\) there, and \(192, 64\) here"):
         fusing.check({name: weight.shape for name, weight in build(model).state_dict().items()})
 

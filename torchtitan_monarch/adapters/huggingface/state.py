@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer_callback import ExportableState
 
 from torchtitan_monarch.adapters.huggingface.patches import trainer as patches
-from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
+from torchtitan_monarch.ft.checkpoint.interfaces import KnownModel
 from torchtitan_monarch.store.descriptions import Naming
 
 # The rest follows from the step, but for `log_history`, which would make every sync longer than the last.

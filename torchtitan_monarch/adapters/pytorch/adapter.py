@@ -12,10 +12,10 @@ from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule
 from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.adapters.pytorch.random_state import RandomState
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
+from torchtitan_monarch.ft.checkpoint.interfaces import Contents, KnownModel
 from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.interfaces import Contents, RankContext
+from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.store.settings import CheckpointSettings

@@ -24,7 +24,7 @@ from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule, cre
 from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.adapters.session import Session
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
-from torchtitan_monarch.ft.checkpoint.known_model import KnownModel
+from torchtitan_monarch.ft.checkpoint.interfaces import KnownModel
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.settings import flatten
 from torchtitan_monarch.ft.state import tensors

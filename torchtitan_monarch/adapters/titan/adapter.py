@@ -17,10 +17,10 @@ from torchtitan_monarch.adapters.titan.data import AssignedDataLoader
 from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.dcp_form import cause_of
+from torchtitan_monarch.ft.checkpoint.context import cause_of
+from torchtitan_monarch.ft.checkpoint.interfaces import Contents
 from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.store.settings import CheckpointSettings

@@ -9,8 +9,8 @@ from torchtitan_monarch.adapters.titan.patches import private
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader, DataloaderExhaustedError
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.readers import Batch, bookmark_of, loader_state_in
-from torchtitan_monarch.ft.state.cursor import Position
+from torchtitan_monarch.ft.replica.readers import Batch
+from torchtitan_monarch.ft.state.cursor import Position, bookmark_of, loader_state_in
 
 batches = patches.of_this_release("batches")
 

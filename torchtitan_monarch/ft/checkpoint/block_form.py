@@ -1,52 +1,64 @@
-"""The form for a rescue without the trainer: each rank's tensors as raw bytes, end to end."""
+"""The form of a checkpoint for a rescue without the trainer: each rank's tensors as raw bytes, end to end.
 
+A trainer that is stuck or has raised cannot give its `state_dict()`, which may be a collective. The blocks
+that a donor serves need no trainer, so they are what is saved. They fit only the same layout of job. An index
+says where the global weights lie in them, so that `export` can still read the model.
+"""
+
+import bisect
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 import torch
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 
-from torchtitan_monarch.ft.checkpoint import block_index
+from torchtitan_monarch.ft.checkpoint.dcp_form import WrittenFiles
 from torchtitan_monarch.ft.checkpoint.record import RankRecord
-from torchtitan_monarch.ft.methods.part import Part
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.store import files
-from torchtitan_monarch.store.schemas import Form, block_index_file
+from torchtitan_monarch.ft.state.inner import InnerState
+from torchtitan_monarch.store import files, schemas
+from torchtitan_monarch.store.schemas import Form, StoredExtent, StoredShard
 from torchtitan_monarch.transport import Block
 
 
 class BlockCopy:
-    """Make it under `state.lock`. The trainer may still be stepping the inner optimizer."""
+    """One rank's raw blocks, in host memory. It has the same methods as `DcpCopy`."""
 
     form: Form = "blocks"
 
     def __init__(self, state: SharedState, record: RankRecord, rank: int) -> None:
-        self._rank, self._record, self._layout = rank, record, _layout(state)
-        self._tensors = [copy for part in _parts(state) for copy in _copies(part.block())]
-        if not state.is_per_step:
-            self._tensors += _copy_inner(state)
-        live = [tensor for block in _blocks(state) for tensor in _tensors(block)]
-        self._index = block_index.encode(state, live, len(self._layout))
+        """Call this under `state.lock`. The trainer may still be stepping the inner optimizer."""
+        self._rank = rank
+        self._record = record
+        self._header = _header(state)
+        self._tensors = [copy for block in _shared_blocks(state) for copy in _host_copies(block)]
+        for private in state.method.private_state:
+            self._tensors += _copy_private(private, state)
+        self._index = _index_of_weights(state, first_offset=len(self._header))
 
     def share_out(self, ranks: Ranks) -> None:
-        """Each rank writes all that it holds."""
+        """Do nothing, since each rank writes all that it holds."""
 
-    def write(self, folder: Path) -> tuple[dict[str, str], list[WriteResult]]:
-        blocks, record = _paths(folder, self._rank)
-        with files.create(blocks) as sink:
-            sink.write(self._layout)
+    def write(self, folder: Path) -> WrittenFiles:
+        blocks = schemas.blocks_file(self._rank)
+        with files.create(folder / blocks) as stream:
+            stream.write(self._header)
             for tensor in self._tensors:
-                sink.write(_bytes_of(tensor))
-        index = block_index_file(self._rank)
-        return {
-            blocks.name: sink.checksum,
-            index: files.write(folder / index, self._index),
-            record.name: files.write(record, self._record.encode().encode()),
-        }, []
+                stream.write(_bytes_of(tensor))
+        index = schemas.block_index_file(self._rank)
+        record = schemas.record_file(self._rank)
+        checksums = {
+            blocks: stream.checksum,
+            index: files.write(folder / index, msgspec.json.encode(self._index)),
+            record: files.write(folder / record, self._record.encode().encode()),
+        }
+        return WrittenFiles(checksums, [])
 
-    def finish(self, folder: Path, results: Sequence[list[WriteResult]]) -> dict[str, str]:
+    def finish(self, folder: Path, written: Sequence[WrittenFiles]) -> dict[str, str]:
         return {}
 
     def free(self) -> None:
@@ -54,36 +66,20 @@ class BlockCopy:
 
 
 def fits(folder: Path, state: SharedState, rank: int) -> bool:
-    layout = _layout(state)
-    with _paths(folder, rank)[0].open("rb") as file:
-        return file.readline() == layout
+    """Return whether the stored blocks have the names and the layout of this rank's."""
+    header = _header(state)
+    with (folder / schemas.blocks_file(rank)).open("rb") as file:
+        return file.readline() == header
 
 
 def load(folder: Path, state: SharedState, rank: int) -> None:
-    with _paths(folder, rank)[0].open("rb") as file:
+    with (folder / schemas.blocks_file(rank)).open("rb") as file:
         file.readline()
-        for tensor in (tensor for block in _blocks(state) for tensor in _tensors(block)):
+        for tensor in _live_tensors(state):
             buffer = torch.empty_like(tensor, device="cpu")
             file.readinto(_bytes_of(buffer))
             tensor.copy_(buffer)
     state.weights_to_anchors()
-
-
-def read_record(folder: Path, rank: int) -> str:
-    return _paths(folder, rank)[1].read_text()
-
-
-def _copy_inner(state: SharedState) -> list[torch.Tensor]:
-    """Moments that are not finite, or that were caught in mid-step, are saved as zeros."""
-    block = state.inner.block()
-    assert block.write_count is not None
-    before = int(block.write_count)
-    copies = _copies(block)
-    moments = copies[sum(bool(tensors.local(each).numel()) for each in state.model.copied.values()) :]
-    if before % 2 or int(block.write_count) != before or not are_finite(moments):
-        for moment in moments:
-            moment.zero_()
-    return copies
 
 
 def are_finite(candidates: Sequence[torch.Tensor]) -> bool:
@@ -91,31 +87,85 @@ def are_finite(candidates: Sequence[torch.Tensor]) -> bool:
     return bool(torch.nn.utils.get_total_norm(floats, float("inf")).isfinite())
 
 
-def _parts(state: SharedState) -> list[Part]:
+def _copy_private(private: InnerState, state: SharedState) -> list[torch.Tensor]:
+    """Moments that are not finite, or that were caught in mid-step, are saved as zeros."""
+    block = private.block()
+    assert block.write_count is not None
+    writes_before = int(block.write_count)
+    copies = _host_copies(block)
+    # The block begins with the model's tensors that no optimizer moves, which are kept in any case.
+    unoptimized = [each for each in state.model.copied.values() if tensors.local(each).numel()]
+    moments = copies[len(unoptimized) :]
+    was_in_mid_step = writes_before % 2 == 1 or int(block.write_count) != writes_before
+    if was_in_mid_step or not are_finite(moments):
+        for moment in moments:
+            moment.zero_()
+    return copies
+
+
+def _index_of_weights(state: SharedState, first_offset: int) -> dict[str, StoredShard]:
+    """Find each global weight in the file, by the addresses of the live tensors that were copied into it."""
+    written = _live_tensors(state)
+    offsets = itertools.accumulate((tensor.nbytes for tensor in written), initial=first_offset)
+    places = sorted((tensor.data_ptr(), offset) for tensor, offset in zip(written, offsets, strict=False))
+
+    def extent_of(view: torch.Tensor) -> StoredExtent:
+        address, offset = places[bisect.bisect(places, view.data_ptr(), key=lambda place: place[0]) - 1]
+        return StoredExtent(
+            offset=offset + view.data_ptr() - address, num_bytes=view.nbytes, dtype=_name_of(view.dtype)
+        )
+
+    anchors: dict[int, list[torch.Tensor]] = {}
+    views = (view for fragment in state.anchored for view in fragment.views())
+    for piece, anchor, _ in sorted(views, key=lambda view: view[0].start):
+        anchors.setdefault(id(piece.tensor), []).append(anchor)
+
+    weights = state.model.trained | state.model.averaged | state.model.copied
+    index = {}
+    for item in create_default_local_save_plan(weights, is_coordinator=True).items:
+        data = item.tensor_data
+        if data is None or not data.chunk.sizes.numel():
+            continue
+        weight = weights[item.index.fqn]
+        global_values = anchors.get(id(weight)) or [tensors.local(weight)]
+        index[item.index.fqn] = StoredShard(
+            size=tuple(data.size),
+            dtype=_name_of(weight.dtype),
+            starts=tuple(data.chunk.offsets),
+            lengths=tuple(data.chunk.sizes),
+            extents=[extent_of(view) for view in global_values],
+        )
+    return index
+
+
+def _shared_blocks(state: SharedState) -> list[Block]:
     """Weights that are unfrozen and not yet synced have their values of the commit only in their anchors."""
-    return [*state.parts, *state.unsynced]
+    return [part.block() for part in (*state.parts, *state.unsynced)]
 
 
-def _blocks(state: SharedState) -> list[Block]:
-    """With a sync at every step, the optimizer is in a part's block already."""
-    return [part.block() for part in _parts(state)] + ([] if state.is_per_step else [state.inner.block()])
+def _all_blocks(state: SharedState) -> list[Block]:
+    return _shared_blocks(state) + [private.block() for private in state.method.private_state]
 
 
-def _layout(state: SharedState) -> bytes:
-    return " ".join(f"{block.name}:{block.layout()}" for block in _blocks(state)).encode() + b"\n"
+def _header(state: SharedState) -> bytes:
+    return " ".join(f"{block.name}:{block.layout()}" for block in _all_blocks(state)).encode() + b"\n"
 
 
-def _tensors(block: Block) -> list[torch.Tensor]:
+def _live_tensors(state: SharedState) -> list[torch.Tensor]:
+    return [tensor for block in _all_blocks(state) for tensor in _tensors_in(block)]
+
+
+def _tensors_in(block: Block) -> list[torch.Tensor]:
     return [tensor for group in block.groups for tensor in group if tensor.numel()]
 
 
-def _copies(block: Block) -> list[torch.Tensor]:
-    return [tensor.to("cpu", copy=True) for tensor in _tensors(block)]
+def _host_copies(block: Block) -> list[torch.Tensor]:
+    return [tensor.to("cpu", copy=True) for tensor in _tensors_in(block)]
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-def _paths(folder: Path, rank: int) -> tuple[Path, Path]:
-    return folder / f"rank-{rank}.blocks", folder / f"rank-{rank}.json"
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

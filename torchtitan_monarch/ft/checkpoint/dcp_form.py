@@ -1,4 +1,8 @@
-"""The ordinary form: torch's DCP layout, written from host copies with no collective between its calls."""
+"""The ordinary form of a checkpoint: torch's DCP layout, which plain TorchTitan can load.
+
+`dcp.save` runs collectives between its phases, so one rank on frozen storage would hang the others. Here the
+phases are separate calls with no collective in them, and the caller decides how the ranks fail together.
+"""
 
 import contextlib
 import io
@@ -6,6 +10,7 @@ import os
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,24 +21,38 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.checkpoint.storage import WriteResult
 
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.checkpoint.context import cause_of
+from torchtitan_monarch.ft.checkpoint.interfaces import Contents
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.store import files
 from torchtitan_monarch.store.schemas import Form
 
 
-class _Files(FileSystem):
+class WrittenFiles(NamedTuple):
+    """What one rank has written into a draft."""
+
+    checksums: dict[str, str]
+    """By file name."""
+
+    results: list[WriteResult]
+    """Where each of DCP's items lies in those files."""
+
+    def plus(self, other: "WrittenFiles") -> "WrittenFiles":
+        return WrittenFiles(self.checksums | other.checksums, self.results + other.results)
+
+
+class _ChecksummedFiles(FileSystem):
     def __init__(self) -> None:
         self.checksums: dict[str, str] = {}
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike, mode: str) -> Generator[io.IOBase, None, None]:
-        with files.create(Path(path)) as sink:
-            yield sink
-        self.checksums[Path(path).name] = sink.checksum
+        with files.create(Path(path)) as stream:
+            yield stream
+        self.checksums[Path(path).name] = stream.checksum
 
 
-class _Planner(dcp.DefaultSavePlanner):
+class _HostCopyPlanner(dcp.DefaultSavePlanner):
     def __init__(self) -> None:
         super().__init__()
         self.copies: dict[object, torch.Tensor | io.BytesIO] = {}
@@ -43,23 +62,23 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 class DcpCopy:
-    """One rank's share of a checkpoint, in host memory."""
+    """One rank's part of a checkpoint, in host memory. Call `share_out`, `write`, `finish` and `free`."""
 
     form: Form = "dcp"
 
     def __init__(self, live: Contents, copied: Contents) -> None:
-        """It keeps the tensors of `copied` as they are, and copies the rest."""
+        """Copy the tensors of `live`. Those of `copied` are host copies already, and are kept as they are."""
         states = {
             key: each.state_dict() if isinstance(each, Stateful) else each for key, each in live.items()
         }
         source = dcp.DefaultSavePlanner()
         source.set_up_planner(states | copied)
         self._plan = source.create_local_plan()
-        self._planner = _Planner()
+        self._planner = _HostCopyPlanner()
         for item in self._plan.items:
             data = source.resolve_data(item)
             if isinstance(data, torch.Tensor) and item.index.fqn not in copied:
-                # Each view is copied by itself. Torch's own staging cannot copy one with an offset.
+                # Each view is copied by itself. Torch's own staging cannot copy a view with an offset.
                 data = data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             self._planner.copies[item.index] = data
 
@@ -73,27 +92,28 @@ class DcpCopy:
     def items(self) -> list[WriteItem]:
         return self._plan.items
 
-    def write(
-        self, folder: Path, items: list[WriteItem] | None = None, label: str = ""
-    ) -> tuple[dict[str, str], list[WriteResult]]:
-        """All of it, or those items in a file whose name has that label."""
-        writer, written = _writer(folder)
+    def write(self, folder: Path, items: list[WriteItem] | None = None, label: str = "") -> WrittenFiles:
+        """Write all of this rank's items, or only those items, in a file whose name has that label."""
+        writer, written = _open_writer(folder)
         names = replace(self._plan.storage_data, prefix=self._plan.storage_data.prefix + label)
         plan = replace(self._plan, items=self.items if items is None else items, storage_data=names)
         results = writer.write_data(plan, self._planner).wait()
-        return written.checksums, results
+        return WrittenFiles(written.checksums, results)
 
-    def finish(self, folder: Path, results: Sequence[list[WriteResult]]) -> dict[str, str]:
-        _writer(folder)[0].finish(self._metadata, list(results))
+    def finish(self, folder: Path, written: Sequence[WrittenFiles]) -> dict[str, str]:
+        """Write DCP's index of what every rank has written, and return its checksum. One rank calls this."""
+        writer, _ = _open_writer(folder)
+        writer.finish(self._metadata, [each.results for each in written])
         return {".metadata": files.checksum(folder / ".metadata")}
 
     def free(self) -> None:
         self._planner.copies = {}
 
 
-def _writer(folder: Path) -> tuple[dcp.FileSystemWriter, _Files]:
+def _open_writer(folder: Path) -> tuple[dcp.FileSystemWriter, _ChecksummedFiles]:
+    written = _ChecksummedFiles()
     writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = written = _Files()
+    writer.fs = written
     return writer, written
 
 
@@ -102,16 +122,14 @@ def stored_keys(path: Path) -> list[str]:
 
 
 def load(path: Path, contents: Contents, ranks: Ranks) -> None:
+    """Fill in `contents` from a checkpoint, resharding as needed. Every rank calls this."""
     try:
         dcp.load(contents, checkpoint_id=path, process_group=ranks.group)
     except CheckpointException as error:
-        if isinstance(cause := cause_of(error), OSError):
+        cause = cause_of(error)
+        if isinstance(cause, OSError):
             raise cause from None
         raise ConfigError(
             f"{path} does not fit this job ({cause}). Use the model and the optimizer that it was saved "
             'with, set checkpoint.exclude_from_loading = ["optimizer"], or choose another dump_folder.'
         ) from None
-
-
-def cause_of(error: BaseException) -> BaseException:
-    return next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error

@@ -1,4 +1,4 @@
-"""Reading a checkpoint in which another version of the framework had the weights in other pieces.
+"""Reads a checkpoint in which another version of the framework had the weights in other pieces.
 
 Each rank reads the sources of one tensor whole, and keeps its own shard of the result.
 """
@@ -11,24 +11,27 @@ from pathlib import Path
 import torch
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint import outer
-from torchtitan_monarch.ft.checkpoint.known_model import Fusion
+from torchtitan_monarch.ft.checkpoint.interfaces import Contents, Fusion
 from torchtitan_monarch.ft.methods.fragment import SPAN_ELEMENTS, WeightSlice
 from torchtitan_monarch.ft.methods.shared_state import SharedState
-from torchtitan_monarch.ft.replica.interfaces import Contents
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.store.schemas import rank_key
 from torchtitan_monarch.store.tensors import DcpReader, copy_shard, is_weight
 
-# A key as what comes before a weight's name, the name, and what comes after.
+# Splits a key into what comes before a weight's name, the name, and what comes after.
 _KEY = re.compile(r"(optimizer\.state\.)(.+)(\.\w+)|(outer\.(?:momentum|anchor)\.|)(.+)()")
 
 
-class Fusing:
+class FusingReader:
+    """Presents a checkpoint as this version of the framework would have written it. Nothing is rewritten."""
+
     def __init__(self, path: Path, fusions: dict[str, Fusion]) -> None:
-        self._path, self._stored, self._fusions = path, DcpReader.at(path), fusions
+        self._path = path
+        self._stored = DcpReader.at(path)
+        self._fusions = fusions
         by_first = {fusion.sources[0]: (name, fusion) for name, fusion in fusions.items()}
         self.made: dict[str, Fusion] = {}
-        """By the keys that the checkpoint would have if this version had written it."""
+        """How to make each tensor that is stored in other pieces, moments included, by its new key."""
 
         for key in self._stored.tensors:
             match = _KEY.fullmatch(key)
@@ -40,7 +43,7 @@ class Fusing:
                 self.made[before + name + after] = Fusion(keys, fusion.fuse)
 
     def check(self, live: dict[str, torch.Size]) -> None:
-        """Refuse it unless its weights, once fused, are exactly the model's."""
+        """Refuse the checkpoint unless its weights, once fused, are exactly the model's."""
         stored = {key: entry.size for key, entry in self._stored.tensors.items() if is_weight(key)}
         for name, fusion in self._fusions.items():
             try:
@@ -50,22 +53,25 @@ class Fusing:
                 continue
             for source in fusion.sources:
                 del stored[source]
-        for name in sorted(name for name in live | stored if live.get(name) != stored.get(name)):
-            old, new = (tuple(each[name]) if name in each else "absent" for each in (stored, live))
+        differing = [name for name in live | stored if live.get(name) != stored.get(name)]
+        if differing:
+            name = min(differing)
+            old = tuple(stored[name]) if name in stored else "absent"
+            new = tuple(live[name]) if name in live else "absent"
             raise ConfigError(
                 f"{self._path} cannot be migrated to this model: {name} is {old} there, and {new} "
                 "here. It is unchanged. Use the model, or the framework's version, that it was saved with."
             )
 
     def fill(self, contents: Contents, load: Callable[[Contents], None]) -> None:
-        """`load` fills in whatever is stored as it is."""
+        """Fill in the fused tensors, and have `load` fill in whatever is stored as it is."""
         rest = self._fill_made(contents, "")
         load(rest)
         _merge(contents, rest)
 
     def load_slices(self, state: SharedState, kind: str) -> None:
-        """What each rank stored flat, by the slices of its own shards: `local`, `momentum` or `anchor`."""
-        pieces = itertools.groupby(outer.slices(state, kind), lambda pair: _weight_of(pair[0]))
+        """Load a kind that each rank stored flat, by slices: `local`, `momentum` or `anchor`."""
+        pieces = itertools.groupby(state.method.slices_of_kind(kind), lambda pair: _weight_of(pair[0]))
         for name, group in pieces:
             fusion = self._fusions.get(name)
             if fusion is None or self._sharded_like(name):  # The parameter was fused already.
@@ -80,6 +86,7 @@ class Fusing:
                 live.copy_(tensors.local(shard)[piece.start : piece.start + piece.count])
 
     def _fill_made(self, contents: Contents, prefix: str) -> Contents:
+        """Fill in the tensors that have to be fused, and return the other contents."""
         rest: Contents = {}
         for key, value in contents.items():
             if isinstance(value, dict):
@@ -105,7 +112,8 @@ class Fusing:
         for rank, part in self._stored.shards(self._sharded_like(name) or name, whole):
             flat = part.flatten()
             for index, span in enumerate(flat.split(SPAN_ELEMENTS)):
-                if (key := outer.rank_key(rank, f"{kind}.{name}.{index}")) in self._stored.tensors:
+                key = rank_key(rank, f"{kind}.{name}.{index}")
+                if key in self._stored.tensors:
                     span.copy_(self._stored.read(key))
             part.copy_(flat.view(part.shape))
         return whole

@@ -12,8 +12,7 @@ from torchtitan_monarch.ft.protocol.assignments import AssignedRanges, DataAssig
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, DataProgress, Member, ReferenceNorm
 from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.protocol.spans import Span, Spans
-from torchtitan_monarch.ft.replica.progress import Uncommitted
-from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.ft.state.ledger import Ledger, Uncommitted
 from torchtitan_monarch.ft.state.trainable import Additions, GroupChange, Switch, TrainingChanges
 from torchtitan_monarch.store import schemas
 

@@ -3,13 +3,13 @@
 `adapters/session.py` has the other direction: the calls that a framework makes, and their order.
 """
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from torchtitan_monarch.config.schema import FaultPhase
+from torchtitan_monarch.ft.checkpoint.interfaces import CheckpointTrainer
 from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.replica.effects import End
@@ -17,17 +17,13 @@ from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.state.backward import Backward
-from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
     from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 
-Contents = dict[str, Any]
-"""Tensors and stateful objects by name, as torch's distributed checkpoints take them."""
 
-
-class TrainerAdapter(Protocol):
+class TrainerAdapter(CheckpointTrainer, Protocol):
     """Gives a replica access to one framework's model, optimizer, step and checkpoint format.
 
     Each framework implements it and passes it to `Session.attach`. One thread at a time calls it, from
@@ -42,7 +38,7 @@ class TrainerAdapter(Protocol):
     | The replica offers an update | `cursor` |
     | The replica saves | `cursor`, `checkpoint_contents`, and at the end `export` |
 
-    An adapter may also have a `known_model` (a `KnownModel`), and an `is_purge_exempt` that takes a step.
+    The base class, `CheckpointTrainer`, has the members that checkpoints use.
     """
 
     device: torch.device
@@ -50,15 +46,11 @@ class TrainerAdapter(Protocol):
     optimizers: Sequence[torch.optim.Optimizer]
     """Their state must exist before the first step, so that a joiner has tensors to heal into."""
 
-    checkpointing: CheckpointSettings
     feed: Feed
     """It comes from `Session.open_feed`."""
 
     dp_degree: int
     """The number of this replica's ranks that read different data."""
-
-    dp_rank: int
-    """Which of those ranks this rank is, or reads the same data as."""
 
     full_tokens: int
     """The tokens in one of this replica's steps, if no label is masked. It must not change."""
@@ -69,10 +61,6 @@ class TrainerAdapter(Protocol):
     routers: Sequence[Router]
     """The loads and biases of the layers that balance a mixture of experts."""
 
-    @property
-    def step(self) -> int:
-        """The number of the step under way, from 1. Between steps it is the number that are done."""
-
     def canonical_name(self, name: str) -> str:
         """Return a weight's name as checkpoints have it, without the prefixes that wrappers add."""
 
@@ -81,30 +69,6 @@ class TrainerAdapter(Protocol):
 
     def set_rate(self, step: float) -> None:
         """Set only the learning rate, to what it is after that many steps."""
-
-    def cursor(self) -> Cursor:
-        """Return the feed's position and the framework's small state, which each commit keeps by slot."""
-
-    def return_to(self, cursor: Cursor | None) -> None:
-        """Take the framework's small state from a cursor, or with None from the start of the run."""
-
-    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, object], step: int) -> Contents:
-        """Return what the framework's own checkpoint would hold at `step`."""
-
-    def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
-        """Have `load` fill in the model and the optimizer's state. The hyperparameters stay the config's."""
-
-    def load_own_checkpoint(self, path: Path | None) -> str | None:
-        """Load a checkpoint that the framework wrote without us, or with None the recipe's initial one.
-
-        Return the path that was loaded, if any.
-        """
-
-    def saved_places(self, source: str) -> list[tuple[int, dict[str, object]]]:
-        """Return, for each shard of the data in such a checkpoint, its position and this rank's state."""
-
-    def export(self, folder: Path, step: int) -> None:
-        """Write the final weights to `folder`/step-N, in the form that the recipe asks for."""
 
 
 class RankContext(Protocol):

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from torchtitan_monarch.ft.protocol.spans import Span
-from torchtitan_monarch.ft.state.cursor import Cursor, Position
+from torchtitan_monarch.ft.state.cursor import bookmark_of, loader_state_in
 
 Batch = tuple[dict[str, Any], torch.Tensor]
 """The model's inputs, and the labels."""
@@ -31,14 +31,6 @@ class SeekableLoader(StatefulLoader, Protocol):
     def next_sample(self) -> int: ...
 
     def seek_sample(self, sample: int) -> None: ...
-
-
-def bookmark_of(loader_state: dict[str, Any], position: int) -> bytes:
-    return Cursor(Position(position), loader_state, {}).encode()
-
-
-def loader_state_in(bookmark: bytes | None) -> dict[str, Any]:
-    return Cursor.decode(bookmark).loader if bookmark else {}
 
 
 class StreamReader:

@@ -14,7 +14,7 @@ from torch.profiler import record_function
 from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError, FatalError
-from torchtitan_monarch.ft.checkpoint.service import Checkpoints
+from torchtitan_monarch.ft.checkpoint.checkpointer import Checkpointer
 from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.protocol.ledger import Commit
@@ -28,6 +28,7 @@ from torchtitan_monarch.ft.replica.collectives import Collectives
 from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.driver import Driver
 from torchtitan_monarch.ft.replica.healing import Healer
+from torchtitan_monarch.ft.replica.initial_fetch import InitialFetch
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.replica.sync import BeginOverlap, FinishCommit, OfferUpdate, SyncRunner
@@ -109,8 +110,15 @@ class ReplicaRuntime:
         self._sync = SyncRunner(
             context, trainer, state, self._progress, self._driver, self.collectives, self._donor, self._healer
         )
-        self._checkpoints = Checkpoints(
-            context, trainer, state, self._progress, settings, self._driver.post, self._busy
+        self._checkpointer = Checkpointer(
+            context,
+            trainer,
+            state,
+            self._progress,
+            settings,
+            self._driver.post,
+            self._busy,
+            InitialFetch(context, state, self._progress, settings).take_from_readers,
         )
         self._driver.open(self._server.address)
 
@@ -396,13 +404,13 @@ class ReplicaRuntime:
                 self._check_state(task)
             case fx.Snapshot():
                 with self._doing("save"):
-                    self._checkpoints.snapshot(effect.commit)
+                    self._checkpointer.snapshot(effect.commit)
             case fx.SaveLast():
                 with self._doing("save"):
-                    post(self._checkpoints.save_last(effect))
+                    post(self._checkpointer.save_last(effect))
             case fx.HelpSave():
                 with self._doing("save"):
-                    self._checkpoints.help_save(effect)
+                    self._checkpointer.help_save(effect)
             case fx.End():
                 self._notice_end(effect)
                 self._raise_if_failed(effect)
@@ -411,7 +419,7 @@ class ReplicaRuntime:
 
     def _open_epoch(self, effect: fx.OpenEpoch) -> ev.EpochOpened:
         with self._doing("seek"):
-            opened = self._checkpoints.begin(effect)
+            opened = self._checkpointer.open_epoch(effect)
         if effect.start.copy is None:
             self.state.record_checksums()
         self._donor.offer_if_whole()
@@ -459,12 +467,12 @@ class ReplicaRuntime:
             case fx.Cancel(task):
                 self.collectives.cancel(task)
             case fx.PublishDecision(is_confirmed):
-                self._checkpoints.release(is_confirmed)
+                self._checkpointer.decide(is_confirmed)
             case fx.Rescue():
                 has_raised = self._error is not None
-                self._in_turn("rescue", lambda: self._checkpoints.rescue(signal, has_raised))
+                self._in_turn("rescue", lambda: self._checkpointer.rescue(signal, has_raised))
             case fx.Examine():
-                self._in_turn("examine", lambda: self._checkpoints.examine(signal))
+                self._in_turn("examine", lambda: self._checkpointer.examine(signal))
             case fx.End():
                 self._on_end_signalled(signal)
             case _:
@@ -506,7 +514,7 @@ class ReplicaRuntime:
         self._has_noticed_end.set()
         self.ending = end.ending
         if end.failure is None:
-            self._checkpoints.close()
+            self._checkpointer.close()
             for thread in self._threads:  # Their process groups may be destroyed next.
                 thread.result()
 

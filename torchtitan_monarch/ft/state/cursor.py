@@ -45,3 +45,12 @@ class Cursor:
         stored = cursors.decode_cursor(data)
         position = Position(stored.position.batches, stored.position.tokens, stored.position.digest)
         return cls(position, stored.loader, stored.trainer)
+
+
+def bookmark_of(loader_state: StateDict, position: int) -> bytes:
+    """Encode a loader's state at a place in its shard, from which another loader can go on."""
+    return Cursor(Position(position), loader_state, {}).encode()
+
+
+def loader_state_in(bookmark: bytes | None) -> StateDict:
+    return Cursor.decode(bookmark).loader if bookmark else {}

@@ -12,8 +12,8 @@ import torch
 from torchtitan_monarch.adapters.titan.pretrained import models
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.changes import VERSION_KEY
-from torchtitan_monarch.ft.checkpoint.known_model import Fusion
+from torchtitan_monarch.ft.checkpoint.compatibility import VERSION_KEY
+from torchtitan_monarch.ft.checkpoint.interfaces import Fusion
 from torchtitan_monarch.hf_models.weights import GATE_AND_UP, QKV, fuse_qkv
 from torchtitan_monarch.store.schemas import Manifest
 from torchtitan_monarch.store.tensors import is_weight

@@ -13,7 +13,7 @@ from torchtitan.components.tokenizer import HuggingFaceTokenizer
 from torchtitan_monarch.adapters.titan.compat import checkpoints_0_3 as migration
 from torchtitan_monarch.adapters.titan.pretrained import byte_tokenizer, models
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.checkpoint.known_model import Fusion, KnownModel
+from torchtitan_monarch.ft.checkpoint.interfaces import Fusion, KnownModel
 from torchtitan_monarch.ft.state.tensors import ModelTensors
 from torchtitan_monarch.hf_models import architecture, files
 from torchtitan_monarch.hf_models.weights import WeightMap

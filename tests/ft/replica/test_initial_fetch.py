@@ -11,8 +11,8 @@ import hf_models
 from hf_models import TEXT, tables_for
 from state_donors import joiner
 
-from torchtitan_monarch.ft.checkpoint.readers import await_reader
 from torchtitan_monarch.ft.replica.donor import IDLE_SECONDS
+from torchtitan_monarch.ft.replica.initial_fetch import await_reader
 
 # A real state server, whose process reads a file until it is told to stop, and has a state once told again.
 READER = """

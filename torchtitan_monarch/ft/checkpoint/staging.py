@@ -1,0 +1,175 @@
+"""Checks that a commit is fit to save, and copies it to host memory. Nothing here touches storage.
+
+Every rank calls the same function, and all raise `SaveError` together.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from torch.profiler import record_function
+
+from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy, are_finite
+from torchtitan_monarch.ft.checkpoint.context import CheckpointContext, SaveError, UnfitError, on_each
+from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
+from torchtitan_monarch.ft.checkpoint.interfaces import Contents
+from torchtitan_monarch.ft.checkpoint.record import RankRecord
+from torchtitan_monarch.ft.checkpoint.shares import WriterShare
+from torchtitan_monarch.ft.methods.shared_state import with_digests
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
+from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.cursor import Cursor, loader_state_in
+from torchtitan_monarch.ft.state.ledger import Ledger
+from torchtitan_monarch.store.schemas import rank_key
+
+_LOCK_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class StagedCommit:
+    """One rank's part of a checkpoint, in host memory, which no longer depends on the live state."""
+
+    commit: Commit
+    copy: DcpCopy | BlockCopy
+    lr: float
+    is_rescue: bool = False
+    share: WriterShare | None = None
+    """Set if several replicas write the checkpoint together."""
+
+    sets_aside: bool = False
+    """The commit is no part of the run's history, so it is written where no resume takes it."""
+
+
+def stage_snapshot(ctx: CheckpointContext, ranks: Ranks, commit: Commit) -> StagedCommit:
+    """Stage the commit of a replica that trains on, with the replica's own work since that commit."""
+    ledger = replace(_checked_ledger(ctx, ranks), commit=commit)
+    if not _is_own_work_finite(ctx, ranks):
+        raise SaveError("the writer's own weights or its optimizer are not finite")
+    return StagedCommit(commit, _copy_as_dcp(ctx, ranks, ledger, with_own_work=True), ctx.state.inner.lr)
+
+
+def stage_last(
+    ctx: CheckpointContext, ranks: Ranks, commit: Commit, share: WriterShare | None
+) -> StagedCommit:
+    """Stage the commit at which the job stops or ends. Only a lone writer saves its own work too."""
+    with _holding_still(ctx, ranks):
+        ledger = replace(_checked_ledger(ctx, ranks), commit=commit)
+        copy = _copy_at_any_cost(ctx, ranks, ledger, wants_own_work=share is None)
+        if isinstance(copy, BlockCopy):  # Raw blocks cannot be shared out.
+            share = None
+        return StagedCommit(commit, copy, ctx.state.inner.lr, share=share)
+
+
+def stage_rescue(ctx: CheckpointContext, ranks: Ranks, *, can_use_trainer: bool) -> StagedCommit:
+    """Stage whichever commit a failed replica holds."""
+    with _holding_still(ctx, ranks):
+        if can_use_trainer:
+            ledger = _checked_ledger(ctx, ranks)
+            copy = _copy_at_any_cost(ctx, ranks, ledger, wants_own_work=False)
+            return StagedCommit(ledger.commit, copy, ctx.state.inner.lr, is_rescue=True)
+        with tensors.SideStream(ctx.state.device).use():  # The trainer's stream may be stuck in a collective.
+            ledger = _checked_ledger(ctx, ranks)
+            blocks = _copy_as_blocks(ctx, ranks, ledger)
+            return StagedCommit(ledger.commit, blocks, ctx.state.inner.lr, is_rescue=True)
+
+
+def digest_of_copy(ctx: CheckpointContext, ranks: Ranks, wanted: CommitIndex) -> str:
+    """Return the digest of a sound copy of that commit. The trainer may be stuck, or may have raised."""
+    with _holding_still(ctx, ranks), tensors.SideStream(ctx.state.device).use():
+        commit = _checked_ledger(ctx, ranks).commit
+    if commit.commit_index != wanted or commit.digest is None:
+        raise UnfitError("it holds another commit")
+    return commit.digest
+
+
+@contextlib.contextmanager
+def _holding_still(ctx: CheckpointContext, ranks: Ranks) -> Iterator[None]:
+    """Keep any commit from being applied, on every rank."""
+    has_lock = ctx.state.lock.acquire(timeout=_LOCK_SECONDS)
+    try:
+        if not ranks.all(has_lock):
+            raise SaveError("a commit is still being applied")
+        yield
+    finally:
+        if has_lock:
+            ctx.state.lock.release()
+
+
+def _checked_ledger(ctx: CheckpointContext, ranks: Ranks) -> Ledger:
+    """Return the ledger, with its digests. Raises `UnfitError` unless all ranks hold one sound commit."""
+    state = ctx.state
+    with record_function("ft::save::check"):
+        ledger = state.ledger
+        own = None if ledger is None or state.is_torn else (ledger.commit.commit_index, ledger.commit.id)
+        held = ranks.gather(own)
+        if ledger is None or None in held:
+            raise UnfitError("it was caught half-way through a change")
+        if len(set(held)) > 1:
+            raise UnfitError("its ranks hold different commits")
+        if not ranks.all(on_each(ranks, lambda: state.is_intact(state.parts))):
+            raise UnfitError("it does not match its digests")
+        if not ranks.all(ledger.commit.digest is not None):
+            digests = on_each(ranks, lambda: {part.name: part.digest() for part in state.parts})
+            ledger = with_digests(replace(ledger, digests=digests), [], ranks)
+        shared = [tensor for part in state.parts for group in part.block().groups for tensor in group]
+        if not ranks.all(on_each(ranks, lambda: are_finite(shared))):
+            raise UnfitError("the shared state is not finite")
+        return ledger
+
+
+def _is_own_work_finite(ctx: CheckpointContext, ranks: Ranks) -> bool:
+    weights = [piece.weights for fragment in ctx.state.anchored for piece, _, _ in fragment.views()]
+    return ranks.all(on_each(ranks, lambda: ctx.state.inner.is_finite() and are_finite(weights)))
+
+
+def _copy_at_any_cost(
+    ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, wants_own_work: bool
+) -> DcpCopy | BlockCopy:
+    """A replica that ends gives up all else to keep the shared state: its own work, and then the DCP form."""
+    with contextlib.suppress(SaveError):
+        is_finite = _is_own_work_finite(ctx, ranks)
+        if not is_finite:
+            for private in ctx.state.method.private_state:
+                private.clear()
+        return _copy_as_dcp(ctx, ranks, ledger, with_own_work=is_finite and wants_own_work)
+    return _copy_as_blocks(ctx, ranks, ledger)
+
+
+def _copy_as_blocks(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger) -> BlockCopy:
+    record = RankRecord(ledger, changes=ctx.state.trainable.changes or None)
+    with record_function("ft::save::stage"):
+        return on_each(ranks, lambda: BlockCopy(ctx.state, record, ctx.rank))
+
+
+def _copy_as_dcp(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, with_own_work: bool) -> DcpCopy:
+    """Copy what the framework would save, with the global weights in the model, and add our own keys.
+
+    With `with_own_work` the writer's slot can resume exactly where it is, and else from the commit.
+    """
+    state = ctx.state
+    with record_function("ft::save::stage"), contextlib.ExitStack() as stack:
+
+        def prepare() -> tuple[Cursor | None, Contents]:
+            tensors.reshard(state.model_parts)
+            state.notice_changes()
+            state.trainable.create_state()  # A resume expects optimizer state for every weight in the record.
+            own_weights = stack.enter_context(state.global_weights())
+            own_work = ctx.progress.uncommitted() if with_own_work else None
+            record = RankRecord(ledger, own_work, state.trainable.changes or None)
+            ours: Contents = {**state.method.checkpoint_tensors()}
+            ours[rank_key(ctx.rank, "record")] = record.encode()
+            if not with_own_work:
+                committed = ledger.cursors.get(ctx.progress.slot)
+                return Cursor.decode(committed) if committed else None, ours
+            for name, weight in own_weights.items():
+                ours[rank_key(ctx.rank, f"local.{name}")] = weight
+            return ctx.trainer.cursor(), ours
+
+        # A model's `state_dict()` may be a collective, so no rank enters it unless all do.
+        cursor, ours = on_each(ranks, prepare)
+        assigned = ledger.commit.assignment.by_slot.get(ctx.progress.slot)
+        loader = loader_state_in(ledger.last_bookmark(assigned.shard if assigned else 0))
+        step = ledger.commit.step
+        return on_each(ranks, lambda: DcpCopy(ctx.trainer.checkpoint_contents(cursor, loader, step), ours))
