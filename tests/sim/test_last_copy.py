@@ -6,7 +6,7 @@ from simulator import runs
 from simulator.rules import Violation
 from simulator.scenario import Scenario
 
-from torchtitan_monarch.ft.protocol.replica import moves
+from torchtitan_monarch.ft.protocol.replica import shutdown
 from torchtitan_monarch.ft.protocol.roster import commands, failures, health, lifecycle, machine
 
 each_method = pytest.mark.parametrize("method", ["sync_steps=1 step_seconds=0.5", "sync_steps=4"])
@@ -164,8 +164,13 @@ def save_a_copy_without_comparing(monkeypatch):
 
 
 def set_every_rescue_aside(monkeypatch):
-    rescue = moves.rescue
-    monkeypatch.setattr(moves, "rescue", lambda s, *rest: rescue(replace(s, sets_aside=True), *rest))
+    become_rescuing = shutdown.become_rescuing
+
+    def set_aside(state, *rest):
+        state.shutdown.sets_aside = True
+        become_rescuing(state, *rest)
+
+    monkeypatch.setattr(shutdown, "become_rescuing", set_aside)
 
 
 def roll_back_without_saving(monkeypatch):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import pytest
 import simulate
 from msgspec.structs import replace
@@ -10,8 +11,9 @@ from simulator.rules import Violation
 from simulator.scenario import Scenario, Settings
 
 from torchtitan_monarch.ft.protocol import verdict
-from torchtitan_monarch.ft.protocol.replica import duties
 from torchtitan_monarch.ft.protocol.replica import effects as fx
+from torchtitan_monarch.ft.protocol.replica import heal
+from torchtitan_monarch.ft.protocol.replica import machine as replica_machine
 from torchtitan_monarch.ft.protocol.roster import failures, membership
 from torchtitan_monarch.ft.protocol.roster import machine as roster_machine
 
@@ -46,6 +48,23 @@ def test_a_run_is_the_same_again_from_its_text():
     assert runs.run(Scenario.parse(str(scenario))).events == runs.run(scenario).events
 
 
+def test_a_step_of_the_replica_changes_only_its_copy_of_the_state(monkeypatch):
+    step = replica_machine.step
+    phases = set()
+
+    def checked_step(state, event, now):
+        before = msgspec.msgpack.encode(state)
+        result = step(state, event, now)
+        assert msgspec.msgpack.encode(state) == before, event
+        phases.add(state.phase)
+        return result
+
+    monkeypatch.setattr(replica_machine, "step", checked_step)
+    faults = ["crash at=4 slot=1", "break at=9", "corrupt at=11 slot=0", "raise at=15 slot=all"]
+    runs.run(Scenario.parse("\n".join(["steps=80 save_steps=500", *faults])))
+    assert phases >= {"fetching", "announcing", "confirming", "rescuing", "saving"}
+
+
 @pytest.mark.parametrize(
     ("replicas", "phase", "depth", "budget"),
     [(2, "voting", 8, 1), (2, "confirming", 5, 2), (3, "voting", 5, 1), (3, "confirming", 4, 1)],
@@ -74,16 +93,15 @@ def wait_in_silence(monkeypatch):
 
 
 def read_one_shard_everywhere(monkeypatch):
-    seek_state = duties._seek_state
+    step_standby = heal.step_standby
 
-    def take_slot_0(s, out):
-        s = seek_state(s, out)
-        out[:] = [
-            replace(e, member=e.member._replace(slot=0)) if isinstance(e, fx.BecomeMember) else e for e in out
-        ]
-        return s
+    def take_slot_0(state, effects):
+        step_standby(state, effects)
+        for number, effect in enumerate(effects):
+            if isinstance(effect, fx.BecomeMember):
+                effects[number] = replace(effect, member=effect.member._replace(slot=0))
 
-    monkeypatch.setattr(duties, "_seek_state", take_slot_0)
+    monkeypatch.setattr(heal, "step_standby", take_slot_0)
 
 
 def never_readmit(monkeypatch):

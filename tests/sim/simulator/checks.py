@@ -110,7 +110,7 @@ def _could_contradict(w, process, copy):
     if held is None or process.is_doomed or _was_impaired(w, process):
         return False
     return (
-        held.is_sound and held.commit.commit_index == copy.commit.commit_index == process.machine.commit_index
+        held.is_sound and held.commit.commit_index == copy.commit.commit_index == process.machine.copy.index
     )
 
 
@@ -181,7 +181,9 @@ def _must_go(w, process):
     entry = w.host and w.host.machine.entries.get(process.name)
     if entry and membership.is_going(w.host.machine, entry):
         return True
-    return process.machine.failure is not None and process.machine.failure.cause == "preempted"
+    return (
+        process.machine.shutdown.failure is not None and process.machine.shutdown.failure.cause == "preempted"
+    )
 
 
 def _is_loss_unknown(w):

@@ -17,7 +17,7 @@ _MID_SYNC = ("reducing", "confirming", "committing")
 
 @does(fx.FetchState)
 def _fetch(w, p, chore):
-    if chore.reason == "corrupt" and p.machine.head is None:
+    if chore.reason == "corrupt" and not p.machine.copy.is_whole:
         p.held = None
     p.tries = ()
     return then(w, p, 0.005, _connect, 0, 0, False)

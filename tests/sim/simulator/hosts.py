@@ -10,7 +10,7 @@ from torchtitan_monarch.ft.protocol import watchdog
 from torchtitan_monarch.ft.protocol.messages import Addresses, Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
-from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
+from torchtitan_monarch.ft.protocol.replica.state import UNASSIGNED, ReplicaState
 from torchtitan_monarch.ft.protocol.roster import effects as roster_fx
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
@@ -112,7 +112,7 @@ def spawn(w, _, slot, job, is_replacement=False):
 def _connect(w, p):
     if w.host and (w.rules.can_restart or w.are_linked(p.name, "roster")):
         p.roster, w.pulses[p.name] = w.host.name, (_pulse(w, p), w.now, w.now)
-        was_admitted = p.machine is not None and p.machine.member is not None
+        was_admitted = p.machine is not None and p.machine.member != UNASSIGNED
         application = (*p.wanted, w.storage.epoch, was_admitted) if p.wanted else ()
         w.soon(tell, w.host, roster_ev.Arrived(p.name, {}, *application), lane=("status", p.name))
 
@@ -342,7 +342,7 @@ def beat(w, _):
         if not is_in_reach or pulse.activity == "compute":
             p.impaired_at = now
         if is_running and p.machine:
-            w.is_stop_asked |= p.machine.orphaned_at is not None
+            w.is_stop_asked |= p.machine.has_given_up_on_roster
             if p.collective:
                 collectives.watch(w, p)
             w.feed(p, _TICK)

@@ -31,7 +31,7 @@ def world_at(settings, phase):
 
 
 def _is_at(machine, phase):
-    return machine is not None and machine.commit_index.index == 1 and machine.phase == phase
+    return machine is not None and machine.copy.index.index == 1 and machine.phase == phase
 
 
 def search(start, depth, budget, finish_every=0):

@@ -160,7 +160,7 @@ class World:
 
     def reach(self, process, phase):
         """Set off the faults that were waiting for this."""
-        sync = process.machine and process.machine.sync
+        sync = process.machine and process.machine.sync.plan
         for waiting in [each for each in self.armed if each[0].phase == phase]:
             fault, action = waiting
             if fault.slot in ("any", "all", process.slot) and (sync.step if sync else 0) >= fault.step:

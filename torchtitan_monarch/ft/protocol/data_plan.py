@@ -1,4 +1,4 @@
-"""What a commit does to the data: it retires what is done, foresees the end, and deals a round ahead."""
+"""What a commit does to the data: it retires what is done, foresees the end, and assigns a round ahead."""
 
 import math
 from collections.abc import Mapping
@@ -9,74 +9,82 @@ from torchtitan_monarch.ft.protocol import assignments, spans
 from torchtitan_monarch.ft.protocol.assignments import DataAssignment, DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit, DataProgress
 from torchtitan_monarch.ft.protocol.messages import Update
-from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.rules import ROUND_STEPS_PER_SPARE_STEP, Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 
 
 def new_assignment(data_spec: DataSpec) -> DataAssignment:
+    """Return the assignment of a run that has trained on nothing yet."""
     return assignments.starting_at([0] * data_spec.num_shards, data_spec.samples_per_epoch)
 
 
 def open_epoch(commit: Commit, rules: Rules) -> Commit:
-    """For the first members of an epoch, whatever their number. A slot that had a hand keeps it."""
+    """Assign data to an epoch's first members, whatever their number. A slot that had ranges keeps them."""
     assignment = commit.assignment if commit.assignment.free else new_assignment(rules.data_spec)
     assignment = assignments.retire(assignment, {member.slot: () for member in commit.members})
     commit = replace(commit, assignment=assignment, is_winding_up=False)
-    commit = replace(commit, bound_step=_bound_step(commit, rules, commit.step))
+    commit = replace(commit, bound_step=_bound_step(commit, rules.data_spec, commit.step))
     # A checkpoint's writer goes on from the steps that it had taken while the commit was under way.
     since = max(0, commit.step - rules.schedule.delay_steps)
-    return _deal(commit, rules, {member.slot: since for member in commit.members}, ())
+    return _assign(commit, rules, {member.slot: since for member in commit.members}, ())
 
 
 def advance(
     commit: Commit, sync: Sync, updates: Mapping[int, Update], rules: Rules, suspects: Spans
 ) -> Commit:
-    """`commit` comes with its parent's deal, pace and end. `updates` are by slot."""
-    missing = tuple(span for update in updates.values() for span in update.missing)
+    """Complete a new commit, which comes with its parent's assignment, progress and end.
+
+    `updates` are by slot. `suspects` is data that has crashed a replica, and is assigned last.
+    """
     done = {slot: update.data for slot, update in updates.items()}
+    missing = tuple(span for update in updates.values() for span in update.missing)
     assignment = assignments.retire(commit.assignment, done, missing)
-    tokens, amount = sum(each.new_tokens for each in updates.values()), sum(map(spans.size, done.values()))
-    data_progress = DataProgress(
-        sync.start, tokens / amount if tokens else commit.data_progress.tokens_per_unit
-    )
+
+    tokens = sum(update.new_tokens for update in updates.values())
+    amount = sum(spans.size(data) for data in done.values())
+    tokens_per_unit = tokens / amount if tokens else commit.data_progress.tokens_per_unit
+    commit = replace(commit, assignment=assignment, data_progress=DataProgress(sync.start, tokens_per_unit))
+
     # Before the job ends, a sync must cover every fragment and every step.
     earliest_end = sync.step if sync.is_last or rules.is_per_step else sync.step + 1
     is_over = any(update.wants_end for update in updates.values()) or _is_used_up(assignment)
-    data_end_step = earliest_end if is_over and commit.data_end_step is None else commit.data_end_step
-    commit = replace(commit, assignment=assignment, data_progress=data_progress, data_end_step=data_end_step)
-    commit = replace(commit, bound_step=_bound_step(commit, rules, earliest_end))
-    since = {m.slot: sync.start if m.slot in updates else sync.step for m in commit.members}
-    return _deal(commit, rules, since, suspects)
+    if is_over and commit.data_end_step is None:
+        commit = replace(commit, data_end_step=earliest_end)
+    commit = replace(commit, bound_step=_bound_step(commit, rules.data_spec, earliest_end))
+
+    # A member that sent an update has trained on since the sync's start. A joiner begins at the commit.
+    since = {member.slot: sync.start if member.slot in updates else sync.step for member in commit.members}
+    return _assign(commit, rules, since, suspects)
 
 
 def planned_steps(data_spec: DataSpec) -> int:
-    """The length of a job that is bounded by its tokens or its data, if it keeps its size."""
+    """Return the length of a job that is bounded by its tokens or its data, if the job keeps its size."""
     if data_spec.max_tokens is not None:
         return math.ceil(data_spec.max_tokens / (data_spec.global_passes * data_spec.pass_tokens))
     length = new_assignment(data_spec).length(data_spec)
-    assert length is not None
+    if length is None:
+        raise ValueError("Only a job with max_tokens or max_epochs has a planned length.")
     return math.ceil(length / (data_spec.global_passes * data_spec.pass_size))
 
 
 def planned_step(commit: Commit, step: int, data_spec: DataSpec) -> float:
-    """When a job that kept its size would have trained on as much as this one has after `step`."""
+    """Return the step by which a job that kept its size would have done what this job has after `step`."""
     per_step = _amount_per_step(commit, data_spec)
     if data_spec.max_tokens is not None:
-        done, per_step = commit.total_tokens, per_step * _tokens_per_unit(commit, data_spec)
-        planned = data_spec.global_passes * data_spec.pass_tokens
+        done = commit.total_tokens
+        per_step *= _tokens_per_unit(commit, data_spec)
+        planned_per_step = data_spec.global_passes * data_spec.pass_tokens
     else:
-        done, planned = (
-            ENDLESS - spans.size(commit.assignment.undone),
-            data_spec.global_passes * data_spec.pass_size,
-        )
-    return (done + (step - commit.data_progress.step) * per_step) / planned
+        done = ENDLESS - spans.size(commit.assignment.undone)
+        planned_per_step = data_spec.global_passes * data_spec.pass_size
+    return (done + (step - commit.data_progress.step) * per_step) / planned_per_step
 
 
-def _deal(commit: Commit, rules: Rules, since: Mapping[int, int], withheld: Spans) -> Commit:
-    """Members train on while a sync is under way, and a little further if it is late."""
-    end = commit.end_step(rules.total_steps)
-    until = min(end, rules.sync_after(commit).step + rules.schedule.round_steps // 4)
+def _assign(commit: Commit, rules: Rules, since: Mapping[int, int], withheld: Spans) -> Commit:
+    """Give each slot data from its step in `since` to the next commit, and for the spare steps."""
+    spare_steps = rules.schedule.round_steps // ROUND_STEPS_PER_SPARE_STEP
+    until = min(commit.end_step(rules.total_steps), rules.sync_after(commit).step + spare_steps)
     steps = {slot: until - step for slot, step in since.items()}
     return replace(commit, assignment=assignments.top_up(commit.assignment, steps, rules.data_spec, withheld))
 
@@ -85,28 +93,35 @@ def _is_used_up(assignment: DataAssignment) -> bool:
     return not any(assignment.free) and not any(ranges.spans for ranges in assignment.by_slot.values())
 
 
-def _bound_step(commit: Commit, rules: Rules, earliest_end: int) -> int | None:
-    """Each commit works it out again, so a job that has lost work goes on past its first last sync."""
-    data_spec, ends = rules.data_spec, []
+def _bound_step(commit: Commit, data_spec: DataSpec, earliest_end: int) -> int | None:
+    """Return the step at which the job's tokens or samples run out, or None if it has no such bound.
+
+    Each commit works this out again, so a job that has lost work goes on past what was to be its last sync.
+    """
     per_step = _amount_per_step(commit, data_spec)
+    steps_left = []
     if data_spec.max_tokens is not None:
-        ends.append(
-            (data_spec.max_tokens - commit.total_tokens) / (per_step * _tokens_per_unit(commit, data_spec))
-        )
-    if (length := commit.assignment.length(data_spec)) is not None:
-        left = spans.size(spans.overlap(commit.assignment.undone, [Span(0, 0, length)]))
-        by_slot = (
-            spans.size(ranges.spans) / (ranges.passes * data_spec.pass_size)
-            for ranges in commit.assignment.by_slot.values()
-        )
-        ends.append(left and max([left / per_step, *by_slot]))
-    if not ends:
+        tokens_left = data_spec.max_tokens - commit.total_tokens
+        steps_left.append(tokens_left / (per_step * _tokens_per_unit(commit, data_spec)))
+    length = commit.assignment.length(data_spec)
+    if length is not None:
+        steps_left.append(_steps_to_finish(commit.assignment, length, per_step, data_spec))
+    if not steps_left:
         return None
-    return (
-        earliest_end
-        if min(ends) <= 0
-        else max(commit.step + 1, commit.data_progress.step + math.ceil(min(ends)))
-    )
+    if min(steps_left) <= 0:
+        return earliest_end
+    return max(commit.step + 1, commit.data_progress.step + math.ceil(min(steps_left)))
+
+
+def _steps_to_finish(assignment: DataAssignment, length: int, per_step: float, data_spec: DataSpec) -> float:
+    """The job needs the steps for all that is left, and each member needs those for its own ranges."""
+    left = spans.size(spans.overlap(assignment.undone, [Span(0, 0, length)]))
+    if not left:
+        return 0.0
+    steps = left / per_step
+    for ranges in assignment.by_slot.values():
+        steps = max(steps, spans.size(ranges.spans) / (ranges.passes * data_spec.pass_size))
+    return steps
 
 
 def _amount_per_step(commit: Commit, data_spec: DataSpec) -> float:

@@ -4,4 +4,5 @@ import xxhash
 
 
 def hash_of(value: object) -> str:
+    """Hash the value's `repr`. A hash that is stored must cover only built-in types, whose names stay."""
     return xxhash.xxh3_64_hexdigest(repr(value).encode())

@@ -11,7 +11,7 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.spans import Spans
 
 VERSION = 2
-"""Of every message. Processes with different versions refuse each other."""
+"""The version of every message. Processes with different versions refuse each other."""
 
 Phase = Literal[
     "standby", "restoring", "announcing", "fetching", "joining", "training", "voting", "reducing",
@@ -22,128 +22,155 @@ Ending = Literal["completed", "stopped", "failed"]
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
-    pass
+    """This is the base of all that processes send each other. A message's tag is the name of its class."""
 
 
 class Addresses(Message, frozen=True):
-    """Where a replica can be reached."""
+    """These say where a replica can be reached."""
 
     state: tuple[str, ...] = ()
     """One state server for each rank."""
 
     store: str = ""
+    """The key-value store through which a new process group connects."""
+
     lighthouse: str | None = None
+    """The replica's spare Lighthouse, for when the roster is away."""
 
 
 class Donor(NamedTuple):
+    """A donor is a replica that a joiner can read, at one address for each rank."""
+
     member: Member
     addresses: tuple[str, ...]
 
 
 class Update(Message, frozen=True):
-    """What a replica has learned since the last sync. The tuples have an entry for each fragment."""
+    """An update describes what a replica has learned since the last sync. The tensors stay with the replica.
+
+    The first four tuples have an entry for each fragment of the sync.
+    """
 
     tokens: tuple[int, ...]
     norms: tuple[float, ...]
     lr_sums: tuple[float, ...]
+    """The sum of the learning rates of the steps behind the update."""
+
     usual_norms: tuple[float, ...]
-    """What earlier syncs suggest for this much effort. 0 is unknown."""
+    """The norm that earlier syncs suggest for that sum. 0 is unknown."""
 
     new_tokens: int = 0
     num_steps: int = 0
     num_skipped: int = 0
     full_tokens: int = 0
-    """Those of a step in which no label is masked."""
+    """The tokens of a step in which no label is masked."""
 
     overlap_divisor: int | None = None
-    """If it has begun to reduce its gradients: the divisor of its tokens, or 0 if that came to nothing."""
+    """Set if the replica was told to begin reducing its gradients during the backward pass.
+
+    It is the number that the replica divided its tokens by, or 0 if those all-reduces are of no use.
+    """
 
     data_position_bytes: int = 0
+    """The size of the replica's encoded place in the data, which the members exchange after the reduce."""
+
     data: Spans = ()
-    """What it has trained on or skipped."""
+    """The data that the replica has trained on or skipped."""
 
     missing: Spans = ()
-    """What it has found to lie past the end of a shard."""
+    """Assigned data that has turned out to lie past the end of a shard."""
 
     wants_end: bool = False
     """The recipe has its own reason to end the job."""
 
 
 class MemberSet(NamedTuple):
-    """A set of members in a few bytes. Every ballot goes to every member, so a list would not scale."""
+    """Every ballot goes to every member, so a list of members would not scale. This takes a few bytes."""
 
     slots: str
-    """A bit for each, in hexadecimal."""
+    """A bit for each slot, in hexadecimal."""
 
     check: str
-    """A hash that tells these members from other stays in the same slots."""
+    """A hash that tells these members from other members of the same slots."""
 
 
 class Prepared(NamedTuple):
-    """A commit that a replica could apply, and that others may have applied."""
+    """This names a commit that a replica could apply, and that others may have applied."""
 
     id: str
     term: int
-    """The highest among the ballots that led to it."""
+    """The highest term among the ballots that led to the commit."""
 
 
 class Ballot(Message, frozen=True):
-    """What one replica tells the others when it asks for a quorum."""
+    """A ballot is what one replica tells the others when it asks for a quorum."""
 
     member: Member
     job: str
     term: int = 0
-    """Above that of every ballot that it has sent or seen."""
+    """Higher than the term of every ballot that the sender has sent or seen."""
 
     parent: CommitIndex = NO_COMMIT
+    """The commit that the sender has a whole copy of."""
+
     parent_id: str = ""
     digest: str | None = None
     has_seat: bool = False
-    """It is a member of the parent, and has not renounced that."""
+    """The sender is a member of the parent, and has not renounced that."""
 
     renounced: CommitIndex = NO_COMMIT
-    """It will never act as a member of this commit or an earlier one."""
+    """The sender will never act as a member of this commit or an earlier one."""
 
     awaited: MemberSet = MemberSet("0", "")
-    """The parent's members, less those that it knows to be excused or to have renounced."""
+    """The parent's members, less those that the sender knows to be excused or to have renounced."""
 
     excused: tuple[Member, ...] = ()
-    """The last excused stay of each other slot. One that was cut off does not know it."""
+    """For each slot that is not awaited, the latest member that the roster has excused.
+
+    A member that was partitioned learns of its excusal from this.
+    """
 
     follows: str = ""
-    """The commit that it has part of a copy of. It takes the next one's average, and gets no seat by that."""
+    """The id of the commit that the sender has a part of. It takes the next average, and gets no seat."""
 
     prepared: Prepared | None = None
     update: Update | None = None
     suspects: Spans = ()
+    """As in the sender's `Orders`."""
+
     wants_stop: bool = False
     wants_save: int = 0
     """The number of a request for a checkpoint that no commit has met yet."""
 
     is_leaving: bool = False
     has_notice: bool = False
-    """It leaves because its hosts are being taken away, and not just because the roster says so."""
+    """The sender leaves because its hosts are being taken away, and not just because the roster says so."""
 
     is_closing: bool = False
     is_complete: bool = False
+    """The parent is the job's last commit."""
+
     has_saved: bool = False
+    """The sender has written the job's last checkpoint."""
 
     group: str | None = None
-    """The process group that it still has open."""
+    """The process group that the sender still has open."""
 
     addresses: Addresses = Addresses()
 
 
 class Failure(Message, frozen=True):
+    """A failure says why a replica has ended or has to end, and where it was in the data."""
+
     cause: str
     detail: str
     rank: int | None = None
     step: int | None = None
     batch: int | None = None
-    """The first batch of the step that it was computing, counted as `data` is."""
+    """The first batch of the step that the replica was computing, counted as `data` is."""
 
     data: Spans = ()
-    """What that step trains on."""
+    """The data that this step trains on."""
 
     @property
     def headline(self) -> str:
@@ -153,30 +180,30 @@ class Failure(Message, frozen=True):
 
 
 class Trouble(Message, frozen=True):
-    """Syncs among the same members that keep failing."""
+    """A replica reports trouble while its tries at a sync with the same members keep failing."""
 
     members: MemberSet
     tries: int = 0
     own_errors: int = 0
-    """Tries in which its own collective raised, for a reason that does not point at a peer."""
+    """The tries in which the replica's own collective raised, for a reason that does not point at a peer."""
 
     detail: str = ""
     unreachable: tuple[int, ...] = ()
-    """Slots that it has failed to connect to for some time."""
+    """The slots that the replica has failed to connect to for some time."""
 
 
 class Unsaved(Message, frozen=True):
-    """A commit whose save has failed."""
+    """This names a commit whose save has failed, and says why."""
 
     commit_index: CommitIndex
     step: int
     detail: str
     is_storage: bool = True
-    """Otherwise the state itself was unfit to save."""
+    """The storage failed. Otherwise the state itself was unfit to save."""
 
 
 class DonorTry(NamedTuple):
-    """How a joiner fared with one donor."""
+    """This says how a joiner fared with one donor."""
 
     donor: Member
     problem: str = ""
@@ -185,34 +212,34 @@ class DonorTry(NamedTuple):
 
 
 class FetchReport(NamedTuple):
-    """The donors that one fetch has tried, in order."""
+    """This lists the donors that one fetch has tried, in order, so that the roster can find a bad donor."""
 
     task: int
     tries: tuple[DonorTry, ...]
 
 
 class Status(Message, frozen=True):
-    """From a replica that is built and compiled."""
+    """A replica repeats its whole status to the roster, from the time that it is built and compiled."""
 
     phase: Phase = "standby"
     member: Member | None = None
     roster: str = ""
     serial: int = -1
-    """With `roster`, the last orders that it has acted on."""
+    """With `roster`, this names the last orders that the replica has acted on."""
 
     sent_at: float = 0.0
-    """By its own clock. A report that is repeated late must not pass for the newest."""
+    """The time by the replica's own clock. A report that is repeated late must not pass for the newest."""
 
     addresses: Addresses = Addresses()
     commit_index: CommitIndex = NO_COMMIT
-    """Of the commit that it holds a whole copy of."""
+    """The commit that the replica holds a whole copy of."""
 
     newest_seen: CommitIndex = NO_COMMIT
-    """Of the commits that it has only heard of, or holds part of."""
+    """The newest commit that the replica has renounced, or holds a part of."""
 
     commit_id: str = ""
     digest: str | None = None
-    """Of its copy. None until one is taken, and empty if taking one has failed."""
+    """The digest of the copy. None until one is taken, and empty if taking one has failed."""
 
     is_original_copy: bool = False
     """The replica helped to make that commit, so its digest is an opinion of its own."""
@@ -223,31 +250,33 @@ class Status(Message, frozen=True):
     step: int = 0
     has_seat: bool = False
     is_used: bool = False
-    """Its tensors are no longer as the seed made them."""
+    """The replica's tensors are no longer as the seed made them."""
 
     progress_step: int = 0
-    """Of the last commit with its own work in it."""
+    """The step of the last commit that has the replica's own work in it."""
 
     num_skipped: int = 0
     doubt: str | None = None
-    """The commit that it has prepared, if it is asking what became of it."""
+    """The id of a commit that the replica has prepared, if it is asking what became of that commit."""
 
     withdrawn: int = 0
-    """The term of the last ballot that it gave up on. Nobody should wait for it in that sync."""
+    """The term of the last ballot that the replica gave up on. Nobody should wait for it in that try."""
 
     saved: CommitIndex = NO_COMMIT
+    """The newest commit that the replica knows to be on disk."""
+
     saved_step: int = 0
     unsaved: Unsaved | None = None
     discarded: CommitIndex = NO_COMMIT
-    """Of the last checkpoint that it began and then threw away, because no quorum confirmed it."""
+    """The last commit whose checkpoint the replica began and threw away, as no quorum confirmed it."""
 
     last_epoch: int = 0
-    """The highest that it knows to have been opened."""
+    """The highest epoch that the replica knows to have been opened."""
 
     waited_seconds: float = 0.0
     waits_for: str = ""
     spare_steps: int = 0
-    """Those that it can take between its offer and the commit, before it has to stand still."""
+    """The steps that the replica can take between its offer and the commit, before it has to stand still."""
 
     lighthouse_lost_seconds: float = 0.0
     failed_fetches: int = 0
@@ -256,17 +285,17 @@ class Status(Message, frozen=True):
     failure: Failure | None = None
     ending: Ending | None = None
     ends_job: bool = False
-    """Its ending is the job's. Otherwise the members have only saved to make way for others."""
+    """The replica's ending is the job's. Otherwise the members have only saved to make way for others."""
 
     inherited: tuple[Member, ...] = ()
-    """Whom earlier rosters excused."""
+    """The members that earlier rosters excused."""
 
     awaited: tuple[Member, ...] = ()
-    """Sent only to a roster that may not know them all, because it began in mid-job."""
+    """The members that the replica waits for. Only a roster that began in mid-job needs to be told."""
 
 
 class Start(Message, frozen=True):
-    """Opens an epoch."""
+    """With this order the roster opens an epoch, and names its first members."""
 
     epoch: int
     members: tuple[Member, ...]
@@ -278,12 +307,12 @@ class Start(Message, frozen=True):
 
     @property
     def id(self) -> str:
-        """Of the epoch's first commit."""
+        """The id of the epoch's first commit."""
         return f"start of epoch {self.epoch}"
 
 
 class View(Message, frozen=True):
-    """The roster's word on the job, the same for all."""
+    """A view is the roster's word on the job, which is the same for all replicas."""
 
     epoch: int = 0
     """0 until the roster knows where the job stands. Until then an excusal binds only the one excused."""
@@ -291,32 +320,40 @@ class View(Message, frozen=True):
     start: Start | None = None
     lighthouse: str | None = None
     excused: dict[int, Member] = {}
-    """For each slot, the last stay that nobody need wait for."""
+    """For each slot, the latest member that nobody need wait for."""
 
     withdrawn: dict[int, tuple[Member, int]] = {}
+    """For each slot, the member and the term of the last ballot that was given up."""
+
     donors: tuple[Donor, ...] = ()
-    """In a large job, only some of those that are seated."""
+    """The seated replicas that a joiner may read. A large job lists only some."""
 
     overdue: CommitIndex = NO_COMMIT
     """The sync after this commit waits only for laggards. They offer now, and the others train on."""
 
     saves_asked: int = 0
-    """When it rises, the next commit is saved."""
+    """Counts the roster's requests for a checkpoint. When the number rises, the next commit is saved."""
 
     stop: bool = False
     ending: Ending | None = None
 
 
 class Orders(Message, frozen=True):
+    """Orders are all that the roster has to say to one replica: the view, and the replica's own part."""
+
     roster: str = ""
     serial: int = -1
+    """Rises with each change, so that a replica can ignore orders that come late."""
+
     is_renewal: bool = False
-    """It only says that the roster is there. The replica has reported that it has these orders."""
+    """The message only says that the roster is there. The replica has reported that it has these orders."""
 
     view: View = View()
     member: Member | None = None
+    """The member that the replica is to be."""
+
     decided: str | None = None
-    """The commit that this replica is in doubt about, if another has applied it."""
+    """The id of the commit that this replica is in doubt about, if another replica has applied it."""
 
     skips: Spans = ()
     """Data to leave out."""
@@ -325,7 +362,7 @@ class Orders(Message, frozen=True):
     """Data on which another slot has crashed, and which this replica should leave for later."""
 
     leave: bool = False
-    """Give up the slot once the work in hand is committed."""
+    """Give up the slot once the work under way is committed."""
 
     examine: bool = False
     """Stop training and report a digest, so that the copies can be compared before one is saved."""
@@ -337,3 +374,4 @@ class Orders(Message, frozen=True):
     """Nobody knows whether this replica's copy is sound, so a rescue must set it aside."""
 
     quit: Failure | None = None
+    """End now, for this reason."""

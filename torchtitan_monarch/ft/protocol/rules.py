@@ -9,21 +9,28 @@ from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 from torchtitan_monarch.ft.protocol.schedule import Schedule, Sync
 
-_ROUND_IN_SPARES = 4
+ROUND_STEPS_PER_SPARE_STEP = 4
+"""While its commit is late, a replica may train on for up to a quarter of a round."""
 
 
 class Rules(Struct, frozen=True, kw_only=True):
+    """The rules are all that the two machines know of the job's config and of its sync method."""
+
     job: str
+    """The job's identity. A ballot of another job at the same Lighthouse does not count."""
+
     num_replicas: int
     min_replicas: int
     total_steps: int
     schedule: Schedule
     data_spec: DataSpec = DataSpec()
-    """Only a replica knows it, once it has built its loader."""
+    """Only a replica knows this, once it has built its loader."""
 
     outer: OuterSGD = AVERAGE
+    """The outer optimizer's settings wherever the rule is fixed."""
+
     may_adapt: bool = False
-    """Rounds grow and the outer optimizer follows them, so `outer` is only for a run of release 1."""
+    """Rounds grow and the outer optimizer follows them, unless the stored run has a fixed rule."""
 
     is_per_step: bool = False
     """The shared state changes at every step, so a copy is out of date by the time that it arrives."""
@@ -42,7 +49,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     outage_seconds: float = 900.0
     pulse_seconds: float = 0.5
     hang_seconds: float | None = None
-    """None is learned from the run."""
+    """The time after which a step counts as hung. With None it is learned from the run."""
 
     can_restart: bool = True
     """The roster's host starts processes. Under torchrun it can only ask them to end."""
@@ -55,6 +62,7 @@ class Rules(Struct, frozen=True, kw_only=True):
         return self.may_adapt and not commit.has_fixed_outer_rule
 
     def sync_after(self, commit: Commit) -> Sync:
+        """Return the sync that follows this commit."""
         if commit.is_winding_up and commit.step + 1 < commit.end_step(self.total_steps):
             return self.schedule.whole_sync(commit.step + 1)
         # A replica on its own has nobody to drift from, and long rounds let a joiner catch up.
@@ -62,15 +70,15 @@ class Rules(Struct, frozen=True, kw_only=True):
         return self.schedule.next_sync(commit.step, commit.end_step(self.total_steps), grows=grows)
 
     def spare_steps(self, parent: Commit, sync: Sync) -> int:
-        """How far a replica may train past the end of `sync`. It stays short of the next sync's start."""
+        """Return how far a replica may train past the end of `sync`, short of the next sync's start."""
         if not self.has_uneven_rounds or sync.is_last:
             return 0
         following = self.sync_after(replace(parent, step=sync.step))
-        return min(sync.round_steps // _ROUND_IN_SPARES, following.start - sync.step - 1)
+        return min(sync.round_steps // ROUND_STEPS_PER_SPARE_STEP, following.start - sync.step - 1)
 
     def outer_for(self, parent: Commit, sync: Sync, num_senders: int) -> OuterSGD:
+        """Return the outer optimizer's settings for the commit that `sync` makes."""
         if not self.adapts_after(parent):
             return self.outer
-        return outer_rule.adaptive(
-            num_senders, sync.round_steps, sync.step / parent.end_step(self.total_steps)
-        )
+        progress = sync.step / parent.end_step(self.total_steps)
+        return outer_rule.adaptive(num_senders, sync.round_steps, progress)

@@ -1,4 +1,4 @@
-"""When each fragment syncs, and what is in it. Pure functions."""
+"""When each fragment syncs, and which weights are in which fragment."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ _STEPS_PER_STEP_OF_GROWTH = 40
 
 @dataclass(frozen=True)
 class Sync:
+    """This is the plan of one sync: when it begins, when it is committed, and what it covers."""
+
     start: int
     """Deltas are taken after this step."""
 
@@ -19,14 +21,17 @@ class Sync:
     fragments: tuple[int, ...]
     is_last: bool
     round_steps: int = 1
-    """Since these fragments were last synced."""
+    """The steps since these fragments were last synced."""
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule syncs each fragment once in a round, at evenly spaced steps."""
+
     round_steps: int
     num_fragments: int
     delay_steps: int
+    """The steps that a replica trains on between a sync's start and its commit."""
 
     @property
     def grown_at(self) -> int:
@@ -35,29 +40,39 @@ class Schedule:
         return next(start for start in starts if self._num_short_rounds(start) == 1)
 
     def next_sync(self, committed_step: int, end_step: int, *, grows: bool = False) -> Sync:
-        """The sync that follows the commit at `committed_step`. The last one has every fragment.
+        """Return the sync that follows the commit at `committed_step`. The last one has every fragment.
 
-        If it `grows`, the early rounds are cut into short ones, each with one sync of every fragment.
+        With `grows`, each early round is cut into short rounds, which sync every fragment at once.
         """
-        round_start, length = committed_step - committed_step % self.round_steps, self.round_steps
-        everything, num_short = tuple(range(self.num_fragments)), self._num_short_rounds(round_start)
-        is_cut = grows and num_short > 1
-        count = num_short if is_cut else self.num_fragments
-        for number in range(count):
-            step = round_start + (number + 1) * length // count
+        round_start = committed_step - committed_step % self.round_steps
+        num_short_rounds = self._num_short_rounds(round_start) if grows else 1
+        is_cut = num_short_rounds > 1
+        num_syncs = num_short_rounds if is_cut else self.num_fragments
+        for number in range(num_syncs):
+            step = round_start + (number + 1) * self.round_steps // num_syncs
             if not committed_step < step < end_step:
                 continue
             if is_cut:
-                delay = self.delay_steps * self.num_fragments * (step - committed_step) // length
-                return Sync(
-                    max(step - delay, committed_step + 1), step, everything, False, step - committed_step
-                )
-            return Sync(max(step - self.delay_steps, committed_step + 1), step, (number,), False, length)
-        return Sync(end_step, end_step, everything, True, end_step - committed_step)
+                return self._short_round(committed_step, step)
+            start = max(step - self.delay_steps, committed_step + 1)
+            return Sync(start, step, (number,), is_last=False, round_steps=self.round_steps)
+        round_steps = end_step - committed_step
+        return Sync(end_step, end_step, self._all_fragments, is_last=True, round_steps=round_steps)
 
     def whole_sync(self, step: int) -> Sync:
-        """One out of turn, of every fragment."""
-        return Sync(step, step, tuple(range(self.num_fragments)), False, self.round_steps)
+        """Return a sync of every fragment that comes out of turn, with no delay."""
+        return Sync(step, step, self._all_fragments, is_last=False, round_steps=self.round_steps)
+
+    @property
+    def _all_fragments(self) -> tuple[int, ...]:
+        return tuple(range(self.num_fragments))
+
+    def _short_round(self, committed_step: int, step: int) -> Sync:
+        """The delay shrinks in proportion to the round."""
+        length = step - committed_step
+        delay = self.delay_steps * self.num_fragments * length // self.round_steps
+        start = max(step - delay, committed_step + 1)
+        return Sync(start, step, self._all_fragments, is_last=False, round_steps=length)
 
     def _num_short_rounds(self, round_start: int) -> int:
         wanted = max(1, (round_start + self.round_steps // 2) // _STEPS_PER_STEP_OF_GROWTH)
@@ -65,12 +80,12 @@ class Schedule:
 
 
 def crosses_multiple(before: int, after: int, interval: int) -> bool:
-    """Whether a multiple of `interval` lies in (before, after]."""
+    """Return whether a multiple of `interval` lies in (before, after]."""
     return after // interval > before // interval
 
 
 def balance(sizes: Sequence[int], num_fragments: int) -> list[list[int]]:
-    """Deal items to fragments, largest first, each to the lightest so far. Returns their indices."""
+    """Return each fragment's items, by index. The largest go first, each to the lightest fragment so far."""
     fragments: list[list[int]] = [[] for _ in range(num_fragments)]
     totals = [0] * num_fragments
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):

@@ -1,4 +1,4 @@
-"""Stretches of the data, and arithmetic on lists of them. A list keeps its order."""
+"""Ranges of the data, and set arithmetic on lists of them. A list keeps its order."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ ENDLESS = 2**62
 
 
 class Span(NamedTuple):
-    """Counted in samples if the loader is indexed, and otherwise in a replica's batches."""
+    """A span is a range of one shard: of samples if the loader is indexed, and otherwise of batches."""
 
     shard: int
     start: int
@@ -23,7 +23,7 @@ def size(spans: Iterable[Span]) -> int:
 
 
 def joined(spans: Iterable[Span]) -> Spans:
-    """Each span that begins where the one before it ends becomes part of that one."""
+    """Merge each span into the span before it, if it begins where that one ends."""
     result: list[Span] = []
     for span in spans:
         if result and result[-1].end == span.start and result[-1].shard == span.shard:
@@ -54,7 +54,7 @@ def overlap(spans: Spans, others: Iterable[Span]) -> Spans:
 
 
 def first(spans: Iterable[Span], amount: int) -> Spans:
-    """The first `amount` of them, or all that there is."""
+    """Return the first `amount` samples or batches of the spans, or all that there are."""
     taken = []
     for shard, start, end in spans:
         if amount <= 0:

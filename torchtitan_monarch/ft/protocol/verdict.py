@@ -1,4 +1,4 @@
-"""From a quorum's ballots, who takes part and in what.
+"""Decides from a quorum's ballots who takes part, and in what. Start at `decide`.
 
 Every member gets the same ballots from the Lighthouse and runs the same pure function on them,
 so they agree with no further message.
@@ -20,103 +20,134 @@ from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans, overlap
 
 Action = Literal["reduce", "adopt", "close", "resume", "wait", "split"]
-"""`adopt` completes a commit that was left in doubt. `close` ends the job. `resume` means that nobody
-has a sound update, so all train on from the last commit. `wait` asks again. `split` means that the
-shared state differs, with no majority."""
+"""What a quorum does next.
+
+reduce  Average the updates.
+adopt   Complete a commit that was left in doubt.
+close   Save and end the job.
+resume  Train on from the last commit, because nobody has a sound update.
+wait    Vote again.
+split   Stop, because the shared state differs and no digest has a majority.
+"""
 
 Exclusion = Literal["stale", "corrupt", "rejected"]
+"""Why a replica is left out: it lacks the newest commit, is outvoted on its digest, or sent an outlier."""
 
 TOO_FEW = "more replicas: "
 """Begins the detail of a wait for `min_replica_size`, which the roster announces at once."""
 
 
 class Verdict(Struct, frozen=True):
+    """A verdict says what one quorum does, and with whom. Everyone in the quorum reaches the same verdict."""
+
     action: Action
     parent: CommitIndex = NO_COMMIT
+    """The newest commit that any ballot builds on."""
+
     members: tuple[Ballot, ...] = ()
-    """Those whose state is right, by slot. Empty unless everyone who is awaited has come."""
+    """The ballots of those whose state is right, by slot. Empty unless everyone who is awaited has come."""
 
     excluded: dict[Member, Exclusion] = {}
     adopted: str = ""
+    """The id of the commit to adopt."""
+
     detail: str = ""
     followers: tuple[Ballot, ...] = ()
-    """They are in the reduce, with a weight of zero, and not in the commit."""
+    """Joiners that hold part of a copy. They are in the reduce with a weight of 0, and not in the commit."""
 
     @property
-    def group_ballots(self) -> tuple[Ballot, ...]:
-        """By slot, so that a follower keeps its place in the process group when it becomes a member."""
-        return tuple(sorted(self.members + self.followers, key=lambda ballot: ballot.member))
+    def id(self) -> str:
+        """This names one try at a commit, and becomes the id of the commit if the try succeeds."""
+        terms = [(ballot.member, ballot.term) for ballot in self.members + self.followers]
+        return hash_of([self.parent, terms])
 
     @property
     def updates(self) -> dict[Member, Update]:
         return {ballot.member: ballot.update for ballot in self.members if ballot.update is not None}
 
     @property
+    def has_joiners(self) -> bool:
+        """Whether anyone in the quorum is healing or about to, and so sends no update that counts."""
+        return bool(self.excluded) or any(ballot.update is None for ballot in self.members)
+
+    @property
     def donors(self) -> tuple[Donor, ...]:
-        return tuple(Donor(b.member, b.addresses.state) for b in self.members if b.has_seat)
+        seated = (ballot for ballot in self.members if ballot.has_seat)
+        return tuple(Donor(ballot.member, ballot.addresses.state) for ballot in seated)
 
     @property
     def writer(self) -> Member | None:
         """The one replica that writes a checkpoint of this verdict's state."""
-        able = (b for b in self.members if (b.is_closing if self.action == "close" else b.update))
-        return next((ballot.member for ballot in able), None)
+        if self.action == "close":
+            able = [ballot.member for ballot in self.members if ballot.is_closing]
+        else:
+            able = list(self.updates)
+        return able[0] if able else None
 
     @property
     def wants_save(self) -> int:
+        """The number of the newest request for a checkpoint that this commit meets, or 0."""
         return max(ballot.wants_save for ballot in self.members)
 
     @property
     def ends_job(self) -> bool:
         """Whether the members want the job to stop. If they all leave on the roster's orders, they do not."""
-        return any(b.wants_stop for b in self.members) or all(b.has_notice for b in self.members)
+        return self._wants_stop or all(ballot.has_notice for ballot in self.members)
 
     @property
-    def id(self) -> str:
-        return hash_of(
-            [self.parent, [(ballot.member, ballot.term) for ballot in self.members + self.followers]]
-        )
+    def _wants_stop(self) -> bool:
+        return any(ballot.wants_stop for ballot in self.members)
+
+    @property
+    def suspects(self) -> Spans:
+        """The data that no member should risk."""
+        return functools.reduce(overlap, (ballot.suspects for ballot in self.members))
+
+    @property
+    def group_ballots(self) -> tuple[Ballot, ...]:
+        """Everyone in the reduce, by slot, so that a follower keeps its rank when it becomes a member."""
+        return tuple(sorted(self.members + self.followers, key=lambda ballot: ballot.member))
 
     @property
     def member_set(self) -> MemberSet:
+        """Everyone in the reduce."""
         return member_set_of(ballot.member for ballot in self.members + self.followers)
 
     @property
     def group(self) -> str:
-        """Names the process group: the open one if exactly these members share it, else a new one."""
-        membership, first, ballots = (
-            self.member_set.check,
-            self.members[0].group,
-            self.members + self.followers,
-        )
-        is_shared = first and first.startswith(membership) and all(b.group == first for b in ballots)
+        """The process group to use: the open one if exactly these replicas share it, or else a new one."""
+        membership = self.member_set.check
+        open_group = self.members[0].group
+        if open_group and open_group.startswith(membership) and self._can_all_reuse(open_group):
+            return open_group
+        return membership + self.id
+
+    def _can_all_reuse(self, group: str) -> bool:
+        ballots = self.members + self.followers
+        if any(ballot.group != group for ballot in ballots):
+            return False
         # A group in which only some have begun an all-reduce is out of step for good.
-        begun = {ballot.update and ballot.update.overlap_divisor for ballot in ballots}
-        return first if first and is_shared and begun in ({None}, {self.divisor}) else membership + self.id
+        begun = {None if ballot.update is None else ballot.update.overlap_divisor for ballot in ballots}
+        return begun in ({None}, {self.divisor})
 
     @property
     def divisor(self) -> int:
-        """Stands in for the sum of the members' tokens, which is not known when gradients are sent."""
+        """This stands in for the sum of the members' tokens, which is not known when gradients are sent."""
         return sum(update.full_tokens for update in self.updates.values()) or 1
 
     @property
     def keeps_overlapped_reduce(self) -> bool:
+        """Whether the all-reduces that began during the backward pass are the ones that count."""
         first = self.members[0]
-        return (
-            first.group == self.group
-            and first.update is not None
-            and first.update.overlap_divisor is not None
-        )
+        has_begun = first.update is not None and first.update.overlap_divisor is not None
+        return has_begun and first.group == self.group
 
     def is_regrouping(self, parent: Commit) -> bool:
+        """Return whether the reduce is among other replicas than those that made `parent`."""
         return tuple(ballot.member for ballot in self.group_ballots) != parent.members
 
-    @property
-    def suspects(self) -> Spans:
-        """Data that no member should risk."""
-        return functools.reduce(overlap, (ballot.suspects for ballot in self.members))
-
     def weights(self, member: Member) -> list[float]:
-        """The member's share of the average, for each fragment of the sync."""
+        """Return the member's share of the average, for each fragment of the sync."""
         tokens = {sender: update.tokens for sender, update in self.updates.items()}
         totals = [sum(column) for column in zip(*tokens.values(), strict=True)]
         if member not in tokens:
@@ -125,17 +156,19 @@ class Verdict(Struct, frozen=True):
         return [count / total if total else 1 / len(tokens) for count, total in shares]
 
     def scale_and_correction(self, member: Member) -> tuple[float, float]:
-        """Two factors of its weight: one that it knows before the quorum, and one that all share."""
+        """Return the member's weight as two factors: one known before the quorum, and one that all share."""
         updates = self.updates
-        if not (total := sum(update.tokens[0] for update in updates.values())):
+        total = sum(update.tokens[0] for update in updates.values())
+        if not total:
             return 0.0, 1.0
-        return (updates[member].tokens[0] if member in updates else 0) / self.divisor, self.divisor / total
+        own = updates[member].tokens[0] if member in updates else 0
+        return own / self.divisor, self.divisor / total
 
     def commit(self, parent: Commit, sync: Sync, rules: Rules) -> Commit:
-        """What this verdict's reduce leads to. The digest is known only once it is applied."""
+        """Return the commit that this verdict's reduce leads to. Its digest is known only once applied."""
         by_slot = {member.slot: update for member, update in self.updates.items()}
         updates = list(by_slot.values())
-        stops = any(b.wants_stop for b in self.members) or all(b.is_leaving for b in self.members)
+        stops = self._wants_stop or all(ballot.is_leaving for ballot in self.members)
         # What a member has learned in the other fragments would go with it, and its data counts as done.
         is_partial = len(sync.fragments) < rules.schedule.num_fragments and len(self.members) > 1
         is_winding_up = is_partial and (stops or any(ballot.is_leaving for ballot in self.members))
@@ -144,7 +177,7 @@ class Verdict(Struct, frozen=True):
             id=self.id,
             step=sync.step,
             members=tuple(ballot.member for ballot in self.members),
-            member_steps=tuple(b.update.num_steps if b.update else 0 for b in self.members),
+            member_steps=tuple(ballot.update.num_steps if ballot.update else 0 for ballot in self.members),
             data_end_step=parent.data_end_step,
             is_winding_up=is_winding_up,
             stops=stops and not is_winding_up,
@@ -160,22 +193,108 @@ class Verdict(Struct, frozen=True):
         return data_plan.advance(commit, sync, by_slot, rules, self.suspects)
 
 
-def member_set_of(members: Iterable[Member]) -> MemberSet:
-    ordered = sorted(members)
-    return MemberSet(f"{sum(1 << member.slot for member in ordered):x}", hash_of(list(map(tuple, ordered))))
+def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
+    """Return the verdict on a quorum's ballots. Each check needs those before it to have passed."""
+    present = counted(ballots, rules.job)
+    parent = max((ballot.parent for ballot in present), default=NO_COMMIT)
+    holders = [ballot for ballot in present if ballot.parent == parent and parent != NO_COMMIT]
+    seated = [ballot for ballot in holders if ballot.has_seat]
 
+    # Someone has prepared the commit that others have already applied.
+    if holders and any(ballot.prepared and ballot.prepared.id == holders[0].parent_id for ballot in present):
+        return Verdict("adopt", parent, adopted=holders[0].parent_id)
 
-def slots_of(member_set: MemberSet) -> list[int]:
-    bits = int(member_set.slots, 16)
-    return [slot for slot in range(bits.bit_length()) if bits >> slot & 1]
+    # Everyone with a seat in the parent must be here, and must agree on what became of the last try.
+    excluded: dict[Member, Exclusion] = {}
+    for ballot in present:
+        if ballot.parent != parent or parent == NO_COMMIT:
+            excluded[ballot.member] = "stale"
+    if not seated:
+        return Verdict("wait", parent, excluded=excluded, detail="a member of the last commit")
+    if missing := _missing(present, seated, parent):
+        return Verdict("wait", parent, excluded=excluded, detail=missing)
+    if verdict := _settle_doubt(seated, parent):
+        return verdict
+
+    # Their copies of the parent must be the same.
+    if len({ballot.digest for ballot in holders} - {None}) > 1:
+        majority = find_majority([(ballot.digest, ballot.has_seat) for ballot in holders if ballot.digest])
+        if majority is None:
+            found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in holders)
+            return Verdict("split", parent, detail=f"the shared state differs and has no majority: {found}")
+        for ballot in holders:
+            if ballot.digest not in (majority, None):
+                excluded[ballot.member] = "corrupt"
+    if any(ballot.member in excluded for ballot in seated):
+        return Verdict("wait", parent, excluded=excluded, detail="a corrupt replica to give up its seat")
+
+    # Their updates must be healthy.
+    sound = tuple(ballot for ballot in holders if ballot.member not in excluded)
+    rejected = _rejections(sound, rules)
+    if all(ballot.member in rejected for ballot in seated):
+        return Verdict("resume", parent, sound, excluded | rejected)
+    if rejected:
+        # They renounce first, and vote again. Otherwise one that missed this answer would keep a seat
+        # in a commit that the others have left behind.
+        return Verdict("wait", parent, excluded=excluded | rejected, detail="an outlier to give up its seat")
+
+    # The members are settled. What remains is whether they can commit.
+    are_too_few = len(sound) < rules.min_replicas
+    wants_to_go = any(ballot.wants_stop or ballot.is_leaving for ballot in sound)
+    if any(ballot.is_closing for ballot in sound) or (are_too_few and wants_to_go):
+        return Verdict("close", parent, sound, excluded)
+    if all(ballot.update is None for ballot in sound):
+        return Verdict("resume", parent, sound, excluded)
+    if are_too_few:
+        detail = f"{len(sound)} of the {rules.min_replicas} replicas that min_replica_size asks for are up"
+        return Verdict("wait", parent, sound, excluded, detail=TOO_FEW + detail)
+    parent_id = seated[0].parent_id
+    followers = tuple(ballot for ballot in present if ballot.follows and ballot.follows == parent_id)
+    return Verdict("reduce", parent, sound, excluded, followers=followers)
 
 
 def counted(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
-    """By slot, this job's ballots, less those of stays that are replaced or known to be excused."""
-    ours = sorted((ballot for ballot in ballots if ballot.job == job), key=lambda b: (b.member, b.term))
-    excused = {member.slot: member for member in sorted({m for ballot in ours for m in ballot.excused})}
+    """Return this job's ballots by slot, less those of members that are replaced or known to be excused."""
+    ours = [ballot for ballot in ballots if ballot.job == job]
+    ours.sort(key=lambda ballot: (ballot.member, ballot.term))
     newest = {ballot.member.slot: ballot for ballot in ours}
+    all_excused = {member for ballot in ours for member in ballot.excused}
+    excused = {member.slot: member for member in sorted(all_excused)}
     return [ballot for slot, ballot in newest.items() if slot not in excused or ballot.member > excused[slot]]
+
+
+def _missing(present: Sequence[Ballot], seated: Sequence[Ballot], parent: CommitIndex) -> str:
+    """Say who must still come. Each seated replica has to know for itself that the absent are excused."""
+    settled = {
+        ballot.member.slot: ballot.member
+        for ballot in present
+        if (ballot.has_seat and ballot.parent == parent) or ballot.renounced >= parent
+    }
+    for awaited in sorted({ballot.awaited for ballot in seated}):
+        slots = slots_of(awaited)
+        if absent := [slot for slot in slots if slot not in settled]:
+            return "replica " + ", ".join(map(str, absent))
+        if member_set_of(settled[slot] for slot in slots) != awaited:
+            return "the roster's word on a replaced replica"
+    return ""
+
+
+def _settle_doubt(seated: Sequence[Ballot], parent: CommitIndex) -> Verdict | None:
+    """Decide what became of an earlier try at this commit. Return None if a new try is safe.
+
+    Nobody applies a commit before all its members have prepared it. So if every seated replica has prepared
+    it, a replica that is now excused may have applied it, and it must stand. If any has not, nobody has
+    applied it, and nobody can.
+    """
+    prepared = {ballot.prepared for ballot in seated}
+    newest_term = max((each.term for each in prepared if each), default=-1)
+    if any(ballot.term <= newest_term for ballot in seated):
+        # A request can be delivered late, and what it says of a later sync is no evidence.
+        return Verdict("wait", parent, detail="newer ballots")
+    first = seated[0].prepared
+    if first is not None and prepared == {first}:
+        return Verdict("adopt", parent, adopted=first.id)
+    return None
 
 
 def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
@@ -190,89 +309,18 @@ def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
     return next((digest for digest, count in votes.items() if 2 * count > votes.total()), None)
 
 
-def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
-    present = counted(ballots, rules.job)
-    parent = max((ballot.parent for ballot in present), default=NO_COMMIT)
-    holders = [ballot for ballot in present if ballot.parent == parent != NO_COMMIT]
-    seated = [ballot for ballot in holders if ballot.has_seat]
-
-    if holders and any(b.prepared and b.prepared.id == holders[0].parent_id for b in present):
-        return Verdict("adopt", parent, adopted=holders[0].parent_id)
-
-    excluded: dict[Member, Exclusion] = {
-        b.member: "stale" for b in present if not NO_COMMIT < b.parent == parent
-    }
-    if not seated:
-        return Verdict("wait", parent, excluded=excluded, detail="a member of the last commit")
-    if missing := _missing(present, seated, parent):
-        return Verdict("wait", parent, excluded=excluded, detail=missing)
-    if verdict := _settle_doubt(seated, parent):
-        return verdict
-
-    if len({ballot.digest for ballot in holders} - {None}) > 1:
-        majority = find_majority([(b.digest, b.has_seat) for b in holders if b.digest])
-        if majority is None:
-            found = ", ".join(f"replica {ballot.member.slot} has {ballot.digest}" for ballot in holders)
-            return Verdict("split", parent, detail=f"the shared state differs and has no majority: {found}")
-        excluded |= {b.member: "corrupt" for b in holders if b.digest not in (majority, None)}
-
-    sound = tuple(ballot for ballot in holders if ballot.member not in excluded)
-    updates = {ballot.member: ballot.update for ballot in sound if ballot.update is not None}
-    flags = outliers.find_outliers(list(updates.values()), rules.outlier_factor)
-    rejected: dict[Member, Exclusion] = {
-        m: "rejected" for m, flag in zip(updates, flags, strict=True) if flag
-    }
-    members = tuple(ballot for ballot in sound if ballot.member not in rejected)
-    if any(ballot.member in excluded for ballot in seated):
-        return Verdict("wait", parent, excluded=excluded, detail="a corrupt replica to give up its seat")
-    if not any(ballot.has_seat for ballot in members):
-        return Verdict("resume", parent, sound, excluded | rejected)
-    if rejected:
-        # They renounce first, and vote again. Otherwise one that missed this answer would keep a seat
-        # in a commit that the others have left behind.
-        return Verdict("wait", parent, excluded=excluded | rejected, detail="an outlier to give up its seat")
-
-    too_few = len(members) < rules.min_replicas
-    if any(ballot.is_closing or (too_few and (ballot.wants_stop or ballot.is_leaving)) for ballot in members):
-        return Verdict("close", parent, members, excluded)
-    if not updates:
-        return Verdict("resume", parent, members, excluded)
-    if too_few:
-        detail = f"{len(members)} of the {rules.min_replicas} replicas that min_replica_size asks for are up"
-        return Verdict("wait", parent, members, excluded, detail=TOO_FEW + detail)
-    followers = tuple(
-        ballot for ballot in present if ballot.follows and ballot.follows == seated[0].parent_id
-    )
-    return Verdict("reduce", parent, members, excluded, followers=followers)
+def _rejections(ballots: Sequence[Ballot], rules: Rules) -> dict[Member, Exclusion]:
+    updates = {ballot.member: ballot.update for ballot in ballots if ballot.update is not None}
+    are_outliers = outliers.find_outliers(list(updates.values()), rules.outlier_factor)
+    return {member: "rejected" for member, is_out in zip(updates, are_outliers, strict=True) if is_out}
 
 
-def _missing(present: Sequence[Ballot], seated: Sequence[Ballot], parent: CommitIndex) -> str:
-    """Who must still come. Each seated replica has to know for itself that the absent are excused."""
-    settled = {
-        ballot.member.slot: ballot.member
-        for ballot in present
-        if (ballot.has_seat and ballot.parent == parent) or ballot.renounced >= parent
-    }
-    for member_set in sorted({ballot.awaited for ballot in seated}):
-        slots = slots_of(member_set)
-        if absent := [slot for slot in slots if slot not in settled]:
-            return "replica " + ", ".join(map(str, absent))
-        if member_set_of(settled[slot] for slot in slots) != member_set:
-            return "the roster's word on a replaced replica"
-    return ""
+def member_set_of(members: Iterable[Member]) -> MemberSet:
+    ordered = sorted(members)
+    bits = sum(1 << member.slot for member in ordered)
+    return MemberSet(f"{bits:x}", hash_of([tuple(member) for member in ordered]))
 
 
-def _settle_doubt(seated: Sequence[Ballot], parent: CommitIndex) -> Verdict | None:
-    """Nobody applies a commit before all its members have prepared it.
-
-    So if every seated replica has, one that is now excused may have applied it, and it must stand.
-    If any has not, nobody has applied it, and nobody can.
-    """
-    prepared = {ballot.prepared for ballot in seated}
-    newest = max((each.term for each in prepared if each), default=-1)
-    if any(ballot.term <= newest for ballot in seated):
-        # A request can be delivered late, and what it says of a later sync is no evidence.
-        return Verdict("wait", parent, detail="newer ballots")
-    if len(prepared) == 1 and (only := prepared.pop()):
-        return Verdict("adopt", parent, adopted=only.id)
-    return None
+def slots_of(member_set: MemberSet) -> list[int]:
+    bits = int(member_set.slots, 16)
+    return [slot for slot in range(bits.bit_length()) if bits >> slot & 1]

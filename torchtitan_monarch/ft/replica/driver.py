@@ -168,7 +168,7 @@ class Driver:
         else:
             self._carry_out(effect)
 
-    def _carry_out(self, effect: fx.ReplicaEffect) -> None:
+    def _carry_out(self, effect: fx.DriverEffect) -> None:
         match effect:
             case fx.ReportStatus(status):
                 self._context.link.client.send(status)

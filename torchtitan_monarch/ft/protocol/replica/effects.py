@@ -1,4 +1,7 @@
-"""What a replica's machine asks for. An effect with a task is answered by the event that it names."""
+"""What a replica's machine asks the runtime to do, in four groups by the thread that does it.
+
+An effect with a `task` that starts some work is answered by one event, which names the same task.
+"""
 
 from msgspec import Struct
 
@@ -7,83 +10,85 @@ from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failu
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.verdict import Verdict
-from torchtitan_monarch.store import events
+from torchtitan_monarch.store.events import RunEvent
 
 
-class ReplicaEffect(Struct, frozen=True):
-    pass
+class ReportStatus(Struct, frozen=True):
+    """Send the roster this status."""
 
-
-class ReportStatus(ReplicaEffect, frozen=True):
     status: Status
 
 
-class LogEvent(ReplicaEffect, frozen=True):
-    event: events.RunEvent
+class LogEvent(Struct, frozen=True):
+    """Add this to the run's event log."""
+
+    event: RunEvent
 
 
-class SendHeartbeats(ReplicaEffect, frozen=True):
-    """Send heartbeats to this Lighthouse, which then keeps its quorums waiting for us. None stops them."""
+class SendHeartbeats(Struct, frozen=True):
+    """Send heartbeats to this Lighthouse, whose quorums then wait for the replica. None stops them."""
 
     lighthouse: str | None
 
 
-class RequestQuorum(ReplicaEffect, frozen=True):
-    """Ask the Lighthouse that we attend for a quorum. `Answered`."""
+class RequestQuorum(Struct, frozen=True):
+    """Send this ballot to the Lighthouse that gets the heartbeats. The answer is `QuorumAnswered`."""
 
     task: int
     ballot: Ballot
     delay_seconds: float
 
 
-class Probe(ReplicaEffect, frozen=True):
-    """Try to connect to these peers. `Probed`."""
+class Probe(Struct, frozen=True):
+    """Try to connect to these peers. The answer is `Probed`."""
 
     peers: tuple[Donor, ...]
 
 
-class Hurry(ReplicaEffect, frozen=True):
-    """For rank 0, which tells the others between two steps: this `Train` offers now, and then ends."""
+class Hurry(Struct, frozen=True):
+    """Have this `Train` task offer its update now, and end. Rank 0 tells the others between two steps."""
 
     task: int
 
 
-class SignalEffect(ReplicaEffect, frozen=True):
-    """For every rank, at once, whatever its other threads are doing."""
+DriverEffect = ReportStatus | LogEvent | SendHeartbeats | RequestQuorum | Probe | Hurry
+"""Rank 0 carries these out alone, without blocking the thread that runs the machine."""
 
 
-class Cancel(SignalEffect, frozen=True):
+class Cancel(Struct, frozen=True):
+    """Stop this task as soon as possible: a collective, a fetch, or a commit that has not begun."""
+
     task: int
 
 
-class PublishDecision(SignalEffect, frozen=True):
-    """Publish the checkpoint that is being written, or discard it."""
+class PublishDecision(Struct, frozen=True):
+    """Publish the checkpoint that is being written if a quorum has confirmed its digest, or discard it."""
 
     is_confirmed: bool
 
 
-class Rescue(SignalEffect, frozen=True):
-    """Save the last commit, with or without the trainer's help, unless another replica has. `Saved`."""
+class Rescue(Struct, frozen=True):
+    """Save the last commit unless another replica has, even if the trainer hangs. The answer is `Saved`."""
 
     task: int
     delay_seconds: float
     sets_aside: bool = False
-    """Write it where no resume will take it, because the job's history cannot have it."""
+    """Write the checkpoint where no resume will take it, because the job's history cannot have it."""
 
 
-class Examine(SignalEffect, frozen=True):
-    """Take the digest of this commit's copy, without the trainer's help. `Examined`."""
+class Examine(Struct, frozen=True):
+    """Take the digest of the copy of this commit, without the trainer's help. The answer is `Examined`."""
 
     task: int
     commit_index: CommitIndex
 
 
-class CollectiveEffect(ReplicaEffect, frozen=True):
-    """For every rank, in order: beside training, or between two steps."""
+SignalEffect = Cancel | PublishDecision | Rescue | Examine
+"""Every rank carries these out at once, whatever its other threads are doing."""
 
 
-class Reduce(CollectiveEffect, frozen=True):
-    """Average the updates, and keep the result without applying it. `Reduced` or `Broke`."""
+class Reduce(Struct, frozen=True):
+    """Average the updates, and keep the result unapplied. The answer is `Reduced` or `CollectiveFailed`."""
 
     task: int
     verdict: Verdict
@@ -91,24 +96,27 @@ class Reduce(CollectiveEffect, frozen=True):
     sync: Sync
 
 
-class Confirm(CollectiveEffect, frozen=True):
-    """A barrier that only members who have reduced enter. `Confirmed` or `Broke`."""
+class Confirm(Struct, frozen=True):
+    """Pass a barrier with the members that have reduced. The answer is `Confirmed` or `CollectiveFailed`."""
 
     task: int
 
 
-class AbortGroup(CollectiveEffect, frozen=True):
+class AbortGroup(Struct, frozen=True):
     """Abort this process group, unless a later `Reduce` has done so already."""
 
     group: str
 
 
-class TrainerEffect(ReplicaEffect, frozen=True):
-    """For every rank's training thread, in order, once that has reached the end of its sync."""
+CollectiveEffect = Reduce | Confirm | AbortGroup
+"""Every rank carries these out in order, beside training or between two steps."""
 
 
-class Train(TrainerEffect, frozen=True):
-    """Train to the start of the sync, offer the update, and train on to its end. `Offered` or `RanOut`."""
+class Train(Struct, frozen=True):
+    """Train to the start of the sync, offer the update, and train on to the sync's end.
+
+    The answer is `Offered` or `DataRanOut`.
+    """
 
     task: int
     sync: Sync
@@ -116,51 +124,59 @@ class Train(TrainerEffect, frozen=True):
     """Offer no update, and so do no training."""
 
     skips: Spans = ()
+    """Data to leave out."""
+
     overlap_divisor: int | None = None
-    """Reduce the gradients on the open group as they come, scaled by its tokens over this."""
+    """If set, reduce the gradients on the open group during the backward pass.
+
+    The members' total of tokens is not known yet, so each member scales by its own tokens over this number.
+    """
 
 
-class TrainOn(TrainerEffect, frozen=True):
-    """Train up to this step, but only for as long as no other chore is waiting."""
+class TrainOn(Struct, frozen=True):
+    """Train up to this step, but only for as long as no other effect waits for the training thread."""
 
     last_step: int
 
 
-class RewindToCommit(TrainerEffect, frozen=True):
+class RewindToCommit(Struct, frozen=True):
     """Drop all work since the last commit, and go back in the data."""
 
     clears_optimizer: bool = False
 
 
-class OpenEpoch(TrainerEffect, frozen=True):
-    """Claim the epoch in the run folder, and load a checkpoint unless it begins at our copy. `Started`."""
+class OpenEpoch(Struct, frozen=True):
+    """Claim the epoch in the run folder, and load a checkpoint unless the epoch begins at a copy.
+
+    The answer is `EpochOpened`.
+    """
 
     task: int
     start: Start
     roster: str
 
 
-class BecomeMember(TrainerEffect, frozen=True):
+class BecomeMember(Struct, frozen=True):
     """From now on, act and report as this member."""
 
     member: Member
 
 
-class FetchState(TrainerEffect, frozen=True):
-    """`Fetched`."""
+class FetchState(Struct, frozen=True):
+    """Read the job's state from these donors into the replica's tensors. The answer is `Fetched`."""
 
     task: int
     donors: tuple[Donor, ...]
     reason: str
     follows: bool = False
-    """The quorum waits for it. So it keeps what it has of the donor's commit, and reads on from there."""
+    """The quorum waits for this replica, which keeps what it has of the donor's commit and reads on."""
 
     yields: bool = False
-    """It reads only until the donor has offered its next update."""
+    """Read only until the donor has offered its next update."""
 
 
-class Apply(TrainerEffect, frozen=True):
-    """`Applied`."""
+class Apply(Struct, frozen=True):
+    """Apply the result of the last `Reduce` to the shared state. The answer is `Applied`."""
 
     task: int
     commit: Commit
@@ -168,20 +184,20 @@ class Apply(TrainerEffect, frozen=True):
     num_retries: int
 
 
-class Check(TrainerEffect, frozen=True):
-    """Make sure that the state has digests, and still matches them. `Checked`."""
+class Check(Struct, frozen=True):
+    """Make sure that the state has digests, and still matches them. The answer is `Checked`."""
 
     task: int
 
 
-class Snapshot(TrainerEffect, frozen=True):
-    """Begin a checkpoint in the background. After `PublishDecision`, `Published` may follow."""
+class Snapshot(Struct, frozen=True):
+    """Begin a checkpoint in the background. After a `PublishDecision`, `Published` may follow."""
 
     commit: Commit
 
 
-class SaveLast(TrainerEffect, frozen=True):
-    """Write and publish the job's last checkpoint, if it needs one. `Saved`."""
+class SaveLast(Struct, frozen=True):
+    """Write and publish the job's last checkpoint, if the job needs one. The answer is `Saved`."""
 
     task: int
     commit: Commit
@@ -190,23 +206,47 @@ class SaveLast(TrainerEffect, frozen=True):
     num_writers: int = 1
 
 
-class HelpSave(TrainerEffect, frozen=True):
-    """Write a share of the job's last checkpoint, if it is large. The writer can do without it."""
+class HelpSave(Struct, frozen=True):
+    """Write a share of the job's last checkpoint, if that is large. The writer can do without this help."""
 
     commit: Commit
     is_complete: bool
     place: int
+    """This replica's number among the writers."""
+
     num_writers: int
 
 
-class End(TrainerEffect, frozen=True):
+class End(Struct, frozen=True):
+    """End the replica. This is the last effect for the training thread."""
+
     ending: Ending
     failure: Failure | None = None
     is_alone: bool = False
-    """No roster knows of it."""
+    """The roster is away, and knows nothing of this end."""
 
     speaks_for_job: bool = False
     """This replica wrote the last checkpoint."""
 
     closes_epoch: int = 0
     """If the whole job has ended, its epoch. The next launch need not wait for that epoch's processes."""
+
+
+TrainerEffect = (
+    Train
+    | TrainOn
+    | RewindToCommit
+    | OpenEpoch
+    | BecomeMember
+    | FetchState
+    | Apply
+    | Check
+    | Snapshot
+    | SaveLast
+    | HelpSave
+    | End
+)
+"""Every rank's training thread carries these out in order, once it has reached the end of its sync."""
+
+ReplicaEffect = DriverEffect | SignalEffect | CollectiveEffect | TrainerEffect
+Effects = list[ReplicaEffect]

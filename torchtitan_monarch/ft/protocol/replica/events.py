@@ -1,4 +1,4 @@
-"""What happens to a replica. A result names its task, so that a late one is dropped."""
+"""What happens to a replica. The runtime passes each event to `machine.step`."""
 
 from msgspec import Struct
 
@@ -6,74 +6,85 @@ from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Ballot, DonorTry, Failure, Orders, Unsaved, Update
 
 
-class ReplicaEvent(Struct, frozen=True):
-    pass
+class ReplicaTick(Struct, frozen=True):
+    """Time has passed. The runtime sends a tick several times a second."""
 
 
-class ReplicaTick(ReplicaEvent, frozen=True):
-    pass
+class OrdersReceived(Struct, frozen=True):
+    """The roster has sent its orders. They may be late, or the same as the last."""
 
-
-class OrdersReceived(ReplicaEvent, frozen=True):
     orders: Orders
 
 
-class RosterDied(ReplicaEvent, frozen=True):
-    """Known for certain, and it will not be back."""
+class RosterDied(Struct, frozen=True):
+    """The roster is known for certain to be dead, and will not be back."""
 
 
-class PreemptionNoticed(ReplicaEvent, frozen=True):
-    """Its hosts will soon be taken away."""
+class PreemptionNoticed(Struct, frozen=True):
+    """The replica's hosts will soon be taken away."""
 
 
-class Crashed(ReplicaEvent, frozen=True):
-    """One of its threads raised. The process and its tensors are still there."""
+class Crashed(Struct, frozen=True):
+    """A thread of the replica has raised an error. The process and its tensors are still there."""
 
     failure: Failure
 
 
-class HeartbeatChanged(ReplicaEvent, frozen=True):
+class HeartbeatChanged(Struct, frozen=True):
     """Heartbeats to the Lighthouse have begun to fail, or to succeed again."""
 
     is_answered: bool
 
 
-class Probed(ReplicaEvent, frozen=True):
+class Probed(Struct, frozen=True):
+    """A `Probe` is over, and has failed to connect to these slots."""
+
     unreachable: tuple[int, ...]
 
 
-class Published(ReplicaEvent, frozen=True):
+class Published(Struct, frozen=True):
+    """A checkpoint of this commit is on disk, where a resume takes it."""
+
     commit_index: CommitIndex
     step: int
 
 
-class SaveFailed(ReplicaEvent, frozen=True):
-    """Of a checkpoint that was written in the background. One that was skipped has not failed."""
+class SaveFailed(Struct, frozen=True):
+    """A checkpoint that was written in the background has failed. A skipped checkpoint is no failure."""
 
     unsaved: Unsaved
 
 
-class TaskResult(ReplicaEvent, frozen=True):
+class TaskResult(Struct, frozen=True):
+    """The base of the events that answer an effect. Each names its task, so that a late one is dropped."""
+
     task: int
 
 
 class EpochOpened(TaskResult, frozen=True):
+    """`OpenEpoch` is over."""
+
     commit: Commit | None
-    """None if the run folder says that another roster has opened this epoch or a later one."""
+    """The epoch's first commit. None if another roster has opened this epoch or a later one."""
 
     last_epoch: int = 0
+    """With no commit: the newest epoch that is claimed in the run folder."""
 
 
 class Fetched(TaskResult, frozen=True):
+    """`FetchState` is over, whether it succeeded, failed or was cancelled."""
+
     commit: Commit | None
-    """What it holds now, which may be what it held before."""
+    """The commit that the replica now has a whole copy of, which may be the one that it had before."""
 
     problem: str = ""
     """Set if no donor could be read."""
 
     has_written: bool = True
+    """The fetch has changed the replica's tensors."""
+
     followed: Commit | None = None
-    """The commit that it holds part of."""
+    """The commit that the replica has a part of."""
 
     tries: tuple[DonorTry, ...] = ()
 
@@ -82,48 +93,87 @@ class Offered(TaskResult, frozen=True):
     """The trainer has reached the start of the sync."""
 
     update: Update | None
+    """None from a joiner."""
+
     is_intact: bool = True
+    """The shared state has passed its check for flipped bits."""
 
 
 class DataRanOut(TaskResult, frozen=True):
-    """With a sync at every step: the recipe wants to take no more."""
+    """The recipe wants to take no more steps. Only a job that syncs at every step ends in this way."""
 
 
 class QuorumAnswered(TaskResult, frozen=True):
+    """The Lighthouse has answered `RequestQuorum`."""
+
     ballots: tuple[Ballot, ...] | None
-    """None if the request failed."""
+    """The ballot of everyone in the quorum. None if the request failed."""
 
 
 class Reduced(TaskResult, frozen=True):
-    pass
+    """The all-reduce is complete here, and the replica holds its result."""
 
 
 class Confirmed(TaskResult, frozen=True):
-    pass
+    """The replica has passed the barrier, so every member holds the all-reduce's result."""
 
 
 class CollectiveFailed(TaskResult, frozen=True):
-    """A collective failed."""
+    """The all-reduce or the barrier has failed here. It may have completed on other members."""
 
     detail: str
     is_own: bool = False
+    """The error does not point at a peer."""
 
 
 class Applied(TaskResult, frozen=True):
+    """The trainer has applied the commit."""
+
     digest: str | None
 
 
 class Checked(TaskResult, frozen=True):
+    """`Check` is over."""
+
     digest: str
     is_intact: bool
 
 
 class Examined(TaskResult, frozen=True):
+    """`Examine` is over."""
+
     digest: str
     """Empty if the tensors are not a sound copy of the commit that was named."""
 
 
 class Saved(TaskResult, frozen=True):
+    """`SaveLast` or `Rescue` is over. With no problem, the commit is on disk."""
+
     problem: str = ""
     is_hopeless: bool = False
     """The state is not sound, or its epoch is over, so trying again cannot help."""
+
+
+ReplicaEvent = (
+    ReplicaTick
+    | OrdersReceived
+    | RosterDied
+    | PreemptionNoticed
+    | Crashed
+    | HeartbeatChanged
+    | Probed
+    | Published
+    | SaveFailed
+    | EpochOpened
+    | Fetched
+    | Offered
+    | DataRanOut
+    | QuorumAnswered
+    | Reduced
+    | Confirmed
+    | CollectiveFailed
+    | Applied
+    | Checked
+    | Examined
+    | Saved
+)

@@ -1,274 +1,340 @@
-"""A replica's course through a job. It sees digests, norms and token counts, and never a tensor."""
+"""One step of a replica's machine, and the rules that hold in every phase."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import assert_never
 
-from msgspec.structs import replace
-
-from torchtitan_monarch.ft.protocol import outliers
-from torchtitan_monarch.ft.protocol.messages import Failure, FetchReport, Trouble, Unsaved
-from torchtitan_monarch.ft.protocol.replica import answers, duties, moves, pacing
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
+from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Phase, Status
+from torchtitan_monarch.ft.protocol.replica import actions, heal, shutdown, sync
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
-from torchtitan_monarch.ft.protocol.replica.moves import Out
-from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE, Heal, ReplicaState
+from torchtitan_monarch.ft.protocol.replica.effects import Effects
+from torchtitan_monarch.ft.protocol.replica.state import COLLECTIVE_PHASES, UNASSIGNED, ReplicaState
 
-_FETCH_AGAIN_SECONDS = 1.0
-_SAVE_AGAIN_SECONDS = 5.0
-_UNREACHABLE_SECONDS = 5.0
+# With the roster given up, the members have this long to reach a sync and stop together.
+_STOP_TOGETHER_SECONDS = 20.0
+# A replica that has to park gives a commit, or a cancelled fetch, this long to finish.
+_FINISH_SECONDS = 10.0
 # A request that was sent before the heartbeats failed may be lost, or its answer may be on the way.
 _ANSWER_SECONDS = 2.0
-_MAX_TRIES_ALONE = 3
+# After waiting this long for a quorum, a replica tells a new roster whom it waits for.
+_HELD_UP_SECONDS = 2.0
 
+_TICK = ev.ReplicaTick()
+_ROSTER_LOST = Failure(cause="outage", detail="The controller is gone, so the replicas have saved and ended.")
 
-def step(s: ReplicaState, event: ev.ReplicaEvent, now: float) -> tuple[ReplicaState, list[fx.ReplicaEffect]]:
-    out: Out = []
-    s = replace(s, clock=s.clock.at(now))
-    if not isinstance(event, ev.TaskResult) or event.task == s.task:
-        s = _HANDLERS[type(event)](s, event, out)
-    s = pacing.keep_pace(duties.reconsider(s, out), out)
-    if (lighthouse := s.lighthouse) != s.attended:
-        if s.ballot is not None and not any(isinstance(effect, fx.RequestQuorum) for effect in out):
-            s = moves.ask(moves.withdraw(s, out), out)
-        out.insert(0, fx.SendHeartbeats(lighthouse))
-        s = replace(s, attended=lighthouse, lighthouse_lost_at=None)
-    return _report(s, out), out
-
-
-def _report(s: ReplicaState, out: Out) -> ReplicaState:
-    """At once if the roster may need to act on the change, and otherwise with the next pulse."""
-    news = (
-        s.commit_index, s.member, s.renounced, s.orders.roster, s.orders.serial, s.doubt, s.withdrawn, s.saved,
-        s.unsaved, s.last_epoch, s.trouble, s.failure, s.ending, s.phase if s.heal else None,
-        s.rules.has_uneven_rounds and s.phase == "training", s.digest,
-    )  # fmt: skip
-    if news == s.reported and s.now - s.reported_at < s.rules.pulse_seconds:
-        return s
-    out.append(fx.ReportStatus(s.status()))
-    return replace(s, reported=news, reported_at=s.now)
-
-
-def _on_tick(s: ReplicaState, event: ev.ReplicaTick, out: Out) -> ReplicaState:
-    return s
-
-
-def _on_told(s: ReplicaState, event: ev.OrdersReceived, out: Out) -> ReplicaState:
-    orders, view = event.orders, event.orders.view
-    is_same_roster = orders.roster == s.orders.roster
-    if is_same_roster and orders.serial <= s.orders.serial:
-        return replace(s, told_at=s.now)
-    if orders.is_renewal:  # A late one, from a roster that has been replaced.
-        return s
-    has_new_roster = s.has_new_roster or (bool(s.orders.roster) and not is_same_roster)
-    if not is_same_roster:
-        s = replace(s, saves_met=0 if s.orders.roster else view.saves_asked)
-    s = replace(
-        s, orders=orders, told_at=s.now, has_new_roster=has_new_roster, epoch=max(s.epoch, view.epoch)
-    )
-    newer = {slot: member for slot, member in view.excused.items() if not s.is_excused(member)}
-    if view.epoch < s.epoch or not view.epoch:
-        # A roster with no epoch yet cannot let it go on without others, but it can take its own seat.
-        newer = {slot: member for slot, member in newer.items() if s.member and slot == s.member.slot}
-    return replace(s, excused=s.excused | newer) if newer else s
-
-
-def _on_roster_died(s: ReplicaState, event: ev.RosterDied, out: Out) -> ReplicaState:
-    return s if s.orphaned_at is not None else replace(s, orphaned_at=s.now)
-
-
-def _on_notified(s: ReplicaState, event: ev.PreemptionNoticed, out: Out) -> ReplicaState:
-    return replace(s, has_notice=True)
-
-
-def _on_crashed(s: ReplicaState, event: ev.Crashed, out: Out) -> ReplicaState:
-    return s if s.phase in ("parked", "rescuing", "ended") else moves.park(s, out, event.failure)
-
-
-def _on_heartbeat(s: ReplicaState, event: ev.HeartbeatChanged, out: Out) -> ReplicaState:
-    if not event.is_answered:
-        return s if s.lighthouse_lost_at is not None else replace(s, lighthouse_lost_at=s.now)
-    if s.lighthouse_lost_at is None:
-        return s
-    return replace(s, lighthouse_lost_at=None, ask_again_at=s.now + _ANSWER_SECONDS)
-
-
-def _on_probed(s: ReplicaState, event: ev.Probed, out: Out) -> ReplicaState:
-    if s.proposal is None or s.phase not in (*COLLECTIVE, "voting"):
-        return s
-    since = {slot: s.unreachable_since.get(slot, s.now) for slot in event.unreachable}
-    lasting = tuple(slot for slot, first in since.items() if s.now - first >= _UNREACHABLE_SECONDS)
-    trouble = replace(s.trouble or Trouble(members=s.proposal.verdict.member_set), unreachable=lasting)
-    return replace(s, unreachable_since=since, trouble=trouble if lasting or s.trouble else None)
-
-
-def _on_published(s: ReplicaState, event: ev.Published, out: Out) -> ReplicaState:
-    return replace(s, saved=event.commit_index, saved_step=event.step) if event.commit_index > s.saved else s
-
-
-def _on_save_failed(s: ReplicaState, event: ev.SaveFailed, out: Out) -> ReplicaState:
-    return replace(s, unsaved=event.unsaved)
-
-
-def _on_started(s: ReplicaState, event: ev.EpochOpened, out: Out) -> ReplicaState:
-    if (commit := event.commit) is None:
-        return moves.stand_by(replace(s, last_epoch=max(s.last_epoch, event.last_epoch)))
-    if s.head is None:
-        s = replace(s, saved=commit.commit_index, saved_step=commit.step)
-    else:
-        out.append(fx.RewindToCommit())  # It goes on from its own copy, and may have trained past that.
-    s = replace(s, head=commit, heal=None, is_used=True, others_renounced=frozenset())
-    if s.has_seat:
-        return moves.go_on(s, out)
-    return moves.stand_by(moves.renounce(s, out, "stale", commit.commit_index))
-
-
-def _on_fetched(s: ReplicaState, event: ev.Fetched, out: Out) -> ReplicaState:
-    assert s.heal is not None
-    heal = replace(s.heal, donors=(), last_fetch=FetchReport(event.task, event.tries))
-    commit = event.commit
-    s = replace(s, head=commit, is_used=s.is_used or event.has_written, others_renounced=frozenset())
-    s = replace(s, renounced=max(s.renounced, s.commit_index))
-    if event.problem:
-        s = replace(s, heal=replace(heal, num_failures=heal.num_failures + 1))
-        return replace(moves.stand_by(s, _FETCH_AGAIN_SECONDS), waits_for=f"a donor: {event.problem}")
-    s = replace(s, heal=replace(heal, num_fetches=heal.num_fetches + 1, num_failures=0))
-    if event.followed is not None:
-        return moves.go_on(replace(s, followed=event.followed), out, is_joining=True)
-    if commit is None:
-        return moves.stand_by(s)
-    out.append(fx.RewindToCommit())
-    return moves.go_on(s, out, is_joining=True)
-
-
-def _on_offered(s: ReplicaState, event: ev.Offered, out: Out) -> ReplicaState:
-    assert s.base is not None and s.sync is not None
-    if not event.is_intact:
-        return moves.drop_corrupt_state(s, out)
-    if (update := event.update) is not None:
-        known = [s.base.reference_norms.get(fragment) for fragment in s.sync.fragments]
-        sizes = zip(known, update.lr_sums, update.usual_norms, strict=True)
-        usual = tuple((last and outliers.scaled(last, lr_sum)) or guess for last, lr_sum, guess in sizes)
-        update = replace(update, usual_norms=usual)
-    return moves.ask(replace(moves.enter(s, "voting"), update=update), out)
-
-
-def _on_ran_out(s: ReplicaState, event: ev.DataRanOut, out: Out) -> ReplicaState:
-    assert s.head is not None
-    out.append(fx.RewindToCommit())
-    return moves.close(replace(s, head=replace(s.head, data_end_step=s.head.step)), out)
-
-
-def _on_reduced(s: ReplicaState, event: ev.Reduced, out: Out) -> ReplicaState:
-    assert s.proposal is not None
-    is_alone = len(s.proposal.verdict.group_ballots) == 1
-    s = replace(s, proposal=replace(s.proposal, is_prepared=True), phase="confirming", task=s.task + 1)
-    if is_alone:
-        return moves.commit(s, out)
-    out.append(fx.Confirm(s.task))
-    return s
-
-
-def _on_confirmed(s: ReplicaState, event: ev.Confirmed, out: Out) -> ReplicaState:
-    return moves.commit(s, out)
-
-
-def _on_broke(s: ReplicaState, event: ev.CollectiveFailed, out: Out) -> ReplicaState:
-    assert s.proposal is not None
-    if len(s.proposal.verdict.group_ballots) == 1 and s.trouble and s.trouble.tries + 1 >= _MAX_TRIES_ALONE:
-        detail = f"The sync at step {s.proposal.commit.step} keeps failing: {event.detail}"
-        return moves.park(s, out, Failure(cause="exception", detail=detail, step=s.proposal.commit.step))
-    return duties.retry(s, out, event.detail, is_own=event.is_own)
-
-
-def _on_applied(s: ReplicaState, event: ev.Applied, out: Out) -> ReplicaState:
-    assert s.proposal is not None
-    verdict, head = s.proposal.verdict, replace(s.proposal.commit, digest=event.digest)
-    if s.followed is not None:
-        donors = tuple(donor for donor in verdict.donors if not s.is_excused(donor.member))
-        s = replace(s, trouble=None, unreachable_since={})
-        return moves.fetch(s, out, donors, yields=True) if donors else moves.announce(s, out)
-    saves = moves.is_save_due(s, head.step) and verdict.writer == s.member
-    if s.update is None:
-        out.append(fx.RewindToCommit())
-    else:
-        s = replace(s, num_rejections=0, progress_step=head.step if s.update.new_tokens else s.progress_step)
-    s = replace(s, head=head, heal=None, trouble=None, unreachable_since={}, others_renounced=frozenset())
-    s = replace(s, saves_met=max(s.saves_met, verdict.wants_save))
-    if head.stops or s.is_complete:
-        return moves.close(s, out)
-    if saves:
-        out.append(fx.Snapshot(head))
-        s = replace(s, snapshot=head.commit_index)
-    if not head.is_winding_up and any(b.is_leaving and b.member == s.member for b in verdict.members):
-        detail = f"it had notice, and left at step {head.step} with its work committed"
-        return moves.park(moves.release(s, out, True), out, Failure(cause="preempted", detail=detail))
-    is_steady = (
-        s.rules.is_per_step and s.group is not None and 1 < len(verdict.updates) == len(verdict.members)
-    )
-    return moves.go_on(
-        s, out, overlap_divisor=verdict.divisor if is_steady and not verdict.excluded else None
-    )
-
-
-def _on_checked(s: ReplicaState, event: ev.Checked, out: Out) -> ReplicaState:
-    assert s.head is not None
-    if not event.is_intact:
-        return moves.drop_corrupt_state(s, out)
-    head = replace(s.head, digest=event.digest)
-    return moves.ask(replace(s, head=head, checked_at=s.now), out)
-
-
-def _on_examined(s: ReplicaState, event: ev.Examined, out: Out) -> ReplicaState:
-    return replace(s, examined=event.digest)
-
-
-def _on_saved(s: ReplicaState, event: ev.Saved, out: Out) -> ReplicaState:
-    assert s.head is not None
-    head, is_rescue = s.head, s.phase == "rescuing"
-    if not event.problem:
-        if s.sets_aside:  # The copy is safe, and nobody may go on from it.
-            return replace(s, phase="parked", head=None, heal=Heal("stale"))
-        if is_rescue:
-            return replace(s, phase="parked", saved=head.commit_index, saved_step=head.step)
-        return moves.ask(replace(moves.enter(s, "closing"), has_saved_last=True), out)
-    if event.is_hopeless:
-        failure = Failure(cause="exception", detail=f"Its state cannot be saved: {event.problem}")
-        if not s.sets_aside:  # It may only be that its epoch is over.
-            return moves.rescue(replace(moves.park(s, out, failure), sets_aside=True), out, 0.0)
-        return moves.park(replace(s, head=None, heal=Heal("corrupt")), out, failure)
-    s = replace(s, unsaved=Unsaved(commit_index=head.commit_index, step=head.step, detail=event.problem))
-    if s.now - s.since > s.rules.outage_seconds:
-        detail = f"The checkpoint of step {head.step} could not be written: {event.problem}"
-        return moves.park(
-            replace(s, failure=None, has_tried_rescue=True), out, Failure(cause="fatal", detail=detail)
-        )
-    s = replace(s, waits_for=f"storage that takes the checkpoint of step {head.step} ({event.problem})")
-    if is_rescue:
-        return moves.rescue(s, out, _SAVE_AGAIN_SECONDS)
-    out.append(fx.SaveLast(s.task + 1, head, s.is_complete, _SAVE_AGAIN_SECONDS))
-    return replace(s, task=s.task + 1)
-
-
-_HANDLERS: dict[type, Callable[[ReplicaState, Any, Out], ReplicaState]] = {
-    ev.ReplicaTick: _on_tick,
-    ev.OrdersReceived: _on_told,
-    ev.RosterDied: _on_roster_died,
-    ev.PreemptionNoticed: _on_notified,
-    ev.Crashed: _on_crashed,
-    ev.HeartbeatChanged: _on_heartbeat,
-    ev.Probed: _on_probed,
-    ev.Published: _on_published,
-    ev.SaveFailed: _on_save_failed,
-    ev.EpochOpened: _on_started,
-    ev.Fetched: _on_fetched,
-    ev.Offered: _on_offered,
-    ev.DataRanOut: _on_ran_out,
-    ev.QuorumAnswered: answers.on_answered,
-    ev.Reduced: _on_reduced,
-    ev.Confirmed: _on_confirmed,
-    ev.CollectiveFailed: _on_broke,
-    ev.Applied: _on_applied,
-    ev.Checked: _on_checked,
-    ev.Examined: _on_examined,
-    ev.Saved: _on_saved,
+_BALLOT_PHASES: tuple[Phase, ...] = ("announcing", "voting", "closing")
+# A replica in these phases acts as a member, and must stop as soon as it learns that it is none.
+_MEMBER_PHASES: tuple[Phase, ...] = (*_BALLOT_PHASES, *COLLECTIVE_PHASES, "joining", "training")
+_HEARTBEAT_PHASES: tuple[Phase, ...] = (*_MEMBER_PHASES, "restoring", "committing", "saving")
+_WAITS: dict[Phase, str] = {
+    "standby": "a donor",
+    "restoring": "a checkpoint to load",
+    "announcing": "a quorum",
+    "fetching": "a donor's state",
+    "voting": "a quorum",
+    "reducing": "an all-reduce",
+    "confirming": "an all-reduce",
+    "closing": "a quorum",
+    "saving": "the last checkpoint to be written",
+    "rescuing": "the last copy to be written",
 }
+
+
+def step(state: ReplicaState, event: ev.ReplicaEvent, now: float) -> tuple[ReplicaState, Effects]:
+    """Return the state after `event`, and the effects to carry out in order. `state` is left as it is.
+
+    The roster's orders and the clock are facts, and not events to react to. So after every event, the
+    phase that the replica is then in gets a tick, on which it acts on those facts.
+    """
+    state = state.copy_at(now)
+    effects: Effects = []
+    is_late_result = isinstance(event, ev.TaskResult) and event.task != state.task
+    if not is_late_result:
+        _take_event(state, event, effects)
+    if _interrupt_phase(state, effects):
+        _tick_phase(state, effects)
+    _choose_lighthouse(state, effects)
+    _report_status(state, effects)
+    return state, effects
+
+
+def _take_event(state: ReplicaState, event: ev.ReplicaEvent, effects: Effects) -> None:
+    match event:
+        # These can come in any phase.
+        case ev.ReplicaTick():
+            pass
+        case ev.OrdersReceived(orders):
+            _take_orders(state, orders)
+        case ev.RosterDied():
+            _give_up_on_roster(state)
+        case ev.PreemptionNoticed():
+            state.shutdown.has_notice = True
+        case ev.Crashed(failure):
+            if state.phase not in ("parked", "rescuing", "ended"):
+                shutdown.become_parked(state, effects, failure)
+        case ev.HeartbeatChanged(is_answered):
+            _note_heartbeats(state, is_answered)
+        case ev.Probed(unreachable):
+            sync.note_unreachable(state, unreachable)
+        case ev.Published(commit_index, saved_step):
+            if commit_index > state.save.saved:
+                state.save.saved = commit_index
+                state.save.saved_step = saved_step
+        case ev.SaveFailed(unsaved):
+            state.save.unsaved = unsaved
+
+        # Each of these is the result of the last task, and goes to the phase that gave the task.
+        case ev.EpochOpened():
+            heal.step_restoring(state, event, effects)
+        case ev.QuorumAnswered() if state.phase == "announcing":
+            heal.step_announcing(state, event, effects)
+        case ev.Fetched():
+            heal.step_fetching(state, event, effects)
+        case ev.Offered() | ev.DataRanOut():
+            sync.step_training(state, event, effects)
+        case ev.QuorumAnswered() | ev.Checked():
+            sync.step_voting(state, event, effects)
+        case ev.Reduced() | ev.Confirmed() | ev.CollectiveFailed():
+            sync.step_reducing(state, event, effects)
+        case ev.Applied():
+            sync.step_committing(state, event, effects)
+        case ev.Examined():
+            shutdown.step_parked(state, event, effects)
+        case ev.Saved() if state.phase == "rescuing":
+            shutdown.step_rescuing(state, event, effects)
+        case ev.Saved():
+            shutdown.step_saving(state, event, effects)
+        case _:
+            assert_never(event)
+
+
+def _tick_phase(state: ReplicaState, effects: Effects) -> None:
+    match state.phase:
+        case "standby":
+            heal.step_standby(state, effects)
+        case "announcing":
+            heal.step_announcing(state, _TICK, effects)
+        case "fetching":
+            heal.step_fetching(state, _TICK, effects)
+        case "training":
+            sync.step_training(state, _TICK, effects)
+        case "voting" | "closing":
+            sync.step_voting(state, _TICK, effects)
+        case "reducing" | "confirming":
+            sync.step_reducing(state, _TICK, effects)
+        case "parked":
+            shutdown.step_parked(state, _TICK, effects)
+        case "restoring" | "joining" | "committing" | "saving" | "rescuing" | "ended":
+            pass  # These only wait for their task's result.
+        case _:
+            assert_never(state.phase)
+
+
+def _take_orders(state: ReplicaState, orders: Orders) -> None:
+    roster = state.roster
+    view = orders.view
+    is_same_roster = orders.roster == roster.orders.roster
+    if is_same_roster and orders.serial <= roster.orders.serial:
+        roster.heard_at = state.now
+        return
+    if orders.is_renewal:  # It is late, and from a roster that has been replaced.
+        return
+    if not is_same_roster:
+        if roster.orders.roster:
+            roster.was_replaced = True
+            state.save.requests_met = 0  # Each roster counts its requests from the start.
+        else:
+            state.save.requests_met = view.saves_asked
+    roster.orders = orders
+    roster.heard_at = state.now
+    roster.epoch = max(roster.epoch, view.epoch)
+
+    excused = {slot: member for slot, member in view.excused.items() if not state.is_excused(member)}
+    if not view.epoch or view.epoch < roster.epoch:
+        # A roster that does not know where the job stands cannot let this replica go on without others.
+        # It can still take this replica's own seat.
+        excused = {slot: member for slot, member in excused.items() if slot == state.member.slot}
+    if excused:
+        roster.excused = roster.excused | excused
+
+
+def _give_up_on_roster(state: ReplicaState) -> None:
+    if not state.has_given_up_on_roster:
+        state.roster.given_up_at = state.now
+
+
+def _note_heartbeats(state: ReplicaState, is_answered: bool) -> None:
+    quorum = state.quorum
+    if not is_answered and quorum.lost_at is None:
+        quorum.lost_at = state.now
+    elif is_answered and quorum.lost_at is not None:
+        quorum.lost_at = None
+        quorum.ask_again_at = state.now + _ANSWER_SECONDS
+
+
+def _interrupt_phase(state: ReplicaState, effects: Effects) -> bool:
+    """End, park or unseat the replica if it must be. Return whether the phase that results gets its tick."""
+    orders = state.orders
+    if orders.is_disputed:
+        state.copy.is_disputed = True
+    if state.phase == "ended" or (state.phase == "rescuing" and orders.quit is None):
+        return False
+    if state.is_roster_away and state.now - state.roster.heard_at > state.rules.outage_seconds:
+        _give_up_on_roster(state)
+
+    if orders.quit is not None:
+        is_stop = orders.quit.cause == "preempted"
+        shutdown.become_ended(state, effects, "stopped" if is_stop else "failed", orders.quit)
+        return False
+    if orders.view.ending is not None and state.phase != "saving":
+        shutdown.become_ended(state, effects, orders.view.ending, ends_job=True)
+        return False
+
+    reason_to_park = None if state.phase == "parked" else _reason_to_park(state)
+    if reason_to_park is not None:
+        if state.phase == "fetching":
+            heal.cancel_fetch(state, effects)
+            if state.now - state.heal.cancelled_at < _FINISH_SECONDS:
+                return False  # Only the fetch's result tells whether the replica holds a whole copy.
+        shutdown.become_parked(state, effects, reason_to_park)
+    elif state.phase in _MEMBER_PHASES and _is_left_behind(state):
+        heal.stand_by_as_stale(state, effects)
+    return True
+
+
+def _reason_to_park(state: ReplicaState) -> Failure | None:
+    if state.orders.rescue or state.orders.examine:
+        if state.phase == "committing" and state.waited_seconds < _FINISH_SECONDS:
+            return None  # Otherwise the commit would be applied and recorded, and its parent saved.
+        return Failure(cause="rescue", detail="the roster had it save and end")
+    if state.phase == "saving":
+        return None
+    is_healing = state.heal.is_needed
+    if state.is_leaving and is_healing and state.phase not in (*COLLECTIVE_PHASES, "committing"):
+        return Failure(cause="preempted", detail="it had notice before it had joined")
+    given_up_at = state.roster.given_up_at
+    if given_up_at is not None and (is_healing or state.now - given_up_at > _STOP_TOGETHER_SECONDS):
+        return _ROSTER_LOST
+    return None
+
+
+def _is_left_behind(state: ReplicaState) -> bool:
+    """Return whether the replica is excused, or acts in an older epoch than the roster has opened."""
+    if not state.is_admitted:
+        return True
+    if state.phase == "announcing":
+        return heal.epoch_to_open(state) is not None
+    base = state.copy.base.commit_index
+    return base != NO_COMMIT and base.epoch < state.roster.epoch
+
+
+def _choose_lighthouse(state: ReplicaState, effects: Effects) -> None:
+    """Start, move or stop the heartbeats. A ballot that waits at the old Lighthouse is cast again."""
+    lighthouse = _wanted_lighthouse(state)
+    quorum = state.quorum
+    if lighthouse == quorum.lighthouse:
+        return
+    has_just_asked = any(isinstance(effect, fx.RequestQuorum) for effect in effects)
+    if quorum.ballot is not None and not has_just_asked:
+        actions.request_again(state, effects)
+    effects.insert(0, fx.SendHeartbeats(lighthouse))
+    quorum.lighthouse = lighthouse
+    quorum.lost_at = None
+
+
+def _wanted_lighthouse(state: ReplicaState) -> str | None:
+    """Return the Lighthouse whose quorums should wait for this replica, if any should."""
+    is_fetching_in_quorum = state.phase == "fetching" and state.fetches_in_quorum
+    if state.phase not in _HEARTBEAT_PHASES and not is_fetching_in_quorum:
+        return None
+    if state.phase == "committing" and not state.is_admitted:
+        return None  # The trainer may be hung in the steps before the commit.
+    spare = state.copy.commit.lighthouse
+    if state.is_roster_away and spare:
+        return spare
+    return state.orders.view.lighthouse
+
+
+def _report_status(state: ReplicaState, effects: Effects) -> None:
+    """Report at once if the roster may need to act on a change, and otherwise once in each pulse."""
+    roster = state.roster
+    news = (
+        state.member,
+        state.copy.index,
+        state.copy.digest,
+        state.copy.renounced,
+        roster.orders.roster,
+        roster.orders.serial,
+        roster.claimed_epoch,
+        state.commit_in_doubt,
+        state.quorum.withdrawn_term,
+        state.group.trouble,
+        state.save.saved,
+        state.save.unsaved,
+        state.shutdown.failure,
+        state.shutdown.ending,
+        state.phase if state.heal.is_needed else None,
+        state.rules.has_uneven_rounds and state.phase == "training",
+    )
+    if news == roster.reported and state.now - roster.reported_at < state.rules.pulse_seconds:
+        return
+    effects.append(fx.ReportStatus(_status_of(state)))
+    roster.reported = news
+    roster.reported_at = state.now
+
+
+def _status_of(state: ReplicaState) -> Status:
+    copy = state.copy
+    roster = state.roster
+    save = state.save
+    plan = state.sync.plan
+    lost_at = state.quorum.lost_at
+    usual_wait = _WAITS.get(state.phase, "")
+    followed = NO_COMMIT if copy.followed is None else copy.followed.commit_index
+    is_still_unsaved = save.unsaved is not None and save.unsaved.commit_index > save.saved
+    is_held_up = state.phase in _BALLOT_PHASES and state.waited_seconds > _HELD_UP_SECONDS
+    roster_may_lack_members = (roster.was_replaced and is_held_up) or not roster.orders.view.epoch
+    return Status(
+        phase=state.phase,
+        member=None if state.member == UNASSIGNED else state.member,
+        roster=roster.orders.roster,
+        serial=roster.orders.serial,
+        sent_at=state.now,
+        addresses=state.addresses,
+        commit_index=copy.index,
+        newest_seen=max(copy.renounced, followed),
+        commit_id=copy.commit.id,
+        digest=copy.digest,
+        is_original_copy=_is_original_copy(state),
+        is_disputed=copy.is_disputed,
+        step=copy.commit.step,
+        has_seat=state.has_seat,
+        is_used=copy.is_used,
+        progress_step=state.past_syncs.progress_step,
+        num_skipped=copy.commit.num_skipped,
+        doubt=state.commit_in_doubt,
+        withdrawn=state.quorum.withdrawn_term,
+        saved=save.saved,
+        saved_step=save.saved_step,
+        discarded=save.discarded,
+        unsaved=save.unsaved if is_still_unsaved else None,
+        last_epoch=max(roster.claimed_epoch, roster.epoch),
+        waited_seconds=state.waited_seconds if usual_wait else 0.0,
+        waits_for=(state.waits_for or usual_wait) if usual_wait else "",
+        spare_steps=plan.step - plan.start + sync.spare_steps(state),
+        lighthouse_lost_seconds=0.0 if lost_at is None else state.now - lost_at,
+        failed_fetches=state.heal.num_failures,
+        last_fetch=state.heal.last_fetch,
+        trouble=state.group.trouble,
+        failure=state.shutdown.failure,
+        ending=state.shutdown.ending,
+        ends_job=state.shutdown.ends_job,
+        inherited=tuple(roster.excused.values()) if roster.was_replaced else (),
+        awaited=tuple(state.awaited) if roster_may_lack_members else (),
+    )
+
+
+def _is_original_copy(state: ReplicaState) -> bool:
+    """Return whether these processes helped to make their commit, in this turn or in an earlier one."""
+    own = state.member
+    return any(each.slot == own.slot and each.attempt == own.attempt for each in state.copy.commit.members)

@@ -1,6 +1,14 @@
-"""All that a replica's machine remembers, and what follows from it."""
+"""What a replica's machine remembers, in groups by subject, and the facts that follow from it.
 
-from msgspec import Struct
+`machine.step` changes a copy of the state, made by `ReplicaState.copy_at`. The copy is one level deep, so
+assign a field of the state or of a group, and never change a field's value (such as a dict) in place.
+
+A field that some phase cannot do without is never None. Until it has a value it holds an empty one:
+`UNASSIGNED`, `NO_COPY`, `NO_SYNC` or `NO_PROPOSAL`.
+"""
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, Commit, CommitIndex, Member
@@ -11,349 +19,427 @@ from torchtitan_monarch.ft.protocol.messages import (
     Ending,
     Failure,
     FetchReport,
+    MemberSet,
     Orders,
     Phase,
     Prepared,
-    Status,
     Trouble,
     Unsaved,
     Update,
 )
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
-from torchtitan_monarch.ft.protocol.verdict import Verdict, member_set_of
+from torchtitan_monarch.ft.protocol.verdict import Verdict
 
 ROSTER_AWAY_SECONDS = 6.0
-_CHECK_AGAIN_SECONDS = 3.0
-_HELD_UP_SECONDS = 2.0
 
-ASKING: tuple[Phase, ...] = ("announcing", "voting", "closing")
-COLLECTIVE: tuple[Phase, ...] = ("reducing", "confirming")
-_ATTENDING: tuple[Phase, ...] = (
-    *ASKING,
-    *COLLECTIVE,
-    "restoring",
-    "joining",
-    "training",
-    "committing",
-    "saving",
-)
-_WAITS: dict[Phase, str] = {
-    "standby": "a donor",
-    "restoring": "a checkpoint to load",
-    "announcing": "a quorum",
-    "fetching": "a donor's state",
-    "voting": "a quorum",
-    "reducing": "an all-reduce",
-    "confirming": "an all-reduce",
-    "closing": "a quorum",
-    "saving": "the last checkpoint to be written",
-    "rescuing": "the last copy to be written",
-}
-
-
-class Heal(Struct, frozen=True):
-    """One way back into the job, over as many fetches as it takes."""
-
-    reason: str = "restart"
-    num_fetches: int = 0
-    num_failures: int = 0
-    donors: tuple[Donor, ...] = ()
-    """Of the fetch under way."""
-
-    last_fetch: FetchReport | None = None
-
-    cancelled_at: float = 0.0
+COLLECTIVE_PHASES: tuple[Phase, ...] = ("reducing", "confirming")
 
 
 class Proposal(Struct, frozen=True):
-    """A verdict that this replica has acted on."""
+    """A verdict to reduce that this replica has acted on, and the commit that the verdict leads to."""
 
     verdict: Verdict
     commit: Commit
     is_prepared: bool = False
+    """The all-reduce has completed here, so this replica could apply the commit."""
 
 
-class ReplicaState(Struct, frozen=True, kw_only=True):
-    rules: Rules
-    addresses: Addresses
-    phase: Phase = "standby"
-    clock: Clock = Clock()
-    task: int = 0
-    """The last one given out. Only its result counts."""
+UNASSIGNED = Member(slot=-1, attempt=-1)
+NO_COPY = Commit()
+NO_SYNC = Sync(start=0, step=0, fragments=(), is_last=False)
+NO_PROPOSAL = Proposal(Verdict("wait"), NO_COPY)
 
-    since: float = 0.0
-    """When the present wait began."""
 
-    not_before: float = 0.0
-    waits_for: str = ""
+class RosterContact(Struct):
+    """What the replica has heard from the roster, and what it has last told the roster."""
 
-    member: Member | None = None
     orders: Orders = Orders()
-    told_at: float = 0.0
-    has_new_roster: bool = False
-    orphaned_at: float | None = None
-    """When it gave the roster up."""
+    heard_at: float = 0.0
+    was_replaced: bool = False
+    """More than one roster has spoken. The new roster may lack facts that only the replicas remember."""
+
+    given_up_at: float | None = None
+    """When the replica concluded that the roster will not be back."""
+
+    excused: dict[int, Member] = {}
+    """For each slot, the latest member that any roster has excused."""
 
     epoch: int = 0
-    """The newest that a roster has spoken of."""
+    """The newest epoch that a roster has spoken of."""
 
     tried_epoch: int = 0
-    last_epoch: int = 0
-    excused: dict[int, Member] = {}
+    """The newest epoch that this replica was told to open. Each is tried once."""
 
-    head: Commit | None = None
-    """The commit that its tensors are a whole copy of."""
+    claimed_epoch: int = 0
+    """The newest epoch that this replica has found claimed by another roster, in the run folder."""
+
+    reported: tuple[object, ...] = ()
+    """The parts of the last status whose change the roster must hear of at once."""
+
+    reported_at: float = 0.0
+
+
+class LocalCopy(Struct):
+    """What the replica's tensors hold, and what rights that gives the replica."""
+
+    commit: Commit = NO_COPY
+    """The commit that the tensors are a whole copy of."""
 
     followed: Commit | None = None
-    """With no head: the commit that it holds part of, and goes on from as a joiner would."""
+    """The commit that the tensors hold only a part of.
+
+    When commits come faster than a joiner can read the state, the joiner takes part in each reduce with no
+    weight and no seat. It applies each commit to the chunks that it has, and then reads some more.
+    """
+
+    is_used: bool = False
+    """The tensors are no longer as the seed made them."""
+
+    renounced: CommitIndex = NO_COMMIT
+    """The replica will never again act as a member of this commit or of an earlier one.
+
+    A quorum commits only once each member of the parent commit has come, is excused, or has renounced its
+    seat. Others go on without the replica because of this promise, so the value never falls.
+    """
+
+    others_renounced: frozenset[Member] = frozenset()
+    """The members of `commit` whose ballots have said that they renounce their seats in it."""
 
     checked_at: float = 0.0
-    is_used: bool = False
-    renounced: CommitIndex = NO_COMMIT
-    others_renounced: frozenset[Member] = frozenset()
-    """Members of the head, as seen in ballots."""
+    """When the tensors last passed a `Check` against their digest."""
 
-    heal: Heal | None = Heal()
+    examined_digest: str | None = None
+    """The digest that `Examine` gave for a commit that has none of its own."""
 
-    sync: Sync | None = None
-    update: Update | None = None
-    is_hurried: bool = False
-    is_training_on: bool = False
-    reducing_since: float = 0.0
-    """When this sync's first try had its quorum."""
+    is_disputed: bool = False
+    """The replicas' copies differ, and no digest has a majority."""
 
-    reduce_seconds: float | None = None
-    """From there to the commit, in the last sync."""
+    @property
+    def index(self) -> CommitIndex:
+        return self.commit.commit_index
 
-    term: int = 0
-    withdrawn: int = 0
+    @property
+    def is_whole(self) -> bool:
+        return self.commit.commit_index != NO_COMMIT
+
+    @property
+    def digest(self) -> str | None:
+        if not self.is_whole:
+            return None
+        return self.commit.digest or self.examined_digest
+
+    @property
+    def base(self) -> Commit:
+        """The commit that the next sync builds on, whether the tensors hold all of it or a part."""
+        if self.is_whole or self.followed is None:
+            return self.commit
+        return self.followed
+
+    def replace_with(self, commit: Commit) -> None:
+        """Note that the tensors now hold another commit, in which nobody is known to have renounced."""
+        self.commit = commit
+        self.others_renounced = frozenset()
+
+
+class QuorumState(Struct):
+    """The replica's requests to the Lighthouse."""
+
+    lighthouse: str | None = None
+    """The Lighthouse that gets the replica's heartbeats, and so keeps its quorums waiting for it."""
+
+    lost_at: float | None = None
+    """When the heartbeats began to fail, for as long as they do."""
+
     ballot: Ballot | None = None
-    """The one that the Lighthouse has not answered yet."""
+    """The ballot that the Lighthouse has not answered yet."""
 
-    proposal: Proposal | None = None
-    group: str | None = None
+    last_awaited: MemberSet = MemberSet("0", "")
+    """Whom the last ballot waited for. If that has changed, the next ballot is sent with no pause."""
+
+    ask_again_at: float = 0.0
+    term: int = 0
+    """The highest term among the ballots that the replica has sent or seen.
+
+    A request can be delivered late or twice. Each new ballot has a higher term than all that its sender
+    knows of, so a quorum can tell a ballot that predates a try at a sync from one that follows the try.
+    """
+
+    withdrawn_term: int = 0
+    """The term of the last ballot that the replica gave up on.
+
+    The others may have got a quorum with that ballot in it. They learn through the roster that this
+    replica will not enter their collective, and try again.
+    """
+
+
+class GroupState(Struct):
+    """The process group between replicas, which stays open for as long as its members stay the same."""
+
+    name: str | None = None
     overlap_divisor: int | None = None
-    """Set while the open group may hold all-reduces that no verdict has called for."""
+    """Set while the group may hold all-reduces that no verdict has called for yet.
+
+    With a sync at every step, the reduce begins during the backward pass, before there is a quorum. Unless
+    the next verdict takes those all-reduces up, the group is out of step for good and must be aborted.
+    """
+
+    trouble: Trouble | None = None
+    unreachable_since: dict[int, float] = {}
+    """For each slot that the last probe could not connect to, when the probes began to fail."""
+
+    def forget_trouble(self) -> None:
+        self.trouble = None
+        self.unreachable_since = {}
+
+
+class SyncInProgress(Struct):
+    """One sync, over as many tries as it takes. `sync.become_training` begins the next one."""
+
+    plan: Sync = NO_SYNC
+    update: Update | None = None
+    """What the replica has offered. A joiner offers nothing."""
+
+    proposal: Proposal = NO_PROPOSAL
+    """The last try that had a quorum.
+
+    The proposal outlives a failed try. If the barrier failed here, another member may have passed it and
+    applied the commit, so the next ballot says what this replica has prepared.
+    """
 
     num_retries: int = 0
-    num_rejections: int = 0
-    trouble: Trouble | None = None
-    probed_at: float = 0.0
-    unreachable_since: dict[int, float] = {}
+    reducing_since: float = 0.0
+    """When the first try had its quorum."""
 
-    attended: str | None = None
-    lighthouse_lost_at: float | None = None
-    ask_again_at: float = 0.0
+    probed_at: float = 0.0
+    is_hurried: bool = False
+    """The replica is late, and its trainer was told to cut the round short."""
+
+    is_training_on: bool = False
+    """The commit is late, and the trainer was told to take spare steps."""
+
+    @property
+    def has_proposal(self) -> bool:
+        return self.proposal is not NO_PROPOSAL
+
+    def abandon(self) -> None:
+        """Drop the update and the proposal, so that no later ballot carries them."""
+        self.update = None
+        self.proposal = NO_PROPOSAL
+
+
+class PastSyncs(Struct):
+    """What the replica remembers from one sync to the next."""
+
+    reduce_seconds: float | None = None
+    """The time from the last sync's first quorum to its commit."""
+
+    num_rejections: int = 0
+    """How many of the replica's updates in a row were outliers."""
 
     progress_step: int = 0
-    snapshot: CommitIndex | None = None
-    """Of the checkpoint that waits for a quorum to confirm its digest."""
+    """The step of the last commit that has this replica's own work in it."""
+
+
+class HealInProgress(Struct):
+    """One way back into the job, over as many fetches as it takes. It lasts until the replica has a seat."""
+
+    is_needed: bool = True
+    reason: str = "restart"
+    """Either "restart", or a verdict's `Exclusion`. The reason decides how much state the replica reads."""
+
+    num_fetches: int = 0
+    """The fetches that have succeeded. A replica that needs a second one has been outrun by the commits."""
+
+    num_failures: int = 0
+    """The fetches that have failed since the last one that succeeded."""
+
+    donors: tuple[Donor, ...] = ()
+    """The donors of the fetch under way. Empty once that fetch is cancelled."""
+
+    cancelled_at: float = 0.0
+    not_before: float = 0.0
+    """The earliest time for the next fetch."""
+
+    last_fetch: FetchReport | None = None
+
+
+class SaveState(Struct):
+    """The checkpoints that the replica has written, or knows to be on disk."""
+
+    pending: CommitIndex | None = None
+    """The commit whose checkpoint is being written, and waits for the next quorum to confirm its digest."""
 
     saved: CommitIndex = NO_COMMIT
     saved_step: int = 0
     unsaved: Unsaved | None = None
     discarded: CommitIndex = NO_COMMIT
-    saves_met: int = 0
-    """Of this roster's requests."""
+    requests_met: int = 0
+    """The number of the last of this roster's requests for a save that a commit has met."""
 
-    has_saved_last: bool = False
-    helped: CommitIndex = NO_COMMIT
-    """The commit of which it has written a share."""
+    def note_on_disk(self, commit: Commit) -> None:
+        self.saved = commit.commit_index
+        self.saved_step = commit.step
+
+
+class ShutdownState(Struct):
+    """Why the replica ends, and how far it has got with saving its copy first."""
 
     has_notice: bool = False
+    """The replica's hosts will soon be taken away."""
+
     failure: Failure | None = None
+    """The first reason that the replica had to park."""
+
     ends_job: bool = False
-    """A quorum that it was in has wanted the job to stop. The roster that asked for that may be gone."""
+    """A quorum with this replica in it wanted the job to stop. The roster that asked for that may be gone."""
+
+    has_saved_last: bool = False
+    """This replica has written the job's last checkpoint."""
+
+    helped_save: CommitIndex = NO_COMMIT
+    """The commit of whose last checkpoint this replica has written a share."""
 
     is_examining: bool = False
-    examined: str | None = None
-    """The digest that `Examine` gave for a head that has none."""
-
-    is_disputed: bool = False
     has_tried_rescue: bool = False
     sets_aside: bool = False
-    """Its rescue goes beside the job's history, and not into it."""
+    """The rescue goes beside the job's history, where no resume takes it."""
 
     ending: Ending | None = None
 
-    reported: tuple[object, ...] = ()
-    reported_at: float = 0.0
+
+class ReplicaState(Struct, kw_only=True):
+    """All that a replica's machine remembers. Rank 0 holds it, and only `machine.step` makes a new one.
+
+    The machine sees digests, norms and token counts, and never a tensor. A state that `step` has returned
+    never changes again, so any thread may read it.
+    """
+
+    rules: Rules
+    addresses: Addresses
+    member: Member = UNASSIGNED
+    clock: Clock = Clock()
+    phase: Phase = "standby"
+    task: int = 0
+    """The number of the last task that was given to the runtime.
+
+    Tasks run on other threads, and may finish long after the replica has moved on. A result names its
+    task, and only the last task's result counts. So raising this number abandons whatever is under way.
+    """
+
+    wait_began_at: float = 0.0
+    waits_for: str = ""
+    """What the replica waits for, if more is known than its phase says."""
+
+    roster: RosterContact = field(default_factory=RosterContact)
+    copy: LocalCopy = field(default_factory=LocalCopy)
+    quorum: QuorumState = field(default_factory=QuorumState)
+    group: GroupState = field(default_factory=GroupState)
+    sync: SyncInProgress = field(default_factory=SyncInProgress)
+    past_syncs: PastSyncs = field(default_factory=PastSyncs)
+    heal: HealInProgress = field(default_factory=HealInProgress)
+    save: SaveState = field(default_factory=SaveState)
+    shutdown: ShutdownState = field(default_factory=ShutdownState)
+
+    def copy_at(self, now: float) -> "ReplicaState":
+        """Return a copy that one step may change, with its clock moved on. Every group must be named here."""
+        return replace(
+            self,
+            clock=self.clock.at(now),
+            roster=replace(self.roster),
+            copy=replace(self.copy),
+            quorum=replace(self.quorum),
+            group=replace(self.group),
+            sync=replace(self.sync),
+            past_syncs=replace(self.past_syncs),
+            heal=replace(self.heal),
+            save=replace(self.save),
+            shutdown=replace(self.shutdown),
+        )
 
     @property
     def now(self) -> float:
         return self.clock.seconds
 
     @property
-    def commit_index(self) -> CommitIndex:
-        return self.head.commit_index if self.head else NO_COMMIT
+    def waited_seconds(self) -> float:
+        return self.now - self.wait_began_at
 
     @property
-    def digest(self) -> str | None:
-        return None if self.head is None else self.head.digest or self.examined
-
-    @property
-    def is_original_copy(self) -> bool:
-        """Whether these processes were a member of the head, in this turn or an earlier one."""
-        if self.head is None or self.member is None:
-            return False
-        return any(member[:2] == self.member[:2] for member in self.head.members)
-
-    @property
-    def base(self) -> Commit | None:
-        """The parent of the sync that it is in."""
-        return self.head or self.followed
+    def orders(self) -> Orders:
+        return self.roster.orders
 
     def is_excused(self, member: Member) -> bool:
-        last = self.excused.get(member.slot)
+        last = self.roster.excused.get(member.slot)
         return last is not None and member <= last
 
     @property
     def is_admitted(self) -> bool:
-        return self.member is not None and not self.is_excused(self.member)
+        """Whether the roster has given the replica a slot, and has not excused the replica since."""
+        return self.member != UNASSIGNED and not self.is_excused(self.member)
 
     @property
     def has_seat(self) -> bool:
-        """It may help to extend the history. A copy of a commit gives no such right."""
-        head = self.head
+        """Whether the replica may help to extend the history. A copy of a commit gives no such right."""
+        commit = self.copy.commit
         return (
-            head is not None
-            and head.commit_index > self.renounced
-            and head.commit_index.epoch >= self.epoch
+            commit.commit_index > self.copy.renounced
+            and commit.commit_index.epoch >= self.roster.epoch
             and self.is_admitted
-            and self.member in head.members
+            and self.member in commit.members
         )
 
     @property
     def awaited(self) -> list[Member]:
-        members = self.head.members if self.head and self.has_seat else ()
-        return [m for m in members if not self.is_excused(m) and m not in self.others_renounced]
+        """The members that the next commit must wait for, as far as this replica knows."""
+        if not self.has_seat:
+            return []
+        renounced = self.copy.others_renounced
+        members = self.copy.commit.members
+        return [member for member in members if not self.is_excused(member) and member not in renounced]
+
+    @property
+    def has_given_up_on_roster(self) -> bool:
+        return self.roster.given_up_at is not None
 
     @property
     def is_roster_away(self) -> bool:
-        return self.orphaned_at is not None or self.now - self.told_at > ROSTER_AWAY_SECONDS
+        return self.has_given_up_on_roster or self.now - self.roster.heard_at > ROSTER_AWAY_SECONDS
 
     @property
     def wants_stop(self) -> bool:
-        return self.orders.view.stop or self.orphaned_at is not None
+        return self.orders.view.stop or self.has_given_up_on_roster
 
     @property
     def is_leaving(self) -> bool:
-        return self.has_notice or self.orders.leave
+        return self.shutdown.has_notice or self.orders.leave
 
     @property
     def is_complete(self) -> bool:
-        return self.head is not None and self.head.step >= self.head.end_step(self.rules.total_steps)
+        """Whether the replica holds the job's last commit."""
+        commit = self.copy.commit
+        return self.copy.is_whole and commit.step >= commit.end_step(self.rules.total_steps)
 
     @property
-    def is_check_overdue(self) -> bool:
-        """The roster counts on its copy, and would end others that have a sound one."""
-        return self.head is not None and self.now - max(self.since, self.checked_at) > _CHECK_AGAIN_SECONDS
+    def fetches_in_quorum(self) -> bool:
+        """Whether the replica stays in the quorum while it fetches, so that the donors' state stands still.
 
-    @property
-    def spare_steps(self) -> int:
-        """While it waits for a commit. One that was hurried would only be late again."""
-        if self.head is None or self.sync is None or self.update is None or self.is_hurried:
-            return 0
-        if self.wants_stop or self.is_leaving or self.update.wants_end:
-            return 0
-        return self.rules.spare_steps(self.head, self.sync)
-
-    @property
-    def holds_others(self) -> bool:
-        """While it fetches. A joiner that the commits outrun stays in the quorum, and follows them."""
-        return self.rules.is_per_step or (self.heal is not None and self.heal.num_fetches > 0)
-
-    @property
-    def lighthouse(self) -> str | None:
-        """The one to attend now."""
-        if self.phase not in _ATTENDING and not (self.phase == "fetching" and self.holds_others):
-            return None
-        if self.phase == "committing" and not self.is_admitted:
-            return None  # Its trainer may be hung in the steps before the commit.
-        if self.is_roster_away and self.head and self.head.lighthouse:
-            return self.head.lighthouse
-        return self.orders.view.lighthouse
+        That holds the others up, so it is only for a joiner that the commits would otherwise outrun.
+        """
+        return self.rules.is_per_step or self.heal.num_fetches > 0
 
     @property
     def prepared(self) -> Prepared | None:
-        if self.proposal is None or not self.proposal.is_prepared or self.followed:
+        """The commit that this replica could apply, and that another member may have applied."""
+        proposal = self.sync.proposal
+        if not proposal.is_prepared or self.copy.followed is not None:
             return None
-        return Prepared(self.proposal.commit.id, max(b.term for b in self.proposal.verdict.members))
+        return Prepared(proposal.commit.id, max(ballot.term for ballot in proposal.verdict.members))
 
     @property
-    def doubt(self) -> str | None:
-        return prepared.id if self.phase == "voting" and (prepared := self.prepared) else None
-
-    def new_ballot(self) -> Ballot:
-        assert self.member is not None
-        head, awaited = None if self.phase == "announcing" else self.head, self.awaited
-        slots = {member.slot for member in awaited}
-        return Ballot(
-            member=self.member,
-            job=self.rules.job,
-            term=self.term,
-            parent=head.commit_index if head else NO_COMMIT,
-            parent_id=head.id if head else "",
-            digest=head.digest if head else None,
-            has_seat=head is not None and self.has_seat,
-            renounced=self.renounced,
-            awaited=member_set_of(awaited),
-            excused=tuple(member for slot, member in self.excused.items() if slot not in slots),
-            follows=self.followed.id if self.followed else "",
-            prepared=self.prepared,
-            update=self.update if self.phase == "voting" else None,
-            suspects=self.orders.suspects,
-            wants_stop=self.wants_stop or (self.ends_job and self.phase == "closing"),
-            wants_save=asked if (asked := self.orders.view.saves_asked) > self.saves_met else 0,
-            is_leaving=self.is_leaving,
-            has_notice=self.has_notice,
-            is_closing=self.phase == "closing",
-            is_complete=self.is_complete,
-            has_saved=self.has_saved_last,
-            group=self.group,
-            addresses=self.addresses,
-        )
-
-    def status(self) -> Status:
-        head, lost_at = self.head, self.lighthouse_lost_at
-        waits_for = _WAITS.get(self.phase, "")
-        is_held_up = self.has_new_roster and self.phase in ASKING and self.now - self.since > _HELD_UP_SECONDS
-        return Status(
-            phase=self.phase,
-            member=self.member,
-            roster=self.orders.roster,
-            serial=self.orders.serial,
-            sent_at=self.now,
-            addresses=self.addresses,
-            commit_index=self.commit_index,
-            newest_seen=max(self.renounced, self.followed.commit_index if self.followed else NO_COMMIT),
-            commit_id=head.id if head else "",
-            digest=self.digest,
-            is_original_copy=self.is_original_copy,
-            is_disputed=self.is_disputed,
-            step=head.step if head else 0,
-            has_seat=self.has_seat,
-            is_used=self.is_used,
-            progress_step=self.progress_step,
-            num_skipped=head.num_skipped if head else 0,
-            doubt=self.doubt,
-            withdrawn=self.withdrawn,
-            saved=self.saved,
-            saved_step=self.saved_step,
-            discarded=self.discarded,
-            unsaved=self.unsaved if self.unsaved and self.unsaved.commit_index > self.saved else None,
-            last_epoch=max(self.last_epoch, self.epoch),
-            waited_seconds=self.now - self.since if waits_for else 0.0,
-            waits_for=waits_for and (self.waits_for or waits_for),
-            spare_steps=self.sync.step - self.sync.start + self.spare_steps if self.sync else 0,
-            lighthouse_lost_seconds=0.0 if lost_at is None else self.now - lost_at,
-            failed_fetches=self.heal.num_failures if self.heal else 0,
-            last_fetch=self.heal.last_fetch if self.heal else None,
-            trouble=self.trouble,
-            failure=self.failure,
-            ending=self.ending,
-            ends_job=self.ends_job,
-            inherited=tuple(self.excused.values()) if self.has_new_roster else (),
-            awaited=tuple(self.awaited) if is_held_up or not self.orders.view.epoch else (),
-        )
+    def commit_in_doubt(self) -> str | None:
+        """The id of the prepared commit, while the replica votes again to learn what became of it."""
+        if self.phase != "voting":
+            return None
+        prepared = self.prepared
+        return None if prepared is None else prepared.id
