@@ -27,7 +27,7 @@ from torchtitan_monarch.transport import open_server
 settings = FaultToleranceConfig(transport="tcp")
 model = torch.nn.Linear(2, 2)
 state = SharedState([model], [torch.optim.AdamW(model.parameters())], torch.device("cpu"), settings)
-state.ledger = Ledger(Commit(commit_index=CommitIndex(1, 0), step=0))
+state.adopt_ledger(Ledger(Commit(commit_index=CommitIndex(1, 0), step=0)))
 donor = DonorState(state, lambda: None)
 server = open_server(donor, host="127.0.0.1", token="secret", device=torch.device("cpu"), settings=settings)
 print(server.address, flush=True)

@@ -105,16 +105,9 @@ class SharedState:
         """The ledger, or None while the tensors are not a whole copy of some commit."""
         return self._ledger
 
-    @ledger.setter
-    def ledger(self, ledger: Ledger | None) -> None:
-        self._ledger = ledger
-
     @property
     def is_per_step(self) -> bool:
         return not self.method.private_state
-
-    def seal(self) -> None:
-        self.record_checksums()
 
     @property
     def is_torn(self) -> bool:

@@ -352,19 +352,18 @@ class ReplicaRuntime:
             self._last_spare_step = 0
             while not self._has_work_for_trainer():
                 effect = self._await_effect()
-                if isinstance(effect, fx.TrainOn):
-                    self._last_spare_step = effect.last_step
-                    if until_commit and interrupted is not None and self.may_train_on():
-                        self._train = interrupted
-                        self._sync.note_training_on()
-                elif isinstance(effect, fx.Reduce | fx.Confirm):
+                if isinstance(effect, fx.Reduce | fx.Confirm):
                     self._sync.advance(effect)
-                else:
+                    continue
+                self._last_spare_step = 0
+                self._carry_out(effect)
+                if until_commit and isinstance(effect, fx.Apply):
+                    break
+                if not isinstance(effect, fx.TrainOn):
                     interrupted = None  # Any other effect ends the order that the trainer had.
-                    self._last_spare_step = 0
-                    self._carry_out(effect)
-                    if until_commit and isinstance(effect, fx.Apply):
-                        break
+                elif until_commit and interrupted is not None and self.may_train_on():
+                    self._train = interrupted
+                    self._sync.note_training_on()
 
     def _has_work_for_trainer(self) -> bool:
         """Return whether the trainer is to take a step, to step its optimizer, or to leave its loop."""
@@ -394,8 +393,8 @@ class ReplicaRuntime:
                 self._method.join(self, effect)
             case fx.Train():
                 self.begin_training(effect)
-            case fx.TrainOn():
-                raise AssertionError("only `_serve` can let the trainer go on")
+            case fx.TrainOn(last_step):
+                self._last_spare_step = last_step
             case fx.Apply():
                 self._sync.advance(effect)
             case fx.RewindToCommit():

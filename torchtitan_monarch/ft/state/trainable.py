@@ -107,7 +107,7 @@ class TrainableWeights:
         self._names = {id(weight): name for name, weight in weights.items()}
         self._sizes_at_start = self._group_sizes()
         self._optimized_at_start = self._optimized()
-        self._has_state: set[str] = set()
+        self._with_state: set[str] = set()
 
     def relative_size(self) -> float:
         """Return the number of elements that are trained now, as a multiple of those at the start."""
@@ -184,12 +184,12 @@ class TrainableWeights:
 
     def create_state(self) -> None:
         """Have the optimizers make the state of new weights, so that a heal or a load has tensors to fill."""
-        names = self.newly_optimized(self.changes) - self._has_state
+        names = self.newly_optimized(self.changes) - self._with_state
         if not names:
             return
         for optimizer in self._optimizers:
             create_state(optimizer, [self.weights[name] for name in names])
-        self._has_state |= names
+        self._with_state |= names
 
     def _was_trained(self, name: str) -> bool:
         switch = self.changes.switches.get(name)
