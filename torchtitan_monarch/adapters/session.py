@@ -248,7 +248,7 @@ class Session:
 
     def load_final_weights(self) -> None:
         """Leave the last commit's weights in the model, for code that runs after training."""
-        self._attached.state.weights_to_anchors()
+        self._attached.state.restore_committed_weights()
 
     # What a framework may ask
 

@@ -86,7 +86,7 @@ def test_work_on_an_unfrozen_weight_is_dropped_with_the_rest_of_a_round():
     assert not torch.equal(script.model[0].weight, before)
     with script.state.global_weights():
         assert torch.equal(script.model[0].weight, before)
-    script.state.weights_to_anchors()
+    script.state.restore_committed_weights()
     assert torch.equal(script.model[0].weight, before)
 
 

@@ -79,7 +79,7 @@ def load(folder: Path, state: SharedState, rank: int) -> None:
             buffer = torch.empty_like(tensor, device="cpu")
             file.readinto(_bytes_of(buffer))
             tensor.copy_(buffer)
-    state.weights_to_anchors()
+    state.restore_committed_weights()
 
 
 def are_finite(candidates: Sequence[torch.Tensor]) -> bool:

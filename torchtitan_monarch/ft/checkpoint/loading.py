@@ -106,7 +106,7 @@ def load_with_framework(ctx: CheckpointContext, ranks: Ranks, path: Path | None)
     ctx.trainer.return_to(None)
     source = None if path else _load_initial_model_fused(ctx, ranks)
     source = source or ctx.trainer.load_own_checkpoint(path) or ctx.model.load_pretrained()
-    ctx.state.anchors_to_weights()
+    ctx.state.reset_anchors()
     _go_on_from(ctx, ranks, _ledger_of_framework(ctx, source), None)
     return source
 
@@ -118,7 +118,7 @@ def skip_data(ctx: CheckpointContext, skipped: Spans) -> None:
     known = tuple(span for span in skipped if span.shard < len(data.free))
     data = assignments.retire(data, dict.fromkeys(data.by_slot, ()), known)
     ctx.state.adopt_ledger(replace(ledger, commit=replace(ledger.commit, assignment=data)))
-    ctx.state.weights_to_anchors()  # The writer's own steps were on data that is now left out.
+    ctx.state.restore_committed_weights()  # The writer's own steps were on data that is now left out.
     ctx.progress.return_to(ctx.ledger)
 
 
@@ -202,7 +202,7 @@ def _load_dcp(
     lr = _optimizers_rate(list(keys), fill) if manifest.lr is None else manifest.lr
 
     ctx.trainer.load_contents(fill, with_optimizer=with_optimizer)
-    state.anchors_to_weights()
+    state.reset_anchors()
     state.method.load_checkpoint_tensors(keys, fill)
 
     # Each rank stored these kinds flat, by the slices of its own shards.

@@ -182,7 +182,7 @@ class Fragment:
             )
             for places, size in _pack(slices)
         ]
-        self.anchor_to_weights()
+        self.reset_anchors()
 
     # The state
 
@@ -202,12 +202,12 @@ class Fragment:
                 outer_state = {kind: buffer[place] for kind, buffer in span.outer_state.items()}
                 yield SliceState(piece, span.anchor[place], outer_state)
 
-    def weights_to_anchor(self) -> None:
+    def restore_committed_weights(self) -> None:
         """Drop the replica's own work: set the model's weights to the anchors."""
         for piece, anchor, _ in self.views():
             piece.weights.copy_(anchor)
 
-    def anchor_to_weights(self) -> None:
+    def reset_anchors(self) -> None:
         """Start afresh: set the anchors to the model's weights, and the outer state to zero."""
         for buffer in self._shared_buffers():
             buffer.zero_()
@@ -315,7 +315,7 @@ class BufferFragment(Fragment):
     def apply(self, averages: Sequence[SpanAverage], sgd: OuterSGD, *, keep_progress: bool) -> None:
         is_alone = all(average is sent for average, sent in averages)
         if is_alone and not keep_progress:
-            self.anchor_to_weights()  # Going by way of the delta would round.
+            self.reset_anchors()  # Going by way of the delta would round.
         else:
             super().apply(averages, sgd, keep_progress=keep_progress)
 

@@ -226,16 +226,16 @@ class SharedState:
 
     # The committed weights and the replica's own
 
-    def weights_to_anchors(self) -> None:
+    def restore_committed_weights(self) -> None:
         """Drop the replica's own work: set the model's weights to the committed ones."""
         tensors.reshard(self.model_parts)
         for fragment in self.anchored:
-            fragment.weights_to_anchor()
+            fragment.restore_committed_weights()
 
-    def anchors_to_weights(self) -> None:
+    def reset_anchors(self) -> None:
         """Take the model's weights for the committed ones, as after a load, and clear the outer state."""
         for fragment in self.anchored:
-            fragment.anchor_to_weights()
+            fragment.reset_anchors()
 
     @contextlib.contextmanager
     def global_weights(self) -> Iterator[dict[str, torch.Tensor]]:

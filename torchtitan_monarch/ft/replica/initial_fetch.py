@@ -62,7 +62,7 @@ class InitialFetch:
             return False
         if not with_optimizer:  # The reader may have taken steps since.
             state.inner.clear()
-        state.weights_to_anchors()
+        state.restore_committed_weights()
         self._progress.return_to(ledger)
         return True
 

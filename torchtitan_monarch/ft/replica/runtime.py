@@ -436,7 +436,7 @@ class ReplicaRuntime:
             return
         if effect.clears_optimizer:
             self.state.inner.clear()
-        self.state.weights_to_anchors()
+        self.state.restore_committed_weights()
         with self._doing("seek"):
             self._progress.return_to(ledger)
 
