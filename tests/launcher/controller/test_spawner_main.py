@@ -16,7 +16,7 @@ from torchtitan_monarch.launcher.controller import spawner_main
 
 spawner_main._STOP_TIMEOUT_SECONDS, spawner_main._ACKNOWLEDGE_SECONDS = 0.5, 0
 monarch.actor.unhandled_fault_hook = lambda failure: None
-controller, meshes = net.listen(net.LOOPBACK), spawner_main.Meshes()
+controller, meshes = net.listen(net.LOOPBACK), spawner_main.MeshServer()
 for name in "abcd":
     address = f"ipc://@ttm-test-{os.getpid()}-{name}"
     command = [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"]

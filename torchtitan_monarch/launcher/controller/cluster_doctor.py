@@ -20,7 +20,7 @@ from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import open_scheduler, submit_if_outside
 from torchtitan_monarch.launcher.schedulers.base import Allocation
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler
-from torchtitan_monarch.launcher.schedulers.lease import Lease
+from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseMessage
 from torchtitan_monarch.store import events
 
 _GATHER_SECONDS = 300.0
@@ -102,9 +102,8 @@ def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Alloc
             deadline = min(deadline, time.monotonic() + seconds)
         time.sleep(0.1)
     done = [each for each in asked if each.done()]
-    findings = [
-        ClusterFinding("hosts", _CONTROLLER, "error", str(e.exception())) for e in done if e.exception()
-    ]
+    errors = [each.exception() for each in done]
+    findings = [ClusterFinding("hosts", _CONTROLLER, "error", str(error)) for error in errors if error]
     if num_late := len(asked) - len(done):
         late = f"{num_late} of {len(asked)} replicas had no hosts {seconds:.0f} s after the first"
         findings.append(
@@ -117,15 +116,16 @@ def _check_each_host(leases: list[Lease]) -> Iterator[ClusterFinding]:
     reports = [(lease.host, lease.fitness) for lease in leases if lease.fitness]
     for host, fitness in reports:
         failed = {problem.check for problem in fitness.problems}
-        yield from (
-            ClusterFinding(c, host, "ok", fact) for c, fact in fitness.facts.items() if c not in failed
-        )
+        for check, fact in fitness.facts.items():
+            if check not in failed:
+                yield ClusterFinding(check, host, "ok", fact)
         yield from (ClusterFinding.of(host, problem) for problem in fitness.problems)
     platforms = [(host, fitness.platform) for host, fitness in reports if not fitness.why_unfit]
     for host, usual in _outliers(platforms):
         fix = "give all the same build of torch and GPU_PLATFORM"
         yield ClusterFinding("devices", host, "error", f"Other hosts would train on {usual}; {fix}.")
-    for host, usual in _outliers([(h, f.facts["versions"]) for h, f in reports if "versions" in f.facts]):
+    versions = [(host, fitness.facts["versions"]) for host, fitness in reports if "versions" in fitness.facts]
+    for host, usual in _outliers(versions):
         yield ClusterFinding(
             "versions", host, "warning", f"Other hosts have {usual}; install the same on all."
         )
@@ -152,24 +152,25 @@ def _check_between_hosts(leases: list[Lease], controller: str) -> Iterator[Clust
                 "hosts", lease.host, "error", f"It stopped answering ({error}); read its log."
             )
             continue
-        errors = answer.get("errors", {})
-        for target, name in (("controller", "the controller"), ("peer", peer.host)):
-            if target in errors:
-                fix = "open all TCP ports between the hosts and the controller"
-                yield ClusterFinding(
-                    "ports", lease.host, "error", f"No way to {name} ({errors[target]}); {fix}."
-                )
-        if "storage" in errors:
-            yield ClusterFinding(
-                "storage", lease.host, "error", f"Cannot write in dump_folder ({errors['storage']})."
-            )
-        if not errors.keys() & {"controller", "peer"}:
-            yield ClusterFinding("ports", lease.host, "ok", "open to the controller and to the next host")
+        yield from _judge_errors(lease.host, peer.host, answer)
         for check, target in (("bandwidth", "peer"), ("storage", "storage")):
-            if (rate := answer.get("rates", {}).get(target)) is not None:
+            rate = answer.get("rates", {}).get(target)
+            if rate is not None:
                 rates[check].append((lease.host, rate))
     yield from _judge_rates("bandwidth", rates["bandwidth"], "one TCP stream to the next host")
     yield from _judge_rates("storage", rates["storage"], "a write of 64 MiB, all hosts at once")
+
+
+def _judge_errors(host: str, peer: str, answer: LeaseMessage) -> Iterator[ClusterFinding]:
+    errors = answer.get("errors", {})
+    for target, name in (("controller", "the controller"), ("peer", peer)):
+        if target in errors:
+            fix = "open all TCP ports between the hosts and the controller"
+            yield ClusterFinding("ports", host, "error", f"No way to {name} ({errors[target]}); {fix}.")
+    if "storage" in errors:
+        yield ClusterFinding("storage", host, "error", f"Cannot write in dump_folder ({errors['storage']}).")
+    if "controller" not in errors and "peer" not in errors:
+        yield ClusterFinding("ports", host, "ok", "open to the controller and to the next host")
 
 
 def _judge_rates(check: str, rates: list[tuple[str, float]], method: str) -> Iterator[ClusterFinding]:

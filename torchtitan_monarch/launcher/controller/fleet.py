@@ -6,6 +6,7 @@ messages and effects between the two, and keeps as many `ReplicaHosts` as the jo
 
 import re
 from concurrent.futures import Future
+from typing import assert_never
 
 from msgspec.structs import replace
 
@@ -106,7 +107,9 @@ class Fleet:
         state = self.roster.state
         if self._is_in_epilogue:
             return self._epilogue.result
-        if state.result is None or state.now - state.ending.began_at > WIND_DOWN_SECONDS:
+        if state.ending is None or state.result is None:
+            return state.result
+        if state.now - state.ending.began_at > WIND_DOWN_SECONDS:
             return state.result
         closers = {entry.name for entry in state.seated if entry.status and entry.status.ending}
         meshes = [mesh for name, mesh in self._rank_meshes().items() if name in closers]
@@ -305,6 +308,8 @@ class Fleet:
                 self._context.scheduler.retire(host, 0)
             case fx.ReplaceLighthouse(detail):
                 self._lighthouse.replace(detail)
+            case _:
+                assert_never(effect)
 
     def _emit_with_log(self, event: events.RunEvent) -> None:
         """Record an event of the roster's, with the name that the replica's log has under its slot."""
