@@ -42,11 +42,11 @@ def _send(run_dir: str, request: "Request") -> int:
 
 
 def save(arguments: argparse.Namespace) -> int:
-    from torchtitan_monarch.ft.roster.control import saving
+    from torchtitan_monarch.ft.roster import request_client
     from torchtitan_monarch.ft.roster.request_client import RequestClient
 
     command = RequestClient(arguments.run_dir)
-    return command.run(lambda: saving.save(command))
+    return command.run(lambda: request_client.save(command))
 
 
 def rollback(arguments: argparse.Namespace) -> int:

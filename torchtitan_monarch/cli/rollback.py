@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, RollbackRequest, cannot, not_yet
-from torchtitan_monarch.ft.roster.control.saving import save
-from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClient
+from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClient, save
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import local_record
 from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas

@@ -28,6 +28,9 @@ TOUCH_SECONDS = 5.0
 STALE_SECONDS = 60.0
 """A file that has not been touched for this long was left by a process that has died or is paused."""
 
+SERVER_SUFFIX = ".desk"
+"""Ends the name of the file that a live request server keeps touching."""
+
 _SIZE = "size.json"
 _CHECKPOINTING = "checkpointing.json"
 

@@ -489,3 +489,18 @@ class StoredLocalHosts(Struct, frozen=True, kw_only=True):
     controller: StoredProcess
     sockets: str
     """The controller's private folder."""
+
+
+# Under torchrun: replicas/replica-SLOT.ATTEMPT.json
+
+
+class StoredPeer(Struct, frozen=True, kw_only=True, tag="Peer"):
+    """Each attempt at a slot leaves this, so that a later roster can find out whether it is alive."""
+
+    name: str
+    slot: int
+    beacon: str
+    """The address of a port that is open for as long as the process lives."""
+
+    run: str
+    """The id of its run. A copy of the run folder has another, and so ignores the process."""

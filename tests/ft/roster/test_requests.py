@@ -1,4 +1,4 @@
-"""The commands, a real desk and a real roster, with no trainer."""
+"""The commands, a real request server and a real roster, with no trainer."""
 
 import contextlib
 import dataclasses
@@ -18,13 +18,20 @@ from lab_network import wait_until
 from operating import command
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
-from torchtitan_monarch.ft.protocol.roster.requests import ScaleRequest, StopRequest
-from torchtitan_monarch.ft.roster import request_client as commands
-from torchtitan_monarch.ft.roster import request_server as desk
+from torchtitan_monarch.ft.protocol.roster.requests import (
+    DrainRequest,
+    RequestFile,
+    RollbackRequest,
+    SaveBaseline,
+    SaveRequest,
+    ScaleRequest,
+    StopRequest,
+)
+from torchtitan_monarch.ft.roster import request_client, request_server
 from torchtitan_monarch.ft.roster.host import RosterHost
-from torchtitan_monarch.ft.roster.request_client import Letter
 from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
 from torchtitan_monarch.store.control_folder import ControlFolder
@@ -36,8 +43,8 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(desk, "_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(commands, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(request_server, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(request_client, "_POLL_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -48,7 +55,7 @@ def launch(tmp_path):
             folder, settings = ControlFolder(run_dir), FaultToleranceConfig(**keys)
             config = dataclasses.replace(folder.checkpointing(), is_load_only=is_load_only)
             rules = rules_of("job", settings, config, total_steps=100, monarch=MonarchConfig())
-            effects, events, name = [], [], f"desk{time.monotonic_ns()}"
+            effects, events, name = [], [], f"server{time.monotonic_ns()}"
             host = RosterHost(
                 rules,
                 None,
@@ -73,7 +80,7 @@ def launch(tmp_path):
             return SimpleNamespace(
                 run_dir=run_dir,
                 host=host,
-                desk=opened,
+                server=opened,
                 name=name,
                 folder=folder,
                 effects=effects,
@@ -129,7 +136,7 @@ def test_a_save_fails_if_the_job_ends_first(launch):
         saving = pool.submit(command, job, "save", status=1)
         wait_until(lambda: job.asked)
         assert not saving.done()
-        job.desk.close()
+        job.server.close()
         assert "No job is running" in saving.result()
 
 
@@ -146,7 +153,7 @@ def test_the_size_lasts_until_a_stop_command_or_a_change_of_the_config(launch):
         size = job.host.state.size
         if words:
             command(job, *words)
-        job.desk.close()
+        job.server.close()
         return size
 
     assert [size_at_launch("scale", 5), size_at_launch("stop"), size_at_launch("scale", 1)] == [2, 5, 2]
@@ -156,7 +163,7 @@ def test_the_size_lasts_until_a_stop_command_or_a_change_of_the_config(launch):
 def test_with_no_job_the_commands_say_so_at_once(launch, tmp_path):
     assert "holds no run" in command(SimpleNamespace(run_dir=tmp_path / "typo"), "stop", status=2)
     job = launch()
-    job.desk.close()
+    job.server.close()
     assert "No job is running" in command(job, "stop", status=1)
     (left := job.folder.path / "killed.desk").touch()
     os.utime(left, (time.time() - 120,) * 2)
@@ -164,7 +171,7 @@ def test_with_no_job_the_commands_say_so_at_once(launch, tmp_path):
 
 
 def test_a_request_that_nobody_takes_is_withdrawn(launch, monkeypatch):
-    monkeypatch.setattr(commands, "TAKE_SECONDS", 0.2)
+    monkeypatch.setattr(request_client, "TAKE_SECONDS", 0.2)
     job = launch(has_roster=lambda: False)
     command(job, "stop", status=1)
     assert not job.folder.names(".request")
@@ -173,8 +180,8 @@ def test_a_request_that_nobody_takes_is_withdrawn(launch, monkeypatch):
 def test_what_a_killed_command_leaves_is_never_carried_out(launch):
     is_open = threading.Event()
     job = launch(has_roster=is_open.is_set)
-    job.folder.write("for-an-earlier-launch.request", Letter(StopRequest(), ("another",)))
-    job.folder.write("old.request", Letter(ScaleRequest(size=9), (job.name,)))
+    job.folder.write("for-an-earlier-launch.request", RequestFile(StopRequest(), ("another",)))
+    job.folder.write("old.request", RequestFile(ScaleRequest(size=9), (job.name,)))
     os.utime(job.folder.path / "old.request", (time.time() - 120,) * 2)
     (job.folder.path / "torn.request").write_text("{")
     is_open.set()
@@ -183,7 +190,7 @@ def test_what_a_killed_command_leaves_is_never_carried_out(launch):
     assert job.host.state.stop is None
 
 
-def test_of_several_desks_only_one_takes_a_request(launch):
+def test_of_several_servers_only_one_takes_a_request(launch):
     jobs = [launch() for _ in range(4)]
     for size in range(3, 13):
         command(jobs[0], "scale", size)
@@ -193,8 +200,8 @@ def test_of_several_desks_only_one_takes_a_request(launch):
 def test_frozen_storage_is_named(launch, monkeypatch):
     """A call that never returns is the fake for a frozen mount."""
     job, thaw = launch(), threading.Event()
-    monkeypatch.setattr(commands, "FROZEN_SECONDS", 0.2)
-    monkeypatch.setattr(commands.RequestClient, "_desk_ages", lambda _: thaw.wait() and {})
+    monkeypatch.setattr(request_client, "FROZEN_SECONDS", 0.2)
+    monkeypatch.setattr(request_client.RequestClient, "_server_ages", lambda _: thaw.wait() and {})
     assert "has not answered" in command(job, "stop", status=1)
     thaw.set()
 
@@ -220,6 +227,29 @@ def test_only_the_owner_of_the_run_folder_gives_commands(launch):
         assert refused.returncode == 1 and b"Only the owner" in refused.stderr
         assert scale_as_nobody(theirs.run_dir).returncode == 0
         assert (roots.host.state.size, theirs.host.state.size) == (2, 3)
-        roots.desk.close(), theirs.desk.close()
+        roots.server.close(), theirs.server.close()
     finally:
         shutil.rmtree(parent)
+
+
+@pytest.mark.parametrize(
+    ("asked", "text"),
+    [
+        (ScaleRequest(size=3), '{"type":"Scale","size":3}'),
+        (DrainRequest(host="h"), '{"type":"Drain","host":"h"}'),
+        (StopRequest(), '{"type":"Stop"}'),
+        (
+            SaveRequest(after=SaveBaseline(CommitIndex(1, 2), 8), is_for_rollback=True),
+            '{"type":"Save","after":[[1,2],8],"is_for_rollback":true}',
+        ),
+        (
+            RollbackRequest(step=4, skips_data=True, id="i", was_accepted=True),
+            '{"type":"Rollback","step":4,"skips_data":true,"id":"i","was_accepted":true}',
+        ),
+    ],
+)
+def test_a_request_keeps_its_bytes_whatever_the_classes_are_called(tmp_path, asked, text):
+    folder = ControlFolder(tmp_path)
+    folder.create()
+    folder.write("a.request", RequestFile(asked, ("s",), "r"))
+    assert (folder.path / "a.request").read_text() == f'{{"request":{text},"desks":["s"],"run":"r"}}'

@@ -1,7 +1,8 @@
-"""The job's side: a thread that takes requests from the run folder, and answers them there."""
+"""The job takes operators' requests from the run folder, asks the roster, and answers in the folder."""
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -18,6 +19,7 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     AbandonRequest,
     Answer,
     Request,
+    RequestFile,
     RollbackRequest,
     SaveRequest,
     ScaleRequest,
@@ -25,21 +27,24 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     bad_input,
     cannot,
 )
-from torchtitan_monarch.ft.roster.request_client import Letter
 from torchtitan_monarch.observe.trained_data import data_after
 from torchtitan_monarch.store import rollback, run_folder
-from torchtitan_monarch.store.control_folder import STALE_SECONDS, TOUCH_SECONDS, ControlFolder
+from torchtitan_monarch.store.control_folder import SERVER_SUFFIX, STALE_SECONDS, TOUCH_SECONDS, ControlFolder
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 2.0
-_LITTER_SECONDS = 3600.0
+_LEFTOVER_SECONDS = 3600.0
 
 
 class RequestServer:
-    """Only its thread touches the storage, so storage that is frozen or full holds up nobody."""
+    """Storage that is frozen or full must hold up nobody, so only the server's own thread touches it.
+
+    That thread, `requests`, calls `ask_roster` and `has_roster`, and alone sets `has_lost_folder`. Other
+    threads only read that field and call `close`.
+    """
 
     def __init__(
         self,
@@ -51,27 +56,33 @@ class RequestServer:
         *,
         is_alone: bool = False,
     ) -> None:
-        """`name` is never reused. While it has no roster, it leaves the requests to other desks.
+        """`name` is never reused. While the server has no roster, it leaves the requests to other servers.
 
-        A controller's desk `is_alone`. Under torchrun each replica has one.
+        The controller's server `is_alone`. Under torchrun each replica has one.
         """
+        self._name = name
+        self._settings = settings
+        self._checkpointing = checkpointing
+        self._ask_roster = ask_roster
+        self._has_roster = has_roster
         self._is_alone = is_alone
-        self._name, self._settings, self._checkpointing = name, settings, checkpointing
-        self._ask_roster, self._has_roster = ask_roster, has_roster
         self._folder = ControlFolder(os.path.abspath(checkpointing.run_dir))
         self._held = run_folder.holder_of(Path(checkpointing.run_dir))
         self.has_lost_folder = False
-        self._touched_at = float("-inf")
+        """The run folder was moved or deleted, and the roster has agreed to end the job for that."""
+
+        self._touched_at = -math.inf
         self._closing = threading.Event()
-        self._thread = background.keep_running("desk", self._run)
+        self._thread = background.keep_running("requests", self._run)
 
     def close(self) -> None:
+        """Stop taking requests. This waits only a moment for storage that is frozen."""
         self._closing.set()
         self._thread.join(_CLOSE_SECONDS)
 
     @property
-    def _sign(self) -> Path:
-        return self._folder.path / f"{self._name}.desk"
+    def _heartbeat_file(self) -> Path:
+        return self._folder.path / f"{self._name}{SERVER_SUFFIX}"
 
     def _run(self) -> None:
         is_tidy = False
@@ -84,14 +95,13 @@ class RequestServer:
                     is_tidy = True
                 if time.monotonic() - self._touched_at > TOUCH_SECONDS:
                     self._touch()
-                for id in self._folder.names(".request") if self._has_roster() else ():
-                    with contextlib.suppress(OSError):  # Another desk has taken it, or it was withdrawn.
-                        self._serve(id)
+                if self._has_roster():
+                    self._serve_all()
         with contextlib.suppress(OSError):
-            self._sign.unlink()
+            self._heartbeat_file.unlink()
 
     def _follow_run_folder(self) -> bool:
-        """A job that has lost its folder saves elsewhere and ends. Returns whether the desk has moved."""
+        """Have a job that has lost its folder save elsewhere and end. Say whether the server has moved."""
         if self._held is None:
             return False
         place = self._held.find()
@@ -106,49 +116,60 @@ class RequestServer:
         return True
 
     def _touch(self) -> float:
-        """Returns the storage's time."""
+        """Show the commands that this server is live, and return the storage's time."""
         self._folder.create()
-        self._sign.touch()
+        self._heartbeat_file.touch()
         self._touched_at = time.monotonic()
-        return self._sign.stat().st_mtime
+        return self._heartbeat_file.stat().st_mtime
 
     def _tidy(self) -> None:
-        now, folder, configured = self._touch(), self._folder, self._settings.num_replicas
-        if self._is_alone:  # Commands would wait for the desks that a killed job or a copy has left.
-            for name in set(folder.names(".desk")) - {self._name}:
-                (folder.path / f"{name}.desk").unlink()
-        if folder.size(self._settings) == configured and folder.names(".desk") == [self._name]:
-            folder.forget_size()  # Or it would come back if the config were changed back.
+        """Clear up after earlier launches, and record this one's checkpoint settings."""
+        now = self._touch()
+        folder = self._folder
+        if self._is_alone:  # Commands would wait for the servers that a killed job or a copy has left.
+            for name in set(folder.names(SERVER_SUFFIX)) - {self._name}:
+                (folder.path / f"{name}{SERVER_SUFFIX}").unlink()
+        has_configured_size = folder.size(self._settings) == self._settings.num_replicas
+        if has_configured_size and folder.names(SERVER_SUFFIX) == [self._name]:
+            folder.forget_size()  # Or a stored size would come back if the config were changed back.
         folder.keep_checkpointing(self._checkpointing)
         for path in folder.path.iterdir():
-            if path.suffix != ".json" and now - path.stat().st_mtime > _LITTER_SECONDS:
+            if path.suffix != ".json" and now - path.stat().st_mtime > _LEFTOVER_SECONDS:
                 path.unlink()
 
+    def _serve_all(self) -> None:
+        for id in self._folder.names(".request"):
+            with contextlib.suppress(OSError):  # Another server has taken the request, or it was withdrawn.
+                self._serve(id)
+
     def _serve(self, id: str) -> None:
+        """Take one request and answer it, unless it is fresh and meant for other servers."""
         path = self._folder.path / f"{id}.request"
         stat = path.lstat()
         if not self._folder.is_from_owner(stat):
-            return path.unlink()
+            path.unlink()
+            return
+        file = None
         try:
-            letter = msgspec.json.decode(path.read_bytes(), type=Letter)
+            file = msgspec.json.decode(path.read_bytes(), type=RequestFile)
         except msgspec.DecodeError as error:
-            letter, answer = None, bad_input(f"The job cannot read the request ({error}); use its version.")
+            answer = bad_input(f"The job cannot read the request ({error}); use its version.")
         is_stale = self._touch() - stat.st_mtime > STALE_SECONDS
-        if letter is not None and not self._is_addressed(letter) and not is_stale:
+        if file is not None and not self._is_addressee(file) and not is_stale:
             return
         taken = path.rename(path.with_suffix(".taken"))
         if is_stale:
             answer = cannot(f"The request waited for over {STALE_SECONDS:g} s, so the job ignored it.")
-        elif letter is not None:
+        elif file is not None:
             try:
-                answer = self._decide(letter.request)
-            except Exception as error:  # The desk must stay open for the next request, such as `stop`.
+                answer = self._decide(file.request)
+            except Exception as error:  # The server must live on for the next request, such as `stop`.
                 answer = cannot(f"The job could not carry it out: {error!r}")
         self._folder.write(f"{id}.answer", answer)
         taken.unlink()
 
-    def _is_addressed(self, letter: Letter) -> bool:
-        return self._name in letter.desks and (self._held is None or letter.run == self._held.identity.id)
+    def _is_addressee(self, file: RequestFile) -> bool:
+        return self._name in file.servers and (self._held is None or file.run == self._held.identity.id)
 
     def _decide(self, request: Request) -> Answer:
         if isinstance(request, RollbackRequest):
@@ -166,7 +187,8 @@ class RequestServer:
 
         The command has checked the target's files, and repeats its request until the order is carried out.
         """
-        config, step = self._checkpointing, request.step
+        config = self._checkpointing
+        step = request.step
         try:
             match rollback.state_of(config, request.id):
                 case "carried out":
@@ -182,12 +204,13 @@ class RequestServer:
             return bad_input(str(error))
         except OSError as error:
             return cannot(f"The job cannot use its checkpoint folder ({error}), so it is not rolled back.")
-        if not (answer := self._ask_roster(request)).is_accepted:
+        answer = self._ask_roster(request)
+        if not answer.is_accepted:
             take_back()
         return answer
 
     def _check(self, request: Request) -> Answer | None:
-        """Against the settings that the roster does not know."""
+        """Refuse a request that goes against a setting which the roster does not know."""
         match request:
             case ScaleRequest(size=size) if self._settings.delta_dtype == "int8" and size > MAX_INT8_REPLICAS:
                 return bad_input(f'fault_tolerance.delta_dtype "int8" allows {MAX_INT8_REPLICAS} replicas.')
@@ -196,7 +219,10 @@ class RequestServer:
         return None
 
     def _remember(self, request: Request) -> str:
-        """A launch that follows a crash or a signal keeps the size. One that follows `stop` starts afresh."""
+        """Store the job's size for the next launch, and return what to add to the answer.
+
+        A launch that follows a crash or a signal keeps the size. A launch that follows `stop` starts afresh.
+        """
         configured = self._settings.num_replicas
         if isinstance(request, ScaleRequest):
             self._folder.keep_size(configured, request.size)

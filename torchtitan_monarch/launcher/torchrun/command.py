@@ -142,7 +142,7 @@ class _Service:
         self._notifier.close()
 
     def _greet(self, hello: Hello) -> list[Message]:
-        request = hello.application
+        request = hello.join_request
         if request is None:  # A rank other than 0 follows whatever its rank 0 was told.
             return [Welcome(roster=self._job.roster.state.id if self._job else "")]
         if request.version != __version__:

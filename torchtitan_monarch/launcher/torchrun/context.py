@@ -1,5 +1,6 @@
-"""A rank under torchrun: it applies to the roster, and writes the job's events itself."""
+"""Under torchrun no controller prepares a rank, so it joins the roster and writes the events itself."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -42,8 +43,9 @@ from torchtitan_monarch.ft.roster.link.wire import (
 )
 from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
-from torchtitan_monarch.launcher.torchrun.log import LogCopy
+from torchtitan_monarch.launcher.start_event import job_started_event
 from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
+from torchtitan_monarch.observe.background_file import BackgroundFile
 from torchtitan_monarch.observe.events import EventLog
 from torchtitan_monarch.observe.wording import closing_line
 from torchtitan_monarch.store import events, run_folder
@@ -60,17 +62,57 @@ _WARN_SECONDS = 10.0
 # Another version's lighthouse hangs up without a word. So may a dying one, but not for this long.
 _HANG_UP_SECONDS = 5.0
 _LAST_WORD_SECONDS = 5.0
-_SIGN_OFF_SECONDS = 5.0
+_RECORD_END_SECONDS = 5.0
 _REPLY_SECONDS = 15.0
+_CLOSE_LOG_SECONDS = 2.0
+_MAX_LOG_BYTES = 16 * 2**20
+
+
+class _LogCopy(logging.Handler):
+    """A replica prints to its own console, so the `logs` command needs a copy in the run folder.
+
+    The handler copies all that goes through `logging`, and never waits for the storage.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._file = BackgroundFile(path, _MAX_LOG_BYTES)
+        self.setFormatter(logging.Formatter("%(asctime)s - %(name)s - %(levelname)s - %(message)s"))
+        logging.getLogger().addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The file logs its own troubles, and must not be given those.
+        if record.name != BackgroundFile.__module__:
+            try:
+                self.write(self.format(record))
+            except Exception:
+                self.handleError(record)
+
+    def write(self, text: str) -> None:
+        self._file.write(f"{text}\n".encode(errors="replace"))
+
+    def close(self) -> None:
+        logging.getLogger().removeHandler(self)
+        self._file.close(_CLOSE_LOG_SECONDS)
+        super().close()
 
 
 class _Link(RankLink):
+    """This link writes events into the run folder, the roster's too, and passes on operators' requests.
+
+    The request server's thread calls `ask_roster`. Only the client's thread sets the public fields.
+    """
+
     def __init__(self, log: EventLog) -> None:
         super().__init__()
         self._log = log
         self.refusal: str | None = None
         self.has_last_word = threading.Event()
+        """The roster has told this replica to quit, or that the job has ended."""
+
         self.is_unwanted = False
+        """torchrun should not start this replica again."""
+
         self._numbers = itertools.count()
         self._replies: dict[int, Future[Answer]] = {}
 
@@ -99,11 +141,10 @@ class _Link(RankLink):
         if isinstance(message, Orders) and (message.quit or message.view.ending):
             self.has_last_word.set()
 
-    def on_signal(self, *_: object) -> None:
-        self.has_notice = True
-
 
 class TorchrunRankContext:
+    """This is the `RankContext` of a rank that torchrun has started. Make it on the training thread."""
+
     logs_metrics = False
 
     def __init__(
@@ -113,31 +154,25 @@ class TorchrunRankContext:
         total_steps: int,
         shared_settings: dict[str, str],
     ) -> None:
+        """Raises `ConfigError` if no lighthouse is named, or a controller has the run folder."""
         self._url = os.environ.get("TORCHFT_LIGHTHOUSE", "")
-        try:
-            parts = urlsplit(self._url)
-            self._address = f"{parts.hostname or ''}:{parts.port or ''}"
-        except ValueError:
-            self._address = ":"
-        if not all(self._address.rpartition(":")):
-            raise ConfigError(
-                f"A replica needs TORCHFT_LIGHTHOUSE=http://HOST:PORT. {_HOW_TO_START}, or set "
-                "monarch.enable = true to have everything started for you."
-            )
-        self._settings, self._checkpointing, self._shared_settings = settings, checkpointing, shared_settings
+        self._address = _address_of(self._url)
+        self._settings = settings
+        self._checkpointing = checkpointing
+        self._shared_settings = shared_settings
         self._control = ControlFolder(checkpointing.run_dir)
         self._attempt = 0
         self._request_server: RequestServer | None = None
-        self._log_copy: LogCopy | None = None
+        self._log_copy: _LogCopy | None = None
         run_dir = Path(checkpointing.run_dir)
         if run_folder.has_controller(run_dir):
             raise ConfigError(f"A controller is running in {run_dir}; stop it or choose another dump_folder.")
         identity = run_folder.claim(run_dir)
-        self._register = ProcessRegistry(checkpointing.run_dir, identity.id)
+        self._registry = ProcessRegistry(checkpointing.run_dir, identity.id)
         self._log = EventLog(checkpointing.run_dir)
         self._training_thread = threading.current_thread()
         self.name = f"replica-{settings.replica_id}"
-        self.token = self._register.token()
+        self.token = self._registry.token()
         self._user_secret = user_secret()
         signed_pickles.install(self.token)
         self.host = net.choose_address(settings.interface, self._url)
@@ -149,11 +184,12 @@ class TorchrunRankContext:
         self.rules = rules_of(job, settings, checkpointing, total_steps=total_steps, monarch=None)
 
     def on_ranks_met(self) -> None:
-        """Apply before the model is built, so that the others wait and a refusal comes early."""
+        """Join before the model is built, so that the others wait and a refusal comes early."""
         ranks = Ranks()
         name = ranks.from_first(lambda: f"{self.name}-{secrets.token_hex(4)}")
         processes = ranks.gather((os.getpid(), socket.gethostname()))
-        if problem := ranks.from_first(lambda: self._apply(name, processes)):
+        problem = ranks.from_first(lambda: self._join(name, processes))
+        if problem:
             self._log.close()
             raise ConfigError(problem)
         if ranks.rank == 0:
@@ -166,8 +202,8 @@ class TorchrunRankContext:
             self.link.open(self._address, self._user_secret, lambda: hello, self.rules.pulse_seconds)
 
     def on_ready(self, replica: object) -> None:
-        signal.signal(signal.SIGTERM, self.link.on_signal)
-        signal.signal(signal.SIGUSR1, self.link.on_signal)
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, frame: self.link.note_preemption())
 
     def on_taking(self, commit: Commit, checkpointing: CheckpointSettings) -> None:
         """Nothing of ours ends a frozen process under torchrun."""
@@ -176,37 +212,41 @@ class TorchrunRankContext:
         """[chaos] needs the controller."""
 
     def on_end(self, end: End, step: int) -> None:
+        """Close the run's files, and exit with a status that tells torchrun whether to start again."""
         if int(os.environ["RANK"]) == 0:
             has_roster = not end.is_alone and self.link.has_last_word.wait(_LAST_WORD_SECONDS)
             if end.speaks_for_job and not has_roster:
                 self._log.emit(events.JobFinishedEvent(status=end.ending, step=step))
-            self._sign_off(end)
+            self._record_end(end)
         if self._request_server is not None:
             self._request_server.close()
         if self._log_copy is not None:
             self._log_copy.write(end.failure.detail if end.failure else closing_line(end.ending))
             self._log_copy.close()
         self._log.close()
-        # After any other status torchrun would start the replica again.
-        stopped = EXIT_COMPLETED if self.link.is_unwanted else EXIT_STOPPED
-        if self._request_server is not None and self._request_server.has_lost_folder:
-            stopped = EXIT_FAILED  # The same command would not resume the run.
-        if threading.current_thread() is not self._training_thread:
+        if threading.current_thread() is not self._training_thread:  # The training thread is stuck.
             print(f"error: {end.failure.detail if end.failure else end.ending}", file=sys.stderr, flush=True)
-            os._exit(stopped if end.ending == "stopped" else EXIT_FAILED)
+            os._exit(self._status_after_stop() if end.ending == "stopped" else EXIT_FAILED)
         if end.ending == "stopped":
-            raise SystemExit(stopped)
+            raise SystemExit(self._status_after_stop())
 
-    def _sign_off(self, end: End) -> None:
+    def _status_after_stop(self) -> int:
+        if self._request_server is not None and self._request_server.has_lost_folder:
+            return EXIT_FAILED  # The same command would not resume the run.
+        if self.link.is_unwanted:
+            return EXIT_COMPLETED  # After any other status torchrun would start the replica again.
+        return EXIT_STOPPED
+
+    def _record_end(self, end: End) -> None:
         """Spare the next launch a wait for this host, unless the storage is down."""
-        signing = in_background(
-            "sign-off",
-            lambda: self._register.sign_off(self._settings.replica_id, self._attempt, end.closes_epoch),
+        slot = self._settings.replica_id
+        recording = in_background(
+            "record end", lambda: self._registry.record_end(slot, self._attempt, end.closes_epoch)
         )
-        wait([signing], _SIGN_OFF_SECONDS)
+        wait([recording], _RECORD_END_SECONDS)
 
     def _try_storage(self) -> str | None:
-        """Returns why the job should not start. One that is under way is joined whatever the trial finds."""
+        """Return why the job should not start. A job that is under way is joined whatever the trial finds."""
         try:
             warnings = try_storage(self._checkpointing)
         except ConfigError as error:
@@ -217,22 +257,23 @@ class TorchrunRankContext:
             logger.warning("%s", warning)
         return None
 
-    def _apply(self, name: str, processes: list[tuple[int, str]]) -> str | None:
-        """Returns why it cannot join, if it cannot."""
-        settings, client = self._settings, self.link.client
+    def _join(self, name: str, processes: list[tuple[int, str]]) -> str | None:
+        """On rank 0, register this attempt and ask the roster for its slot. Return why not, if that fails.
+
+        `processes` has the pid and the host of each rank.
+        """
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if not is_restart and (refusal := self._try_storage()):
             return refusal
-        beacon = open_beacon(self.host, name, self._user_secret, lambda: client.roster)
-        attempt = self._attempt = self._register.sign(
-            Peer(name=name, slot=settings.replica_id, beacon=beacon)
-        )
-        log = f"logs/{self.rules.job}/replica-{settings.replica_id}-attempt-{attempt}.log"
-        self._log_copy = LogCopy(Path(self._checkpointing.run_dir, log))
+        slot = self._settings.replica_id
+        beacon = open_beacon(self.host, name, self._user_secret, lambda: self.link.client.roster)
+        self._attempt = self._registry.register(Peer(name=name, slot=slot, beacon=beacon))
+        log = f"logs/{self.rules.job}/replica-{slot}-attempt-{self._attempt}.log"
+        self._log_copy = _LogCopy(Path(self._checkpointing.run_dir, log))
         saved_step = step_to_restore(self._checkpointing)
-        application = JoinRequest(
+        request = JoinRequest(
             version=__version__,
-            member=Member(settings.replica_id, attempt),
+            member=Member(slot, self._attempt),
             rules=self.rules,
             settings=self._shared_settings | {"the number of ranks (--nproc-per-node)": str(len(processes))},
             beacon=beacon,
@@ -242,36 +283,40 @@ class TorchrunRankContext:
                 "hosts": list(dict.fromkeys(host for _, host in processes)),
                 "log": log,
             },
-            job_started=events.JobStartedEvent(
-                format=events.EVENTS_FORMAT,
-                version=__version__,
-                step=saved_step or 0,
-                num_replicas=self._control.size(settings),
-                platform=rocm.detect_platform(),
-                total_steps=None if settings.is_bounded_by_data else self.rules.total_steps,
-                sync_steps=settings.sync_steps,
-                save_steps=self.rules.save_steps,
-                job=self.rules.job,
+            job_started=job_started_event(
+                self._settings,
+                self.rules,
                 run=self._run,
+                saved_step=saved_step,
+                size=self._control.size(self._settings),
+                total_steps=self.rules.total_steps,
+                platform=rocm.detect_platform(),
             ),
             saved_step=saved_step,
             run_dir=os.path.abspath(self._checkpointing.run_dir),
             is_restart=is_restart,
         )
+        self.link.open(
+            self._address, self._user_secret, lambda: self._hello(name, request), self.rules.pulse_seconds
+        )
+        return self._await_welcome()
 
-        def hello() -> Hello:
-            last_epoch = EpochClaims(Path(self._checkpointing.run_dir)).last
-            current = replace(
-                application,
-                peers=self._register.peers(last_epoch),
-                last_epoch=last_epoch,
-                was_admitted=self.link.member is not None,
-                size=self._control.size(settings),
-            )
-            return Hello(job=self.rules.job, name=name, rank=0, application=current)
+    def _hello(self, name: str, request: JoinRequest) -> Hello:
+        """A later connection may be to a new roster, so each gets what the run folder says by then."""
+        last_epoch = EpochClaims(Path(self._checkpointing.run_dir)).last
+        current = replace(
+            request,
+            peers=self._registry.peers(last_epoch),
+            last_epoch=last_epoch,
+            was_admitted=self.link.member is not None,
+            size=self._control.size(self._settings),
+        )
+        return Hello(job=self.rules.job, name=name, rank=0, join_request=current)
 
-        self.link.open(self._address, self._user_secret, hello, self.rules.pulse_seconds)
-        started_at = warned_at = unanswered_at = time.monotonic()
+    def _await_welcome(self) -> str | None:
+        """Wait for the lighthouse's first answer. Return why the replica cannot join, if it cannot."""
+        client = self.link.client
+        started_at = warned_at = hanging_up_since = time.monotonic()
         while client.roster is None and self.link.refusal is None:
             problem = client.problem
             if isinstance(problem, HandshakeError) and problem.reason == "secret":
@@ -280,17 +325,29 @@ class TorchrunRankContext:
                     f"the file that `lighthouse` named as it started to {user_secret_path()} here."
                 )
             if not isinstance(problem, ConnectionResetError):
-                unanswered_at = time.monotonic()
-            keeps_hanging_up = time.monotonic() - unanswered_at > _HANG_UP_SECONDS
+                hanging_up_since = time.monotonic()
+            keeps_hanging_up = time.monotonic() - hanging_up_since > _HANG_UP_SECONDS
             if keeps_hanging_up or isinstance(problem, HandshakeError | WrongProtocolError):
                 return (
                     f"What answers at {self._url} is not this version's lighthouse. Install "
                     f"torchtitan-monarch {__version__} on its host too. {_HOW_TO_START}."
                 )
-            if time.monotonic() - started_at > settings.outage_timeout_seconds:
+            if time.monotonic() - started_at > self._settings.outage_timeout_seconds:
                 return f"Nothing answers at {self._url} ({client.problem}). {_HOW_TO_START}."
             if time.monotonic() - warned_at > _WARN_SECONDS:
                 warned_at = time.monotonic()
                 logger.warning("Waiting for the lighthouse at %s: %s", self._url, client.problem)
             time.sleep(0.02)
         return self.link.refusal
+
+
+def _address_of(url: str) -> str:
+    """Return the HOST:PORT of the lighthouse's URL, or raise `ConfigError`."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.hostname and parts.port:
+            return f"{parts.hostname}:{parts.port}"
+    raise ConfigError(
+        f"A replica needs TORCHFT_LIGHTHOUSE=http://HOST:PORT. {_HOW_TO_START}, or set "
+        "monarch.enable = true to have everything started for you."
+    )

@@ -1,4 +1,8 @@
-"""How the processes of a job under torchrun are found in the run folder, and told alive from dead."""
+"""A roster under torchrun must know of every process that may hold the model, and whether it is alive.
+
+So each replica's rank 0 enters itself in a registry in the run folder, and keeps a beacon open: a port that
+refuses connections once the process is dead, and answers or stays silent while it lives.
+"""
 
 import contextlib
 import functools
@@ -11,7 +15,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from torchtitan_monarch import net
 from torchtitan_monarch.access import handshake
@@ -21,19 +24,22 @@ from torchtitan_monarch.access.secret_files import create_private_file, new_secr
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.roster.link.wire import Peer
 from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.store.schemas import StoredPeer
 
 _PROBE_SECONDS = 2.0
 _ATTEMPTS_KEPT = 3
 
 
 class ProbeResult(NamedTuple):
+    """A probe of a beacon has found this. A process that is `unreachable` may be alive or dead."""
+
     state: Literal["alive", "dead", "unreachable"]
     roster: str = ""
-    """The one that it is connected to, if it could say."""
+    """The id of the roster that the process is connected to, if it could say."""
 
 
 def open_beacon(host: str, name: str, secret: str, roster: Callable[[], str | None]) -> str:
-    """A port that is open for exactly as long as this process lives, also while it is paused."""
+    """Open a port for exactly as long as this process lives, paused or not, and return its address."""
     listener = net.listen(host)
     os.register_at_fork(after_in_child=listener.close)
 
@@ -46,7 +52,7 @@ def open_beacon(host: str, name: str, secret: str, roster: Callable[[], str | No
 
 
 def probe(peer: Peer, secret: str | None = None) -> ProbeResult:
-    """`secret` is the user's by default."""
+    """Ask a process's beacon whether the process lives. `secret` is the user's by default."""
     secret = secret or user_secret()
     try:
         connection = socket.create_connection(net.split_address(peer.beacon), _PROBE_SECONDS)
@@ -59,27 +65,33 @@ def probe(peer: Peer, secret: str | None = None) -> ProbeResult:
             roster = answer[SIGNATURE_BYTES:]
             session.check(answer[:SIGNATURE_BYTES], roster)
         except HandshakeError as error:
-            # With another secret it knew its name, so it lives, on a host with another home folder.
+            # A beacon that knows its name but has another secret is on a host with another home folder.
             return ProbeResult("alive" if error.reason == "secret" else "dead")
         except TimeoutError:
             return ProbeResult("alive")
-        except OSError:  # It may have died just now, or be turning strangers away. The next look tells.
+        except OSError:  # It may have died just now, or be turning strangers away. The next probe tells.
             return ProbeResult("unreachable")
     return ProbeResult("alive", roster.decode())
 
 
 def has_live_replicas(run_dir: Path) -> bool:
-    """Whether a replica that torchrun has started is running in that folder."""
+    """Say whether a replica that torchrun has started is running in that folder."""
     identity = run_folder.identify(run_dir)
     if identity is None or not (run_dir / "replicas").exists():
         return False
     peers = ProcessRegistry(str(run_dir), identity.id).peers()
-    sightings = [in_background("look", functools.partial(probe, peer)) for peer in peers]
-    return any(sighting.result().state == "alive" for sighting in sightings)
+    probes = [in_background("probe", functools.partial(probe, peer)) for peer in peers]
+    return any(each.result().state == "alive" for each in probes)
 
 
 class ProcessRegistry:
-    """A file for each attempt at each slot."""
+    """`RUN_DIR/replicas` has a file for each recent attempt at each slot, which also numbers the attempts.
+
+    replica-SLOT.ATTEMPT.json     The attempt has started. It holds a `StoredPeer`.
+    replica-SLOT.ATTEMPT.ended    The attempt has ended in good order.
+    epoch-N.closed                The whole job has ended in good order, in that epoch.
+    secret-RUN                    The job's secret.
+    """
 
     def __init__(self, run_dir: str, run: str) -> None:
         """`run` is the id of the folder's identity."""
@@ -94,9 +106,10 @@ class ProcessRegistry:
             create_private_file(path, new_secret().encode())
         return read_secret(path)
 
-    def sign(self, peer: Peer) -> int:
-        """Returns the number of this attempt."""
-        contents = msgspec.json.encode(replace(peer, run=self._run))
+    def register(self, peer: Peer) -> int:
+        """Enter a process as the next attempt at its slot, and return that attempt's number."""
+        stored = StoredPeer(name=peer.name, slot=peer.slot, beacon=peer.beacon, run=self._run)
+        contents = msgspec.json.encode(stored)
         earlier = [attempt for slot, attempt in self._files() if slot == peer.slot]
         for attempt in itertools.count(max(earlier, default=-1) + 1):
             with contextlib.suppress(FileExistsError):
@@ -107,10 +120,10 @@ class ProcessRegistry:
                 (self._folder / f"replica-{peer.slot}.{old}.{suffix}").unlink(missing_ok=True)
         return attempt
 
-    def sign_off(self, slot: int, attempt: int, closed_epoch: int) -> None:
+    def record_end(self, slot: int, attempt: int, closed_epoch: int) -> None:
         """Record that this attempt has ended, and with an epoch above 0, that its whole job has.
 
-        That also speaks for the job's processes that were lost on the way, and could not sign off.
+        That also speaks for the job's processes that were lost on the way, and could record nothing.
         """
         if closed_epoch:
             (self._folder / f"epoch-{closed_epoch}.closed").touch()
@@ -120,17 +133,22 @@ class ProcessRegistry:
                 path.unlink(missing_ok=True)
 
     def peers(self, last_epoch: int = 0) -> tuple[Peer, ...]:
-        """Return the processes that signed in here, and not in a folder of which this is a copy."""
+        """Return the processes that registered here, and not in a folder of which this is a copy."""
         is_closed = (self._folder / f"epoch-{last_epoch}.closed").exists()
         peers = []
         for path in self._files().values():
             with contextlib.suppress(OSError, msgspec.DecodeError):
-                peer = msgspec.json.decode(path.read_bytes(), type=Peer)
-                peers.append(replace(peer, has_ended=is_closed or path.with_suffix(".ended").exists()))
-        return tuple(peer for peer in peers if peer.run == self._run)
+                stored = msgspec.json.decode(path.read_bytes(), type=StoredPeer)
+                if stored.run == self._run:
+                    has_ended = is_closed or path.with_suffix(".ended").exists()
+                    peers.append(Peer(stored.name, stored.slot, stored.beacon, has_ended))
+        return tuple(peers)
 
     def _files(self) -> dict[tuple[int, int], Path]:
-        matches = {
-            re.fullmatch(r"replica-(\d+)\.(\d+)\.json", p.name): p for p in self._folder.glob("*.json")
-        }
-        return {(int(match[1]), int(match[2])): path for match, path in matches.items() if match}
+        """Return each attempt's file, by slot and attempt."""
+        files = {}
+        for path in self._folder.glob("*.json"):
+            match = re.fullmatch(r"replica-(\d+)\.(\d+)\.json", path.name)
+            if match:
+                files[int(match[1]), int(match[2])] = path
+        return files

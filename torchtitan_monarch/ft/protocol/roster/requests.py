@@ -6,6 +6,8 @@ the fields' names may change: a command of one version should be understood by a
 
 from typing import NamedTuple
 
+from msgspec import Struct, field
+
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, EXIT_FAILED
 from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Message
@@ -64,6 +66,17 @@ class AbandonRequest(Message, frozen=True, tag="Abandon"):
 
 
 Request = ScaleRequest | DrainRequest | SaveRequest | StopRequest | RollbackRequest | AbandonRequest
+
+
+class RequestFile(Struct, frozen=True):
+    """A command writes this into the run folder. It names its addressees, so no later job obeys it."""
+
+    request: Request
+    servers: tuple[str, ...] = field(name="desks")
+    """The names of the request servers that were live when the file was written."""
+
+    run: str | None = None
+    """The id of the run that the folder held then."""
 
 
 class Answer(Message, frozen=True, tag="Answer"):

@@ -1,1 +1,4 @@
-"""The TCP link between each process of a job and the roster. Nothing here imports torch."""
+"""A TCP link joins each process of a job to the roster's host. Nothing here imports torch.
+
+`wire.py` has the messages, `server.py` and `client.py` the two ends, and `rank.py` a rank's use of them.
+"""

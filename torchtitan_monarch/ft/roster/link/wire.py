@@ -1,4 +1,8 @@
-"""The link's messages, and a socket that carries them without ever blocking."""
+"""These are the link's messages, and a socket that carries them without ever blocking.
+
+`Upward` lists what a rank or an agent sends to the roster's host, and `Downward` what comes back. A message's
+tag is its class's name. None is stored, and both ends have the same version, so they can be renamed.
+"""
 
 import socket
 import struct
@@ -33,26 +37,23 @@ class WrongProtocolError(ConnectionError):
 
 
 class Peer(Message, frozen=True):
-    """A process of the job that the run folder names."""
+    """The run folder names this process of a job under torchrun."""
 
     name: str
     slot: int
     beacon: str
     has_ended: bool = False
-    """It or its job has ended in good order, so it holds nothing that a new launch should wait for."""
-
-    run: str = ""
-    """The id of its run. A copy of the run folder has another, and so does not take it for its own."""
+    """The process or its job has ended in good order, so a new launch need not wait for it."""
 
 
 class JoinRequest(Message, frozen=True):
-    """What a replica under torchrun tells the roster, which a controller would know already."""
+    """A replica under torchrun tells the roster all this, which a controller would know already."""
 
     version: str
     member: Member
     rules: Rules
     settings: dict[str, str]
-    """Those that all replicas must share."""
+    """The settings that all replicas must share."""
 
     beacon: str
     num_ranks: int
@@ -62,33 +63,38 @@ class JoinRequest(Message, frozen=True):
     saved_step: int | None = None
     run_dir: str = ""
     size: int | None = None
-    """The job's, as the run folder has it."""
+    """The job's size, as the run folder has it."""
 
     last_epoch: int = 0
-    """The last that has been claimed in the run folder."""
+    """The last epoch that has been claimed in the run folder."""
 
     is_restart: bool = False
+    """torchrun has started this process again after a failure."""
+
     was_admitted: bool = False
-    """By this roster or an earlier one, so the run's events have it already."""
+    """This roster or an earlier one has admitted the process, so the run's events have its start."""
 
     peers: tuple[Peer, ...] = ()
 
 
 class Hello(Message, frozen=True):
+    """A client begins each connection with this, and is answered with `Welcome` or `LinkRefusal`."""
+
     job: str
     name: str
     rank: int
-    application: JoinRequest | None = None
+    join_request: JoinRequest | None = None
+    """Only rank 0 under torchrun sends one."""
 
 
 class EventMessage(Message, frozen=True):
-    """An event for the run's log. It travels unchecked, so that an odd metric cannot break the link."""
+    """This carries an event for the run's log, unchecked, so that an odd metric cannot break the link."""
 
     event: events.RawEvent
 
 
 class StepStarted(Message, frozen=True):
-    """Sent before each step, so that a crash can be traced to its data."""
+    """A rank sends this before each step, so that a crash can be traced to its data."""
 
     step: int
     batch: int
@@ -96,7 +102,7 @@ class StepStarted(Message, frozen=True):
 
 
 class ReplicaPulses(Message, frozen=True):
-    """From rank 0, with each other rank's last pulse and its age."""
+    """Rank 0 sends its own pulse together with each other rank's last pulse, and that pulse's age."""
 
     own: Pulse
     others: dict[int, tuple[Pulse, float]]
@@ -114,7 +120,7 @@ class RankDone(Message, frozen=True):
 
 
 class RankDied(Message, frozen=True):
-    """From a host's agent."""
+    """A host's agent has seen a rank's process end."""
 
     name: str
     rank: int
@@ -122,13 +128,15 @@ class RankDied(Message, frozen=True):
 
 
 class Numbered(Message, frozen=True):
-    """Sent again on each new connection until it is acknowledged."""
+    """The client sends this again on each new connection, until an `Ack` covers its number."""
 
     number: int
     message: EventMessage | Failure | FaultStriking | RankDone | RankDied
 
 
 class Welcome(Message, frozen=True):
+    """The connection is accepted, by the roster with this id."""
+
     roster: str
 
 
@@ -139,13 +147,15 @@ class LinkRefusal(Message, frozen=True):
 
 
 class RelayedRequest(Message, frozen=True):
-    """An operator's request, which a replica under torchrun has found in the run folder."""
+    """A replica under torchrun passes on an operator's request that it has found in the run folder."""
 
     number: int
     request: Request
 
 
 class RelayedAnswer(Message, frozen=True):
+    """The roster answers the `RelayedRequest` with this number."""
+
     number: int
     answer: Answer
 
@@ -155,11 +165,13 @@ class DoNotRestart(Message, frozen=True):
 
 
 class Ack(Message, frozen=True):
+    """The host has received every `Numbered` message up to this one."""
+
     number: int
 
 
 class SlotAssignment(Message, frozen=True):
-    """From the controller to every rank."""
+    """The controller tells every rank its slot, and the [chaos] faults that are armed for it."""
 
     member: Member | None = None
     faults: dict[int, FaultConfig] = msgspec.field(default_factory=dict)
@@ -174,6 +186,7 @@ DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
 
 
 def keep_alive(sock: socket.socket) -> None:
+    """Have the kernel send at once, and give up soon on a peer that does not answer."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _UNREACHABLE_SECONDS // 2)
@@ -182,7 +195,10 @@ def keep_alive(sock: socket.socket) -> None:
 
 
 class LinkSocket(Generic[T]):
-    """Carries signed messages after the handshake. Every failure is an `OSError` from `receive`."""
+    """This carries signed messages after the handshake. Every failure is an `OSError` from `receive`.
+
+    What the socket will not take stays in a backlog for `flush`. Its owner lets one thread send at a time.
+    """
 
     def __init__(
         self, sock: socket.socket, session: MessageSigner, decoder: "msgspec.msgpack.Decoder[T]"
@@ -216,7 +232,7 @@ class LinkSocket(Generic[T]):
             self._unsent.clear()
 
     def receive(self) -> list[T]:
-        """Call it when the socket is readable."""
+        """Return the messages that have arrived whole. Call this when the socket is readable."""
         try:
             data = self.socket.recv(1 << 20)
         except BlockingIOError:
@@ -229,7 +245,8 @@ class LinkSocket(Generic[T]):
             magic, size, signature = _HEADER.unpack_from(self._unread)
             if magic != _MAGIC or size > _MAX_MESSAGE_BYTES:
                 raise WrongProtocolError("it speaks another protocol, or another version of this one")
-            if len(self._unread) < (end := _HEADER.size + size):
+            end = _HEADER.size + size
+            if len(self._unread) < end:
                 break
             body = bytes(self._unread[_HEADER.size : end])
             self._session.check(signature, body)
