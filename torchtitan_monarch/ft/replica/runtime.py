@@ -383,7 +383,7 @@ class ReplicaRuntime:
         post = self._driver.post
         match effect:
             case fx.BecomeMember(member):
-                self._link.member = member
+                self._link.set_member(member)
                 self._progress.slot = member.slot
             case fx.OpenEpoch():
                 post(self._open_epoch(effect))

@@ -8,6 +8,8 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.protocol.roster.events import StopAsked
@@ -23,6 +25,7 @@ from torchtitan_monarch.launcher.controller.fleet import Fleet
 from torchtitan_monarch.launcher.controller.run_lock import STALE_SECONDS, RunLock
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import open_scheduler, submit_if_outside
+from torchtitan_monarch.launcher.start_event import job_started_event
 from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
 from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.observe.console import Console
@@ -33,7 +36,6 @@ from torchtitan_monarch.store.control_folder import ControlFolder
 from torchtitan_monarch.store.folders import folders_of, is_outside, try_storage
 from torchtitan_monarch.store.lineage import step_to_restore
 from torchtitan_monarch.store.settings import CheckpointSettings
-from torchtitan_monarch.version import __version__
 
 _STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -120,19 +122,18 @@ def _run_loop(
 def _job_started(
     job: Job, rules: Rules, saved_step: int | None, size: int, total_steps: int | None
 ) -> events.JobStartedEvent:
-    settings = job.fault_tolerance
     is_local = job.monarch.scheduler == "local"
-    return events.JobStartedEvent(
-        format=events.EVENTS_FORMAT,
-        version=__version__,
-        step=saved_step or 0,
-        num_replicas=size,
-        platform=rocm.detect_platform() if is_local else None,  # A cluster's hosts report theirs.
-        total_steps=None if settings.is_bounded_by_data else total_steps,
-        sync_steps=settings.sync_steps,
-        save_steps=rules.save_steps,
-        job=job.id,
+    event = job_started_event(
+        job.fault_tolerance,
+        rules,
         run=job.run.id if job.run else None,
+        saved_step=saved_step,
+        size=size,
+        total_steps=total_steps,
+        platform=rocm.detect_platform() if is_local else None,  # A cluster's hosts report theirs.
+    )
+    return replace(
+        event,
         pid=os.getpid(),
         host=socket.gethostname(),
         stall_seconds=job.monarch.alerts.stall_seconds,

@@ -51,10 +51,6 @@ class _Link(RankLink):
     def end_replica(self) -> None:
         self._has_replica = False
 
-    def take_notice(self) -> None:
-        """Note that the host will be taken away. The `notice` thread calls this."""
-        self.has_notice = True
-
     def _on_message(self, message: Downward) -> None:
         if isinstance(message, SlotAssignment):
             self._on_assignment(message)
@@ -192,6 +188,6 @@ class ControllerRankContext:
 
         def wait() -> None:
             while os.read(read_end, 1 << 16):
-                self.link.take_notice()
+                self.link.note_preemption()
 
         background.keep_running("notice", wait)
