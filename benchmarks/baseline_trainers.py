@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchtitan_monarch import config_registry, rocm
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host, patches
 from torchtitan_monarch.observe.events import EventLog
 
 Emit = Callable[..., object]
@@ -125,7 +125,7 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
 
     init_logger()
     config = config_registry.load(config_path, flags)
-    recipe = patches.adapt(derive(config, config.recipe_type))
+    recipe = host.adapt(derive(config, config.recipe_type))
     log = EventLog(config.dump_folder)
 
     def emit(event: str, **fields: object) -> None:

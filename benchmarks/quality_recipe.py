@@ -30,7 +30,7 @@ class ValidatingLast(Trainer):
 
 
 def recipe() -> Any:
-    models.FLAVORS["quality"] = models.Shape(dim=192, hidden_dim=512, num_layers=6)
+    models.FLAVORS["quality"] = models.ModelSize(dim=192, hidden_dim=512, num_layers=6)
     config = derive(quickstart.quickstart(), ValidatingLast.Config)
     config.model_spec = models.model_registry("quality")
     config.training.seq_len = 256

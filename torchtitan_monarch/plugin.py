@@ -1,4 +1,9 @@
-"""The public API: a TorchTitan config in, a fault-tolerant one out."""
+"""This is the public API for TorchTitan: it makes any `Trainer.Config` fault tolerant, and runs it.
+
+Importing the module does not import torch, so most imports are inside the functions.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -9,12 +14,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host, patches
+from torchtitan_monarch.adapters.titan.config import entry_point
 from torchtitan_monarch.config.schema import ChaosConfig, FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_COMPLETED, ConfigError
 
 if TYPE_CHECKING:
+    from torchtitan_monarch.adapters.titan.config import JobConfig
     from torchtitan_monarch.adapters.titan.upstream import Trainer
+    from torchtitan_monarch.launcher.job import Job
 
 __all__ = ["ChaosConfig", "FaultToleranceConfig", "MonarchConfig", "run", "with_fault_tolerance"]
 
@@ -24,13 +32,13 @@ _TABLES = {"monarch": MonarchConfig, "fault_tolerance": FaultToleranceConfig, "c
 
 
 def with_fault_tolerance(
-    config: "Trainer.Config",
+    config: Trainer.Config,
     *,
     monarch: MonarchConfig | None = None,
     fault_tolerance: FaultToleranceConfig | None = None,
     chaos: ChaosConfig | None = None,
     recipes: Sequence[tuple[str, str]] = (),
-) -> "Trainer.Config":
+) -> JobConfig:
     """Add the `monarch`, `fault_tolerance` and `chaos` tables to any `Trainer.Config`.
 
     The result's `build().train()` runs the controller if `monarch.enable` is set, one replica if
@@ -43,15 +51,15 @@ def with_fault_tolerance(
     from torchtitan_monarch.adapters.titan.upstream import derive
 
     given = {"monarch": monarch, "fault_tolerance": fault_tolerance, "chaos": chaos}
-    changes: dict[str, Any] = {name: table for name, table in given.items() if table is not None}
+    changes: dict[str, object] = {name: table for name, table in given.items() if table is not None}
     changes["recipes"] = (*getattr(config, "recipes", ()), *recipes)
-    recipe_type: Any = config.recipe_type if hasattr(config, "recipe_type") else type(config)
+    recipe_type: type = getattr(config, "recipe_type", type(config))
     return derive(config, _extend(recipe_type), **changes)
 
 
-def run(config: "Trainer.Config") -> int:
+def run(config: JobConfig) -> int:
     """Train with a config from `with_fault_tolerance`, and return the exit status."""
-    config = _ready(config)
+    config = _prepare(config)
     if config.monarch.enable:
         return _run_controller(config)
     from torchtitan_monarch.adapters.titan.process import run_in_process
@@ -59,12 +67,13 @@ def run(config: "Trainer.Config") -> int:
     return run_in_process(functools.partial(_build_trainer, config))
 
 
-def validate(config: "Trainer.Config", *, sees_cluster_data: bool = False) -> None:
+def validate(config: JobConfig, *, sees_cluster_data: bool = False) -> None:
     """Raise `ConfigError` if the job cannot work. A cluster's data need not be on this host."""
-    from torchtitan_monarch.adapters.titan.checks import check_replica_config
+    from torchtitan_monarch.adapters.titan.config.checks import check_replica_config
     from torchtitan_monarch.recipes import startup
 
-    monarch, num_replicas = config.monarch, config.fault_tolerance.num_replicas
+    monarch = config.monarch
+    num_replicas = config.fault_tolerance.num_replicas
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
     if monarch.enable and world_size > 1:
         raise ConfigError(
@@ -83,9 +92,7 @@ def validate(config: "Trainer.Config", *, sees_cluster_data: bool = False) -> No
         logger.warning("Only a controller reads [monarch.alerts]; give the lighthouse its --alert-* flags.")
     if config.chaos.enable and not monarch.enable:
         raise ConfigError("chaos.enable needs the controller; set monarch.enable = true.")
-    for fault in config.chaos.faults if config.chaos.enable else ():
-        if not 0 <= fault.replica < num_replicas:
-            raise ConfigError(f"chaos.faults names replica {fault.replica}; use 0 to {num_replicas - 1}.")
+    config.chaos.check_replicas(num_replicas)
     num_shards = 1
     if monarch.enable or config.fault_tolerance.enable:
         ranks = monarch.hosts_per_replica * monarch.procs_per_host if monarch.enable else world_size
@@ -95,7 +102,8 @@ def validate(config: "Trainer.Config", *, sees_cluster_data: bool = False) -> No
         check(num_shards)
 
 
-def _ready(config: "Trainer.Config") -> "Trainer.Config":
+def _prepare(config: JobConfig) -> JobConfig:
+    """Check the job, do what is done once before it starts, and return the config that trains."""
     from torchtitan_monarch.adapters.titan.pretrained import job as pretrained
     from torchtitan_monarch.launcher.schedulers import is_outside
     from torchtitan_monarch.recipes import startup
@@ -109,7 +117,8 @@ def _ready(config: "Trainer.Config") -> "Trainer.Config":
     return config
 
 
-def _check_scaled_slot(config: "Trainer.Config") -> None:
+def _check_scaled_slot(config: JobConfig) -> None:
+    """A `replica_id` beyond `num_replicas` is valid only if `scale` has made the job that large."""
     from torchtitan_monarch.store.control_folder import ControlFolder
 
     settings = config.fault_tolerance
@@ -121,8 +130,8 @@ def _check_scaled_slot(config: "Trainer.Config") -> None:
         )
 
 
-def describe_launch(config: "Trainer.Config") -> str:
-    """What would be started, for `--dry-run`."""
+def describe_launch(config: JobConfig) -> str:
+    """Say what would be started, for `--dry-run`."""
     if not config.monarch.enable:
         return "This process trains " + ("one replica." if config.fault_tolerance.enable else "alone.")
     from torchtitan_monarch.launcher.schedulers import open_scheduler
@@ -130,41 +139,42 @@ def describe_launch(config: "Trainer.Config") -> str:
     return open_scheduler(_job(config)).describe()
 
 
-def examine_cluster(config: "Trainer.Config", *, as_json: bool) -> int:
-    """`doctor --cluster`. Returns the exit status."""
-    from torchtitan_monarch.adapters.titan.config import inputs
+def examine_cluster(config: JobConfig, *, as_json: bool) -> int:
+    """Run `doctor --cluster`, and return the exit status."""
+    from torchtitan_monarch.adapters.titan.config import checks
     from torchtitan_monarch.launcher.controller import cluster_doctor
     from torchtitan_monarch.launcher.schedulers import is_outside
 
     validate(config)
-    problems = [] if is_outside(config.monarch.scheduler) else inputs.problems_here(config)
-    paths = inputs.paths_to_read(config)
+    problems = [] if is_outside(config.monarch.scheduler) else checks.problems_here(config)
+    paths = checks.paths_to_read(config)
     return cluster_doctor.examine_cluster(_job(config), paths, problems, as_json=as_json)
 
 
 @functools.cache
 def _extend(recipe_type: type) -> type:
+    """Return the subclass of a recipe's config class that has the plugin's tables."""
     if taken := _TABLES.keys() & {field.name for field in dataclasses.fields(recipe_type)}:
         raise ConfigError(
             f"{recipe_type.__qualname__} already has a {taken.pop()} table; "
             "start from a recipe without TorchFT, such as llama3's."
         )
-    hidden = patches.of_this_release("parsed_flags").HiddenTuple
     fields: list[Any] = [(name, cls, dataclasses.field(default_factory=cls)) for name, cls in _TABLES.items()]
-    fields.append(("recipes", hidden, dataclasses.field(default=())))
+    fields.append(("recipes", entry_point.type_of_recipes_field(), dataclasses.field(default=())))
     namespace = {"recipe_type": recipe_type, "build": _build}
     return dataclasses.make_dataclass(
         "Config", fields, bases=(recipe_type,), namespace=namespace, kw_only=True, slots=True
     )
 
 
-def _recipe_config(config: "Trainer.Config") -> "Trainer.Config":
+def _recipe_config(config: JobConfig) -> Trainer.Config:
+    """Return the config without the plugin's tables, as the recipe's own trainer expects it."""
     from torchtitan_monarch.adapters.titan.upstream import derive
 
     return derive(config, config.recipe_type)
 
 
-def _job(config: "Trainer.Config") -> Any:
+def _job(config: JobConfig) -> Job:
     from torchtitan_monarch.adapters.titan.workload import TitanWorkload
     from torchtitan_monarch.launcher.job import Job
 
@@ -173,20 +183,22 @@ def _job(config: "Trainer.Config") -> Any:
     return Job(run_dir=Path(config.dump_folder).absolute(), workload=workload, **tables)
 
 
-def _run_controller(config: "Trainer.Config") -> int:
+def _run_controller(config: JobConfig) -> int:
     from torchtitan_monarch.adapters.titan.exporters import open_exporters
     from torchtitan_monarch.adapters.titan.settings import checkpointing_of
     from torchtitan_monarch.launcher.controller.main import run_controller
 
-    job, checkpointing = _job(config), checkpointing_of(config, config.fault_tolerance)
+    job = _job(config)
+    checkpointing = checkpointing_of(config, config.fault_tolerance)
     return run_controller(
         job, checkpointing, config.training.steps, lambda: open_exporters(config, job.run_dir)
     )
 
 
-def _build_trainer(config: "Trainer.Config") -> "Trainer":
+def _build_trainer(config: JobConfig) -> Trainer:
+    """Build the trainer of this process: a replica under torchrun, or the recipe's own."""
     recipe = _recipe_config(config)
-    patches.adapt(recipe)
+    host.adapt(recipe)
     if not config.fault_tolerance.enable:
         from torchtitan_monarch.adapters.titan.pretrained import job as pretrained
 
@@ -204,9 +216,9 @@ def _build_trainer(config: "Trainer.Config") -> "Trainer":
 
 
 class _Controller:
-    """Stands where `torchtitan.train` expects a trainer."""
+    """This stands where `torchtitan.train` expects a trainer."""
 
-    def __init__(self, config: "Trainer.Config") -> None:
+    def __init__(self, config: JobConfig) -> None:
         self._config = config
 
     def train(self) -> None:
@@ -222,13 +234,14 @@ class _Controller:
         """The controller has released everything by the time that `train` returns."""
 
 
-def _build(config: "Trainer.Config") -> Any:
+def _build(config: JobConfig) -> Trainer | _Controller:
+    """This is a job config's `build`, which `torchtitan.train` calls."""
     if config.monarch.enable:
         return _Controller(config)
     from torchtitan_monarch.adapters.titan.process import default_to_one_rank
 
     try:
-        config = _ready(config)
+        config = _prepare(config)
         default_to_one_rank()
         return _build_trainer(config)
     except ConfigError as error:

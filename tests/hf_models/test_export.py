@@ -12,7 +12,7 @@ from checkpoint_files import contents_of, flip_a_bit
 from titan_models import TOKENS, build, config_of, logits, save_run
 
 from torchtitan_monarch import cli
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.hf_models import writing
 from torchtitan_monarch.store import rollback
 from torchtitan_monarch.store.control_folder import ControlFolder
@@ -30,7 +30,7 @@ class Run:
         self.models = {}
 
     def save(self, step, epoch=1):
-        model = self.models[step] = build(layout.model_of(self.config))
+        model = self.models[step] = build(as_0_4(self.config).model)
         for weight in model.parameters():
             torch.nn.init.normal_(weight, mean=weight.ndim == 1, std=0.15)
         return save_run(self.config, model, step, epoch)
@@ -75,7 +75,7 @@ def test_the_built_in_model_and_its_bytes_load_in_transformers(tmp_path, capsys,
 
 @pytest.mark.parametrize("rope", [{"scaling": "llama"}, {"scaling": "yarn", "rope_factor": 4.0}])
 def test_each_checkpoint_keeps_the_config_that_it_was_trained_with(run, rope):
-    layers = layout.model_of(run.config).layers
+    layers = as_0_4(run.config).model.layers
     for layer in layers:  # With these norms it is a Qwen3, whose RoPE turns other pairs than transformers'.
         layer.attention.qk_norm = replace(layer.ffn_norm, normalized_shape=16)
     run.save(1)
@@ -169,7 +169,7 @@ def test_bad_input_names_its_cause_and_makes_no_folder(run, tmp_path, capsys):
 
 
 def test_a_model_with_no_twin_in_transformers_is_refused(run, tmp_path, capsys):
-    layer = layout.model_of(run.config).layers[1]
+    layer = as_0_4(run.config).model.layers[1]
     layer.attention.rope = replace(layer.attention.rope, theta=300.0)
     run.save(1)
     assert "layers of its Llama3Model differ" in run.export(status=2)

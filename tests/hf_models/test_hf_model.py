@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from titan_models import TOKENS, config_of, logits, save_run, start
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.cli import export
 from torchtitan_monarch.errors import ConfigError
 
@@ -87,7 +87,7 @@ def test_files_as_older_tools_and_editors_save_them_give_the_same_model(folder):
 
 def test_with_no_recipe_the_rate_suits_a_trained_model_and_tables_still_win(folder, original):
     config = config_of(folder.parent, "--base.hf_model", folder, "--hf_assets_path", original)
-    assert layout.optimizer_groups(config)[0].settings["lr"] == 2e-5
+    assert queries.optimizer_groups(config)[0].settings["lr"] == 2e-5
     assert start(config)[1].hf_assets_path == str(original)
 
 

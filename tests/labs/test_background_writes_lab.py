@@ -19,11 +19,11 @@ STEPS = 3000
 RANK = f"""
 import os, sys
 from pathlib import Path
-from torchtitan_monarch.adapters.titan import process, shims
+from torchtitan_monarch.adapters.titan import process, patches
 from torchtitan_monarch.adapters.titan.patches import background_writes
 from torchtitan_monarch.launcher import log_pipe
 from torchtitan_monarch.observe.events import EventLog
-shims.install()
+patches.install()
 from torchtitan.components import metrics
 from torchtitan.config import CommConfig
 from torchtitan.distributed import utils

@@ -7,7 +7,7 @@ import numpy
 import xxhash
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.ft.protocol.spans import Span
 
@@ -128,7 +128,10 @@ class Labels:
         self._is_indexed = getattr(config.dataloader, "is_indexed", False)
         self._num_shards = 1 if self._is_indexed else num_shards
         self._loaders, self._read = {}, defaultdict(list)
-        self._num_rows = layout.batch_tokens(config) // layout.seq_len_of(config)
+        self._num_rows = (
+            as_0_4(config).training.num_tokens_per_microbatch_per_dp_rank
+            // as_0_4(config).training.max_context_length
+        )
 
     def of(self, span):
         if span.shard not in self._loaders:
@@ -152,7 +155,7 @@ class Labels:
     def _build(self, shard):
         from torchtitan_monarch.adapters.titan.data import batches
 
-        config, length = self._config, layout.seq_len_of(self._config)
+        config, length = self._config, as_0_4(self._config).training.max_context_length
         shape = {"seq_len": length, "local_batch_size": self._num_rows}
         if is_0_4():
             shape = {"max_context_length": length, "num_tokens_per_microbatch": self._num_rows * length}

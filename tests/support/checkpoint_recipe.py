@@ -10,7 +10,7 @@ import paced_recipe
 import torch.distributed as dist
 from torchtitan.models.common import config_utils
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.recipes import models
@@ -63,7 +63,7 @@ def tiny():
 def one_kv_head():
     """Its keys and values are saved as views of one fused weight, with an offset."""
     config = tiny()
-    model, shape = layout.model_of(config), models.FLAVORS["tiny"]
+    model, shape = as_0_4(config).model, models.FLAVORS["tiny"]
     init = model.lm_head.param_init
     attention = config_utils.make_gqa_config(
         dim=shape.dim,

@@ -8,11 +8,11 @@ import sys
 from unittest import mock
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host
 
 
 def train(config_name: str, flags: list[str]) -> dict[str, list[float]]:
-    config = patches.adapt(config_registry.load(config_name, flags))
+    config = host.adapt(config_registry.load(config_name, flags))
 
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torchtitan.trainer import Trainer

@@ -18,7 +18,7 @@ from torchtitan_monarch.transport import blocks
 
 gradients.BUCKET_ELEMENTS = 4096  # So that this small model has several.
 torch.Tensor.bfloat16 = lambda tensor: tensor  # The experts' rounding would hide a small error.
-models.FLAVORS["tied_moe"] = models.Shape(dim=64, hidden_dim=32, num_layers=2, num_experts=4, tied=True)
+models.FLAVORS["tied_moe"] = models.ModelSize(dim=64, hidden_dim=32, num_layers=2, num_experts=4, tied=True)
 
 
 class MaskingLoader(LocalTextLoader):

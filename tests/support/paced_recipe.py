@@ -13,7 +13,7 @@ import torch
 from either_release import Trainer, set_batch, use_model
 from torch.nn.attention.flex_attention import create_block_mask
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
@@ -175,7 +175,7 @@ def sharded():
 def _one_layer(flavor):
     """A step's time is nearly all in Python, and a second layer adds a third to it."""
     config = _paced(flavor)
-    del layout.model_of(config).layers[1:]
+    del as_0_4(config).model.layers[1:]
     return config
 
 
@@ -201,7 +201,7 @@ class GraphedTrainer(PacedTrainer):
     def __init__(self, config):
         config.training.disable_cuda_graphs = False
         super().__init__(config)
-        length = layout.seq_len_of(config)
+        length = as_0_4(config).training.max_context_length
         causal = create_block_mask(lambda b, h, q, kv: q >= kv, None, None, length, length, self.device)
         if is_0_4():
             masks = {type(self.model_parts[0].layers["0"].attention.inner_attention): causal}

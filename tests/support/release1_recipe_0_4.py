@@ -3,12 +3,12 @@
 from either_release import set_batch
 from torchtitan.components.optim import AdamW
 
-from torchtitan_monarch.recipes import builtin, shapes
+from torchtitan_monarch.recipes import builtin, models
 from torchtitan_monarch.recipes.quickstart import quickstart
 
 
 def recipe():
-    shapes.FLAVORS["release1"] = shapes.Shape(dim=16, hidden_dim=24, num_layers=1)
+    models.FLAVORS["release1"] = models.ModelSize(dim=16, hidden_dim=24, num_layers=1)
     config = quickstart()
     config.model = builtin.build_model("release1")
     set_batch(config, 2, 32)

@@ -7,7 +7,7 @@ import json
 import sys
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host, patches
 
 
 def main(action: str, path: str, seed: str) -> None:
@@ -22,7 +22,7 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan_monarch.ft.state.digest import digest
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
-    trainer = Trainer(patches.adapt(config_registry.load("quickstart", flags)))
+    trainer = Trainer(host.adapt(config_registry.load("quickstart", flags)))
     state = SharedState(
         trainer.model_parts, list(trainer.optimizers), trainer.device, FaultToleranceConfig(num_fragments=2)
     )

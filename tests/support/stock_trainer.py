@@ -3,7 +3,7 @@
 import sys
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host, patches
 
 if __name__ == "__main__":
     patches.install()
@@ -11,7 +11,7 @@ if __name__ == "__main__":
 
     init_logger()
     config = config_registry.load(sys.argv[1], sys.argv[2:])
-    trainer = patches.adapt(derive(config, config.recipe_type)).build()
+    trainer = host.adapt(derive(config, config.recipe_type)).build()
     assert not hasattr(trainer, "replica")
     trainer.train()
     trainer.close()

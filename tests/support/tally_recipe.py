@@ -18,7 +18,7 @@ from either_release import Trainer
 from jobs import read_weights
 from paced_recipe import tiny
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
@@ -111,7 +111,7 @@ def _tallied(dataloader):
     base = tiny()
     plain = {field.name: getattr(base, field.name) for field in fields(Trainer.Config)}
     config = derive(Trainer.Config(**plain), TallyTrainer.Config, dataloader=dataloader)
-    checkpoint = layout.value_of(config, "checkpoint")
+    checkpoint = as_0_4(config).checkpointer
     checkpoint.enable, checkpoint.interval, config.training.steps = True, 1000, 1000
     return config
 

@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 from checkpoint_files import layout_with, manifest_with
 
 from torchtitan_monarch import config_registry
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.store import descriptions, files
 from torchtitan_monarch.store.schemas import MANIFEST
@@ -36,7 +36,7 @@ def start(config):
     from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 
     config = job.prepare(config)
-    model = build(layout.model_of(config))
+    model = build(as_0_4(config).model)
     TitanModel([model]).load_pretrained()
     return model, config
 

@@ -1,4 +1,4 @@
-"""The releases of the libraries underneath that this package works with."""
+"""This module knows which releases of torch, TorchTitan, TorchFT and Monarch the package works with."""
 
 import functools
 import re
@@ -19,13 +19,13 @@ SUPPORTED = {
 
 
 def minor_release(version: str) -> tuple[int, ...]:
-    """(2, 13) for `2.13.0+rocm7.2` and for `2.13.0a0`."""
+    """Return (2, 13) for `2.13.0+rocm7.2` and for `2.13.0a0`."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 @functools.cache
 def is_0_4() -> bool:
-    """Which of the two releases of TorchTitan is installed."""
+    """Whether TorchTitan 0.4 is installed. If not, it is 0.3, since any other release is refused."""
     check(names=["torchtitan"])
     return minor_release(metadata.version("torchtitan")) == (0, 4)
 

@@ -56,11 +56,11 @@ def _load_and_run(name: str, flags: list[str], *, is_dry_run: bool) -> int:
     with importing_torch(), notes_only():
         config = config_registry.load(name, flags)
         if is_dry_run:
-            from torchtitan_monarch.config import render
+            from torchtitan_monarch.adapters.titan.config import loading
 
             plugin.validate(config)
             config_registry.check_initial_checkpoint(config)
-            print(render.resolved_job(config))
+            print(loading.resolved_job(config))
             print("\n".join(f"# {line}".rstrip() for line in plugin.describe_launch(config).splitlines()))
             try:
                 config_registry.check_files(config)

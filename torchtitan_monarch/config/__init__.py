@@ -1,1 +1,1 @@
-"""Settings: our dataclasses, and how TOML and flags are read and laid over any dataclass."""
+"""This package has our settings' dataclasses, and lays TOML files and flags over any tree of dataclasses."""

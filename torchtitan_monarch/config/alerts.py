@@ -1,4 +1,4 @@
-"""The `[monarch.alerts]` table."""
+"""This is the `[monarch.alerts]` table, which the torchrun launcher and `status --check` use too."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,8 @@ from torchtitan_monarch.errors import ConfigError
 
 @dataclass(kw_only=True, slots=True)
 class AlertsConfig:
+    """These settings say whom to tell of trouble, and when a wait counts as trouble."""
+
     webhook_file: str | None = None
     """A file that holds a URL, to which each alert is posted as JSON. The URL is a secret, and configs
     get logged and stored, so it has no key of its own."""
@@ -27,5 +29,6 @@ class AlertsConfig:
                 "name the file."
             )
         for key in ("stall_seconds", "short_seconds"):
-            if not (value := getattr(self, key)) > 0:
+            value = getattr(self, key)
+            if not value > 0:
                 raise ConfigError(f"monarch.alerts.{key} is {value}; set it above 0, or to inf for never.")

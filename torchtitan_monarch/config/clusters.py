@@ -1,4 +1,4 @@
-"""The tables under `[monarch]` that describe a cluster. Only the chosen scheduler's is used."""
+"""These tables under `[monarch]` describe a cluster. Only the chosen scheduler's is used."""
 
 import re
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _OWN_SBATCH_OPTIONS = {
 
 
 def split_host(address: str) -> tuple[str, int]:
-    """`HOST` or `HOST:PORT`."""
+    """Return the host and the port of `HOST` or `HOST:PORT`."""
     found = _ADDRESS.fullmatch(address)
     if found is None or not 0 < int(found[2] or DAEMON_PORT) < 1 << 16:
         raise ConfigError(f"{address!r} is not an address; write HOST or HOST:PORT, by name or IPv4 address.")
@@ -48,6 +48,8 @@ def _check_names(table: str, name: str | None, environment: dict[str, str]) -> N
 
 @dataclass(kw_only=True, slots=True)
 class HostsConfig:
+    """`[monarch.hosts]` lists hosts whose daemons the user has started."""
+
     addresses: list[str] = field(default_factory=list)
     """Where the hosts' daemons listen, each `HOST` or `HOST:PORT`. Hosts beyond those that the
     replicas and standbys need are spares."""
@@ -66,6 +68,8 @@ class HostsConfig:
 
 @dataclass(kw_only=True, slots=True)
 class SlurmConfig:
+    """`[monarch.slurm]` describes the SLURM job that each replica runs in."""
+
     partition: str | None = None
     """The partition of each replica's job."""
 
@@ -123,6 +127,8 @@ class SlurmConfig:
 
 @dataclass(kw_only=True, slots=True)
 class Volume:
+    """Each `[[monarch.kubernetes.volumes]]` table is mounted in every pod."""
+
     mount_path: str
     """Where every pod sees it."""
 
@@ -142,6 +148,8 @@ class Volume:
 
 @dataclass(kw_only=True, slots=True)
 class KubernetesConfig:
+    """`[monarch.kubernetes]` describes the controller's Job and the replicas' pods."""
+
     image: str = ""
     """An image with this package installed, for the controller and the replicas."""
 
@@ -234,6 +242,8 @@ class KubernetesConfig:
 
 @dataclass(kw_only=True, slots=True)
 class SkyPilotConfig:
+    """`[monarch.skypilot]` describes the SkyPilot task that holds the whole job."""
+
     name: str | None = None
     """Of the task and its cluster. Unset, it comes from `dump_folder`."""
 

@@ -1,12 +1,12 @@
-"""Find a TOML file and read it."""
+"""This module finds a TOML file and reads it."""
 
 import codecs
 import os
 from pathlib import Path
-from typing import Any
 
 import tomli
 
+from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.config.problems import suggest
 from torchtitan_monarch.errors import ConfigError
 
@@ -15,7 +15,10 @@ MAX_DEPTH = 16
 
 
 def shipped() -> dict[str, Path]:
-    """The files of `train_configs/` by name: inside the package in a wheel, beside it in a checkout."""
+    """Return the files of `train_configs/` by name.
+
+    A wheel has them in the package, and a checkout beside it.
+    """
     package = Path(__file__).parents[1]
     folder = package / "train_configs"
     folder = folder if folder.is_dir() else package.parent / "train_configs"
@@ -23,7 +26,7 @@ def shipped() -> dict[str, Path]:
 
 
 def find(name_or_path: str, relative_to: Path = Path()) -> Path:
-    """The file at a path, or else the shipped one of that name."""
+    """Return the file at a path, or else the shipped one of that name."""
     path = relative_to / os.path.expanduser(name_or_path)
     if os.path.exists(path) and not os.path.isdir(path):
         return path
@@ -37,8 +40,8 @@ def find(name_or_path: str, relative_to: Path = Path()) -> Path:
     raise ConfigError(f"{path} is not a file or a shipped config; {suggest(name_or_path, [*names, *nearby])}")
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The tables of a TOML file."""
+def read(path: Path) -> Table:
+    """Return the tables of a TOML file."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -59,15 +62,18 @@ def read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {error.lineno}, is not valid TOML ({error.msg}): {line}") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-    level: list[Any] = [table]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    if level:
+    if _is_deeper_than(MAX_DEPTH, table):
         raise too_deep
     return table
+
+
+def _is_deeper_than(depth: int, value: object) -> bool:
+    """Whether `value` holds something more than `depth` levels of tables and lists below it."""
+    if depth < 0:
+        return True
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and any(_is_deeper_than(depth - 1, item) for item in value)
 
 
 def _decode(path: Path, data: bytes) -> str:

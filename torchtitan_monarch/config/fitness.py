@@ -1,11 +1,14 @@
-"""What a job needs of a host, and what the host's checks have found."""
+"""These records say what a job needs of a host, and what the host's checks have found."""
 
 from dataclasses import dataclass
-from typing import Any
+
+import msgspec
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A problem is what one check has found wrong. A fatal problem makes the host unfit."""
+
     check: str
     fatal: bool
     message: str
@@ -14,8 +17,10 @@ class Problem:
 
 @dataclass(frozen=True)
 class Needs:
+    """These are the settings of a job against which a host is checked."""
+
     num_ranks: int
-    """On this host. Each takes a GPU of its own."""
+    """The job's ranks on this host. Each takes a GPU of its own."""
 
     wants_gpus: bool | None
     """Whether the job asked its scheduler for GPUs. None if it has no way to."""
@@ -26,6 +31,8 @@ class Needs:
 
 @dataclass(frozen=True)
 class Fitness:
+    """This is the result of all the checks of one host."""
+
     platform: str
     facts: dict[str, str]
     """What the host has, by the name of the check that judges it."""
@@ -35,11 +42,10 @@ class Fitness:
     """Set if the GPUs' only fault is memory that another process holds, and may be about to free."""
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Fitness":
-        problems = [Problem(**each) for each in fields["problems"]]
-        return cls(fields["platform"], fields["facts"], problems, fields["held_bytes"])
+    def from_json(cls, fields: dict[str, object]) -> "Fitness":
+        return msgspec.convert(fields, cls)
 
     @property
     def why_unfit(self) -> str:
-        """Empty if the host is fit."""
+        """The messages of the fatal problems, which is empty if the host is fit."""
         return " ".join(problem.message for problem in self.problems if problem.fatal)

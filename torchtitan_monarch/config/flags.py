@@ -1,15 +1,14 @@
-"""Command-line settings, in TorchTitan's spelling, as tables."""
-
-from typing import Any
+"""This module reads command-line settings, in TorchTitan's spelling, into a table like a TOML file's."""
 
 from torchtitan_monarch.config.files import MAX_DEPTH
+from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.config.values import FlagText
 from torchtitan_monarch.errors import ConfigError
 
 
-def parse(flags: list[str]) -> dict[str, Any]:
-    """`--a.b VALUE`, `--a.b=VALUE`, `--a.b`, `--a.no-b` and `a:choice` as one nested table."""
-    table: dict[str, Any] = {}
+def parse(flags: list[str]) -> Table:
+    """Return `--a.b VALUE`, `--a.b=VALUE`, `--a.b`, `--a.no-b` and `a:choice` as one nested table."""
+    table: Table = {}
     pending = list(flags)
     while pending:
         flag = pending.pop(0)
@@ -26,7 +25,8 @@ def parse(flags: list[str]) -> dict[str, Any]:
         elif pending and not _is_flag(pending[0]):
             _set(table, path, FlagText(pending.pop(0)))
         else:
-            _set(table, [*path[:-1], path[-1].removeprefix("no_")], not path[-1].startswith("no_"))
+            *tables, switch = path
+            _set(table, [*tables, switch.removeprefix("no_")], not switch.startswith("no_"))
     return table
 
 
@@ -41,7 +41,7 @@ def _split(name: str) -> list[str]:
     return path
 
 
-def _set(table: dict[str, Any], path: list[str], value: object) -> None:
+def _set(table: Table, path: list[str], value: object) -> None:
     for name in path[:-1]:
         table = table.setdefault(name, {})
         if not isinstance(table, dict):

@@ -1,7 +1,7 @@
-"""The settings and the command line of `launch`. The script has all that concerns its model."""
+"""These are the settings and the command line of `launch`. The script has all that concerns its model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -16,10 +16,17 @@ from torchtitan_monarch.config.schema import (
 from torchtitan_monarch.errors import ConfigError
 
 _FLAGS = "command line"
+# Keys of TorchTitan 0.1 and 0.2 that these tables have under another name.
+_FORMER_KEYS = {
+    "checkpoint.enable_checkpoint": "checkpoint.enable",
+    "fault_tolerance.fragment_sync_delay": "fault_tolerance.sync_delay_steps",
+}
 
 
 @dataclass(kw_only=True, slots=True)
 class CheckpointConfig:
+    """The `[checkpoint]` table of a launched script has some of TorchTitan's keys, with their meanings."""
+
     enable: bool = True
     """Save at each interval and at the end. Without it, only a stop or a rescue saves."""
 
@@ -39,6 +46,8 @@ class CheckpointConfig:
 
 @dataclass(kw_only=True, slots=True)
 class MetricsConfig:
+    """The `[metrics]` table says how a launched script's loss is recorded."""
+
     log_freq: int = 10
     """Steps between two records of the loss."""
 
@@ -50,6 +59,8 @@ class MetricsConfig:
 
 @dataclass(kw_only=True, slots=True)
 class LaunchConfig:
+    """This is the whole config of a launched script."""
+
     dump_folder: str
     monarch: MonarchConfig = field(default_factory=lambda: MonarchConfig(enable=True))
     fault_tolerance: FaultToleranceConfig = field(default_factory=lambda: FaultToleranceConfig(enable=True))
@@ -67,20 +78,20 @@ class LaunchConfig:
 
 
 def script_index(words: Sequence[str]) -> int:
-    """Of the words after `launch`, those before it are ours. It is their number if there is no script."""
+    """Return where the script is among the words after `launch`, or their number if there is no script."""
     index = 0
-    while index < len(words) and (word := words[index]).startswith("-"):
+    while index < len(words) and words[index].startswith("-"):
+        flag = words[index]
         index += 1
-        if word == "--":
+        if flag == "--":
             break
-        following = words[index] if index < len(words) else "--"
-        is_value = not _is_switch(word) or following.lower() in ("true", "false")
-        index += "=" not in word and not following.startswith("--") and is_value
+        if index < len(words) and _is_value_of(flag, words[index]):
+            index += 1
     return index
 
 
 def resolve(flags: Sequence[str], script: str) -> LaunchConfig:
-    """The defaults, then the file that `--config` names, then the other flags."""
+    """Return the config: the defaults, then the file that `--config` names, then the other flags."""
     with overlay.naming(_FLAGS):
         table = flag_syntax.parse(list(flags))
     layers = [(_FLAGS, table)]
@@ -89,15 +100,25 @@ def resolve(flags: Sequence[str], script: str) -> LaunchConfig:
             raise ConfigError("--config needs a TOML file.")
         path = files.find(name)
         layers.insert(0, (str(path), files.read(path)))
-    return overlay.apply(LaunchConfig(dump_folder=str(Path("outputs", Path(script).stem))), layers)
+    defaults = LaunchConfig(dump_folder=str(Path("outputs", Path(script).stem)))
+    return overlay.apply(defaults, layers, former_keys=_FORMER_KEYS)
+
+
+def _is_value_of(flag: str, word: str) -> bool:
+    """Whether the word after a flag is that flag's value, and not the script or another flag."""
+    if "=" in flag or word.startswith("--"):
+        return False
+    return not _is_switch(flag) or word.lower() in ("true", "false")
 
 
 def _is_switch(flag: str) -> bool:
-    """So the word after it is the script, and not its value."""
+    """Whether a flag needs no value."""
     *tables, key = flag.lstrip("-").replace("-", "_").split(".")
     owner: type = LaunchConfig
     for name in tables:
-        if not hasattr(owner := overlay.field_hints(owner).get(name, object), "__dataclass_fields__"):
+        table = overlay.field_hints(owner).get(name)
+        if not (isinstance(table, type) and is_dataclass(table)):
             return False
+        owner = table
     hint = overlay.field_hints(owner).get(key.removeprefix("no_"))
     return flag in ("--dry-run", "-h", "--help") or bool in values.alternatives(hint)

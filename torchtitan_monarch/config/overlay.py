@@ -1,16 +1,20 @@
-"""Lay tables of settings over a tree of config dataclasses."""
+"""This module lays tables of settings over a tree of config dataclasses.
+
+`apply` copies each dataclass that a table changes, and checks each value against its field's annotation. It
+goes on after a mistake, so that one error names them all.
+"""
 
 import copy
 import dataclasses
+import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, Protocol, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Protocol, TypeVar, get_args, get_origin, get_type_hints
 
 from torchtitan_monarch.config import values
-from torchtitan_monarch.config.legacy_keys import MOVED, RENAMED
 from torchtitan_monarch.config.problems import (
     ConfigErrors,
     RefusedSetting,
@@ -19,9 +23,13 @@ from torchtitan_monarch.config.problems import (
     raise_any,
     suggest,
 )
+from torchtitan_monarch.config.values import TypeHint
 from torchtitan_monarch.errors import ConfigError
 
 Table = dict[str, Any]
+"""A table as TOML or the flags give it, whose values nothing has checked yet."""
+
+Config = TypeVar("Config")
 
 # The key that chooses a table's class.
 TYPE_KEY = "type"
@@ -57,56 +65,65 @@ HIDDEN = ("model", "model_spec", "recipes")
 
 
 class Translator(Protocol):
-    """For tables that may be written for another release of the config's classes."""
+    """A translator rewrites tables that may be written for another release of the config's classes."""
 
-    def translate(self, config: Any, table: Table) -> Table:
-        """The table to lay over `config`, whose own fields it may replace first."""
+    def translate(self, config: object, table: Table) -> Table:
+        """Return the table to lay over `config`. The config is a copy, whose own fields may be replaced."""
 
-    def settle(self, config: Any) -> None:
-        """Set what depends on several layers, after the last."""
+    def settle(self, config: object) -> None:
+        """After the last layer, set what depends on several layers."""
 
 
-def field_hints(config_class: type) -> dict[str, Any]:
-    """The annotation of each field that a table can set."""
-    hints: dict[str, Any] = {}
+def field_hints(config_class: type) -> dict[str, TypeHint]:
+    """Return the annotation of each field that a table can set."""
+    hints: dict[str, TypeHint] = {}
     for field in dataclasses.fields(config_class):
         if not field.init or field.name.startswith("_") or field.name in HIDDEN:
             continue
         owner = next(c for c in config_class.__mro__ if field.name in getattr(c, "__annotations__", {}))
-        # One at a time, since a name imported only for type checkers must not spoil the others.
-        holder = types.SimpleNamespace(__annotations__={field.name: field.type})
+        scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        # They are resolved one at a time, since a name imported only for type checkers must not spoil the
+        # others.
         try:
-            scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-            hints |= get_type_hints(holder, scope, dict(vars(owner)), include_extras=True)
+            hints |= get_type_hints(_OneField(field), scope, dict(vars(owner)), include_extras=True)
         except (NameError, AttributeError, TypeError):
             hints[field.name] = Any
     return hints
 
 
-def union_members(hint: Any) -> dict[str, type]:
-    """The classes of a union by the names that TorchTitan's command line gives them."""
+class _OneField:
+    """This has the annotation of a single field, for `get_type_hints`."""
+
+    def __init__(self, field: dataclasses.Field[object]) -> None:
+        self.__annotations__ = {field.name: field.type}
+
+
+def union_members(hint: TypeHint) -> dict[str, type]:
+    """Return the classes of a union by the names that TorchTitan's command line gives them."""
     return {
-        mark.name: get_args(member)[0]
+        metadata.name: get_args(member)[0]
         for member in get_args(hint)
         if get_origin(member) is Annotated
-        for mark in member.__metadata__
-        if getattr(mark, "name", None)
+        for metadata in member.__metadata__
+        if getattr(metadata, "name", None)
     }
 
 
 def apply(
-    config: Any,
+    config: Config,
     layers: list[tuple[str, Table]],
     path: str = "",
-    check: Callable[[Any], None] | None = None,
+    check: Callable[[Config], None] | None = None,
     translator: Translator | None = None,
-) -> Any:
-    """A copy of `config` with each (source, table) laid over it in turn, or an error with every mistake.
+    former_keys: Mapping[str, str] | None = None,
+) -> Config:
+    """Return a copy of `config` with each (source, table) laid over it in turn, or raise with every mistake.
 
-    The checks in `__post_init__` and `check` run after the last layer, since a later one may repair an
-    earlier.
+    The checks in `__post_init__` and `check` run after the last layer, since a later layer may repair an
+    earlier. `path` is the config's own key, and `former_keys` has the present name of each key that is gone.
+    Both are for messages.
     """
-    overlay = _Overlay(config, path)
+    overlay = _Overlay(config, path, former_keys or {})
     problems: list[str] = []
     for source, table in layers:
         with gathering(problems), naming(source):
@@ -126,7 +143,7 @@ def apply(
 
 
 def refusals(layers: list[tuple[str, Table]]) -> list[str]:
-    """The mistakes that are known with no config to lay the tables over."""
+    """Return the mistakes that are known with no config to lay the tables over."""
     return [
         f"{source}: {value}"
         for source, table in layers
@@ -136,7 +153,7 @@ def refusals(layers: list[tuple[str, Table]]) -> list[str]:
 
 
 def sources(layers: list[tuple[str, Table]]) -> str:
-    """What to blame for a mistake that no one layer made."""
+    """Return what to blame for a mistake that no one layer made."""
     return " with ".join(source for source, table in layers if table)
 
 
@@ -150,20 +167,28 @@ def naming(source: str) -> Iterator[None]:
 
 
 class _Overlay:
-    def __init__(self, root: Any, path: str) -> None:
-        self._root = (root, path)
-        # By id. Holding the objects keeps their ids from being reused.
-        self._changed: dict[int, Any] = {}
+    """This holds the state of one call of `apply`."""
+
+    def __init__(self, root: object, path: str, former_keys: Mapping[str, str]) -> None:
+        self._root = root
+        self._root_path = path
+        self._former_keys = former_keys
+        # The copies that tables have changed, by id. Holding them keeps their ids from being reused.
+        self._changed: dict[int, object] = {}
         self._problems: list[str] = []
         # The keys that were refused. Their tables keep other values than the user meant.
         self._refused: set[str] = set()
         self.is_whole = True
+        """Every field has a value."""
 
     def raise_problems(self) -> None:
-        problems, self._problems = self._problems, []
+        """Raise the mistakes that have been found since the last call."""
+        problems = self._problems
+        self._problems = []
         raise_any(problems)
 
-    def table(self, config: Any, table: Table, path: str) -> Any:
+    def table(self, config: Config, table: Table, path: str) -> Config:
+        """Return a copy of one dataclass with a table laid over it."""
         config = copy.copy(config)
         self._changed[id(config)] = config
         hints = field_hints(type(config))
@@ -182,7 +207,8 @@ class _Overlay:
                 object.__setattr__(config, name, value)
         return config
 
-    def check(self, node: Any, path: str) -> None:
+    def check(self, node: object, path: str) -> None:
+        """Run the `__post_init__` of each changed dataclass, the innermost first."""
         if isinstance(node, list):
             for index, item in enumerate(node):
                 self.check(item, _join(path, str(index)))
@@ -208,28 +234,33 @@ class _Overlay:
             self._problems.append(str(error) if is_named else f"[{path}] {error}")
             self._refused.add(path)
 
-    def _value(self, current: Any, value: Any, hint: Any, key: str) -> Any:
+    def _value(self, current: object, value: object, hint: TypeHint, key: str) -> object:
+        """Return what a field holds after `value` is laid over its `current` value."""
         options = values.alternatives(hint)
-        classes = [option for option in options if dataclasses.is_dataclass(option)]
+        classes = [
+            option for option in options if isinstance(option, type) and dataclasses.is_dataclass(option)
+        ]
         if classes or dataclasses.is_dataclass(current):
             return self._component(current, value, hint, classes, key)
         if isinstance(value, dict):
             for option in options:
-                origin, args = get_origin(option) or option, get_args(option)
+                origin = values.class_of(option)
+                args = get_args(option)
                 if origin in (dict, Any):
                     return self._mapping(current, value, args[1] if args else Any, key)
                 if origin is list and current:
+                    assert isinstance(current, Iterable)
                     return self._items(current, value, args[0] if args else Any, key)
-        converted = values.convert(value, hint, key, lambda *item: self._value(None, *item))
+        converted = values.convert(value, hint, key, functools.partial(self._value, None))
         return tuple(converted) if isinstance(current, tuple) and isinstance(converted, list) else converted
 
-    def _mapping(self, current: Any, table: Table, hint: Any, key: str) -> Table:
+    def _mapping(self, current: object, table: Table, hint: TypeHint, key: str) -> Table:
         merged = dict(current) if isinstance(current, dict) else {}
         for name, value in table.items():
             merged[name] = self._value(merged.get(name), value, hint, f"{key}.{name}")
         return merged
 
-    def _items(self, current: list[Any], table: Table, hint: Any, key: str) -> list[Any]:
+    def _items(self, current: Iterable[object], table: Table, hint: TypeHint, key: str) -> list[object]:
         """Edit items by index, as in `optimizer.param_groups.0.pattern`."""
         items = list(current)
         for index, value in table.items():
@@ -241,7 +272,10 @@ class _Overlay:
             items[int(index)] = self._value(items[int(index)], value, hint, f"{key}.{index}")
         return items
 
-    def _component(self, current: Any, value: Any, hint: Any, classes: list[Any], key: str) -> Any:
+    def _component(
+        self, current: object, value: object, hint: TypeHint, classes: list[type], key: str
+    ) -> object:
+        """Lay a table over a nested dataclass. The table may choose another class, or turn it off."""
         is_optional = types.NoneType in values.alternatives(hint)
         if is_optional and value in ("none", "None"):
             return None
@@ -266,16 +300,16 @@ class _Overlay:
             return None
         return self.table(current if type(current) is chosen else _defaults(chosen), table, key)
 
-    def _unknown(self, key: str, name: str, hints: dict[str, Any]) -> ConfigError:
+    def _unknown(self, key: str, name: str, hints: dict[str, TypeHint]) -> ConfigError:
         parent = key.removesuffix(name)
         advice = suggest(name, hints)
         if advice.startswith("did you mean"):
             advice = advice.replace("mean ", f"mean {parent}", 1)
-        elsewhere = [path for path in _paths(*self._root) if path.rpartition(".")[2] == name]
+        elsewhere = [path for path in _paths(self._root, self._root_path) if path.rpartition(".")[2] == name]
         if len(elsewhere) == 1 and elsewhere != [key]:
             advice = f"did you mean {elsewhere[0]}?"
-        if (later := RENAMED.get(key, key)) != key or key in MOVED:
-            advice = f"it is now {MOVED.get(later, later)}."
+        if key in self._former_keys:
+            advice = f"it is now {self._former_keys[key]}."
         return ConfigError(f"{key} is not a setting; {advice}")
 
 
@@ -283,8 +317,8 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _paths(node: Any, path: str) -> Iterator[str]:
-    """The full name of every setting below `node`."""
+def _paths(node: object, path: str) -> Iterator[str]:
+    """Yield the full name of every setting below `node`."""
     if dataclasses.is_dataclass(node):
         children = {name: getattr(node, name, None) for name in field_hints(type(node))}
     elif isinstance(node, list):
@@ -296,9 +330,9 @@ def _paths(node: Any, path: str) -> Iterator[str]:
         yield from _paths(child, _join(path, str(name)))
 
 
-def _defaults(config_class: Any) -> Any:
-    """An instance that is not checked yet, and lacks the fields that have no default."""
-    config = object.__new__(config_class)
+def _defaults(config_class: type) -> object:
+    """Return an instance that is not checked yet, and lacks the fields that have no default."""
+    config: object = object.__new__(config_class)
     for field in dataclasses.fields(config_class):
         if field.default_factory is not dataclasses.MISSING:
             object.__setattr__(config, field.name, field.default_factory())
@@ -307,7 +341,8 @@ def _defaults(config_class: Any) -> Any:
     return config
 
 
-def _choose(name: object, hint: Any, classes: list[Any], key: str) -> type:
+def _choose(name: object, hint: TypeHint, classes: list[type], key: str) -> type:
+    """Return the config class that a table's `type` names."""
     members = union_members(hint)
     short_names = COMPONENTS.get(key.rstrip(".0123456789").rpartition(".")[2], {})
     name = str(name)

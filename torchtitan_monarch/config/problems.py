@@ -1,4 +1,4 @@
-"""Gather the mistakes in a config, so that one run reports them all."""
+"""These helpers gather the mistakes in a config, so that one run reports them all."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from torchtitan_monarch.errors import ConfigError
 
 
 class ConfigErrors(ConfigError):
-    """One or more mistakes, each on its own line."""
+    """This error names one or more mistakes, each on its own line."""
 
     def __init__(self, messages: Iterable[str]) -> None:
         self.messages = list(dict.fromkeys(messages))
@@ -19,7 +19,7 @@ class ConfigErrors(ConfigError):
 
 
 class RefusedSetting(str):
-    """In a translated table, the message about a setting that has no translation."""
+    """In a translated table, this stands for a setting that has no translation. Its text is the message."""
 
 
 def messages_of(error: ConfigError) -> list[str]:
@@ -41,7 +41,7 @@ def raise_any(messages: list[str]) -> None:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The end of a message about an unknown `name`: the nearest valid one, or all of them."""
+    """Return the end of a message about an unknown `name`: the nearest valid one, or all of them."""
     by_folded = {choice.lower(): choice for choice in valid}
     nearest = difflib.get_close_matches(name.lower(), by_folded, n=1)
     if nearest:

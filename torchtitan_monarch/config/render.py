@@ -1,32 +1,26 @@
-"""Configs as TOML text."""
+"""This module writes a config as TOML, for `--dry-run` and `migrate`."""
 
 import dataclasses
-from typing import Any
 
 import tomli_w
 
 from torchtitan_monarch.config import overlay
+from torchtitan_monarch.config.values import TypeHint
 
 
 def dumps(table: overlay.Table) -> str:
     return tomli_w.dumps(table)
 
 
-def settings(config: Any) -> str:
-    """Every setting that has a value."""
-    return dumps(_plain(config, None, ""))
+def settings(config: object) -> str:
+    """Return every setting that has a value."""
+    table = _plain(config, None, "")
+    assert isinstance(table, dict)
+    return dumps(table)
 
 
-def resolved_job(config: Any) -> str:
-    """Every setting that has a value, under a comment that names the model."""
-    if spec := getattr(config, "model_spec", None):
-        model = f"{spec.name} {spec.flavor}"
-    else:  # TorchTitan 0.4.
-        model = type(config.model).__qualname__.removesuffix(".Config")
-    return f"# Model: {model}\n{dumps(_plain(config, None, ''))}"
-
-
-def _plain(value: Any, hint: Any, name: str) -> Any:
+def _plain(value: object, hint: TypeHint, name: str) -> object:
+    """Return the value of the field `name` in TOML's types. None stands for a field that is left out."""
     members = {member: label for label, member in overlay.union_members(hint).items()}
     if dataclasses.is_dataclass(value):
         hints = overlay.field_hints(type(value))
@@ -42,7 +36,7 @@ def _plain(value: Any, hint: Any, name: str) -> Any:
     return value if isinstance(value, bool | int | float | str) else repr(value)
 
 
-def _item(value: Any, name: str) -> Any:
+def _item(value: object, name: str) -> object:
     return "none" if value is None else _plain(value, None, name)
 
 

@@ -1,4 +1,7 @@
-"""The tables that this plugin adds to a TorchTitan config."""
+"""These are the tables that this plugin adds to a TorchTitan config.
+
+The string under each field is its row in docs/configuration.md.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -31,6 +34,7 @@ def require_at_least(table: str, config: object, **bounds: float) -> None:
 
 
 def require_positive(table: str, config: object, *keys: str) -> None:
+    """Refuse any of the named fields that is set and is not a finite number above 0."""
     for key in keys:
         if (value := getattr(config, key)) is not None and not 0 < value < float("inf"):
             raise ConfigError(f"{table}.{key} is {value}; set it to a finite number above 0.")
@@ -38,6 +42,8 @@ def require_positive(table: str, config: object, *keys: str) -> None:
 
 @dataclass(kw_only=True, slots=True)
 class MonarchConfig:
+    """`[monarch]` says where the replicas run, and how the controller supervises them."""
+
     enable: bool = False
     """Make this process the controller, which launches and supervises the replicas.
     It implies `fault_tolerance.enable`."""
@@ -98,6 +104,8 @@ class MonarchConfig:
 
 @dataclass(kw_only=True, slots=True)
 class FaultToleranceConfig:
+    """`[fault_tolerance]` says how the replicas sync, heal and share the data."""
+
     enable: bool = False
     """Train as one of several replicas that survive each other's failures."""
 
@@ -247,6 +255,8 @@ class FaultToleranceConfig:
 
 @dataclass(kw_only=True, slots=True)
 class FaultConfig:
+    """Each `[[chaos.faults]]` table is one fault, at a named step and phase."""
+
     kind: FaultKind
     """What goes wrong."""
 
@@ -269,6 +279,8 @@ class FaultConfig:
 
 @dataclass(kw_only=True, slots=True)
 class ChaosConfig:
+    """`[chaos]` injects faults, at random or as listed."""
+
     enable: bool = False
     """Inject faults, to rehearse recovery. It needs `monarch.enable`."""
 
@@ -303,6 +315,9 @@ class ChaosConfig:
                 raise ConfigError(f"chaos.{key} is empty; name at least one, or leave it out.")
 
     def check_replicas(self, num_replicas: int) -> None:
-        for fault in self.faults if self.enable else ():
+        """Refuse a listed fault whose replica the job does not have."""
+        if not self.enable:
+            return
+        for fault in self.faults:
             if not 0 <= fault.replica < num_replicas:
                 raise ConfigError(f"chaos.faults names replica {fault.replica}; use 0 to {num_replicas - 1}.")

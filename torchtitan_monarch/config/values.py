@@ -1,25 +1,33 @@
-"""Check a TOML value, or the text of a flag, against a field's annotation."""
+"""This module checks a TOML value, or the text of a flag, against a field's annotation."""
 
 import json
 import math
 import types
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
 import tomli
 
 from torchtitan_monarch.errors import ConfigError
 
-_SCALAR_NAMES = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
+TypeHint: TypeAlias = object
+"""An annotation, such as `int` or `list[str] | None`."""
+
+_SCALAR_NAMES: dict[TypeHint, str] = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+}
 
 
 class FlagText(str):
-    """A value from the command line, whose type only its field can tell."""
+    """This is a value from the command line, whose type only its field can tell."""
 
 
-def alternatives(hint: Any) -> list[Any]:
-    """The members of a union, or the one type, without `Annotated` wrappers."""
+def alternatives(hint: TypeHint) -> list[TypeHint]:
+    """Return the members of a union, or the one type, without `Annotated` wrappers."""
     if get_origin(hint) is Annotated:
         return alternatives(get_args(hint)[0])
     if get_origin(hint) in (Union, types.UnionType):
@@ -27,8 +35,13 @@ def alternatives(hint: Any) -> list[Any]:
     return [hint]
 
 
-def describe(hint: Any) -> str:
-    """What a field accepts, in words."""
+def class_of(hint: TypeHint) -> TypeHint:
+    """Return `list` for `list[str]`, and a plain class as it is."""
+    return get_origin(hint) or hint
+
+
+def describe(hint: TypeHint) -> str:
+    """Say what a field accepts, in words."""
     words = []
     for option in alternatives(hint):
         if option in _SCALAR_NAMES:
@@ -37,30 +50,35 @@ def describe(hint: Any) -> str:
             words.append('"none"')
         elif get_origin(option) is Literal:
             words += map(json.dumps, get_args(option))
-        elif (get_origin(option) or option) in (list, tuple):
+        elif class_of(option) in (list, tuple):
             words.append("a list")
-        elif is_dataclass(option) or (get_origin(option) or option) is dict:
+        elif is_dataclass(option) or class_of(option) is dict:
             words.append("a table")
         else:
             words.append("a Python object, in a recipe")
     return " or ".join(dict.fromkeys(words))
 
 
-def mismatch(key: str, value: object, hint: Any) -> ConfigError:
+def mismatch(key: str, value: object, hint: TypeHint) -> ConfigError:
+    """Return the error for a value that does not have its field's type."""
     shown = json.dumps(value, default=str, ensure_ascii=False)
     shown = shown if len(shown) <= 60 else shown[:57] + "..."
     advice = f"set it to {describe(hint)}"
-    if type(value) is str and type(parse_flag(value)) in {bool, int, float} & set(_scalars(hint)):
+    if _is_needlessly_quoted(value, hint):
         advice += ", without quotes"
     return ConfigError(f"{key} is {shown}; {advice}.")
 
 
-def _scalars(hint: Any) -> list[type]:
-    return [option for option in alternatives(hint) if isinstance(option, type)]
+def _is_needlessly_quoted(value: object, hint: TypeHint) -> bool:
+    """Whether a TOML string spells a number or a boolean that the field would take."""
+    if type(value) is not str:
+        return False
+    spelled = type(parse_flag(value))
+    return spelled in (bool, int, float) and spelled in alternatives(hint)
 
 
-def parse_flag(text: str) -> Any:
-    """A flag's text as the TOML value that it spells, or else as a string."""
+def parse_flag(text: str) -> object:
+    """Return a flag's text as the TOML value that it spells, or else as a string."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     for parse in (int, float, lambda text: tomli.loads(f"value = {text}")["value"]):
@@ -71,8 +89,10 @@ def parse_flag(text: str) -> Any:
     return str(text)
 
 
-def convert(value: Any, hint: Any, key: str, convert_item: Callable[[Any, Any, str], Any]) -> Any:
-    """`value` as the type `hint`. `convert_item(item, hint, key)` converts the items of a list."""
+def convert(
+    value: object, hint: TypeHint, key: str, convert_item: Callable[[object, TypeHint, str], object]
+) -> Any:
+    """Return `value` as the type `hint`. `convert_item(item, hint, key)` converts the items of a list."""
     options = alternatives(hint)
     for option in options:
         if get_origin(option) is Literal and isinstance(value, str) and value in get_args(option):
@@ -85,16 +105,13 @@ def convert(value: Any, hint: Any, key: str, convert_item: Callable[[Any, Any, s
         raise mismatch(key, value, hint)
 
     for option in options:
-        origin, args = get_origin(option) or option, get_args(option)
-        if option is Any or (option in _SCALAR_NAMES and type(value) is option):
+        if _fits(value, option):
             return value
-        if origin is Literal and any(value == arg and type(value) is type(arg) for arg in args):
-            return value
-        if origin in (list, tuple) and isinstance(value, list):
-            is_record = origin is tuple and args and args[-1] is not Ellipsis
-            hints = args if is_record else (args[:1] or (Any,)) * len(value)
+        if class_of(option) in (list, tuple) and isinstance(value, list):
+            hints = _item_hints(option, len(value))
             if len(hints) == len(value):
-                return origin(convert_item(item, hints[i], f"{key}.{i}") for i, item in enumerate(value))
+                items = [convert_item(item, hints[i], f"{key}.{i}") for i, item in enumerate(value)]
+                return tuple(items) if class_of(option) is tuple else items
     if float in options and type(value) is int and abs(value) < 2**63:
         return float(value)
     if int in options and type(value) is float and value.is_integer():
@@ -102,9 +119,24 @@ def convert(value: Any, hint: Any, key: str, convert_item: Callable[[Any, Any, s
     raise mismatch(key, value, hint)
 
 
-def _read_flag(text: str, options: list[Any]) -> Any:
+def _fits(value: object, option: TypeHint) -> bool:
+    """Whether a value needs no conversion. Types are compared exactly, since Python has `True == 1`."""
+    if get_origin(option) is Literal:
+        return any(value == choice and type(value) is type(choice) for choice in get_args(option))
+    return option is Any or (option in _SCALAR_NAMES and type(value) is option)
+
+
+def _item_hints(sequence: TypeHint, length: int) -> tuple[TypeHint, ...]:
+    """Return the type of each item. A tuple of fixed length has its own number of them."""
+    args = get_args(sequence)
+    if class_of(sequence) is tuple and args and args[-1] is not Ellipsis:
+        return args
+    return (args[0] if args else Any,) * length
+
+
+def _read_flag(text: str, options: list[TypeHint]) -> object:
     if str in options:
         return str(text)
-    if any((get_origin(option) or option) in (list, tuple) for option in options) and text[:1] != "[":
+    if any(class_of(option) in (list, tuple) for option in options) and text[:1] != "[":
         return [FlagText(item.strip()) for item in text.split(",") if item.strip()]
     return parse_flag(text)

@@ -1,4 +1,7 @@
-"""A model's architecture, to and from transformers' `config.json`. Nothing here imports torch."""
+"""This module reads a model's architecture from transformers' `config.json`, and writes it.
+
+It needs no torch.
+"""
 
 from typing import Annotated, Literal
 
@@ -31,10 +34,14 @@ _FIXED = {
 
 
 class PlainRope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="default"):
+    """This is RoPE with no scaling."""
+
     rope_theta: Positive
 
 
 class LlamaRope(PlainRope, frozen=True, kw_only=True, tag="llama3"):
+    """This is RoPE with Llama 3.1's scaling."""
+
     factor: Positive
     low_freq_factor: Positive
     high_freq_factor: Positive
@@ -42,6 +49,8 @@ class LlamaRope(PlainRope, frozen=True, kw_only=True, tag="llama3"):
 
 
 class YarnRope(PlainRope, frozen=True, kw_only=True, tag="yarn"):
+    """This is RoPE with YaRN's scaling."""
+
     factor: Annotated[float, Meta(ge=1)]
     original_max_position_embeddings: Count
     attention_factor: Annotated[float, Meta(ge=1, le=1)]
@@ -53,7 +62,7 @@ class YarnRope(PlainRope, frozen=True, kw_only=True, tag="yarn"):
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
-    """Its fields have transformers' names."""
+    """An architecture is all that decides what a dense Llama or Qwen3 computes, under transformers' names."""
 
     model_type: Literal["llama", "qwen3"]
     vocab_size: Count
@@ -70,8 +79,9 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
 
 def from_config(config: dict[str, object]) -> Architecture:
-    """Raises `ConfigError` for whatever TorchTitan would compute in another way."""
-    family, named = config.get("model_type"), config.get("architectures")
+    """Read a `config.json`, and raise `ConfigError` for whatever TorchTitan would compute in another way."""
+    family = config.get("model_type")
+    named = config.get("architectures")
     wanted = ARCHITECTURES.get(str(family))
     if wanted is None or named not in (None, [wanted]):
         name = ", ".join(map(str, named)) if isinstance(named, list) and named else "of no known architecture"
@@ -82,22 +92,24 @@ def from_config(config: dict[str, object]) -> Architecture:
     for key, value in _FIXED.items():
         if config.get(key) not in (None, value):
             raise _unmapped(f"{key} = {msgspec.json.encode(config[key]).decode()[:80]}")
-    if isinstance(kinds := config.get("layer_types"), list) and any(k != "full_attention" for k in kinds):
+    layer_types = config.get("layer_types")
+    if isinstance(layer_types, list) and any(kind != "full_attention" for kind in layer_types):
         raise _unmapped("layer_types other than full_attention")
 
     given = {**_DEFAULTS[str(family)], **config}
-    width, num_heads = given.get("hidden_size"), given.get("num_attention_heads")
+    width = given.get("hidden_size")
+    num_heads = given.get("num_attention_heads")
     if given.get("num_key_value_heads") is None:
         given["num_key_value_heads"] = num_heads
     if given.get("head_dim") is None and isinstance(width, int) and isinstance(num_heads, int) and num_heads:
         given["head_dim"] = width // num_heads
     try:
-        shape = msgspec.convert(given | {"rope_parameters": _rope_of(given)}, Architecture)
+        architecture = msgspec.convert(given | {"rope_parameters": _rope_of(given)}, Architecture)
     except msgspec.ValidationError as error:
         raise ConfigError(f"its config.json is not valid: {error}.") from None
-    if shape.num_attention_heads % shape.num_key_value_heads:
+    if architecture.num_attention_heads % architecture.num_key_value_heads:
         raise ConfigError("num_key_value_heads does not divide num_attention_heads in its config.json.")
-    return shape
+    return architecture
 
 
 def _rope_of(config: dict[str, object]) -> dict[str, object]:
@@ -112,7 +124,8 @@ def _rope_of(config: dict[str, object]) -> dict[str, object]:
         **{key: value for key, value in table.items() if value is not None},
     }
     kind = rope["rope_type"]
-    if kind not in ("default", "yarn") and (kind, config["model_type"]) != ("llama3", "llama"):
+    is_llama_scaling = kind == "llama3" and config["model_type"] == "llama"
+    if kind not in ("default", "yarn") and not is_llama_scaling:
         raise _unmapped(f'RoPE scaling of type "{kind}"')
     if kind == "yarn" and rope.get("attention_factor") != 1:
         raise _unmapped('RoPE scaling of type "yarn" with an attention_factor other than 1')
@@ -121,12 +134,15 @@ def _rope_of(config: dict[str, object]) -> dict[str, object]:
     return rope
 
 
-def to_config(shape: Architecture) -> dict[str, object]:
-    """RoPE is written as before transformers 5, which later versions read too."""
-    config = msgspec.to_builtins(shape)
+def to_config(architecture: Architecture) -> dict[str, object]:
+    """Return the contents of a `config.json`.
+
+    RoPE is written as before transformers 5, which later versions read too.
+    """
+    config = msgspec.to_builtins(architecture)
     rope = config.pop("rope_parameters")
     return {
-        "architectures": [ARCHITECTURES[shape.model_type]],
+        "architectures": [ARCHITECTURES[architecture.model_type]],
         **config,
         "hidden_act": "silu",
         "rope_theta": rope.pop("rope_theta"),

@@ -1,4 +1,4 @@
-"""A pretrained model's files: in a folder, on the Hub, and as a run keeps them."""
+"""This module finds a pretrained model in a folder or on the Hub, and copies its small files for a run."""
 
 import contextlib
 import json
@@ -19,19 +19,19 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.hf_models.architecture import Architecture, from_config
 from torchtitan_monarch.hf_models.weights import EMBEDDING, HEAD, WeightMap
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-)
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
 TOKENIZER_FILES = (
     TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json", "chat_template.jinja", "merges.txt",
     "tokenizer.model", "vocab.json",
 )  # fmt: skip
 _SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES)
-# It is written last, so it marks a run's copy as complete.
+# This file is written last, so it shows that a run's copy is complete.
 _ORIGIN = "origin.json"
 _NO_WEIGHTS = (
     f"has no {WEIGHTS} or {INDEX}. If the weights are in another form, load them in transformers, call "
@@ -42,8 +42,10 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 
 @dataclass(frozen=True)
 class PretrainedSource:
+    """This says where a pretrained model is. It travels to the ranks in the model's config."""
+
     name: str
-    """As `hf_model` has it."""
+    """The value of `base.hf_model`."""
 
     revision: str | None
     """The commit on the Hub. None for a folder."""
@@ -58,24 +60,31 @@ class PretrainedSource:
     """None until a run that has no checkpoint has fetched the weights."""
 
     @property
-    def shape(self) -> Architecture:
+    def architecture(self) -> Architecture:
         return from_config(json.loads(self.config))
 
 
 def blaming(name: str) -> contextlib.AbstractContextManager[None]:
+    """Put `base.hf_model NAME` before the message of any `ConfigError` within the block."""
     return naming(f"base.hf_model {name}")
 
 
 def find(name: str, run_dir: str) -> PretrainedSource:
-    """Fetches no weights. A run that has its own copy of the rest needs neither the Hub nor the folder."""
+    """Find the model, and fetch all but its weights.
+
+    A run that has its own copy needs neither Hub nor folder.
+    """
     if not name.strip():
         raise ConfigError("base.hf_model is empty; name a model on the Hugging Face Hub, or a folder.")
-    path, kept = Path(os.path.abspath(os.path.expanduser(name))), _kept_folder(name, run_dir)
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    kept = _kept_folder(name, run_dir)
     with blaming(name):
         if path.is_dir():
-            folder, revision = path, None
+            folder = path
+            revision = None
         elif (kept / _ORIGIN).exists():
-            folder, revision = kept, read_json(kept / _ORIGIN)["revision"]
+            folder = kept
+            revision = read_json(kept / _ORIGIN)["revision"]
         elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise ConfigError(f"{path} is not a folder; name the one with {CONFIG}, or a model on the Hub.")
         else:
@@ -88,7 +97,8 @@ def find(name: str, run_dir: str) -> PretrainedSource:
 
 def keep(source: PretrainedSource, run_dir: str, *, is_resumed: bool) -> Path:
     """Copy the small files into the run folder, which every host sees. Processes may do so at once."""
-    folder, kept = Path(source.folder), _kept_folder(source.name, run_dir)
+    folder = Path(source.folder)
+    kept = _kept_folder(source.name, run_dir)
     if folder == kept or (is_resumed and (kept / _ORIGIN).exists()):
         return kept
     kept.mkdir(parents=True, exist_ok=True)
@@ -102,43 +112,52 @@ def keep(source: PretrainedSource, run_dir: str, *, is_resumed: bool) -> Path:
 
 
 def fetch_weights(source: PretrainedSource, into: Path | None) -> Path:
-    """Returns their folder, once their names and shapes are checked. None stands for the Hub's cache."""
+    """Fetch and check the weights, and return their folder. With `into` None, they go to the Hub's cache."""
     if source.revision is None:
         folder = Path(os.path.abspath(os.path.expanduser(source.name)))
     else:
         folder = _download_weights(source, into)
-    WeightFiles(folder, source.shape).check_tie()
+    WeightFiles(folder, source.architecture).check_tie()
     return folder
 
 
 class WeightFiles:
-    """The weights in a folder. They are mapped into memory, so only what is asked for is read."""
+    """This reads the weights in a folder, and refuses any that do not fit the architecture.
 
-    def __init__(self, folder: Path, shape: Architecture) -> None:
+    The files are mapped into memory, so only what is asked for is read.
+    """
+
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
         if not (folder / _shards(folder)[0]).exists() and not (folder / INDEX).exists():
             raise ConfigError(f"{folder} {_NO_WEIGHTS}")
-        self._shape, self._paths, found = shape, dict[str, Path](), {}
+        self._architecture = architecture
+        self._paths: dict[str, Path] = {}
+        headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for path in (folder / name for name in _shards(folder)):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     header = file.get_slice(name)
-                    self._paths[name], found[name] = path, (tuple(header.get_shape()), header.get_dtype())
-        if shape.tie_word_embeddings and HEAD in found:
-            found.setdefault(EMBEDDING, found.pop(HEAD))
-        sizes = WeightMap(shape, is_interleaved=False).sizes
-        # Old files hold RoPE's frequencies, which transformers too works out anew.
-        for name in sorted(name for name in found.keys() - sizes if not name.endswith("rotary_emb.inv_freq")):
-            raise ConfigError(f"it has a weight {name}, for which its {CONFIG} has no place.")
+                    self._paths[name] = path
+                    headers[name] = (tuple(header.get_shape()), header.get_dtype())
+        if architecture.tie_word_embeddings and HEAD in headers:
+            headers.setdefault(EMBEDDING, headers.pop(HEAD))
+        sizes = WeightMap(architecture, is_interleaved=False).sizes
+        for name in sorted(headers.keys() - sizes):
+            # Old files hold RoPE's frequencies, which transformers too works out anew.
+            if not name.endswith("rotary_emb.inv_freq"):
+                raise ConfigError(f"it has a weight {name}, for which its {CONFIG} has no place.")
         for name, size in sizes.items():
-            if name not in found:
+            if name not in headers:
                 raise ConfigError(f"its {CONFIG} calls for a weight {name}, which {folder} lacks.")
-            if found[name][0] != size:
-                raise ConfigError(f"{name} has shape {found[name][0]}, and its {CONFIG} calls for {size}.")
-            if found[name][1] not in _FLOATS:
-                raise ConfigError(f"{name} is stored as {found[name][1]}; use a model that is not quantized.")
+            stored_size, dtype = headers[name]
+            if stored_size != size:
+                raise ConfigError(f"{name} has shape {stored_size}, and its {CONFIG} calls for {size}.")
+            if dtype not in _FLOATS:
+                raise ConfigError(f"{name} is stored as {dtype}; use a model that is not quantized.")
 
     def check_tie(self) -> None:
-        is_twice = self._shape.tie_word_embeddings and {HEAD, EMBEDDING} <= self._paths.keys()
+        """Refuse a tied weight that is stored twice, with different values."""
+        is_twice = self._architecture.tie_word_embeddings and {HEAD, EMBEDDING} <= self._paths.keys()
         if is_twice and not torch.equal(self.read(HEAD), self.read(EMBEDDING)):
             raise ConfigError(
                 f"{HEAD} differs from {EMBEDDING}; set tie_word_embeddings to false in its {CONFIG}."
@@ -163,7 +182,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[safe_open]:
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -174,12 +193,13 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _shards(folder: Path) -> list[str]:
-    """Transformers too prefers the single file."""
+    """Return the names of the weights' files. Transformers too prefers the single file to an index."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
-    if not isinstance(places := read_json(folder / INDEX).get("weight_map"), dict) or not places:
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise ConfigError(f"{folder / INDEX} has no weight_map.")
-    return sorted(set(map(str, places.values())))
+    return sorted(set(map(str, weight_map.values())))
 
 
 def _download_small_files(name: str) -> Path:
@@ -194,12 +214,14 @@ def _download_small_files(name: str) -> Path:
 
 
 def _download_weights(source: PretrainedSource, into: Path | None) -> Path:
-    """By file, since a snapshot of a given commit asks the Hub even for what the cache has."""
+    """Download file by file, since a snapshot of a given commit asks the Hub even for what the cache has."""
     from huggingface_hub import hf_hub_download
 
-    shards = _shards(Path(source.folder))
+    names = _shards(Path(source.folder))
+    if names != [WEIGHTS]:
+        names.append(INDEX)
     with _from_the_hub():
-        for name in shards if shards == [WEIGHTS] else [*shards, INDEX]:
+        for name in names:
             path = hf_hub_download(source.name, name, revision=source.revision, local_dir=into)
     return Path(path).parent
 
@@ -221,15 +243,18 @@ def _from_the_hub() -> Iterator[None]:
 
 
 def _for_training(folder: Path, name: str) -> bytes:
-    """TorchTitan's tokenizer then gives the ids that transformers' does."""
+    """Return a file's contents, changed so that TorchTitan's tokenizer gives transformers' ids."""
     if name == TOKENIZER:
         # A tokenizer saves how it was last called, and would cut or pad every document to that length.
         table = read_json(folder / name)
         return json.dumps(table | {"truncation": None, "padding": None}, ensure_ascii=False).encode()
     if name == TOKENIZER_CONFIG and (folder / SPECIAL_TOKENS).is_file():
-        table, special = read_json(folder / name), read_json(folder / SPECIAL_TOKENS)
-        marks = {key: special[key] for key in ("bos_token", "eos_token") if key in special}
-        return json.dumps(table | {key: table.get(key) or marks[key] for key in marks}, indent=2).encode()
+        table = read_json(folder / name)
+        special_tokens = read_json(folder / SPECIAL_TOKENS)
+        for key in ("bos_token", "eos_token"):
+            if key in special_tokens:
+                table[key] = table.get(key) or special_tokens[key]
+        return json.dumps(table, indent=2).encode()
     return (folder / name).read_bytes()
 
 
@@ -240,5 +265,6 @@ def _kept_folder(name: str, run_dir: str) -> Path:
 
 def _replace(path: Path, data: bytes) -> None:
     if not path.exists() or path.read_bytes() != data:
-        (draft := path.with_name(f".partial-{secrets.token_hex(4)}")).write_bytes(data)
+        draft = path.with_name(f".partial-{secrets.token_hex(4)}")
+        draft.write_bytes(data)
         draft.replace(path)

@@ -1,4 +1,4 @@
-"""A checkpoint's weights and its model's description as the files of transformers. It needs no TorchTitan."""
+"""This module writes a checkpoint's weights and its model's description as the files of transformers."""
 
 import json
 import shutil
@@ -23,6 +23,7 @@ SHARD_BYTES = 4 << 30
 
 
 def write(checkpoint: OpenCheckpoint, description: Path, folder: Path) -> None:
+    """Fill `folder` with all that `from_pretrained` loads. `description` is the run's record of its model."""
     shutil.copytree(
         description,
         folder,
@@ -32,7 +33,7 @@ def write(checkpoint: OpenCheckpoint, description: Path, folder: Path) -> None:
     )
     config = files.read_json(folder / files.CONFIG)
     dtype = _save(_weights(checkpoint, descriptions.naming_in(description), config), folder)
-    # `from_pretrained` converts the weights to this. Before version 5 it had the longer name.
+    # `from_pretrained` converts the weights to this. Before transformers 5 the key had the longer name.
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
     (folder / files.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
@@ -44,6 +45,7 @@ def has_tokenizer(folder: Path) -> bool:
 def _weights(
     checkpoint: OpenCheckpoint, naming: Naming, config: dict[str, object]
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each weight under transformers' name, reading one at a time."""
     assert checkpoint.manifest is not None
     stored = BlockReader(checkpoint) if checkpoint.manifest.form == "blocks" else DcpReader(checkpoint.read)
     names = {key for key in stored.tensors if is_weight(key) and key.startswith(naming.prefix)}
@@ -57,13 +59,17 @@ def _weights(
             f"in {', '.join(unmatched[:3])}. TorchTitan may write it, with checkpoint.last_save_in_hf."
         )
     for name, size in weights.sizes.items():
-        if (tensor := weights.to_transformers(name, stored.read, names)).shape != size:
+        tensor = weights.to_transformers(name, stored.read, names)
+        if tensor.shape != size:
             raise ConfigError(f"{checkpoint.path} is of another model than the run's: {name} differs.")
         yield name, tensor
 
 
 def _save(weights: Iterator[tuple[str, torch.Tensor]], folder: Path) -> torch.dtype:
-    """Returns the dtype of the largest weight."""
+    """Write the weights in shards, and return the dtype of the largest weight.
+
+    A shard's name has the number of shards in it, so each is written under its index and renamed at the end.
+    """
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     sizes: list[tuple[int, torch.dtype]] = []
@@ -84,12 +90,12 @@ def _save(weights: Iterator[tuple[str, torch.Tensor]], folder: Path) -> torch.dt
         held[name] = tensor.contiguous()
         sizes.append((tensor.nbytes, tensor.dtype))
     flush()
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else files.WEIGHTS
         (folder / str(number)).rename(folder / name)
-        places |= dict.fromkeys(names, name)
+        weight_map |= dict.fromkeys(names, name)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(size for size, _ in sizes)}, "weight_map": places}
+        index = {"metadata": {"total_size": sum(size for size, _ in sizes)}, "weight_map": weight_map}
         (folder / files.INDEX).write_text(json.dumps(index, indent=2))
     return max(sizes, key=lambda pair: pair[0])[1]

@@ -11,7 +11,7 @@ from jobs import offline_hub
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from torchtitan_monarch.adapters import versions
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host
 from torchtitan_monarch.adapters.titan.patches import cpu, cpu_attention
 from torchtitan_monarch.adapters.titan.patches import older_torch as old_torch
 from torchtitan_monarch.config_registry import check_files, load
@@ -62,7 +62,7 @@ def test_a_model_that_cannot_run_here_is_refused_by_name(monkeypatch, model, rel
     config.model_spec.name = model
     monkeypatch.setattr(old_torch, "RELEASE", release)
     monkeypatch.setattr(cpu, "is_selected", lambda: is_cpu)
-    for check in (check_files, patches.adapt):
+    for check in (check_files, host.adapt):
         with pytest.raises(ConfigError, match=f"{model} .*{expected}"):
             check(config)
 
@@ -93,12 +93,12 @@ def test_cpu_attention_matches_flex_attention(with_score_mod):
 def test_adapt_logs_each_change_once(monkeypatch, caplog):
     config = load("quickstart")
     monkeypatch.setattr(cpu, "is_selected", lambda: True)
-    with caplog.at_level(logging.INFO, patches.logger.name):
-        patches.adapt(patches.adapt(config))
+    with caplog.at_level(logging.INFO, host.logger.name):
+        host.adapt(host.adapt(config))
     assert config.training.mixed_precision_param == "float32"
     assert caplog.text.count("training.mixed_precision_param is set to 'float32'") == 1
     with pytest.raises(ConfigError, match="Context parallelism needs GPUs"):
-        patches.adapt(load("quickstart", ["--parallelism.context_parallel_degree", "2"]))
+        host.adapt(load("quickstart", ["--parallelism.context_parallel_degree", "2"]))
 
 
 def test_adapt_on_a_gpu_changes_only_what_the_release_needs(monkeypatch):
@@ -106,12 +106,12 @@ def test_adapt_on_a_gpu_changes_only_what_the_release_needs(monkeypatch):
     monkeypatch.setattr(cpu, "is_selected", lambda: False)
     monkeypatch.setattr(old_torch, "RELEASE", (2, 14))
     monkeypatch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", object)
-    patches.adapt(new)
+    host.adapt(new)
     assert (new.training, new.parallelism, new.loss) == (old.training, old.parallelism, old.loss)
 
     monkeypatch.setattr(old_torch, "RELEASE", (2, 11))
     monkeypatch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", old_torch.DataParallelMeshDims)
-    patches.adapt(old)
+    host.adapt(old)
     assert (old.parallelism.spmd_backend, old.training.disable_cuda_graphs) == ("partial_dtensor", True)
     assert old.loss == new.loss.loss_fn
 
@@ -120,9 +120,9 @@ def test_torchtitan_imports_without_triton():
     script = """
 import sys
 sys.modules["triton"] = None
-from torchtitan_monarch.adapters.titan import shims
+from torchtitan_monarch.adapters.titan import patches
 assert "torch" not in sys.modules
-shims.install()
+patches.install()
 import torchft, torchtitan.trainer
 from torchtitan.distributed.minimal_async_ep.kernels import any_kernel
 any_kernel()
@@ -136,8 +136,8 @@ def test_datasets_is_imported_by_the_first_loader_that_needs_it(tmp_path):
     (tmp_path / "data" / "data.json").write_text('{"text": "one two three four"}\n' * 8)
     script = """
 import sys
-from torchtitan_monarch.adapters.titan import shims
-shims.install()
+from torchtitan_monarch.adapters.titan import patches
+patches.install()
 import torchtitan_monarch.adapters.titan.trainer
 from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataset
 from torchtitan_monarch.recipes.quickstart import quickstart

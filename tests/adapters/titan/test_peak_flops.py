@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import host
 from torchtitan_monarch.config_registry import load
 
 
@@ -29,7 +29,7 @@ from torchtitan_monarch.config_registry import load
     ],
 )
 def test_mfu_is_of_the_devices_own_peak_or_absent(monkeypatch, caplog, name, num_units, teraflops):
-    config = patches.adapt(load("quickstart"))
+    config = host.adapt(load("quickstart"))
     from torchtitan.tools import utils
 
     properties = SimpleNamespace(name=name, total_memory=2**36, multi_processor_count=num_units)

@@ -1,79 +1,121 @@
-"""What it takes to run TorchTitan 0.4 on this torch and this host."""
+"""A config may ask for more than this host or its torch can do. This module changes or refuses such settings.
 
-import inspect
-import io
+Call it in the process that trains, whose host may differ from the controller's.
+"""
+
+from __future__ import annotations
+
+import functools
 import logging
-import pickle
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from torchtitan_monarch.adapters.titan.compat import older_torch
-from torchtitan_monarch.adapters.titan.patches import cpu
-from torchtitan_monarch.adapters.titan.patches import older_torch as old_torch
+from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan.compat import replaced_on_0_3
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.errors import ConfigError
 
-LAZY_IMPORTER = "torchtitan.components.data.text_datasets"
-LAZY_NAMES = {
-    "datasets": ("Dataset", "IterableDataset", "load_dataset"),
-    "datasets.distributed": ("split_dataset_by_node",),
-    "renderers": ("Message", "Renderer", "ToolSpec", "build_training_sample", "create_renderer"),
-    "renderers.configs": ("RendererConfig",),
-}
-# Messages that every job would print, by their loggers.
-_NOISE = {
-    "absl": "Failed to load jax profiler",
-    "torchtitan.components.checkpointer.base": "initial_load_model_only=True has no effect",
-}
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 
-def install_first() -> None:
-    for name, text in _NOISE.items():
-        logging.getLogger(name).addFilter(lambda record, text=text: text not in str(record.msg))  # type: ignore[misc]
-    older_torch.install_before_import()
-    old_torch.install()
+class ForcedSetting(NamedTuple):
+    """A setting that must have this value here, and the reason that the log gives."""
+
+    key: str
+    value: object
+    reason: str
 
 
-def install_last() -> None:
-    from torchtitan.components.data import sources
+def check(config: Trainer.Config) -> None:
+    """Refuse a config that no change can make work on this host."""
+    patches.install()
+    from torchtitan_monarch.adapters.titan.patches import cpu
 
-    older_torch.install_after_import()
-    # A stream's cursor comes from a peer or from a disk. Remove when TorchTitan no longer pickles it.
-    sources.pickle = SimpleNamespace(
-        dumps=pickle.dumps, loads=lambda data: _PlainValues(io.BytesIO(data)).load()
-    )
+    check_model_and_parallelism(config)
+    if cpu.is_selected():
+        _check_for_cpu(config)
 
 
-class _PlainValues(pickle.Unpickler):
-    """Reads numbers, text and containers. It imports and calls nothing."""
+def adapt(config: Trainer.Config) -> Trainer.Config:
+    """Change in place the settings that cannot work here, and return the config. It calls `check` first."""
+    check(config)
+    from torchtitan_monarch.adapters.titan.compat import older_torch
+    from torchtitan_monarch.adapters.titan.patches import cpu, peak_flops
 
-    def find_class(self, module: str, name: str) -> NoReturn:
+    peak_flops.install()
+    forced = older_torch.forced_settings(config) + forced_model_settings(config)
+    if cpu.is_selected():
+        forced += _forced_by_cpu(config)
+    for setting in forced:
+        _force(config, setting)
+    choose_attention(config)
+    return config
+
+
+def _force(config: Trainer.Config, setting: ForcedSetting) -> None:
+    *tables, name = setting.key.split(".")
+    table = functools.reduce(getattr, tables, config)
+    if getattr(table, name) != setting.value:
+        setattr(table, name, setting.value)
+        logger.info("%s is set to %r: %s.", setting.key, setting.value, setting.reason)
+
+
+def _check_for_cpu(config: Trainer.Config) -> None:
+    """Refuse what needs attention kernels that only GPUs have."""
+    if config.parallelism.context_parallel_degree > 1:
+        raise ConfigError("Context parallelism needs GPUs; set parallelism.context_parallel_degree to 1.")
+    if queries.model_family(config) == "transformers_modeling_backend":
         raise ConfigError(
-            f"The place in the Hugging Face stream holds a {module}.{name}, which cannot be loaded safely. "
-            'Set checkpoint.exclude_from_loading = ["dataloader"] to read from the start.'
+            "The model transformers_modeling_backend needs a GPU, for the backward pass of its attention; "
+            "on the CPU, use one of TorchTitan's own models, such as qwen3."
         )
 
 
-def check(config: Any) -> None:
-    older_torch.check(config)
+def _forced_by_cpu(config: Trainer.Config) -> list[ForcedSetting]:
+    forced = [
+        ForcedSetting("training.disable_cuda_graphs", True, "there is no GPU"),
+        ForcedSetting("training.enable_cpu_offload", False, "the model is on the CPU already"),
+    ]
+    if config.training.dtype == "float32":
+        reason = "most CPUs emulate bfloat16, slowly"
+        forced.append(ForcedSetting("training.mixed_precision_param", "float32", reason))
+    return forced
 
 
-def required_settings(config: Any) -> list[old_torch.Setting]:
-    if cpu.is_selected():
-        return [("model.local_compile_regions", [], "compiling for the CPU takes longer than it saves")]
-    return []
+@replaced_on_0_3("checks")
+def check_model_and_parallelism(config: Trainer.Config) -> None:
+    """Refuse the models and the kinds of parallelism that TorchTitan cannot run on this torch."""
+    from torchtitan_monarch.adapters.titan.compat import older_torch
+
+    older_torch.check_parallelism(config)
 
 
-def adapt_model(config: Any) -> None:
-    """Varlen attention, which this release's models default to, needs a GPU and a recent torch."""
-    from torch.nn.attention.varlen import varlen_attn
+@replaced_on_0_3("checks")
+def forced_model_settings(config: Trainer.Config) -> list[ForcedSetting]:
+    """Return what this host forces on the way in which the model is compiled or sharded."""
+    from torchtitan_monarch.adapters.titan.patches import cpu
 
+    if not cpu.is_selected():
+        return []
+    return [
+        ForcedSetting("model.local_compile_regions", [], "compiling for the CPU takes longer than it saves")
+    ]
+
+
+@replaced_on_0_3("checks")
+def choose_attention(config: Trainer.Config) -> None:
+    """Replace varlen attention, which the models default to, unless there is a GPU and a recent torch."""
+    import torch
+
+    from torchtitan_monarch.adapters.titan.compat import older_torch
     from torchtitan_monarch.adapters.titan.config import fitting
+    from torchtitan_monarch.adapters.titan.patches import cpu
 
     if cpu.is_selected():
         config.model = fitting.with_flex_attention(config.model, "there is no GPU")
-    elif not {"num_splits", "enable_gqa"} <= inspect.signature(varlen_attn).parameters.keys():
+    elif not older_torch.has_varlen_options():
         config.model = fitting.with_flex_attention(
             config.model, f"torch {torch.__version__} is too old for it"
         )

@@ -1,25 +1,26 @@
-"""Training in the calling process, under torchrun or alone."""
+"""This module trains in the calling process, under torchrun or alone."""
 
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 
 from torchtitan_monarch import net
-from torchtitan_monarch.adapters.titan.upstream import init_logger
+from torchtitan_monarch.adapters.titan.upstream import Trainer, init_logger
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, FatalError
 from torchtitan_monarch.ft.replica.rendezvous import meet_at
 
 
 def default_to_one_rank() -> None:
+    """Without torchrun, set up the environment of a job that has only this rank."""
     if "WORLD_SIZE" not in os.environ:
         listener = net.listen(net.LOOPBACK)
         meet_at(f"{net.LOOPBACK}:{listener.getsockname()[1]}", listener.detach(), 0, 1, 0)
 
 
-def run_in_process(build_trainer: Callable[[], Any]) -> int:
+def run_in_process(build_trainer: Callable[[], Trainer]) -> int:
+    """Build a trainer, train, and return the exit status."""
     init_logger()
     default_to_one_rank()
     trainer = build_trainer()

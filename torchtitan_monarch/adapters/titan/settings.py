@@ -1,15 +1,24 @@
-"""What the runtime needs to know of a TorchTitan config."""
+"""This module tells the runtime, which knows no TorchTitan, what it needs of a `Trainer.Config`.
 
-import dataclasses
+A checkpoint records settings under TorchTitan 0.3's keys, so that a resume can compare them on either
+release.
+"""
+
+from __future__ import annotations
+
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
-from torchtitan_monarch.adapters.titan import layout
-from torchtitan_monarch.adapters.versions import is_0_4
+from torchtitan_monarch.adapters.titan.compat.keys_0_3.names import stored_key
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.settings import flatten, shared_keys
 from torchtitan_monarch.store.settings import CheckpointSettings
 
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
+
+# Replicas must agree on these tables and keys, which are given by their stored names.
 _SHARED_TABLES = ("optimizer", "lr_scheduler", "parallelism")
 _SHARED_KEYS = (
     "training.steps", "training.max_norm", "training.dtype", "debug.seed", "checkpoint.enable",
@@ -22,79 +31,71 @@ _UNRECORDED = (
 )  # fmt: skip
 
 
-def checkpointing_of(config: Any, settings: FaultToleranceConfig) -> CheckpointSettings:
-    checkpoint = layout.checkpoint_of(config)
-    initial_path = checkpoint.initial_load_path if checkpoint.enable else None
+def checkpointing_of(config: Trainer.Config, settings: FaultToleranceConfig) -> CheckpointSettings:
+    """Return the job's checkpoint settings in the runtime's terms."""
+    checkpointer = queries.checkpointer_of(config)
+    is_enabled = queries.is_checkpointing(config)
+    initial_path = checkpointer.initial_load_path if is_enabled else None
     return CheckpointSettings(
         run_dir=config.dump_folder,
-        folder=checkpoint.folder,
-        is_enabled=checkpoint.enable,
-        is_load_only=checkpoint.load_only,
-        interval=checkpoint.interval,
-        saves_first_commit=checkpoint.enable_first_step_checkpoint,
-        num_kept=checkpoint.keep_latest_k,
-        load_step=None if checkpoint.load_step == -1 else checkpoint.load_step,
-        excluded=tuple(checkpoint.exclude_from_loading),
+        folder=checkpointer.folder,
+        is_enabled=is_enabled,
+        is_load_only=checkpointer.load_only,
+        interval=checkpointer.interval,
+        saves_first_commit=checkpointer.enable_first_step_checkpoint,
+        num_kept=checkpointer.keep_latest_k,
+        load_step=None if checkpointer.load_step == -1 else checkpointer.load_step,
+        excluded=tuple(checkpointer.exclude_from_loading),
         fallback_folder=settings.fallback_checkpoint_folder,
         initial_path=None if "://" in (initial_path or "") else initial_path,
-        is_initial_model_only=checkpoint.initial_load_model_only,
-        export_form=_export_form(checkpoint),
+        is_initial_model_only=checkpointer.initial_load_model_only,
+        export_form=_export_form(config),
         settings=_recorded_settings(config, settings),
-        fixed_keys=_model_keys(),
+        fixed_keys=tuple(queries.model_identity(config)),
     )
 
 
-def _export_form(checkpoint: Any) -> str | None:
-    if not checkpoint.enable or checkpoint.load_only:
+def shared_settings(config: Trainer.Config, settings: FaultToleranceConfig) -> dict[str, str]:
+    """Return the settings that must be equal among replicas for an average to make sense, by dotted keys."""
+    shared = {
+        key: text
+        for key, text in _recipe_settings(config).items()
+        if key in _SHARED_KEYS or key.partition(".")[0] in _SHARED_TABLES
+    }
+    model = {key: repr(value) for key, value in queries.model_identity(config).items()}
+    return shared | model | shared_keys(settings)
+
+
+def _export_form(config: Trainer.Config) -> str | None:
+    """Name the form of the final weights, if the recipe asks for another than a checkpoint's."""
+    checkpointer = queries.checkpointer_of(config)
+    if not queries.is_checkpointing(config) or checkpointer.load_only:
         return None
-    if checkpoint.last_save_in_hf:
-        return f"huggingface {checkpoint.export_dtype}"
-    wants_dtype = checkpoint.last_save_model_only and checkpoint.export_dtype != "float32"
-    return f"dcp {checkpoint.export_dtype}" if wants_dtype else None
+    if checkpointer.last_save_in_hf:
+        return f"huggingface {checkpointer.export_dtype}"
+    if checkpointer.last_save_model_only and checkpointer.export_dtype != "float32":
+        return f"dcp {checkpointer.export_dtype}"
+    return None
 
 
-def _model_keys() -> tuple[str, str]:
-    return ("model.name", "model.size") if is_0_4() else ("model_spec.name", "model_spec.flavor")
-
-
-def _recorded_settings(config: Any, settings: FaultToleranceConfig) -> dict[str, str]:
+def _recorded_settings(config: Trainer.Config, settings: FaultToleranceConfig) -> dict[str, str]:
     recorded = _recipe_settings(config) | shared_settings(config, settings)
     del recorded["checkpoint.load_step"]
     return recorded
 
 
-def _recipe_settings(config: Any) -> dict[str, str]:
-    """Under release 1's names, so that a checkpoint's can be compared on either release of TorchTitan."""
-    tables = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    if is_0_4():
-        tables["checkpointer"] = vars(layout.checkpoint_of(config))
-    pairs = (
-        pair for name, table in tables.items() if name not in _UNRECORDED for pair in flatten(name, table)
-    )
-    # The text of a list of functions has their addresses. A loader's `_run_dir` is `dump_folder`.
-    return {
-        _release_1_name(key): re.sub(r" at 0x\w+>", ">", text)
-        for key, text in pairs
-        if not key.endswith("dataloader._run_dir")
-    }
-
-
-def _release_1_name(key: str) -> str:
-    if group := re.fullmatch(r"optim\.optimizer\.optimizers\.(\d+)\.(.+)", key):
-        name = group[2] if group[2] == "pattern" else f"optimizer_kwargs.{group[2]}"
-        return f"optimizer.param_groups.{group[1]}.{name}"
-    for old, new in (layout.RENAMED_IN_0_4 | {"training.seq_len": "training.max_context_length"}).items():
-        if f"{key}.".startswith(f"{new}."):
-            return old + key.removeprefix(new)
-    return key
-
-
-def shared_settings(config: Any, settings: FaultToleranceConfig) -> dict[str, str]:
-    """Those under which averaging replicas makes sense only if they are equal, by their dotted keys."""
-    pairs = [
-        (key, text)
-        for key, text in _recipe_settings(config).items()
-        if key in _SHARED_KEYS or key.partition(".")[0] in _SHARED_TABLES
-    ]
-    pairs += zip(_model_keys(), map(repr, layout.model_name(config)), strict=True)
-    return dict(pairs) | shared_keys(settings)
+def _recipe_settings(config: Trainer.Config) -> dict[str, str]:
+    """Return TorchTitan's own settings as text, by their stored keys."""
+    texts = {}
+    for name, table in queries.fields_of(config).items():
+        if name in _UNRECORDED:
+            continue
+        if name == "checkpointer":  # It is recorded in full, with `enable`, even if it is None.
+            table = {"enable": True} | queries.fields_of(queries.checkpointer_of(config))
+        for key, text in flatten(name, table):
+            # Our loaders keep here what a job tells them as it starts, such as `dump_folder`.
+            if "dataloader._run_dir" in key or "dataloader._own_list" in key:
+                continue
+            # The text of a list of functions has their addresses, which differ between processes.
+            texts[stored_key(key)] = re.sub(r" at 0x\w+>", ">", text)
+    return texts

@@ -3,8 +3,8 @@ import tomli
 from config_files import refusal, write
 
 from torchtitan_monarch.adapters.titan.compat import keys_0_2
+from torchtitan_monarch.adapters.titan.config import loading
 from torchtitan_monarch.cli import main
-from torchtitan_monarch.config import render
 from torchtitan_monarch.config_registry import load
 
 MODEL = '[model]\nname = "llama3"\nflavor = "debugmodel"\n'
@@ -97,7 +97,7 @@ def test_migrate_prints_the_same_job(tmp_path, capsys):
     assert "job.description is dropped" in printed.err
     assert not keys_0_2.is_legacy(tomli.loads(printed.out))
     new = write(tmp_path, printed.out, "new.toml")
-    assert render.resolved_job(load(new)) == render.resolved_job(load(old))
+    assert loading.resolved_job(load(new)) == loading.resolved_job(load(old))
     assert main(["migrate", new]) == 2
 
 
@@ -153,7 +153,7 @@ def test_a_file_of_0_1_keeps_its_meaning(tmp_path, caplog, capsys):
         assert key in caplog.text
     assert main(["migrate", path]) == 0
     new = write(tmp_path, capsys.readouterr().out, "new.toml")
-    assert render.resolved_job(load(new)) == render.resolved_job(config)
+    assert loading.resolved_job(load(new)) == loading.resolved_job(config)
 
     for flags in ("--checkpoint.no-enable_checkpoint --training.no-compile", "--checkpoint.no-enable"):
         config = load(path, flags.split())

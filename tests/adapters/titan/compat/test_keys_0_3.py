@@ -9,7 +9,8 @@ import tomli
 from config_files import TINY, refusal, write
 
 from torchtitan_monarch import config_registry, plugin
-from torchtitan_monarch.adapters.titan import layout, patches
+from torchtitan_monarch.adapters.titan import host
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches import cpu
 from torchtitan_monarch.adapters.titan.patches import older_torch as old_torch
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
@@ -88,21 +89,21 @@ def test_rows_become_tokens(load, flags, expected):
 def test_the_later_layer_wins_in_either_spelling(load):
     old = TINY + "[training]\nlocal_batch_size = 2\nglobal_batch_size = 4\nmax_norm = 2\n"
     config = load("--training.seq_len 8 --optim.max_norm 3", old)
-    assert (layout.pass_tokens(config), config.training.num_tokens_per_train_step) == (16, 32)
+    assert (queries.pass_tokens(config), config.training.num_tokens_per_train_step) == (16, 32)
     assert config.optim.max_norm == 3
-    assert layout.pass_tokens(load(f"--{TOKENS} 128", old)) == 128
-    assert layout.pass_tokens(load("--training.local_batch_size 3", f"{TOKENS} = 128\n{TINY}")) == 384
+    assert queries.pass_tokens(load(f"--{TOKENS} 128", old)) == 128
+    assert queries.pass_tokens(load("--training.local_batch_size 3", f"{TOKENS} = 128\n{TINY}")) == 384
 
 
 def test_a_table_that_is_off_keeps_its_settings(load):
     off = LLAMA + '[checkpoint]\nfolder = "saves"\ninterval = 7\n[validator]\nfreq = 3\n'
     config = load("", off)
     saving = checkpointing_of(config, config.fault_tolerance)
-    assert (saving.is_enabled, saving.folder, layout.validator_of(config)) == (False, "saves", None)
+    assert (saving.is_enabled, saving.folder, queries.validator_of(config)) == (False, "saves", None)
     config = load("--checkpoint.enable --validator.enable", off)
-    assert (layout.checkpoint_of(config).enable, config.checkpointer.interval) == (True, 7)
-    assert layout.validator_of(config).freq == 3
-    assert layout.checkpoint_of(load("--checkpointer.interval 5", LLAMA)).enable
+    assert (queries.is_checkpointing(config), config.checkpointer.interval) == (True, 7)
+    assert queries.validator_of(config).freq == 3
+    assert queries.is_checkpointing(load("--checkpointer.interval 5", LLAMA))
     assert load("--checkpointer none", off).checkpointer is None
 
 
@@ -151,8 +152,8 @@ def test_a_dataset_is_named_as_in_release_1_or_built_as_in_0_4(load, tmp_path):
 def test_a_file_of_torchtitan_0_2_loads(load):
     old = '[model]\nname = "llama3"\nflavor = "debugmodel"\n[training]\nseq_len = 64\n[optimizer]\nlr = 0.5\n'
     config = load("", old)
-    assert (layout.pass_tokens(config), config.optim.optimizer.optimizers[0].lr) == (8 * 64, 0.5)
-    assert layout.model_name(config) == ("llama3", "6 x 256")
+    assert (queries.pass_tokens(config), config.optim.optimizer.optimizers[0].lr) == (8 * 64, 0.5)
+    assert queries.model_identity(config) == {"model.name": "llama3", "model.size": "6 x 256"}
 
 
 @pytest.mark.parametrize(
@@ -234,10 +235,10 @@ def test_what_a_replica_cannot_run_is_refused_before_it_starts(load, flags, expe
 def test_a_parallelism_that_this_torch_lacks_is_refused_by_name(load, monkeypatch, name, oldest):
     config = load(f"--parallelism.{name}_parallel_degree 2")
     monkeypatch.setattr(old_torch, "RELEASE", (2, oldest))
-    patches.check(config)
+    host.check(config)
     monkeypatch.setattr(old_torch, "RELEASE", (2, oldest - 1))
     with pytest.raises(ConfigError, match=f"{name}_parallel_degree above 1 .* install torch 2.{oldest} or"):
-        patches.check(config)
+        host.check(config)
 
 
 def test_varlen_attention_stays_only_where_it_can_run(load, monkeypatch):
@@ -247,7 +248,7 @@ def test_varlen_attention_stays_only_where_it_can_run(load, monkeypatch):
     assert kind(load("", LLAMA)) == "VarlenInnerAttention.Config"
     assert kind(load("--dataloader.type local_text", LLAMA)) == "FlexInnerAttention.Config"
     monkeypatch.setattr(cpu, "is_selected", lambda: True)
-    assert kind(patches.adapt(load("", LLAMA))) == "FlexInnerAttention.Config"
+    assert kind(host.adapt(load("", LLAMA))) == "FlexInnerAttention.Config"
 
 
 def test_a_checkpoint_records_settings_under_release_1s_names(load):

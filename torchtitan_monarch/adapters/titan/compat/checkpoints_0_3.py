@@ -1,14 +1,15 @@
-"""Checkpoints of TorchTitan 0.3 on 0.4, which stores some weights fused and others under new names."""
+"""TorchTitan 0.4 fuses some weights and renames others. This module plans how it loads 0.3's checkpoints."""
 
 import functools
 import operator
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from torchtitan.models.common.decoder import Decoder
 
+from torchtitan_monarch.adapters.titan.config.queries import class_name_of
 from torchtitan_monarch.adapters.titan.pretrained import models
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.errors import ConfigError
@@ -23,14 +24,19 @@ _BACK = "pip install 'torchtitan<0.4'"
 
 
 def settings() -> dict[str, str]:
-    """A checkpoint with no version is from 0.3."""
+    """Return what a checkpoint records of TorchTitan's release. A checkpoint with no version is from 0.3."""
     return {VERSION_KEY: "0.4"} if is_0_4() else {}
 
 
 def plan(
-    path: Path, manifest: Manifest, keys: Collection[str], model: Any, *, with_data: bool
+    path: Path, manifest: Manifest, keys: Collection[str], model: Decoder.Config, *, with_data: bool
 ) -> dict[str, Fusion] | None:
-    if (version := manifest.settings.get(VERSION_KEY)) == settings().get(VERSION_KEY):
+    """Return how each new weight is made from the stored `keys`, or None if the installed release wrote them.
+
+    Raise `ConfigError` for a checkpoint that cannot be migrated.
+    """
+    version = manifest.settings.get(VERSION_KEY)
+    if version == settings().get(VERSION_KEY):
         return None
     if version is not None:
         raise ConfigError(
@@ -42,7 +48,7 @@ def plan(
     if not models.is_llama_or_qwen3(model):
         raise ConfigError(
             f"{path} was written on TorchTitan 0.3, and only Llama 3 and Qwen3 migrate to 0.4, not "
-            f"{models.name_of(model)}. {stay}, or choose another dump_folder."
+            f"{class_name_of(model)}. {stay}, or choose another dump_folder."
         )
     if manifest.form == "blocks":
         raise ConfigError(
@@ -55,23 +61,25 @@ def plan(
             f"{path} has the place of TorchTitan 0.3's own dataloader, and 0.4's reads the data in another "
             f'order. {stay}, or set checkpoint.exclude_from_loading = ["dataloader"] to read from the start.'
         )
-    return dict(pair for key in filter(is_weight, keys) for pair in _begun_by(key, models.head_dim_of(model)))
+    head_dim = models.head_dim_of(model.layers[0])
+    return dict(pair for key in filter(is_weight, keys) for pair in _fusions_from(key, head_dim))
 
 
-def _begun_by(name: str, head_dim: int) -> Iterator[tuple[str, Fusion]]:
-    """The weight of 0.4 whose first source this is."""
+def _fusions_from(name: str, head_dim: int) -> Iterator[tuple[str, Fusion]]:
+    """Yield the weight of 0.4 whose first source is the weight `name`, if 0.4 has changed that weight."""
 
-    def swapped(first: str, *others: str) -> tuple[str, ...]:
+    def siblings(first: str, *others: str) -> tuple[str, ...]:
         return tuple(name.replace(first, each) for each in (first, *others))
 
+    experts_gate = f"{_EXPERTS}.w1_EFD"
     if f".{QKV[0]}." in name:
         fuse = functools.partial(fuse_qkv, head_dim=head_dim)
-        yield name.replace(QKV[0], "qkv_linear.wqkv"), Fusion(swapped(*QKV), fuse)
+        yield name.replace(QKV[0], "qkv_linear.wqkv"), Fusion(siblings(*QKV), fuse)
     elif f".{GATE_AND_UP[0]}." in name:
-        yield name.replace(GATE_AND_UP[0], "feed_forward.w13"), Fusion(swapped(*GATE_AND_UP), _stack(0))
-    elif name.endswith(gate := f"{_EXPERTS}.w1_EFD"):
-        sources = swapped(gate, f"{_EXPERTS}.w3_EFD")
-        yield name.replace(gate, "feed_forward.routed_experts.w13.weight"), Fusion(sources, _stack(1))
+        yield name.replace(GATE_AND_UP[0], "feed_forward.w13"), Fusion(siblings(*GATE_AND_UP), _stack(0))
+    elif name.endswith(experts_gate):
+        sources = siblings(experts_gate, f"{_EXPERTS}.w3_EFD")
+        yield name.replace(experts_gate, "feed_forward.routed_experts.w13.weight"), Fusion(sources, _stack(1))
     elif ".moe." in name and not name.endswith("w3_EFD"):
         renamed = name.replace(f"{_EXPERTS}.w2_EDF", "moe.routed_experts.w2.weight")
         yield renamed.replace(".moe.", ".feed_forward."), Fusion((name,), operator.itemgetter(0))

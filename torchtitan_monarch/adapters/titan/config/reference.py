@@ -1,4 +1,4 @@
-"""Run as a module, it writes the tables of docs/configuration.md from the dataclasses."""
+"""Run this module to write the tables of docs/configuration.md from the dataclasses."""
 
 import ast
 import dataclasses
@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import get_args, get_origin
 
-from torchtitan_monarch.adapters.titan.config.base import BaseConfig
+from torchtitan_monarch.adapters.titan.config.loading import BaseConfig
 from torchtitan_monarch.config import overlay, schema, values
 
 PAGE = Path(__file__).parents[4] / "docs" / "configuration.md"
@@ -19,7 +19,7 @@ MARKER = "<!-- Generated from here on by `python -m torchtitan_monarch.adapters.
 
 
 def updated(page: str) -> str:
-    """`page`, with everything after the marker made again from the dataclasses."""
+    """Return `page`, with everything after the marker made again from the dataclasses."""
     from torchtitan_monarch.recipes.dataloader import LocalTextLoader
     from torchtitan_monarch.recipes.indexed import IndexedLoader
 
@@ -36,7 +36,7 @@ def updated(page: str) -> str:
 
 
 def section(path: str, title: str, config_class: type) -> Iterator[str]:
-    """The Markdown for one table, and then for each table nested in it."""
+    """Yield the Markdown for one table, and then for each table nested in it."""
     hints = overlay.field_hints(config_class)
     docstrings = _docstrings(config_class)
     rows = ["| Key | Value | Default | Meaning |", "|---|---|---|---|"]
@@ -46,7 +46,8 @@ def section(path: str, title: str, config_class: type) -> Iterator[str]:
             continue
         if field.name not in docstrings:
             raise ValueError(f"{config_class.__qualname__}.{field.name} has no docstring; add one below it.")
-        key, hint = f"{path}.{field.name}", hints[field.name]
+        key = f"{path}.{field.name}"
+        hint = hints[field.name]
         cells = [f"`{field.name}`", _accepts(hint), _default(field), docstrings[field.name]]
         rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
         for option in values.alternatives(hint):
@@ -58,7 +59,7 @@ def section(path: str, title: str, config_class: type) -> Iterator[str]:
     yield from nested
 
 
-def _accepts(hint: Any) -> str:
+def _accepts(hint: values.TypeHint) -> str:
     words = []
     for option in values.alternatives(hint):
         if get_origin(option) is list:
@@ -68,7 +69,7 @@ def _accepts(hint: Any) -> str:
     return " or ".join(words)
 
 
-def _default(field: dataclasses.Field[Any]) -> str:
+def _default(field: dataclasses.Field[object]) -> str:
     value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     if value is dataclasses.MISSING:
         return "required"
@@ -78,10 +79,11 @@ def _default(field: dataclasses.Field[Any]) -> str:
 
 
 def _docstrings(config_class: type) -> dict[str, str]:
-    """The string under each field, which Python keeps only in the source."""
+    """Return the string under each field, which Python keeps only in the source."""
     docstrings = {}
     for owner in filter(dataclasses.is_dataclass, reversed(config_class.__mro__)):
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
+        definition = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
+        assert isinstance(definition, ast.ClassDef)
         for pair in pairwise(definition.body):
             match pair:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):

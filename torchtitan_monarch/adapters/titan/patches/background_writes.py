@@ -1,7 +1,11 @@
-"""Keep what TorchTitan writes under `dump_folder` from blocking or ending a replica.
+"""This patch moves TorchTitan's writes under `dump_folder` to background threads.
 
-That is its structured log, TensorBoard and W&B, and the folder for traces of collectives. Profiles and
+They are its structured log, TensorBoard and W&B, and the folder for traces of collectives. Profiles and
 `debug.save_config_file` are still written by the training thread.
+
+Why: a stalled or full disk would block or end a replica that could have trained on.
+
+Remove when TorchTitan lets a caller supply these writers.
 """
 
 import contextlib
@@ -9,9 +13,9 @@ import functools
 import logging
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 from torchtitan_monarch import background
+from torchtitan_monarch.adapters.titan.patches.tools import override_in
 from torchtitan_monarch.observe.background_file import BackgroundFile
 from torchtitan_monarch.observe.scalars import BackgroundLogger, ScalarLogger
 
@@ -20,7 +24,7 @@ _MAX_BYTES = 64 * 2**20
 
 @functools.cache
 def install() -> None:
-    """Call it before the trainer is built. `torchtitan.train` has opened the structured log by then."""
+    """Call this before the trainer is built. `torchtitan.train` has opened the structured log by then."""
     from torchtitan.distributed import utils
     from torchtitan.observability.structured_logger import structured_logging
 
@@ -36,7 +40,7 @@ def install() -> None:
     metrics.WandBLogger = lambda *args, **kwargs: BackgroundLogger("W&B", lambda: open_wandb(*args, **kwargs))
     metrics.TensorBoardLogger = _open_tensorboard
     # The module makes one folder, for the flight recorder's dump.
-    utils.os = SimpleNamespace(**{**vars(os), "makedirs": _make_folder_soon})
+    override_in(utils, "os", makedirs=_make_folder_soon)
 
 
 def _open_tensorboard(log_dir: str, tag: str | None = None) -> ScalarLogger:
@@ -54,11 +58,12 @@ def _make_folder_soon(path: str, exist_ok: bool = True) -> None:
 
 
 class _BackgroundHandler(logging.Handler):
-    """Formats on the calling thread, because the formatter reads that thread's step."""
+    """This formats a record on the calling thread, because the formatter reads that thread's step."""
 
     def __init__(self, original: logging.FileHandler) -> None:
         super().__init__(original.level)
-        self.formatter, self.filters = original.formatter, original.filters
+        self.formatter = original.formatter
+        self.filters = original.filters
         self._file = BackgroundFile(Path(original.baseFilename), _MAX_BYTES, has_lines=True)
         with contextlib.suppress(OSError):
             original.close()

@@ -1,4 +1,6 @@
-"""Run TorchTitan's trainer on the CPU, over Gloo.
+"""These patches run TorchTitan's trainer on the CPU, over Gloo.
+
+Why: TorchTitan falls back to "cuda" where it finds no accelerator, and the tests and the demo need no GPU.
 
 Remove when `torchtitan.tools.utils.get_device_info` can answer "cpu".
 """
@@ -6,7 +8,7 @@ Remove when `torchtitan.tools.utils.get_device_info` can answer "cpu".
 import functools
 import os
 import resource
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -14,13 +16,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from torchtitan_monarch.adapters.titan import layout
 from torchtitan_monarch.adapters.titan.patches.tools import rebind
-from torchtitan_monarch.errors import ConfigError
 
 
-def _is_asked_for() -> bool:
-    return os.environ.get("GPU_PLATFORM", "").strip().lower() == "cpu"
+def is_selected() -> bool:
+    """Whether training runs on the CPU."""
+    return _is_asked_for() or not torch.accelerator.is_available()
 
 
 def hide_gpus_if_asked() -> None:
@@ -29,22 +30,38 @@ def hide_gpus_if_asked() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def is_selected() -> bool:
-    """Whether training runs on the CPU."""
-    return _is_asked_for() or not torch.accelerator.is_available()
+def _is_asked_for() -> bool:
+    return os.environ.get("GPU_PLATFORM", "").strip().lower() == "cpu"
+
+
+def install() -> None:
+    """Make the CPU TorchTitan's device. Attention has a patch of its own, in `cpu_attention.py`."""
+    from torchtitan.tools import utils
+
+    rebind("device_type", utils.device_type, "cpu")
+    rebind("device_module", utils.device_module, CpuDeviceModule())
+    rebind("get_local_device", utils.get_local_device, lambda: torch.device("cpu"))
+    _ignore_barrier_devices()
+    _reduce_with_plain_sums()
+
+
+@dataclass(frozen=True)
+class _CpuProperties:
+    name: str
+    total_memory: int
 
 
 class CpuDeviceModule:
-    """`torch.cpu`, with the calls of `torch.cuda` that TorchTitan's metrics make."""
+    """This is `torch.cpu`, with the calls of `torch.cuda` that TorchTitan's metrics make."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(torch.cpu, name)
 
     def get_device_name(self, device: object = None) -> str:
         return "CPU"
 
-    def get_device_properties(self, device: object = None) -> SimpleNamespace:
-        return SimpleNamespace(name="CPU", total_memory=psutil.virtual_memory().total)
+    def get_device_properties(self, device: object = None) -> _CpuProperties:
+        return _CpuProperties(name="CPU", total_memory=psutil.virtual_memory().total)
 
     def memory_stats(self, device: object = None) -> dict[str, int]:
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -57,25 +74,12 @@ class CpuDeviceModule:
         """The CPU allocator has no cache."""
 
 
-def install() -> None:
-    from torchtitan.tools import utils
-
-    from torchtitan_monarch.adapters.titan.patches import cpu_attention
-
-    rebind("device_type", utils.device_type, "cpu")
-    rebind("device_module", utils.device_module, CpuDeviceModule())
-    rebind("get_local_device", utils.get_local_device, lambda: torch.device("cpu"))
-    _ignore_barrier_devices()
-    _reduce_with_plain_sums()
-    cpu_attention.install()
-
-
 def _ignore_barrier_devices() -> None:
     """Given `device_ids`, a GPU build of torch puts the barrier's tensor on a GPU, present or not."""
     barrier = dist.barrier
 
     @functools.wraps(barrier)
-    def barrier_on_cpu(*args: Any, device_ids: object = None, **kwargs: Any) -> Any:
+    def barrier_on_cpu(*args: Any, device_ids: object = None, **kwargs: Any) -> object:
         return barrier(*args, **kwargs)
 
     dist.barrier = barrier_on_cpu  # type: ignore[assignment]
@@ -91,25 +95,3 @@ def _reduce_with_plain_sums() -> None:
         self.set_force_sum_reduction_for_comms(True)
 
     FSDPModule.set_gradient_divide_factor = set_gradient_divide_factor  # type: ignore
-
-
-def check(config: Any) -> None:
-    """Refuse what needs attention kernels that only GPUs have."""
-    if config.parallelism.context_parallel_degree > 1:
-        raise ConfigError("Context parallelism needs GPUs; set parallelism.context_parallel_degree to 1.")
-    if layout.model_name(config)[0] == "transformers_modeling_backend":
-        raise ConfigError(
-            "The model transformers_modeling_backend needs a GPU, for the backward pass of its attention; "
-            "on the CPU, use one of TorchTitan's own models, such as qwen3."
-        )
-
-
-def required_settings(config: Any) -> list[tuple[str, object, str]]:
-    """Name, value and reason of each setting that the CPU forces."""
-    settings: list[tuple[str, object, str]] = [
-        ("training.disable_cuda_graphs", True, "there is no GPU"),
-        ("training.enable_cpu_offload", False, "the model is on the CPU already"),
-    ]
-    if config.training.dtype == "float32":
-        settings.append(("training.mixed_precision_param", "float32", "most CPUs emulate bfloat16, slowly"))
-    return settings

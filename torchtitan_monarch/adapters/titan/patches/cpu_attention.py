@@ -1,11 +1,13 @@
-"""Flex attention on the CPU, as dense masked attention with nothing to compile.
+"""This patch runs flex attention on the CPU, as dense masked attention with nothing to compile.
 
-Remove when flex attention has a backward pass on the CPU and needs no C++ compiler there.
+Why: flex attention has no backward pass on the CPU, and needs a C++ compiler there.
+
+Remove when torch's own flex attention trains on the CPU without a compiler.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 from unittest import mock
 
 import torch
@@ -13,11 +15,25 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchtitan_monarch.adapters import versions
+
+def install() -> None:
+    attention = import_attention_uncompiled()
+    attention.attention._compiled_create_block_mask = create_block_mask
+    attention.FlexInnerAttention.compiled_flex_attn = staticmethod(attend_by_rows)
+
+
+def import_attention_uncompiled() -> ModuleType:
+    """Import TorchTitan's attention, which calls `torch.compile` on the two functions that are replaced here.
+
+    That call would import Inductor, which is a fifth of a replica's start.
+    """
+    with mock.patch.object(torch, "compile", lambda function, **_: function):
+        from torchtitan.models.common import attention
+    return attention
 
 
 def _index_grid(*sizes: int) -> list[Tensor]:
-    """Batch, head, query and key indices that broadcast against each other."""
+    """Return batch, head, query and key indices that broadcast against each other."""
     return [
         torch.arange(size).view([-1 if other == axis else 1 for other in range(len(sizes))])
         for axis, size in enumerate(sizes)
@@ -25,9 +41,9 @@ def _index_grid(*sizes: int) -> list[Tensor]:
 
 
 def create_block_mask(
-    mask_mod: Callable[..., Tensor], B: int | None, H: int | None, Q_LEN: int, KV_LEN: int, **_: Any
+    mask_mod: Callable[..., Tensor], B: int | None, H: int | None, Q_LEN: int, KV_LEN: int, **_: object
 ) -> BlockMask:
-    """One block that covers everything, so that `mask_mod` alone decides. It is evaluated once."""
+    """Return one block that covers everything, so that `mask_mod` alone decides. It is evaluated once."""
     shape = (B or 1, H or 1, Q_LEN, KV_LEN)
     dense = mask_mod(*_index_grid(*shape)).expand(shape)
 
@@ -55,7 +71,7 @@ def attend(
     return_aux: AuxRequest,
     kernel_options: object = None,
 ) -> tuple[Tensor, AuxOutput]:
-    """Stands in for `FlexAttention.compiled_flex_attn`. Tensors are (batch, head, position, dim)."""
+    """Stand in for compiled flex attention. Tensors are (batch, head, position, dim)."""
     grid = _index_grid(*q.shape[:3], k.shape[2])
     mask = block_mask.mask_mod(*grid)
     if score_mod is None and not return_aux.lse:
@@ -69,45 +85,46 @@ def attend(
     return scores.softmax(-1).to(v.dtype) @ v, AuxOutput(lse=scores.logsumexp(-1))
 
 
-def attend_by_rows(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, AuxOutput]:
-    """TorchTitan 0.4 packs a batch into one sequence, over which dense attention would cost its square."""
-    if (
-        options["score_mod"] is not None
-        or options["return_aux"].lse
-        or len(q) > 1
-        or q.shape[2] != k.shape[2]
-    ):
-        return attend(q, k, v, **options)
-    mask = _diagonal_blocks(options["block_mask"].mask_mod)
+def attend_by_rows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    score_mod: Callable[..., Tensor] | None,
+    block_mask: BlockMask,
+    scale: float | None,
+    enable_gqa: bool,
+    return_aux: AuxRequest,
+    kernel_options: object = None,
+) -> tuple[Tensor, AuxOutput]:
+    """Do what `attend` does, but within each row of a batch.
+
+    TorchTitan packs a batch into one sequence, over which dense attention would cost the square of its
+    length.
+    """
+    is_one_sequence = len(q) <= 1 and q.shape[2] == k.shape[2]
+    if score_mod is not None or return_aux.lse or not is_one_sequence:
+        return attend(
+            q, k, v, score_mod=score_mod, block_mask=block_mask, scale=scale, enable_gqa=enable_gqa,
+            return_aux=return_aux,
+        )  # fmt: skip
+    mask = _diagonal_blocks(block_mask.mask_mod)
     q, k, v = (tensor[0].unflatten(1, (len(mask), -1)).transpose(0, 1) for tensor in (q, k, v))
-    rows = scaled_dot_product_attention(
-        q, k, v, mask, scale=options["scale"], enable_gqa=options["enable_gqa"]
-    )
+    rows = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
     return rows.transpose(0, 1).flatten(1, 2)[None], AuxOutput()
 
 
 @functools.lru_cache(maxsize=2)
 def _diagonal_blocks(lookup: Callable[..., Tensor]) -> Tensor:
-    """The smallest equal blocks that hold all of a mask from `create_block_mask`, as a batch of masks."""
+    """Return the smallest equal blocks that hold all of a `create_block_mask`, as a batch of masks."""
     dense = lookup(None, None, None, None)[0]
-    length, total = dense.shape[-1], dense.count_nonzero()
-    sizes = (
-        size for size in range(1, length + 1) if length % size == 0 and size * length * len(dense) >= total
-    )
-    tiles = (dense.unflatten(2, (-1, size)).unflatten(1, (-1, size)) for size in sizes)
-    blocks = (each.diagonal(dim1=1, dim2=3).movedim(-1, 0) for each in tiles)
-    return next(each for each in blocks if each.count_nonzero() == total).contiguous()
-
-
-def install() -> None:
-    # The module calls `torch.compile` on the two functions that are replaced here. That would import
-    # Inductor, which is a fifth of a replica's start.
-    with mock.patch.object(torch, "compile", lambda function, **_: function):
-        from torchtitan.models.common import attention
-
-    if versions.is_0_4():
-        attention.attention._compiled_create_block_mask = create_block_mask
-        attention.FlexInnerAttention.compiled_flex_attn = staticmethod(attend_by_rows)
-    else:
-        attention._compiled_create_block_mask = create_block_mask
-        attention.FlexAttention.compiled_flex_attn = staticmethod(attend)
+    length = dense.shape[-1]
+    num_unmasked = dense.count_nonzero()
+    for size in range(1, length):
+        if length % size or size * length * len(dense) < num_unmasked:
+            continue
+        tiles = dense.unflatten(2, (-1, size)).unflatten(1, (-1, size))
+        blocks = tiles.diagonal(dim1=1, dim2=3).movedim(-1, 0)
+        if blocks.count_nonzero() == num_unmasked:
+            return blocks.contiguous()
+    return dense[None].contiguous()

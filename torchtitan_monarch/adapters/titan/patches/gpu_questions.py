@@ -1,4 +1,6 @@
-"""Notice when a recipe asks torch about the GPU, and answer for a GPU that this host lacks.
+"""This patch notices when a recipe asks torch about the GPU, and can answer for a GPU that this host lacks.
+
+Why: the controller builds the config, and it may run on a host with no GPU or with another than the nodes.
 
 Remove when TorchTitan's recipes leave such questions until the trainer is built.
 """
@@ -9,23 +11,34 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType, ModuleType, SimpleNamespace
-from typing import Any
+from types import FrameType, ModuleType
 from unittest import mock
 
 import torch
 
 from torchtitan_monarch.adapters.titan.patches.cpu import CpuDeviceModule
 
-# What these ask as they are imported is their own business, and a false answer makes them load a driver.
+# These get true answers while they are imported, since a false one would make them load a driver.
 _LIBRARIES = ("torch", "torchao", "torchft", "torchtitan", "torchvision", "transformers", "triton")
 _NUM_GPUS = 8
 _RUNTIME_VERSIONS = {"rocm": {"hip": "7.0", "cuda": None}, "cuda": {"hip": None, "cuda": "13.0"}}
 
 
 @dataclass(frozen=True)
+class _GpuProperties:
+    """These are the fields of `torch.cuda.get_device_properties` that recipes read."""
+
+    name: str
+    gcnArchName: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+
+
+@dataclass(frozen=True)
 class StandIn:
-    """A GPU that a node might have. Nothing that trains is built from its answers."""
+    """A stand-in is a GPU that a node might have. Nothing that trains is built from its answers."""
 
     platform: str
     name: str
@@ -35,8 +48,9 @@ class StandIn:
     num_processors: int
 
     def answers(self) -> dict[str, object]:
+        """Return this GPU's answer to each question, by the name of torch's function."""
         memory = self.memory_gib * 2**30
-        properties = SimpleNamespace(
+        properties = _GpuProperties(
             name=self.name,
             gcnArchName=self.architecture,
             major=self.capability[0],
@@ -68,6 +82,8 @@ STAND_INS = (
 
 @dataclass
 class Questions:
+    """This records whether anything asked about the GPU within one `listening` block."""
+
     stand_in: StandIn | None
     were_asked: bool = False
     were_asked_by_an_import: bool = False
@@ -79,22 +95,24 @@ _listeners: list[Questions] = []
 
 @contextlib.contextmanager
 def listening(stand_in: StandIn | None) -> Iterator[Questions]:
-    """With no `stand_in`, the answers are this host's own."""
+    """Record the questions that are asked within the block. With no `stand_in`, this host answers them."""
     with contextlib.ExitStack() as stack:
         for owner in (torch.cuda, torch.accelerator, CpuDeviceModule):
             for name in STAND_INS[0].answers():
-                if callable(ask := vars(owner).get(name)):
+                ask = vars(owner).get(name)
+                if callable(ask):
                     stack.enter_context(mock.patch.object(owner, name, _overheard(name, ask)))
         stack.callback(setattr, torch.version, "__class__", type(torch.version))
         torch.version.__class__ = _OverheardVersions
-        _listeners.append(questions := Questions(stand_in))
+        questions = Questions(stand_in)
+        _listeners.append(questions)
         stack.callback(_listeners.pop)
         yield questions
 
 
-def _overheard(name: str, ask: Callable[..., Any]) -> Callable[..., Any]:
+def _overheard(name: str, ask: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(ask)
-    def answer(*args: Any, **kwargs: Any) -> Any:
+    def answer(*args: object, **kwargs: object) -> object:
         stand_in = _note_question(sys._getframe(1))
         return ask(*args, **kwargs) if stand_in is None else stand_in.answers()[name]
 
@@ -107,7 +125,7 @@ class _OverheardVersions(ModuleType):
 
 
 def _note_question(caller: FrameType) -> StandIn | None:
-    """Who is to answer. None is this host."""
+    """Record a question if it is the recipe's, and return who is to answer it. None is this host."""
     if not _listeners or _package(caller) == "torch":
         return None
     if caller.f_code.co_name == "cuda_graphs_supported":  # It only checks a config, as each rank does again.

@@ -1,70 +1,201 @@
-"""The parts of torch 2.14 that both releases of TorchTitan use, and older releases of torch lack."""
+"""TorchTitan is written for torch 2.15, and these patches give older releases the parts that they lack.
 
+`compat/older_torch.py` changes or refuses the settings for which no patch is enough.
+"""
+
+import dataclasses
 import functools
+import importlib.util
 import inspect
-from dataclasses import dataclass
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
+from torch.distributed import pipelining
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.attention import flex_attention
 
 from torchtitan_monarch.adapters import versions
 from torchtitan_monarch.adapters.titan.patches.tools import rebind
+from torchtitan_monarch.errors import ConfigError
 
 RELEASE = versions.minor_release(torch.__version__)
 
-Setting = tuple[str, object, str]
-"""The name and the value of a setting that is forced, and the reason."""
+
+def install_for_both_releases() -> None:
+    _add_set_timeout()
+    _add_mesh_dims()
+    _accept_separate_full_blocks()
 
 
-@dataclass(frozen=True)
-class DataParallelMeshDims:
-    """Lets TorchTitan import. FSDP is never given one."""
+def install_before_0_4_is_imported() -> None:
+    _add_pipelining_names()
+    _add_storage_error_message()
+    _add_graph_annotations()
+    _accept_recompile_limit()
 
-    shard: Any = None
-    replicate: Any = None
 
-
-def install() -> None:
-    # Remove when the oldest supported torch is 2.14.
-    if not hasattr(dist, "set_timeout"):
-        dist.set_timeout = dist.distributed_c10d._set_pg_timeout  # type: ignore[attr-defined]
-
-    # Remove these two when the oldest supported torch is 2.13.
-    if not hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):
-        torch.distributed.fsdp.DataParallelMeshDims = DataParallelMeshDims  # type: ignore
-    if "separate_full_blocks" not in inspect.signature(flex_attention.create_block_mask).parameters:
-        _accept_separate_full_blocks()
+def install_after_0_4_is_imported() -> None:
+    _accept_dtype_override()
+    _shard_plain_parameters()
 
 
 def has_mesh_dims() -> bool:
+    """Whether this torch has a `DataParallelMeshDims` of its own."""
     return torch.distributed.fsdp.DataParallelMeshDims is not DataParallelMeshDims
 
 
+def too_old(subject: str, oldest: tuple[int, int]) -> ConfigError:
+    """Return the error for something that TorchTitan 0.4 can do only from torch `oldest` on."""
+    return ConfigError(
+        f"{subject} does not work with TorchTitan 0.4 on torch {torch.__version__}; install torch "
+        f"{oldest[0]}.{oldest[1]} or newer, or run pip install 'torchtitan<0.4'."
+    )
+
+
+def _add_set_timeout() -> None:
+    """Add `torch.distributed.set_timeout`.
+
+    Why: TorchTitan calls it after the first step, and older releases have it under a private name.
+
+    Remove when the oldest supported torch is 2.14.
+    """
+    if not hasattr(dist, "set_timeout"):
+        dist.set_timeout = dist.distributed_c10d._set_pg_timeout  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataParallelMeshDims:
+    """This stands in for torch's class of that name. FSDP is never given one."""
+
+    shard: object = None
+    replicate: object = None
+
+
+def _add_mesh_dims() -> None:
+    """Add FSDP's `DataParallelMeshDims`.
+
+    Why: TorchTitan does not import without it.
+
+    Remove when the oldest supported torch is 2.13.
+    """
+    if not hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):
+        torch.distributed.fsdp.DataParallelMeshDims = DataParallelMeshDims  # type: ignore
+
+
 def _accept_separate_full_blocks() -> None:
+    """Drop the argument `separate_full_blocks` on its way to flex attention.
+
+    Why: older releases lack it, and always separate the blocks. Only batch-invariant mode, which the trainer
+    refuses, asks them not to.
+
+    Remove when the oldest supported torch is 2.13.
+    """
+    if "separate_full_blocks" in inspect.signature(flex_attention.create_block_mask).parameters:
+        return
     from torchtitan.models.common import attention
 
     create = attention.create_attention_mask
 
-    # Older releases always separate them. Only batch-invariant mode, which the trainer refuses, does not.
     @functools.wraps(create)
-    def create_attention_mask(*args: Any, separate_full_blocks: bool = True, **kwargs: Any) -> Any:
+    def create_attention_mask(*args: object, separate_full_blocks: bool = True, **kwargs: object) -> object:
         return create(*args, **kwargs)
 
     rebind("create_attention_mask", create, create_attention_mask)
 
 
-def required_settings(config: Any) -> list[Setting]:
-    """Remove with the shims above."""
-    from torchtitan.components.loss import ChunkedLossWrapper
+def _add_pipelining_names() -> None:
+    """Add placeholders for two names in `torch.distributed.pipelining`.
 
-    release = f"torch {torch.__version__}"
-    settings: list[Setting] = []
-    if not has_mesh_dims():
-        settings.append(("training.disable_cuda_graphs", True, f"{release} cannot replay attention masks"))
-    if RELEASE < (2, 13) and isinstance(config.loss, ChunkedLossWrapper.Config):
-        reason = f"with a chunked loss, FSDP in {release} crashes in the backward pass"
-        settings.append(("loss", config.loss.loss_fn, reason))
-    return settings
+    Why: TorchTitan always imports them. Only a pipeline uses them, and that is refused on this torch.
+
+    Remove when the oldest supported torch is 2.15.
+    """
+    for name in ("PipelineStageInfo", "analyze_pipeline_activation_liveness"):
+        vars(pipelining).setdefault(name, object)
+
+
+def _add_storage_error_message() -> None:
+    """Add a private function of torch, as one that does nothing.
+
+    Why: torch_remat calls it in the first step, only to word an error, and torch 2.13 alone lacks it.
+
+    Remove when the oldest supported torch is 2.14.
+    """
+    vars(torch._C).setdefault("_set_storage_data_ptr_access_error_msg", lambda storage, message: None)
+
+
+def _add_graph_annotations() -> None:
+    """Add the module of CUDA graphs' annotations, with no annotations in it.
+
+    Why: TorchTitan does not import without it.
+
+    Remove when the oldest supported torch is 2.13.
+    """
+    name = "torch.cuda._graph_annotations"
+    if importlib.util.find_spec(name) is None:
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name])["get_kernel_annotations"] = dict
+
+
+def _accept_recompile_limit() -> None:
+    """Have `torch.compile` take `recompile_limit`, by raising the limit of the whole process.
+
+    Why: TorchTitan passes it as its attention module is imported.
+
+    Remove when the oldest supported torch is 2.13.
+    """
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        return
+    compile_function = torch.compile
+
+    @functools.wraps(compile_function)
+    def compile_with_limit(*args: Any, recompile_limit: int = 0, **kwargs: Any) -> object:
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, recompile_limit)
+        return compile_function(*args, **kwargs)
+
+    torch.compile = compile_with_limit  # type: ignore[assignment]
+
+
+def _accept_dtype_override() -> None:
+    """Drop `param_dtype_override_fn` from FSDP's policy if it is None, and refuse any other value.
+
+    Why: TorchTitan always passes it.
+
+    Remove when the oldest supported torch is 2.15.
+    """
+    from torchtitan.distributed import fsdp
+
+    if any(field.name == "param_dtype_override_fn" for field in dataclasses.fields(MixedPrecisionPolicy)):
+        return
+
+    def make_policy(*, param_dtype_override_fn: object = None, **settings: Any) -> MixedPrecisionPolicy:
+        if param_dtype_override_fn is not None:
+            raise too_old("A model that gives some weights another precision", (2, 15))
+        return MixedPrecisionPolicy(**settings)
+
+    fsdp.MixedPrecisionPolicy = make_policy
+
+
+def _shard_plain_parameters() -> None:
+    """Give FSDP its mesh without the names of the data-parallel dimensions.
+
+    Why: given those names, FSDP refuses plain parameters. Without them it reads the mesh as (replicate,
+    shard), which is right because `compat/older_torch.py` refuses every other dimension on this torch.
+
+    Remove when the oldest supported torch is 2.14.
+    """
+    from torchtitan.distributed import fsdp
+
+    if RELEASE >= (2, 14):
+        return
+    resolve = fsdp.resolve_fsdp_mesh
+
+    def resolve_without_dims(*args: object, **kwargs: object) -> tuple[object, None]:
+        return resolve(*args, **kwargs)[0], None
+
+    rebind("resolve_fsdp_mesh", resolve, resolve_without_dims)

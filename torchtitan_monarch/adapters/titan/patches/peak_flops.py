@@ -1,14 +1,14 @@
-"""Give MFU the peak of the device that trains, or show no MFU.
+"""This patch gives MFU the peak of the device that trains, or shows no MFU.
 
-TorchTitan takes an A100's peak for any device that it does not know, and a whole GPU's for a partition
-of one. Remove when it knows these parts and has no such fallback.
+Why: TorchTitan takes an A100's peak for any device that it does not know, and a whole GPU's for a partition.
+
+Remove when TorchTitan knows these devices and has no such fallback.
 """
 
 import functools
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
 
 _A100 = 312e12
 # AMD's dense bfloat16 peak, and the compute units that reach it. The first name that matches wins.
@@ -26,7 +26,7 @@ _AMD = {
 
 
 def peak_of(name: str, count_units: Callable[[], int], ask_torchtitan: Callable[[str], float]) -> float:
-    """NaN if it is unknown."""
+    """Return the peak FLOPS of the device with this name, or NaN if it is unknown."""
     for part, (peak, num_units) in _AMD.items():
         if part in name:
             return peak * count_units() / num_units
@@ -50,7 +50,7 @@ def install() -> None:
     initialize = MetricsProcessor.__init__
 
     @functools.wraps(initialize)
-    def initialize_without_guess(self: Any, *args: Any, **kwargs: Any) -> None:
+    def initialize_without_guess(self: MetricsProcessor, *args: object, **kwargs: object) -> None:
         initialize(self, *args, **kwargs)
         # The processor reads this flag only to leave MFU out.
         self.has_quantization |= math.isnan(self.gpu_peak_flops)

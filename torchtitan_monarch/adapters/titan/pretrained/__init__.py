@@ -1,1 +1,4 @@
-"""Hugging Face's Llama and Qwen3 under TorchTitan: from its files, back to them, and between versions."""
+"""This package connects Hugging Face's Llama and Qwen3 to TorchTitan.
+
+`hf_models/` has what needs no TorchTitan.
+"""

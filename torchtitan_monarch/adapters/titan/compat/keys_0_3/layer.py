@@ -1,4 +1,4 @@
-"""One layer's nested table, changed by dotted keys."""
+"""A translation edits one file's or one command line's nested tables, by dotted keys."""
 
 import copy
 from typing import Any
@@ -9,31 +9,33 @@ from torchtitan_monarch.errors import ConfigError
 
 
 class Layer:
+    """A layer holds a copy of the tables. Since TOML has no None, that stands for a key that is absent."""
+
     def __init__(self, table: Table) -> None:
         self.table = copy.deepcopy(table)
 
     def get(self, key: str) -> Any:
-        """None if it is absent, since TOML has no such value."""
-        node: Any = self.table
+        node: object = self.table
         for name in key.split("."):
             node = node.get(name) if isinstance(node, dict) else None
         return node
 
-    def take(self, key: str, hint: Any = None) -> Any:
-        """Remove it, and return it as the type `hint`."""
-        if (value := self.get(key)) is None:
+    def take(self, key: str, hint: values.TypeHint = None) -> Any:
+        """Remove a setting and return its value, as the type `hint` if one is given."""
+        value = self.get(key)
+        if value is None:
             return None
         parent, _, name = key.rpartition(".")
-        del (self.get(parent) if parent else self.table)[name]
-        if hint is None:
-            return value
-        return _convert(value, hint, key)
+        table = self.get(parent) if parent else self.table
+        del table[name]
+        return value if hint is None else _convert(value, hint, key)
 
     def take_table(self, key: str) -> Table:
+        """Remove a table and return it. An absent table is empty."""
         return as_table(key, self.take(key) or {})
 
-    def put(self, key: str, value: Any, origin: str) -> None:
-        """`origin` is the key that `value` was translated from."""
+    def put(self, key: str, value: object, origin: str) -> None:
+        """Add a setting that was translated from the key `origin`. Refuse a layer that has both."""
         if isinstance(value, dict) and isinstance(self.get(key), dict):
             for name, item in value.items():
                 self.put(f"{key}.{name}", item, f"{origin}.{name}")
@@ -41,22 +43,32 @@ class Layer:
         *parents, name = key.split(".")
         node = self.table
         for parent in parents:
-            node = node.setdefault(parent, {}) if isinstance(node, dict) else node
+            if isinstance(node, dict):
+                node = node.setdefault(parent, {})
         if not isinstance(node, dict) or name in node:
             raise ConfigError(f"{origin} and {key} are one setting; remove one.")
         node[name] = value
 
+    def move(self, old: str, new: str) -> None:
+        """Give a setting another key, if the layer has that setting."""
+        value = self.take(old)
+        if value is not None:
+            self.put(new, value, old)
 
-def _convert(value: Any, hint: Any, key: str) -> Any:
+
+def _convert(value: object, hint: values.TypeHint, key: str) -> object:
     return values.convert(value, hint, key, _convert)
 
 
-def parsed(value: Any) -> Any:
+def parsed(value: object) -> object:
+    """Return a flag's text as the TOML value that it spells, and any other value as it is."""
     return values.parse_flag(value) if isinstance(value, values.FlagText) else value
 
 
-def as_table(key: str, value: Any) -> Table:
-    if not isinstance(table := parsed(value), dict):
+def as_table(key: str, value: object) -> Table:
+    """Return the value of `key`, which must be a table or a flag that spells one."""
+    table = parsed(value)
+    if not isinstance(table, dict):
         raise values.mismatch(key, value, dict)
     return table
 

@@ -1,18 +1,20 @@
-"""TorchTitan 0.3's batches, which are the runtime's own pairs of inputs and labels."""
+"""TorchTitan 0.3's batches are pairs of inputs and labels already, as the runtime's are."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
+from torchtitan.components.dataloader import BaseDataLoader
 
 from torchtitan_monarch.ft.replica.readers import Batch
 
 
-def shape_of(arguments: dict[str, Any]) -> tuple[int, int]:
-    """The rows of a batch and their length, from the arguments that a loader is built with."""
+def shape_of(arguments: Mapping[str, int]) -> tuple[int, int]:
     return arguments["local_batch_size"], arguments["seq_len"]
 
 
-def of_rows(config: Any, inputs: torch.Tensor, positions: torch.Tensor, labels: torch.Tensor) -> Batch:
+def of_rows(
+    config: BaseDataLoader.Config, inputs: torch.Tensor, positions: torch.Tensor, labels: torch.Tensor
+) -> Batch:
     return {"input": inputs, "positions": positions}, labels
 
 
@@ -25,5 +27,5 @@ def from_pair(pair: Batch) -> Batch:
     return dict(pair[0]), pair[1]
 
 
-def build_loader(config: Any, arguments: dict[str, Any]) -> Any:
+def build_loader(config: BaseDataLoader.Config, arguments: Mapping[str, object]) -> BaseDataLoader:
     return config.build(**arguments)

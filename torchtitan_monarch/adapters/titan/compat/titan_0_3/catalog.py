@@ -1,36 +1,37 @@
-"""Where TorchTitan 0.3 keeps its recipes, models and datasets."""
+"""TorchTitan 0.3 keeps each recipe with its model, and its own loader knows a dataset by a name."""
 
 import os
 import sys
 from types import ModuleType
-from typing import Any
 
+from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.loss import CrossEntropyLoss
 from torchtitan.components.optimizer import default_adamw
-from torchtitan.experiments import _supported_experiments
 from torchtitan.hf_datasets.text_datasets import DATASETS, HuggingFaceTextDataLoader
-from torchtitan.models import _supported_models
 from torchtitan.trainer import Trainer
 
+from torchtitan_monarch.adapters.titan.patches.titan_0_3 import short_module_names
 from torchtitan_monarch.config.problems import suggest
 from torchtitan_monarch.errors import ConfigError
 
-# The short names that TorchTitan's `--module` accepts.
-MODELS = {name: f"torchtitan.models.{name}" for name in _supported_models}
-_EXPERIMENTS = {name: f"torchtitan.experiments.{name}" for name in _supported_experiments}
+MODELS, _EXPERIMENTS = short_module_names()
 
 
 def modules_named(name: str) -> list[str]:
-    package = (_EXPERIMENTS | MODELS).get(name, name)
+    package = name
+    if name in MODELS:
+        package = f"torchtitan.models.{name}"
+    elif name in _EXPERIMENTS:
+        package = f"torchtitan.experiments.{name}"
     return [f"{package}.config_registry", package]
 
 
-def translator_for(recipe: Any) -> None:
-    """Release 1's keys are this release's own."""
+def translator_for(recipe: Trainer.Config) -> None:
+    """0.3's keys need no translation."""
 
 
-def defaults(module: ModuleType, flavor: str) -> Any:
-    """`Trainer.Config()`, with the three components whose defaults are abstract or empty."""
+def defaults(module: ModuleType, flavor: str) -> Trainer.Config:
+    """A config may lack its model, which `set_flavor` gives it next."""
     return Trainer.Config(
         loss=CrossEntropyLoss.Config(),
         optimizer=default_adamw(),
@@ -38,13 +39,13 @@ def defaults(module: ModuleType, flavor: str) -> Any:
     )
 
 
-def set_flavor(config: Any, module: ModuleType, flavor: str) -> None:
-    """Take the flavor from the first `model_registry` that has it: the recipe's, then the model's."""
+def set_flavor(config: Trainer.Config, module: ModuleType, flavor: str) -> None:
     owners = [module, sys.modules.get(module.__package__ or "")]
     if config.model_spec is not None:
         owners.append(sys.modules.get(f"torchtitan.models.{config.model_spec.name}"))
+    registries = (getattr(owner, "model_registry", None) for owner in owners)
     known: list[str] = []
-    for registry in (owner.model_registry for owner in owners if hasattr(owner, "model_registry")):  # type: ignore[union-attr]
+    for registry in filter(None, registries):
         try:
             config.model_spec = registry(flavor)
         except KeyError:
@@ -58,14 +59,13 @@ def set_flavor(config: Any, module: ModuleType, flavor: str) -> None:
     raise ConfigError(f"base.flavor {flavor} is not a size of this model; {suggest(flavor, known)}")
 
 
-def reads_the_hub(loader: Any) -> bool:
+def reads_the_hub(loader: BaseDataLoader.Config) -> bool:
     if type(loader) is not HuggingFaceTextDataLoader.Config or loader.dataset.lower() not in DATASETS:
         return False
     return not os.path.exists(loader.dataset_path or DATASETS[loader.dataset.lower()].path)
 
 
-def check_dataset(key: str, loader: Any) -> None:
-    """Refuse one that TorchTitan's own loader would not find on this host."""
+def check_dataset(key: str, loader: BaseDataLoader.Config) -> None:
     if type(loader) is not HuggingFaceTextDataLoader.Config:
         return
     dataset = loader.dataset.lower()

@@ -1,31 +1,25 @@
-"""Keep `torchtitan.train` from parsing flags that this package has applied already.
+"""TorchTitan 0.3's `torchtitan.train` makes a flag of every config field, and parses them with tyro."""
 
-Its parser knows neither `[base]` nor the 0.2 names, so the two entry points would differ.
-Remove when a config registry can return a final config.
-"""
-
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 
-HiddenTuple = Annotated[tuple, tyro.conf.Suppress]
-# Keeps it a pair of flags on TorchTitan's command line, although it may be unset.
+# This keeps the setting a pair of flags on TorchTitan's command line, although it may be unset.
 FaultToleranceConfig.__annotations__["outer_nesterov"] = Annotated[bool | None, tyro.conf.DisallowNone]
 
 
-def ours(flags: list[str]) -> list[str]:
-    """Those of `torchtitan.train`'s flags that this package applies."""
+def flags_to_apply(flags: list[str]) -> list[str]:
+    """We apply them all, since tyro knows neither `[base]` nor the keys of TorchTitan 0.2."""
     return flags
 
 
-def mark_as_final(config: object) -> None:
-    """Make the next parse return `config` as it is, if that is the config being parsed."""
-    parse = tyro.cli
+def declare_final(config: object) -> None:
+    from torchtitan_monarch.adapters.titan.patches import titan_0_3
 
-    def parse_once(*args: Any, **kwargs: Any) -> Any:
-        tyro.cli = parse
-        return config if kwargs.get("default") is config else parse(*args, **kwargs)
+    titan_0_3.skip_next_parse(config)
 
-    tyro.cli = parse_once  # type: ignore[assignment]
+
+def type_of_recipes_field() -> object:
+    return Annotated[tuple, tyro.conf.Suppress]
