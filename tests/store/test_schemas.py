@@ -65,6 +65,7 @@ SHARD = """{
 }"""
 OWNER = '{"machine": "m", "run": "a", "folder": [1, 2]}'
 LOCAL_HOSTS = f'{{"owner": {OWNER}, "controller": {{"pid": 1, "started": 2.5}}, "sockets": "folder"}}'
+PEER = '{"type": "Peer", "name": "a", "slot": 1, "beacon": "address", "run": "b"}'
 # Release 2 did not write these, so their absence means an older record.
 LATER_KEYS = {"manifest": {"run"}, "record": {"changes", "additions"}, "order": {"after_epoch"}}
 LATER_KEYS["fork"] = {"adopted", "after_epoch"}
@@ -155,6 +156,7 @@ each_record = pytest.mark.parametrize(
             (identity, IDENTITY),
             (only_as(schemas.StoredShard), SHARD),
             (only_as(schemas.StoredLocalHosts), LOCAL_HOSTS),
+            (only_as(schemas.StoredPeer), PEER),
             (only_as(schemas.ExportReceipt), '{"origin": "a", "step": 8, "files": {}}'),
             (only_as(schemas.FinalExportReceipt), '{"step": 8, "digest": "a", "form": "hf"}'),
         ]
@@ -163,10 +165,10 @@ each_record = pytest.mark.parametrize(
 
 
 def paths_of_keys(value, path=()):
-    """The keys of a mapping by slot or by name are data, and are digits in the records above."""
+    """The keys of a mapping by slot or by name are data, and are digits above. `type` is only a tag."""
     children = value.items() if isinstance(value, dict) else enumerate(value)
     for key, child in children:
-        if isinstance(key, str) and not key.isdigit():
+        if isinstance(key, str) and not key.isdigit() and key != "type":
             yield (*path, key)
         if isinstance(child, dict | list):
             yield from paths_of_keys(child, (*path, key))
