@@ -1,12 +1,9 @@
-"""The roster's pure decisions: hangs, stragglers, restarts, retirements and the chaos plan."""
+"""The watchdog's judgement of hangs, silences and stragglers."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan_monarch.chaos.plan import FaultPlan
-from torchtitan_monarch.config.schema import ChaosConfig
-from torchtitan_monarch.ft.protocol.restart_policy import HostFailures, restart_delay
 from torchtitan_monarch.ft.protocol.watchdog import LastPulse, Pulse, StepTimes, find_stall, pulse_seconds
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
@@ -63,46 +60,3 @@ def test_only_a_persistent_straggler_is_named_and_only_once():
             pace.observe(slot, Pulse(step_seconds=(seconds,)))
         named += pace.new_stragglers()
     assert named == [2]
-
-
-def test_restarts_back_off_and_a_slot_that_was_given_up_rests_for_up_to_an_hour():
-    delays = [restart_delay(count, max_restarts=4, backoff_seconds=20) for count in range(1, 9)]
-    assert delays == [0, 20, 40, 60, 1200, 2400, 3600, 3600]
-
-
-def test_a_host_is_retired_for_failures_within_an_hour():
-    record = HostFailures(3)
-    times = [("a", 0), ("a", 3000), ("b", 3001), ("a", 3700), ("a", 3800)]
-    assert [record.record_failure(host, now) for host, now in times] == [False] * 4 + [True]
-    record.record_failure("b", 3900), record.clear_last_failure("b")
-    assert not record.record_failure("b", 3901)
-
-
-def test_a_retirement_ends_and_each_is_longer_than_the_last():
-    record = HostFailures(3)
-    assert record.retire("a", 100) == 600
-    assert [record.take_rested(now) for now in (699, 700, 701)] == [[], ["a"], []]
-    assert [record.retire("a", 1000) for _ in range(7)] == [1200, 2400, 4800, 9600, 19200, 21600, 21600]
-
-
-@seeded
-@given(st.integers())
-def test_chaos_is_seeded_and_protects_no_replica(seed):
-    config = ChaosConfig(enable=True, interval_seconds=1, kinds=["kill", "nan"], seed=seed, max_faults=200)
-
-    def faults():
-        plan = FaultPlan(config, 4)
-        for now in range(300):
-            plan.tick(now)
-        return [plan.armed_for(slot) for slot in range(4)]
-
-    assert faults() == faults()
-    assert all(faults()) and sum(map(len, faults())) == 200
-
-
-@pytest.mark.parametrize("size", [2, 6])
-def test_chaos_draws_among_the_slots_of_a_resized_job(size):
-    plan = FaultPlan(ChaosConfig(enable=True, interval_seconds=1), 4)
-    for now in range(100):
-        plan.tick(now, size)
-    assert [slot for slot in range(8) if plan.armed_for(slot)] == list(range(size))
