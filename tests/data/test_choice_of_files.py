@@ -14,7 +14,7 @@ from torchtitan_monarch.recipes import startup
 TEXTS = [f"number {number}" for number in range(50)]
 LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 INDEXED = ["--dataloader.type", "indexed"]
-either_loader = pytest.mark.parametrize("keeps_release_1", [True, False], ids=["local_text", "indexed"])
+either_loader = pytest.mark.parametrize("reads_tokens", [False, True], ids=["local_text", "indexed"])
 
 
 def fill(folder, contents):
@@ -24,32 +24,46 @@ def fill(folder, contents):
     return folder
 
 
-def chosen(path, keeps_release_1):
-    choice = files.choose(str(path), keeps_release_1=keeps_release_1)
-    return [str(choice.relative(file)) for file in choice.files], "\n".join(choice.describe())
+def chosen(path, reads_tokens):
+    selection = files.choose(str(path), reads_tokens=reads_tokens)
+    return [str(selection.relative(file)) for file in selection.files], "\n".join(selection.describe())
 
 
 @either_loader
-def test_compressed_data_is_read_and_its_paperwork_is_not(tmp_path, keeps_release_1):
+def test_compressed_data_is_read_and_its_paperwork_is_not(tmp_path, reads_tokens):
     paperwork = {"LICENSE.txt": b"MIT", "README.md": b"hi", "dataset_info.json": b"{\n}", "_SUCCESS": b""}
     fill(tmp_path, {"train/0.jsonl.zst": zstd.compress(LINES), **paperwork})
-    names, text = chosen(tmp_path, keeps_release_1)
+    names, text = chosen(tmp_path, reads_tokens)
     assert names == ["train/0.jsonl.zst"]
     assert "leaves out LICENSE.txt, README.md, dataset_info.json (not training data)" in text
 
 
-def test_a_folder_with_data_that_release_1_read_keeps_its_files_and_says_so(tmp_path):
+@either_loader
+def test_linked_folders_and_every_compression_are_read_beside_other_data(tmp_path, reads_tokens):
     fill(
         tmp_path,
         {"in/a.jsonl": LINES, "in/LICENSE.txt": b"MIT", "in/b.jsonl.zst": LINES, "out/c.jsonl": LINES},
     )
     (tmp_path / "in/link").symlink_to(tmp_path / "out")
     (tmp_path / "out/loop").symlink_to(tmp_path / "in")
-    names, text = chosen(tmp_path / "in", True)
-    assert names == ["LICENSE.txt", "a.jsonl"]
-    assert "leaves out b.jsonl.zst, link/c.jsonl (it would change the order" in text
-    assert "trains on LICENSE.txt too" in text
-    assert chosen(tmp_path / "in", False)[0] == ["a.jsonl", "b.jsonl.zst", "link/c.jsonl"]
+    names, text = chosen(tmp_path / "in", reads_tokens)
+    assert names == ["a.jsonl", "b.jsonl.zst", "link/c.jsonl"]
+    assert "leaves out LICENSE.txt (not training data)" in text
+
+
+@either_loader
+def test_a_small_file_beside_a_large_linked_folder_is_not_taken_for_scraps(tmp_path, reads_tokens):
+    fill(tmp_path, {"in/a.txt": b"hi", "out/c.jsonl": LINES})
+    (tmp_path / "in/link").symlink_to(tmp_path / "out")
+    assert chosen(tmp_path / "in", reads_tokens)[0] == ["a.txt", "link/c.jsonl"]
+
+
+@either_loader
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_a_link_to_missing_documents_is_refused(tmp_path, pattern, reads_tokens):
+    (fill(tmp_path, {"a.jsonl": LINES}) / "b.jsonl").symlink_to("absent")
+    with pytest.raises(ConfigError, match=r"b\.jsonl is a link to a file that is missing"):
+        chosen(tmp_path / pattern, reads_tokens)
 
 
 @either_loader
@@ -62,11 +76,12 @@ def test_a_folder_with_data_that_release_1_read_keeps_its_files_and_says_so(tmp_
         ({"LICENSE.txt": LINES, "train/a.jsonl": LINES}, "*", r"leave out .* \(train/a.jsonl\)"),
     ],
 )
-def test_training_on_scraps_is_refused(tmp_path, contents, pattern, expected, keeps_release_1):
+def test_training_on_scraps_is_refused(tmp_path, contents, pattern, expected, reads_tokens):
     with pytest.raises(ConfigError, match=expected):
-        chosen(fill(tmp_path, contents) / pattern, keeps_release_1)
+        chosen(fill(tmp_path, contents) / pattern, reads_tokens)
 
 
+@either_loader
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
@@ -74,23 +89,24 @@ def test_training_on_scraps_is_refused(tmp_path, contents, pattern, expected, ke
         (["a.jsonl", "a.jsonl.gz"], "a.jsonl.gz both compressed and not"),
     ],
 )
-def test_a_doubtful_folder_is_refused_and_a_glob_or_the_old_loader_is_warned(tmp_path, names, expected):
+def test_a_doubtful_folder_is_refused_and_a_glob_is_warned(tmp_path, names, expected, reads_tokens):
     fill(tmp_path, dict.fromkeys(names, LINES))
     with pytest.raises(ConfigError, match=expected) as caught:
-        chosen(tmp_path, False)
-    for found, text in (chosen(tmp_path, True), chosen(tmp_path / "*", False)):
-        assert found == names and text.splitlines()[-1] in str(caught.value)
+        chosen(tmp_path, reads_tokens)
+    found, text = chosen(tmp_path / "*", reads_tokens)
+    assert found == names and text.splitlines()[-1] in str(caught.value)
 
 
 def test_tokens_are_not_mixed_with_text_and_a_missing_file_is_not_passed_over(tmp_path):
-    assert chosen(fill(tmp_path, {"a.bin": LINES, "notes.txt": b"hi"}), False)[0] == ["a.bin"]
+    assert chosen(fill(tmp_path, {"a.bin": LINES, "notes.txt": b"hi"}), True)[0] == ["a.bin"]
     with pytest.raises(ConfigError, match=r'set dataloader\.type = "indexed"'):
-        chosen(tmp_path, True)
+        chosen(tmp_path, False)
     with pytest.raises(ConfigError, match="both token files"):
-        chosen(fill(tmp_path, {"a.jsonl": LINES}), False)
+        chosen(fill(tmp_path, {"a.jsonl": LINES}), True)
+    assert chosen(tmp_path, False)[0] == ["a.jsonl", "notes.txt"]
     (tmp_path / "b.bin").symlink_to("absent")
     with pytest.raises(ConfigError, match=r"b\.bin is a link to a file that is missing"):
-        chosen(tmp_path / "*.bin", False)
+        chosen(tmp_path / "*.bin", True)
 
 
 @pytest.mark.parametrize("name", ["part-00000.gz", "part-00000", "a.jsonl.1", "a.jl.gz", "a.txt"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from token_data import indexed, labels_of, rows_of, write_megatron
 
-from torchtitan_monarch.data.sorted_numbers import SortedNumbers
+from torchtitan_monarch.data.token_files import SortedNumbers
 from torchtitan_monarch.errors import ConfigError
 
 DOCUMENTS = [[*range(5 + number, 5 + number + number % 11), 257] for number in range(200)]

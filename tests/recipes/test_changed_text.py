@@ -8,9 +8,9 @@ from itertools import islice
 
 import pytest
 import torch.distributed.checkpoint as dcp
-from token_data import labels_of, rows_of
+from token_data import build, labels_of, rows_of
 
-from torchtitan_monarch.data import read_history as trail
+from torchtitan_monarch.data import text_files
 from torchtitan_monarch.data.documents import zstd
 from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.recipes import dataloader
@@ -31,14 +31,8 @@ def write(path, lines=LINES, **changed):
 
 
 def loader(path, *, rank=0, ranks=1, state=None, on_skip=None, **settings):
-    built = LocalTextLoader.Config(dataset_path=str(path), **settings).build(
-        dp_world_size=ranks,
-        dp_rank=rank,
-        tokenizer=ByteTokenizer(),
-        local_batch_size=1,
-        seq_len=8,
-        on_skip=on_skip,
-    )
+    config = LocalTextLoader.Config(dataset_path=str(path), **settings)
+    built = build(config, rank=rank, ranks=ranks, shape=(1, 8), on_skip=on_skip)
     built.load_state_dict(state)
     return built
 
@@ -50,7 +44,7 @@ def numbers(batches, count=None):
 @pytest.fixture
 def is_large(monkeypatch):
     """Too large to be read through before training."""
-    monkeypatch.setattr(trail, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(text_files, "_SMALL_BYTES", 0)
     monkeypatch.setattr(dataloader, "CHECKED_CHARS", 20)
 
 

@@ -6,6 +6,7 @@ from itertools import islice
 import pyarrow
 import pyarrow.parquet
 import pytest
+from token_data import build
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from torchtitan_monarch.config_registry import check_files, load
@@ -20,13 +21,7 @@ JSON_LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "
 
 def loader(path, *, rank=0, ranks=1, shape=(2, 16), tokenizer=None, **settings):
     config = LocalTextLoader.Config(dataset_path=path and str(path), **settings)
-    return config.build(
-        dp_world_size=ranks,
-        dp_rank=rank,
-        tokenizer=tokenizer or ByteTokenizer(),
-        local_batch_size=shape[0],
-        seq_len=shape[1],
-    )
+    return build(config, rank=rank, ranks=ranks, shape=shape, tokenizer=tokenizer)
 
 
 def plain(batch):
@@ -41,7 +36,7 @@ def texts_of(path, **settings):
 
 
 def read(path):
-    chosen = files.choose(str(path), keeps_release_1=True).files
+    chosen = files.choose(str(path), reads_tokens=False).files
     return [text for file in chosen for _, text in documents.entries(file, "text")]
 
 

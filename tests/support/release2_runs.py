@@ -62,3 +62,12 @@ def outcome(job):
 def outcome_file(name, kind):
     """`kind` is `fresh` or `resumed`."""
     return FOLDER / "outcomes" / f"{name}.{kind}.pt"
+
+
+def put_text_beside_a_linked_folder(job):
+    """Make the folder `corpus`. Its linked file comes first, and would end any job that read it."""
+    for name in ("corpus", "elsewhere"):
+        (job.folder / name).mkdir()
+    (job.folder / "text.jsonl").rename(job.folder / "corpus/text.jsonl")
+    (job.folder / "elsewhere/bad.jsonl").write_text("{oops\n")
+    (job.folder / "corpus/link").symlink_to("../elsewhere")

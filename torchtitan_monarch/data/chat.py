@@ -1,8 +1,8 @@
-"""Conversations as tokens, of which only the assistant's count in the loss."""
+"""Turns conversations into tokens, of which only the assistant's count in the loss."""
 
 from collections.abc import Iterator, Sequence
 from datetime import date
-from typing import Any, Protocol
+from typing import Protocol
 
 import jinja2
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from torchtitan_monarch.data import documents
 from torchtitan_monarch.errors import ConfigError
 
-Message = dict[str, Any]
+Message = dict[str, object]
 
 # ShareGPT has its own names.
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -19,25 +19,28 @@ _EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content"
 
 
 class Tokenizer(Protocol):
+    """The part of a tokenizer that conversations need."""
+
     eos_id: int | None
 
     def encode(self, text: str, *, add_bos: bool, add_eos: bool) -> list[int]: ...
 
-    def apply_chat_template(self, messages: list[Message], **variables: Any) -> str: ...
+    def apply_chat_template(self, messages: list[Message], **variables: object) -> str: ...
 
     def get_vocab_size(self) -> int: ...
 
 
-def clock_at(day: date | None) -> dict[str, Any]:
+def clock_at(day: date | None) -> dict[str, object]:
     """Return the variables that make a template take the start of `day` for the present time."""
     return {} if day is None else {"strftime_now": day.strftime}
 
 
 def tokenize(
-    record: dict[str, Any], field: str, tokenizer: Tokenizer, day: date | None
+    record: documents.Record, field: str, tokenizer: Tokenizer, day: date | None
 ) -> tuple[list[int], np.ndarray] | None:
-    """The ids, and which of them count. None for a record with no conversation."""
-    if not (value := documents.field_of(record, field)):
+    """Return the ids, and which of them count in the loss. Return None for a record with no conversation."""
+    value = documents.field_of(record, field)
+    if not value:
         return None
     if not isinstance(value, list):
         raise ConfigError(f'"{field}" is not a list of messages; write it as {_EXAMPLE}.')
@@ -46,8 +49,9 @@ def tokenize(
     text = chat.render(messages)
     ids = chat.encode(text)
     counts = np.zeros(len(ids), bool)
-    for span in chat.answers(messages, text):
-        first, end = (_num_shared(chat.encode(text[:at]), ids) for at in span)
+    for first_char, end_char in chat.answers(messages, text):
+        first = _num_shared(chat.encode(text[:first_char]), ids)
+        end = _num_shared(chat.encode(text[:end_char]), ids)
         counts[first:end] = True
     if tokenizer.eos_id is not None and tokenizer.eos_id not in ids[-2:]:
         return [*ids, tokenizer.eos_id], np.append(counts, messages[-1]["role"] == "assistant")
@@ -55,6 +59,7 @@ def tokenize(
 
 
 def _num_shared(start: Sequence[object], whole: Sequence[object]) -> int:
+    """Return the length of the common prefix."""
     if whole[: len(start)] == start:
         return len(start)
     pairs = enumerate(zip(start, whole, strict=False))
@@ -81,9 +86,13 @@ def _message(value: object) -> Message:
 
 
 class _Chat:
+    """A tokenizer's chat template, with the variables of one conversation."""
+
     def __init__(self, tokenizer: Tokenizer, tools: object, day: date | None) -> None:
         self._tokenizer = tokenizer
-        self._variables = {name: getattr(tokenizer, name, None) or "" for name in ("bos_token", "eos_token")}
+        self._variables: dict[str, object] = {
+            name: getattr(tokenizer, name, None) or "" for name in ("bos_token", "eos_token")
+        }
         self._variables |= clock_at(day)
         if tools:
             self._variables["tools"] = tools
@@ -105,7 +114,7 @@ class _Chat:
         return ids[1:] if ids[:2] == [getattr(self._tokenizer, "bos_id", None)] * 2 else ids
 
     def answers(self, messages: list[Message], text: str) -> Iterator[tuple[int, int]]:
-        """Where each of the assistant's turns is in `text`, after its heading and with its end mark."""
+        """Yield each of the assistant's turns as a range of `text`, without heading and with end token."""
         for turn, message in enumerate(messages):
             if message["role"] != "assistant" or message.get("weight") == 0 or turn == 0:
                 continue
@@ -116,9 +125,10 @@ class _Chat:
                 continue
             # Some templates write the last turn in another way than earlier ones, such as with its
             # reasoning. What follows the reasoning is the same.
-            answer = message["content"].rpartition("</think>")[2].strip()
+            answer = str(message["content"]).rpartition("</think>")[2].strip()
             ending = through[through.rfind(answer) :] if answer and answer in through else None
-            if ending is None or (at := text.find(ending, first)) < 0:
+            at = -1 if ending is None else text.find(ending, first)
+            if ending is None or at < 0:
                 raise ConfigError(
                     f"the chat template writes message {turn + 1} in another way once more follow, so its "
                     "place is unknown; end the conversation there, or use another template."

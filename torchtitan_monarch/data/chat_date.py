@@ -4,11 +4,13 @@ The date becomes part of every conversation's tokens. If it followed the clock, 
 midnight and from one time zone to the next, and no replica could return to its place in it.
 """
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.observe.events import EVENTS_FILE, read_events
+from torchtitan_monarch.observe.events import read_events
+from torchtitan_monarch.store import upgrade
+from torchtitan_monarch.store.events import EVENTS_FILE
 
 # The date is the name of an empty file in this folder, so a host that starts beside another never reads half.
 _FOLDER = "chat-date"
@@ -21,7 +23,7 @@ def today() -> date:
 def of_run(run_dir: Path) -> date:
     """Return the run's date. The first call for a run chooses it."""
     if not _kept(run_dir):
-        earlier = possible_in_release_2(run_dir)
+        earlier = unrecorded(run_dir)
         _add(run_dir, earlier[0] if earlier else today())
     return date.fromisoformat(min(_kept(run_dir)).name)
 
@@ -34,24 +36,11 @@ def replace(run_dir: Path, day: date) -> None:
             path.unlink(missing_ok=True)
 
 
-def possible_in_release_2(run_dir: Path) -> list[date]:
-    """Return the dates that the run's data may have if release 2 prepared it, the likeliest first.
-
-    Release 2 took the local date of each launch, and recorded neither that date nor the time zone.
-    """
+def unrecorded(run_dir: Path) -> list[date]:
+    """Return the dates that the run's data may have if it trained and recorded none, the likeliest first."""
     if not (run_dir / EVENTS_FILE).exists():
         return []
-    launched_at = trained_at = None
-    for event in read_events(run_dir):
-        if event["event"] == "job_started":
-            launched_at = event.get("time")
-        elif event["event"] == "commit":
-            trained_at = launched_at
-    if trained_at is None:
-        return []
-    in_utc = datetime.fromtimestamp(trained_at, UTC).date()
-    in_any_zone = [in_utc + timedelta(days=days) for days in (0, -1, 1)]
-    return list(dict.fromkeys([date.fromtimestamp(trained_at), *in_any_zone]))
+    return upgrade.unrecorded_chat_dates(read_events(run_dir))
 
 
 def _kept(run_dir: Path) -> list[Path]:

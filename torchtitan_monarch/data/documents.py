@@ -1,4 +1,4 @@
-"""Documents from local files, each with a position from which reading can start again."""
+"""Reads documents from local files, each with a position from which reading can start again."""
 
 import bz2
 import codecs
@@ -15,7 +15,7 @@ import sysconfig
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from torchtitan_monarch.data import files
 from torchtitan_monarch.data.files import FORMATS
@@ -34,7 +34,7 @@ MAX_RECORD_CHARS = 64 * 2**20
 
 # The window is that of `zstd --long=31`, with which large corpora are often written.
 _open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
-_OPENERS: dict[str, Any] = {
+_OPENERS: dict[str, Callable] = {
     ".gz": gzip.open, ".zst": _open_zstd, ".zstd": _open_zstd, ".xz": lzma.open, ".bz2": bz2.open,
 }  # fmt: skip
 _JSON_LINE = re.compile(r'\s*\{ *"[^"\n]*" *:')
@@ -44,17 +44,29 @@ _NOT_UTF_8 = "this is not UTF-8; save the file as UTF-8."
 # What decoding puts in the place of a byte that is not UTF-8.
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
+START_AGAIN = 'or set checkpoint.exclude_from_loading = ["dataloader"] to start the data again'
+"""Both loaders end a refusal of changed data with these words."""
+
 T = TypeVar("T")
-Documents = Iterator[tuple[int, str]]
+Record = dict[str, object]
+"""A JSON object or a Parquet row."""
 
 
 class BadLine(NamedTuple):
-    """Stands in the place of a document that cannot be read, in a file whose others can."""
+    """This stands in for a document that cannot be read, in a file whose other documents can."""
 
     detail: str
 
 
 Entries = Iterator[tuple[int, str | BadLine]]
+"""An entry is a document or a bad line. Each comes with its position in the file."""
+
+
+def describe_too_many_bad_lines(detail: str, limit: int) -> str:
+    return (
+        f"{detail} To skip the line instead, raise dataloader.max_skipped_lines above {limit} "
+        "(unset, it is fault_tolerance.max_skipped_batches)."
+    )
 
 
 def entries(path: Path, text_field: str, position: int = 0, format: str = "auto") -> Entries:
@@ -66,7 +78,7 @@ def entries(path: Path, text_field: str, position: int = 0, format: str = "auto"
 
 
 def format_of(path: Path) -> str:
-    """By the suffix. Where that names no structure, the first bytes may."""
+    """Return a file's format by its suffix, or by its first bytes if the suffix names no structure."""
     suffix = files.suffix_of(path)
     if suffix in files.TOKEN_SUFFIXES:
         raise ConfigError(f'{path} is named like a token file; to read it, set dataloader.type = "indexed".')
@@ -80,23 +92,26 @@ def format_of(path: Path) -> str:
         raise ConfigError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`.")
     if head.startswith("PAR1\x15"):
         return "parquet"
-    return "jsonl" if (_JSON_LINE if suffix in files.TEXT_SUFFIXES else _JSON_AT_ALL).match(head) else "text"
+    json_start = _JSON_LINE if suffix in files.TEXT_SUFFIXES else _JSON_AT_ALL
+    return "jsonl" if json_start.match(head) else "text"
 
 
 def records(
     path: Path,
     field: str,
-    convert: Callable[[dict[str, Any]], T | None],
+    convert: Callable[[Record], T | None],
     position: int = 0,
     format: str = "auto",
 ) -> Iterator[tuple[int, T | BadLine]]:
-    """What `convert` makes of each JSON object or Parquet row. It gives None for one that is empty."""
-    if (format_of(path) if format == "auto" else format) == "parquet":
+    """Yield what `convert` makes of each JSON object or Parquet row. None from it leaves a record out."""
+    if format == "auto":
+        format = format_of(path)
+    if format == "parquet":
         return _parquet_rows(path, field, convert, position)
     return _json_lines(path, field, convert, position)
 
 
-def field_of(record: dict[str, Any], field: str) -> Any:
+def field_of(record: Record, field: str) -> object:
     if field not in record:
         raise ConfigError(_no_field(field, list(record)))
     return record[field]
@@ -107,7 +122,7 @@ def without_surrogates(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _text_of(record: dict[str, Any], text_field: str) -> str | None:
+def _text_of(record: Record, text_field: str) -> str | None:
     text = field_of(record, text_field)
     if not isinstance(text, str | None):
         raise ConfigError(f'"{text_field}" is not a string; set text_field to the field with the text.')
@@ -137,16 +152,17 @@ def _reading(path: Path, position: int = 0) -> Iterator[IO[str]]:
 
 
 def _lines_before(path: Path, position: int, max_chars: int) -> int:
-    """It reads the file again, so only errors ask."""
+    """Count the lines before a position. This reads the file again, so it is called only for an error."""
     with _reading(path) as file:
         count = 0
         while position and file.tell() != position and (line := file.readline(max_chars)):
-            count += line.endswith("\n")
+            if line.endswith("\n"):
+                count += 1
         return count
 
 
 def _passages(file: IO[str]) -> Iterator[tuple[int, int, str]]:
-    """Each with its position, and the number of lines that were read before it."""
+    """Yield each passage after its position and the number of lines that were read before it."""
     num_lines = 0
     while True:
         position = file.tell()
@@ -167,12 +183,11 @@ def _text(path: Path, start: int) -> Entries:
     with _reading(path, start) as file:
         for position, num_lines, passage in _passages(file):
             if "\0" in passage:
-                at, fault = (
-                    passage.index("\0"),
-                    f"it has NUL bytes, so it is not text; convert it to {FORMATS}.",
-                )
+                at = passage.index("\0")
+                fault = f"it has NUL bytes, so it is not text; convert it to {FORMATS}."
             elif not passage.isascii() and (byte := _ESCAPED_BYTE.search(passage)):
-                at, fault = byte.start(), _NOT_UTF_8
+                at = byte.start()
+                fault = _NOT_UTF_8
             else:
                 yield position, passage
                 continue
@@ -181,7 +196,7 @@ def _text(path: Path, start: int) -> Entries:
 
 
 def _json_lines(
-    path: Path, field: str, convert: Callable[[dict[str, Any]], T | None], start: int
+    path: Path, field: str, convert: Callable[[Record], T | None], start: int
 ) -> Iterator[tuple[int, T | BadLine]]:
     lines_before = functools.cache(lambda: _lines_before(path, start, MAX_RECORD_CHARS))
     is_guess = files.suffix_of(path) not in files.JSON_SUFFIXES
@@ -204,7 +219,7 @@ def _json_lines(
                 yield position, entry
 
 
-def _parse(line: str, field: str) -> dict[str, Any]:
+def _parse(line: str, field: str) -> Record:
     expected = f'write one object on each line, as in {{"{field}": ...}}'
     if len(line) >= MAX_RECORD_CHARS:
         raise ConfigError(f"the line is over {MAX_RECORD_CHARS >> 20} MiB; {expected}.")
@@ -223,7 +238,7 @@ def _parse(line: str, field: str) -> dict[str, Any]:
 
 
 def _parquet_rows(
-    path: Path, field: str, convert: Callable[[dict[str, Any]], T | None], start: int
+    path: Path, field: str, convert: Callable[[Record], T | None], start: int
 ) -> Iterator[tuple[int, T | BadLine]]:
     for row, record in _parquet_records(path, field, start):
         try:
@@ -234,7 +249,7 @@ def _parquet_rows(
             yield row, entry
 
 
-def _parquet_records(path: Path, field: str, start: int) -> Iterator[tuple[int, dict[str, Any]]]:
+def _parquet_records(path: Path, field: str, start: int) -> Iterator[tuple[int, Record]]:
     import pyarrow
     import pyarrow.parquet
 
@@ -247,7 +262,8 @@ def _parquet_records(path: Path, field: str, start: int) -> Iterator[tuple[int, 
             columns = [name for name in names if name in (field, "tools")]
             end = 0
             for group in range(file.num_row_groups):
-                first, end = end, end + file.metadata.row_group(group).num_rows
+                first = end
+                end += file.metadata.row_group(group).num_rows
                 if end <= start:
                     continue
                 batches = file.iter_batches(1024, [group], columns, use_threads=False)
@@ -272,6 +288,6 @@ def _python_passages() -> list[str]:
     return passages
 
 
-def read_python_library(position: int = 0) -> Documents:
-    """Passages of the standard library's sources and docstrings, shuffled the same way each time."""
+def read_python_library(position: int = 0) -> Iterator[tuple[int, str]]:
+    """Yield passages of the standard library's sources and docstrings, shuffled the same way each time."""
     yield from enumerate(_python_passages()[position:], position)

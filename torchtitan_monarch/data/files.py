@@ -1,4 +1,7 @@
-"""Which files a path names, which it leaves out, and whether that choice looks like a mistake."""
+"""Chooses the files that a path names, and refuses a choice that looks like a mistake.
+
+Both loaders follow this one rule. `choose` is the entry point.
+"""
 
 import glob
 import os
@@ -39,16 +42,22 @@ _MAX_WINDOWS = 256
 
 @dataclass
 class FileSelection:
+    """The files that a path names, in the order of reading, and those that it leaves out."""
+
     root: Path
     files: list[Path]
     left_out: dict[Path, str] = field(default_factory=dict)
-    """With the reason for each."""
+    """Each file has the reason why."""
+
+    is_folder: bool = False
+    """The path names a folder, and not a file or a glob."""
 
     def leave_out(self, is_unwanted: Callable[[Path], bool], reason: str) -> None:
         self.left_out |= {file: reason for file in self.files if is_unwanted(file)}
         self.files = [file for file in self.files if file not in self.left_out]
 
     def names(self, files: Iterable[Path]) -> str:
+        """Name the first few of these files, for a message."""
         names = [str(self.relative(file)) for file in files]
         more = f" and {len(names) - _NUM_NAMED:,} more" if len(names) > _NUM_NAMED else ""
         return ", ".join(names[:_NUM_NAMED]) + more
@@ -57,18 +66,21 @@ class FileSelection:
         return file.relative_to(self.root) if file.is_relative_to(self.root) else file
 
     def describe(self) -> list[str]:
+        """Return the lines that a job prints as it starts."""
         lines = [
-            f"reads {len(self.files):,} file(s), {amount(size_of(self.files))}: {self.names(self.files)}"
+            f"reads {len(self.files):,} file(s), {format_size(size_of(self.files))}: {self.names(self.files)}"
         ]
         by_reason = defaultdict(list)
         for file, reason in sorted(self.left_out.items()):
             by_reason[reason].append(file)
         lines += [f"leaves out {self.names(files)} ({reason})" for reason, files in by_reason.items()]
-        return [*lines, doubt] if (doubt := _find_doubt(self)) else lines
+        if doubt := _find_doubt(self):
+            lines.append(doubt)
+        return lines
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix under any compression."""
+    """Return the suffix that lies under any compression's."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
@@ -85,7 +97,7 @@ def size_of(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def amount(num_bytes: float) -> str:
+def format_size(num_bytes: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
         if num_bytes < 999.5:
             return f"{num_bytes:.3g} {unit}"
@@ -93,76 +105,84 @@ def amount(num_bytes: float) -> str:
     return f"{num_bytes:.3g} TB"
 
 
-def choose(dataset_path: str, *, keeps_release_1: bool = False) -> FileSelection:
-    """The files that a path, a folder or a glob names, in the same order on every host.
+def choose(dataset_path: str, *, reads_tokens: bool = True) -> FileSelection:
+    """Return the files that a path, a folder or a glob names, in the same order on every host.
 
-    With `keeps_release_1`, a folder in which release 1 found data gives the files that it gave then.
+    Raises `ConfigError` if there are none, or if the choice looks like a mistake. A loader that cannot read
+    token files says so with `reads_tokens`, and a folder's token files are then left out.
     """
-    path = Path(dataset_path).expanduser()
-    if path.is_dir():
-        choice = _search(path, keeps_release_1)
-    else:
-        choice = _match(path, keeps_release_1)
-        if not choice.files:
-            raise ConfigError(
-                f"dataset_path {dataset_path} matches no file from {Path.cwd()}; "
-                f"name a file, a folder or a glob of {FORMATS}."
-            )
-    if not keeps_release_1:
-        _keep_one_kind(choice)
-    _refuse_scraps(choice)
-    if not keeps_release_1 and path.is_dir() and (doubt := _find_doubt(choice)):
+    selection = find(dataset_path, reads_tokens=reads_tokens)
+    _refuse_broken_links(selection, _suffixes(reads_tokens))
+    if not selection.files and not selection.is_folder:
+        raise ConfigError(
+            f"dataset_path {dataset_path} matches no file from {Path.cwd()}; "
+            f"name a file, a folder or a glob of {FORMATS}."
+        )
+    if reads_tokens:
+        _keep_one_kind(selection)
+    _refuse_scraps(selection)
+    if selection.is_folder and (doubt := _find_doubt(selection)):
         raise ConfigError(f"{dataset_path} {doubt}.")
-    return choice
+    return selection
 
 
-def _match(path: Path, keeps_release_1: bool) -> FileSelection:
+def find(dataset_path: str, *, reads_tokens: bool) -> FileSelection:
+    """Return the files that `choose` starts from, before it judges them."""
+    path = Path(dataset_path).expanduser()
+    return _search_folder(path, reads_tokens) if path.is_dir() else _match(path, reads_tokens)
+
+
+def from_list(dataset_path: str, names: Iterable[str]) -> FileSelection:
+    """Return the documents that a run lists by their relative names, whatever `choose` would give."""
+    selection = find(dataset_path, reads_tokens=False)
+    listed = [selection.root / name for name in names]
+    is_listed = set(listed).__contains__
+    selection.leave_out(lambda file: not is_listed(file), "this run keeps the files that it began with")
+    selection.left_out = {file: reason for file, reason in selection.left_out.items() if not is_listed(file)}
+    selection.files = listed
+    return selection
+
+
+def _suffixes(reads_tokens: bool) -> tuple[str, ...]:
+    return DOCUMENT_SUFFIXES + TOKEN_SUFFIXES if reads_tokens else DOCUMENT_SUFFIXES
+
+
+def _match(path: Path, reads_tokens: bool) -> FileSelection:
     # Megatron names a pair of files by what comes before `.bin` and `.idx`.
     pair = Path(f"{str(path).removesuffix('.idx')}.bin")
-    if not keeps_release_1 and pair.is_file() and (path.suffix == ".idx" or not path.exists()):
+    if reads_tokens and pair.is_file() and (path.suffix == ".idx" or not path.exists()):
         return FileSelection(path.parent, [pair])
     if path.is_file():
         return FileSelection(path.parent, [path])
     matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))
     root = next((parent for parent in path.parents if not glob.has_magic(str(parent))), path.parent)
-    choice = FileSelection(root, [match for match in matches if not match.is_dir()])
-    choice.leave_out(lambda file: not file.is_file(), "a broken link")
-    for folder in () if "**" in str(path) else filter(Path.is_dir, matches):
-        choice.left_out |= {file: "in a folder; ** matches at any depth" for file, _ in _walk(folder, {}, ())}
-    if not keeps_release_1:
-        _refuse_broken_links(choice)
-        _drop_indexes(choice)
-    return choice
+    selection = FileSelection(root, [match for match in matches if not match.is_dir()])
+    selection.leave_out(lambda file: not file.is_file(), "a broken link")
+    if "**" not in str(path):
+        for folder in filter(Path.is_dir, matches):
+            selection.left_out |= dict.fromkeys(_walk(folder, {}, ()), "in a folder; ** matches at any depth")
+    if reads_tokens:
+        _drop_indexes(selection)
+    return selection
 
 
-def _search(root: Path, keeps_release_1: bool) -> FileSelection:
-    choice = FileSelection(root, [])
-    found = dict(_walk(root, choice.left_out, ()))
-    choice.files = sorted(found)
-    choice.leave_out(lambda file: not file.is_file(), "a broken link")
-    _drop_indexes(choice)
-    old = {file for file in choice.files if _was_read_by_release_1(file) and not found[file]}
-    if keeps_release_1 and not all(map(_is_paperwork, old)):
-        choice.leave_out(lambda file: file not in old and _is_paperwork(file), "not training data")
-        choice.leave_out(
-            lambda file: file not in old and suffix_of(file) in DOCUMENT_SUFFIXES,
-            'it would change the order of the rest; a glob or dataloader.type = "indexed" reads it',
-        )
-        choice.leave_out(lambda file: file not in old, "no suffix of a format; a glob reads any file")
-        return choice
-    if not keeps_release_1:
-        _refuse_broken_links(choice)
-    suffixes = DOCUMENT_SUFFIXES if keeps_release_1 else DOCUMENT_SUFFIXES + TOKEN_SUFFIXES
-    choice.leave_out(_is_paperwork, "not training data")
-    choice.leave_out(
-        lambda file: suffix_of(file) not in suffixes and (bool(suffix_of(file)) or not is_compressed(file)),
-        "no suffix of a format; a glob reads any file",
-    )
-    return choice
+def _search_folder(root: Path, reads_tokens: bool) -> FileSelection:
+    def is_readable(file: Path) -> bool:
+        suffix = suffix_of(file)
+        return suffix in _suffixes(reads_tokens) if suffix else is_compressed(file)
+
+    selection = FileSelection(root, [], is_folder=True)
+    selection.files = sorted(_walk(root, selection.left_out, ()))
+    selection.leave_out(lambda file: not file.is_file(), "a broken link")
+    if reads_tokens:
+        _drop_indexes(selection)
+    selection.leave_out(_is_paperwork, "not training data")
+    selection.leave_out(lambda file: not is_readable(file), "no suffix of a format; a glob reads any file")
+    return selection
 
 
-def _walk(folder: Path, left_out: dict[Path, str], above: tuple[Path, ...]) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether it is behind a link to a folder."""
+def _walk(folder: Path, left_out: dict[Path, str], above: tuple[Path, ...]) -> Iterator[Path]:
+    """Yield the files at any depth. Links to folders are followed, unless they lead in a circle."""
     above = (*above, folder.resolve())
     try:
         entries = list(os.scandir(folder))
@@ -175,110 +195,108 @@ def _walk(folder: Path, left_out: dict[Path, str], above: tuple[Path, ...]) -> I
         if entry.name.startswith((".", "_")):
             left_out[path] = "the name starts with . or _"
         elif not entry.is_dir():
-            yield path, False
+            yield path
         elif path.resolve() not in above:
-            for file, is_linked in _walk(path, left_out, above):
-                yield file, is_linked or entry.is_symlink()
-
-
-def _was_read_by_release_1(file: Path) -> bool:
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-    return suffix in DOCUMENT_SUFFIXES and file.stem.lower() != "readme"
+            yield from _walk(path, left_out, above)
 
 
 def _is_paperwork(file: Path) -> bool:
     return bool(_PAPERWORK.fullmatch(file.name.lower()))
 
 
-def _drop_indexes(choice: FileSelection) -> None:
+def _drop_indexes(selection: FileSelection) -> None:
     """An index is read with its tokens, and so is not left out."""
-    choice.files = [
-        file for file in choice.files if file.suffix != ".idx" or not file.with_suffix(".bin").is_file()
+    selection.files = [
+        file for file in selection.files if file.suffix != ".idx" or not file.with_suffix(".bin").is_file()
     ]
-    if any(map(holds_tokens, choice.files)):
-        for index in (file for file in choice.files if file.suffix == ".idx"):
+    if any(map(holds_tokens, selection.files)):
+        for index in (file for file in selection.files if file.suffix == ".idx"):
             raise ConfigError(
                 f"{index} has no {index.stem}.bin beside it; copy that too, or remove the index."
             )
 
 
-def _refuse_broken_links(choice: FileSelection) -> None:
-    for file in choice.left_out:
-        if suffix_of(file) in DOCUMENT_SUFFIXES + TOKEN_SUFFIXES and not file.exists():
+def _refuse_broken_links(selection: FileSelection, suffixes: tuple[str, ...]) -> None:
+    for file in selection.left_out:
+        if suffix_of(file) in suffixes and not file.exists():
             raise ConfigError(f"{file} is a link to a file that is missing; fetch that, or remove the link.")
 
 
-def _keep_one_kind(choice: FileSelection) -> None:
+def _keep_one_kind(selection: FileSelection) -> None:
     """Token files often lie beside a few notes, and text beside a small array."""
-    tokens = [file for file in choice.files if holds_tokens(file)]
-    documents = [file for file in choice.files if not holds_tokens(file)]
+    tokens = [file for file in selection.files if holds_tokens(file)]
+    documents = [file for file in selection.files if not holds_tokens(file)]
     if not tokens or not documents:
         return
     lesser, greater = sorted((tokens, documents), key=size_of)
     if size_of(lesser) > _MIN_SHARE * size_of(greater):
         raise ConfigError(
-            f"{choice.root} has both token files ({choice.names(tokens)}) and documents "
-            f"({choice.names(documents)}), which may be the same text; name one kind with a glob."
+            f"{selection.root} has both token files ({selection.names(tokens)}) and documents "
+            f"({selection.names(documents)}), which may be the same text; name one kind with a glob."
         )
-    choice.leave_out(
+    selection.leave_out(
         set(lesser).__contains__, f"the rest are {'token files' if greater is tokens else 'text'}"
     )
 
 
-def _refuse_scraps(choice: FileSelection) -> None:
+def _refuse_scraps(selection: FileSelection) -> None:
+    """Refuse to train on a few stray files while the real data, in a form that is not read, is left out."""
     others = [
         file
-        for file in choice.left_out
+        for file in selection.left_out
         if file.is_file()
         and not file.name.startswith((".", "_"))
         and not _is_paperwork(file)
         and suffix_of(file) not in _MEDIA_SUFFIXES
     ]
     others.sort(key=lambda file: -file.stat().st_size)
-    example = choice.root / "**" / f"*{others[0].suffix if others else '.py'}"
+    example = selection.root / "**" / f"*{others[0].suffix if others else '.py'}"
     fix = f"name the files to read with a glob, such as '{example}'"
-    if others and holds_tokens(others[0]) and not any(map(holds_tokens, choice.files)):
+    if others and holds_tokens(others[0]) and not any(map(holds_tokens, selection.files)):
         fix = f'for token files set dataloader.type = "indexed", or {fix}'
-    if not choice.files:
-        found = f", only {choice.names(others or choice.left_out)}" if choice.left_out else ""
-        raise ConfigError(f"dataset_path {choice.root} has no file of {FORMATS}{found}; {fix}.")
+    if not selection.files:
+        found = f", only {selection.names(others or selection.left_out)}" if selection.left_out else ""
+        raise ConfigError(f"dataset_path {selection.root} has no file of {FORMATS}{found}; {fix}.")
     # Notes on a project's code are a fair thing to train on, so files of unknown kinds weigh less.
     known = ("", *DOCUMENT_SUFFIXES, *TOKEN_SUFFIXES, *OTHER_SUFFIXES)
     likely = [file for file in others if suffix_of(file) in known or is_compressed(file)]
     least = _MIN_SHARE * max(size_of(likely), _MIN_SHARE * size_of(others))
-    if size_of(choice.files) < least or (others and all(map(_is_paperwork, choice.files))):
+    if size_of(selection.files) < least or (others and all(map(_is_paperwork, selection.files))):
         raise ConfigError(
-            f"dataset_path {choice.root} would train on {amount(size_of(choice.files))} "
-            f"({choice.names(choice.files)}) and leave out {amount(size_of(others))} "
-            f"({choice.names(others)}); {fix}."
+            f"dataset_path {selection.root} would train on {format_size(size_of(selection.files))} "
+            f"({selection.names(selection.files)}) and leave out {format_size(size_of(others))} "
+            f"({selection.names(others)}); {fix}."
         )
 
 
-def _find_doubt(choice: FileSelection) -> str:
-    """What suggests that some of the files were not meant for training."""
-    files = set(choice.files)
-    if twice := [file for file in choice.files if is_compressed(file) and file.with_suffix("") in files]:
-        return f"has {choice.names(twice)} both compressed and not; name one form with a glob"
-    words = {file: set(re.findall("[a-z]+", str(choice.relative(file)).lower())) for file in choice.files}
-    held_out = [file for file in choice.files if words[file] & _HELD_OUT and "train" not in words[file]]
+def _find_doubt(selection: FileSelection) -> str:
+    """Return what suggests that some files were not meant for training, or an empty string."""
+    files = set(selection.files)
+    if twice := [file for file in selection.files if is_compressed(file) and file.with_suffix("") in files]:
+        return f"has {selection.names(twice)} both compressed and not; name one form with a glob"
+    words = {
+        file: set(re.findall("[a-z]+", str(selection.relative(file)).lower())) for file in selection.files
+    }
+    held_out = [file for file in selection.files if words[file] & _HELD_OUT and "train" not in words[file]]
     if held_out and any("train" in each for each in words.values()):
         return (
-            f"has what looks like held-out data beside the training data ({choice.names(held_out)}); "
+            f"has what looks like held-out data beside the training data ({selection.names(held_out)}); "
             "name the files to train on with a glob"
         )
-    if len(files) > 1 and (paperwork := list(filter(_is_paperwork, choice.files))):
-        return f"trains on {choice.names(paperwork)} too; name the files to train on with a glob"
+    if len(files) > 1 and (paperwork := list(filter(_is_paperwork, selection.files))):
+        return f"trains on {selection.names(paperwork)} too; name the files to train on with a glob"
     return ""
 
 
 def windows_for_each(num_files: int) -> int:
+    """Return how many windows to sample in each file, so that many files cost little more than one."""
     return max(2, _MAX_WINDOWS // max(1, num_files))
 
 
 def digest(files: list[Path], num_windows: int | None = None) -> str:
-    """A hash of the sizes, and of evenly spaced windows: 1 MiB in all, or two windows of each file if more.
+    """Hash the sizes and evenly spaced windows: 1 MiB in all, or two windows of each file if that is more.
 
-    It has no names or dates, so that the files can move.
+    The hash covers no names or dates, so that the files can move.
     """
     num_windows = num_windows or windows_for_each(len(files))
     hasher = xxhash.xxh3_64()
@@ -294,7 +312,7 @@ def digest(files: list[Path], num_windows: int | None = None) -> str:
 
 
 def read_at(path: Path, offset: int, num_bytes: int) -> bytes:
-    """Not through `mmap`, with which a stalled or shortened file would freeze or kill the process."""
+    """Read exactly these bytes. With `mmap`, a stalled or shortened file would freeze or kill the process."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, PermissionError) as error:

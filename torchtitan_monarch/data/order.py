@@ -1,4 +1,4 @@
-"""The one order of samples: which row of which source has each number. It is arithmetic, with no state."""
+"""Says which row of which source each sample's number stands for. This is arithmetic, with no state."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ _HELD_OUT_RUNS = 32
 
 
 def shuffled(index: int, length: int, seed: int) -> int:
-    """Where a seeded permutation of `range(length)` takes `index`."""
+    """Return where a seeded permutation of `range(length)` takes `index`."""
     if length < _MIN_GRAIN_LENGTH:
         return int(_permutation(length, seed)[index])
     from grain.experimental import index_shuffle  # It takes half a second, which other jobs are spared.
@@ -27,9 +27,10 @@ def shuffled(index: int, length: int, seed: int) -> int:
     # Grain's result is no permutation if `max_index` is a power of two. Then one more number is
     # permuted, and passed over.
     max_index = length if (length - 1).bit_count() == 1 else length - 1
-    while (index := index_shuffle(index, max_index=max_index, seed=seed, rounds=4)) >= length:
-        pass
-    return index
+    while True:
+        index = index_shuffle(index, max_index=max_index, seed=seed, rounds=4)
+        if index < length:
+            return index
 
 
 @functools.lru_cache(maxsize=512)
@@ -50,24 +51,27 @@ class SplitRows:
     holdout_every: int
 
     @functools.cached_property
-    def _run(self) -> int:
+    def _run_length(self) -> int:
         return max(1, self.num_rows // (self.holdout_every * _HELD_OUT_RUNS))
 
     def __len__(self) -> int:
         if self.split == "all":
             return self.num_rows
-        held_out = self.num_rows // (self._run * self.holdout_every) * self._run
+        held_out = self.num_rows // (self._run_length * self.holdout_every) * self._run_length
         return held_out if self.split == "validation" else self.num_rows - held_out
 
     def row(self, index: int) -> int:
-        kept = self._run * (self.holdout_every - 1)
+        """Return the source's row for an index into this split."""
+        kept = self._run_length * (self.holdout_every - 1)
         if self.split == "validation":
-            return index + (index // self._run + 1) * kept
-        return index + index // kept * self._run if self.split == "train" else index
+            return index + (index // self._run_length + 1) * kept
+        if self.split == "train":
+            return index + index // kept * self._run_length
+        return index
 
 
 def quotas(lengths: Sequence[int], weights: Sequence[float] | None) -> list[int]:
-    """Each source's samples in an epoch, which has as many as all the sources together."""
+    """Return each source's samples in an epoch. An epoch has as many samples as all the sources together."""
     if weights is None:
         return list(lengths)
     shares = [Fraction(weight) if length else 0 for length, weight in zip(lengths, weights, strict=True)]
@@ -77,28 +81,41 @@ def quotas(lengths: Sequence[int], weights: Sequence[float] | None) -> list[int]
 
 
 class SampleOrder:
-    """Sources take even turns by their quotas. Each gives all its rows before it gives any again."""
+    """Sources take even turns by their quotas. A source gives all its rows before it repeats any."""
 
-    def __init__(self, parts: Sequence[SplitRows], quotas: Sequence[int], seed: int | None) -> None:
-        self._parts = parts
+    def __init__(self, splits: Sequence[SplitRows], quotas: Sequence[int], seed: int | None) -> None:
+        self._splits = splits
         self._ends = [0, *itertools.accumulate(quotas)]
         self._seed = seed
         self.samples_per_epoch = self._ends[-1]
 
     def locate(self, sample: int) -> tuple[int, int]:
-        """The source and the row."""
-        first, end = 0, len(self._parts)
+        """Return the source and the row of a sample."""
+        source, turn = self._source_of(sample)
+        split = self._splits[source]
+        num_passes, index = divmod(turn, len(split))
+        if self._seed is not None:
+            seed = xxhash.xxh32_intdigest(f"{self._seed} {source} {num_passes}".encode())
+            index = shuffled(index, len(split), seed)
+        return source, split.row(index)
+
+    def _source_of(self, sample: int) -> tuple[int, int]:
+        """Return a sample's source, and the number of samples that this source has given before it.
+
+        The sources are halved until one is left. The two halves take even turns by their quotas.
+        """
+        first = 0
+        end = len(self._splits)
         while end - first > 1:
             middle = (first + end) // 2
-            left, total = self._ends[middle] - self._ends[first], self._ends[end] - self._ends[first]
-            before, through = ((number * left + total // 2) // total for number in (sample, sample + 1))
-            first, end, sample = (
-                (first, middle, before) if through > before else (middle, end, sample - before)
-            )
-        part = self._parts[first]
-        num_passes, index = divmod(sample, length := len(part))
-        if self._seed is not None:
-            index = shuffled(
-                index, length, xxhash.xxh32_intdigest(f"{self._seed} {first} {num_passes}".encode())
-            )
-        return first, part.row(index)
+            left_quota = self._ends[middle] - self._ends[first]
+            total = self._ends[end] - self._ends[first]
+            left_before = (sample * left_quota + total // 2) // total
+            left_through = ((sample + 1) * left_quota + total // 2) // total
+            if left_through > left_before:
+                end = middle
+                sample = left_before
+            else:
+                first = middle
+                sample -= left_before
+        return first, sample

@@ -1,18 +1,19 @@
-"""One source of the indexed loader, from its settings to its rows."""
+"""Opens one source of the indexed loader, as numbered rows of tokens."""
 
+import bisect
 import contextlib
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
+import numpy as np
 import xxhash
 
 from torchtitan_monarch.data import documents, files
 from torchtitan_monarch.data.prepared import PreparedFile, Preparer
-from torchtitan_monarch.data.rows import Rows
-from torchtitan_monarch.data.token_files import Vocabulary, open_tokens
+from torchtitan_monarch.data.token_files import TokenSpan, Vocabulary, open_tokens
 from torchtitan_monarch.errors import ConfigError
 
 Format = Literal["auto", "text", "jsonl", "parquet", "chat", "tokens"]
@@ -23,6 +24,8 @@ _NUM_NAMED_LINES = 20
 
 @dataclass(kw_only=True, slots=True)
 class Source:
+    """One source of a mixture."""
+
     path: str
     """A file, a folder, a glob, or what comes before Megatron's `.bin` and `.idx`."""
 
@@ -39,45 +42,86 @@ class Source:
     """Unset, it is the dataloader's."""
 
 
+class _Tokens(Protocol):
+    """A token file or a prepared file."""
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    def read(self, first: int, count: int) -> TokenSpan: ...
+
+
+class TokenRows:
+    """The files of a source as one stream of tokens, cut into rows.
+
+    A row has one token more than `seq_len`, for its last label. The next row starts with that token.
+    """
+
+    def __init__(self, files: Sequence[_Tokens], seq_len: int) -> None:
+        self._files = files
+        self._seq_len = seq_len
+        self._starts = [0, *itertools.accumulate(file.num_tokens for file in files)]
+        self.num_tokens = self._starts[-1]
+
+    def __len__(self) -> int:
+        return (max(0, self.num_tokens - 1) + self._seq_len - 1) // self._seq_len
+
+    def read(self, row: int) -> TokenSpan:
+        """Return a row. Only the last row can be short."""
+        first = row * self._seq_len
+        end = min(first + self._seq_len + 1, self.num_tokens)
+        spans = []
+        while first < end:
+            file = bisect.bisect_right(self._starts, first) - 1
+            count = min(end, self._starts[file + 1]) - first
+            spans.append(self._files[file].read(first - self._starts[file], count))
+            first += count
+        return spans[0] if len(spans) == 1 else TokenSpan(*map(np.concatenate, zip(*spans, strict=True)))
+
+
 @dataclass
 class OpenSource:
-    rows: Rows
+    """A source that is ready to be read."""
+
+    rows: TokenRows
     digest: str
     lines: list[str]
-    """What it reads and leaves out."""
+    """These say what is read and what is left out."""
 
     prepared: list[PreparedFile] = field(default_factory=list)
 
 
-def holds_tokens(source: Source, choice: files.FileSelection) -> bool:
-    return source.format == "tokens" or (source.format == "auto" and files.holds_tokens(choice.files[0]))
+def holds_tokens(source: Source, selection: files.FileSelection) -> bool:
+    return source.format == "tokens" or (source.format == "auto" and files.holds_tokens(selection.files[0]))
 
 
-def field_of(source: Source, choice: files.FileSelection) -> str:
+def field_of(source: Source, selection: files.FileSelection) -> str:
+    """Return the JSON field or Parquet column to read."""
     if source.text_field is not None or source.format != "chat":
         return source.text_field or "text"
     # ShareGPT's files say "conversations".
     with contextlib.suppress(ConfigError):
-        for _, record in itertools.islice(documents.records(choice.files[0], "conversations", dict), 1):
+        for _, record in itertools.islice(documents.records(selection.files[0], "conversations", dict), 1):
             if isinstance(record, dict) and "conversations" in record and "messages" not in record:
                 return "conversations"
     return "messages"
 
 
 def check_source(source: Source) -> None:
-    """What can be refused without a tokenizer."""
-    choice = files.choose(source.path)
-    for path in choice.files if holds_tokens(source, choice) else ():
-        open_tokens(path, source.token_dtype, Vocabulary(size=0, eos_id=None))
+    """Refuse whatever can be found wrong without a tokenizer."""
+    selection = files.choose(source.path)
+    if holds_tokens(source, selection):
+        for path in selection.files:
+            open_tokens(path, source.token_dtype, Vocabulary(size=0, eos_id=None))
 
 
 def open_token_files(
-    source: Source, choice: files.FileSelection, vocabulary: Vocabulary, seq_len: int
+    source: Source, selection: files.FileSelection, vocabulary: Vocabulary, seq_len: int
 ) -> OpenSource:
-    opened = [open_tokens(path, source.token_dtype, vocabulary) for path in choice.files]
+    opened = [open_tokens(path, source.token_dtype, vocabulary) for path in selection.files]
     num_windows = max(2, files.windows_for_each(len(opened)) // 8)
     has_eos = [vocabulary.eos_id in file.check(num_windows) for file in opened]
-    lines = choice.describe()
+    lines = selection.describe()
     if any(file.index is None for file in opened):
         if vocabulary.eos_id is None:
             lines.append("knows no ends of documents, so attention spans each row; set dataloader.eos_id")
@@ -85,31 +129,31 @@ def open_token_files(
             doubt = "" if any(has_eos) else ", which a sample of the tokens does not have"
             lines.append(f"ends a document at the id {vocabulary.eos_id} (dataloader.eos_id){doubt}")
     layout = str([(file.dtype.str, file.num_tokens) for file in opened])
-    digest = xxhash.xxh3_64_hexdigest((files.digest(choice.files) + layout).encode())
-    return OpenSource(Rows(opened, seq_len), digest, lines)
+    digest = xxhash.xxh3_64_hexdigest((files.digest(selection.files) + layout).encode())
+    return OpenSource(TokenRows(opened, seq_len), digest, lines)
 
 
 def open_documents(
-    choice: files.FileSelection, preparer: Preparer, seq_len: int, omitted: Mapping[Path, Collection[int]]
+    selection: files.FileSelection, preparer: Preparer, seq_len: int, omitted: Mapping[Path, Collection[int]]
 ) -> OpenSource:
-    prepared = preparer.prepare(choice.files, omitted)
-    lines = choice.describe()
-    tallies = [file.summary.tally for file in prepared]
-    if num_too_long := sum(tally.num_too_long for tally in tallies):
+    prepared = preparer.prepare(selection.files, omitted)
+    lines = selection.describe()
+    all_counts = [file.summary.counts for file in prepared]
+    if num_too_long := sum(counts.num_too_long for counts in all_counts):
         what = f"{num_too_long:,} conversation(s) of more than {seq_len:,} tokens"
-        if num_too_long > sum(tally.num_documents for tally in tallies):
+        if num_too_long > sum(counts.num_documents for counts in all_counts):
             raise ConfigError(
-                f"{choice.names(choice.files)}: {what} would be left out, which is most of them; "
+                f"{selection.names(selection.files)}: {what} would be left out, which is most of them; "
                 "raise training.seq_len."
             )
         lines.append(f"leaves out {what} (training.seq_len)")
-    if num_unanswered := sum(tally.num_unanswered for tally in tallies):
+    if num_unanswered := sum(counts.num_unanswered for counts in all_counts):
         lines.append(f"leaves out {num_unanswered:,} conversation(s) with no answer of the assistant")
-    if empty := [path for path, file in zip(choice.files, prepared, strict=True) if not file.num_tokens]:
-        lines.append(f"finds nothing in {choice.names(empty)}")
-    skipped = [f"skips {detail}" for tally in tallies for _, detail in tally.skipped]
+    if empty := [path for path, file in zip(selection.files, prepared, strict=True) if not file.num_tokens]:
+        lines.append(f"finds nothing in {selection.names(empty)}")
+    skipped = [f"skips {detail}" for counts in all_counts for _, detail in counts.skipped]
     lines += skipped[:_NUM_NAMED_LINES]
     if len(skipped) > _NUM_NAMED_LINES:
         lines.append(f"skips {len(skipped) - _NUM_NAMED_LINES:,} more bad lines")
     digest = xxhash.xxh3_64_hexdigest("".join(file.summary.digest for file in prepared).encode())
-    return OpenSource(Rows(prepared, seq_len), digest, lines, prepared)
+    return OpenSource(TokenRows(prepared, seq_len), digest, lines, prepared)

@@ -1,9 +1,12 @@
-"""Files of token ids: Megatron's `.bin` with its `.idx`, NumPy's `.npy`, llm.c's shards, and bare arrays."""
+"""Reads files of token ids: Megatron's `.bin` and `.idx`, NumPy's `.npy`, llm.c's shards, and bare arrays."""
 
+import bisect
 import io
+import itertools
 import math
 import struct
 import tokenize
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan_monarch.data import files
-from torchtitan_monarch.data.sorted_numbers import SortedNumbers
 from torchtitan_monarch.errors import ConfigError
 
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -28,10 +30,13 @@ _NOT_ARRAYS = {
 }
 _CHECKED_TOKENS = 1024
 _MIN_TOKENS_TO_JUDGE = 32
+_PAGE = 32
+# Offsets of documents rise about evenly, so guessing by proportion is nearly always enough.
+_MAX_GUESSES = 8
 
 
 class TokenSpan(NamedTuple):
-    """Consecutive tokens."""
+    """These are consecutive tokens of a source, as three arrays of one length."""
 
     ids: np.ndarray
     starts: np.ndarray
@@ -42,12 +47,71 @@ class TokenSpan(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
+    """Every id must be below `size`, and a document ends at `eos_id` if that is known."""
+
     size: int
     eos_id: int | None
 
 
 @dataclass(frozen=True)
+class SortedNumbers:
+    """A sorted array of 64-bit integers in a file, which a few small reads search however long it is."""
+
+    path: Path
+    offset: int
+    length: int
+
+    def __getitem__(self, index: int) -> int:
+        return self._read(index, 1)[0]
+
+    def between(self, least: int, end: int, ceiling: int) -> Iterator[tuple[int, int]]:
+        """Yield each number in `range(least, end)` after its index. `ceiling` is about the largest."""
+        first, page = self._find(least, ceiling)
+        while True:
+            for index, number in enumerate(page, first):
+                if number >= end:
+                    return
+                if number < least:
+                    raise ConfigError(
+                        f"{self.path} is damaged: its offsets are not in order; write it again."
+                    )
+                yield index, number
+            first += len(page)
+            if first >= self.length:
+                return
+            page = self._read(first, _PAGE)
+
+    def _find(self, least: int, ceiling: int) -> tuple[int, tuple[int, ...]]:
+        """Return the index of the first number not below `least`, and the numbers read from there on."""
+        low = floor = 0
+        high = self.length
+        attempts = itertools.count()
+        while low < high:
+            is_guess = next(attempts) < _MAX_GUESSES and floor <= least < ceiling
+            share = (least - floor) / (ceiling - floor) if is_guess else 0.5
+            middle = low + int((high - low) * share)
+            first = max(low, middle - _PAGE // 2)
+            page = self._read(first, _PAGE)
+            if page[-1] < least:
+                low = first + len(page)
+                floor = page[-1]
+            elif page[0] >= least and first > low:
+                high = first
+                ceiling = page[0]
+            else:
+                below = bisect.bisect_left(page, least)
+                return first + below, page[below:]
+        return low, ()
+
+    def _read(self, first: int, count: int) -> tuple[int, ...]:
+        count = min(count, self.length - first)
+        return struct.unpack(f"<{count}q", files.read_at(self.path, self.offset + 8 * first, 8 * count))
+
+
+@dataclass(frozen=True)
 class _MegatronIndex:
+    """Says where the documents of a `.bin` file start."""
+
     pointers: SortedNumbers
     """The byte at which each sequence starts."""
 
@@ -64,6 +128,8 @@ class _MegatronIndex:
 
 @dataclass(frozen=True)
 class TokenFile:
+    """An array of token ids that lies in a file from `offset` on. Every id is checked as it is read."""
+
     path: Path
     dtype: np.dtype
     offset: int
@@ -92,13 +158,18 @@ class TokenFile:
         width = self.dtype.itemsize
         data = files.read_at(self.path, self.offset + first * width, count * width)
         ids = np.frombuffer(data, self.dtype)
-        if count and (int(ids.max()) >= self.vocabulary.size or (self.dtype.kind == "i" and ids.min() < 0)):
+        if count and self._is_out_of_range(ids):
             at = next(at for at, each in enumerate(ids.tolist()) if not 0 <= each < self.vocabulary.size)
             raise ConfigError(
                 f"{self.path}: token {first + at:,} has the id {ids[at]}, outside the vocabulary of "
                 f"{self.vocabulary.size:,}; {self._fix}."
             )
         return ids
+
+    def _is_out_of_range(self, ids: np.ndarray) -> bool:
+        if int(ids.max()) >= self.vocabulary.size:
+            return True
+        return self.dtype.kind == "i" and ids.min() < 0
 
     @property
     def _fix(self) -> str:
@@ -110,8 +181,8 @@ class TokenFile:
         return self.index is None and self.offset == 0
 
     def check(self, num_windows: int) -> np.ndarray:
-        """Look at evenly spaced windows for ids that cannot be right. Returns the ids that it saw."""
-        # A few marks beyond the range are usual, as with bytes.
+        """Look at evenly spaced windows for ids that cannot be right. Return the ids that were seen."""
+        # A few special tokens beyond the range are usual, as with bytes.
         if self.vocabulary.size > 1.1 * np.iinfo(self.dtype).max:
             raise ConfigError(
                 f"{self.path} is read as {self.dtype.name}, too narrow for the vocabulary of "
@@ -127,13 +198,15 @@ class TokenFile:
         return np.concatenate(windows, dtype=np.int64, casting="unsafe")
 
     def _judge(self, windows: list[np.ndarray]) -> None:
+        """Refuse a file that was not written to its end, or that is read at the wrong width."""
         if not windows[-1].any():
             raise ConfigError(
                 f"{self.path} ends in nothing but zeros, as a file does that was not written to its end; "
                 "write or copy it again."
             )
         # The upper halves of wider ids are tiny: below 4 for any vocabulary of up to 262,144.
-        lower, upper = (np.concatenate([window[half::2] for window in windows]) for half in (0, 1))
+        lower = np.concatenate([window[0::2] for window in windows])
+        upper = np.concatenate([window[1::2] for window in windows])
         if self._is_bare and upper.max() < 4 <= lower.max():
             raise ConfigError(
                 f"{self.path} is not {self.dtype.name}: read so, every second id is almost zero; "
@@ -142,6 +215,7 @@ class TokenFile:
 
 
 def open_tokens(path: Path, dtype_name: str | None, vocabulary: Vocabulary) -> TokenFile:
+    """Work out a file's layout from its index or header, and check its size against that."""
     size = path.stat().st_size
     head = files.read_at(path, 0, min(size, _LLM_C_HEADER_BYTES))
     if size == 0:
@@ -210,15 +284,16 @@ def _open_numpy(path: Path, head: bytes, vocabulary: Vocabulary) -> TokenFile:
 
 def _open_megatron(path: Path, index: Path, vocabulary: Vocabulary) -> TokenFile:
     header = files.read_at(index, 0, _MEGATRON_HEADER.size)
-    magic, version, code, num_sequences, num_marks = _MEGATRON_HEADER.unpack(header)
+    magic, version, code, num_sequences, num_documents = _MEGATRON_HEADER.unpack(header)
     if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_DTYPES:
         raise ConfigError(
             f"{index} is not a Megatron index of integer tokens; write it with preprocess_data.py."
         )
     dtype = np.dtype(_MEGATRON_DTYPES[code])
     pointers_at = _MEGATRON_HEADER.size + 4 * num_sequences
-    marks_at = pointers_at + 8 * num_sequences
-    size, expected = index.stat().st_size, marks_at + 8 * num_marks
+    documents_at = pointers_at + 8 * num_sequences
+    size = index.stat().st_size
+    expected = documents_at + 8 * num_documents
     if size != expected:
         cause = "it is cut short" if size < expected else "it is damaged, or of multimodal data"
         raise ConfigError(
@@ -227,12 +302,15 @@ def _open_megatron(path: Path, index: Path, vocabulary: Vocabulary) -> TokenFile
     pointers = SortedNumbers(index, pointers_at, num_sequences)
     num_bytes = 0
     # The first length and the second pointer show the width that the ids were really written with.
-    for sequence in sorted({0, num_sequences - 1}) if num_sequences else ():
+    first_and_last = sorted({0, num_sequences - 1}) if num_sequences else []
+    for sequence in first_and_last:
         (length,) = struct.unpack("<i", files.read_at(index, _MEGATRON_HEADER.size + 4 * sequence, 4))
         num_bytes = pointers[sequence] + length * dtype.itemsize
         if sequence + 1 < num_sequences and (pointers[0], pointers[1]) != (0, num_bytes):
             raise ConfigError(f"{index} is damaged: its offsets do not fit {dtype.name} ids; write it again.")
-    documents = None if num_marks in (0, num_sequences + 1) else SortedNumbers(index, marks_at, num_marks)
+    documents = (
+        None if num_documents in (0, num_sequences + 1) else SortedNumbers(index, documents_at, num_documents)
+    )
     return TokenFile(
         path, dtype, 0, num_bytes // dtype.itemsize, vocabulary, _MegatronIndex(pointers, documents)
     )

@@ -2,28 +2,26 @@
 
 import functools
 import logging
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-import msgspec
 import torch
 from torchtitan.components.tokenizer import BaseTokenizer
 
 from torchtitan_monarch.adapters.titan import layout, patches
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
-from torchtitan_monarch.data import documents, files
-from torchtitan_monarch.data import read_history as trail
-from torchtitan_monarch.data.documents import BadLine
-from torchtitan_monarch.data.faults import START_AGAIN, over_budget
-from torchtitan_monarch.data.read_history import Fingerprint, ReadHistory
+from torchtitan_monarch.data.documents import START_AGAIN, BadLine, describe_too_many_bad_lines
+from torchtitan_monarch.data.text_files import ReadHistory, TextFiles, TextPlace
 from torchtitan_monarch.errors import BadDataError, ConfigError
 from torchtitan_monarch.recipes.indexed import IndexedLoader
 from torchtitan_monarch.recipes.loader_config import LoaderConfig
+from torchtitan_monarch.store import loader_state, upgrade
+from torchtitan_monarch.store.cursors import StateDict
+
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 batches = patches.of_this_release("batches")
@@ -36,16 +34,18 @@ MANY_SHARDS = 8
 
 @dataclass(frozen=True, slots=True)
 class TextCursor:
-    """The next token to train on."""
+    """The place of the next token to train on."""
 
     epoch: int = 0
     file: int = 0
     position: int = 0
     """Where the document starts in its file."""
+
     document: int = 0
-    """Documents and bad lines before it, in all files. This decides its split and its rank."""
+    """The number of documents and bad lines before this document. That decides its split and its rank."""
+
     token: int = 0
-    trail: ReadHistory = field(default_factory=ReadHistory)
+    history: ReadHistory = field(default_factory=ReadHistory)
 
 
 class LocalTextLoader(BaseDataLoader):
@@ -53,6 +53,8 @@ class LocalTextLoader(BaseDataLoader):
 
     @dataclass(kw_only=True, slots=True)
     class Config(LoaderConfig):
+        """The settings of `[dataloader]` with `type = "local_text"`."""
+
         dataset: str = "local_text"
         """Only a label. `dataset_path` chooses the data."""
 
@@ -79,6 +81,9 @@ class LocalTextLoader(BaseDataLoader):
         """Bad lines that may be skipped, over all files. Unset, it is
         `fault_tolerance.max_skipped_batches`."""
 
+        _own_list: tuple[str, ...] | None = None
+        """The files of a stored run that keeps its own list. The plugin takes them from the checkpoint."""
+
         def __post_init__(self) -> None:
             LoaderConfig.__post_init__(self)
             require_at_least("dataloader", self, holdout_every=2, max_skipped_lines=0)
@@ -90,29 +95,35 @@ class LocalTextLoader(BaseDataLoader):
                     'set dataloader.dataset_path, or dataloader.type = "huggingface".'
                 )
 
+        def files(self) -> TextFiles:
+            return TextFiles(self.dataset_path, self.text_field, self.format, self._own_list)
+
         def check(self, num_shards: int = 1) -> None:
             """Refuse data that is missing, malformed, or too little for `num_shards` ranks."""
-            num_chars = num_documents = num_bad = 0
-            for file in _files(self):
-                for _, entry in _read(self, file, 0):
+            files = self.files()
+            max_bad_lines = self.max_skipped_lines or 0
+            num_chars = num_documents = num_bad_lines = 0
+            for file in range(files.num_files):
+                for _, entry in files.entries_of(file):
                     if isinstance(entry, BadLine):
-                        if (num_bad := num_bad + 1) > (limit := self.max_skipped_lines or 0):
-                            raise ConfigError(over_budget(entry.detail, limit))
+                        num_bad_lines += 1
+                        if num_bad_lines > max_bad_lines:
+                            raise ConfigError(describe_too_many_bad_lines(entry.detail, max_bad_lines))
                         continue
                     num_chars += len(entry)
                     num_documents += 1
                     if num_chars > CHECKED_CHARS:
                         break
-            available = sum(_index_in_split(self, index) is not None for index in range(num_documents))
-            if available < num_shards and num_chars <= CHECKED_CHARS:
+            in_split = [index for index in range(num_documents) if _index_in_split(self, index) is not None]
+            if len(in_split) < num_shards and num_chars <= CHECKED_CHARS:
                 raise _too_little(self, num_documents, num_shards)
 
         def describe(self, num_shards: int) -> list[str]:
-            """What will be read and left out. Nothing for the built-in text."""
-            if self.dataset_path is None:
+            """Return the lines that say what is read and left out. The built-in text has none."""
+            selection = self.files().selection
+            if selection is None:
                 return []
-            choice = files.choose(self.dataset_path, keeps_release_1=True)
-            first, *lines = choice.describe()
+            first, *lines = selection.describe()
             if num_shards >= MANY_SHARDS:
                 lines.append(
                     f"each of the {num_shards} data-parallel ranks reads all of this; "
@@ -128,18 +139,19 @@ class LocalTextLoader(BaseDataLoader):
         dp_rank: int,
         tokenizer: BaseTokenizer,
         on_skip: Callable[[str], None] | None = None,
-        **arguments: Any,
+        **arguments: object,
     ) -> None:
         self.config = config
         self.dp_world_size = dp_world_size
         self.dp_rank = dp_rank
         self._tokenizer = tokenizer
         self._shape = batches.shape_of(arguments)
-        self._files = _files(config)
+        self._files = config.files()
+        _ = self._files.selection  # A bad path is refused now, and not at the first batch.
         self._cursor = TextCursor()
         self._on_skip = on_skip or functools.partial(logger.warning, "data: skips %s")
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         num_rows, seq_len = self._shape
         while True:
             # `load_state_dict` may move the cursor between two batches; then read from there.
@@ -165,81 +177,82 @@ class LocalTextLoader(BaseDataLoader):
                 yield batches.of_rows(self.config, *batch)
 
     def _pieces(self, start: TextCursor) -> Iterator[tuple[list[int], TextCursor]]:
-        """Runs of tokens that stay in one row and one document, with one more for the last label."""
+        """Yield runs of tokens that stay in one row and one document, with one more for the last label."""
         seq_len = self._shape[1]
         room = seq_len
-        for cursor, text in self._shard(start):
+        for cursor, text in self._own_documents(start):
             tokens = self._tokenizer.encode(text, add_bos=True, add_eos=True)
             first = cursor.token
             while first < len(tokens) - 1:
                 last = min(first + room, len(tokens) - 1)
                 yield tokens[first : last + 1], replace(cursor, token=last)
-                room = room - (last - first) or seq_len
+                room -= last - first
+                if not room:
+                    room = seq_len
                 first = last
 
-    def _shard(self, start: TextCursor) -> Iterator[tuple[TextCursor, str]]:
-        """This rank's documents, from the one that `start` is in."""
+    def _own_documents(self, start: TextCursor) -> Iterator[tuple[TextCursor, str]]:
+        """Yield this rank's documents, pass after pass, beginning with the document that `start` is in."""
         while True:
-            is_empty, num_bad = True, 0
-            document, met = start.document, start.trail
-            for (file, position), entry in self._entries(start):
-                index = _index_in_split(self.config, document)
-                is_own = index is not None and index % self.dp_world_size == self.dp_rank
+            is_empty = True
+            num_bad_lines = 0  # Those since the last document, which the history does not have yet.
+            document = start.document
+            history = start.history
+            for place, entry in self._files.entries(TextPlace(start.file, start.position)):
                 if isinstance(entry, BadLine):
-                    # It takes a turn, so that mending it leaves every other document with its rank.
-                    num_bad += 1
-                    self._skip(entry, document, len(met.skips) + num_bad)
+                    # A bad line takes a turn, so that mending it leaves every other document with its rank.
+                    num_bad_lines += 1
+                    self._skip(entry, document, len(history.skips) + num_bad_lines)
                 else:
-                    is_resumed = document == start.document and bool(start.trail.count)
+                    is_resumed = document == start.document and start.history.num_documents > 0
                     if not is_resumed:
-                        met, num_bad = met.after(entry, num_bad), 0
-                    if is_own or is_resumed:
+                        history = history.after(entry, num_bad_lines)
+                        num_bad_lines = 0
+                    if is_resumed or self._is_own(document):
                         token = start.token if document == start.document else 0
                         is_empty = False
-                        yield TextCursor(start.epoch, file, position, document, token, met), entry
+                        yield (
+                            TextCursor(start.epoch, place.file, place.position, document, token, history),
+                            entry,
+                        )
                 document += 1
             if is_empty:
                 raise _too_little(self.config, document, self.dp_world_size)
             if not self.config.infinite:
                 return
-            start = TextCursor(epoch=start.epoch + 1, trail=ReadHistory(had_skips=bool(met.skips or num_bad)))
+            had_skips = bool(history.skips or num_bad_lines)
+            start = TextCursor(epoch=start.epoch + 1, history=ReadHistory(had_skips=had_skips))
 
-    def _entries(self, start: TextCursor) -> Iterator[tuple[tuple[int, int], str | BadLine]]:
-        for file, path in islice(enumerate(self._files), start.file, None):
-            for position, entry in _read(self.config, path, start.position if file == start.file else 0):
-                yield (file, position), entry
+    def _is_own(self, document: int) -> bool:
+        index = _index_in_split(self.config, document)
+        return index is not None and index % self.dp_world_size == self.dp_rank
 
-    def _skip(self, line: BadLine, document: int, count: int) -> None:
-        """Every rank meets every bad line, so each one's count is the job's, and one of them tells."""
-        if count > (limit := self.config.max_skipped_lines or 0):
-            raise ConfigError(over_budget(line.detail, limit))
+    def _skip(self, line: BadLine, document: int, num_skipped: int) -> None:
+        """Every rank meets every bad line, so each rank's count is the job's. One rank reports the line."""
+        limit = self.config.max_skipped_lines or 0
+        if num_skipped > limit:
+            raise ConfigError(describe_too_many_bad_lines(line.detail, limit))
         if document % self.dp_world_size == self.dp_rank:
             self._on_skip(line.detail)
 
-    @functools.cached_property
-    def _fingerprint(self) -> Fingerprint:
-        return trail.fingerprint(self._paths, self.config.text_field, self.config.format)
-
-    @property
-    def _paths(self) -> list[Path]:
-        return [file for file in self._files if file]
-
-    def state_dict(self) -> dict[str, Any]:
-        # TorchTitan loads a checkpoint only if it has every key, so the keys stay those of release 1, and the
-        # trail goes with the position. A checkpoint keeps one rank's copy of each key, so one names the rank.
+    def state_dict(self) -> StateDict:
         cursor = self._cursor
-        place = {name: getattr(cursor, name) for name in ("epoch", "file", "document", "token")}
-        place["position"] = msgspec.json.encode([str(cursor.position), cursor.trail]).decode()
-        return {
-            f"dp_rank_{self.dp_rank}": place,
-            "world_size": self.dp_world_size,
-            "fingerprint": msgspec.json.encode(self._fingerprint).decode(),
-        }
+        state = loader_state.StoredTextState(
+            epoch=cursor.epoch,
+            file=cursor.file,
+            position=cursor.position,
+            document=cursor.document,
+            token=cursor.token,
+            history=loader_state.StoredReadHistory(*cursor.history),
+            world_size=self.dp_world_size,
+            fingerprint=self._files.fingerprint,
+        )
+        return loader_state.encode_text_state(state, self.dp_rank)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         if not state_dict:
             return
-        if "world_size" not in state_dict or "fingerprint" not in state_dict:
+        if not is_text_state(state_dict):
             raise ConfigError(
                 f"This run was saved with another dataloader.type; set that back, {START_AGAIN}."
             )
@@ -248,71 +261,46 @@ class LocalTextLoader(BaseDataLoader):
                 f"The data was saved as {state_dict['world_size']} shards and is now {self.dp_world_size}; "
                 'restore the layout, or set checkpoint.exclude_from_loading = ["dataloader"].'
             )
-        place, saved = state_dict[f"dp_rank_{self.dp_rank}"], state_dict["fingerprint"]
-        cursor = self._from_release_1(place, saved) if isinstance(saved, int) else self._from(place, saved)
-        if cursor is None:
+        upgraded = upgrade.text_loader_state(state_dict, self._files)
+        saved = loader_state.decode_text_state(upgraded, self.dp_rank)
+        files = self._files.with_list(saved.fingerprint.files)
+        history = ReadHistory(*saved.history)
+        cursor = TextCursor(saved.epoch, saved.file, saved.position, saved.document, saved.token, history)
+        if not files.matches(saved.fingerprint):
+            cursor = self._find_after_mending(files, cursor, saved.fingerprint)
+        self._files = files
+        self._cursor = cursor
+
+    def _find_after_mending(
+        self, files: TextFiles, cursor: TextCursor, saved: loader_state.TextFingerprint
+    ) -> TextCursor:
+        """Return the same place in changed files, if all that was read up to that place is still there."""
+        has_clean_pass = cursor.epoch > 0 and not cursor.history.had_skips
+        had_nothing_to_mend = saved.is_sound or has_clean_pass
+        found = None
+        if not had_nothing_to_mend and files.starts_like(saved):
+            found = cursor.history.find(files.entries(TextPlace(0, 0)))
+        if found is None:
             raise ConfigError(
                 f"{self.config.dataset_path or 'The built-in text'} is not the data that this run was saved "
                 f"with; put that back, choose a new dump_folder, {START_AGAIN}."
             )
-        self._cursor = cursor
-
-    def _from_release_1(self, place: dict[str, Any], saved: int) -> TextCursor | None:
-        """Its fingerprint is of the files' sizes alone."""
-        if saved != zlib.crc32(str([path.stat().st_size for path in self._paths]).encode()):
-            return None
-        for path in self._paths if self.config.format == "auto" else ():
-            if (
-                files.suffix_of(path) not in (*files.JSON_SUFFIXES, ".parquet")
-                and documents.format_of(path) != "text"
-            ):
-                raise ConfigError(
-                    f"This run has read {path} as plain text, and it is JSON lines; to go on so, set "
-                    f'dataloader.format = "text", {START_AGAIN}.'
-                )
-        return TextCursor(**place, trail=ReadHistory(since=place["document"]))
-
-    def _from(self, place: dict[str, Any], saved_text: str) -> TextCursor | None:
-        position, met = msgspec.json.decode(place["position"], type=tuple[str, ReadHistory])
-        cursor = TextCursor(**{**place, "position": int(position)}, trail=met)
-        saved = msgspec.json.decode(saved_text, type=Fingerprint)
-        return cursor if saved == self._fingerprint else self._after_mending(cursor, saved)
-
-    def _after_mending(self, cursor: TextCursor, saved: Fingerprint) -> TextCursor | None:
-        """The same place in changed files, if all that was read up to it is still there."""
-        config = self.config
-        if saved.is_sound or (cursor.epoch and not cursor.trail.had_skips):
-            return None
-        if (
-            trail.fingerprint(self._paths, config.text_field, config.format, saved.bad_heads).heads
-            != saved.heads
-        ):
-            return None
-        if (found := cursor.trail.find(self._entries(TextCursor()))) is None:
-            return None
-        document, (file, position) = found
+        document, place = found
         note = "only in bad lines, or where this pass has not been; the run goes on"
         if document != cursor.document:
             note += ". Skipped lines are gone, so the ranks' turns shift: documents between the slowest rank"
             note += " and the fastest may be read twice or not at all, and others are held out"
-        logger.warning("data: %s has changed, but %s.", config.dataset_path, note)
-        return replace(cursor, file=file, position=position, document=document)
+        logger.warning("data: %s has changed, but %s.", self.config.dataset_path, note)
+        return replace(cursor, file=place.file, position=place.position, document=document)
 
 
-def _files(config: LocalTextLoader.Config) -> list[Path | None]:
-    """None stands for the built-in text."""
-    if config.dataset_path is None:
-        return [None]
-    return [*files.choose(config.dataset_path, keeps_release_1=True).files]
-
-
-def _read(config: LocalTextLoader.Config, file: Path | None, position: int) -> documents.Entries:
-    if file is None:
-        return documents.read_python_library(position)
-    return documents.entries(file, config.text_field, position, config.format)
+def is_text_state(state_dict: StateDict) -> bool:
+    """Return whether a `LocalTextLoader` saved this state."""
+    return "world_size" in state_dict and "fingerprint" in state_dict
 
 
 def _index_in_split(config: LocalTextLoader.Config, document: int) -> int | None:
+    """Return a document's number among those of the config's split, or None if it is in the other."""
     if config.split == "all":
         return document
     num_held_out, remainder = divmod(document + 1, config.holdout_every)
@@ -331,15 +319,14 @@ def _too_little(config: LocalTextLoader.Config, num_documents: int, num_shards: 
     )
 
 
-def hold_out_for_validation(config: Any) -> None:
+def hold_out_for_validation(config: "Trainer.Config") -> None:
     """Give a validator that names no data of its own the held-out part of the training data."""
-    training, validation = config.dataloader, getattr(config.validator, "dataloader", None)
-    if not layout.validator_of(config) or not isinstance(
-        training, LocalTextLoader.Config | IndexedLoader.Config
-    ):
+    ours = (LocalTextLoader.Config, IndexedLoader.Config)
+    training = config.dataloader
+    validation = getattr(config.validator, "dataloader", None)
+    if not layout.validator_of(config) or not isinstance(training, ours) or not isinstance(validation, ours):
         return
-    if isinstance(validation, LocalTextLoader.Config | IndexedLoader.Config) and not (
-        validation.dataset_path is not None or getattr(validation, "sources", None)
-    ):
+    has_own_data = validation.dataset_path is not None or getattr(validation, "sources", None)
+    if not has_own_data:
         config.dataloader = replace(training, split="train")
         config.validator.dataloader = replace(training, split="validation")

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.data import files
-from torchtitan_monarch.data.faults import START_AGAIN
+from torchtitan_monarch.data.documents import START_AGAIN
 from torchtitan_monarch.data.order import Split
 from torchtitan_monarch.data.sources import Format, Source, TokenDtype, check_source
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.recipes.loader_config import LoaderConfig
 from torchtitan_monarch.recipes.mixture import Mixture
+from torchtitan_monarch.store import loader_state
+from torchtitan_monarch.store.cursors import StateDict
 
 __all__ = ["IndexedLoader", "Source"]
 
@@ -28,10 +31,15 @@ batches = patches.of_this_release("batches")
 
 
 class IndexedLoader(BaseDataLoader):
-    """Of each `dp_world_size * local_batch_size` samples, a rank reads only its own `local_batch_size`."""
+    """Reads samples by their numbers, so that a resume may change the ranks and the batch size.
+
+    Of each `dp_world_size * local_batch_size` samples, a rank reads only its own `local_batch_size`.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(LoaderConfig):
+        """The settings of `[dataloader]` with `type = "indexed"`."""
+
         is_indexed: ClassVar[bool] = True
 
         dataset: str = "indexed"
@@ -85,6 +93,10 @@ class IndexedLoader(BaseDataLoader):
         _run_dir: str | None = None
         """The job's `dump_folder`, which keeps the date for a chat template. The plugin sets it."""
 
+        @property
+        def run_dir(self) -> Path | None:
+            return None if self._run_dir is None else Path(self._run_dir)
+
         def __post_init__(self) -> None:
             LoaderConfig.__post_init__(self)
             require_at_least("dataloader", self, holdout_every=2, vocab_size=1, eos_id=0, max_skipped_lines=0)
@@ -103,7 +115,7 @@ class IndexedLoader(BaseDataLoader):
                 raise ConfigError("every weight in dataloader.sources is 0; raise one.")
 
         def resolved_sources(self) -> list[Source]:
-            """Those that are read, with what they take from this table."""
+            """Return the sources that are read, with their unset settings taken from this table."""
             if self.dataset_path is None and not self.sources:
                 raise ConfigError(
                     "The dataloader has no data; set dataloader.dataset_path or dataloader.sources."
@@ -125,13 +137,15 @@ class IndexedLoader(BaseDataLoader):
                 check_source(source)
 
         def describe(self) -> list[str]:
-            """What can be said without a tokenizer."""
+            """Return the lines about the files, for a host that has no tokenizer."""
             chosen = [(source.path, files.choose(source.path)) for source in self.resolved_sources()]
-            return [f"{path}: {line}" for path, choice in chosen for line in choice.describe()]
+            return [f"{path}: {line}" for path, selection in chosen for line in selection.describe()]
 
-        def prepare(self, tokenizer: BaseTokenizer, seq_len: int, say: Callable[[str], None]) -> list[str]:
-            """Check the files and tokenize what needs it. Returns what will be read and left out."""
-            return Mixture(self, tokenizer, seq_len, say).describe()
+        def prepare(
+            self, tokenizer: BaseTokenizer, seq_len: int, report_progress: Callable[[str], None]
+        ) -> list[str]:
+            """Check the files, and tokenize those that need it. Return what is read and left out."""
+            return Mixture(self, tokenizer, seq_len, report_progress).describe()
 
     def __init__(
         self,
@@ -140,7 +154,7 @@ class IndexedLoader(BaseDataLoader):
         dp_world_size: int,
         dp_rank: int,
         tokenizer: BaseTokenizer,
-        **arguments: Any,
+        **arguments: object,
     ) -> None:
         self.config = config
         self.dp_world_size = dp_world_size
@@ -162,13 +176,13 @@ class IndexedLoader(BaseDataLoader):
         return self._next_sample
 
     def seek_sample(self, sample: int) -> None:
-        """The next batch of rank 0 starts with this sample, also in an iterator that is in use."""
+        """Start rank 0's next batch with this sample, also in an iterator that is in use."""
         self._next_sample = sample
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self.num_samples is not None and self._next_sample >= self.num_samples:
             raise StopIteration
         num_rows = self._shape[0]
@@ -176,29 +190,38 @@ class IndexedLoader(BaseDataLoader):
         self._next_sample += self.dp_world_size * num_rows
         return batch
 
-    def _batch(self, first: int) -> Any:
+    def _batch(self, first: int) -> object:
         num_rows, seq_len = self._shape
         ids = np.zeros((num_rows, seq_len + 1), np.int32)
-        starts, counts = np.zeros((2, *ids.shape), bool)
-        for row in range(num_rows if self.num_samples is None else min(num_rows, self.num_samples - first)):
-            run = self._mixture.read(first + row)
-            length = len(run.ids)
-            ids[row, :length], starts[row, :length], counts[row, :length] = run
+        starts = np.zeros(ids.shape, bool)
+        counts = np.zeros(ids.shape, bool)
+        # Past the end of the data, rows stay empty and do not count.
+        num_filled = num_rows if self.num_samples is None else min(num_rows, self.num_samples - first)
+        for row in range(num_filled):
+            span = self._mixture.read(first + row)
+            length = len(span.ids)
+            ids[row, :length] = span.ids
+            starts[row, :length] = span.starts
+            counts[row, :length] = span.counts
         columns = np.arange(seq_len, dtype=np.int32)
         positions = columns - np.maximum.accumulate(columns * starts[:, :-1], axis=1)
         labels = np.where(counts[:, 1:], ids[:, 1:], IGNORE_INDEX)
         tensors = [torch.from_numpy(array.astype(np.int64)) for array in (ids[:, :-1], positions, labels)]
         return batches.of_rows(self.config, *tensors)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"next_sample": self._next_sample, "fingerprint": self._mixture.fingerprint}
+    def state_dict(self) -> StateDict:
+        state = loader_state.StoredIndexedState(
+            next_sample=self._next_sample, fingerprint=self._mixture.encoded_fingerprint
+        )
+        return loader_state.encode_indexed_state(state)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         if not state_dict:
             return
         if "next_sample" not in state_dict:
             raise ConfigError(
                 f"This run was saved with another dataloader.type; set that back, {START_AGAIN}."
             )
-        self._mixture = self._mixture.as_saved(state_dict["fingerprint"])
-        self._next_sample = state_dict["next_sample"]
+        saved = loader_state.decode_indexed_state(state_dict)
+        self._mixture = self._mixture.as_saved(saved.fingerprint)
+        self._next_sample = saved.next_sample

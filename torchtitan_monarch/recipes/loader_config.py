@@ -9,6 +9,8 @@ from torchtitan_monarch.errors import ConfigError
 
 @dataclass(kw_only=True, slots=True)
 class LoaderConfig(BaseDataLoader.Config):
+    """The base of our loaders' configs. It honours or refuses the settings of TorchTitan's own base."""
+
     if is_0_4():
         repeat: bool | None = None
         """TorchTitan's validator sets `infinite` by this name."""

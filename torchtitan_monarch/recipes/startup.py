@@ -1,12 +1,17 @@
-"""What is done for our loaders once for a job, before it starts."""
+"""Does for our two loaders what a job needs only once, before it starts.
+
+That is to fill in their unset settings, to take from a checkpoint what a stored run has fixed about its data,
+to tokenize, and to say what is read.
+"""
 
 import contextlib
 import copy
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.tokenizer import BaseTokenizer
@@ -16,53 +21,71 @@ from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.data import chat_date
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.recipes.dataloader import LocalTextLoader
+from torchtitan_monarch.ft.checkpoint import compatibility
+from torchtitan_monarch.recipes.dataloader import LocalTextLoader, is_text_state
 from torchtitan_monarch.recipes.indexed import IndexedLoader
 from torchtitan_monarch.recipes.mixture import Mixture, has_dated_chats
-from torchtitan_monarch.store.folders import folders_of
-from torchtitan_monarch.store.lineage import Lineage, initial_checkpoint
+from torchtitan_monarch.store import cursors, schemas, upgrade
+from torchtitan_monarch.store.cursors import StateDict
+from torchtitan_monarch.store.folders import Checkpoint, folders_of, inspect
+from torchtitan_monarch.store.lineage import Lineage
+from torchtitan_monarch.store.tensors import DcpReader
+
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
 
 _OURS = (LocalTextLoader.Config, IndexedLoader.Config)
 
 
-def with_job_defaults(config: Any) -> Any:
-    """A copy of a job's config in which the loaders' unset settings have the job's values."""
+def with_job_defaults(config: "Trainer.Config") -> "Trainer.Config":
+    """Return a copy of a job's config in which the loaders' unset settings have the job's values."""
     config = copy.copy(config)
     config.dataloader = _with_defaults(config.dataloader, config)
     if isinstance(getattr(config.validator, "dataloader", None), _OURS):
         config.validator = copy.copy(config.validator)
         config.validator.dataloader = _with_defaults(config.validator.dataloader, config)
+    if isinstance(config.dataloader, LocalTextLoader.Config) and config.dataloader.dataset_path is not None:
+        _take_files_of_checkpoint(config)
     return config
 
 
-def _with_defaults(loader: Any, config: Any) -> Any:
-    if isinstance(loader, _OURS) and (tokens := layout.batch_tokens(config)) % layout.seq_len_of(config):
+def _with_defaults(loader: object, config: "Trainer.Config") -> object:
+    if not isinstance(loader, _OURS):
+        return loader
+    tokens = layout.batch_tokens(config)
+    if tokens % layout.seq_len_of(config):
         raise ConfigError(
             f"training.num_tokens_per_microbatch_per_dp_rank is {tokens}, and this dataloader reads whole "
             f"rows; make it a multiple of training.max_context_length ({layout.seq_len_of(config)})."
         )
-    if isinstance(loader, _OURS) and loader.max_skipped_lines is None:
+    if loader.max_skipped_lines is None:
         loader = replace(loader, max_skipped_lines=config.fault_tolerance.max_skipped_batches)
-    if isinstance(loader, IndexedLoader.Config) and loader.cache_folder is None:
-        loader = replace(loader, cache_folder=os.path.join(config.dump_folder, "prepared"))
     if isinstance(loader, IndexedLoader.Config):
-        loader = replace(loader, _run_dir=config.dump_folder)
+        cache_folder = loader.cache_folder
+        if cache_folder is None:
+            cache_folder = os.path.join(config.dump_folder, "prepared")
+        loader = replace(loader, cache_folder=cache_folder, _run_dir=config.dump_folder)
     return loader
 
 
-def prepare_data(config: Any) -> None:
-    """Say what is read and left out, and tokenize here, where no timeout runs, what needs it."""
+def prepare_data(config: "Trainer.Config") -> None:
+    """Say what is read and left out. Documents are tokenized here, because no timeout runs yet."""
     lines = [f"data: {line}" for line in _prepare(config.dataloader, config, _num_shards(config))]
     if layout.validator_of(config):
         loader = getattr(config.validator, "dataloader", None)
         own = [f"validation data: {line}" for line in _prepare(loader, config, 1)]
-        is_held_out = isinstance(loader, _OURS) and replace(loader, split="train") == config.dataloader
-        lines += [] if is_held_out else own
+        if not _is_held_out_part(loader, config):
+            lines += own
     # Under torchrun every rank of every replica comes here.
     is_later_replica = config.fault_tolerance.enable and config.fault_tolerance.replica_id
-    if config.monarch.enable or not (int(os.environ.get("RANK", "0")) or is_later_replica):
+    is_first_process = int(os.environ.get("RANK", "0")) == 0 and not is_later_replica
+    if config.monarch.enable or is_first_process:
         for line in lines:
             print(line, file=sys.stderr, flush=True)
+
+
+def _is_held_out_part(loader: object, config: "Trainer.Config") -> bool:
+    return isinstance(loader, _OURS) and replace(loader, split="train") == config.dataloader
 
 
 def _report_progress(line: str) -> None:
@@ -70,8 +93,9 @@ def _report_progress(line: str) -> None:
         print(f"data: {line}", file=sys.stderr, flush=True)
 
 
-def _num_shards(config: Any) -> int:
-    monarch, degrees = config.monarch, config.parallelism
+def _num_shards(config: "Trainer.Config") -> int:
+    monarch = config.monarch
+    degrees = config.parallelism
     num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if monarch.enable:
         num_ranks = monarch.hosts_per_replica * monarch.procs_per_host
@@ -83,7 +107,7 @@ def _num_shards(config: Any) -> int:
     return num_ranks // sharing
 
 
-def _prepare(loader: Any, config: Any, num_shards: int) -> list[str]:
+def _prepare(loader: object, config: "Trainer.Config", num_shards: int) -> list[str]:
     if isinstance(loader, LocalTextLoader.Config):
         return loader.describe(num_shards)
     if not isinstance(loader, IndexedLoader.Config):
@@ -105,26 +129,90 @@ def _prepare(loader: Any, config: Any, num_shards: int) -> list[str]:
     return loader.prepare(tokenizer, layout.seq_len_of(config), _report_progress)
 
 
-def _take_date_of_checkpoint(config: Any, tokenizer: BaseTokenizer) -> None:
+# What a stored run has fixed about its data
+
+
+def _take_files_of_checkpoint(config: "Trainer.Config") -> None:
+    """Give the text loader the list of files in the checkpoint that the job goes on from, if that has a list.
+
+    A loader that loads the state finds the list there too. But the checks before the start, the validator's
+    loader and the loader of a shard that nobody has begun load no state, and must see the same files.
+    """
+    training = config.dataloader
+    # A checkpoint that does not fit is left for the replicas to report.
+    with contextlib.suppress(ConfigError, OSError):
+        saved = _find_saved_state(config)
+        if saved is None or saved.is_excluded or not is_text_state(saved.state):
+            return
+        files = training.files()
+        names = upgrade.own_list_of_files(saved.state["fingerprint"], files)
+        own_list = files.with_list(names).own_list
+        validation = getattr(config.validator, "dataloader", None)
+        if (
+            isinstance(validation, LocalTextLoader.Config)
+            and validation.dataset_path == training.dataset_path
+        ):
+            config.validator.dataloader = replace(validation, _own_list=own_list)
+        config.dataloader = replace(training, _own_list=own_list)
+
+
+def _take_date_of_checkpoint(config: "Trainer.Config", tokenizer: BaseTokenizer) -> None:
     """Give the run the chat template's date of the checkpoint that it goes on from.
 
-    The two differ if the checkpoint is another run's, or release 2's from another time zone. The replicas
-    would find that out too, but they would then tokenize while a timeout runs.
+    The two differ if the checkpoint is another run's, or if its date was not recorded. The replicas would
+    find that out too, but they would then tokenize while a timeout runs.
     """
-    checkpointing = checkpointing_of(config, config.fault_tolerance)
-    checkpoint = next(iter(Lineage(folders_of(checkpointing), checkpointing).candidates()), None)
-    saved_by = None
-    if checkpoint is None and not checkpointing.is_initial_model_only:
-        checkpoint = initial_checkpoint(checkpointing)
-        saved_by = checkpoint.path.parent.parent if checkpoint else None
-    if checkpoint is None or checkpoint.manifest is None or checkpoint.manifest.form != "dcp":
+    saved = _find_saved_state(config)
+    if saved is None or "next_sample" not in saved.state:
         return
-    try:
-        fingerprint = read_loader_states(str(checkpoint.path)).get("fingerprint")
-    except (Exception, CheckpointException):  # Damage can raise anything, and the replicas pass it over.
-        return
-    if fingerprint is not None:
-        mixture = Mixture(config.dataloader, tokenizer, layout.seq_len_of(config), _report_progress)
-        day = mixture.as_saved(fingerprint, saved_by).day
-        assert day is not None
-        chat_date.replace(Path(config.dump_folder), day)
+    mixture = Mixture(config.dataloader, tokenizer, layout.seq_len_of(config), _report_progress)
+    day = mixture.as_saved(saved.state["fingerprint"], saved.other_run_dir).day
+    assert day is not None
+    chat_date.replace(Path(config.dump_folder), day)
+
+
+class _SavedState(NamedTuple):
+    """A loader's `state_dict()` in the checkpoint that a job goes on from."""
+
+    state: StateDict
+    other_run_dir: Path | None
+    """The folder of the run that saved the checkpoint, if the job starts from another run's."""
+
+    is_excluded: bool
+    """`checkpoint.exclude_from_loading` will have the data start again."""
+
+
+def _find_saved_state(config: "Trainer.Config") -> _SavedState | None:
+    settings = checkpointing_of(config, config.fault_tolerance)
+    candidates = Lineage(folders_of(settings), settings).candidates()
+    other_run_dir = None
+    if not candidates and settings.initial_path and not settings.is_initial_model_only:
+        candidates = [inspect(Path(settings.initial_path))]
+        other_run_dir = Path(settings.initial_path).parent.parent
+    for checkpoint in candidates:
+        try:
+            state = _read_loader_state(checkpoint)
+        except (Exception, CheckpointException):  # Damage can raise anything, and the replicas pass it over.
+            continue
+        excluded: Collection[str] = settings.excluded
+        if checkpoint.manifest is not None:
+            excluded = compatibility.exclusions(
+                checkpoint.manifest, settings, is_initial=other_run_dir is not None
+            )
+        return _SavedState(state, other_run_dir, "dataloader" in excluded)
+    return None
+
+
+def _read_loader_state(checkpoint: Checkpoint) -> StateDict:
+    """Return the state of any one shard's loader. All shards' loaders read the same data."""
+    manifest = checkpoint.manifest
+    if manifest is None:
+        return read_loader_states(str(checkpoint.path))
+    if manifest.form == "blocks":
+        text = (checkpoint.path / schemas.record_file(0)).read_text()
+    else:
+        text = DcpReader.at(checkpoint.path).read_text(schemas.rank_key(0, "record"))
+    for by_place in schemas.decode_record(checkpoint.path, manifest, text).ledger.bookmarks.values():
+        for bookmark in filter(None, by_place.values()):  # An empty bookmark marks a shard's end.
+            return cursors.decode_cursor(bookmark).loader
+    return {}

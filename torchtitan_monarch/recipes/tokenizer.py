@@ -14,7 +14,7 @@ class ByteTokenizer(BaseTokenizer):
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseTokenizer.Config):
-        pass
+        """The tokenizer has no settings."""
 
     def __init__(self, config: Config | None = None, *, tokenizer_path: str | None = None) -> None:
         super().__init__()
@@ -22,7 +22,9 @@ class ByteTokenizer(BaseTokenizer):
         self.eos_id = EOS_ID
 
     def encode(self, text: str, *, add_bos: bool = False, add_eos: bool = False) -> list[int]:
-        return [BOS_ID] * add_bos + list(text.encode()) + [EOS_ID] * add_eos
+        bos = [BOS_ID] if add_bos else []
+        eos = [EOS_ID] if add_eos else []
+        return [*bos, *text.encode(), *eos]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return bytes(token for token in token_ids if token < BOS_ID).decode(errors="replace")

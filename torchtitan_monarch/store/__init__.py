@@ -1,6 +1,8 @@
 """All that a run keeps on disk, and the code that reads and writes it. Nothing here knows of a live replica.
 
     schemas.py          The keys of every stored record. cursors.py has those of a place in the data.
+    loader_state.py     The saved states of our two dataloaders.
+    events.py           The events of events.jsonl.
     upgrade.py          Turns what older releases stored into today's schemas.
     files.py            Durable writes, checksums, and storage calls that can be given up on.
     folders.py          A checkpoint folder: its checkpoints, the claims of epochs, and writers' drafts.

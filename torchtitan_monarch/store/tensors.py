@@ -65,6 +65,12 @@ class DcpReader:
             part.copy_(torch.load(data, map_location="cpu", weights_only=True))
         return whole
 
+    def read_text(self, key: str) -> str:
+        """Return a value that was saved as a string."""
+        location = self._locations[MetadataIndex(key)]
+        data = io.BytesIO(self._read_bytes(location.relative_path, location.offset, location.length))
+        return torch.load(data, weights_only=True)
+
     def shards(self, key: str, whole: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield views of `whole`, cut as the stored tensor was, each with a rank that held that shard."""
         for part, location in self._chunks(key, whole):

@@ -10,13 +10,20 @@ and `schemas.decode` then checks the result. Nothing on disk is rewritten. Where
 behaving as it did, the upgrade says so in the run's own data, such as `keeps_fixed_outer_rule`.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
 
+from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.store import cursors
+from torchtitan_monarch.store.events import RawEvent
 
 Fields = dict[str, Any]
 """A decoded JSON object that has not been checked yet."""
@@ -186,3 +193,127 @@ def fork(fields: Fields) -> Fields:
     if "rollback" not in fields:
         return fields
     return fields | {"rollback": rollback_order(fields["rollback"])}
+
+
+# The text loader's state
+
+
+class TextListing(NamedTuple):
+    """What today's rule finds under a text loader's `dataset_path`."""
+
+    root: Path
+    is_folder: bool
+    selected: list[Path]
+    left_out: list[Path]
+    is_refused: bool
+    """A new run would not be allowed to train on the selection."""
+
+
+class TextSource(Protocol):
+    """The present files of a text loader, from which an upgrade works out what was not recorded."""
+
+    def listing(self) -> TextListing | None:
+        """Return None for the built-in text."""
+
+    def fingerprint_of(self, paths: list[Path]) -> Fields:
+        """Return the fields of a fingerprint of these files."""
+
+    def is_format_guessed(self, path: Path) -> bool:
+        """Return whether only the file's first bytes have it read as something other than plain text."""
+
+
+_RELEASE_1_SUFFIXES = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".json", ".parquet")
+
+
+def text_loader_state(state: Fields, source: TextSource) -> Fields:
+    """Upgrade a text loader's `state_dict()`. An older state gains the list of the files that it was in."""
+    if isinstance(state["fingerprint"], int):
+        return _text_state_of_release_1(state, source)
+    fingerprint = json.loads(state["fingerprint"])
+    if fingerprint.get("version") != 2:
+        return state
+    fingerprint |= {"version": 3, "files": _own_list(source.listing())}
+    return state | {"fingerprint": json.dumps(fingerprint)}
+
+
+def own_list_of_files(fingerprint: int | str, source: TextSource) -> tuple[str, ...] | None:
+    """Return only the `files` that a state's fingerprint has once it is upgraded. No file is read."""
+    fields: Fields = {"version": 1} if isinstance(fingerprint, int) else json.loads(fingerprint)
+    names = _own_list(source.listing()) if fields["version"] < 3 else fields["files"]
+    return None if names is None else tuple(names)
+
+
+def _text_state_of_release_1(state: Fields, source: TextSource) -> Fields:
+    """Release 1 knew its files by their sizes alone, and kept no history of what it had read."""
+    listing = source.listing()
+    paths = [] if listing is None else _files_of_older_releases(listing)
+    if state["fingerprint"] == zlib.crc32(str([path.stat().st_size for path in paths]).encode()):
+        for path in filter(source.is_format_guessed, paths):
+            raise ConfigError(
+                f"This run has read {path} as plain text, and it is JSON lines; to go on so, set "
+                'dataloader.format = "text", or set checkpoint.exclude_from_loading = ["dataloader"] to '
+                "start the data again."
+            )
+        fingerprint = source.fingerprint_of(paths)
+    else:  # No files have this fingerprint, so the loader refuses the present ones.
+        fingerprint = {"content": "", "heads": "", "bad_heads": [], "is_sound": True}
+    upgraded = state | {"fingerprint": json.dumps(fingerprint | {"version": 3, "files": _own_list(listing)})}
+    for key, place in state.items():
+        if key.startswith("dp_rank_"):
+            history: list[object] = [place["document"], 0, 0, [], False]
+            upgraded[key] = place | {"position": json.dumps([str(place["position"]), history])}
+    return upgraded
+
+
+def _own_list(listing: TextListing | None) -> list[str] | None:
+    """Return the names of an older run's files, or None if today's rule gives the same files."""
+    if listing is None:
+        return None
+    paths = _files_of_older_releases(listing)
+    if paths == listing.selected and not listing.is_refused:
+        return None
+    return [os.path.relpath(path, listing.root) for path in paths]
+
+
+def _files_of_older_releases(listing: TextListing) -> list[Path]:
+    """Return the files that releases 1 and 2 read.
+
+    In a folder, release 1 read any paperwork but READMEs, no compression but gzip, and no linked folder.
+    Release 2 did the same, except where that found no data: there it read what today's rule selects.
+    """
+    if not listing.is_folder:
+        return listing.selected
+    found = [*listing.selected, *listing.left_out]
+    paths = sorted(path for path in found if _was_read_by_release_1(path, listing.root))
+    return listing.selected if set(paths).isdisjoint(listing.selected) else paths
+
+
+def _was_read_by_release_1(path: Path, root: Path) -> bool:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _RELEASE_1_SUFFIXES or path.stem.lower() == "readme":
+        return False
+    if path.name.startswith((".", "_")) or not path.is_file():
+        return False
+    subfolders = path.relative_to(root).parents[:-1]
+    return not any((root / folder).is_symlink() for folder in subfolders)
+
+
+# The date in a chat template
+
+
+def unrecorded_chat_dates(events: Iterable[RawEvent]) -> list[date]:
+    """Return the dates that a run's data may have if the run has trained and recorded none, likeliest first.
+
+    Release 2 took the local date of each launch, and recorded neither that date nor the time zone.
+    """
+    launched_at = trained_at = None
+    for event in events:
+        if event["event"] == "job_started":
+            launched_at = event.get("time")
+        elif event["event"] == "commit":
+            trained_at = launched_at
+    if trained_at is None:
+        return []
+    in_utc = datetime.fromtimestamp(trained_at, UTC).date()
+    in_any_zone = [in_utc + timedelta(days=days) for days in (0, -1, 1)]
+    return list(dict.fromkeys([date.fromtimestamp(trained_at), *in_any_zone]))

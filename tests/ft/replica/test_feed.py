@@ -54,8 +54,15 @@ class Stateless(Lagging):
         return {}
 
 
-def shuffled(shard, num_shards):
+class Shuffled(Lagging):
     """Its order comes from torch's global generator."""
+
+    def __init__(self, shard, num_shards):
+        super().__init__(shard, num_shards)
+        self._own = [self._own[index] for index in torch.randperm(len(self._own))]
+
+
+def shuffled_by_torchdata(shard, num_shards):
     from torchdata.stateful_dataloader import StatefulDataLoader  # Only TorchTitan 0.3 brings it.
 
     rows = [({}, torch.tensor([sample])) for sample in SAMPLES[shard::num_shards]]
@@ -131,7 +138,9 @@ class Job:
         return self.ledger.commit.data_end_step is not None
 
 
-@pytest.mark.parametrize("build", [Lagging, Stateless, shuffled])
+@pytest.mark.parametrize(
+    "build", [Lagging, Stateless, Shuffled, pytest.param(shuffled_by_torchdata, marks=pytest.mark.titan03)]
+)
 @pytest.mark.parametrize("seed", range(15))
 def test_each_sample_is_committed_once_whoever_comes_and_goes(build, seed):
     r = random.Random(seed)

@@ -1,0 +1,138 @@
+"""A stored run of the text loader goes on with the files that it had, where today's rule gives others."""
+
+import json
+import shutil
+import zlib
+from itertools import islice
+
+import pytest
+import release1_runs
+import release2_runs
+from token_data import build, labels_of
+
+from torchtitan_monarch.config_registry import load
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.recipes import startup
+from torchtitan_monarch.recipes.dataloader import LocalTextLoader
+from torchtitan_monarch.recipes.tokenizer import ByteTokenizer
+from torchtitan_monarch.store.schemas import SchemaError
+
+# Each folder's files, of which a document is one batch, and those that releases 1 and 2 read.
+FOLDERS = {
+    "a linked folder": (["link/a.jsonl", "m.jsonl", "z.jsonl"], ["m.jsonl", "z.jsonl"]),
+    "paperwork": (["a.jsonl", "stats.json"], ["a.jsonl", "stats.json"]),
+    "held-out data": (["train.jsonl", "val.jsonl"], ["train.jsonl", "val.jsonl"]),
+}
+
+
+def fill(tmp_path, names):
+    (tmp_path / "elsewhere").mkdir()
+    folder = tmp_path / "data"
+    folder.mkdir()
+    (folder / "link").symlink_to(tmp_path / "elsewhere")
+    for file, name in enumerate(names):
+        (folder / name).write_text("".join(f'{{"text": "text {file}{line}"}}\n' for line in range(10)))
+    return folder
+
+
+def loader(path, state=None, own_list=None):
+    config = LocalTextLoader.Config(dataset_path=str(path), infinite=False, _own_list=own_list)
+    built = build(config, shape=(1, 8))
+    built.load_state_dict(state)
+    return built
+
+
+def texts(batches, count=None):
+    return [ByteTokenizer().decode(labels_of([batch])) for batch in islice(batches, count)]
+
+
+def as_release_1(state, paths):
+    place = state["dp_rank_0"] | {"position": int(json.loads(state["dp_rank_0"]["position"])[0])}
+    sizes = [path.stat().st_size for path in paths]
+    return state | {"dp_rank_0": place, "fingerprint": zlib.crc32(str(sizes).encode())}
+
+
+def as_release_2(state, paths):
+    fingerprint = json.loads(state["fingerprint"]) | {"version": 2}
+    del fingerprint["files"]
+    return state | {"fingerprint": json.dumps(fingerprint)}
+
+
+@pytest.mark.parametrize("as_stored", [as_release_1, as_release_2])
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_an_older_state_reads_each_of_its_documents_once_through_two_resumes(tmp_path, kind, as_stored):
+    names, old_names = FOLDERS[kind]
+    folder = fill(tmp_path, names)
+    old = loader(folder, own_list=tuple(old_names))
+    seen = texts(old, 4)
+    state = as_stored(old.state_dict(), [folder / name for name in old_names])
+
+    # A job gives the loader the list as it starts. Without that, only a folder that is refused needs it.
+    own_list = tuple(old_names) if kind == "held-out data" else None
+    resumed = loader(folder, state, own_list)
+    seen += texts(resumed, 9)
+    assert json.loads(resumed.state_dict()["fingerprint"])["files"] == old_names
+    seen += texts(loader(folder.rename(tmp_path / "moved"), resumed.state_dict(), own_list))
+
+    assert seen == [f"text {names.index(name)}{line}" for name in old_names for line in range(10)]
+
+
+def test_a_new_run_reads_a_linked_folder_and_keeps_no_list(tmp_path):
+    folder = fill(tmp_path, ["link/a.jsonl", "m.jsonl"])
+    new = loader(folder)
+    seen = texts(new, 4)
+    assert json.loads(new.state_dict()["fingerprint"])["files"] is None
+    seen += texts(loader(folder, new.state_dict()))
+    assert seen == [f"text {number:02}" for number in range(20)]
+
+
+def test_an_older_state_gets_no_list_if_the_rule_gives_its_files(tmp_path):
+    folder = fill(tmp_path, ["a.jsonl", "b.jsonl"])
+    state = loader(folder).state_dict()
+    assert loader(folder, as_release_2(state, [])).state_dict() == state
+
+
+def test_a_listed_file_that_is_gone_is_refused(tmp_path):
+    folder = fill(tmp_path, ["link/a.jsonl", "m.jsonl", "z.jsonl"])
+    state = loader(folder, own_list=("m.jsonl", "z.jsonl")).state_dict()
+    (folder / "z.jsonl").unlink()
+    with pytest.raises(ConfigError, match="is not the data that this run was saved with"):
+        loader(folder, state)
+
+
+def test_a_state_that_lacks_a_key_is_refused_by_its_name(tmp_path):
+    folder = fill(tmp_path, ["a.jsonl"])
+    state = loader(folder).state_dict()
+    del state["dp_rank_0"]["token"]
+    with pytest.raises(SchemaError, match="missing required field `token`"):
+        loader(folder, state)
+
+
+@pytest.mark.titan03
+@pytest.mark.parametrize(
+    ("runs", "name"), [(release1_runs, "stored_defaults"), (release2_runs, "diloco_text")]
+)
+def test_a_job_takes_the_list_from_a_stored_run_before_it_checks_the_data(new_job, runs, name, monkeypatch):
+    job = runs.prepare_resume(new_job(), name)
+    monkeypatch.chdir(job.folder)
+    release2_runs.put_text_beside_a_linked_folder(job)
+
+    def started(*flags):
+        flags = ["--dump_folder=run", "--dataloader.dataset_path=corpus", "--validator.enable", *flags]
+        held_out = ["--validator.dataloader.type=local_text"]
+        return startup.with_job_defaults(load("job.toml", [*flags, *held_out]))
+
+    def files_of(loader):
+        return [path.name for path in loader.files().paths]
+
+    config = started()
+    config.dataloader.check()
+    assert files_of(config.dataloader) == files_of(config.validator.dataloader) == ["text.jsonl"]
+    assert "link/bad.jsonl (this run keeps the files that it began with)" in config.dataloader.describe(1)[1]
+
+    checkpoint = max(job.run_dir.glob("checkpoint/step-*"))
+    shutil.copytree(checkpoint, "given")
+    flags = ["--dump_folder=new", "--checkpoint.initial_load_path=given"]
+    assert files_of(started(*flags, "--checkpoint.no-initial_load_model_only").dataloader) == ["text.jsonl"]
+    for starts_again in (flags, ["--checkpoint.exclude_from_loading=dataloader"]):
+        assert files_of(started(*starts_again).dataloader) == ["bad.jsonl", "text.jsonl"]
