@@ -9,7 +9,8 @@ import pytest
 from lab_network import wait_until
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.observe.events import EVENTS_FILE, EVENTS_FORMAT, EventLog, number, read_events
+from torchtitan_monarch.observe.events import EventLog, number, read_events
+from torchtitan_monarch.store.events import EVENTS_FILE, EVENTS_FORMAT, StepEvent
 
 
 def record(run_dir, event, **fields):
@@ -32,7 +33,7 @@ def test_a_given_time_is_kept(tmp_path):
 def test_odd_values_are_written_as_strict_json(tmp_path):
     record(tmp_path, "step", loss=math.nan, nested={"a": (-math.inf, np.float32(2))}, path=tmp_path)
     event = json.loads((tmp_path / EVENTS_FILE).read_text(), parse_constant=pytest.fail)
-    assert math.isnan(number(event, "loss"))
+    assert math.isnan(number(event, StepEvent.loss))
     assert event["nested"] == {"a": ["-inf", 2.0]}
     assert event["path"] == str(tmp_path)
 

@@ -12,7 +12,7 @@ from scripted_run import TRACEBACK, ScriptedRun
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe import report, status
-from torchtitan_monarch.observe.events import EVENTS_FILE
+from torchtitan_monarch.store.events import EVENTS_FILE
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ from scripted_run import TRACEBACK, ScriptedRun
 
 from torchtitan_monarch.observe import report, status
 from torchtitan_monarch.observe.console import Console
-from torchtitan_monarch.observe.error_text import brief, gist
-from torchtitan_monarch.observe.events import EVENTS_FILE
 from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import summarize
+from torchtitan_monarch.observe.wording import brief, gist
+from torchtitan_monarch.store.events import EVENTS_FILE
 
 ERROR = "RuntimeError: HIP error: an illegal memory access"
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from torchtitan_monarch.observe import notices
 from torchtitan_monarch.store import events
 
 DOCS = Path(__file__).parents[2] / "docs" / "events.md"
@@ -41,3 +42,8 @@ def test_a_line_begins_with_its_time_and_leaves_out_only_defaults():
 def test_a_recipes_scalars_become_numbers():
     raw = events.to_raw(events.ValidationEvent(step=np.int64(3), loss=np.float32(0.5)))
     assert msgspec.json.encode(raw) == b'{"event":"validation","step":3,"loss":0.5}'
+
+
+def test_each_notice_names_only_fields_of_its_event():
+    for schema, template in notices.TEMPLATES.items():
+        assert set(re.findall(r"{(\w+)}", template)) <= set(schema.__struct_fields__), schema

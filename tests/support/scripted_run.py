@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from torchtitan_monarch.observe.events import EventLog, RawEvent
+from torchtitan_monarch.observe.events import EventLog
+from torchtitan_monarch.store.events import RawEvent
 
 START = 1_700_000_000.0
 SYNC_STEPS = 10

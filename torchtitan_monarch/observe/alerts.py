@@ -1,4 +1,4 @@
-"""Sends alerts to a webhook and to a command. Neither can hold up the sender, or raise in it."""
+"""Sends alerts to a webhook and to a command."""
 
 import contextlib
 import http.client
@@ -11,9 +11,8 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from torchtitan_monarch import background
 from torchtitan_monarch.config.alerts import AlertsConfig
@@ -26,13 +25,18 @@ CLOSE_SECONDS = 10.0
 
 
 def is_save_overdue(step: int, saved_step: int, interval: int) -> bool:
-    """Whether two saves have fallen due since the last. One that kills its writer reports no failure."""
+    """Return whether two saves have fallen due and are missing. A save may kill its writer unreported."""
     return interval > 0 and step // interval - saved_step // interval >= 2
 
 
 class Notifier:
+    """Delivers each alert on a thread of its own, so that no target can hold up the job or raise in it.
+
+    One thread calls the methods. The delivering threads only report their problems and their processes.
+    """
+
     def __init__(self, config: AlertsConfig) -> None:
-        """Refuses at once what could never work, so that nobody finds out when the job has failed."""
+        """Refuse at once a target that could never work. Otherwise only a failed job would show that."""
         self._url = config.webhook_file and _read_url(config.webhook_file)
         self._command = config.command
         if self._command and shutil.which(self._command[0]) is None:
@@ -48,8 +52,8 @@ class Notifier:
     def has_targets(self) -> bool:
         return bool(self._url or self._command)
 
-    def send(self, alert: dict[str, Any]) -> None:
-        body = to_json(alert).encode() + b"\n"
+    def send(self, alert: Mapping[str, object]) -> None:
+        body = to_json(dict(alert)).encode() + b"\n"
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if self._url:
             self._start("the webhook", lambda: self._post(body))
@@ -57,7 +61,7 @@ class Notifier:
             self._start("the alert command", lambda: self._run(body))
 
     def take_problems(self) -> list[str]:
-        """They never quote the URL or the command's words, either of which may be a secret."""
+        """Return why deliveries have failed. No text quotes the URL or the command, which may be secret."""
         return [self._problems.get() for _ in range(self._problems.qsize())]
 
     def close(self) -> None:

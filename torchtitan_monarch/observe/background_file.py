@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 class BackgroundFile:
-    """No method raises or waits for the storage. A thread writes the pieces in order, whenever it can.
+    """A file that takes writes while its storage is down, so that logging never stops training.
+
+    Any thread may call any method, and `write` never raises or waits. The object's own thread does all the
+    I/O: it writes the pieces in order, whenever it can.
 
     Beyond `max_bytes` of unwritten pieces, the oldest of the lowest priority are dropped, and what
     `describe_gap` makes of their number is written in their place. With `has_lines` each piece is a line,
@@ -37,7 +40,9 @@ class BackgroundFile:
         has_lines: bool = False,
     ) -> None:
         self._path = self._wanted_path = path.absolute()
-        self._max_bytes, self._describe_gap, self._has_lines = max_bytes, describe_gap, has_lines
+        self._max_bytes = max_bytes
+        self._describe_gap = describe_gap
+        self._has_lines = has_lines
         # Re-entrant, because a signal handler may write while its own thread holds the lock.
         self._changed = threading.Condition(threading.RLock())
         self._queues: defaultdict[int, deque[tuple[int, bytes]]] = defaultdict(deque)
@@ -65,12 +70,13 @@ class BackgroundFile:
             self._changed.notify_all()
 
     def rename(self, path: Path) -> None:
+        """Have the file moved before anything more is written."""
         with self._changed:
             self._wanted_path = path.absolute()
             self._changed.notify_all()
 
     def flush(self, seconds: float) -> int:
-        """Wait that long at most for everything to be written. Returns the number of pieces that are not."""
+        """Wait that long at most for everything to be written. Return the number of pieces that are not."""
         with self._changed:
             self._changed.wait_for(lambda: not self._has_work(), seconds)
             return len(self._batch) + self._num_dropped + sum(map(len, self._queues.values()))
@@ -117,7 +123,9 @@ class BackgroundFile:
                 self._stopped.wait(_RETRY_SECONDS)
 
     def _fill_batch(self) -> int:
-        num_dropped, self._num_dropped = self._num_dropped, 0
+        """Move the oldest pieces to the batch. Return the number that were dropped before them."""
+        num_dropped = self._num_dropped
+        self._num_dropped = 0
         if num_dropped:
             self._batch.append(self._describe_gap(num_dropped))
         least_left = max(self._num_bytes - _BATCH_BYTES, 0)
@@ -136,7 +144,7 @@ class BackgroundFile:
             self._path = wanted
 
     def _append(self) -> None:
-        """Opens the file each time: NFS reports a full disk on close, and a failover can void a handle."""
+        """Open the file anew each time: NFS reports a full disk on close, and a failover voids a handle."""
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
         try:
             file = os.open(run_folder.locate(self._path), flags, 0o666)
@@ -156,7 +164,8 @@ class BackgroundFile:
     def _unwritten(self, num_written: int) -> list[bytes]:
         for index, piece in enumerate(self._batch):
             # A line that lacks only its end is whole once the next line starts.
-            if num_written < len(piece) - self._has_lines:
+            num_needed = len(piece) - 1 if self._has_lines else len(piece)
+            if num_written < num_needed:
                 return [piece if self._has_lines else piece[num_written:], *self._batch[index + 1 :]]
             num_written -= len(piece)
         return []

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import TextIO
 
 from torchtitan_monarch import background
-from torchtitan_monarch.observe.error_text import has_traceback, readable
-from torchtitan_monarch.observe.events import RawEvent, integer, text
+from torchtitan_monarch.observe.events import integer, schema_of, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
-from torchtitan_monarch.observe.wording import count, duration, one_line, percent
+from torchtitan_monarch.observe.wording import count, duration, has_traceback, one_line, percent, readable
+from torchtitan_monarch.store import events
+from torchtitan_monarch.store.events import RawEvent
 
 REDRAW_SECONDS = 0.25
 # Off a terminal, the time between progress lines grows with the age of the job, between these bounds.
@@ -22,7 +23,11 @@ MAX_TRACEBACK_LINES = 200
 
 
 class Console:
-    """Shows a job's events. A thread does the writing, so a stalled or closed stream holds nobody up."""
+    """Shows a job's events without ever holding the job up, even if the stream is stalled or closed.
+
+    The controller's thread calls `on_event` and `close`. The console's own thread does all the writing. A
+    lock guards the state and the lines that wait.
+    """
 
     def __init__(self, stream: TextIO | None = None, clock: Callable[[], float] = time.time) -> None:
         self._screen = _Screen(stream or sys.stdout)
@@ -40,14 +45,16 @@ class Console:
 
     def on_event(self, event: RawEvent) -> None:
         with self._lock:
+            schema = schema_of(event)
             facts = self._state.apply(event)
             for line in (self._describe(event), *map(describe_fact, facts)):
                 if line:
                     self._say(line)
-            if event.get("event") == "job_finished" and has_traceback(self._state.detail):
+            if schema is events.JobFinishedEvent and has_traceback(self._state.detail):
                 self._lines += readable(self._state.detail).splitlines()[-MAX_TRACEBACK_LINES:]
-            if event.get("event") == "checkpoint_failed" and not self._was_unsaved:
-                self._lines += readable(text(event, "traceback")).splitlines()[-MAX_TRACEBACK_LINES:]
+            if schema is events.CheckpointFailedEvent and not self._was_unsaved:
+                traceback = text(event, events.CheckpointFailedEvent.traceback)
+                self._lines += readable(traceback).splitlines()[-MAX_TRACEBACK_LINES:]
             self._was_unsaved = self._state.unsaved is not None
             # These pile up only while the stream is stalled, and the event log has them all.
             del self._lines[:-1000]
@@ -71,7 +78,8 @@ class Console:
                     self._shown_at = now
                     self._say(progress)
                 progress = ""
-            lines, self._lines = self._lines, []
+            lines = self._lines
+            self._lines = []
         self._screen.show(lines, progress)
 
     def _say(self, line: str) -> None:
@@ -94,27 +102,31 @@ class Console:
         return " | ".join(parts)
 
     def _describe(self, event: RawEvent) -> str | None:
-        state, name, step = self._state, event.get("event"), integer(event, "step")
-        if name == "job_started":
-            platform = text(event, "platform")
-            return f"starting {count(state.num_replicas, 'replica')}" + (
-                f" on {platform}" if platform else ""
-            )
-        if name == "job_finished":
-            return with_detail(self._outcome(), state.detail)
-        # Every replica reports these, and one line says it for all.
-        if name == "restored" and (path := text(event, "path")) and (step, path) != self._restored:
-            self._restored = (step, path)
-            return f"resuming at step {step} from {path}"
-        if name in ("config_changed", "note", "checkpoint_set_aside"):
-            if (line := describe_event(event)) in self._said_once:
+        schema = schema_of(event)
+        if schema is events.JobStartedEvent:
+            line = f"starting {count(self._state.num_replicas, 'replica')}"
+            platform = text(event, events.JobStartedEvent.platform)
+            return f"{line} on {platform}" if platform else line
+        if schema is events.JobFinishedEvent:
+            return with_detail(self._outcome(), self._state.detail)
+        # Every replica reports the events below, and one line says it for all.
+        if schema is events.RestoredEvent:
+            step = integer(event, events.RestoredEvent.step)
+            path = text(event, events.RestoredEvent.path)
+            if path and (step, path) != self._restored:
+                self._restored = (step, path)
+                return f"resuming at step {step} from {path}"
+        notice = describe_event(event)
+        if schema in (events.ConfigChangedEvent, events.NoteEvent, events.CheckpointSetAsideEvent):
+            if notice in self._said_once:
                 return None
-            self._said_once.add(line)
-        if name == "sync_retried":
+            self._said_once.add(notice)
+        if schema is events.SyncRetriedEvent:
+            step = integer(event, events.SyncRetriedEvent.step)
             if step == self._retried_step:
                 return None
             self._retried_step = step
-        return describe_event(event)
+        return notice
 
     def _outcome(self) -> str:
         state = self._state
@@ -128,7 +140,7 @@ class Console:
 
 
 class _Screen:
-    """Lines that stay, above a progress line that a terminal rewrites in place."""
+    """Shows lines that stay, above a progress line that a terminal rewrites in place."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream

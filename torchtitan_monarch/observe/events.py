@@ -8,19 +8,34 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import MemberDescriptorType
+from typing import TypeVar
+
+from msgspec import UnsetType
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.observe.background_file import CLOSE_SECONDS, BackgroundFile
-from torchtitan_monarch.store.events import EVENTS_FILE, EVENTS_FORMAT, EventsDroppedEvent, RunEvent, to_raw
+from torchtitan_monarch.store.events import (
+    EVENTS_FILE,
+    EVENTS_FORMAT,
+    SCHEMAS,
+    CommitEvent,
+    EventsDroppedEvent,
+    JobStartedEvent,
+    RawEvent,
+    RunEvent,
+    StepEvent,
+    name_of,
+    to_raw,
+)
 
-RawEvent = dict[str, Any]
+T = TypeVar("T")
 
 MAX_UNWRITTEN_BYTES = 256 * 2**20
 # When memory runs out, the events that come all the time go first.
-_PRIORITIES = {"step": -2, "commit": -1}
+_PRIORITIES = {name_of(StepEvent): -2, name_of(CommitEvent): -1}
 _RECENT_BYTES = 16 * 2**20
-# To the microsecond, it tells one event from all others.
+# An event's time is to the microsecond, and so tells it from all others.
 _TIME = re.compile(rb'^{"time": ([\d.]+),.*}$', re.MULTILINE)
 
 
@@ -47,7 +62,7 @@ class EventLog:
         return record
 
     def emit_missing(self, events: list[RawEvent]) -> None:
-        """Queue those of these recent events that the log does not have. It reads the storage."""
+        """Queue those of these recent events that the log does not have. This reads the storage."""
         known: set[bytes] = set()
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _RECENT_BYTES))
@@ -58,11 +73,11 @@ class EventLog:
                 self.append(event)
 
     def flush(self, seconds: float = CLOSE_SECONDS) -> int:
-        """Wait that long at most for the events to be written. Returns the number that are not."""
+        """Wait that long at most for the events to be written. Return the number that are not."""
         return self._file.flush(seconds)
 
     def close(self, seconds: float = CLOSE_SECONDS) -> int:
-        """Flush and stop. Returns the number of events that are lost, and warns of them."""
+        """Flush and stop. Warn of the events that are lost, and return their number."""
         return self._file.close(seconds)
 
 
@@ -83,7 +98,7 @@ def read_events(run_dir: str | os.PathLike[str]) -> Iterator[RawEvent]:
             for line in lines:
                 if (event := parse_event(line)) is None:
                     continue
-                if event["event"] == "job_started" and (integer(event, "format") or 0) > EVENTS_FORMAT:
+                if _is_of_newer_format(event):
                     raise ConfigError(
                         f"{path} has format {event['format']}, and this version reads format "
                         f"{EVENTS_FORMAT}; upgrade torchtitan-monarch."
@@ -93,7 +108,14 @@ def read_events(run_dir: str | os.PathLike[str]) -> Iterator[RawEvent]:
         raise ConfigError(f"Cannot read {path} ({error.strerror}); give the dump_folder of a run.") from error
 
 
+def _is_of_newer_format(event: RawEvent) -> bool:
+    return (
+        schema_of(event) is JobStartedEvent and (integer(event, JobStartedEvent.format) or 0) > EVENTS_FORMAT
+    )
+
+
 def parse_event(line: str) -> RawEvent | None:
+    """Return None for a line that is torn, or is no event."""
     try:
         event = json.loads(line)
     except ValueError:
@@ -101,12 +123,12 @@ def parse_event(line: str) -> RawEvent | None:
     return event if isinstance(event, dict) and isinstance(event.get("event"), str) else None
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: non-finite numbers become the strings `nan`, `inf` and `-inf`."""
+def to_json(value: object, indent: int | None = None) -> str:
+    """Return strict JSON, in which non-finite numbers become the strings `nan`, `inf` and `-inf`."""
     return json.dumps(_plain(value), allow_nan=False, indent=indent)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, str | int):
@@ -118,32 +140,52 @@ def _plain(value: Any) -> Any:
     return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-# Readers take fields through these, so that one which is missing or of another type reads as absent.
+# Reading an event's fields
+#
+# A line may come from another release, so no reader can count on a field or its type. These accessors read a
+# field that is missing, or of another type, as absent. A caller names the field by its schema, as in
+# `integer(event, CommitEvent.step)`, so mypy checks that the field exists and has the accessor's type.
 
 
-def integer(event: RawEvent, key: str) -> int | None:
-    value = event.get(key)
+def schema_of(event: RawEvent) -> type[RunEvent] | None:
+    """Return the event's class, or None if this release does not know the event."""
+    return SCHEMAS.get(event["event"])
+
+
+def _value(event: RawEvent, field: object) -> object:
+    """To mypy a field of a class has the field's type. At run time it is a descriptor that knows its name."""
+    assert isinstance(field, MemberDescriptorType), "Name a field by its schema, as in CommitEvent.step."
+    return event.get(field.__name__)
+
+
+def integer(event: RawEvent, field: int | None) -> int | None:
+    value = _value(event, field)
     return value if type(value) is int else None
 
 
-def number(event: RawEvent, key: str) -> float | None:
-    """The field as a float, which may be non-finite."""
-    value = event.get(key)
-    if isinstance(value, float | int) or value in ("nan", "inf", "-inf"):
-        return float(value)  # type: ignore[arg-type]
-    return None
+def number(event: RawEvent, field: float | None) -> float | None:
+    """Return the field as a float, which may be non-finite."""
+    value = _value(event, field)
+    if isinstance(value, float | int):
+        return float(value)
+    return float(value) if isinstance(value, str) and value in ("nan", "inf", "-inf") else None
 
 
-def finite(event: RawEvent, key: str) -> float | None:
-    value = number(event, key)
+def finite(event: RawEvent, field: float | None) -> float | None:
+    value = number(event, field)
     return value if value is not None and math.isfinite(value) else None
 
 
-def text(event: RawEvent, key: str) -> str:
-    value = event.get(key)
+def flag(event: RawEvent, field: bool) -> bool:
+    return _value(event, field) is True
+
+
+def text(event: RawEvent, field: str | UnsetType | None) -> str:
+    value = _value(event, field)
     return "" if value is None else str(value)
 
 
-def items(event: RawEvent, key: str) -> list[Any]:
-    value = event.get(key)
+def items(event: RawEvent, field: list[T] | None) -> list[T]:
+    """Return a list whose items are not checked."""
+    value = _value(event, field)
     return list(value) if isinstance(value, list | tuple) else []

@@ -1,18 +1,21 @@
-"""Why a run is as it is: the cause of each incident, what the job waits for, and what the user should do."""
+"""Says why a run is as it is, and what the user should do. `status` and `report` both show this."""
 
 import itertools
+import math
 import os
 import re
 import time
 from pathlib import Path
 from typing import TypedDict
 
-from torchtitan_monarch.observe.error_text import crashed_rank, gist, raised_at
+from torchtitan_monarch.config.alerts import AlertsConfig
+from torchtitan_monarch.observe.events import integer, number, text
 from torchtitan_monarch.observe.facts import FailureRecord
 from torchtitan_monarch.observe.incidents import Incident
+from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import RunSummary
-from torchtitan_monarch.observe.wording import duration, one_line
-from torchtitan_monarch.store import run_folder
+from torchtitan_monarch.observe.wording import brief, count, crashed_rank, duration, gist, one_line, raised_at
+from torchtitan_monarch.store import events, run_folder
 
 _QUIET_SECONDS = 60.0
 _LOG_TAIL_BYTES = 2**16
@@ -41,6 +44,23 @@ _ADVICE = {
     "preempted": "Nothing: the replica was asked to leave.",
     **dict.fromkeys(("restart", "rescue", "replaced"), _NOTHING),
 }
+# Counted events that mean trouble even when the job goes on.
+_TROUBLE: dict[type[events.RunEvent], str] = {
+    events.JobRestartedEvent: "The job went back to a checkpoint or an older copy {times}.",
+    events.DonorFailingEvent: (
+        "A replica was found to fail every joiner {times}; the event donor_failing names it."
+    ),
+    events.StateCorruptEvent: "A replica's state was found corrupt {times}.",
+    events.UpdateRejectedEvent: "A replica's update was left out of a sync {times}.",
+    events.BatchSkippedEvent: "Data that crashed a replica was skipped {times}.",
+    events.EventsDroppedEvent: (
+        "The record has gaps: events were dropped {times} while it could not be written."
+    ),
+    events.CheckpointFailedEvent: "Saving a checkpoint failed {times}.",
+}
+
+
+# Each incident
 
 
 class Explanation(TypedDict):
@@ -63,8 +83,14 @@ class Explanation(TypedDict):
 
 
 def explain(incident: Incident, summary: RunSummary) -> Explanation:
-    first, ended_at = incident.first, incident.ended_at
-    is_live = incident.is_current and summary.is_alive
+    first = incident.first
+    ended_at = incident.ended_at
+    if ended_at is not None:
+        outcome = "recovered"
+    elif incident.is_current and summary.is_alive:
+        outcome = "ongoing"
+    else:
+        outcome = "unrecovered"
     return Explanation(
         time=first.time,
         step=first.step,
@@ -77,14 +103,14 @@ def explain(incident: Incident, summary: RunSummary) -> Explanation:
         replicas=sorted({failure.replica for failure in incident.failures if failure.replica is not None}),
         num_failures=len(incident.failures),
         effects=list(incident.effects.values()),
-        outcome="recovered" if ended_at is not None else "ongoing" if is_live else "unrecovered",
+        outcome=outcome,
         seconds=None if ended_at is None else ended_at - incident.failures[0].time,
         advice=_advise_on(incident),
     )
 
 
 def _log_of(failure: FailureRecord) -> str:
-    """The event names rank 0's log. Those of the other ranks are beside it."""
+    """The event names rank 0's log. Return the log of the rank that crashed, which lies beside that."""
     if (rank := crashed_rank(failure.detail)) and failure.log and ".rank-" not in failure.log:
         return f"{failure.log.removesuffix('.log')}.rank-{rank}.log"
     return failure.log
@@ -93,11 +119,9 @@ def _log_of(failure: FailureRecord) -> str:
 def _error_of(failure: FailureRecord, run_dir: Path) -> str:
     """A C++ exception that aborts a process is named only in its log, which a copy of the record may lack."""
     error = gist(failure.detail)
-    if (
-        failure.cause != "signal"
-        or "Abort" not in error
-        or not (path := run_dir / _log_of(failure)).is_file()
-    ):
+    path = run_dir / _log_of(failure)
+    is_abort = failure.cause == "signal" and "Abort" in error
+    if not is_abort or not path.is_file():
         return error
     try:
         with path.open("rb") as log:
@@ -113,9 +137,9 @@ def _advise_on(incident: Incident) -> str:
     error = gist(first.detail).lower()
     if incident.is_injected:
         return "Nothing: [chaos] injected this fault."
-    if "batch_skipped" in incident.effects:
+    if incident.has_effect(events.BatchSkippedEvent):
         return "Look at the data that was skipped; the model has not trained on it."
-    if "bad_batch" in incident.effects:
+    if incident.has_effect(events.BadBatchEvent):
         return "Mend that batch's data, or raise fault_tolerance.max_skipped_batches to skip it."
     if first.cause == "exception" and ("out of memory" in error or "memoryerror" in error):
         return "Lower training.local_batch_size, shard the model further, or checkpoint more activations."
@@ -126,8 +150,79 @@ def _advise_on(incident: Incident) -> str:
     return _ADVICE.get(first.cause, "Read its log.")
 
 
+# The run as a whole
+
+
+def _describe_unsaved(state: JobState) -> str:
+    failure = state.unsaved or {}
+    step = integer(failure, events.CheckpointFailedEvent.step)
+    detail = brief(text(failure, events.CheckpointFailedEvent.detail))
+    last = "" if state.checkpoint_step is None else f" (the last checkpoint is step {state.checkpoint_step})"
+    return one_line(f"The job could not save step {'' if step is None else step}{last}: {detail}")
+
+
+def findings(summary: RunSummary) -> list[str]:
+    """Return one sentence for each thing that needs a look, the gravest first."""
+    state = summary.state
+    found = []
+    if summary.status == "crashed":
+        saved = (
+            "" if state.checkpoint_step is None else f" Its last checkpoint is step {state.checkpoint_step}."
+        )
+        found.append(f"The job's process is gone and recorded no end.{saved}")
+    elif summary.status == "copied":
+        found.append("This folder is a copy of a run, made while its job was live. No job runs in it.")
+    elif summary.status == "silent":
+        found.append("The job has gone quiet and recorded no end. Check whether it still runs.")
+    elif summary.status in ("failed", "waiting"):
+        verb = "failed" if summary.status == "failed" else "is waiting"
+        detail = brief(state.detail) or "no reason was recorded"
+        found.append(f"The job is {detail}" if detail.startswith("waiting ") else f"The job {verb}: {detail}")
+    if state.unsaved is not None:
+        found.append(_describe_unsaved(state))
+    if state.loss and not math.isfinite(state.loss.loss):
+        found.append(f"The loss is {state.loss.loss} at step {state.loss.step}.")
+    if state.num_forks:
+        found.append(f"Replicas disagreed on the committed state {count(state.num_forks, 'time')}.")
+    if given_up := [str(slot.replica) for slot in state.slots.values() if slot.given_up]:
+        noun = "replicas" if len(given_up) > 1 else "replica"
+        found.append(f"The job gave up on {noun} {', '.join(given_up)}.")
+    for host in sorted(state.retired_hosts):
+        found.append(f"Host {host} was retired after {count(state.failures_by_host[host], 'failure')}.")
+    for schema, sentence in _TROUBLE.items():
+        if times := state.counts[events.name_of(schema)]:
+            found.append(sentence.format(times=count(times, "time")))
+    return [one_line(sentence) for sentence in found]
+
+
+def find_trouble(summary: RunSummary, now: float) -> str | None:
+    """Return why a run needs a person, for `status --check`. The measures are those of the alerts."""
+    state = summary.state
+    defaults = AlertsConfig()
+    if summary.status in ("failed", "crashed"):
+        return findings(summary)[0]
+    if state.finished or summary.status == "copied":
+        return None
+    if state.unsaved is not None:
+        return _describe_unsaved(state)
+    stall_seconds = number(state.launch, events.JobStartedEvent.stall_seconds) or defaults.stall_seconds
+    short_seconds = number(state.launch, events.JobStartedEvent.short_seconds) or defaults.short_seconds
+    awaited = waiting_for(summary)
+    why = f"; it waits for {awaited}" if awaited else ""
+    if state.progressed_at is not None and (quiet := now - state.progressed_at) > stall_seconds:
+        return f"The job has recorded no commit for {duration(quiet)}{why}."
+    if state.save_overdue_since is not None and now - state.save_overdue_since > stall_seconds:
+        return f"The job has saved nothing since step {state.checkpoint_step or 0}, although saves fell due."
+    if state.short_since is not None and (short := now - state.short_since) > short_seconds:
+        return (
+            f"The job has {state.num_up} of its {state.num_replicas} replicas, and has been short for "
+            f"{duration(short)}{why}."
+        )
+    return None
+
+
 def waiting_for(summary: RunSummary) -> str | None:
-    """What keeps a live job from its next commit, beyond the steps themselves."""
+    """Return what keeps a live job from its next commit, beyond the steps themselves."""
     state = summary.state
     if not summary.is_alive:
         return None
@@ -143,16 +238,20 @@ def waiting_for(summary: RunSummary) -> str | None:
 
 
 def advice(summary: RunSummary) -> str | None:
-    """What the user should do now. None if the job needs nothing."""
-    state, status = summary.state, summary.status
+    """Return what the user should do now, or None if the job needs nothing."""
+    state = summary.state
+    status = summary.status
     saved = state.checkpoint_step
     resume = "Run the same command to " + ("start again." if saved is None else f"resume from step {saved}.")
-    unended = [i for i in summary.incidents if i.is_current and i.ended_at is None]
+    unended = [each for each in summary.incidents if each.is_current and each.ended_at is None]
+    # No field of `job_finished` says that the run folder was lost, so the words of its detail must.
     if status == "failed" and run_folder.HOW_TO_GO_ON in state.detail:
         return "Start the job again with this folder as its dump_folder."
     if status == "failed":
-        mend = _advise_on(unended[-1]) if unended else ""
-        return f"{'Remove the cause.' if not mend or mend.startswith('Nothing') else mend} {resume}"
+        fix = _advise_on(unended[-1]) if unended else ""
+        if not fix or fix.startswith("Nothing"):
+            fix = "Remove the cause."
+        return f"{fix} {resume}"
     if status == "stopped":
         return resume
     if status == "copied":
@@ -170,12 +269,14 @@ def advice(summary: RunSummary) -> str | None:
             f"No event has been written for {duration(seconds)}. Check that the run folder can be written "
             "and that the controller is not paused; training may well be going on."
         )
-    if needy := [i for i in unended if status == "waiting" or "replica_given_up" in i.effects]:
-        return _advise_on(needy[-1])
+    for incident in reversed(unended):
+        if status == "waiting" or incident.has_effect(events.ReplicaGivenUpEvent):
+            return _advise_on(incident)
     return "Restore what it waits for; it then goes on by itself." if status == "waiting" else None
 
 
 def _unusual_silence(summary: RunSummary) -> float | None:
+    """Return the seconds since the last event, if they are far more than the time between commits."""
     gaps = [later.time - earlier.time for earlier, later in itertools.pairwise(summary.commits[-10:])]
     seconds = time.time() - summary.state.time
     is_unusual = summary.status == "running" and gaps and seconds > max(_QUIET_SECONDS, 3 * max(gaps))

@@ -3,11 +3,15 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from torchtitan_monarch.observe.events import EVENTS_FILE, RawEvent, read_events
-from torchtitan_monarch.observe.prometheus import PrometheusServer
+from prometheus_client import CollectorRegistry, Histogram, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.observe.events import read_events
+from torchtitan_monarch.observe.facts import Fact, Recovery
 from torchtitan_monarch.observe.scalars import (
     CLOSE_TIMEOUT_SECONDS,
     BackgroundLogger,
@@ -15,12 +19,19 @@ from torchtitan_monarch.observe.scalars import (
     scalars_of,
 )
 from torchtitan_monarch.observe.state import JobState
+from torchtitan_monarch.store.events import EVENTS_FILE, RawEvent
 
 logger = logging.getLogger(__name__)
 
+PREFIX = "torchtitan_monarch_"
+RECOVERY_BUCKETS_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+
 
 class Exporter:
-    """Keeps one `JobState` up to date with the events, and feeds every destination from it."""
+    """Keeps one `JobState` up to date with the events, and feeds every destination from it.
+
+    The controller's thread calls `on_event` and `close`. Prometheus's threads read the state, under the lock.
+    """
 
     def __init__(
         self, run_dir: Path, loggers: Mapping[str, Callable[[], ScalarLogger]], prometheus_bind: str | None
@@ -60,3 +71,83 @@ class Exporter:
             target.close(max(deadline - time.monotonic(), 0))
         if self._server:
             self._server.close()
+
+
+def parse_bind(bind: str) -> tuple[str, int]:
+    """Return the host and the port of `monarch.prometheus_bind`."""
+    host, _, port = bind.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ConfigError(f'monarch.prometheus_bind is "{bind}"; write HOST:PORT, such as "127.0.0.1:9464".')
+    return host.strip("[]"), int(port)
+
+
+class PrometheusServer:
+    """Serves a job's state to Prometheus. It reads `state` at each scrape, while it holds `lock`."""
+
+    def __init__(self, bind: str, state: JobState, lock: threading.RLock) -> None:
+        self._state = state
+        self._lock = lock
+        registry = CollectorRegistry()
+        registry.register(self)
+        self._recoveries = Histogram(
+            f"{PREFIX}recovery_seconds",
+            "Length of recoveries, by phase and in total.",
+            ["phase"],
+            buckets=RECOVERY_BUCKETS_SECONDS,
+            registry=registry,
+        )
+        host, port = parse_bind(bind)
+        self._server, _ = start_http_server(port, host, registry)
+
+    def on_fact(self, fact: Fact) -> None:
+        if isinstance(fact, Recovery) and fact.seconds is not None:
+            for phase, seconds in {**fact.phases, "total": fact.seconds}.items():
+                self._recoveries.labels(phase).observe(seconds)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> list[Metric]:
+        with self._lock:
+            return list(_metrics(self._state))
+
+
+def _metrics(state: JobState) -> Iterator[Metric]:
+    commit = state.commit
+    loss = state.loss
+    held_out = state.held_out_loss
+    spent = state.time_spent
+    for name, about, value in (
+        ("step", "Furthest step of any replica.", state.step),
+        ("total_steps", "Step at which training ends.", state.total_steps),
+        ("loss", "Training loss, averaged over replicas.", loss.loss if loss else None),
+        ("validation_loss", "Latest held-out loss.", held_out.loss if held_out else None),
+        ("replicas", "Slots in the job.", state.num_replicas),
+        ("replicas_up", "Replicas that are training.", state.num_up),
+        ("participants", "Replicas in the latest commit.", len(commit.participants) if commit else None),
+        ("committed_tokens", "Tokens behind the latest commit.", commit.total_tokens if commit else None),
+        ("last_commit_timestamp_seconds", "Unix time of the latest commit.", commit.time if commit else None),
+        ("checkpoint_step", "Step of the latest checkpoint.", state.checkpoint_step),
+        ("goodput_ratio", "Share of slot time after start-up that went into kept steps.", spent.goodput),
+    ):
+        if value is not None:
+            yield GaugeMetricFamily(PREFIX + name, about, value=value)
+    yield CounterMetricFamily(f"{PREFIX}commits", "Commits of the job.", value=state.num_commits)
+    up = {str(replica): slot.state == "training" for replica, slot in state.slots.items()}
+    yield _labelled(GaugeMetricFamily, "replica_up", "1 while the slot is training.", "replica", up)
+    yield _labelled(CounterMetricFamily, "failures", "Failures by cause.", "cause", state.failures_by_cause)
+    yield _labelled(CounterMetricFamily, "host_failures", "Failures by host.", "host", state.failures_by_host)
+
+
+def _labelled(
+    family: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    about: str,
+    label: str,
+    values: Mapping[str, float],
+) -> Metric:
+    metric = family(PREFIX + name, about, labels=[label])
+    for key, value in values.items():
+        metric.add_metric([key], value)
+    return metric

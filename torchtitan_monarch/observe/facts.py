@@ -1,4 +1,4 @@
-"""What the fold in `state.py` derives from events. Times are Unix seconds."""
+"""The facts that the fold in `state.py` derives from events. Times are Unix seconds."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +16,7 @@ BLAMELESS_CAUSES = ("preempted", "restart", "rescue", "outage", "replaced", "sto
 
 @dataclass(frozen=True, slots=True)
 class Loss:
-    """The mean over the replicas that reported a loss at one step."""
+    """The mean loss of the replicas that reported one at a step."""
 
     step: int
     loss: float
@@ -74,7 +74,7 @@ class FailureRecord:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """The job cannot commit."""
+    """The job has been unable to commit since a time."""
 
     since: float
     detail: str
@@ -104,7 +104,7 @@ class Recovery:
 
     @property
     def phases(self) -> dict[str, float]:
-        """Seconds in each of `PHASES`. The time of one whose event is missing goes to the next."""
+        """The seconds in each of `PHASES`. A phase whose last event is missing counts as the next."""
         seconds = {}
         previous = self.failure.time
         if self.injected_at is not None:
@@ -119,6 +119,51 @@ class Recovery:
     def seconds(self) -> float | None:
         """The whole outage, or None if the slot has not committed since."""
         return None if self.committed_at is None else sum(self.phases.values())
+
+
+@dataclass(slots=True)
+class TimeSpent:
+    """Says where the slots' time went, and defines goodput.
+
+    Each field is in seconds, summed over slots. The time between two launches of a run is in no field.
+    """
+
+    training: float = 0.0
+    """Steps that were committed and kept."""
+
+    sync: float = 0.0
+    """Blocked in a sync, which includes waiting for slower replicas and for a quorum."""
+
+    lost: float = 0.0
+    """Steps that a failure, a rejected update or a return to a checkpoint threw away."""
+
+    recovery: float = 0.0
+    """From a failure, a rejected update or the start of a refetch, to the slot's next commit."""
+
+    vacant: float = 0.0
+    """After the slot was given up."""
+
+    startup: float = 0.0
+    """From a launch until the slot first holds the model."""
+
+    @property
+    def after_startup(self) -> float:
+        return self.training + self.sync + self.lost + self.recovery + self.vacant
+
+    @property
+    def goodput(self) -> float | None:
+        """The share of slot time after start-up that went into steps which the model kept."""
+        if self.training + self.sync + self.lost == 0:
+            return None
+        return self.training / self.after_startup
+
+    def add(self, use: str, seconds: float) -> None:
+        setattr(self, use, getattr(self, use) + seconds)
+
+    def discard(self, share: float) -> None:
+        """Count a share of the training so far as lost."""
+        self.lost += self.training * share
+        self.training *= 1 - share
 
 
 Fact = Loss | CommitRecord | RewindRecord | SlotInterval | FailureRecord | Recovery | CheckpointRecord

@@ -1,30 +1,45 @@
-"""Groups the failures that belong together, so that a person reads one cause and not its echoes."""
+"""Groups the failures that belong together, so that a person reads one cause and not all its consequences."""
 
 from dataclasses import dataclass, field
 
-from torchtitan_monarch.observe.error_text import gist
-from torchtitan_monarch.observe.events import RawEvent, integer, text
+from torchtitan_monarch.observe.events import integer, schema_of, text
 from torchtitan_monarch.observe.facts import Fact, FailureRecord
 from torchtitan_monarch.observe.notices import describe_event
 from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.state import JobState
+from torchtitan_monarch.observe.wording import gist
+from torchtitan_monarch.store import events
+from torchtitan_monarch.store.events import RawEvent, RunEvent
 
 # Failures this close together, with no commit between them, have one cause.
 _TOGETHER_SECONDS = 10.0
 _MAX_OPEN = 64
 # The job ends these processes because of something else.
-_ECHOES = ("restart", "rescue", "replaced")
+_SECONDARY_CAUSES = ("restart", "rescue", "replaced")
 # With these causes, the same words mean the same fault.
-_TELLING = ("exception", "config", "fatal", "data", "storage", "no_majority", "outage")
+_CAUSES_WITH_AN_ERROR = ("exception", "config", "fatal", "data", "storage", "no_majority", "outage")
 # Events that take a replica out of the commits although it lives, and the causes that they stand for.
-_SETBACKS = {"replica_excused": "excused", "update_rejected": "rejected", "state_corrupt": "corrupt"}
-_EFFECTS = ("job_restarted", "replica_given_up", "host_retired", "bad_batch", "batch_skipped")
+_SETBACKS: dict[type[RunEvent] | None, str] = {
+    events.ReplicaExcusedEvent: "excused",
+    events.UpdateRejectedEvent: "rejected",
+    events.StateCorruptEvent: "corrupt",
+}
+# Events that say what the job did about an incident.
+_EFFECTS = (
+    events.JobRestartedEvent,
+    events.ReplicaGivenUpEvent,
+    events.HostRetiredEvent,
+    events.BadBatchEvent,
+    events.BatchSkippedEvent,
+)
 
 
 @dataclass(slots=True)
 class Incident:
+    """Failures that have one cause, with what the job did about them."""
+
     failures: list[FailureRecord] = field(default_factory=list)
-    """In the order of the record. Those that a replica lived through are here too."""
+    """They are in the order of the record. Failures that a replica lived through are here too."""
     effects: dict[str, str] = field(default_factory=dict)
     """What the job did about it: the latest line for each kind of event."""
     is_injected: bool = False
@@ -34,14 +49,21 @@ class Incident:
     """False once another launch has started."""
 
     absent: set[int] = field(default_factory=set)
+    """The replicas that it struck, and that have not committed since."""
     has_commit: bool = False
     """Whether the job has committed since the latest failure."""
     errors: dict[str, set[tuple[str, ...]]] = field(default_factory=dict)
     """The hosts, or else the replicas, that met each error."""
 
+    def has_effect(self, schema: type[RunEvent]) -> bool:
+        return events.name_of(schema) in self.effects
+
     @property
     def first(self) -> FailureRecord:
-        return next((failure for failure in self.failures if failure.cause not in _ECHOES), self.failures[0])
+        """The failure that caused the others."""
+        return next(
+            (failure for failure in self.failures if failure.cause not in _SECONDARY_CAUSES), self.failures[0]
+        )
 
     @property
     def is_shared(self) -> bool:
@@ -50,43 +72,50 @@ class Incident:
 
     @property
     def failures_of_no_host(self) -> list[FailureRecord]:
-        """Those that the data or the code explains."""
-        causes: tuple[str, ...] = ("exception", "config") if self.is_shared else ()
-        causes += ("exception", "signal") if "bad_batch" in self.effects else ()
+        """The failures that the data or the code explains."""
+        causes: set[str] = set()
+        if self.is_shared:
+            causes |= {"exception", "config"}
+        if self.has_effect(events.BadBatchEvent):
+            causes |= {"exception", "signal"}
         error = gist(self.first.detail)
         return [f for f in self.failures if f.cause in causes and gist(f.detail) == error]
 
 
 class IncidentTracker:
+    """Sorts a run's failures into incidents, as its events are folded."""
+
     def __init__(self) -> None:
         self.all: list[Incident] = []
         self._open: list[Incident] = []
         self._injected: set[int | None] = set()
 
     def apply(self, event: RawEvent, facts: list[Fact], state: JobState) -> None:
-        """Call it after `state` has taken in the event, with the facts that came of that."""
-        name, replica = text(event, "event"), integer(event, "replica")
-        if name == "commit":
+        """Take in an event that `state` has just taken in, with the facts that came of that."""
+        schema = schema_of(event)
+        replica = integer(event, RunEvent.replica)
+        if schema is events.CommitEvent:
             self._on_commit(None if replica is None else state.slots[replica], state.time)
-        elif name == "job_started":
+        elif schema is events.JobStartedEvent:
             for incident in self.all:
                 incident.is_current = False
             self._open.clear()
             self._injected.clear()
-        elif name in ("job_resized", "replica_left"):
+        elif schema in (events.JobResizedEvent, events.ReplicaLeftEvent):
             self._forget_slots_from(state.num_replicas)
-        elif name == "fault_injected":
-            self._injected.add(None if event.get("kind") == "lighthouse" else replica)
-        elif name in _SETBACKS and replica is not None:
+        elif schema is events.FaultInjectedEvent:
+            strikes_lighthouse = text(event, events.FaultInjectedEvent.kind) == "lighthouse"
+            self._injected.add(None if strikes_lighthouse else replica)
+        elif schema in _SETBACKS and replica is not None:
             self._add(_setback(event, state.slots[replica], state), state)
-        elif name in _EFFECTS:
-            self._add_effect(name, replica, describe_event(event) or "")
+        elif schema in _EFFECTS:
+            self._add_effect(event["event"], replica, describe_event(event) or "")
         for fact in facts:
             if isinstance(fact, FailureRecord):
                 self._add(fact, state)
 
     def _forget_slots_from(self, size: int) -> None:
-        """They will not come back, so the next commit ends their incidents."""
+        """Slots beyond the job's size will not come back, so the next commit ends their incidents."""
         for incident in self._open:
             incident.absent = {replica for replica in incident.absent if replica < size}
 
@@ -102,13 +131,15 @@ class IncidentTracker:
         self._open = [incident for incident in self._open if incident.absent]
 
     def _add(self, failure: FailureRecord, state: JobState) -> None:
-        error = gist(failure.detail) if failure.cause in _TELLING else ""
-        incident = self._find(failure, error, integer(state.launch, "sync_steps") or 0)
+        error = gist(failure.detail) if failure.cause in _CAUSES_WITH_AN_ERROR else ""
+        incident = self._find(failure, error, integer(state.launch, events.JobStartedEvent.sync_steps) or 0)
         if incident is None:
-            self.all.append(incident := Incident(is_injected=failure.replica in self._injected))
+            incident = Incident(is_injected=failure.replica in self._injected)
+            self.all.append(incident)
         self._injected.discard(failure.replica)
         incident.failures.append(failure)
-        incident.ended_at, incident.has_commit = None, False
+        incident.ended_at = None
+        incident.has_commit = False
         if error:
             incident.errors.setdefault(error, set()).add(failure.hosts or (failure.who,))
         if failure.replica is not None and (state.size is None or failure.replica < state.size):
@@ -116,6 +147,7 @@ class IncidentTracker:
         self._open = [*(other for other in self._open[-_MAX_OPEN:] if other is not incident), incident]
 
     def _find(self, failure: FailureRecord, error: str, round_steps: int) -> Incident | None:
+        """Return the incident that a failure belongs to, or None if the failure begins a new incident."""
         if failure.replica in self._injected:
             return None
         for incident in reversed(self._open):
@@ -123,7 +155,7 @@ class IncidentTracker:
                 return incident
         for incident in reversed(self._open):
             is_close = failure.time - incident.failures[-1].time < _TOGETHER_SECONDS
-            if failure.cause in _ECHOES or (is_close and not incident.has_commit):
+            if failure.cause in _SECONDARY_CAUSES or (is_close and not incident.has_commit):
                 return incident
         # A replacement can commit once as it joins, and then meet the same error or the same batch.
         for incident in reversed(self.all[-_MAX_OPEN:]):
@@ -143,13 +175,14 @@ class IncidentTracker:
 
 
 def _setback(event: RawEvent, slot: SlotTracker, state: JobState) -> FailureRecord:
+    """Return a failure for a replica that is left out although it lives. The three events are alike."""
     return FailureRecord(
         who=f"replica {slot.replica}",
         replica=slot.replica,
         time=state.time,
-        step=integer(event, "step") or state.step,
-        cause=_SETBACKS[text(event, "event")],
-        detail=text(event, "detail"),
+        step=integer(event, events.UpdateRejectedEvent.step) or state.step,
+        cause=_SETBACKS[schema_of(event)],
+        detail=text(event, events.UpdateRejectedEvent.detail),
         hosts=slot.hosts,
         log=slot.log,
     )

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, ConfigError
-from torchtitan_monarch.observe.events import EVENTS_FILE, RawEvent, finite, integer, parse_event, text
+from torchtitan_monarch.observe.events import finite, integer, parse_event, schema_of, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.summary import status_of
 from torchtitan_monarch.observe.wording import closing_line, printable
+from torchtitan_monarch.store import events
+from torchtitan_monarch.store.events import EVENTS_FILE, RawEvent, RunEvent
 
 _POLL_SECONDS = 0.5
 # A process's last lines reach its log a moment after the record says that it has ended.
@@ -20,10 +22,11 @@ _WIND_DOWN_SECONDS = 60.0
 
 
 class _Tail:
-    """Opens the file for each look, which is what makes NFS show another host's writes."""
+    """Follows a growing file. It is opened for each look, which makes NFS show another host's writes."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._offset = path, 0
+        self.path = path
+        self._offset = 0
         self.last_line = ""
 
     def new_lines(self, *, is_last: bool) -> Iterator[str]:
@@ -38,9 +41,12 @@ class _Tail:
 
 
 class _Logs:
+    """Follows a run's events, and the log of each attempt that the events name."""
+
     def __init__(self, run_dir: Path, replica: int | None) -> None:
         self.state = JobState()
-        self._run_dir, self._replica = run_dir, replica
+        self._run_dir = run_dir
+        self._replica = replica
         self._events = _Tail(run_dir / EVENTS_FILE)
         self._tails: dict[str, tuple[str, _Tail]] = {}
 
@@ -54,8 +60,8 @@ class _Logs:
         return any(log in running and tail.last_line != last for log, (_, tail) in self._tails.items())
 
     def new_lines(self, *, is_last: bool) -> Iterator[str]:
-        events = filter(None, map(parse_event, self._events.new_lines(is_last=False)))
-        notices = [line for event in events for line in self._take_in(event)]
+        new_events = filter(None, map(parse_event, self._events.new_lines(is_last=False)))
+        notices = [line for event in new_events for line in self._take_in(event)]
         for label, tail in self._tails.values():
             try:
                 yield from (f"{label} | {printable(line)}" for line in tail.new_lines(is_last=is_last))
@@ -65,24 +71,30 @@ class _Logs:
         yield from notices
 
     def _take_in(self, event: RawEvent) -> Iterator[str]:
-        """Yields what the job's console says of it."""
-        name, replica, log = event["event"], integer(event, "replica"), text(event, "log")
+        """Yield what the job's console says of the event."""
+        schema = schema_of(event)
+        replica = integer(event, RunEvent.replica)
         facts = self.state.apply(event)
         if self._replica not in (None, replica):
             return
-        if name == "replica_started" and log and not os.path.normpath(log).startswith(("..", "/")):
-            label = f"replica {replica}.{integer(event, 'attempt') or 0}"
-            self._tails.setdefault(log, (label, _Tail(self._run_dir / log)))
+        if schema is events.ReplicaStartedEvent:
+            log = text(event, events.ReplicaStartedEvent.log)
+            is_in_run_folder = not os.path.normpath(log).startswith(("..", "/"))
+            if log and is_in_run_folder:
+                label = f"replica {replica}.{integer(event, RunEvent.attempt) or 0}"
+                self._tails.setdefault(log, (label, _Tail(self._run_dir / log)))
         lines = [describe_event(event), *map(describe_fact, facts)]
-        if name in ("job_started", "job_finished"):
-            what = f"{text(event, 'status') or 'started'} at step {integer(event, 'step') or 0}"
-            lines.append(with_detail(what, text(event, "detail")))
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(finite(event, "time") or 0))
+        if schema is events.JobStartedEvent:
+            lines.append(f"started at step {integer(event, events.JobStartedEvent.step) or 0}")
+        elif schema is events.JobFinishedEvent:
+            step = integer(event, events.JobFinishedEvent.step) or 0
+            lines.append(with_detail(f"{self.state.status} at step {step}", self.state.detail))
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(finite(event, RunEvent.time) or 0))
         yield from (f"job | {when} {line}" for line in lines if line)
 
 
 def main(run_dir: str, replica: int | None, follow: bool) -> int:
-    """With `follow` it returns when the job ends."""
+    """Print the logs. With `follow`, go on until the job ends."""
     logs = _Logs(Path(run_dir), replica)
 
     def show(*, is_last: bool) -> None:
@@ -94,7 +106,8 @@ def main(run_dir: str, replica: int | None, follow: bool) -> int:
 
     try:
         show(is_last=not follow)
-        if replica is not None and replica not in logs.state.slots and (logs.state.slots or not follow):
+        may_appear = follow and not logs.state.slots
+        if replica is not None and replica not in logs.state.slots and not may_appear:
             raise ConfigError(f"The run has had no replica {replica}, only {sorted(logs.state.slots)}.")
         while follow and not logs.state.finished and not has_no_job():
             time.sleep(_POLL_SECONDS)

@@ -1,46 +1,47 @@
-"""One line for each thing in a run that a person should know."""
+"""Makes one line for each thing in a run that a person should know."""
 
-from torchtitan_monarch.observe.error_text import brief, gist
-from torchtitan_monarch.observe.events import RawEvent, items, text
+from torchtitan_monarch.observe.events import flag, items, schema_of, text
 from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES, Fact, FailureRecord, Recovery, RewindRecord
-from torchtitan_monarch.observe.wording import duration, one_line
+from torchtitan_monarch.observe.wording import brief, duration, gist, one_line
+from torchtitan_monarch.store import events
+from torchtitan_monarch.store.events import RawEvent, RunEvent
 
-# Each is followed by the event's detail, if it has one.
-_TEMPLATES = {
-    "warning": "warning",
-    "events_dropped": "warning",
-    "waiting": "waiting",
-    "queued": "waiting for hosts",
-    "straggler": "replica {replica} is slow",
-    "fault_injected": "injecting {kind} into replica {replica} at step {step} ({phase})",
-    "update_rejected": "replica {replica}'s update at step {step} was left out",
-    "state_corrupt": "replica {replica}'s state was corrupt at step {step}",
-    "sync_retried": "retrying the sync at step {step}",
-    "replica_excused": "going on without replica {replica} for now",
-    "replica_readmitted": "replica {replica} may rejoin",
-    "replica_given_up": "gave up on replica {replica}",
-    "job_resized": "scaling from {previous} to {num_replicas}",
-    "replica_draining": "draining replica {replica}",
-    "replica_left": "replica {replica} has left ({reason})",
-    "host_drained": "draining host {host}",
-    "save_requested": "saving the next commit, as asked",
-    "alert": "alert",
-    "rollback": "rolling back to step {step}",
-    "line_skipped": "left out a line",
-    "bad_batch": "bad data",
-    "config_changed": "{key} changes from {old} to {new}",
-    "note": "note",
-    "hosts_checked": "the hosts train on",
-    "host_retired": "retired host {host}",
-    "host_reinstated": "host {host} may be checked and used again",
-    "donor_failing": "replica {replica} fails every joiner",
-    "job_restarted": "restarting the job",
-    "checkpoint": "saved step {step} to {path}",
-    "checkpoint_failed": "could not save step {step}",
-    "checkpoint_skipped": "skipped checkpoint {path}",
-    "checkpoint_set_aside": "set aside checkpoint {path}",
-    "exported": "exported step {step} to {path}",
-    "stop_requested": "stopping",
+# Each line is followed by the event's detail, if it has one. An event that is not here is routine.
+TEMPLATES: dict[type[RunEvent] | None, str] = {
+    events.WarningEvent: "warning",
+    events.EventsDroppedEvent: "warning",
+    events.WaitingEvent: "waiting",
+    events.QueuedEvent: "waiting for hosts",
+    events.StragglerEvent: "replica {replica} is slow",
+    events.FaultInjectedEvent: "injecting {kind} into replica {replica} at step {step} ({phase})",
+    events.UpdateRejectedEvent: "replica {replica}'s update at step {step} was left out",
+    events.StateCorruptEvent: "replica {replica}'s state was corrupt at step {step}",
+    events.SyncRetriedEvent: "retrying the sync at step {step}",
+    events.ReplicaExcusedEvent: "going on without replica {replica} for now",
+    events.ReplicaReadmittedEvent: "replica {replica} may rejoin",
+    events.ReplicaGivenUpEvent: "gave up on replica {replica}",
+    events.JobResizedEvent: "scaling from {previous} to {num_replicas}",
+    events.ReplicaDrainingEvent: "draining replica {replica}",
+    events.ReplicaLeftEvent: "replica {replica} has left ({reason})",
+    events.HostDrainedEvent: "draining host {host}",
+    events.SaveRequestedEvent: "saving the next commit, as asked",
+    events.AlertEvent: "alert",
+    events.RollbackEvent: "rolling back to step {step}",
+    events.LineSkippedEvent: "left out a line",
+    events.BadBatchEvent: "bad data",
+    events.ConfigChangedEvent: "{key} changes from {old} to {new}",
+    events.NoteEvent: "note",
+    events.HostsCheckedEvent: "the hosts train on",
+    events.HostRetiredEvent: "retired host {host}",
+    events.HostReinstatedEvent: "host {host} may be checked and used again",
+    events.DonorFailingEvent: "replica {replica} fails every joiner",
+    events.JobRestartedEvent: "restarting the job",
+    events.CheckpointEvent: "saved step {step} to {path}",
+    events.CheckpointFailedEvent: "could not save step {step}",
+    events.CheckpointSkippedEvent: "skipped checkpoint {path}",
+    events.CheckpointSetAsideEvent: "set aside checkpoint {path}",
+    events.ExportedEvent: "exported step {step} to {path}",
+    events.StopRequestedEvent: "stopping",
 }
 
 
@@ -50,21 +51,25 @@ class _Fields(dict[str, object]):
 
 
 def describe_event(event: RawEvent) -> str | None:
-    """One line about the event, or None if it is routine or `describe_fact` covers it."""
-    name = text(event, "event")
-    template = _TEMPLATES.get(name)
-    if name == "replica_rejoined" and text(event, "reason") not in ("", "restart"):
-        template = "replica {replica} refetched its {reason} state from replica {donor}"
-    elif name == "checkpoint" and event.get("is_rescue") is True:
-        template = "rescued step {step}, the last copy of the model, to {path}"
-    elif name == "batch_skipped":
-        template = "replica {replica} skipped batches " + " up to ".join(
-            str(batch) for batch in items(event, "batches") if isinstance(batch, int)
-        )
-    detail = text(event, "detail")
-    if name == "waiting" and detail.startswith("waiting "):
+    """Return one line about the event, or None if it is routine or `describe_fact` covers it."""
+    detail = text(event, events.NoteEvent.detail)
+    if schema_of(event) is events.WaitingEvent and detail.startswith("waiting "):
         return one_line(detail)
+    template = _template_for(event)
     return None if template is None else with_detail(template.format_map(_Fields(event)), detail)
+
+
+def _template_for(event: RawEvent) -> str | None:
+    schema = schema_of(event)
+    if schema is events.ReplicaRejoinedEvent:
+        is_refetch = text(event, events.ReplicaRejoinedEvent.reason) not in ("", "restart")
+        return "replica {replica} refetched its {reason} state from replica {donor}" if is_refetch else None
+    if schema is events.CheckpointEvent and flag(event, events.CheckpointEvent.is_rescue):
+        return "rescued step {step}, the last copy of the model, to {path}"
+    if schema is events.BatchSkippedEvent:
+        ends = [str(end) for end in items(event, events.BatchSkippedEvent.batches) if isinstance(end, int)]
+        return "replica {replica} skipped batches " + " up to ".join(ends)
+    return TEMPLATES.get(schema)
 
 
 def with_detail(line: str, detail: str) -> str:
@@ -73,6 +78,7 @@ def with_detail(line: str, detail: str) -> str:
 
 
 def describe_fact(fact: Fact) -> str | None:
+    """Return one line about a failure, a recovery or a rewind, and None for any other fact."""
     if isinstance(fact, FailureRecord):
         where = f" on {', '.join(fact.hosts)}" if fact.hosts else ""
         if fact.cause in BLAMELESS_CAUSES:

@@ -1,4 +1,4 @@
-"""Job-wide curves, as rows of scalars for a logger such as TensorBoard's."""
+"""Turns a job's facts into rows of scalars, and feeds them to loggers such as TensorBoard's."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from torchtitan_monarch import background
@@ -29,13 +30,15 @@ logger = logging.getLogger(__name__)
 
 
 class ScalarLogger(Protocol):
+    """A destination for curves, with the interface of TorchTitan's metric loggers."""
+
     def log(self, metrics: Scalars, step: int) -> None: ...
 
     def close(self) -> None: ...
 
 
 def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
-    """The scalars that a fact adds, and their step."""
+    """Return the scalars that a fact adds, and their step."""
     if isinstance(fact, Loss):
         row = {
             HELD_OUT_LOSS if fact.held_out else LOSS: fact.loss,
@@ -105,3 +108,24 @@ class BackgroundLogger:
                 if error.errno not in _STORAGE_ERRORS or self._is_given_up:
                     raise
                 time.sleep(_RETRY_SECONDS)
+
+
+class TensorBoardRun:
+    """Logs a job's scalars as one TensorBoard run, by writing every launch to the same folder."""
+
+    def __init__(self, folder: Path) -> None:
+        # TensorBoard is slow to import, and most jobs do not use it.
+        from torchtitan_monarch.observe.tensorboard_file import TensorBoardFile
+
+        self._logger = TensorBoardFile(folder / "job")
+        self._loss_step: int | None = None
+
+    def log(self, metrics: Scalars, step: int) -> None:
+        if LOSS in metrics:
+            if self._loss_step is None or step <= self._loss_step:
+                self._logger.discard_steps_from(step)
+            self._loss_step = step
+        self._logger.log(metrics, step)
+
+    def close(self) -> None:
+        self._logger.close()

@@ -1,10 +1,12 @@
-"""The fold over events that the console, the exporters, `status` and `report` share."""
+"""Folds a run's events into the job's present state. Every view of a run is built on this fold."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import replace
+from typing import ClassVar
 
 from torchtitan_monarch.observe.alerts import is_save_overdue
-from torchtitan_monarch.observe.events import RawEvent, finite, integer, items, number, text
+from torchtitan_monarch.observe.events import finite, flag, integer, items, number, schema_of, text
 from torchtitan_monarch.observe.facts import (
     BLAMELESS_CAUSES,
     CheckpointChange,
@@ -14,18 +16,32 @@ from torchtitan_monarch.observe.facts import (
     FailureRecord,
     Loss,
     RewindRecord,
+    TimeSpent,
     Wait,
 )
-from torchtitan_monarch.observe.goodput import TimeSpent
 from torchtitan_monarch.observe.slots import SlotTracker, hosts_of
+from torchtitan_monarch.store import events
+from torchtitan_monarch.store.events import (
+    CommitEvent,
+    JobStartedEvent,
+    RawEvent,
+    ReplicaFailedEvent,
+    RunEvent,
+    StepEvent,
+)
 
 # Replicas are never more than a round apart, so these bound memory and change no result.
 _MAX_OPEN_STEPS = 4096
 _MAX_RECENT_COMMITS = 64
+_SLOT_IS_VACATED = (ReplicaFailedEvent, events.ReplicaLeftEvent, events.ReplicaGivenUpEvent)
 
 
 class JobState:
-    """A job as its events so far describe it. Its size does not grow with the length of the run."""
+    """A job as its events so far describe it. Its size does not grow with the length of the run.
+
+    Every replica reports the same step and the same commit, and the reports come in any order. So `apply`
+    returns a fact, such as a step's mean loss, only once that fact is complete. The class has no lock.
+    """
 
     def __init__(self) -> None:
         self.status = "starting"
@@ -34,30 +50,32 @@ class JobState:
         self.queued = ""
         """Why a replica has no hosts yet."""
         self.launch: RawEvent = {}
-        """The latest `job_started`."""
+        """The latest `job_started` event."""
         self.size: int | None = None
         """The number of slots that was last asked for."""
         self.time = 0.0
         self.started_at: float | None = None
         self.progressed_at: float | None = None
-        """Of this launch's last commit, or else of its first replica that was ready."""
+        """The time of this launch's last commit, or else when its first replica was ready."""
         self.short_since: float | None = None
+        """Since when the job has had fewer replicas than its size."""
         self.step = 0
         self.committed_step = 0
         self.checkpoint_step: int | None = None
         self.unsaved: RawEvent | None = None
-        """The `checkpoint_failed` event of this launch's last save, if that has failed."""
+        """The `checkpoint_failed` event of this launch's last save, if that save has failed."""
         self.save_overdue_since: float | None = None
         self.loss: Loss | None = None
         self.held_out_loss: Loss | None = None
         self.commit: CommitRecord | None = None
         self.slots: dict[int, SlotTracker] = {}
         self.counts: Counter[str] = Counter()
-        """Events seen, by name."""
+        """The events seen, by name."""
         self.has_epochs = False
+        """Some commit has given its epoch and index."""
         self.num_commits = 0
         self.num_forks = 0
-        """Commit events whose digest differs from another participant's."""
+        """The number of commit events whose digest differs from another participant's."""
         self.failures_by_cause: Counter[str] = Counter()
         self.failures_by_host: Counter[str] = Counter()
         self.retired_hosts: set[str] = set()
@@ -69,15 +87,19 @@ class JobState:
         self._end_step: int | None = None
         """Where the last commit expects the job to end. It moves if the job is bounded by its data."""
         self._may_rewind = False
+        """The job is starting or restarting, and no event has said yet from which step."""
         self._restored_at = 0.0
-        self._mark: tuple[int, int] | None = None
+        self._newest_commit: tuple[int, int] | None = None
         """The epoch and index of this launch's newest commit, if its commits have them."""
         self._is_set_aside = False
+        """A checkpoint was set aside, so `checkpoint_step` may name a checkpoint that is gone."""
         self._rollback_step: int | None = None
         """Where a rollback has taken the run, until a replica has started from there."""
-        self._losses: dict[int, list[Loss]] = {}
-        self._held_out: tuple[int, list[float]] | None = None
+        self._open_losses: dict[int, list[Loss]] = {}
+        """By step, the losses that wait for other replicas' reports."""
+        self._open_held_out: tuple[int, list[float]] | None = None
         self._digests: dict[tuple[int, int | None], str] = {}
+        """The digests of the recent commits, by step and index."""
         self._pace: deque[tuple[float, int]] = deque(maxlen=200)
 
     @property
@@ -86,7 +108,7 @@ class JobState:
 
     @property
     def total_steps(self) -> int | None:
-        return self._end_step or integer(self.launch, "total_steps")
+        return self._end_step or integer(self.launch, JobStartedEvent.total_steps)
 
     @property
     def num_up(self) -> int:
@@ -105,32 +127,35 @@ class JobState:
 
     @property
     def seconds_left(self) -> float | None:
-        """Time to the last step at the recent pace."""
+        """The time to the last step at the recent pace."""
         if self.finished or self.total_steps is None or len(self._pace) < 2:
             return None
-        (start, first), (end, last) = self._pace[0], self._pace[-1]
-        return max(self.total_steps - self.step, 0) * (end - start) / (last - first)
+        first_time, first_step = self._pace[0]
+        last_time, last_step = self._pace[-1]
+        return max(self.total_steps - self.step, 0) * (last_time - first_time) / (last_step - first_step)
 
     def apply(self, event: RawEvent) -> list[Fact]:
         """Take in the next event, and return the facts that it completes."""
-        name = text(event, "event")
-        if name == "job_started":
+        schema = schema_of(event)
+        if schema is JobStartedEvent:
             self._end_launch(kept=False)
-        # Under torchrun the hosts' clocks may disagree, and no stretch may be negative.
-        if name != "events_dropped":  # It is written ahead of the older events that were kept.
-            self.time = max(self.time, finite(event, "time") or 0.0)
+        # `events_dropped` is written ahead of the older events that were kept.
+        if schema is not events.EventsDroppedEvent:
+            # Under torchrun the hosts' clocks may disagree, and no stretch may be negative.
+            self.time = max(self.time, finite(event, RunEvent.time) or 0.0)
         if self.started_at is None:
             self.started_at = self.time
-        self.counts[name] += 1
-        replica = integer(event, "replica")
+        self.counts[event["event"]] += 1
+        replica = integer(event, RunEvent.replica)
         if replica is not None:
-            self._slot(replica).apply(name, event, self.time)
-        if handler := getattr(self, f"_on_{name}", None):
-            handler(event)
-        if self.finished and self._mark and replica is not None:
-            self.slots[replica].leave("ended", self.time)
-        elif replica is not None and name in ("replica_failed", "replica_left", "replica_given_up"):
-            self._drop_if_surplus(self.slots[replica])
+            self._slot(replica).apply(event, self.time)
+        if schema in self._HANDLERS:
+            self._HANDLERS[schema](self, event)
+        if replica is not None:
+            if self.finished and self._newest_commit:
+                self.slots[replica].leave("ended", self.time)
+            elif schema in _SLOT_IS_VACATED:
+                self._drop_if_surplus(self.slots[replica])
         return self._take_facts()
 
     def flush(self) -> list[Fact]:
@@ -152,66 +177,108 @@ class JobState:
             self.slots[replica].launch(self.time)
         return self.slots[replica]
 
-    def _end_launch(self, *, kept: bool) -> None:
-        self._close_losses(self.step)
-        self._close_held_out()
-        for slot in self.slots.values():
-            slot.leave("ended", self.time, kept=kept)
+    # A launch, from its start to its end
 
     def _on_job_started(self, event: RawEvent) -> None:
-        self.launch, self.status, self.detail = event, "starting", ""
-        self.wait, self.queued, self._mark = None, "", None
-        self.unsaved = self.save_overdue_since = self._rollback_step = None
-        self.size = integer(event, "num_replicas")
-        self.progressed_at, self.short_since, self._end_step = None, self.time, None
+        self.launch = event
+        self.status = "starting"
+        self.detail = ""
+        self.wait = None
+        self.queued = ""
+        self.size = integer(event, JobStartedEvent.num_replicas)
+        self.progressed_at = None
+        self.short_since = self.time
+        self.unsaved = None
+        self.save_overdue_since = None
         self.retired_hosts.clear()
         self.drained_hosts.clear()
+        self._newest_commit = None
+        self._rollback_step = None
+        self._end_step = None
         self._may_rewind = True
         for replica in range(self.num_replicas):
             self._slot(replica).launch(self.time)
 
     def _on_job_resized(self, event: RawEvent) -> None:
-        self.size = integer(event, "num_replicas") or self.size
+        self.size = integer(event, events.JobResizedEvent.num_replicas) or self.size
         for replica in range(self.num_replicas):
-            if (slot := self._slot(replica)).state == "ended":
+            slot = self._slot(replica)
+            if slot.state == "ended":
                 slot.launch(self.time)
         for slot in self.slots.values():
             if slot.state in ("starting", "restarting", "given_up", "absent"):
                 self._drop_if_surplus(slot)
 
     def _drop_if_surplus(self, slot: SlotTracker) -> None:
-        """Nobody will fill it again, so its time counts as nothing."""
+        """Nobody will fill a slot beyond the job's size again, so its time counts as nothing."""
         if self.size is not None and slot.replica >= self.size:
             slot.given_up = False
             slot.leave("ended", self.time)
 
+    def _on_waiting(self, event: RawEvent) -> None:
+        detail = text(event, events.WaitingEvent.detail)
+        if not self.finished:
+            self.wait = Wait(self.wait.since if self.wait else self.time, detail)
+        if self.status in ("starting", "running", "waiting"):
+            self.status = "waiting"
+            self.detail = detail
+
+    def _on_stop_requested(self, event: RawEvent) -> None:
+        if not self.finished:
+            self.status = "stopping"
+            self.detail = text(event, events.StopRequestedEvent.detail)
+
+    def _on_job_finished(self, event: RawEvent) -> None:
+        self.status = text(event, events.JobFinishedEvent.status) or "completed"
+        self.detail = text(event, events.JobFinishedEvent.detail)
+        self._end_launch(kept=self.status != "failed")
+        step = integer(event, events.JobFinishedEvent.step)
+        if step is not None:
+            self.step = step
+        if self._rollback_step is not None:  # The old branch's last events may have come after the rollback.
+            self._start_from(self._rollback_step)
+            self.checkpoint_step = self._rollback_step
+
+    def _end_launch(self, *, kept: bool) -> None:
+        self._close_losses(self.step)
+        self._close_held_out()
+        for slot in self.slots.values():
+            slot.leave("ended", self.time, kept=kept)
+
+    # Going back to an earlier step
+
     def _on_rollback(self, event: RawEvent) -> None:
-        self._on_job_restarted(event)
-        self.checkpoint_step = self._rollback_step = integer(event, "step")
+        step = integer(event, events.RollbackEvent.step)
+        self._restart(step)
+        self.checkpoint_step = self._rollback_step = step
         self.unsaved = None
         for slot in self.slots.values():
             slot.step = slot.loss = None
 
-    def _on_host_drained(self, event: RawEvent) -> None:
-        self.drained_hosts.add(text(event, "host"))
-
     def _on_job_restarted(self, event: RawEvent) -> None:
+        self._restart(integer(event, events.JobRestartedEvent.step))
+
+    def _restart(self, step: int | None) -> None:
+        """With no step, a later event says where the job goes on."""
         self._may_rewind = True
-        if (step := integer(event, "step")) is not None:
+        if step is not None:
             self._start_from(step)
 
     def _on_restored(self, event: RawEvent) -> None:
-        step, replica = integer(event, "step"), integer(event, "replica")
-        slot = None if replica is None else self.slots[replica]
+        step = integer(event, events.RestoredEvent.step)
+        replica = integer(event, RunEvent.replica)
         self._rollback_step = None
-        if self._is_set_aside and text(event, "path"):
-            self.checkpoint_step, self._is_set_aside = step, False
+        if self._is_set_aside and text(event, events.RestoredEvent.path):
+            self.checkpoint_step = step
+            self._is_set_aside = False
         # Under torchrun, a replacement that reads the disk is the only sign that all replicas died.
-        is_replacement = slot and slot.recovery and slot.recovery.failure.time > self._restored_at
+        recovery = None if replica is None else self.slots[replica].recovery
+        is_replacement = recovery is not None and recovery.failure.time > self._restored_at
         if step is not None and (self._may_rewind or is_replacement):
             self._start_from(step)
 
     def _start_from(self, step: int) -> None:
+        """Go on from this step, and count whatever was committed after it as lost."""
         self._close_losses(self.step)
         self._close_held_out()
         if self._first_step is None:
@@ -224,13 +291,17 @@ class JobState:
             self._facts.append(RewindRecord(step, self.time))
             self.loss = self.commit = None
         self.step = self.committed_step = step
-        self._may_rewind, self._restored_at = False, self.time
+        self._may_rewind = False
+        self._restored_at = self.time
         self._digests.clear()
         self._pace.clear()
 
+    # Steps and losses
+
     def _advance(self, step: int) -> None:
-        if self._may_rewind and self._mark is None:  # No `restored` event said where this launch begins.
-            self._start_from(min(integer(self.launch, "step") or 0, step))
+        if self._may_rewind and self._newest_commit is None:
+            # No `restored` event has said where this launch begins.
+            self._start_from(min(integer(self.launch, JobStartedEvent.step) or 0, step))
         if self.status == "starting":
             self.status = "running"
         if step > self.step:
@@ -238,24 +309,25 @@ class JobState:
             self._pace.append((self.time, step))
 
     def _on_step(self, event: RawEvent) -> None:
-        step, loss = integer(event, "step"), number(event, "loss")
+        step = integer(event, StepEvent.step)
         if step is None:
             return
         self._advance(step)
+        loss = number(event, StepEvent.loss)
         if loss is None or (self.loss and step <= self.loss.step):
             return
-        losses = self._losses.setdefault(step, [])
-        losses.append(
-            Loss(step, loss, self.time, lr=finite(event, "lr"), grad_norm=number(event, "grad_norm"))
-        )
+        lr = finite(event, StepEvent.lr)
+        losses = self._open_losses.setdefault(step, [])
+        losses.append(Loss(step, loss, self.time, lr=lr, grad_norm=number(event, StepEvent.grad_norm)))
         if len(losses) >= self.num_up:
             self._close_losses(step)
-        elif len(self._losses) > _MAX_OPEN_STEPS:
-            self._close_losses(min(self._losses))
+        elif len(self._open_losses) > _MAX_OPEN_STEPS:
+            self._close_losses(min(self._open_losses))
 
     def _close_losses(self, last_step: int) -> None:
-        for step in sorted(step for step in self._losses if step <= last_step):
-            losses = self._losses.pop(step)
+        """Average what has been reported of each step up to this one, and wait for no more of it."""
+        for step in sorted(step for step in self._open_losses if step <= last_step):
+            losses = self._open_losses.pop(step)
             norms = [loss.grad_norm for loss in losses if loss.grad_norm is not None]
             self.loss = Loss(
                 step,
@@ -267,50 +339,78 @@ class JobState:
             self._facts.append(self.loss)
 
     def _on_validation(self, event: RawEvent) -> None:
-        step, loss = integer(event, "step"), number(event, "loss")
+        step = integer(event, events.ValidationEvent.step)
+        loss = number(event, events.ValidationEvent.loss)
         if step is None or loss is None:
             return
-        if self._held_out and self._held_out[0] != step:
+        if self._open_held_out and self._open_held_out[0] != step:
             self._close_held_out()
-        self._held_out = self._held_out or (step, [])
-        self._held_out[1].append(loss)
-        if len(self._held_out[1]) >= self.num_up:
+        self._open_held_out = self._open_held_out or (step, [])
+        _, losses = self._open_held_out
+        losses.append(loss)
+        if len(losses) >= self.num_up:
             self._close_held_out()
 
     def _close_held_out(self) -> None:
-        if self._held_out:
-            step, losses = self._held_out
+        if self._open_held_out:
+            step, losses = self._open_held_out
             self.held_out_loss = Loss(step, sum(losses) / len(losses), self.time, held_out=True)
             self._facts.append(self.held_out_loss)
-            self._held_out = None
+            self._open_held_out = None
+
+    # Commits
 
     def _on_commit(self, event: RawEvent) -> None:
-        step = integer(event, "step")
+        """Every participant reports a commit. The first report counts, and the others are only compared."""
+        step = integer(event, CommitEvent.step)
         if step is None:
             return
-        epoch, index = integer(event, "epoch"), integer(event, "index")
-        key, digest = (step, index), text(event, "digest")
-        if epoch is not None and index is not None:
-            last, self.has_epochs = self._mark, True
-            if last and (epoch < last[0] or ((epoch, index) <= last and key not in self._digests)):
-                return  # An outage held it back, and another participant has reported it.
-            if last and epoch > last[0] and self._may_rewind:
+        epoch = integer(event, CommitEvent.epoch)
+        index = integer(event, CommitEvent.index)
+        if epoch is None or index is None:
+            self._advance(step)
+        else:
+            self.has_epochs = True
+            if self._is_outdated(step, epoch, index):
+                return
+            newest = self._newest_commit
+            if newest and epoch > newest[0] and self._may_rewind:
                 self._start_from(self._step_before(event, step, index))
             self._advance(step)
-            self._mark = max(last or (epoch, index), (epoch, index))
-        else:
-            self._advance(step)
+            self._newest_commit = max(newest or (epoch, index), (epoch, index))
+
+        key = (step, index)
+        digest = text(event, CommitEvent.digest)
         if key in self._digests:
-            self.num_forks += bool(digest) and self._digests[key] not in ("", digest)
+            if digest and self._digests[key] not in ("", digest):
+                self.num_forks += 1
             self._digests[key] = self._digests[key] or digest
             return
         self._digests[key] = digest
         if len(self._digests) > _MAX_RECENT_COMMITS:
             del self._digests[next(iter(self._digests))]
-        self.wait, self._end_step = None, integer(event, "end_step")
+        self._count_commit(event, step)
+
+    def _is_outdated(self, step: int, epoch: int, index: int) -> bool:
+        """Return whether an outage held this report back, so that the fold has moved on from its commit."""
+        if self._newest_commit is None:
+            return False
+        if epoch < self._newest_commit[0]:
+            return True
+        return (epoch, index) <= self._newest_commit and (step, index) not in self._digests
+
+    def _step_before(self, commit: RawEvent, step: int, index: int) -> int:
+        """Return the step of a commit's parent. When all go back to a live copy, no `restored` names it."""
+        steps = [earlier for earlier, its_index in self._digests if its_index == index - 1]
+        return steps[-1] if steps else max(step - (integer(commit, CommitEvent.steps) or 1), 0)
+
+    def _count_commit(self, event: RawEvent, step: int) -> None:
+        self.wait = None
+        self._end_step = integer(event, CommitEvent.end_step)
         if self.status == "waiting":
-            self.status, self.detail = "running", ""
-        participants = tuple(items(event, "participants"))
+            self.status = "running"
+            self.detail = ""
+        participants = tuple(items(event, CommitEvent.participants))
         if self.commit and participants:
             for slot in self.slots.values():
                 if slot.replica not in participants:
@@ -318,21 +418,29 @@ class JobState:
         self._close_losses(self.committed_step)
         self.num_commits += 1
         self.committed_step = max(self.committed_step, step)
-        saved_step = self.checkpoint_step or integer(self.launch, "step") or 0
-        is_overdue = is_save_overdue(step, saved_step, integer(self.launch, "save_steps") or 0)
-        self.save_overdue_since = (self.save_overdue_since or self.time) if is_overdue else None
-        blocked = finite(event, "blocked_seconds")
-        size, self.progressed_at = self.num_replicas, self.time
-        self.short_since = self.short_since or self.time if len(participants) < size else None
+        self.progressed_at = self.time
+
+        saved_step = self.checkpoint_step or integer(self.launch, JobStartedEvent.step) or 0
+        if is_save_overdue(step, saved_step, integer(self.launch, JobStartedEvent.save_steps) or 0):
+            self.save_overdue_since = self.save_overdue_since or self.time
+        else:
+            self.save_overdue_since = None
+        if len(participants) < self.num_replicas:
+            self.short_since = self.short_since or self.time
+        else:
+            self.short_since = None
+
         self.commit = CommitRecord(
-            step, self.time, participants, blocked, integer(event, "total_tokens"), size
+            step=step,
+            time=self.time,
+            participants=participants,
+            blocked_seconds=finite(event, CommitEvent.blocked_seconds),
+            total_tokens=integer(event, CommitEvent.total_tokens),
+            num_replicas=self.num_replicas,
         )
         self._facts.append(self.commit)
 
-    def _step_before(self, commit: RawEvent, step: int, index: int) -> int:
-        """The step of a commit's parent. When all go back to a live copy, no `restored` event names it."""
-        steps = [earlier for earlier, its_index in self._digests if its_index == index - 1]
-        return steps[-1] if steps else max(step - (integer(commit, "steps") or 1), 0)
+    # Replicas and hosts
 
     def _on_replica_started(self, event: RawEvent) -> None:
         self.queued = ""
@@ -341,32 +449,34 @@ class JobState:
         self.progressed_at = self.progressed_at or self.time
 
     def _on_queued(self, event: RawEvent) -> None:
-        self.queued = text(event, "detail")
+        self.queued = text(event, events.QueuedEvent.detail)
 
     def _on_replica_failed(self, event: RawEvent) -> None:
-        replica = integer(event, "replica")
+        replica = integer(event, ReplicaFailedEvent.replica)
         if replica is not None:
             slot = self.slots[replica]
-            slot.fail(self._fail(f"replica {replica}", event, slot), integer(event, "attempt"))
+            failure = self._count_failure(f"replica {replica}", event, slot)
+            slot.fail(failure, integer(event, ReplicaFailedEvent.attempt))
 
     def _on_standby_failed(self, event: RawEvent) -> None:
-        name = text(event, "name")
-        self._fail(name if name.startswith("standby") else f"standby {name}".strip(), event)
+        name = text(event, events.StandbyFailedEvent.name)
+        self._count_failure(name if name.startswith("standby") else f"standby {name}".strip(), event)
 
     def _on_lighthouse_failed(self, event: RawEvent) -> None:
-        self._fail("the Lighthouse", {"cause": "lighthouse", **event})
+        self._count_failure("the Lighthouse", {"cause": "lighthouse", **event})
 
-    def _fail(self, who: str, event: RawEvent, slot: SlotTracker | None = None) -> FailureRecord:
+    def _count_failure(self, who: str, event: RawEvent, slot: SlotTracker | None = None) -> FailureRecord:
+        """The other events of a failure have some of `replica_failed`'s fields."""
         failure = FailureRecord(
             who=who,
             replica=slot.replica if slot else None,
             time=self.time,
-            step=integer(event, "step") or self.step,
-            cause=text(event, "cause") or "unknown",
-            detail=text(event, "detail"),
+            step=integer(event, ReplicaFailedEvent.step) or self.step,
+            cause=text(event, ReplicaFailedEvent.cause) or "unknown",
+            detail=text(event, ReplicaFailedEvent.detail),
             hosts=hosts_of(event) or (slot.hosts if slot else ()),
-            log=text(event, "log") or (slot.log if slot else ""),
-            batch=integer(event, "batch"),
+            log=text(event, ReplicaFailedEvent.log) or (slot.log if slot else ""),
+            batch=integer(event, ReplicaFailedEvent.batch),
         )
         self.failures_by_cause[failure.cause] += 1
         if failure.cause not in BLAMELESS_CAUSES:
@@ -375,24 +485,31 @@ class JobState:
         return failure
 
     def _on_hosts_checked(self, event: RawEvent) -> None:
-        self.launch = {**self.launch, "platform": text(event, "platform")}
+        self.launch = {**self.launch, "platform": text(event, events.HostsCheckedEvent.platform)}
 
     def _on_host_retired(self, event: RawEvent) -> None:
-        self.retired_hosts.add(text(event, "host"))
+        self.retired_hosts.add(text(event, events.HostRetiredEvent.host))
 
     def _on_host_reinstated(self, event: RawEvent) -> None:
-        self.retired_hosts.discard(text(event, "host"))
+        self.retired_hosts.discard(text(event, events.HostReinstatedEvent.host))
+
+    def _on_host_drained(self, event: RawEvent) -> None:
+        self.drained_hosts.add(text(event, events.HostDrainedEvent.host))
+
+    # Checkpoints
 
     def _on_checkpoint(self, event: RawEvent) -> None:
-        self.checkpoint_step, self._is_set_aside = integer(event, "step"), False
-        self.unsaved = self.save_overdue_since = None
-        self._note_checkpoint("rescued" if event.get("is_rescue") is True else "saved", event)
+        self.checkpoint_step = integer(event, events.CheckpointEvent.step)
+        self._is_set_aside = False
+        self.unsaved = None
+        self.save_overdue_since = None
+        self._note_checkpoint("rescued" if flag(event, events.CheckpointEvent.is_rescue) else "saved", event)
 
     def _on_exported(self, event: RawEvent) -> None:
         self._note_checkpoint("exported", event)
 
     def _on_checkpoint_failed(self, event: RawEvent) -> None:
-        if event.get("is_skipped") is not True:
+        if not flag(event, events.CheckpointFailedEvent.is_skipped):
             self.unsaved = event
         self._note_checkpoint("failed", event)
 
@@ -406,24 +523,38 @@ class JobState:
         self._note_checkpoint("set aside", event)
 
     def _note_checkpoint(self, what: CheckpointChange, event: RawEvent) -> None:
-        step, path, detail = integer(event, "step"), text(event, "path"), text(event, "detail")
+        """Each event about a checkpoint has some of these three fields."""
+        step = integer(event, events.CheckpointEvent.step)
+        path = text(event, events.CheckpointEvent.path)
+        detail = text(event, events.CheckpointFailedEvent.detail)
         self._facts.append(CheckpointRecord(what, self.time, step, path, detail))
 
-    def _on_waiting(self, event: RawEvent) -> None:
-        if not self.finished:
-            self.wait = Wait(self.wait.since if self.wait else self.time, text(event, "detail"))
-        if self.status in ("starting", "running", "waiting"):
-            self.status, self.detail = "waiting", text(event, "detail")
-
-    def _on_stop_requested(self, event: RawEvent) -> None:
-        if not self.finished:
-            self.status, self.detail = "stopping", text(event, "detail")
-
-    def _on_job_finished(self, event: RawEvent) -> None:
-        self.status, self.detail = text(event, "status") or "completed", text(event, "detail")
-        self._end_launch(kept=self.status != "failed")
-        step = integer(event, "step")
-        self.step = self.step if step is None else step
-        if self._rollback_step is not None:  # The last events of the old branch may have come after it.
-            self._start_from(self._rollback_step)
-            self.checkpoint_step = self._rollback_step
+    # Any other event, known or not, is only counted.
+    _HANDLERS: ClassVar[dict[type[RunEvent] | None, Callable[["JobState", RawEvent], None]]] = {
+        events.JobStartedEvent: _on_job_started,
+        events.JobResizedEvent: _on_job_resized,
+        events.WaitingEvent: _on_waiting,
+        events.StopRequestedEvent: _on_stop_requested,
+        events.JobFinishedEvent: _on_job_finished,
+        events.RollbackEvent: _on_rollback,
+        events.JobRestartedEvent: _on_job_restarted,
+        events.RestoredEvent: _on_restored,
+        events.StepEvent: _on_step,
+        events.ValidationEvent: _on_validation,
+        events.CommitEvent: _on_commit,
+        events.ReplicaStartedEvent: _on_replica_started,
+        events.ReplicaReadyEvent: _on_replica_ready,
+        events.QueuedEvent: _on_queued,
+        events.ReplicaFailedEvent: _on_replica_failed,
+        events.StandbyFailedEvent: _on_standby_failed,
+        events.LighthouseFailedEvent: _on_lighthouse_failed,
+        events.HostsCheckedEvent: _on_hosts_checked,
+        events.HostRetiredEvent: _on_host_retired,
+        events.HostReinstatedEvent: _on_host_reinstated,
+        events.HostDrainedEvent: _on_host_drained,
+        events.CheckpointEvent: _on_checkpoint,
+        events.ExportedEvent: _on_exported,
+        events.CheckpointFailedEvent: _on_checkpoint_failed,
+        events.CheckpointSkippedEvent: _on_checkpoint_skipped,
+        events.CheckpointSetAsideEvent: _on_checkpoint_set_aside,
+    }

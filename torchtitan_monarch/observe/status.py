@@ -6,20 +6,81 @@ import statistics
 import time
 from collections import Counter
 from dataclasses import asdict
-from typing import Any
+from typing import TypedDict
 
 from torchtitan_monarch import background
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED
-from torchtitan_monarch.observe.check import find_trouble
-from torchtitan_monarch.observe.events import EVENTS_FILE, to_json
-from torchtitan_monarch.observe.explanations import Explanation, advice, explain, waiting_for
-from torchtitan_monarch.observe.findings import findings
+from torchtitan_monarch.observe.events import to_json
+from torchtitan_monarch.observe.explanations import (
+    Explanation,
+    advice,
+    explain,
+    find_trouble,
+    findings,
+    waiting_for,
+)
+from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.summary import NO_JOB, RunSummary, summarize
 from torchtitan_monarch.observe.wording import count, duration, one_line, percent
+from torchtitan_monarch.store.events import EVENTS_FILE
 
 MAX_LISTED = 5
 MAX_INCIDENTS = 200
 FROZEN_SECONDS = 20.0
+
+
+class SlotSnapshot(TypedDict):
+    """One slot, as `status --json` shows it."""
+
+    replica: int
+    state: str
+    is_leaving: bool
+    hosts: list[str]
+    pids: list[int]
+    step: int | None
+    loss: float | None
+    restarts: int
+    last_cause: str | None
+    log: str | None
+
+
+class RunSnapshot(TypedDict):
+    """The object that `status --json` prints. Users' scripts read these keys."""
+
+    status: str
+    detail: str
+    trouble: str | None
+    findings: list[str]
+    waiting_for: str | None
+    waiting_seconds: float | None
+    advice: str | None
+    num_incidents: int
+    incidents: list[Explanation]
+    step: int
+    committed_step: int
+    checkpoint_step: int | None
+    total_steps: int | None
+    tokens: int | None
+    loss: float | None
+    lr: float | None
+    grad_norm: float | None
+    validation_loss: float | None
+    goodput: float | None
+    slot_seconds: dict[str, float]
+    elapsed_seconds: float
+    seconds_left: float | None
+    last_event_age_seconds: float
+    num_replicas: int
+    num_up: int
+    num_failures: int
+    failures_by_cause: dict[str, int]
+    failures_by_host: dict[str, int]
+    retired_hosts: list[str]
+    drained_hosts: list[str]
+    num_recoveries: int
+    median_recovery_seconds: float | None
+    max_recovery_seconds: float | None
+    replicas: list[SlotSnapshot]
 
 
 def main(run_dir: str | os.PathLike[str], as_json: bool) -> int:
@@ -30,7 +91,7 @@ def main(run_dir: str | os.PathLike[str], as_json: bool) -> int:
 
 
 def check(run_dir: str | os.PathLike[str], as_json: bool) -> int:
-    """For cron: silent and 0 unless the run needs a person."""
+    """Run `status --check`, for cron. It prints nothing and returns 0 unless the run needs a person."""
     # Cron would pile up checks that hang, and report none of them.
     probe = background.start("probe", lambda: _read_the_end(os.path.join(run_dir, EVENTS_FILE)))
     probe.join(FROZEN_SECONDS)
@@ -51,9 +112,12 @@ def _read_the_end(path: str) -> None:
         file.read()
 
 
-def snapshot(summary: RunSummary) -> dict[str, Any]:
-    """The object that `status --json` prints."""
-    state, recoveries = summary.state, summary.recovery_seconds
+def snapshot(summary: RunSummary) -> RunSnapshot:
+    state = summary.state
+    recoveries = summary.recovery_seconds
+    waiting_seconds = None
+    if state.wait and summary.is_alive:
+        waiting_seconds = max(time.time() - state.wait.since, 0.0)
     is_dead = summary.status in NO_JOB
     return {
         "status": summary.status,
@@ -61,9 +125,7 @@ def snapshot(summary: RunSummary) -> dict[str, Any]:
         "trouble": find_trouble(summary, time.time()),
         "findings": findings(summary),
         "waiting_for": waiting_for(summary),
-        "waiting_seconds": max(time.time() - state.wait.since, 0.0)
-        if state.wait and summary.is_alive
-        else None,
+        "waiting_seconds": waiting_seconds,
         "advice": advice(summary),
         "num_incidents": len(summary.incidents),
         "incidents": [explain(incident, summary) for incident in summary.incidents[-MAX_INCIDENTS:]],
@@ -71,11 +133,11 @@ def snapshot(summary: RunSummary) -> dict[str, Any]:
         "committed_step": state.committed_step,
         "checkpoint_step": state.checkpoint_step,
         "total_steps": state.total_steps,
-        "tokens": state.commit and state.commit.total_tokens,
-        "loss": state.loss and state.loss.loss,
-        "lr": state.loss and state.loss.lr,
-        "grad_norm": state.loss and state.loss.grad_norm,
-        "validation_loss": state.held_out_loss and state.held_out_loss.loss,
+        "tokens": state.commit.total_tokens if state.commit else None,
+        "loss": state.loss.loss if state.loss else None,
+        "lr": state.loss.lr if state.loss else None,
+        "grad_norm": state.loss.grad_norm if state.loss else None,
+        "validation_loss": state.held_out_loss.loss if state.held_out_loss else None,
         "goodput": summary.goodput,
         "slot_seconds": asdict(state.time_spent),
         "elapsed_seconds": state.time - (state.started_at or state.time),
@@ -92,25 +154,35 @@ def snapshot(summary: RunSummary) -> dict[str, Any]:
         "median_recovery_seconds": statistics.median(recoveries) if recoveries else None,
         "max_recovery_seconds": max(recoveries, default=None),
         "replicas": [
-            {
-                "replica": replica,
-                "state": "given_up" if slot.given_up else "unknown" if is_dead else slot.state,
-                "is_leaving": slot.state != "ended" and (slot.is_draining or replica >= state.num_replicas),
-                "hosts": list(slot.hosts),
-                "pids": list(slot.pids) if summary.is_alive else [],
-                "step": slot.step,
-                "loss": slot.loss,
-                "restarts": slot.num_restarts,
-                "last_cause": slot.last_cause,
-                "log": slot.log or None,
-            }
+            _snapshot_of_slot(slot, summary)
             for replica, slot in sorted(state.slots.items())
             if replica < state.num_replicas or slot.state != "ended"
         ],
     }
 
 
-def _as_text(status: dict[str, Any]) -> str:
+def _snapshot_of_slot(slot: SlotTracker, summary: RunSummary) -> SlotSnapshot:
+    state: str = slot.state
+    if slot.given_up:
+        state = "given_up"
+    elif summary.status in NO_JOB:
+        state = "unknown"
+    is_surplus = slot.replica >= summary.state.num_replicas
+    return {
+        "replica": slot.replica,
+        "state": state,
+        "is_leaving": slot.state != "ended" and (slot.is_draining or is_surplus),
+        "hosts": list(slot.hosts),
+        "pids": list(slot.pids) if summary.is_alive else [],
+        "step": slot.step,
+        "loss": slot.loss,
+        "restarts": slot.num_restarts,
+        "last_cause": slot.last_cause,
+        "log": slot.log or None,
+    }
+
+
+def _as_text(status: RunSnapshot) -> str:
     lines = _columns(_overview(status))
     if status["findings"]:
         lines += ["", *(f"! {finding}" for finding in status["findings"])]
@@ -124,14 +196,16 @@ def _as_text(status: dict[str, Any]) -> str:
         ]
         lines += [line for incident in incidents for line in _describe(incident, status["advice"] or "")]
     rows = [["replica", "state", "step", "restarts", "last cause", "pid", "hosts"]]
-    for slot in status["replicas"]:
-        cells = [slot[key] for key in ("replica", "state", "step", "restarts", "last_cause")]
-        cells.append(next(iter(slot["pids"]), None))
-        cells[1] += ", leaving" if slot["is_leaving"] else ""
-        rows.append(
-            ["-" if cell is None else str(cell) for cell in (*cells, ",".join(slot["hosts"]) or None)]
-        )
+    rows += map(_row_of_slot, status["replicas"])
     return "\n".join([*lines, "", *_columns(rows)])
+
+
+def _row_of_slot(slot: SlotSnapshot) -> list[str]:
+    state = f"{slot['state']}, leaving" if slot["is_leaving"] else slot["state"]
+    pid = slot["pids"][0] if slot["pids"] else None
+    hosts = ",".join(slot["hosts"]) or None
+    cells = [slot["replica"], state, slot["step"], slot["restarts"], slot["last_cause"], pid, hosts]
+    return ["-" if cell is None else str(cell) for cell in cells]
 
 
 def _describe(incident: Explanation, job_advice: str) -> list[str]:
@@ -157,7 +231,7 @@ def describe_outcome(incident: Explanation) -> str:
     return f"{incident['num_failures']} failures of {count(len(incident['replicas']), 'replica')}, {outcome}"
 
 
-def _overview(status: dict[str, Any]) -> list[list[str]]:
+def _overview(status: RunSnapshot) -> list[list[str]]:
     step = f"{status['step']}" + (f"/{status['total_steps']}" if status["total_steps"] else "")
     if status["checkpoint_step"] is not None:
         step += f", last checkpoint at {status['checkpoint_step']}"
@@ -166,13 +240,14 @@ def _overview(status: dict[str, Any]) -> list[list[str]]:
     loss = "-" if status["loss"] is None else f"{status['loss']:.4f}"
     if status["validation_loss"] is not None:
         loss += f", held-out {status['validation_loss']:.4f}"
-    age, elapsed = duration(status["last_event_age_seconds"]), duration(status["elapsed_seconds"])
+    age = duration(status["last_event_age_seconds"])
+    elapsed = duration(status["elapsed_seconds"])
     rows = [
         ["status", f"{status['status']}, {elapsed} in, last event {age} ago"],
         ["step", step],
         ["loss", loss],
         ["goodput", percent(status["goodput"])],
-        ["failures", _tally(status["failures_by_cause"]) or "none"],
+        ["failures", _list_counts(status["failures_by_cause"]) or "none"],
     ]
     if status["waiting_for"]:
         since = (
@@ -182,19 +257,17 @@ def _overview(status: dict[str, Any]) -> list[list[str]]:
     if status["drained_hosts"]:
         rows.append(["drained", ", ".join(status["drained_hosts"])])
     if status["failures_by_host"]:
-        rows.append(["by host", _tally(status["failures_by_host"])])
+        rows.append(["by host", _list_counts(status["failures_by_host"])])
     if status["num_recoveries"]:
-        median, longest = (
-            duration(status["median_recovery_seconds"]),
-            duration(status["max_recovery_seconds"]),
-        )
+        median = duration(status["median_recovery_seconds"] or 0.0)
+        longest = duration(status["max_recovery_seconds"] or 0.0)
         rows.append(
             ["recovery", f"{count(status['num_recoveries'], 'time')}, median {median}, longest {longest}"]
         )
     return rows
 
 
-def _tally(counts: dict[str, int]) -> str:
+def _list_counts(counts: dict[str, int]) -> str:
     listed = [f"{number} {name}" for name, number in Counter(counts).most_common(MAX_LISTED)]
     return ", ".join(listed) + (f" and {len(counts) - MAX_LISTED} more" if len(counts) > MAX_LISTED else "")
 
