@@ -84,7 +84,7 @@ def validate(config: JobConfig, *, sees_cluster_data: bool = False) -> None:
     if config.fault_tolerance.replica_id >= num_replicas:
         _check_scaled_slot(config)
     if monarch.prometheus_bind is not None:
-        from torchtitan_monarch.observe.prometheus import parse_bind
+        from torchtitan_monarch.observe.exporters import parse_bind
 
         parse_bind(monarch.prometheus_bind)
     is_replica = config.fault_tolerance.enable and not monarch.enable

@@ -55,12 +55,12 @@ class Counting(ByteTokenizer):
         self.texts, self.has_begun, self.may_go = [], threading.Event(), threading.Event()
         self.may_go.set()
 
-    def encode(self, text, **marks):
+    def encode(self, text, **special_tokens):
         if text in TEXTS:
             self.texts.append(text)
             self.has_begun.set()
             assert self.may_go.wait(60)
-        return super().encode(text, **marks)
+        return super().encode(text, **special_tokens)
 
 
 def words(folder, vocabulary, template=None):
@@ -68,8 +68,10 @@ def words(folder, vocabulary, template=None):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    marks = {"bos_token": "<s>", "eos_token": "</s>"} | ({"chat_template": template} if template else {})
-    (folder / "tokenizer_config.json").write_text(json.dumps(marks))
+    special_tokens = {"bos_token": "<s>", "eos_token": "</s>"} | (
+        {"chat_template": template} if template else {}
+    )
+    (folder / "tokenizer_config.json").write_text(json.dumps(special_tokens))
     return HuggingFaceTokenizer(tokenizer_path=str(folder))
 
 

@@ -22,7 +22,7 @@ ERROR = "RuntimeError: HIP error: an illegal memory access"
 
 
 class Run(ScriptedRun):
-    """It happens now, and its commits have marks."""
+    """It happens now, and its commits have epochs."""
 
     epoch = 1
 

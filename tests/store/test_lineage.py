@@ -313,7 +313,7 @@ def test_skipped_data_is_that_of_the_present_history_and_is_skipped_at_each_rest
         (2, 20, [0, 10, 20]),
         (2, 30, [1, 5, 9]),
     ]:
-        log.emit("commit", epoch=epoch, step=step, data=[data])
+        log.append({"event": "commit", "epoch": epoch, "step": step, "data": [data]})
     log.close()
     assert "leave out --skip-data" in roll_back(stopped, 30, "--skip-data", status=2)
     roll_back(stopped, 10), roll_back(stopped, 10, "--skip-data")

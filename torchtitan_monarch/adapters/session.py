@@ -28,8 +28,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.head_start import may_overlap
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
-from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
-from torchtitan_monarch.ft.replica.readers import Batch, StatefulLoader
+from torchtitan_monarch.ft.replica.readers import Batch, LoaderCache, StatefulLoader
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Position

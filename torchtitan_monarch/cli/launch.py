@@ -12,7 +12,7 @@ from torchtitan_monarch.config.launch import LaunchConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.settings import flatten, shared_keys
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.observe.prometheus import parse_bind
+from torchtitan_monarch.observe.exporters import parse_bind
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 
@@ -56,8 +56,7 @@ class ScriptLaunch:
         from torchtitan_monarch.launcher.controller.main import run_controller
         from torchtitan_monarch.launcher.schedulers import is_outside
         from torchtitan_monarch.observe.exporters import Exporter
-        from torchtitan_monarch.observe.scalars import ScalarLogger
-        from torchtitan_monarch.observe.tensorboard_run import TensorBoardRun
+        from torchtitan_monarch.observe.scalars import ScalarLogger, TensorBoardRun
         from torchtitan_monarch.store.folders import folders_of
         from torchtitan_monarch.store.lineage import Lineage
 

@@ -16,7 +16,7 @@ from torchtitan_monarch.ft.roster.request_client import NoJobError, RequestClien
 from torchtitan_monarch.launcher.controller.run_lock import RunLock
 from torchtitan_monarch.launcher.schedulers import local_record
 from torchtitan_monarch.launcher.torchrun.peers import has_live_replicas
-from torchtitan_monarch.observe.events import EventLog, read_events, text
+from torchtitan_monarch.observe.events import EventLog, read_events, schema_of, text
 from torchtitan_monarch.observe.trained_data import data_after
 from torchtitan_monarch.observe.wording import count
 from torchtitan_monarch.store import events, rollback, run_folder
@@ -113,7 +113,10 @@ class _Rollback:
         """Return whether the job that took the order lived to write its event."""
         for event in read_events(self._run_dir):
             note_progress()
-            if event["event"] == "rollback" and text(event, "id") == self._request.id:
+            if (
+                schema_of(event) is events.RollbackEvent
+                and text(event, events.RollbackEvent.id) == self._request.id
+            ):
                 return True
         return False
 

@@ -49,10 +49,8 @@ class EventLog:
         self.path = Path(run_dir) / EVENTS_FILE
         self._file = BackgroundFile(self.path, max_bytes, _describe_gap, has_lines=True)
 
-    def emit(self, event: RunEvent | str, **fields: object) -> RawEvent:
+    def emit(self, event: RunEvent) -> RawEvent:
         """Queue one event, and return the object that is written. It never waits for the storage."""
-        if isinstance(event, str):  # Goes once every caller passes a RunEvent.
-            return self.append({"event": event, **fields})
         return self.append(to_raw(event))
 
     def append(self, event: RawEvent) -> RawEvent:

@@ -16,7 +16,7 @@ from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
+from torchtitan_monarch.ft.replica.readers import LoaderCache
 from torchtitan_monarch.ft.state.cursor import Position
 from torchtitan_monarch.ft.state.ledger import DataPosition, Ledger
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.observe.exporters import Exporter
-from torchtitan_monarch.observe.scalars import ScalarLogger, Scalars
-from torchtitan_monarch.observe.tensorboard_run import TensorBoardRun
+from torchtitan_monarch.observe.scalars import ScalarLogger, Scalars, TensorBoardRun
 
 if TYPE_CHECKING:
     from torchtitan.trainer import Trainer

@@ -24,7 +24,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.group import limit_waits
 from torchtitan_monarch.ft.replica.interfaces import RankContext
-from torchtitan_monarch.ft.replica.loader_cache import LoaderCache
+from torchtitan_monarch.ft.replica.readers import LoaderCache
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.backward import Backward

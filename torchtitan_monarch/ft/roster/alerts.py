@@ -7,8 +7,7 @@ from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.roster.state import RosterState
 from torchtitan_monarch.observe.alerts import Notifier, is_save_overdue
-from torchtitan_monarch.observe.error_text import brief
-from torchtitan_monarch.observe.wording import duration
+from torchtitan_monarch.observe.wording import brief, duration
 from torchtitan_monarch.store import events
 
 

@@ -101,10 +101,8 @@ class RankLink:
         """Record that this rank's host will be taken away. That is safe in a signal handler."""
         self.has_notice = True
 
-    def emit(self, event: events.RunEvent | str, **fields: object) -> None:
+    def emit(self, event: events.RunEvent) -> None:
         """Record an event for this replica. One rank calls it."""
-        if isinstance(event, str):  # Goes once every caller passes a RunEvent.
-            event = events.from_raw({"event": event, **fields})
         event = replace(event, time=time.time())
         if member := self.member:
             event = replace(event, replica=member.slot, attempt=member.attempt)
