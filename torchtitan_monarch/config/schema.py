@@ -8,6 +8,7 @@ from typing import Literal
 
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.config.clusters import HostsConfig, KubernetesConfig, SkyPilotConfig, SlurmConfig
+from torchtitan_monarch.config.sync_methods import SyncMethodName
 from torchtitan_monarch.errors import ConfigError
 
 FaultKind = Literal[
@@ -119,7 +120,7 @@ class FaultToleranceConfig:
     replica_id: int = 0
     """This replica's slot under torchrun. The controller assigns slots itself."""
 
-    semi_sync_method: Literal["diloco", "local_sgd", "none"] = "diloco"
+    semi_sync_method: SyncMethodName = "diloco"
     """`diloco` steps an outer optimizer on the replicas' average change, `local_sgd` averages
     their weights, and `none` averages their gradients at every step."""
 
