@@ -30,6 +30,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(("ranks", "num_rows"), [(1, 1), (2, 3), (7, 2), (200, 1)])
+@pytest.mark.main
 def test_every_layout_reads_the_one_order_and_every_token_once(folder, ranks, num_rows):
     one_order = rows_of(indexed(folder, shape=(1, 8), infinite=False, **WIDE))
     loaders = [

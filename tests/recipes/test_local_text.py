@@ -50,6 +50,7 @@ def corpus(tmp_path):
     return tmp_path
 
 
+@pytest.mark.main
 def test_rows_are_packed_with_next_token_labels_and_positions_by_document(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{"text": "cdef"}\n')
     (batch,) = loader(tmp_path, shape=(2, 4), infinite=False)

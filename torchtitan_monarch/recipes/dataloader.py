@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torchtitan.components.tokenizer import BaseTokenizer
 
-from torchtitan_monarch.adapters.titan import layout, patches
+from torchtitan_monarch.adapters.titan import installed
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.data.documents import START_AGAIN, BadLine, describe_too_many_bad_lines
@@ -21,10 +22,9 @@ from torchtitan_monarch.store import loader_state, upgrade
 from torchtitan_monarch.store.cursors import StateDict
 
 if TYPE_CHECKING:
-    from torchtitan.trainer import Trainer
+    from torchtitan_monarch.adapters.titan.config import JobConfig
 
 logger = logging.getLogger(__name__)
-batches = patches.of_this_release("batches")
 
 # `check` reads this much in full, and then only the first document of each file.
 CHECKED_CHARS = 32 * 2**20
@@ -145,7 +145,7 @@ class LocalTextLoader(BaseDataLoader):
         self.dp_world_size = dp_world_size
         self.dp_rank = dp_rank
         self._tokenizer = tokenizer
-        self._shape = batches.shape_of(arguments)
+        self._shape = installed.batches.shape_of(arguments)
         self._files = config.files()
         _ = self._files.selection  # A bad path is refused now, and not at the first batch.
         self._cursor = TextCursor()
@@ -174,7 +174,7 @@ class LocalTextLoader(BaseDataLoader):
                     positions += range(len(tokens) - 1)
                 self._cursor = cursor
                 batch = [torch.tensor(values).view(self._shape) for values in (inputs, positions, labels)]
-                yield batches.of_rows(self.config, *batch)
+                yield installed.batches.of_rows(self.config, *batch)
 
     def _pieces(self, start: TextCursor) -> Iterator[tuple[list[int], TextCursor]]:
         """Yield runs of tokens that stay in one row and one document, with one more for the last label."""
@@ -319,12 +319,12 @@ def _too_little(config: LocalTextLoader.Config, num_documents: int, num_shards: 
     )
 
 
-def hold_out_for_validation(config: "Trainer.Config") -> None:
+def hold_out_for_validation(config: "JobConfig") -> None:
     """Give a validator that names no data of its own the held-out part of the training data."""
     ours = (LocalTextLoader.Config, IndexedLoader.Config)
     training = config.dataloader
     validation = getattr(config.validator, "dataloader", None)
-    if not layout.validator_of(config) or not isinstance(training, ours) or not isinstance(validation, ours):
+    if not queries.validator_of(config) or not isinstance(training, ours) or not isinstance(validation, ours):
         return
     has_own_data = validation.dataset_path is not None or getattr(validation, "sources", None)
     if not has_own_data:

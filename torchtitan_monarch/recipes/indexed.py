@@ -11,7 +11,7 @@ import torch
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.components.tokenizer import BaseTokenizer
 
-from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.titan import installed
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader
 from torchtitan_monarch.config.schema import require_at_least
 from torchtitan_monarch.data import files
@@ -27,7 +27,6 @@ from torchtitan_monarch.store.cursors import StateDict
 __all__ = ["IndexedLoader", "Source"]
 
 logger = logging.getLogger(__name__)
-batches = patches.of_this_release("batches")
 
 
 class IndexedLoader(BaseDataLoader):
@@ -159,7 +158,7 @@ class IndexedLoader(BaseDataLoader):
         self.config = config
         self.dp_world_size = dp_world_size
         self.dp_rank = dp_rank
-        self._shape = batches.shape_of(arguments)
+        self._shape = installed.batches.shape_of(arguments)
         self._mixture = Mixture(config, tokenizer, self._shape[1], lambda line: logger.info("data: %s", line))
         self._next_sample = 0
 
@@ -207,7 +206,7 @@ class IndexedLoader(BaseDataLoader):
         positions = columns - np.maximum.accumulate(columns * starts[:, :-1], axis=1)
         labels = np.where(counts[:, 1:], ids[:, 1:], IGNORE_INDEX)
         tensors = [torch.from_numpy(array.astype(np.int64)) for array in (ids[:, :-1], positions, labels)]
-        return batches.of_rows(self.config, *tensors)
+        return installed.batches.of_rows(self.config, *tensors)
 
     def state_dict(self) -> StateDict:
         state = loader_state.StoredIndexedState(

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.tokenizer import BaseTokenizer
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.data import chat_date
@@ -32,12 +33,12 @@ from torchtitan_monarch.store.lineage import Lineage
 from torchtitan_monarch.store.tensors import DcpReader
 
 if TYPE_CHECKING:
-    from torchtitan.trainer import Trainer
+    from torchtitan_monarch.adapters.titan.config import JobConfig
 
 _OURS = (LocalTextLoader.Config, IndexedLoader.Config)
 
 
-def with_job_defaults(config: "Trainer.Config") -> "Trainer.Config":
+def with_job_defaults(config: "JobConfig") -> "JobConfig":
     """Return a copy of a job's config in which the loaders' unset settings have the job's values."""
     config = copy.copy(config)
     config.dataloader = _with_defaults(config.dataloader, config)
@@ -49,14 +50,14 @@ def with_job_defaults(config: "Trainer.Config") -> "Trainer.Config":
     return config
 
 
-def _with_defaults(loader: object, config: "Trainer.Config") -> object:
+def _with_defaults(loader: object, config: "JobConfig") -> object:
     if not isinstance(loader, _OURS):
         return loader
-    tokens = layout.batch_tokens(config)
-    if tokens % layout.seq_len_of(config):
+    tokens = as_0_4(config).training.num_tokens_per_microbatch_per_dp_rank
+    if tokens % _seq_len(config):
         raise ConfigError(
             f"training.num_tokens_per_microbatch_per_dp_rank is {tokens}, and this dataloader reads whole "
-            f"rows; make it a multiple of training.max_context_length ({layout.seq_len_of(config)})."
+            f"rows; make it a multiple of training.max_context_length ({_seq_len(config)})."
         )
     if loader.max_skipped_lines is None:
         loader = replace(loader, max_skipped_lines=config.fault_tolerance.max_skipped_batches)
@@ -68,10 +69,10 @@ def _with_defaults(loader: object, config: "Trainer.Config") -> object:
     return loader
 
 
-def prepare_data(config: "Trainer.Config") -> None:
+def prepare_data(config: "JobConfig") -> None:
     """Say what is read and left out. Documents are tokenized here, because no timeout runs yet."""
     lines = [f"data: {line}" for line in _prepare(config.dataloader, config, _num_shards(config))]
-    if layout.validator_of(config):
+    if queries.validator_of(config):
         loader = getattr(config.validator, "dataloader", None)
         own = [f"validation data: {line}" for line in _prepare(loader, config, 1)]
         if not _is_held_out_part(loader, config):
@@ -84,8 +85,12 @@ def prepare_data(config: "Trainer.Config") -> None:
             print(line, file=sys.stderr, flush=True)
 
 
-def _is_held_out_part(loader: object, config: "Trainer.Config") -> bool:
+def _is_held_out_part(loader: object, config: "JobConfig") -> bool:
     return isinstance(loader, _OURS) and replace(loader, split="train") == config.dataloader
+
+
+def _seq_len(config: "JobConfig") -> int:
+    return as_0_4(config).training.max_context_length
 
 
 def _report_progress(line: str) -> None:
@@ -93,7 +98,7 @@ def _report_progress(line: str) -> None:
         print(f"data: {line}", file=sys.stderr, flush=True)
 
 
-def _num_shards(config: "Trainer.Config") -> int:
+def _num_shards(config: "JobConfig") -> int:
     monarch = config.monarch
     degrees = config.parallelism
     num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
@@ -107,12 +112,12 @@ def _num_shards(config: "Trainer.Config") -> int:
     return num_ranks // sharing
 
 
-def _prepare(loader: object, config: "Trainer.Config", num_shards: int) -> list[str]:
+def _prepare(loader: object, config: "JobConfig", num_shards: int) -> list[str]:
     if isinstance(loader, LocalTextLoader.Config):
         return loader.describe(num_shards)
     if not isinstance(loader, IndexedLoader.Config):
         return []
-    model_size = getattr(layout.model_of(config), "vocab_size", None)
+    model_size = queries.vocab_size_of(config)
     if model_size is not None and (loader.vocab_size or 0) > model_size:
         raise ConfigError(
             f"dataloader.vocab_size is {loader.vocab_size:,} and the model has only {model_size:,} tokens; "
@@ -126,13 +131,13 @@ def _prepare(loader: object, config: "Trainer.Config", num_shards: int) -> list[
         # A checkpoint that does not fit is left for the replicas to report.
         with contextlib.suppress(ConfigError, OSError):
             _take_date_of_checkpoint(config, tokenizer)
-    return loader.prepare(tokenizer, layout.seq_len_of(config), _report_progress)
+    return loader.prepare(tokenizer, _seq_len(config), _report_progress)
 
 
 # What a stored run has fixed about its data
 
 
-def _take_files_of_checkpoint(config: "Trainer.Config") -> None:
+def _take_files_of_checkpoint(config: "JobConfig") -> None:
     """Give the text loader the list of files in the checkpoint that the job goes on from, if that has a list.
 
     A loader that loads the state finds the list there too. But the checks before the start, the validator's
@@ -156,7 +161,7 @@ def _take_files_of_checkpoint(config: "Trainer.Config") -> None:
         config.dataloader = replace(training, _own_list=own_list)
 
 
-def _take_date_of_checkpoint(config: "Trainer.Config", tokenizer: BaseTokenizer) -> None:
+def _take_date_of_checkpoint(config: "JobConfig", tokenizer: BaseTokenizer) -> None:
     """Give the run the chat template's date of the checkpoint that it goes on from.
 
     The two differ if the checkpoint is another run's, or if its date was not recorded. The replicas would
@@ -165,7 +170,7 @@ def _take_date_of_checkpoint(config: "Trainer.Config", tokenizer: BaseTokenizer)
     saved = _find_saved_state(config)
     if saved is None or "next_sample" not in saved.state:
         return
-    mixture = Mixture(config.dataloader, tokenizer, layout.seq_len_of(config), _report_progress)
+    mixture = Mixture(config.dataloader, tokenizer, _seq_len(config), _report_progress)
     day = mixture.as_saved(saved.state["fingerprint"], saved.other_run_dir).day
     assert day is not None
     chat_date.replace(Path(config.dump_folder), day)
@@ -182,7 +187,7 @@ class _SavedState(NamedTuple):
     """`checkpoint.exclude_from_loading` will have the data start again."""
 
 
-def _find_saved_state(config: "Trainer.Config") -> _SavedState | None:
+def _find_saved_state(config: "JobConfig") -> _SavedState | None:
     settings = checkpointing_of(config, config.fault_tolerance)
     candidates = Lineage(folders_of(settings), settings).candidates()
     other_run_dir = None
