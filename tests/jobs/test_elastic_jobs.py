@@ -85,7 +85,8 @@ class Operator:
         set_limit(self.job, self.limit)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# The own loader is torchdata's, which only TorchTitan 0.3 brings.
+@pytest.mark.parametrize("kind", ["indexed", "stream", pytest.param("own_loader", marks=pytest.mark.titan03)])
 def test_every_sample_is_trained_on_once_while_the_job_grows_shrinks_and_resumes(new_job, kind):
     is_per_step = kind == "indexed"
     training = {"steps": 1000, "global_batch_size": 4 * ROWS if is_per_step else -1}
@@ -144,6 +145,7 @@ def test_a_plain_run_of_a_stream_goes_on_in_replicas_and_a_stop_commits_every_fr
     assert_each_sample_once(job)
 
 
+@pytest.mark.titan03
 def test_ranks_whose_data_ends_at_different_steps_train_on_all_of_it(new_job):
     job = new_tally_job(
         new_job,
