@@ -4,7 +4,7 @@ from simulator.scenario import Scenario
 
 
 class Outcome:
-    """A run that has passed every check, and what it said."""
+    """This runs a scenario, which must pass every check, and gives a test what the job said."""
 
     def __init__(self, *lines):
         self.world = runs.run(Scenario.parse("\n".join(lines)), keeps_commits=True)

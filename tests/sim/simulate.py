@@ -23,24 +23,31 @@ _NUM_SEEDS = 10**12
 
 
 def run_seeds(first):
-    """The faults that struck, the runs by their size, the number of commits, and the seeds that failed."""
-    struck, sizes, num_commits, failed = Counter(), Counter(), 0, []
+    """Return the faults that struck, the runs by size, the number of commits, and the seeds that failed."""
+    struck = Counter()
+    sizes = Counter()
+    num_commits = 0
+    failed = []
     for seed in range(first, first + _SEEDS_AT_ONCE):
         scenario = plans.scenario_for(seed)
         try:
-            w = runs.run(scenario)
+            world = runs.run(scenario)
         except Exception:
             failed.append(seed)
             continue
-        struck += w.struck
+        struck += world.struck
         sizes[scenario.settings.replicas] += 1
-        num_commits += len(w.history)
+        num_commits += len(world.history)
     return struck, sizes, num_commits, failed
 
 
 def simulate(seed, count, num_workers):
-    struck, sizes, num_commits, began = Counter(), Counter(), 0, time.monotonic()
-    firsts, failed = itertools.count(seed, _SEEDS_AT_ONCE), []
+    struck = Counter()
+    sizes = Counter()
+    num_commits = 0
+    began = time.monotonic()
+    firsts = itertools.count(seed, _SEEDS_AT_ONCE)
+    failed = []
     with multiprocessing.Pool(num_workers) as pool:
         begin = functools.partial(pool.apply_async, run_seeds)
         batches = [begin((next(firsts),)) for _ in range(_BATCHES_AHEAD * num_workers)]
@@ -49,7 +56,9 @@ def simulate(seed, count, num_workers):
             for each in more_failed:
                 print(f"# Seed {each} failed: {runs.failure_of(plans.scenario_for(each))!r}", flush=True)
             failed += more_failed
-            struck, sizes, num_commits = struck + more, sizes + more_sizes, num_commits + more_commits
+            struck = struck + more
+            sizes = sizes + more_sizes
+            num_commits = num_commits + more_commits
             batches.append(begin((next(firsts),)))
     if failed:
         print(runs.report(runs.shorten(plans.scenario_for(failed[0]))))

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 from simulator import runs
-from simulator.rules import Violation
+from simulator.checks import Violation
 from simulator.scenario import Scenario
 
 from torchtitan_monarch.ft.protocol.roster import commands

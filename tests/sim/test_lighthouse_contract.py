@@ -5,7 +5,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from simulator.lighthouse import Lighthouse
+from simulator.quorums import Lighthouse
 from torchft.coordination import LighthouseClient
 
 from torchtitan_monarch.ft import lighthouse

@@ -1,4 +1,4 @@
-"""Data that changes hands. Every run is also held to the six rules, of which rule 4 is each sample once."""
+"""Data that passes from one replica to another. Every run is also held to rule 4, each sample once."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def test_a_survivor_finishes_the_data_of_replicas_that_never_come_back(play, sha
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("replicas", [2, 3])
-def test_a_bad_batch_is_skipped_after_two_crashes_whoever_is_dealt_it(play, shape, replicas):
+def test_a_bad_batch_is_skipped_after_two_crashes_whoever_is_assigned_it(play, shape, replicas):
     settings = f"replicas={replicas} indexed=true batches=200 max_skipped=1 quiet_at=300"
     job = play(shape, settings, "bad_batch slot=0 number=41")
     assert job.values("bad_batch", "shard", "batch") == [(0, 41)]

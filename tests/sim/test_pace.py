@@ -46,8 +46,8 @@ def test_a_hiccup_that_the_spare_steps_cover_costs_its_replica_no_work(play):
 
 
 def test_a_healthy_job_never_hurries_or_trains_on(play, monkeypatch):
-    monkeypatch.delitem(trainer.CARRIERS, fx.Hurry)
-    monkeypatch.delitem(trainer.CARRIERS, fx.TrainOn)
+    monkeypatch.delitem(trainer.EFFECT_MODELS, fx.Hurry)
+    monkeypatch.delitem(trainer.EFFECT_MODELS, fx.TrainOn)
     job = play(JOB, "replicas=4")
     assert {commit["steps"] for commit in job.commits_between(10, 90)} == {(20,) * 4}
 

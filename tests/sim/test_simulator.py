@@ -7,7 +7,7 @@ import pytest
 import simulate
 from msgspec.structs import replace
 from simulator import plans, runs, search
-from simulator.rules import Violation
+from simulator.checks import Violation
 from simulator.scenario import Scenario, Settings
 
 from torchtitan_monarch.ft.protocol import verdict

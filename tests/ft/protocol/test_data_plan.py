@@ -1,4 +1,4 @@
-"""The ledger's dealing, by itself: members come and go, and each trains on the front of its hand."""
+"""The assignment of data, by itself: members come and go, and each trains on the first of its ranges."""
 
 import itertools
 import math
@@ -109,7 +109,7 @@ def test_any_number_of_replicas_reads_all_shards_evenly_and_moves_seldom(num_sha
     assert sum(map(run.num_moves, range(size))) / size <= 200 * ROUND / 100
 
 
-def test_a_hole_in_indexed_data_is_dealt_first_unless_it_is_a_suspect():
+def test_a_hole_in_indexed_data_is_assigned_first_unless_it_is_a_suspect():
     for suspects in ((), (Span(0, 30, 31),)):
         run = Run(2, num_shards=1, is_indexed=True)
         run.commit([0], suspects=suspects)

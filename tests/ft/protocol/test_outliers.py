@@ -11,7 +11,7 @@ FACTOR = 10
 
 
 def sync(reference_norms, norms, lr_sum):
-    """Which updates are left out, and the yardsticks afterwards."""
+    """Return which updates are left out, and the reference norms afterwards."""
     usual = outliers.scaled(reference_norms[0], lr_sum) if reference_norms else 0.0
     updates = [Update(tokens=(1,), norms=(norm,), lr_sums=(lr_sum,), usual_norms=(usual,)) for norm in norms]
     flags = outliers.find_outliers(updates, FACTOR)

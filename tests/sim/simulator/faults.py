@@ -1,4 +1,4 @@
-"""The kinds of fault. One is counted only when it has found something to strike."""
+"""The kinds of fault. A fault counts only if it strikes something, so its function returns False if not."""
 
 from simulator import checks, hosts, operations, quorums, trainer
 
@@ -13,165 +13,175 @@ _OF_MESSAGES = ("lose", "delay", "repeat")
 _OF_STORAGE = {"stall_storage": "stalled_until", "fill_storage": "full_until", "read_only": "read_only_until"}
 
 
-def plan(w, fault):
+def plan(world, fault):
     if fault.kind not in KINDS:
         raise ValueError(f"There is no fault named {fault.kind!r}; choose from {', '.join(KINDS)}.")
-    w.later(fault.at, _arm, None, fault)
+    world.later(fault.at, _arm, None, fault)
 
 
-def _arm(w, _, fault):
+def _arm(world, _, fault):
     if fault.phase:
-        w.armed.append((fault, inflict))
+        world.armed.append((fault, inflict))
     else:
-        inflict(w, None, fault, None)
+        inflict(world, None, fault, None)
 
 
-def end_all(w, _):
-    w.armed, w.noise = [], {}
-    for p in w.processes.values():
-        p.pending = frozenset()
+def end_all(world, _):
+    """Begin the quiet phase, by dropping every fault that is still waiting to strike."""
+    world.armed = []
+    world.noise = {}
+    for process in world.processes.values():
+        process.pending = frozenset()
 
 
-def inflict(w, _, fault, name):
-    if w.now >= w.settings.quiet_at:
+def inflict(world, _, fault, name):
+    """Strike now. `name` is the process that has set the fault off by entering its phase, if any has."""
+    if world.now >= world.settings.quiet_at:
         return
-    kind, until = fault.kind, min(w.now + fault.seconds, w.settings.quiet_at)
+    kind = fault.kind
+    until = min(world.now + fault.seconds, world.settings.quiet_at)
     if kind in _OF_MESSAGES:
-        w.noise[kind] = (w.noise.get(kind, (0,))[0] + fault.number, min(fault.seconds, until - w.now))
+        number_left, _ = world.noise.get(kind, (0, 0.0))
+        longest_delay = min(fault.seconds, until - world.now)
+        world.noise[kind] = (number_left + fault.number, longest_delay)
     elif kind in ("bug", "bad_batch"):
-        w.bugs.append((fault, until))
+        world.bugs.append((fault, until))
     elif kind in _OF_STORAGE:
-        setattr(w.storage, _OF_STORAGE[kind], max(until, getattr(w.storage, _OF_STORAGE[kind])))
-        w.strike(kind)
+        setattr(world.storage, _OF_STORAGE[kind], max(until, getattr(world.storage, _OF_STORAGE[kind])))
+        world.strike(kind)
     elif kind in operations.KINDS:
-        if w.host:
-            w.soon(operations.begin, w.host, fault, lane="operator")
-            w.strike(kind)
+        if world.host:
+            world.soon(operations.begin, world.host, fault, channel="operator")
+            world.strike(kind)
     elif kind in _OF_HOST:
-        if w.host and _OF_HOST[kind](w, w.host, until) is not False:
-            w.strike(kind)
+        if world.host and _OF_HOST[kind](world, world.host, until) is not False:
+            world.strike(kind)
     else:
-        for p in _victims(w, fault.slot, name):
+        for process in _victims(world, fault.slot, name):
             if kind in _PENDING:
-                p.pending |= {kind}
-            elif p.name in w.processes and _OF_PROCESS[kind](w, p, fault, until) is not False:
-                w.strike(kind if fault.way == "both" else "cut_one_way", p.name)
+                process.pending |= {kind}
+            elif process.name in world.processes:
+                has_struck = _OF_PROCESS[kind](world, process, fault, until) is not False
+                if has_struck:
+                    world.strike(kind if fault.way == "both" else "cut_one_way", process.name)
 
 
-def _victims(w, slot, name):
-    everyone = list(w.processes.values())
+def _victims(world, slot, name):
+    everyone = list(world.processes.values())
     if slot == "all":
         return everyone
     if name is not None:
-        return [p for p in everyone if p.name == name]
+        return [process for process in everyone if process.name == name]
     if slot == "any":
-        return everyone and [everyone[int(w.random() * len(everyone))]]
-    return [p for p in everyone if p.slot == slot][-1:]
+        return everyone and [everyone[int(world.random() * len(everyone))]]
+    return [process for process in everyone if process.slot == slot][-1:]
 
 
-def _mend_at(w, until):
-    quorums.refresh_all(w)
-    w.later(until - w.now, _mend, None)
+def _mend_at(world, until):
+    quorums.refresh_all(world)
+    world.later(until - world.now, _mend, None)
 
 
-def _mend(w, _):
-    w.cuts = {link: until for link, until in w.cuts.items() if until > w.now + 1e-9}
-    w.later(1e-6, quorums.refresh_all, None)
+def _mend(world, _):
+    world.cuts = {link: until for link, until in world.cuts.items() if until > world.now + 1e-9}
+    world.later(1e-6, quorums.refresh_all, None)
 
 
-def crash(w, p, fault=None, until=None, cause="signal"):
-    checks.on_copy_lost(w, p)
-    hosts.die(w, p, Failure(cause=cause, detail="it was killed"))
+def crash(world, process, fault=None, until=None, cause="signal"):
+    checks.on_copy_lost(world, process)
+    hosts.die(world, process, Failure(cause=cause, detail="it was killed"))
 
 
-def _raise(w, p, fault, until):
-    if p.machine is None or p.has_crashed or p.paused_until > w.now:
+def _raise(world, process, fault, until):
+    if process.machine is None or process.has_crashed or process.paused_until > world.now:
         return False
-    detail = f"Traceback (most recent call last):\nRuntimeError: at {w.now:.1f} s"
-    trainer.crash(w, p, Failure(cause="exception", detail=detail))
+    detail = f"Traceback (most recent call last):\nRuntimeError: at {world.now:.1f} s"
+    trainer.crash(world, process, Failure(cause="exception", detail=detail))
 
 
-def _pause(w, p, fault, until):
-    p.paused_until = w.lighthouses[p.name].paused_until = max(until, p.paused_until)
-    _mend_at(w, until)
+def _pause(world, process, fault, until):
+    process.paused_until = world.lighthouses[process.name].paused_until = max(until, process.paused_until)
+    _mend_at(world, until)
 
 
-def _stick(w, p, fault, until):
-    if p.machine is None:
+def _stick(world, process, fault, until):
+    if process.machine is None:
         return False
-    p.stuck_since = p.stuck_since if p.stuck_until > w.now else w.now
-    p.stuck_until = max(until, p.stuck_until)
+    if process.stuck_until <= world.now:
+        process.stuck_since = world.now
+    process.stuck_until = max(until, process.stuck_until)
 
 
-def _slow(w, p, fault, until):
-    if p.machine is None:
+def _slow(world, process, fault, until):
+    if process.machine is None:
         return False
-    p.slow_since = p.slow_since if p.slow_until > w.now else w.now
-    p.slow_until = max(until, p.slow_until)
+    if process.slow_until <= world.now:
+        process.slow_since = world.now
+    process.slow_until = max(until, process.slow_until)
 
 
-def _seek(w, p, fault, until):
-    p.seeks_until = max(until, p.seeks_until)
+def _seek(world, process, fault, until):
+    process.seeks_until = max(until, process.seeks_until)
 
 
-def _cut(w, p, fault, until):
+def _cut(world, process, fault, until):
     if isinstance(fault.peer, int) or fault.peer == "all":
-        peers = [peer.name for peer in _victims(w, fault.peer, None) if peer is not p]
+        peers = [peer.name for peer in _victims(world, fault.peer, None) if peer is not process]
     else:
         peers = {"controller": ["roster", "lighthouse"], "world": ["*"]}.get(fault.peer, [fault.peer])
     for peer in peers:
-        for link, way in (((p.name, peer), "out"), ((peer, p.name), "in")):
+        for link, way in (((process.name, peer), "out"), ((peer, process.name), "in")):
             if fault.way in (way, "both"):
-                w.cuts[link] = max(until, w.cuts.get(link, 0.0))
-    _mend_at(w, until)
+                world.cuts[link] = max(until, world.cuts.get(link, 0.0))
+    _mend_at(world, until)
     return bool(peers)
 
 
-def _break_always(w, p, fault, until):
-    p.breaks_until = until
+def _break_always(world, process, fault, until):
+    process.breaks_until = until
     return False  # Each collective that it breaks is counted.
 
 
-def _refuse_joiners(w, p, fault, until):
-    p.refuses_until = max(until, p.refuses_until)
+def _refuse_joiners(world, process, fault, until):
+    process.refuses_until = max(until, process.refuses_until)
 
 
-def _corrupt(w, p, fault, until):
+def _corrupt(world, process, fault, until):
     """Between a digest's check and the commit, a flip is what `corrupt_commit` does."""
-    if p.held is None or isinstance(p.chore, fx.FetchState):
+    if process.held is None or isinstance(process.running_effect, fx.FetchState):
         return False
-    checks.on_copy_lost(w, p)
-    p.held = trainer.flip(w, p.held)
+    checks.on_copy_lost(world, process)
+    process.held = trainer.flip(world, process.held)
 
 
-def _preempt(w, p, fault, until):
-    if p.machine is None:
+def _preempt(world, process, fault, until):
+    if process.machine is None:
         return False
-    w.is_stop_asked = True
-    w.soon(hosts.tell_replica, p, ev.PreemptionNoticed(), lane=("notice", p.name))
-    w.later(until - w.now, crash, p, None, None, "preempted")
+    world.is_stop_asked = True
+    world.soon(hosts.tell_replica, process, ev.PreemptionNoticed(), channel=("notice", process.name))
+    world.later(until - world.now, crash, process, None, None, "preempted")
 
 
-def _stop(w, host, until):
+def _stop(world, host, until):
     host.num_signals += 1
-    w.soon(hosts.tell, host, roster_ev.StopAsked(EXIT_STOPPED, "a signal came"), lane="signal")
+    world.soon(hosts.tell, host, roster_ev.StopAsked(EXIT_STOPPED, "a signal came"), channel="signal")
 
 
-def _pause_roster(w, host, until):
+def _pause_roster(world, host, until):
     host.paused_until = max(until, host.paused_until)
 
 
-def _kill_roster(w, host, until):
-    hosts.stop_roster(w)
-    if not w.rules.can_restart:
-        return w.later(until - w.now, hosts.restart_roster, None, len(w.results))
-    hosts.orphan_all(w)
+def _kill_roster(world, host, until):
+    hosts.stop_roster(world)
+    if not world.rules.can_restart:
+        return world.later(until - world.now, hosts.restart_roster, None, len(world.results))
+    hosts.orphan_all(world)
 
 
-def _kill_lighthouse(w, host, until):
-    if host.url not in w.lighthouses:
+def _kill_lighthouse(world, host, until):
+    if host.url not in world.lighthouses:
         return False
-    hosts.replace_lighthouse(w, host)
+    hosts.replace_lighthouse(world, host)
 
 
 _OF_PROCESS = {

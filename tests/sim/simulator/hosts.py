@@ -1,5 +1,7 @@
 """The roster's host, and the lives of the processes: under a controller, and under torchrun."""
 
+from typing import assert_never
+
 from msgspec.structs import replace
 from simulator import checks, collectives, quorums
 from simulator.nodes import Host, Process
@@ -23,329 +25,375 @@ _BUILD_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
 _SEEN_SLOW_SECONDS = 3.0
 _TICK = ev.ReplicaTick()
-_STARTUP, _WAIT = watchdog.Pulse("startup"), watchdog.Pulse("wait")
+_STARTUP = watchdog.Pulse("startup")
+_WAIT = watchdog.Pulse("wait")
 
 
-def start_job(w, _=None):
-    w.job_began_at, w.is_stop_asked, w.written_off, w.unsigned = w.now, False, {}, {}
-    start_roster(w)
-    for number in range(w.size + w.settings.standbys * w.rules.can_restart):
-        spawn(w, None, number, len(w.results))
+def start_job(world, _=None):
+    world.job_began_at = world.now
+    world.is_stop_asked = False
+    world.written_off = {}
+    world.listed_but_dead = {}
+    start_roster(world)
+    num_standbys = world.settings.standbys if world.rules.can_restart else 0
+    for number in range(world.size + num_standbys):
+        spawn(world, None, number, len(world.results))
 
 
-def _is_wanted(w, slot):
+def _is_wanted(world, slot):
     """The controller keeps a process for each slot, each standby and each replica on its way out."""
-    if not w.rules.can_restart:
-        return slot < w.size and all(p.slot != slot or p.is_doomed for p in w.processes.values())
-    s = w.host.machine
-    return len(w.processes) < s.size + w.settings.standbys + sum(
-        membership.is_going(s, e) for e in s.entries.values()
-    )
+    if not world.rules.can_restart:
+        taken = [process.slot for process in world.processes.values() if not process.is_doomed]
+        return slot < world.size and slot not in taken
+    state = world.host.machine
+    going = [entry for entry in state.entries.values() if membership.is_going(state, entry)]
+    return len(world.processes) < state.size + world.settings.standbys + len(going)
 
 
-def start_roster(w, _=None):
-    name, saved = w.new_name("roster"), w.storage.next_start
-    rules = replace(w.rules, num_replicas=w.size)
-    w.nodes[name] = w.host = Host(name, new_roster(rules, name, saved and saved.commit.step), w.now)
-    _start_lighthouse(w, w.host, None if w.rules.can_restart else "lighthouse")
+def start_roster(world, _=None):
+    name = world.new_name("roster")
+    saved = world.storage.next_start
+    rules = replace(world.rules, num_replicas=world.size)
+    saved_step = saved.commit.step if saved else None
+    world.nodes[name] = world.host = Host(name, new_roster(rules, name, saved_step), world.now)
+    _start_lighthouse(world, world.host, None if world.rules.can_restart else "lighthouse")
 
 
-def restart_roster(w, _, job):
-    if job == len(w.results):
-        start_roster(w)
+def restart_roster(world, _, job):
+    if job == len(world.results):
+        start_roster(world)
 
 
-def orphan_all(w):
+def orphan_all(world):
     """The controller has died. Processes that are still being built have nothing to save."""
-    w.note_mishap()
-    if not w.processes:
-        _end_job(w, None)
-    for p in list(w.processes.values()):
-        if p.machine is None or p.machine.phase == "ended":
-            die(w, p, None)
+    world.note_mishap()
+    if not world.processes:
+        _end_job(world, None)
+    for process in list(world.processes.values()):
+        if process.machine is None or process.machine.phase == "ended":
+            die(world, process, None)
         else:
-            w.soon(tell_replica, p, ev.RosterDied(), lane=("orders", p.name))
+            world.soon(tell_replica, process, ev.RosterDied(), channel=("orders", process.name))
 
 
-def tell_replica(w, p, event):
-    if isinstance(event, ev.RosterDied) and p.machine.phase == "ended":
-        return die(w, p, None)
-    w.feed(p, event)
+def tell_replica(world, process, event):
+    if isinstance(event, ev.RosterDied) and process.machine.phase == "ended":
+        return die(world, process, None)
+    world.feed(process, event)
 
 
-def stop_roster(w):
-    quorums.stop(w, w.host.url)
-    del w.nodes[w.host.name]
-    for p in w.processes.values():  # An order to quit that has not arrived is lost with its roster.
-        p.is_doomed = p.is_doomed and p.machine is not None and p.machine.phase == "ended"
-    w.host = None
+def stop_roster(world):
+    quorums.stop(world, world.host.url)
+    del world.nodes[world.host.name]
+    for process in world.processes.values():  # An order to quit that has not arrived is lost with its roster.
+        process.is_doomed = process.is_doomed and process.has_ended
+    world.host = None
 
 
-def _start_lighthouse(w, host, url):
-    host.url = url or w.new_name("url")
-    quorums.start(w, host.url, "lighthouse")
-    quorums.refresh_all(w)
-    tell(w, host, roster_ev.LighthouseMoved(host.url))
+def _start_lighthouse(world, host, url):
+    host.url = url or world.new_name("url")
+    quorums.start(world, host.url, "lighthouse")
+    quorums.refresh_all(world)
+    tell(world, host, roster_ev.LighthouseMoved(host.url))
 
 
-def replace_lighthouse(w, host):
-    quorums.stop(w, host.url)
-    w.soon(tell, host, roster_ev.LighthouseMoved(None), lane="lighthouse")
-    w.later(0.3, _start_lighthouse, host, None, lane="lighthouse")
+def replace_lighthouse(world, host):
+    quorums.stop(world, host.url)
+    world.soon(tell, host, roster_ev.LighthouseMoved(None), channel="lighthouse")
+    world.later(0.3, _start_lighthouse, host, None, channel="lighthouse")
 
 
-def spawn(w, _, slot, job, is_replacement=False):
-    if job != len(w.results) or (w.rules.can_restart and w.host is None):
+def spawn(world, _, slot, job, is_replacement=False):
+    """Start a process, unless launch number `job` is over or has no use for one."""
+    if job != len(world.results) or (world.rules.can_restart and world.host is None):
         return
-    if not is_replacement and not _is_wanted(w, slot):
+    if not is_replacement and not _is_wanted(world, slot):
         return
-    p = Process(w.new_name("p"))
-    w.nodes[p.name] = w.processes[p.name] = p
-    if not w.rules.can_restart:
-        p.slot, p.wanted = slot, (slot, w.names[slot])
-        w.names[slot] += 1
-    quorums.start(w, p.name, p.name)
-    _connect(w, p)
-    w.later(_BUILD_SECONDS * (1 + w.random()), _build, p)
+    process = Process(world.new_name("p"))
+    world.nodes[process.name] = world.processes[process.name] = process
+    if not world.rules.can_restart:
+        process.slot = slot
+        process.wanted = (slot, world.names[slot])
+        world.names[slot] += 1
+    quorums.start(world, process.name, process.name)
+    _connect(world, process)
+    world.later(_BUILD_SECONDS * (1 + world.random()), _build, process)
 
 
-def _connect(w, p):
-    if w.host and (w.rules.can_restart or w.are_linked(p.name, "roster")):
-        p.roster, w.pulses[p.name] = w.host.name, (_pulse(w, p), w.now, w.now)
-        was_admitted = p.machine is not None and p.machine.member != UNASSIGNED
-        application = (*p.wanted, w.storage.epoch, was_admitted) if p.wanted else ()
-        w.soon(tell, w.host, roster_ev.Arrived(p.name, {}, *application), lane=("status", p.name))
+def _connect(world, process):
+    if world.host and (world.rules.can_restart or world.are_linked(process.name, "roster")):
+        process.roster = world.host.name
+        world.pulses[process.name] = (_pulse(world, process), world.now, world.now)
+        was_admitted = process.machine is not None and process.machine.member != UNASSIGNED
+        application = (*process.wanted, world.storage.epoch, was_admitted) if process.wanted else ()
+        arrived = roster_ev.Arrived(process.name, {}, *application)
+        world.soon(tell, world.host, arrived, channel=("status", process.name))
 
 
-def _build(w, p):
-    if w.storage.read_only_until > w.now:
-        return die(w, p, Failure(cause="storage", detail="the run folder is read-only"))
-    p.machine = ReplicaState(rules=w.rules, addresses=Addresses(state=(p.name,), lighthouse=p.name))
-    if not w.is_cut(p.name, "roster"):
-        w.pulses[p.name] = (_WAIT, w.now, w.now)
-    w.feed(p, ev.OrdersReceived(p.early_orders) if p.early_orders else _TICK)
+def _build(world, process):
+    if world.storage.read_only_until > world.now:
+        return die(world, process, Failure(cause="storage", detail="the run folder is read-only"))
+    addresses = Addresses(state=(process.name,), lighthouse=process.name)
+    process.machine = ReplicaState(rules=world.rules, addresses=addresses)
+    if not world.is_cut(process.name, "roster"):
+        world.pulses[process.name] = (_WAIT, world.now, world.now)
+    world.feed(process, ev.OrdersReceived(process.early_orders) if process.early_orders else _TICK)
 
 
-def die(w, p, failure):
-    collectives.disband(w, p)
-    quorums.stop_heartbeats(w, p)
-    del w.nodes[p.name], w.processes[p.name]
-    quorums.stop(w, p.name)
-    if w.host and p.roster == w.host.name:
-        w.soon(_notice_death, w.host, p.name, failure, lane=("status", p.name))
-    if not w.rules.can_restart:
-        if not (p.machine and p.machine.phase == "ended") and not w.are_linked(p.name, "roster"):
-            w.unsigned = w.unsigned | {p.name: p.slot}
-        w.later(1.0, spawn, None, p.slot, len(w.results))
-    elif w.host is None and not w.processes:
-        _end_job(w, None)
+def die(world, process, failure):
+    """Remove a process. The roster's host notices that once it can reach the process's host."""
+    collectives.abort_group(world, process)
+    quorums.stop_heartbeats(world, process)
+    del world.nodes[process.name], world.processes[process.name]
+    quorums.stop(world, process.name)
+    if world.host and process.roster == world.host.name:
+        world.soon(_notice_death, world.host, process.name, failure, channel=("status", process.name))
+    if not world.rules.can_restart:
+        if not process.has_ended and not world.are_linked(process.name, "roster"):
+            world.listed_but_dead = world.listed_but_dead | {process.name: process.slot}
+        world.later(1.0, spawn, None, process.slot, len(world.results))
+    elif world.host is None and not world.processes:
+        _end_job(world, None)
 
 
-def _notice_death(w, host, name, failure):
-    if not w.are_linked(name, "roster"):
-        return w.later(1.0, _notice_death, host, name, failure)
-    tell(w, host, roster_ev.Died(name))
-    w.later(0.1, _notice_gone, host, name, failure, lane=("status", name))
+def _notice_death(world, host, name, failure):
+    if not world.are_linked(name, "roster"):
+        return world.later(1.0, _notice_death, host, name, failure)
+    tell(world, host, roster_ev.Died(name))
+    world.later(0.1, _notice_gone, host, name, failure, channel=("status", name))
 
 
-def _notice_gone(w, host, name, failure):
-    tell(w, host, roster_ev.Gone(name, failure))
-    if w.rules.can_restart:
-        w.later(0.2, spawn, None, None, len(w.results))
+def _notice_gone(world, host, name, failure):
+    tell(world, host, roster_ev.Gone(name, failure))
+    if world.rules.can_restart:
+        world.later(0.2, spawn, None, None, len(world.results))
 
 
-def _kill(w, _, name, failure):
-    if (p := w.processes.get(name)) is None or w.host is None:
+def _kill(world, _, name, failure):
+    process = world.processes.get(name)
+    if process is None or world.host is None:
         return
-    if w.are_linked(name, "roster"):
-        return die(w, p, failure)
-    w.later(1.0, _kill, None, name, failure)
+    if world.are_linked(name, "roster"):
+        return die(world, process, failure)
+    world.later(1.0, _kill, None, name, failure)
 
 
 @carries_out(fx.End)
-def _end(w, p, effect):
+def _end(world, process, effect):
     """Under a controller the process stays until it is killed, unless the controller is gone."""
-    if effect.is_alone or not w.rules.can_restart:
-        checks.on_destroyed(w, p, "and ended itself")
-        p.is_doomed = True
-        w.later(_EXIT_SECONDS, die, p, effect.failure or Failure(cause="preempted", detail="it ended"))
+    if effect.is_alone or not world.rules.can_restart:
+        checks.on_destroyed(world, process, "and ended itself")
+        process.is_doomed = True
+        failure = effect.failure or Failure(cause="preempted", detail="it ended")
+        world.later(_EXIT_SECONDS, die, process, failure)
 
 
-def _end_job(w, result):
-    w.results.append(result)
-    for name in [*w.processes, *(lighthouse.name for lighthouse in w.lighthouses.values())]:
-        del w.nodes[name]
-    w.processes, w.lighthouses = {}, {}
-    if w.host:
-        stop_roster(w)
-    w.newest = w.storage.checkpoint
-    w.is_over = not w.settings.reruns or (result is not None and result.exit_status == EXIT_COMPLETED)
-    w.later(0.5, start_job, None)
+def _end_job(world, result):
+    world.results.append(result)
+    for name in [*world.processes, *(lighthouse.name for lighthouse in world.lighthouses.values())]:
+        del world.nodes[name]
+    world.processes = {}
+    world.lighthouses = {}
+    if world.host:
+        stop_roster(world)
+    world.newest = world.storage.checkpoint
+    world.is_over = not world.settings.reruns or (result is not None and result.exit_status == EXIT_COMPLETED)
+    world.later(0.5, start_job, None)
 
 
 @carries_out(fx.ReportStatus)
-def _report(w, p, effect):
-    if w.host and p.roster == w.host.name and not w.is_cut(p.name, "roster"):
-        w.send(hear, w.host, roster_ev.StatusReceived(p.name, effect.status), lane=("status", p.name))
+def _report(world, process, effect):
+    if world.host and process.roster == world.host.name and not world.is_cut(process.name, "roster"):
+        event = roster_ev.StatusReceived(process.name, effect.status)
+        world.send(hear, world.host, event, channel=("status", process.name))
 
 
 @carries_out(Failure)
-def _raise(w, p, failure):
-    if w.host and p.roster == w.host.name and not w.is_cut(p.name, "roster"):
-        w.soon(tell, w.host, roster_ev.RankRaised(p.name, failure), lane=("status", p.name))
+def _raise(world, process, failure):
+    if world.host and process.roster == world.host.name and not world.is_cut(process.name, "roster"):
+        event = roster_ev.RankRaised(process.name, failure)
+        world.soon(tell, world.host, event, channel=("status", process.name))
 
 
-def obey(w, p, orders):
-    if w.host is None or orders.roster != w.host.name:
+def obey(world, process, orders):
+    """Deliver the roster's orders. A process that is still being built keeps them for later."""
+    if world.host is None or orders.roster != world.host.name:
         return
-    if p.machine is None:
-        p.early_orders, p.slot = orders, orders.member.slot if orders.member else p.slot
+    if process.machine is None:
+        process.early_orders = orders
+        if orders.member:
+            process.slot = orders.member.slot
     else:
-        w.feed(p, ev.OrdersReceived(orders))
+        world.feed(process, ev.OrdersReceived(orders))
 
 
-def hear(w, host, event):
-    """A status that only shows the training's pace can wait for the next beat."""
-    entry, new = host.machine.entries.get(event.name), event.status
+def hear(world, host, event):
+    """Deliver a status to the roster. If it only shows how far training is, it brings no early tick."""
+    entry = host.machine.entries.get(event.name)
+    new = event.status
     old = entry and entry.status
-    is_behind = old and old.phase != new.phase and any(p.slow_until > w.now for p in w.processes.values())
-    tell(w, host, event, is_news=not old or old.phase == "standby" or is_behind or _gist(old) != _gist(new))
+    has_moved_on = old and old.phase != new.phase
+    is_behind = has_moved_on and any(each.slow_until > world.now for each in world.processes.values())
+    is_news = not old or old.phase == "standby" or is_behind or _gist(old) != _gist(new)
+    tell(world, host, event, is_news)
 
 
 def _gist(status):
     return status.serial, status.has_seat, status.doubt, status.withdrawn, status.failure, status.ending
 
 
-def tell(w, host, event, is_news=True):
+def tell(world, host, event, is_news=True):
+    """Step the roster's real machine, and carry out its effects. News brings a tick soon after."""
     before = host.machine
-    host.machine, effects = roster.step(host.machine, event, w.now)
+    host.machine, effects = roster.step(host.machine, event, world.now)
     if host.machine.excusals.members is not before.excusals.members:
         host.wait_began_at = host.machine.now
-        excused = host.machine.excusals.members
-        w.written_off = w.written_off | {n: max(m, w.written_off.get(n, m)) for n, m in excused.items()}
-    w.is_stop_asked |= host.machine.stop is not None
+        for slot, member in host.machine.excusals.members.items():
+            world.written_off[slot] = max(member, world.written_off.get(slot, member))
+    world.is_stop_asked |= host.machine.stop is not None
     if host.machine.epochs.start is not before.epochs.start:
         host.newest_at_start = host.machine.newest.commit_id
-        checks.on_epoch_ordered(w, host.machine.epoch)
-    if w.trace is not None:
-        w.note(host.name, event, *effects)
+        checks.on_epoch_ordered(world, host.machine.epoch)
+    if world.trace is not None:
+        world.note(host.name, event, *effects)
     for effect in effects:
-        _carry_out(w, host, effect)
-    if (result := host.machine.result) is not None:
-        checks.on_job_ended(w, result, host.num_signals)
-        _end_job(w, result)
+        _carry_out(world, host, effect)
+    result = host.machine.result
+    if result is not None:
+        checks.on_job_ended(world, result, host.num_signals)
+        _end_job(world, result)
     elif is_news and not host.is_tick_due:
         host.is_tick_due = True
-        w.later(_TICK_SECONDS * w.random(), tick, host, lane="tick")
+        world.later(_TICK_SECONDS * world.random(), tick, host, channel="tick")
 
 
-def _carry_out(w, host, effect):
-    p = w.processes.get(getattr(effect, "name", None))
+def _carry_out(world, host, effect):
+    process = world.processes.get(getattr(effect, "name", None))
     match effect:
-        case roster_fx.SendOrders() if p and not w.is_cut("roster", p.name):
-            w.send(obey, p, effect.orders, lane=("orders", p.name))
+        case roster_fx.SendOrders():
+            if process and not world.is_cut("roster", process.name):
+                world.send(obey, process, effect.orders, channel=("orders", process.name))
         case roster_fx.RecordEvent(event):
-            w.log(event)
+            world.log(event)
             if isinstance(event, JobRestartedEvent):
                 host.has_declared_loss = True
             if isinstance(event, JobRestartedEvent) and event.step is None:
-                checks.on_restart_declared(w)
-        case roster_fx.Kill(name, failure) if p:
-            checks.on_destroyed(w, p, f"and was killed ({failure.cause}: {failure.headline})")
-            p.is_doomed = True
-            if w.rules.can_restart:
-                w.later(0.05, _kill, None, name, failure, lane=("kill", name))
+                checks.on_restart_declared(world)
+        case roster_fx.Kill(_, failure):
+            if process:
+                _doom(world, process, failure)
         case roster_fx.Reply(answer):
-            w.emit("answer", {"detail": answer.detail, "exit_status": answer.exit_status})
-            w.size, host.answer = host.machine.size, answer
+            world.emit("answer", {"detail": answer.detail, "exit_status": answer.exit_status})
+            world.size = host.machine.size
+            host.answer = answer
         case roster_fx.BlameHost(name):
-            w.emit("host_blamed", {"name": name})
+            world.emit("host_blamed", {"name": name})
         case roster_fx.ReplaceLighthouse():
-            w.emit("lighthouse_replaced", {})
-            replace_lighthouse(w, host)
+            world.emit("lighthouse_replaced", {})
+            replace_lighthouse(world, host)
+        case roster_fx.ClearHostFailure() | roster_fx.ReleaseHosts() | roster_fx.BarHost():
+            pass  # The world has no model of the hosts under the processes.
+        case _:
+            assert_never(effect)
 
 
-def tick(w, host):
-    host.is_tick_due, stalls, long_activities = False, {}, {}
-    times = (w.rules.hang_seconds, w.rules.pulse_seconds, w.settings.step_seconds)
+def _doom(world, process, failure):
+    """Under torchrun nothing can kill the process, which ends itself when it gets its orders."""
+    checks.on_destroyed(world, process, f"and was killed ({failure.cause}: {failure.headline})")
+    process.is_doomed = True
+    if world.rules.can_restart:
+        world.later(0.05, _kill, None, process.name, failure, channel=("kill", process.name))
+
+
+def tick(world, host):
+    """Run the real watchdog on the last pulses, and give the roster its tick."""
+    host.is_tick_due = False
+    stalls = {}
+    long_activities = {}
+    times = (world.rules.hang_seconds, world.rules.pulse_seconds, world.settings.step_seconds)
     laggards = {
-        p.name for p in w.processes.values() if p.slow_since + _SEEN_SLOW_SECONDS < w.now < p.slow_until
+        process.name
+        for process in world.processes.values()
+        if process.slow_since + _SEEN_SLOW_SECONDS < world.now < process.slow_until
     }
     for name in host.machine.entries:
-        signs = _unusual_signs(w, name)
-        if signs and (stall := watchdog.find_stall(signs, *times)):
+        last_pulses = _unusual_pulses(world, name)
+        if last_pulses and (stall := watchdog.find_stall(last_pulses, *times)):
             stalls[name] = stall
-        if signs and watchdog.is_late(signs, *times):
+        if last_pulses and watchdog.is_late(last_pulses, *times):
             laggards.add(name)
-        if signs and (long_activity := watchdog.find_long_activity(signs)):
+        if last_pulses and (long_activity := watchdog.find_long_activity(last_pulses)):
             long_activities[name] = long_activity
-    strangers, unreachable = _find_absentees(w, host)
-    slow = tuple(p.slot for p in w.processes.values() if p.slow_until > w.now)
+    reachable, unreachable = _find_absentees(world, host)
+    slow = tuple(process.slot for process in world.processes.values() if process.slow_until > world.now)
     if slow or any(entry.health.slow_since is not None for entry in host.machine.entries.values()):
-        tell(w, host, roster_ev.StragglersFound(slow), is_news=False)
+        tell(world, host, roster_ev.StragglersFound(slow), is_news=False)
     event = roster_ev.RosterTick(
-        stalls, strangers, long_activities, frozenset(laggards), w.settings.step_seconds, unreachable
+        stalls, reachable, long_activities, frozenset(laggards), world.settings.step_seconds, unreachable
     )
-    tell(w, host, event, is_news=False)
-    checks.on_roster_tick(w, host)
+    tell(world, host, event, is_news=False)
+    checks.on_roster_tick(world, host)
 
 
-def _find_absentees(w, host):
-    """Under torchrun: slots with a process that the roster has not met, whose host answers or does not."""
-    if w.rules.can_restart:
+def _find_absentees(world, host):
+    """Return the slots with a process that the roster has not met: reachable ones, and the rest."""
+    if world.rules.can_restart:
         return (), ()
-    listed = {p.name: p.slot for p in w.processes.values()} | w.unsigned
+    listed = {process.name: process.slot for process in world.processes.values()} | world.listed_but_dead
     absent = {name: slot for name, slot in listed.items() if name not in host.machine.entries}
-    answers = {name: w.are_linked(name, "roster") for name in absent}
-    strangers = tuple(slot for name, slot in absent.items() if answers[name] and name in w.processes)
-    return strangers, tuple(slot for name, slot in absent.items() if not answers[name])
+    answers = {name: world.are_linked(name, "roster") for name in absent}
+    reachable = tuple(slot for name, slot in absent.items() if answers[name] and name in world.processes)
+    return reachable, tuple(slot for name, slot in absent.items() if not answers[name])
 
 
-def _unusual_signs(w, name):
-    pulse, heard_at, host_heard_at = w.pulses.get(name) or (_STARTUP, w.now, w.now)
-    if pulse is _WAIT and w.now - heard_at <= w.rules.pulse_seconds:
+def _unusual_pulses(world, name):
+    """Return the last pulse of each rank, or None for a replica that is plainly well, to save time."""
+    pulse, heard_at, host_heard_at = world.pulses.get(name) or (_STARTUP, world.now, world.now)
+    if pulse is _WAIT and world.now - heard_at <= world.rules.pulse_seconds:
         return None
-    return [
-        watchdog.LastPulse(pulse, w.now - heard_at, w.now - host_heard_at if w.rules.can_restart else None)
-    ]
+    host_silence = world.now - host_heard_at if world.rules.can_restart else None
+    return [watchdog.LastPulse(pulse, world.now - heard_at, host_silence)]
 
 
-def _pulse(w, p):
-    if p.machine is None:
+def _pulse(world, process):
+    if process.machine is None:
         return _STARTUP
-    if not isinstance(p.chore, fx.Train | fx.TrainOn) or p.has_crashed:
+    if not isinstance(process.running_effect, fx.Train | fx.TrainOn) or process.has_crashed:
         return _WAIT
-    if p.seeks_until > w.now:
-        return watchdog.Pulse("seek", p.step, w.now - p.busy_since)
-    if p.stuck_until > w.now:
-        return watchdog.Pulse("compute", p.step, w.now - max(p.busy_since, p.stuck_since))
+    if process.seeks_until > world.now:
+        return watchdog.Pulse("seek", process.step, world.now - process.busy_since)
+    if process.stuck_until > world.now:
+        stuck_seconds = world.now - max(process.busy_since, process.stuck_since)
+        return watchdog.Pulse("compute", process.step, stuck_seconds)
     return _WAIT
 
 
-def beat(w, _):
+def beat(world, _):
     """Once a pulse, each process that is running sends its pulse and ticks its machine."""
-    w.later(w.rules.pulse_seconds, beat, None)
-    host, now = w.host, w.now
+    world.later(world.rules.pulse_seconds, beat, None)
+    host = world.host
+    now = world.now
     is_listening = host is not None and host.paused_until <= now
-    for p in list(w.processes.values()):
-        is_running = p.paused_until <= now
-        if is_running and host and p.roster != host.name:
-            _connect(w, p)
-        pulse, is_heard = _pulse(w, p), is_listening and not w.is_cut(p.name, "roster")
+    for process in list(world.processes.values()):
+        is_running = process.paused_until <= now
+        if is_running and host and process.roster != host.name:
+            _connect(world, process)
+        pulse = _pulse(world, process)
+        is_heard = is_listening and not world.is_cut(process.name, "roster")
         if is_heard and is_running:
-            w.pulses[p.name] = (pulse, now, now)
+            world.pulses[process.name] = (pulse, now, now)
         else:
-            last, heard_at, host_heard_at = w.pulses.get(p.name) or (_STARTUP, now, now)
-            w.pulses[p.name] = (last, heard_at, now if is_heard else host_heard_at)
-        is_in_reach = is_running and is_listening and w.are_linked(p.name, "roster")
-        p.out_of_reach_since = None if is_in_reach else p.out_of_reach_since or now
+            last, heard_at, host_heard_at = world.pulses.get(process.name) or (_STARTUP, now, now)
+            world.pulses[process.name] = (last, heard_at, now if is_heard else host_heard_at)
+        is_in_reach = is_running and is_listening and world.are_linked(process.name, "roster")
+        process.out_of_reach_since = None if is_in_reach else process.out_of_reach_since or now
         if not is_in_reach or pulse.activity == "compute":
-            p.impaired_at = now
-        if is_running and p.machine:
-            w.is_stop_asked |= p.machine.has_given_up_on_roster
-            if p.collective:
-                collectives.watch(w, p)
-            w.feed(p, _TICK)
+            process.impaired_at = now
+        if is_running and process.machine:
+            world.is_stop_asked |= process.machine.has_given_up_on_roster
+            if process.collective:
+                collectives.watch(world, process)
+            world.feed(process, _TICK)
     if is_listening and not host.is_tick_due:
         host.is_tick_due = True
-        w.later(_TICK_SECONDS, tick, host, lane="tick")
+        world.later(_TICK_SECONDS, tick, host, channel="tick")

@@ -1,4 +1,4 @@
-"""What the world holds besides the machines. Every field is immutable, so a shallow copy is a full one."""
+"""What the world holds besides the machines. Fields are only assigned, so a shallow copy is a full one."""
 
 from typing import NamedTuple
 
@@ -15,12 +15,12 @@ SEED_WEIGHTS = 0
 
 
 class Copy(NamedTuple):
-    """The shared state at one commit."""
+    """A copy is the shared state at one commit. A hash stands for the weights."""
 
     commit: Commit
     weights: int
     true_weights: int
-    """What they would be if no bit had ever flipped."""
+    """What the weights would be if no bit had ever flipped."""
 
     done: Spans = ()
     """The data that has gone into the weights, or was skipped."""
@@ -33,6 +33,10 @@ class Copy(NamedTuple):
     """No bit has flipped since the commit was applied. The replica's own checks tell it of such a flip."""
 
     @property
+    def index(self):
+        return self.commit.commit_index
+
+    @property
     def digest(self):
         return f"{self.weights:x}"
 
@@ -42,7 +46,7 @@ class Copy(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The batches that a replica has trained on, and what it started from."""
+    """Work is the batches that a replica has trained on, and the weights that it started from."""
 
     slot: int
     parent: int
@@ -53,31 +57,41 @@ class Work(NamedTuple):
 
 
 class Process(Struct):
-    """All the ranks of one replica."""
+    """A process stands for all the ranks of one replica: its real machine, and a model of its runtime."""
 
     name: str
     wanted: tuple[int, int] | None = None
-    """Under torchrun, its slot and attempt."""
+    """The slot and attempt that torchrun has given the process."""
 
     slot: int | None = None
     machine: ReplicaState | None = None
+    """None until the model is built."""
+
     early_orders: Orders | None = None
     roster: str = ""
-    """The one that it is connected to."""
+    """The name of the roster that the process is connected to."""
 
     is_doomed: bool = False
+    """The protocol has decided to end the process, so its copy no longer counts."""
 
+    # The tensors and the training thread
     held: Copy | None = None
     partial: tuple[str, int] | None = None
-    """The commit that it holds part of, and the slices that it has yet to read."""
+    """The id of the commit that the process holds a part of, and the slices that it has yet to read."""
 
     step: int = 0
     work: Work | None = None
     offer: Work | None = None
+    """The part of `work` that the sync in progress has."""
+
     offered_weights: int | None = None
     skips: Spans = ()
-    chores: tuple = ()
-    chore: object = None
+    queued_effects: tuple = ()
+    """The effects that wait for the training thread."""
+
+    running_effect: object = None
+    """The effect that the training thread is carrying out."""
+
     busy_since: float = 0.0
     idle_since: float | None = None
     idle_seconds: float = 0.0
@@ -87,25 +101,32 @@ class Process(Struct):
     tries: tuple = ()
     """The donors that the fetch under way has tried."""
 
+    # The process group
     group: str | None = None
     members: tuple[str, ...] = ()
     num_collectives: int = 0
-    has_head_start: bool = False
+    has_overlapped_reduce: bool = False
     collective: object = None
     collective_at: float = 0.0
     prepared: tuple[str, tuple[Work, ...]] | None = None
+    """The result of the last all-reduce: its verdict's id, and the work of each sender."""
 
+    # The Lighthouse
     lighthouse: str | None = None
     heartbeat_id: str = ""
     beats_at: str | None = None
+    """The name of the Lighthouse that the heartbeats really reach."""
+
     is_answered: bool = True
     unsent_ask: object = None
     num_delayed_asks: int = 0
 
+    # Checkpoints
     staged: Copy | None = None
     is_writing: bool = False
     cannot_save_since: float | None = None
 
+    # Faults
     paused_until: float = 0.0
     stuck_since: float = 0.0
     stuck_until: float = 0.0
@@ -116,17 +137,21 @@ class Process(Struct):
     refuses_until: float = 0.0
     out_of_reach_since: float | None = None
     given_up_for: int = 0
-    """The epoch that a roster opened without it, after the outage timeout."""
+    """The epoch that a roster opened without this process, after the outage timeout."""
 
     impaired_at: float = float("-inf")
-    """The last time that it was stuck, paused or out of the roster's reach."""
+    """The last time that the process was stuck, paused or out of the roster's reach."""
 
     pending: frozenset[str] = frozenset()
-    """Faults that strike at its next collective, update or commit."""
+    """The faults that strike at the process's next collective, update or commit."""
+
+    @property
+    def has_ended(self):
+        return self.machine is not None and self.machine.phase == "ended"
 
 
 class Host(Struct):
-    """The controller, or the `lighthouse` command."""
+    """The roster's host is the controller, or under torchrun the `lighthouse` command."""
 
     name: str
     machine: RosterState
@@ -141,11 +166,11 @@ class Host(Struct):
     has_declared_loss: bool = False
     wait_began_at: float = 0.0
     answer: Answer | None = None
-    """To the last request."""
+    """The roster's answer to the last request."""
 
 
 class Order(NamedTuple):
-    """A rollback's word to the next start from disk."""
+    """A rollback leaves this order in the run folder, for the next start from disk."""
 
     id: str
     step: int
@@ -153,13 +178,15 @@ class Order(NamedTuple):
 
 
 class Storage(Struct):
+    """This is the run folder, which all processes see alike and which outlives a job."""
+
     epoch: int = 0
     claimed_by: str = ""
     history: tuple[Copy, ...] = ()
     """The checkpoints that a resume or a rollback can take, oldest first."""
 
     aside: tuple[Copy, ...] = ()
-    """On disk, where no resume takes them."""
+    """The checkpoints that are set aside, where no resume takes them."""
 
     order: Order | None = None
     carried_out: Order | None = None
@@ -167,6 +194,11 @@ class Storage(Struct):
     stalled_until: float = 0.0
     full_until: float = 0.0
     read_only_until: float = 0.0
+
+    def keep_only_first(self, count):
+        """Set all later checkpoints aside."""
+        self.aside += self.history[count:]
+        self.history = self.history[:count]
 
     @property
     def checkpoint(self):

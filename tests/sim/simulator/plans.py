@@ -22,56 +22,62 @@ _PHASES = {
 
 
 def scenario_for(seed):
-    r = random.Random(seed)
+    """Return the seed's scenario. Any change to the order of the draws gives every seed another one."""
+    rng = random.Random(seed)
 
     def pick(weights):
-        return r.choices(list(weights), list(weights.values()))[0]
+        return rng.choices(list(weights), list(weights.values()))[0]
 
     size = pick(_SIZES)
-    size = size if size < 8 else r.choice([size, r.randint(size // 2 + 2, size)])
-    sync_steps, fragments, delay = r.choice([(4, 1, 0), (4, 1, 1), (8, 2, 2), (12, 3, 1), (1, 1, 0)])
-    span, has_outages = r.choice([15, 30, 60]), r.random() < 0.1
+    if size >= 8:
+        size = rng.choice([size, rng.randint(size // 2 + 2, size)])
+    sync_steps, fragments, delay = rng.choice([(4, 1, 0), (4, 1, 1), (8, 2, 2), (12, 3, 1), (1, 1, 0)])
+    span = rng.choice([15, 30, 60])
+    has_outages = rng.random() < 0.1
     settings = Settings(
         replicas=size,
-        min_replicas=r.choice([1, 1, 1, 2, max(2, size // 2)]),
-        standbys=r.choice([0, 0, 1]),
-        host=r.choice(["controller", "torchrun"]),
-        steps=r.choice([1_000_000] * 5 + [span]),
+        min_replicas=rng.choice([1, 1, 1, 2, max(2, size // 2)]),
+        standbys=rng.choice([0, 0, 1]),
+        host=rng.choice(["controller", "torchrun"]),
+        steps=rng.choice([1_000_000] * 5 + [span]),
         sync_steps=sync_steps,
         fragments=fragments,
         delay=delay,
         grows=sync_steps > 1 and seed % 5 == 0,
         step_seconds=0.5 if sync_steps == 1 else 0.25,
-        save_steps=r.choice([0, 8, 8, 40]),
-        batches=r.choice([0] * 9 + [span]),
-        hang_seconds=r.choice([6.0, 20.0]),
+        save_steps=rng.choice([0, 8, 8, 40]),
+        batches=rng.choice([0] * 9 + [span]),
+        hang_seconds=rng.choice([6.0, 20.0]),
         outage_seconds=60.0 if has_outages else 900.0,
         pulse_seconds=1.0,
-        max_restarts=r.choice([2, 8, 8]),
-        max_skipped=r.choice([0, 2]),
-        quiet_at=span + (r.choice([80.0, 220.0]) if has_outages else r.choice([1.0, 5.0, 30.0])),
+        max_restarts=rng.choice([2, 8, 8]),
+        max_skipped=rng.choice([0, 2]),
+        quiet_at=span + (rng.choice([80.0, 220.0]) if has_outages else rng.choice([1.0, 5.0, 30.0])),
         reruns=True,
         seed=seed,
     )
     # Each run leaves out some kinds, so that the others are not always hidden behind them.
-    kinds = {kind: weight for kind, weight in _KINDS.items() if r.random() < 0.6 or kind == "half_commit"}
-    longest, faults = 300 if has_outages else r.choice([2, 8, 40]), []
-    for _ in range(int(span * r.choices([0.05, 0.3, 1, 2, 3], [1, 2, 2, 2, 2])[0] * max(1, size / 4) ** 0.5)):
-        kind, at = pick(kinds), round(2 + span * r.random(), 2)
-        fields = {"slot": r.choice(["any"] * 12 + [r.randrange(size)] * 7 + ["all"])}
+    kinds = {kind: weight for kind, weight in _KINDS.items() if rng.random() < 0.6 or kind == "half_commit"}
+    longest = 300 if has_outages else rng.choice([2, 8, 40])
+    faults = []
+    per_second = rng.choices([0.05, 0.3, 1, 2, 3], [1, 2, 2, 2, 2])[0]
+    for _ in range(int(span * per_second * max(1, size / 4) ** 0.5)):
+        kind = pick(kinds)
+        at = round(2 + span * rng.random(), 2)
+        fields = {"slot": rng.choice(["any"] * 12 + [rng.randrange(size)] * 7 + ["all"])}
         if phase := pick(_PHASES):
-            fields |= {"phase": phase, "after": r.choice([0.0, 0.0, round(0.03 * r.random(), 3)])}
-        fields["seconds"] = round(0.05 + longest * r.random() ** 3, 2)
+            fields |= {"phase": phase, "after": rng.choice([0.0, 0.0, round(0.03 * rng.random(), 3)])}
+        fields["seconds"] = round(0.05 + longest * rng.random() ** 3, 2)
         if kind == "cut":
-            fields["peer"] = r.choice(
-                [r.randrange(size), "all", "roster", "lighthouse", "controller", "world"]
+            fields["peer"] = rng.choice(
+                [rng.randrange(size), "all", "roster", "lighthouse", "controller", "world"]
             )
-            fields["way"] = r.choice(["both", "both", "in", "out"])
+            fields["way"] = rng.choice(["both", "both", "in", "out"])
         elif kind in ("lose", "delay", "repeat"):
-            fields |= {"number": r.randint(1, 8 * size), "seconds": min(fields["seconds"], 3.0)}
+            fields |= {"number": rng.randint(1, 8 * size), "seconds": min(fields["seconds"], 3.0)}
         elif kind in ("bug", "bad_batch"):
-            fields |= {"number": r.randint(1, int(2 * at) + 8), "seconds": 1e9}
-            fields["slot"] = "all" if kind == "bug" else r.randrange(size)
+            fields |= {"number": rng.randint(1, int(2 * at) + 8), "seconds": 1e9}
+            fields["slot"] = "all" if kind == "bug" else rng.randrange(size)
         faults.append(Fault(kind, at, **fields))
     faults += _operations(seed, size, span)
     return Scenario(_with_data(settings, span), tuple(sorted(faults, key=lambda fault: fault.at)))
@@ -79,21 +85,24 @@ def scenario_for(seed):
 
 def _operations(seed, size, span):
     """Two jobs in three have an operator."""
-    r = random.Random(f"operator {seed}")
-    used = {kind: weight for kind, weight in _COMMANDS.items() if r.random() < 0.7 or kind == "save"}
-    kinds = r.choices(list(used), list(used.values()), k=r.choice([0, 0, 2, 4, span // 4, span]))
-    return [Fault(kind, round(0.5 + span * r.random(), 2), number=r.randint(1, size + 3)) for kind in kinds]
+    rng = random.Random(f"operator {seed}")
+    used = {kind: weight for kind, weight in _COMMANDS.items() if rng.random() < 0.7 or kind == "save"}
+    kinds = rng.choices(list(used), list(used.values()), k=rng.choice([0, 0, 2, 4, span // 4, span]))
+    return [
+        Fault(kind, round(0.5 + span * rng.random(), 2), number=rng.randint(1, size + 3)) for kind in kinds
+    ]
 
 
 def _with_data(settings, span):
-    r, size = random.Random(-settings.seed), settings.replicas
-    is_indexed = r.random() < 0.3
+    rng = random.Random(-settings.seed)
+    size = settings.replicas
+    is_indexed = rng.random() < 0.3
     return replace(
         settings,
         indexed=is_indexed,
         batches=settings.batches * (size if is_indexed else 1),
-        shards=r.choice([0, 0, 1, 2 * size + 1]),
-        tokens=r.choice([0] * 19 + [span * size]),
-        keeps_batch=r.random() < 0.2,
-        turn_steps=r.choice([4, 100]),
+        shards=rng.choice([0, 0, 1, 2 * size + 1]),
+        tokens=rng.choice([0] * 19 + [span * size]),
+        keeps_batch=rng.random() < 0.2,
+        turn_steps=rng.choice([4, 100]),
     )

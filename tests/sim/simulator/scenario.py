@@ -8,9 +8,12 @@ from msgspec import Struct
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
+from torchtitan_monarch.ft.protocol.spans import ENDLESS
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    """These are the settings of the simulated job, and of the world that it runs in."""
+
     replicas: int = 2
     min_replicas: int = 1
     standbys: int = 0
@@ -27,10 +30,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     step_seconds: float = 0.25
     save_steps: int = 40
     batches: int = 0
-    """In the first shard. With 0 the data never runs out."""
+    """The length of the first shard. With 0 the data never runs out."""
 
     shards: int = 0
-    """Of a stream. With 0, one for each replica."""
+    """The shards of a stream. With 0 there is one for each replica."""
 
     indexed: bool = False
     tokens: int = 0
@@ -50,6 +53,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     """A job that stops or fails is started again."""
 
     seed: int = 0
+
+    def end_of(self, shard):
+        """Return where a shard really ends. The shards of a stream differ in length."""
+        return self.batches + 3 * shard if self.batches else ENDLESS
 
     def rules(self):
         return Rules(
@@ -83,6 +90,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Fault(Struct, frozen=True, forbid_unknown_fields=True):
+    """A fault is one line of a scenario. docs/simulator.md says what each kind makes of the fields."""
+
     kind: str
     at: float = 0.0
     slot: int | Literal["any", "all"] = "any"
@@ -98,12 +107,15 @@ class Fault(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Scenario(Struct, frozen=True):
+    """A scenario decides a whole run. Its text, from `str`, can be parsed again."""
+
     settings: Settings
     faults: tuple[Fault, ...]
 
     @classmethod
     def parse(cls, text):
-        settings, faults = {}, []
+        settings = {}
+        faults = []
         for line in text.splitlines():
             words = line.partition("#")[0].split()
             fields = dict(word.split("=") for word in words if "=" in word)
@@ -119,5 +131,10 @@ class Scenario(Struct, frozen=True):
 
 
 def _changed(struct):
-    optional = (field for field in msgspec.structs.fields(struct) if not field.required)
-    return " ".join(f"{f.name}={value}" for f in optional if (value := getattr(struct, f.name)) != f.default)
+    """Return the fields that differ from their defaults, as a scenario's text has them."""
+    words = []
+    for field in msgspec.structs.fields(struct):
+        value = getattr(struct, field.name)
+        if not field.required and value != field.default:
+            words.append(f"{field.name}={value}")
+    return " ".join(words)

@@ -4,6 +4,9 @@ The clock stands still. What a timeout would do is a fault instead: the roster m
 a Lighthouse may stop counting anyone's heartbeats.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import msgspec
 import xxhash
 from msgspec.structs import replace
@@ -16,18 +19,30 @@ from torchtitan_monarch.ft.protocol.roster.state import suspend
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda function: function.__name__).encode
 
 
+class Entry(NamedTuple):
+    """This names the parts of a tuple in the world's queue, which keeps plain tuples for speed."""
+
+    time: float
+    serial: int
+    channel: object
+    action: Callable
+    node: str | None
+    args: tuple
+
+
 class Found(AssertionError):
-    pass
+    """The search has broken a rule. The message has the order of events that led there."""
 
 
 def world_at(settings, phase):
-    """A job without faults, at the moment that the first replica enters this phase of the second sync."""
-    w = runs.new_world(Scenario(replace(settings, quiet_at=0.0), ()))
-    while not any(_is_at(p.machine, phase) for p in w.processes.values()):
-        w.advance()
-    w.is_timeless, w.random = True, lambda: 0.5
-    w.settings = replace(settings, quiet_at=w.now + 1.0)
-    return w
+    """Return a job without faults, just as the first replica enters this phase of the second sync."""
+    world = runs.new_world(Scenario(replace(settings, quiet_at=0.0), ()))
+    while not any(_is_at(process.machine, phase) for process in world.processes.values()):
+        world.advance()
+    world.is_timeless = True
+    world.random = lambda: 0.5
+    world.settings = replace(settings, quiet_at=world.now + 1.0)
+    return world
 
 
 def _is_at(machine, phase):
@@ -35,17 +50,20 @@ def _is_at(machine, phase):
 
 
 def search(start, depth, budget, finish_every=0):
-    """Returns the number of distinct states. Every `finish_every`th also gets a quiet phase."""
-    seen, level = set(), [(start, budget, ())]
+    """Search breadth first, and count the states. Every `finish_every`th also gets a quiet phase."""
+    seen = set()
+    level = [(start, budget, ())]
     for _ in range(depth):
-        level, parents = [], level
-        for w, left, path in parents:
-            for label, cost, action, args in _choices(w, left):
-                child = w.copy()
+        parents = level
+        level = []
+        for world, left, path in parents:
+            for label, cost, action, args in _choices(world, left):
+                child = world.copy()
                 try:
                     action(child, *args)
                     _settle(child)
-                    if (key := _fingerprint(child, left - cost)) in seen:
+                    key = _fingerprint(child, left - cost)
+                    if key in seen:
                         continue
                     seen.add(key)
                     if finish_every and len(seen) % finish_every == 0:
@@ -56,67 +74,77 @@ def search(start, depth, budget, finish_every=0):
     return len(seen)
 
 
-def _heads(w):
-    """The first event of each lane."""
+def _deliverable(world):
+    """Return the entries of the queue that are no timers, and whose node is alive."""
+    entries = (Entry(*entry) for entry in world.queue)
+    return [entry for entry in entries if entry.channel is not None and entry.node in world.nodes]
+
+
+def _heads(world):
+    """Return the first entry of each channel, since only those can happen next."""
     heads = {}
-    for entry in sorted(w.queue):
-        if entry[2] is not None and entry[4] in w.nodes:
-            heads.setdefault(entry[2], entry)
+    for entry in sorted(_deliverable(world)):
+        heads.setdefault(entry.channel, entry)
     return heads.values()
 
 
-def _choices(w, budget):
-    for entry in _heads(w):
-        _, _, lane, action, name, args = entry
-        yield f"{action.__name__} {lane}", 0, _deliver, (entry, args)
+def _choices(world, budget):
+    """Yield all that can happen next: its label, its cost in faults, its function and the arguments."""
+    for entry in _heads(world):
+        _, _, channel, action, name, args = entry
+        yield f"{action.__name__} {channel}", 0, _deliver, (entry, args)
         if budget and action is collectives.finish and not isinstance(args[0], ev.CollectiveFailed):
             yield f"FAULT break {name}", 1, _deliver, (entry, (ev.CollectiveFailed(args[0].task, "reset"),))
         if budget and action is quorums.answer and args[0].ballots:
-            yield (
-                f"FAULT lose the answer to {name}",
-                1,
-                _deliver,
-                (entry, (ev.QuorumAnswered(args[0].task, None),)),
-            )
-    for name in w.processes if budget else ():
+            no_answer = ev.QuorumAnswered(args[0].task, None)
+            yield f"FAULT lose the answer to {name}", 1, _deliver, (entry, (no_answer,))
+    if not budget:
+        return
+    for name in world.processes:
         for fault in (_crash, _excuse, _overlook):
             yield f"FAULT {fault.__name__[1:]} {name}", 1, fault, (name,)
 
 
-def _deliver(w, entry, args):
-    w.queue.remove(entry)
-    entry[3](w, w.nodes[entry[4]], *args)
+def _deliver(world, entry, args):
+    world.queue.remove(entry)
+    entry.action(world, world.nodes[entry.node], *args)
 
 
-def _crash(w, name):
-    faults.crash(w, w.processes[name])
+def _crash(world, name):
+    faults.crash(world, world.processes[name])
 
 
-def _excuse(w, name):
-    w.host.machine = suspend(w.host.machine, name, "", [])
-    hosts.tick(w, w.host)
+def _excuse(world, name):
+    world.host.machine = suspend(world.host.machine, name, "", [])
+    hosts.tick(world, world.host)
 
 
-def _overlook(w, name):
-    quorums.stop_heartbeats(w, w.processes[name])
+def _overlook(world, name):
+    quorums.stop_heartbeats(world, world.processes[name])
 
 
-def _settle(w):
+def _settle(world):
     """The roster hears at once, and only its orders can be late. That keeps the search small."""
-    while entry := min((e for e in w.queue if e[2] and w.host and e[4] == w.host.name), default=None):
-        _deliver(w, entry, entry[5])
+    while world.host:
+        entries = [entry for entry in _deliverable(world) if entry.node == world.host.name]
+        if not entries:
+            return
+        first = min(entries)
+        _deliver(world, first, first.args)
 
 
-def _fingerprint(w, budget):
-    pending = sorted((repr(e[2]), e[0], e[1], e[3], e[5]) for e in w.queue if e[2] and e[4] in w.nodes)
-    state = (budget, w.nodes, w.storage, list(w.history), [(e[0], *e[3:]) for e in pending])
+def _fingerprint(world, budget):
+    """Hash all that decides a world's future, so that two ways to one state are searched once."""
+    entries = sorted(_deliverable(world), key=lambda entry: (repr(entry.channel), entry.time, entry.serial))
+    pending = [(repr(entry.channel), entry.action, entry.args) for entry in entries]
+    state = (budget, world.nodes, world.storage, list(world.history), pending)
     return xxhash.xxh3_128_digest(_encode(state))
 
 
-def _finish(w):
-    w.is_timeless = False
-    w.queue.sort()
-    for p in w.processes.values():
-        p.collective_at = w.now
-    quorums.refresh_all(w)
-    runs.run_on(w)
+def _finish(world):
+    world.is_timeless = False
+    world.queue.sort()
+    for process in world.processes.values():
+        process.collective_at = world.now
+    quorums.refresh_all(world)
+    runs.run_on(world)

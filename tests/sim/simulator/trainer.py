@@ -1,263 +1,333 @@
-"""The training thread: its queue of chores, its data cursor, and a hash for its tensors."""
+"""The training thread: its queue of effects, its place in the data, and a hash for its tensors."""
 
 import math
 
 from msgspec.structs import replace
-from simulator import checks, data
+from simulator import checks
 from simulator.nodes import Copy, Work
-from simulator.world import CARRIERS, carries_out
+from simulator.world import EFFECT_MODELS, carries_out
 
 from torchtitan_monarch.ft.protocol import spans
 from torchtitan_monarch.ft.protocol.messages import Failure, Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
+from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
 
-_CHORES = {}
+_TRAINER_MODELS = {}
 _SLOWDOWN = 4
 _NORMS = {"nan_update": math.nan, "huge_update": 1e12}
 
 
-def does(chore):
-    """The function returns True if the chore takes time, and calls `finish` when it is over."""
+def trainer_carries_out(effect):
+    """Register the decorated function as the model of what the training thread does for this type of effect.
+
+    If the work takes time, the function returns True, and `finish` is called when the work is over.
+    """
 
     def register(function):
-        _CHORES[chore], CARRIERS[chore] = function, _queue
+        _TRAINER_MODELS[effect] = function
+        EFFECT_MODELS[effect] = _queue
         return function
 
     return register
 
 
-def _queue(w, p, chore):
-    p.chores = (*p.chores, chore)
-    _take_next(w, p)
+def _queue(world, process, effect):
+    process.queued_effects = (*process.queued_effects, effect)
+    _take_next(world, process)
 
 
-def _take_next(w, p):
-    while p.chore is None and p.chores and not p.has_crashed:
-        p.chore, p.chores, p.busy_since = p.chores[0], p.chores[1:], 0.0 if w.is_timeless else w.now
-        if not _CHORES[type(p.chore)](w, p, p.chore):
-            p.chore = None
-    if not w.is_timeless:
-        p.idle_seconds += 0.0 if p.idle_since is None else w.now - p.idle_since
-        p.idle_since = None if p.chore else w.now
+def _take_next(world, process):
+    while process.running_effect is None and process.queued_effects and not process.has_crashed:
+        process.running_effect = process.queued_effects[0]
+        process.queued_effects = process.queued_effects[1:]
+        process.busy_since = 0.0 if world.is_timeless else world.now
+        if not _TRAINER_MODELS[type(process.running_effect)](world, process, process.running_effect):
+            process.running_effect = None
+    if not world.is_timeless:
+        if process.idle_since is not None:
+            process.idle_seconds += world.now - process.idle_since
+        process.idle_since = None if process.running_effect else world.now
 
 
-def finish(w, p, event=None):
-    p.chore = None
-    _take_next(w, p)
+def finish(world, process, event=None):
+    """End the training thread's present effect, start its next, and give the machine the result."""
+    process.running_effect = None
+    _take_next(world, process)
     if event is not None:
-        w.feed(p, event)
+        world.feed(process, event)
 
 
-def then(w, p, seconds, action, *args):
-    """The next part of the present chore."""
-    w.later(seconds, work, p, p.chore, action, args, lane=("chore", p.name))
+def then(world, process, seconds, action, *args):
+    """Go on with the present effect after this many seconds. Return True, for the caller to return."""
+    world.later(
+        seconds, _go_on, process, process.running_effect, action, args, channel=("trainer", process.name)
+    )
     return True
 
 
-def work(w, p, chore, action, args):
-    if p.chore is chore and not p.has_crashed:
-        action(w, p, *args)
+def _go_on(world, process, effect, action, args):
+    if process.running_effect is effect and not process.has_crashed:
+        action(world, process, *args)
 
 
-def flip(w, copy):
-    return copy._replace(weights=hash((copy.weights, w.serial)), is_intact=False)
+def flip(world, copy):
+    """Return the copy with a flipped bit."""
+    return copy._replace(weights=hash((copy.weights, world.serial)), is_intact=False)
 
 
-@does(fx.BecomeMember)
-def _take(w, p, chore):
-    p.slot = chore.member.slot
+@trainer_carries_out(fx.BecomeMember)
+def _become_member(world, process, effect):
+    process.slot = effect.member.slot
 
 
-@does(fx.RewindToCommit)
-def rewind(w, p, _=None):
-    if held := p.held:
-        p.step = held.commit.step
-        p.work = Work(p.slot, held.true_weights, p.step)
+@trainer_carries_out(fx.RewindToCommit)
+def rewind(world, process, _=None):
+    if held := process.held:
+        process.step = held.commit.step
+        process.work = Work(process.slot, held.true_weights, process.step)
 
 
-@does(fx.Train)
-def _train(w, p, chore):
-    if chore.is_joining:
-        return then(w, p, max(0.001, p.seeks_until - w.now), _offer, None)
-    p.skips = chore.skips
-    checks.require(not p.has_head_start, 1, "a step began with the last one's all-reduce left in its group")
-    p.has_head_start = chore.overlap_divisor is not None and p.group is not None
-    return _go_towards_start(w, p, max(0.0, p.seeks_until - w.now))
+@trainer_carries_out(fx.Train)
+def _train(world, process, effect):
+    if effect.is_joining:
+        return then(world, process, max(0.001, process.seeks_until - world.now), _offer, None)
+    process.skips = effect.skips
+    checks.require(
+        not process.has_overlapped_reduce, 1, "a step began with the last one's all-reduce left in its group"
+    )
+    process.has_overlapped_reduce = effect.overlap_divisor is not None and process.group is not None
+    return _go_towards_start(world, process, max(0.0, process.seeks_until - world.now))
 
 
-def _step_seconds(w, p):
-    return w.settings.step_seconds * (_SLOWDOWN if p.slow_until > w.now else 1)
+def _step_seconds(world, process):
+    return world.settings.step_seconds * (_SLOWDOWN if process.slow_until > world.now else 1)
 
 
-def _go_towards_start(w, p, delay=0.0):
+def _go_towards_start(world, process, delay=0.0):
     """To save time, a replica that is well takes all its steps at once."""
-    is_impaired = max(p.slow_until, p.stuck_until) > w.now
-    count = 1 if is_impaired else max(1, p.chore.sync.start - p.step)
-    seconds = delay + count * _step_seconds(w, p) * (1 + 0.1 * w.random())
-    return then(w, p, seconds, _reach_start, p.step + count, w.now + seconds)
+    is_impaired = max(process.slow_until, process.stuck_until) > world.now
+    count = 1 if is_impaired else max(1, process.running_effect.sync.start - process.step)
+    seconds = delay + count * _step_seconds(world, process) * (1 + 0.1 * world.random())
+    return then(world, process, seconds, _reach_start, process.step + count, world.now + seconds)
 
 
 @carries_out(fx.Hurry)
-def _hurry(w, p, effect):
-    p.hurried = effect.task
+def _hurry(world, process, effect):
+    process.hurried = effect.task
 
 
-def _reach_start(w, p, step, due_at):
-    sync, is_hurried = p.chore.sync, p.hurried == p.chore.task
-    if is_hurried and w.now > due_at:  # It has been stuck or paused, at some step on the way.
-        step = p.step + 1 + int(w.random() * (step - p.step))
-    if not _compute(w, p, step, _reach_start, step, due_at):
+def _reach_start(world, process, step, due_at):
+    sync = process.running_effect.sync
+    is_hurried = process.hurried == process.running_effect.task
+    if is_hurried and world.now > due_at:  # It has been stuck or paused, at some step on the way.
+        step = process.step + 1 + int(world.random() * (step - process.step))
+    if not _compute(world, process, step, _reach_start, step, due_at):
         return
-    if p.step < sync.start and not is_hurried:
-        return _go_towards_start(w, p)
-    p.step = sync.step if p.step < sync.start else p.step
-    kind = next((kind for kind in _NORMS if kind in p.pending), None)
+    if process.step < sync.start and not is_hurried:
+        return _go_towards_start(world, process)
+    if process.step < sync.start:
+        process.step = sync.step
+    _offer(world, process, _take_update(world, process))
+
+
+def _take_update(world, process):
+    sync = process.running_effect.sync
+    divisor = process.running_effect.overlap_divisor
+    if divisor is not None and (not process.has_overlapped_reduce or "break" in process.pending):
+        divisor = 0
+    kind = next((kind for kind in _NORMS if kind in process.pending), None)
     if kind:
-        p.pending -= {kind}
-        w.strike(kind, p.name)
-    size, tokens = len(sync.fragments), spans.size(p.work.data) - p.work.num_skipped
-    update = Update(
+        process.pending -= {kind}
+        world.strike(kind, process.name)
+    size = len(sync.fragments)
+    tokens = spans.size(process.work.data) - process.work.num_skipped
+    return Update(
         tokens=(tokens,) * size,
         norms=(_NORMS.get(kind, 1.0),) * size,
         lr_sums=(1.0,) * size,
         usual_norms=(0.0,) * size,
         new_tokens=tokens,
-        num_steps=-(-tokens // p.held.commit.assignment.by_slot[p.slot].passes),
+        num_steps=math.ceil(tokens / process.held.commit.assignment.by_slot[process.slot].passes),
         full_tokens=1,
-        overlap_divisor=p.chore.overlap_divisor
-        and p.chore.overlap_divisor * (p.has_head_start and "break" not in p.pending),
-        num_skipped=p.work.num_skipped,
-        data=p.work.data,
-        missing=p.work.missing,
+        overlap_divisor=divisor,
+        num_skipped=process.work.num_skipped,
+        data=process.work.data,
+        missing=process.work.missing,
     )
-    _offer(w, p, update)
 
 
-def _offer(w, p, update):
-    chore, held = p.chore, p.held
-    p.offer, p.offered_weights = update and p.work, held.weights if held and held.commit.digest else None
-    event = ev.Offered(chore.task, update, held is None or held.is_intact)
-    if update is None or p.step >= chore.sync.step:
-        return finish(w, p, event)
-    then(w, p, (chore.sync.step - p.step) * _step_seconds(w, p), _reach_end)
-    w.feed(p, event)
+def _offer(world, process, update):
+    effect = process.running_effect
+    held = process.held
+    process.offer = update and process.work
+    process.offered_weights = held.weights if held and held.commit.digest else None
+    event = ev.Offered(effect.task, update, held is None or held.is_intact)
+    if update is None or process.step >= effect.sync.step:
+        return finish(world, process, event)
+    then(world, process, (effect.sync.step - process.step) * _step_seconds(world, process), _reach_end)
+    world.feed(process, event)
 
 
-def _reach_end(w, p):
-    if _compute(w, p, p.chore.sync.step, _reach_end):
-        finish(w, p)
+def _reach_end(world, process):
+    if _compute(world, process, process.running_effect.sync.step, _reach_end):
+        finish(world, process)
 
 
-@does(fx.TrainOn)
-def _train_on(w, p, chore):
-    return p.step < chore.last_step and not p.chores and then(w, p, _step_seconds(w, p), _took_spare_step)
+@trainer_carries_out(fx.TrainOn)
+def _train_on(world, process, effect):
+    if process.step >= effect.last_step or process.queued_effects:
+        return False
+    return then(world, process, _step_seconds(world, process), _took_spare_step)
 
 
-def _took_spare_step(w, p):
-    if _compute(w, p, p.step + 1, _took_spare_step) and not _train_on(w, p, p.chore):
-        finish(w, p)
+def _took_spare_step(world, process):
+    if not _compute(world, process, process.step + 1, _took_spare_step):
+        return
+    if not _train_on(world, process, process.running_effect):
+        finish(world, process)
 
 
-def _compute(w, p, last_step, again, *args):
-    """False if it is stuck, or has raised."""
-    if p.stuck_until > w.now:
-        return not then(w, p, p.stuck_until - w.now, again, *args)
-    work, ranges = p.work, p.held.commit.assignment.by_slot[p.slot]
-    for step in range(p.step + 1, last_step + 1):
-        work, taken = data.read_step(w, work, ranges, p.skips)
-        for bug, until in w.bugs if taken else ():
-            if until > w.now and _is_hit(w, p, bug, step, taken):
-                w.strike(bug.kind, p.name)
+def _compute(world, process, last_step, again, *args):
+    """Train up to `last_step`. Return False if the process has raised, or is stuck and will call `again`."""
+    if process.stuck_until > world.now:
+        then(world, process, process.stuck_until - world.now, again, *args)
+        return False
+    work = process.work
+    ranges = process.held.commit.assignment.by_slot[process.slot]
+    for step in range(process.step + 1, last_step + 1):
+        work, taken = _read_step(world, work, ranges, process.skips)
+        for bug, until in world.bugs:
+            if taken and until > world.now and _is_hit(world, process, bug, step, taken):
+                world.strike(bug.kind, process.name)
                 detail = f"Traceback (most recent call last):\nValueError: {bug.kind} {bug.number}"
-                crash(
-                    w,
-                    p,
-                    Failure(cause="exception", detail=detail, step=step, batch=taken[0].start, data=taken),
-                )
+                batch = taken[0].start
+                failure = Failure(cause="exception", detail=detail, step=step, batch=batch, data=taken)
+                crash(world, process, failure)
                 return False
-    p.step, p.work = max(p.step, last_step), work
+    process.step = max(process.step, last_step)
+    process.work = work
     return True
 
 
-def _is_hit(w, p, bug, step, taken):
+def _read_step(world, work, ranges, skips):
+    """Return the work with one more step in it, and the batches that this step trains on."""
+    taken = []
+    while len(taken) < ranges.passes:
+        unread = spans.without(ranges.spans, work.data + work.missing)
+        if not unread:
+            break
+        batch = Span(unread[0].shard, unread[0].start, unread[0].start + 1)
+        end = world.settings.end_of(batch.shard)
+        if batch.end >= end and not world.settings.indexed:  # A stream finds its end by reading it.
+            past_the_end = Span(batch.shard, max(batch.start, end), ENDLESS)
+            work = work._replace(missing=(*work.missing, past_the_end))
+        if batch.start >= end:
+            checks.require(not world.settings.indexed, 4, f"{batch} was assigned, and lies past the end")
+            continue
+        work = work._replace(data=spans.joined((*work.data, batch)))
+        if skips and spans.overlap((batch,), skips):
+            work = work._replace(num_skipped=work.num_skipped + 1)
+        else:
+            taken.append(batch)
+    return work, tuple(taken)
+
+
+def _is_hit(world, process, bug, step, taken):
     """A bad batch strikes whoever reads it. Its `slot` names its shard."""
     if bug.kind == "bug":
-        return bug.number == step and bug.slot in ("any", "all", p.slot)
-    shard = None if bug.slot in ("any", "all") else bug.slot % w.rules.data_spec.num_shards
+        return bug.number == step and bug.slot in ("any", "all", process.slot)
+    shard = None if bug.slot in ("any", "all") else bug.slot % world.rules.data_spec.num_shards
     return any(batch.start == bug.number and shard in (None, batch.shard) for batch in taken)
 
 
-def crash(w, p, failure):
-    if p.held and w.newest and p.held.weights != w.newest.true_weights:
-        checks.on_copy_lost(w, p)  # It will not adopt the commit now. A copy that it has is still there.
-    if p.held and isinstance(p.chore, fx.FetchState):
-        checks.on_copy_lost(w, p)  # Nothing tells whether the fetch had begun to overwrite it.
-        p.held = None
-    p.has_crashed = True
-    CARRIERS[Failure](w, p, failure)
-    w.feed(p, ev.Crashed(failure))
+def crash(world, process, failure):
+    """Raise an error in the training thread. The process and its tensors stay."""
+    if process.held and world.newest and process.held.weights != world.newest.true_weights:
+        # The replica will not adopt the newest commit now. A copy that it has is still there.
+        checks.on_copy_lost(world, process)
+    if process.held and isinstance(process.running_effect, fx.FetchState):
+        checks.on_copy_lost(world, process)  # Nothing tells whether the fetch had begun to overwrite it.
+        process.held = None
+    process.has_crashed = True
+    EFFECT_MODELS[Failure](world, process, failure)
+    world.feed(process, ev.Crashed(failure))
 
 
-@does(fx.Apply)
-def _apply(w, p, chore):
-    return p.cancelled != chore.task and then(w, p, 0.01, _applied)
+@trainer_carries_out(fx.Apply)
+def _apply(world, process, effect):
+    if process.cancelled == effect.task:
+        return False
+    return then(world, process, 0.01, _applied)
 
 
-def _applied(w, p):
-    chore, parent = p.chore, p.held
-    checks.require(p.prepared and p.prepared[0] == chore.commit.id, 1, "a commit was applied unprepared")
+def _applied(world, process):
+    effect = process.running_effect
+    parent = process.held
+    checks.require(
+        process.prepared and process.prepared[0] == effect.commit.id, 1, "a commit was applied unprepared"
+    )
     if parent is None:
-        checks.require(p.machine.member not in chore.commit.members, 1, "a member has only part of a copy")
-        p.partial = (chore.commit.id, p.partial[1])
-        w.emit("followed", {"replica": p.slot, "step": chore.commit.step})
-        return finish(w, p, ev.Applied(chore.task, None))
-    works = p.prepared[1]
-    done = spans.joined(sorted([*parent.done, *(span for each in works for span in each.data)]))
-    change, num_skipped = hash(works), parent.num_skipped + sum(each.num_skipped for each in works)
-    weights, true_weights = hash((parent.weights, change)), hash((parent.true_weights, change))
-    new = Copy(chore.commit, weights, true_weights, done, num_skipped, parent.branch)
-    if "corrupt_commit" in p.pending:
-        p.pending -= {"corrupt_commit"}
-        w.strike("corrupt_commit", p.name)
-        checks.on_copy_lost(w, p)
-        new = flip(w, new)._replace(is_intact=True)
-    p.held = new = with_digest(new) if chore.needs_digest else new
-    p.prepared, commit = None, new.commit
-    checks.on_applied(w, p, parent, new, works)
-    if p.offer:
-        skipped = p.work.num_skipped - p.offer.num_skipped
-        ahead, missing = spans.without(p.work.data, p.offer.data), p.work.missing[len(p.offer.missing) :]
-        p.work = Work(p.slot, true_weights, commit.step, ahead, missing, skipped)
-    if w.keeps_commits:
-        fields = {"replica": p.slot, "step": commit.step, "senders": [each.slot for each in works]}
-        fields |= {
-            "data": p.offer.data if p.offer else (),
-            "steps": commit.member_steps,
-            "idle_seconds": p.idle_seconds,
-        }
-        w.emit(
-            "commit",
-            fields | {"epoch": commit.commit_index.epoch, "is_sound": new.is_sound},
+        checks.require(
+            process.machine.member not in effect.commit.members, 1, "a member has only part of a copy"
         )
-    finish(w, p, ev.Applied(chore.task, commit.digest))
+        process.partial = (effect.commit.id, process.partial[1])
+        world.emit("followed", {"replica": process.slot, "step": effect.commit.step})
+        return finish(world, process, ev.Applied(effect.task, None))
+    works = process.prepared[1]
+    done = spans.joined(sorted([*parent.done, *(span for each in works for span in each.data)]))
+    change = hash(works)
+    num_skipped = parent.num_skipped + sum(each.num_skipped for each in works)
+    weights = hash((parent.weights, change))
+    true_weights = hash((parent.true_weights, change))
+    new = Copy(effect.commit, weights, true_weights, done, num_skipped, parent.branch)
+    if "corrupt_commit" in process.pending:
+        process.pending -= {"corrupt_commit"}
+        world.strike("corrupt_commit", process.name)
+        checks.on_copy_lost(world, process)
+        new = flip(world, new)._replace(is_intact=True)
+    if effect.needs_digest:
+        new = with_digest(new)
+    process.held = new
+    process.prepared = None
+    commit = new.commit
+    checks.on_applied(world, process, parent, new, works)
+    if process.offer:  # The steps since the offer belong to the next sync.
+        skipped = process.work.num_skipped - process.offer.num_skipped
+        ahead = spans.without(process.work.data, process.offer.data)
+        missing = process.work.missing[len(process.offer.missing) :]
+        process.work = Work(process.slot, true_weights, commit.step, ahead, missing, skipped)
+    if world.keeps_commits:
+        fields = {
+            "replica": process.slot,
+            "step": commit.step,
+            "senders": [each.slot for each in works],
+            "data": process.offer.data if process.offer else (),
+            "steps": commit.member_steps,
+            "idle_seconds": process.idle_seconds,
+            "epoch": commit.commit_index.epoch,
+            "is_sound": new.is_sound,
+        }
+        world.emit("commit", fields)
+    finish(world, process, ev.Applied(effect.task, commit.digest))
 
 
 def with_digest(copy):
     return copy if copy.commit.digest else copy._replace(commit=replace(copy.commit, digest=copy.digest))
 
 
-@does(fx.Check)
-def _check(w, p, chore):
-    return then(w, p, 0.005, _checked)
+@trainer_carries_out(fx.Check)
+def _check(world, process, effect):
+    return then(world, process, 0.005, _checked)
 
 
-def _checked(w, p):
-    if p.held.is_intact:
-        p.held = with_digest(p.held)
-    finish(w, p, ev.Checked(p.chore.task, p.held.digest, p.held.is_intact))
+def _checked(world, process):
+    if process.held.is_intact:
+        process.held = with_digest(process.held)
+    event = ev.Checked(process.running_effect.task, process.held.digest, process.held.is_intact)
+    finish(world, process, event)
 
 
 @carries_out(fx.LogEvent)
-def _emit(w, p, effect):
-    w.log(effect.event, replica=p.slot)
+def _log_event(world, process, effect):
+    world.log(effect.event, replica=process.slot)
