@@ -277,7 +277,7 @@ class PendingSave(NamedTuple):
     """As they were when the roster last asked for the save."""
 
 
-class SaveState(Struct, frozen=True, kw_only=True):
+class SaveProgress(Struct, frozen=True, kw_only=True):
     """The replicas have reported this about checkpoints, and the roster has asked them for this."""
 
     saved: CommitIndex = NO_COMMIT
@@ -404,7 +404,7 @@ class RosterState(Struct, frozen=True, kw_only=True):
 
     epochs: EpochState = EpochState()
     progress: JobProgress = JobProgress()
-    saves: SaveState = SaveState()
+    saves: SaveProgress = SaveProgress()
     errors: ErrorHistory = ErrorHistory()
 
     dispute: Dispute | None = None
@@ -519,7 +519,7 @@ class RosterState(Struct, frozen=True, kw_only=True):
 def new_roster(rules: Rules, id: str, saved_step: int | None = None) -> RosterState:
     """Return the state of a roster that has heard from nobody. `id` must differ from earlier rosters'."""
     slots = (SlotState(),) * rules.num_replicas
-    return RosterState(rules=rules, id=id, slots=slots, saves=SaveState(saved_step=saved_step))
+    return RosterState(rules=rules, id=id, slots=slots, saves=SaveProgress(saved_step=saved_step))
 
 
 def member_fields(member: Member) -> events.MemberFields:
