@@ -21,11 +21,9 @@ class ValidatingLast(Trainer):
         super().train()
 
     def _is_last(self, step: int) -> bool:
-        if (replica := getattr(self, "replica", None)) is None:
+        if not hasattr(self, "_session"):
             return step == self.config.training.steps
-        if replica.state.ledger is None:
-            return False
-        commit = replica.state.ledger.commit
+        commit = self._session.last_commit
         return step == commit.step >= (commit.bound_step or self.config.training.steps)
 
 

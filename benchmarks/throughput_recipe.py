@@ -42,7 +42,7 @@ class TakingTurns(Trainer):
 
     def _report(self, activity: str) -> None:
         """Or the watchdog would take the wait for a turn for a hang."""
-        if getattr(self, "replica", None) is not None:
+        if hasattr(self, "_session") and self._session.is_attached:
             self._context.link.report_activity(activity, self.step)
 
     def _now(self) -> float:

@@ -14,6 +14,11 @@ class Trainer(upstream.Trainer):
     class Config(upstream.Trainer.Config):
         pass
 
+    @property
+    def replica(self):
+        """The runtime behind our session. It is None in the warm-up, and under plain TorchTitan."""
+        return self._session._replica if hasattr(self, "_session") else None
+
     if is_0_4():
         step, device, model_parts, checkpointer, optimizers, lr_schedulers = (
             property(operator.attrgetter(f"engine.{name}"))

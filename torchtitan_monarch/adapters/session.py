@@ -20,13 +20,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.profiler import record_function
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.base import method_of
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ending
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Spans
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica.feed import Feed
-from torchtitan_monarch.ft.replica.head_start import may_overlap
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.readers import Batch, LoaderCache, StatefulLoader
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
@@ -47,8 +47,7 @@ class Session:
 
         # The model and the optimizer are built, and the replica's ranks have their process group.
         session = Session(context, settings)
-        if session.may_overlap:                      # Optional.
-            session.overlap_reduce(trained_weights)
+        session.allow_overlap(trained_weights)       # Optional.
         session.plan(data_spec, total_steps)
         feed = session.open_feed(build_loader, sample_batch)
         warm_up()                                    # With `before_last_pass` and `reduce`, as below.
@@ -76,8 +75,8 @@ class Session:
         session.leave()
         session.close()
 
-    A profile shows the phases as `ft::step::wait`, `read`, `overlap`, `reduce`, `end` and `validate`, and
-    `ft::step::skip_round` for a step that is left out.
+    A profile shows the phases as `ft::step::wait`, `read`, `skip_if_idle`, `before_last_pass`, `reduce`,
+    `end` and `validate`. The spans of a sync, a save and a heal lie inside those.
     """
 
     def __init__(
@@ -101,14 +100,14 @@ class Session:
 
     # Before training
 
-    @property
-    def may_overlap(self) -> bool:
-        """Whether this job gains from a reduce that begins during the backward pass."""
-        return may_overlap(self._context, self._settings, self.ranks)
+    def allow_overlap(self, weights: Iterable[torch.Tensor]) -> None:
+        """Let the sync method send each gradient as soon as it is complete, which the warm-up then shows.
 
-    def overlap_reduce(self, weights: Iterable[torch.Tensor]) -> None:
-        """Send each gradient as soon as it is complete. The warm-up then shows when that is."""
-        self._backward = Backward(weights)
+        Call it only if each backward pass runs its hooks, and nothing changes the gradients after the pass.
+        """
+        self._backward = method_of(self._settings).watch_backward(
+            weights, self._settings, backend=self._context.backend, num_ranks=self.ranks.size
+        )
 
     def plan(self, data_spec: DataSpec, total_steps: int | None) -> None:
         """Give the job's rules the shape of the data, and the length unless the data bounds the job."""
@@ -146,6 +145,10 @@ class Session:
         """Wrap the training loop. After an error the replica keeps its state until a copy is safe."""
         return self._attached.guard()
 
+    def guard_optimizers(self) -> contextlib.AbstractContextManager[object]:
+        """Wrap a user's own loop, to refuse any new optimizer whose state could not be healed."""
+        return self._attached.state.method.guard_optimizers()
+
     def join(self) -> None:
         """Return once the replica has a slot and a state, or has ended."""
         self._attached.start()
@@ -168,10 +171,9 @@ class Session:
         replica = self._attached
         with record_function("ft::step::read"):
             num_passes = replica.before_step(wants_end=self._wants_end)
-        if not num_passes and not self._steps_without_data:
-            with record_function("ft::step::skip_round"):
-                replica.end_round(wants_end=self._wants_end)
-            return None
+        with record_function("ft::step::skip_if_idle"):
+            if replica.skip_idle_step(wants_end=self._wants_end):
+                return None
         self._tokens_before_step = self._feed.position.tokens
         self._has_begun_last_pass = False
         return num_passes
@@ -189,9 +191,9 @@ class Session:
         if self._replica is None:
             if self._backward is not None:
                 self._backward.learn()
-        elif self._replica.state.is_per_step and not self._has_begun_last_pass:
+        elif not self._has_begun_last_pass:
             self._has_begun_last_pass = True
-            with record_function("ft::step::overlap"):
+            with record_function("ft::step::before_last_pass"):
                 self._replica.before_last_pass()
 
     def reduce(self) -> bool:
@@ -209,7 +211,7 @@ class Session:
         with record_function("ft::step::reduce"):
             if self._may_bypass_optimizer:
                 replica.state.notice_changes()
-            if not replica.state.is_per_step or replica.reduce_gradients():
+            if replica.after_last_pass():
                 return True
         for router in self._adapter.routers:  # Only the optimizer's step would clear the dropped loads.
             router.load.zero_()
@@ -281,11 +283,6 @@ class Session:
         return self._attached.is_at_bound
 
     @property
-    def shares_optimizer(self) -> bool:
-        """Whether all replicas hold the same optimizer state, so that each must step exactly alike."""
-        return self._attached.state.is_per_step
-
-    @property
     def last_commit(self) -> Commit:
         """The commit that the step under way goes on from."""
         return self._attached.base
@@ -312,8 +309,3 @@ class Session:
     def _attached(self) -> ReplicaRuntime:
         assert self._replica is not None, "Session.attach comes first"
         return self._replica
-
-    @property
-    def _steps_without_data(self) -> bool:
-        """Whether a replica with no data must still step its optimizer, to stay equal to its peers."""
-        return self._attached.is_joining or (self.shares_optimizer and not self._wants_end)

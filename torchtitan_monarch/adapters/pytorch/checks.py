@@ -2,21 +2,17 @@
 
 import contextlib
 import math
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.inner import is_dry_step
 
 
 def check_length(steps: int | None, epochs: float | None, passes: int) -> None:
@@ -40,33 +36,6 @@ def check_weights(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer])
         )
     if not any(weight.requires_grad for weight in model.parameters()):
         raise ConfigError("Every weight of the model is frozen, so there is nothing to train.")
-
-
-def refuse_later_optimizers(
-    model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], current_step: Callable[[], int]
-) -> RemovableHandle:
-    """In exact mode a joiner must step as its peers do, and it cannot get the state of an unknown optimizer.
-
-    One that steps from the first step on is let through, since it may be inside one of `optimizers`.
-    """
-    known = weakref.WeakSet(optimizers)
-    first_step: int | None = None
-
-    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        nonlocal first_step
-        if first_step is None and not is_dry_step(optimizer):
-            first_step = current_step()
-        if optimizer in known:
-            return
-        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        if first_step not in (None, current_step()) and not held.isdisjoint(map(id, model.parameters())):
-            raise ConfigError(
-                "The script has made a new optimizer in mid-run, whose state cannot be healed or saved. "
-                "Give the new weights to the first optimizer, with add_param_group."
-            )
-        known.add(optimizer)
-
-    return register_optimizer_step_pre_hook(check)
 
 
 def uses_ddp(model: nn.Module) -> bool:

@@ -134,8 +134,8 @@ class ScriptSteps:
     def warm_up(self) -> Iterator[None]:
         """Wrap one pass that leaves no trace, so that all is compiled before any peer waits for us."""
         session = self._session
-        if session.may_overlap and not self._uses_ddp:  # DDP replaces the gradients once the pass is over.
-            session.overlap_reduce(weight for weight in self._model.parameters() if weight.requires_grad)
+        if not self._uses_ddp:  # DDP replaces the gradients once the pass is over.
+            session.allow_overlap(weight for weight in self._model.parameters() if weight.requires_grad)
         session.before_last_pass()
         with checks.BufferGuard(self._model).kept():
             yield
@@ -247,9 +247,7 @@ class ScriptSteps:
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
         session.attach(self._adapter, self._schedulers)
         job.stage = "training"
-        if session.shares_optimizer:
-            check = checks.refuse_later_optimizers(self._model, self._adapter.optimizers, lambda: self.step)
-            job.around_loop.enter_context(check)
+        job.around_loop.enter_context(session.guard_optimizers())
         job.around_loop.enter_context(session.guard())
         session.join()
 

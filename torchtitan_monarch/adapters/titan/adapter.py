@@ -1,18 +1,20 @@
-"""TorchTitan's trainer behind the runtime's `Trainer` interface."""
+"""TorchTitan's engine, data and checkpoint format, as the replica sees them."""
+
+from __future__ import annotations
 
 import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.checkpointer.base import ModelWrapper
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.data import AssignedDataLoader
 from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
@@ -25,76 +27,88 @@ from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.store.settings import CheckpointSettings
 
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
+
+    from torchtitan_monarch.adapters.titan.engine import HookedEngine
+
 
 class TitanAdapter:
-    def __init__(self, owner: Any, checkpointing: CheckpointSettings, feed: Feed, num_shards: int) -> None:
-        trainer = owner.core
+    """Implements `TrainerAdapter` for TorchTitan.
+
+    A checkpoint has TorchTitan's own keys, and a run can start from a checkpoint of plain TorchTitan's.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        engine: HookedEngine,
+        checkpointing: CheckpointSettings,
+        feed: Feed,
+        num_shards: int,
+    ) -> None:
+        self._engine = engine
         self._num_shards = num_shards
-        self._trainer = trainer
-        self._data: AssignedDataLoader = owner.dataloader
-        self._checkpointer = trainer.checkpointer
-        self._initial_state = trainer.state_dict()
+        self._data: AssignedDataLoader = trainer.dataloader
+        self._checkpointer = engine.checkpointer
+        """TorchTitan's own checkpointer. The trainer gives the engine a stand-in next."""
+
+        self._initial_state = engine.state_dict()
         self.feed = feed
-        self.device = trainer.device
-        self.model_parts = trainer.model_parts
-        self.known_model = TitanModel(self.model_parts, owner.tokenizer)
-        self.optimizers: Sequence[torch.optim.Optimizer] = list(trainer.optimizers)
+        self.device = engine.device
+        self.model_parts = engine.model_parts
+        self.known_model = TitanModel(self.model_parts, trainer.tokenizer)
+        self.optimizers: Sequence[torch.optim.Optimizer] = list(engine.optim.optimizers)
         self.checkpointing = checkpointing
-        rule = getattr(layout.checkpoint_of(owner.config), "purge_exempt", None)  # TorchTitan 0.3 has none.
+        rule = getattr(queries.checkpointer_of(trainer.config), "purge_exempt", None)  # 0.3 has none.
         self.is_purge_exempt = None if rule is None else rule.build()
         self.dp_degree = self._data.dp_degree
         self.dp_rank = self._data.dp_rank
-        num_passes = owner.gradient_accumulation_steps * self.dp_degree
-        self.full_tokens: int = num_passes * layout.pass_tokens(trainer.config)
+        num_passes = trainer.gradient_accumulation_steps * self.dp_degree
+        self.full_tokens: int = num_passes * queries.pass_tokens(engine.config)
         self.backward: Backward | None = None
-        self.routers: Sequence[Router] = [
-            Router(counter.tokens_per_expert_E, module.expert_bias_E)
-            for part in self.model_parts
-            for module in part.modules()
-            if getattr(module, "load_balance_coeff", None) is not None
-            for counter in (module, *module.children())  # In TorchTitan 0.4 it is the layer's router.
-            if hasattr(counter, "tokens_per_expert_E")
-        ]
+        self.routers: Sequence[Router] = _routers_in(self.model_parts)
 
     @property
     def step(self) -> int:
-        return self._trainer.step
+        return self._engine.step
 
     def canonical_name(self, name: str) -> str:
         return canonical_fqn(name)
 
     def go_to_step(self, step: int) -> None:
-        self._trainer.step = step
+        self._engine.step = step
         # A job that is bounded by its data may outlast its planned steps, beyond which a schedule can raise.
-        self.set_rate(min(step, self._trainer.config.training.steps))
+        self.set_rate(min(step, self._engine.config.training.steps))
 
     def set_rate(self, step: float) -> None:
-        schedulers = self._trainer.lr_schedulers
+        schedulers = self._engine.optim.lr_schedulers
         with warnings.catch_warnings(action="ignore"):  # Torch warns of reading a rate outside `step()`.
             schedulers.load_state_dict({**schedulers.state_dict(), "last_epoch": step})
-        # Loading a scheduler does not reach its optimizer.
+        # Loading a scheduler does not change its optimizer.
         for scheduler in schedulers:
             for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
                 group["lr"] = lr
 
     def cursor(self) -> Cursor:
-        return Cursor(self.feed.position, {}, self._trainer.state_dict())
+        return Cursor(self.feed.position, {}, self._engine.state_dict())
 
     def return_to(self, cursor: Cursor | None) -> None:
-        self._trainer.load_state_dict(cursor.trainer if cursor else self._initial_state)
+        self._engine.load_state_dict(cursor.trainer if cursor else self._initial_state)
 
-    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, Any], step: int) -> Contents:
-        trainer = self._trainer
+    def checkpoint_contents(self, cursor: Cursor | None, loader: dict[str, object], step: int) -> Contents:
+        optim = self._engine.optim
         return {
             **ModelWrapper(self.model_parts).state_dict(),
-            "optimizer": trainer.optimizers,
-            "lr_scheduler": trainer.lr_schedulers.state_dict() | {"last_epoch": step},
+            "optimizer": optim.optimizers,
+            "lr_scheduler": optim.lr_schedulers.state_dict() | {"last_epoch": step},
             "dataloader": loader,
             "train_state": (cursor.trainer if cursor else self._initial_state) | {"step": step},
         }
 
     def load_contents(self, load: Callable[[Contents], None], *, with_optimizer: bool) -> None:
-        model, optimizers = ModelWrapper(self.model_parts), self._trainer.optimizers
+        model = ModelWrapper(self.model_parts)
+        optimizers = self._engine.optim.optimizers
         present = optimizers.state_dict() if with_optimizer else {}
         moments = {key: value for key, value in present.items() if not key.startswith("param_groups.")}
         contents = model.state_dict() | ({"optimizer": moments} if moments else {})
@@ -104,26 +118,29 @@ class TitanAdapter:
             optimizers.load_state_dict(present | contents["optimizer"])
 
     def load_own_checkpoint(self, path: Path | None) -> str | None:
-        source = str(path) if path else layout.checkpoint_of(self._trainer.config).initial_load_path
+        source = str(path) if path else queries.checkpointer_of(self._engine.config).initial_load_path
         # With no path, TorchTitan must not find a checkpoint by itself.
         self._checkpointer.folder = str(path.parent) if path else os.path.join(os.devnull, "none")
         configured = [dict(group) for each in self.optimizers for group in each.param_groups]
+        step = int(path.name.removeprefix("step-")) if path else -1
         try:
-            is_loaded = self._checkpointer.load(step=int(path.name.removeprefix("step-")) if path else -1)
+            is_loaded = self._checkpointer.load(step=step)
         except (AssertionError, CheckpointException) as error:
-            if isinstance(cause := cause_of(error), OSError) and not isinstance(cause, FileNotFoundError):
+            cause = cause_of(error)
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
                 raise cause from None
             raise ConfigError(
                 f"{source} is damaged or does not fit this job ({cause}). Name another in "
                 "checkpoint.load_step, or leave out what does not fit, as with "
                 'checkpoint.exclude_from_loading = ["dataloader"].'
             ) from error
+        # A checkpoint also has the hyperparameters, but those of the config win.
         groups = [group for each in self.optimizers for group in each.param_groups]
         for group, values in zip(groups, configured, strict=True):
             group.update(values)
         return source if is_loaded else None
 
-    def saved_places(self, source: str) -> list[tuple[int, dict[str, Any]]]:
+    def saved_places(self, source: str) -> list[tuple[int, dict[str, object]]]:
         data = self._data
         states = {} if "dataloader" in self.checkpointing.excluded else read_loader_states(source)
         if not states:
@@ -131,7 +148,7 @@ class TitanAdapter:
         if data.is_indexed:
             loader = data.build(0, 1)
             loader.load_state_dict(states)
-            return [(loader.next_sample, states)]
+            return [(loader.inner.next_sample, states)]
         by_rank = {key: states.pop(key) for key in list(states) if re.fullmatch(r"dp_rank_\d+", key)}
         num_ranks = states.get("world_size") or len(by_rank) or data.dp_degree * self._num_shards
         if num_ranks % data.dp_degree:
@@ -140,9 +157,27 @@ class TitanAdapter:
                 "data-parallel ranks cannot share. Use a number that divides it, or set "
                 'checkpoint.exclude_from_loading = ["dataloader"] to read from the start.'
             )
-        keys = (f"dp_rank_{rank}" for rank in range(data.dp_rank, num_ranks, data.dp_degree))
-        return [(0, states | ({key: by_rank[key]} if key in by_rank else {})) for key in keys]
+        places = []
+        for rank in range(data.dp_rank, num_ranks, data.dp_degree):
+            key = f"dp_rank_{rank}"
+            own = {key: by_rank[key]} if key in by_rank else {}
+            places.append((0, states | own))
+        return places
 
     def export(self, folder: Path, step: int) -> None:
         self._checkpointer.folder = str(folder)
         self._checkpointer.save(step, last_step=True)
+
+
+def _routers_in(model_parts: Sequence[torch.nn.Module]) -> list[Router]:
+    """Find each layer that balances its experts by a bias, with the counter of its experts' loads."""
+    routers = []
+    for part in model_parts:
+        for module in part.modules():
+            if getattr(module, "load_balance_coeff", None) is None:
+                continue
+            for counter in (module, *module.children()):  # It is the layer's router, or on 0.3 the layer.
+                if hasattr(counter, "tokens_per_expert_E"):
+                    load = cast(torch.Tensor, counter.tokens_per_expert_E)
+                    routers.append(Router(load, cast(torch.Tensor, module.expert_bias_E)))
+    return routers

@@ -1,67 +1,56 @@
-"""Where the protocol hooks into TorchTitan 0.4's trainer and its engine."""
+"""Hooks the passes of TorchTitan's engine, so that a step's gradients are reduced before they are clipped.
 
-import copy
+Only TorchTitan 0.4 can import this module. Its twin is `compat/titan_0_3/engine.py`.
+"""
+
 import functools
-import math
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
-from torchtitan.components.optim import optim
-from torchtitan.distributed import ParallelismContext
+from torchtitan.components.data import TrainingMicrobatch
+from torchtitan.components.validator import Validator
 from torchtitan.distributed.cuda_graph import NUM_CUDA_GRAPH_WARMUP_STEPS, cuda_graphs_supported
-from torchtitan.distributed.parallelism_context import DistributedTopology
+from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
-from torchtitan_monarch.adapters.titan import layout
+from torchtitan_monarch.adapters.session import StepDropped
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches import private
 from torchtitan_monarch.adapters.titan.switches import SwitchedCheckpointer
-from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer, StepDropped
+from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.interfaces import RankContext
 
 
-def degrees_of(parallelism: Any, num_ranks: int) -> Any:
-    parallelism = copy.copy(parallelism)
-    parallelism.save_parallelism_folder = None  # Saving it needs the ranks.
-    return ParallelismContext.from_config(parallelism, DistributedTopology(num_ranks), dump_folder="")
-
-
-def unsupported(config: Any) -> list[tuple[bool, str, str]]:
-    """Whether it is set, its name and the fix, for each of this release's settings that a replica refuses."""
-    return [
-        (config.optim.ema is not None, "optim.ema", 'set it to "none", since no replica could heal it'),
-        (config.optim.enable_cuda_graph, "optim.enable_cuda_graph", "turn it off"),
-    ]
-
-
 class HookedTrainer(FaultTolerantTrainer):
-    engine_cls: Any
+    """Builds the recipe's engine with `HookedEngine` before it, and keeps the engine's count of steps."""
 
-    def __init__(self, config: Any, settings: FaultToleranceConfig, context: RankContext) -> None:
-        _leave_bad_numbers_to_the_sync()
+    engine_cls: Callable[..., TrainingEngine]
+
+    def __init__(self, config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext) -> None:
+        private.skip_assertion_on_device()
         config.checkpointer = config.checkpointer or SwitchedCheckpointer.Config()
-        if validator := layout.validator_of(config):
-            config.validator = _eager_and_even(validator)
+        if validator := queries.validator_of(config):
+            config.validator = _without_graph_or_even_shards(validator)
         if config.training.num_tokens_per_train_step > 0 or settings.enable_constant_global_batch:
             _allow_any_number_of_passes(config)
         has_graph = not config.training.disable_cuda_graphs and cuda_graphs_supported()
         self.num_warm_up_steps = NUM_CUDA_GRAPH_WARMUP_STEPS + 1 if has_graph else 1
         # A graph runs no hooks, and a replay for silent corruption runs each pass again.
         self.can_overlap = not has_graph and config.sdc_replayer is None
-        own = self.engine_cls
-        self.engine_cls = functools.partial(type(f"Hooked{own.__name__}", (HookedEngine, own), {}), self)
+        self.engine_cls = functools.partial(_with_hooks(self.engine_cls), self)
         super().__init__(config, settings, context)
         if not isinstance(self.engine, HookedEngine):
             raise ConfigError(
                 "The trainer builds its engine by itself; have it name the class in engine_cls."
             )
-        self._stop_at_a_bad_loss()
+        self._engine = self.engine
+        private.raise_on_logged_bad_loss(self.metrics_processor)
 
-    def train_step(self, data_iterator: Iterator[Any]) -> None:
-        engine, metrics = self.core, self.metrics_processor
+    def train_step(self, data_iterator: Iterator[TrainingMicrobatch]) -> None:
+        engine = self._engine
+        metrics = self.metrics_processor
         # TorchTitan divides by the steps since the last log, and a replica may have gone back.
         if (metrics.step_last_log or 0) > engine.step:
             metrics.step_last_log = engine.step
@@ -72,89 +61,83 @@ class HookedTrainer(FaultTolerantTrainer):
         finally:
             engine.is_in_step = False
 
-    def _stop_at_a_bad_loss(self) -> None:
-        log = self.metrics_processor.log
 
-        def log_if_finite(step: int, loss: float, *args: Any, **kwargs: Any) -> None:
-            if not math.isfinite(loss):
-                raise RuntimeError(f"Loss is not finite ({loss}) at step {step}.")
-            log(step, loss, *args, **kwargs)
-
-        self.metrics_processor.log = log_if_finite
+TRAINER_HOOKS = HookedTrainer
+"""The class that goes before the recipe's trainer."""
 
 
-class HookedEngine(TrainingEngine):
+class HookedEngine(private.MicrobatchHook, TrainingEngine):
+    """Tells the trainer of a step's last pass, and leaves out the passes of a step that has no data.
+
+    TorchTitan counts a step when the optimizer applies it, but a replica's step also passes when a sync drops
+    it. So the engine keeps the replica's count in `step`, and derives `num_completed_steps` from that.
+    """
+
     step = 0
-    """As the runtime counts: it rises before a step, whether or not the optimizer then applies it."""
+    """The number of the step under way. It rises before the step."""
 
     is_in_step = False
+    """Whether `step` has begun and the optimizer has yet to apply it."""
 
-    def __init__(self, trainer: HookedTrainer, *args: Any, **kwargs: Any) -> None:
-        self._trainer, trainer.core = trainer, self
+    def __init__(self, trainer: HookedTrainer, *args: object, **kwargs: object) -> None:
+        self._trainer = trainer
         self._passes_left = 0
         super().__init__(*args, **kwargs)
         trainer.on_ranks_met(self.parallelism_context.dp_replicate * self.parallelism_context.dp_shard)
 
     @property
     def num_completed_steps(self) -> int:
-        return self.step - self.is_in_step
+        return self.step - 1 if self.is_in_step else self.step
 
     @num_completed_steps.setter
     def num_completed_steps(self, count: int) -> None:
-        self.step, self.is_in_step = count, False
+        self.step = count
+        self.is_in_step = False
 
-    @property
-    def optimizers(self) -> Any:
-        return self.optim.optimizers
-
-    @property
-    def lr_schedulers(self) -> Any:
-        return self.optim.lr_schedulers
-
-    @lr_schedulers.setter
-    def lr_schedulers(self, schedulers: Any) -> None:
-        self.optim.lr_schedulers = schedulers
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return super().state_dict() | {"step": self.step}
 
-    def forward_backward(self, *, microbatch_groups: list[Any], **counts: Any) -> Any:
+    def forward_backward(
+        self, *, microbatch_groups: list[list[TrainingMicrobatch]], **token_counts: torch.Tensor
+    ) -> ForwardBackwardResult:
         trainer = self._trainer
-        runs_each_pass = trainer.can_overlap and not (trainer.is_idle or self.parallelism_context.pp_enabled)
-        self._passes_left = len(microbatch_groups) if runs_each_pass else 0
-        if not runs_each_pass:
-            trainer.before_last_pass()
-        if trainer.is_idle:
-            # A graph for each pass adds to gradients that must stay where they are.
-            self.optim.zero_grad(set_to_none=not self.config.training.cuda_graph_per_microbatch_group)
-            self.loss = torch.zeros((), device=self.device)
-            result = ForwardBackwardResult(self.loss, [])
+        sees_each_pass = trainer.can_overlap and not (trainer.is_idle or self.parallelism_context.pp_enabled)
+        if sees_each_pass:
+            self._passes_left = len(microbatch_groups)
         else:
-            result = super().forward_backward(microbatch_groups=microbatch_groups, **counts)
+            self._passes_left = 0
+            trainer.before_last_pass()
+
+        if trainer.is_idle:
+            result = self._skip_passes()
+        else:
+            result = super().forward_backward(microbatch_groups=microbatch_groups, **token_counts)
+
         try:
             trainer.after_last_pass()
         except StepDropped:
             private.forget_auxiliary_losses(self.model_parts)
             raise
-        self.is_in_step = trainer.replica is not None  # The sync may have loaded a state.
+        self.is_in_step = not trainer.is_warming_up  # The sync may have loaded a state, which clears it.
         return result
 
-    def _non_pp_forward_backward_microbatch(self, **inputs: Any) -> torch.Tensor:
+    def before_microbatch(self) -> None:
         self._passes_left -= 1
         if self._passes_left == 0:
             self._trainer.before_last_pass()
-        return super()._non_pp_forward_backward_microbatch(**inputs)
+
+    def _skip_passes(self) -> ForwardBackwardResult:
+        # A graph for each pass adds to gradients that must stay where they are.
+        self.optim.zero_grad(set_to_none=not self.config.training.cuda_graph_per_microbatch_group)
+        self.loss = torch.zeros((), device=self.device)
+        return ForwardBackwardResult(self.loss, [])
 
 
-def _leave_bad_numbers_to_the_sync() -> None:
-    """TorchTitan asserts on the device that a step is finite, and a failure there takes the GPU's memory.
-
-    That may be the last copy of the state. A sync admits no update that is not finite.
-    """
-    optim.torch = SimpleNamespace(**{**vars(torch), "_assert_async": lambda condition, message: None})
+def _with_hooks(engine_class: TrainingEngine) -> type:
+    return type(f"Hooked{engine_class.__name__}", (HookedEngine, engine_class), {})
 
 
-def _allow_any_number_of_passes(config: Any) -> None:
+def _allow_any_number_of_passes(config: Trainer.Config) -> None:
     """A replica's share of a step changes with the members and at the data's end, and a graph's cannot."""
     training = config.training
     if training.disable_cuda_graphs or not cuda_graphs_supported():
@@ -165,16 +148,17 @@ def _allow_any_number_of_passes(config: Any) -> None:
         training.disable_cuda_graphs = True
 
 
-def _eager_and_even(config: Any) -> Any:
-    """A copy of a validator's config, for one that has no CUDA graph and may read all its data on any ranks.
+def _without_graph_or_even_shards(config: Validator.Config) -> Validator.Config:
+    """Copy a validator's config, so that it has no CUDA graph and may read all its data on any ranks.
 
-    Its graph would put off the training's until syncs are under way. `keep_ranks_in_step` evens the data.
+    The validator's graph would put off the training's graph until syncs are under way. TorchTitan refuses to
+    read all the data on several ranks, lest they end apart, but `GlobalValidator` keeps them in step.
     """
 
-    def build(self: Any, **arguments: Any) -> Any:
-        is_whole = getattr(config, "steps", None) == -1
+    def build(**arguments: object) -> Validator:
+        reads_all = getattr(config, "steps", None) == -1
         num_ranks = arguments["dp_world_size"]
-        changes = {"cuda_graph_enabled": False, "dp_world_size": 1 if is_whole else num_ranks}
+        changes = {"cuda_graph_enabled": False, "dp_world_size": 1 if reads_all else num_ranks}
         validator = config.build(**arguments | changes)
         validator.dp_world_size = num_ranks
         return validator

@@ -1,82 +1,99 @@
-"""The recipe's own trainer, with the protocol hooked into its steps."""
+"""Makes the recipe's own trainer drive a `Session`. TorchTitan's loop still runs, and is never copied.
+
+| TorchTitan's loop calls | Which leads to |
+|---|---|
+| `engine.load_checkpoint` | `Session.join`, through `components.JoiningCheckpointer` |
+| `should_continue_training` | `Session.should_continue` |
+| `train_step` | `Session.begin_step`, the recipe's own step, and `Session.end_step` |
+| `engine.forward_backward`, in that step | `Session.before_last_pass` and `Session.reduce`, in `engine.py` |
+| `validator.validate` | `Session.validation`, through `components.GlobalValidator` |
+"""
+
+from __future__ import annotations
 
 import copy
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import xxhash
-from msgspec.structs import replace
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
-from torchtitan_monarch.adapters.titan import components, data, feeding, layout, patches
+from torchtitan_monarch.adapters.session import Session, StepDropped
+from torchtitan_monarch.adapters.titan import components, data, installed
 from torchtitan_monarch.adapters.titan.adapter import TitanAdapter
+from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches import background_writes, private
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import data_plan
-from torchtitan_monarch.ft.protocol.spans import ENDLESS
-from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.group import limit_waits
 from torchtitan_monarch.ft.replica.interfaces import RankContext
-from torchtitan_monarch.ft.replica.readers import LoaderCache
-from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
+from torchtitan_monarch.ft.replica.readers import Batch
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.store import events
+
+if TYPE_CHECKING:
+    from torchtitan.components.data import TrainingMicrobatch
+
+    from torchtitan_monarch.adapters.titan.engine import HookedEngine
 
 # All replicas must start from the same weights, so that the first sync moves no state.
 _DEFAULT_SEED = 0
 
 
-class StepDropped(Exception):
-    """The sync did not admit this step's gradients, so the optimizer must not apply them."""
-
-
 def build_trainer(
-    config: Any, settings: FaultToleranceConfig, context: RankContext
-) -> "FaultTolerantTrainer":
+    config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext
+) -> FaultTolerantTrainer:
+    """Build the trainer that the config names, with our hooks placed before the recipe's own class."""
     background_writes.install()
-    owner = private.owner_of(config)
-    hooked = patches.of_this_release("trainer").HookedTrainer
-    trainer_type = type(f"FaultTolerant{owner.__name__}", (hooked, owner), {})
-    return trainer_type(copy.copy(config), settings, context)
+    recipes_class = private.owner_of(config)
+    bases = (installed.engine.TRAINER_HOOKS, recipes_class)
+    trainer_class = type(f"FaultTolerant{recipes_class.__name__}", bases, {})
+    return trainer_class(copy.copy(config), settings, context)
 
 
 class FaultTolerantTrainer(Trainer):
-    """A subclass for each release of TorchTitan calls `on_ranks_met`, and hooks the passes."""
+    """Overrides the methods of TorchTitan's trainer at which a replica must act.
 
-    replica: ReplicaRuntime | None = None
-    core: Any
-    """What has the model, the optimizers, the checkpointer and the step, under TorchTitan 0.3's names."""
+    The passes of a step are the engine's, so a subclass in `engine.py` hooks those. That subclass sets the
+    three attributes below, and calls `on_ranks_met`, `before_last_pass` and `after_last_pass`.
+    """
+
+    _engine: HookedEngine
+    """It has the model, the optimizers, the checkpointer and the step."""
 
     num_warm_up_steps: int
     can_overlap: bool
-    """Whether a reduce may begin in a backward pass."""
+    """Whether the backward pass runs its hooks once, so that a reduce may begin in that pass."""
 
-    validator: Any
+    validator: components.GlobalValidator
 
-    def __init__(self, config: Any, settings: FaultToleranceConfig, context: RankContext) -> None:
+    def __init__(self, config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext) -> None:
         self._settings = settings
         self._context = context
         self._is_throwaway = False
-        self._wants_end = False
-        self._backward: Backward | None = None
+        """The step under way is a warm-up or has no data, so its metrics mean nothing."""
+
         self._checkpointing = checkpointing_of(config, settings)
+        self._job_tokens_per_step = as_0_4(config).training.num_tokens_per_train_step
+        """The config's value is for all replicas, and `on_ranks_met` replaces it with one replica's share."""
+
         self.run_dir = config.dump_folder
         config.dump_folder = os.path.join(self.run_dir, "replicas", context.name)
         if config.debug.seed is None:
             config.debug.seed = _DEFAULT_SEED
-        self._global_batch_size = layout.value_of(config, feeding.GLOBAL_BATCH)
         if context.logs_metrics:
             config.metrics.enable_tensorboard = config.metrics.enable_wandb = False
         round_steps = context.rules.schedule.round_steps
-        config.dataloader = data.dealt(config.dataloader, lambda: round_steps * self._batches_per_step)
+        config.dataloader = data.assigned(
+            config.dataloader, lambda: round_steps * self._microbatches_per_step
+        )
         limit_waits(settings.collective_timeout_seconds)
         super().__init__(config)
         if not isinstance(self.dataloader, data.AssignedDataLoader):
@@ -86,147 +103,157 @@ class FaultTolerantTrainer(Trainer):
             )
 
     def on_ranks_met(self, dp_degree: int) -> None:
+        """Call it once the process group exists, and before TorchTitan works out its accumulation."""
         self._context.on_ranks_met()
-        feeding.take_share(self.config, self._settings, dp_degree)
+        data.take_share(self.config, self._settings, dp_degree)
 
     def train(self) -> None:
+        """Warm up, join the job, and run the recipe's own `train` as a replica."""
         self._seed = torch.initial_seed()
-        self._step_ranks = Ranks()
-        core, link = self.core, self._context.link
-        shows_loss = self._step_ranks.gather(getattr(core, "pp_has_last_stage", True)).index(True)
-        components.report_metrics(
-            self.metrics_processor,
-            link if self._step_ranks.rank == shows_loss else None,
-            lambda: self._is_throwaway,
-        )
-        is_proven = self._step_ranks.size == 1 or self._context.backend != "nccl"
-        may_overlap = self._context.rules.is_per_step and (is_proven or self._settings.enable_sharded_overlap)
-        # A pipeline's stages finish their passes at different times, and its schedule may scale gradients.
-        if may_overlap and self.can_overlap and self.config.parallelism.pipeline_parallel_degree == 1:
-            self._backward = Backward(tensors.ModelTensors(core.model_parts, canonical_fqn).trained.values())
+        session = Session(self._context, self._settings)
+        self._session = session
+        self._report_metrics()
+        self._allow_overlap_if_possible()
         self._sample = self._plan_data()
         self._warm_up()
-        rules, loader = self._context.rules, self.dataloader
-        loader_cache = LoaderCache(loader.build, rules.data_spec, loader.dp_rank * loader.num_rows)
-        loader.feed = Feed(
-            loader_cache, rules.data_spec, self._step_ranks, self._sample, is_endless=loader.is_endless
-        )
-        loader.on_skip = functools.cache(lambda detail: link.emit(events.LineSkippedEvent(detail=detail)))
-        bridge = self._bridge = TitanAdapter(
-            self, self._checkpointing, loader.feed, rules.data_spec.num_shards
-        )
-        bridge.backward = self._backward
-        replica = self.replica = ReplicaRuntime(
-            bridge, self._settings, self._context, list(core.lr_schedulers)
-        )
-        core.checkpointer = components.JoiningCheckpointer(core.checkpointer, replica)
-        if layout.validator_of(self.config):
-            self.validator = components.GlobalValidator(self.validator, replica, link)
-        with replica.guard():
+        self._attach()
+        with session.guard():
             super().train()
-            if replica.ending is None:
+            if session.ending is None:
                 raise ConfigError(
                     "The trainer's train() returned before training was complete. To end the job early, "
                     "return False from should_continue_training(), and let Trainer.train() run the loop."
                 )
-        replica.leave()
+        session.leave()
 
     def should_continue_training(self) -> bool:
-        assert self.replica is not None
-        if not self.replica.should_continue():
+        """The job decides when the loop ends. The recipe's own answer is a request to end the job."""
+        if not self._session.should_continue():
             return False
+        # A job that its data bounds may outlast its planned steps, which must not look like the end.
         training = self.config.training
-        planned, training.steps = training.steps, self._context.rules.total_steps
-        self._wants_end = not super().should_continue_training()
-        training.steps = planned
+        planned_steps = training.steps
+        training.steps = self._context.rules.total_steps
+        self._session.request_end(not super().should_continue_training())
+        training.steps = planned_steps
         return True
 
-    def train_step(self, data_iterator: Iterator[Any]) -> None:
-        replica = self.replica
-        assert replica is not None
-        num_passes = replica.before_step(wants_end=self._wants_end)
-        if replica.is_idle and not replica.is_joining and (self._wants_end or not replica.state.is_per_step):
-            return replica.end_round(wants_end=self._wants_end)
-        self._reseed(replica.slot)
-        self._is_throwaway = replica.is_idle
+    def train_step(self, data_iterator: Iterator[TrainingMicrobatch]) -> None:
+        session = self._session
+        num_passes = session.begin_step()
+        if num_passes is None:
+            return
+        self._reseed(session.slot)
+        # With no data, TorchTitan still clips and steps. It is given one pass, which the engine leaves out.
+        self._is_throwaway = num_passes == 0
         self.gradient_accumulation_steps = max(1, num_passes)
         try:
-            super().train_step(data.repeat(self._sample) if replica.is_idle else data_iterator)
+            super().train_step(data_iterator if num_passes else data.repeat(self._sample))
         except StepDropped:
             return
         finally:
             self._is_throwaway = False
-        replica.after_step()
+        session.end_step()
 
     def before_last_pass(self) -> None:
-        if self.replica is None:
-            if self._backward is not None:
-                self._backward.learn()
-        elif self.replica.state.is_per_step:
-            self.replica.before_last_pass()
+        """Call it before the forward and backward pass that completes a step's gradients."""
+        self._session.before_last_pass()
 
     def after_last_pass(self) -> None:
-        """Call it before clipping, and outside any CUDA graph."""
-        if self.replica is None:
-            if self._backward is not None:
-                self._backward.stop()
-        elif self.replica.state.is_per_step and not self.replica.reduce_gradients():
-            for router in self._bridge.routers:
-                router.load.zero_()
+        """Call it before clipping, and outside any CUDA graph. It raises `StepDropped` to end the step."""
+        if not self._session.reduce():
             raise StepDropped
 
     @property
+    def is_warming_up(self) -> bool:
+        return not self._session.is_attached
+
+    @property
     def is_idle(self) -> bool:
-        """This step has no data, and its passes are left out."""
-        return self.replica is not None and self.replica.is_idle
+        """Whether this step has no data, so that its passes must be left out."""
+        return self._session.is_idle
 
     def close(self) -> None:
-        if self.replica is not None:
-            self.replica.close()
+        if hasattr(self, "_session"):
+            self._session.close()
         super().close()
 
     @property
-    def _batches_per_step(self) -> int:
-        return self.gradient_accumulation_steps * layout.batches_per_pass(self.config)
+    def _microbatches_per_step(self) -> int:
+        return self.gradient_accumulation_steps * queries.batches_per_pass(self.config)
 
-    def _reseed(self, slot: int) -> None:
-        """Dropout then differs between replicas, and is the same after a resume."""
-        seed = xxhash.xxh64_intdigest(f"{self._seed} {slot} {self.core.step}".encode()) >> 1
-        # `torch.manual_seed` would also record a stack trace for each kind of device that is absent.
-        torch.default_generator.manual_seed(seed)
-        if self.core.device.type != "cpu":
-            torch.cuda.manual_seed(seed)
-
-    def _plan_data(self) -> data.Batch:
-        """Complete the rules with what only a loader knows. Returns its first batch."""
-        training, settings = self.config.training, self._settings
-        loader = self.dataloader.build(0, 1 if self.dataloader.is_indexed else settings.num_replicas)
-        plan = feeding.feeding_of(self, settings, loader, self._global_batch_size)
-        if plan.is_bounded:
-            training.steps = data_plan.planned_steps(plan)
-            self.core.lr_schedulers = layout.value_of(self.config, "lr_scheduler").build(
-                optimizers=self.core.optimizers, training_steps=training.steps
+    def _report_metrics(self) -> None:
+        """Have the first rank that knows the loss record it. In a pipeline, only the last stage knows it."""
+        ranks = self._session.ranks
+        reporting_rank = ranks.gather(self._engine.pp_has_last_stage).index(True)
+        private.skip_metrics_while(self.metrics_processor, lambda: self._is_throwaway)
+        if ranks.rank == reporting_rank:
+            private.add_metrics_logger(
+                self.metrics_processor, components.EventLogger(self._context.link.emit)
             )
-        total_steps = ENDLESS if plan.is_bounded else training.steps
-        self._context.rules = replace(self._context.rules, data_spec=plan, total_steps=total_steps)
+
+    def _allow_overlap_if_possible(self) -> None:
+        def trained_weights() -> Iterator[torch.Tensor]:
+            yield from tensors.ModelTensors(self._engine.model_parts, canonical_fqn).trained.values()
+
+        # A pipeline's stages finish their passes at different times, and its schedule may scale gradients.
+        has_pipeline = self.config.parallelism.pipeline_parallel_degree > 1
+        if self.can_overlap and not has_pipeline:
+            self._session.allow_overlap(trained_weights())
+
+    def _plan_data(self) -> Batch:
+        """Give the session what only a loader knows of the data, and return the loader's first batch."""
+        training = self.config.training
+        num_shards = 1 if self.dataloader.is_indexed else self._settings.num_replicas
+        loader = self.dataloader.build(0, num_shards)
+        data_spec = data.data_spec_of(self, self._settings, loader, self._job_tokens_per_step)
+        if data_spec.is_bounded:
+            training.steps = data_plan.planned_steps(data_spec)
+            optim = self._engine.optim
+            optim.lr_schedulers = as_0_4(self.config).optim.lr_scheduler.build(
+                optimizers=optim.optimizers, training_steps=training.steps
+            )
+        self._session.plan(data_spec, training.steps)
         return data.first_batch(loader)
 
     def _warm_up(self) -> None:
-        """Run real steps at a learning rate of zero, so that all is compiled before anyone waits for us."""
-        core = self.core
-        core.optimizers.state_dict()  # Creates the state of weights that these steps may not use.
-        trainer_state = copy.deepcopy(core.state_dict())
-        buffers = tensors.ModelTensors(core.model_parts, canonical_fqn).averaged.values()
+        """Run real steps at a learning rate of zero, so that all is compiled before any peer waits for us."""
+        engine = self._engine
+        engine.optim.optimizers.state_dict()  # It creates the state of weights that these steps may not use.
+        engine_state = copy.deepcopy(engine.state_dict())
+        buffers = tensors.ModelTensors(engine.model_parts, canonical_fqn).averaged.values()
         saved_buffers = [tensors.local(buffer).clone() for buffer in buffers]
         self._is_throwaway = True
         for _ in range(self.num_warm_up_steps):
-            for optimizer in core.optimizers:
+            for optimizer in engine.optim.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = 0.0
             super().train_step(data.repeat(self._sample))
         self._is_throwaway = False
         for buffer, saved in zip(buffers, saved_buffers, strict=True):
             tensors.local(buffer).copy_(saved)
-        core.load_state_dict(trainer_state)
-        if core.device.type != "cpu":
+        engine.load_state_dict(engine_state)
+        if engine.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
+
+    def _attach(self) -> None:
+        """Build the replica, and route TorchTitan's data, checkpoints and validation through the session."""
+        session = self._session
+        engine = self._engine
+        link = self._context.link
+        on_skip = functools.cache(lambda detail: link.emit(events.LineSkippedEvent(detail=detail)))
+        feed = self.dataloader.read_from(session, self._sample, on_skip)
+        num_shards = self._context.rules.data_spec.num_shards
+        adapter = TitanAdapter(self, engine, self._checkpointing, feed, num_shards)
+        session.attach(adapter, list(engine.optim.lr_schedulers))
+        engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, session)
+        if queries.validator_of(self.config):
+            self.validator = components.GlobalValidator(self.validator, session)
+
+    def _reseed(self, slot: int) -> None:
+        """Seed each step by the slot, so that dropout differs between replicas but not after a resume."""
+        seed = xxhash.xxh64_intdigest(f"{self._seed} {slot} {self._engine.step}".encode()) >> 1
+        # `torch.manual_seed` would also record a stack trace for each kind of device that is absent.
+        torch.default_generator.manual_seed(seed)
+        if self._engine.device.type != "cpu":
+            torch.cuda.manual_seed(seed)

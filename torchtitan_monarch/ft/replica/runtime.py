@@ -251,12 +251,6 @@ class ReplicaRuntime:
         """Call this before clipping. If it returns True, step the optimizer and call `after_step`."""
         return self._method.after_last_pass(self)
 
-    def reduce_gradients(self) -> bool:
-        return self.after_last_pass()
-
-    def end_round(self, *, wants_end: bool) -> None:
-        self.skip_idle_step(wants_end=wants_end)
-
     def after_step(self) -> None:
         """Call this after the optimizer's step. It may offer an update, or wait for a commit."""
         self._feed.at_stake = ()

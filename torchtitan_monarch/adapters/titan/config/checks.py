@@ -104,7 +104,7 @@ def _check_range(key: str, value: object, limit: float) -> None:
 
 def check_replica_config(config: Trainer.Config, settings: FaultToleranceConfig, num_ranks: int) -> int:
     """Refuse what a replica of `num_ranks` cannot run. Return how many shards the job cuts its data into."""
-    from torchtitan_monarch.adapters.titan.feeding import check_feeding
+    from torchtitan_monarch.adapters.titan.data import check_batch_and_bounds
     from torchtitan_monarch.store.lineage import Lineage
 
     _check_optimization(config)
@@ -115,7 +115,7 @@ def check_replica_config(config: Trainer.Config, settings: FaultToleranceConfig,
             f"The parallelism degrees do not fit a replica of {num_ranks} rank(s): {error} They describe one "
             "replica, which has monarch.hosts_per_replica x monarch.procs_per_host ranks."
         ) from error
-    check_feeding(config, settings, dp_degree)
+    check_batch_and_bounds(config, settings, dp_degree)
     _refuse_unsupported(as_0_4(config))
     checkpointing = checkpointing_of(config, settings)
     if checkpointing.load_step is not None:

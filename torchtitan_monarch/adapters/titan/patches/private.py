@@ -1,24 +1,135 @@
-"""Private upstream names that have no public equivalent. Remove each when it gets one."""
+"""The private names and the patches that our hooks on TorchTitan's trainer and engine need."""
+
+from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from torchtitan_monarch.adapters.titan.patches.tools import override_in
+
+if TYPE_CHECKING:
+    import torch
+    from torchtitan.components.validator import Validator
+    from torchtitan.config import Configurable
+    from torchtitan.observability.metrics import BaseLogger, MetricsProcessor
 
 
-def owner_of(config: Any) -> type:
-    """The class that a TorchTitan config builds."""
+def owner_of(config: Configurable.Config) -> type:
+    """Return the class that a config builds.
+
+    Why: our trainer subclasses the recipe's own, and a config keeps that class under a private name.
+
+    Remove when a config has a public name for its class.
+    """
     return config._owner
 
 
-def building_with(config: Any, build: Callable[..., Any]) -> Any:
-    """A copy of a config that has another `build`."""
+def building_with(config: Configurable.Config, build: Callable[..., object]) -> Configurable.Config:
+    """Return a copy of a config whose `build` is the given function.
+
+    Why: the trainer builds its dataloader and validator inside its constructor, with no hook around either.
+
+    Remove when the trainer builds each component in a method that a subclass can override.
+    """
     proxy = copy.copy(config)
-    proxy.__class__ = type(type(config).__name__, (type(config),), {"__slots__": (), "build": build})
+    members = {"__slots__": (), "build": staticmethod(build)}
+    proxy.__class__ = type(type(config).__name__, (type(config),), members)
     return proxy
 
 
-def forget_auxiliary_losses(model_parts: Any) -> None:
-    """TorchTitan 0.4 sums them over a step, and clears the sums only in the optimizer's step."""
+class MicrobatchHook:
+    """Goes before `TrainingEngine`, and calls `before_microbatch` before each pass outside a pipeline.
+
+    Why: a reduce that overlaps the backward pass must know which pass is the last, and the engine runs all
+    of a step's passes inside one public method.
+
+    Remove when the engine has a public hook for each microbatch.
+    """
+
+    def before_microbatch(self) -> None:
+        raise NotImplementedError
+
+    def _non_pp_forward_backward_microbatch(self, **inputs: object) -> torch.Tensor:
+        self.before_microbatch()
+        return super()._non_pp_forward_backward_microbatch(**inputs)  # type: ignore[misc]
+
+
+def forget_auxiliary_losses(model_parts: Sequence[torch.nn.Module]) -> None:
+    """Clear the auxiliary losses of a step that a sync has dropped.
+
+    Why: TorchTitan 0.4 sums them over a step, and clears the sums only in the optimizer's step.
+
+    Remove when the engine clears them as a step begins, or has a public way to do so.
+    """
     from torchtitan.models.common.aux_loss import _zero_aux_losses
 
     _zero_aux_losses(model_parts)
+
+
+def skip_assertion_on_device() -> None:
+    """Turn off TorchTitan 0.4's assertion that a step's loss and gradients are finite.
+
+    Why: an assertion that fails on the device takes the GPU's memory with it, and that may be the last copy
+    of the state. A sync admits no update that is not finite.
+
+    Remove when TorchTitan has a setting for the assertion.
+    """
+    from torchtitan.components.optim import optim
+
+    override_in(optim, "torch", _assert_async=lambda condition, message: None)
+
+
+def raise_on_logged_bad_loss(processor: MetricsProcessor) -> None:
+    """Raise, on the host, when a loss that is logged is not finite.
+
+    Why: without the assertion on the device, a recipe that diverges would otherwise log NaN and go on.
+
+    Remove when `skip_assertion_on_device` is removed.
+    """
+    log = processor.log
+
+    def log_if_finite(step: int, loss: float, *args: object, **kwargs: object) -> None:
+        if not math.isfinite(loss):
+            raise RuntimeError(f"Loss is not finite ({loss}) at step {step}.")
+        log(step, loss, *args, **kwargs)
+
+    processor.log = log_if_finite
+
+
+def skip_metrics_while(processor: MetricsProcessor, is_throwaway: Callable[[], bool]) -> None:
+    """Log no metrics for the steps whose result is thrown away.
+
+    Why: a warm-up step or a step with no data would show as a loss, and the trainer logs inside its step.
+
+    Remove when the trainer's step returns its metrics, and leaves the logging to its loop.
+    """
+    should_log = processor.should_log
+    processor.should_log = lambda step: not is_throwaway() and should_log(step)
+
+
+def add_metrics_logger(processor: MetricsProcessor, logger: BaseLogger) -> None:
+    """Send the metrics to one more logger.
+
+    Why: the job's events need the loss, and the processor builds its loggers from the config alone.
+
+    Remove when the processor has a public way to add a logger.
+    """
+    from torchtitan_monarch.adapters.titan.upstream import metrics
+
+    loggers = metrics.LoggerContainer()
+    loggers.add_logger(processor.logger)
+    loggers.add_logger(logger)
+    processor.logger = loggers
+
+
+def wrap_validation_loader(validator: Validator, wrap: Callable[[Configurable.Config], object]) -> None:
+    """Replace the config from which the validator builds its loader at each validation.
+
+    Why: the validator stops on each rank when that rank's data ends. The other ranks then run a collective
+    alone, and hang or abort.
+
+    Remove when the validator's ranks agree on when to stop.
+    """
+    validator.dl_config = wrap(validator.dl_config)

@@ -1,29 +1,28 @@
-"""Where the protocol hooks into TorchTitan 0.3's trainer."""
+"""TorchTitan 0.3 has no engine. This module shows its trainer as one, and hooks the trainer's passes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torchtitan.distributed import ParallelDims
+from torchtitan.trainer import Trainer
 
 from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer
+from torchtitan_monarch.ft.replica.readers import Batch
+
+if TYPE_CHECKING:
+    from torchtitan_monarch.adapters.titan.engine import HookedEngine
 
 
-def degrees_of(parallelism: Any, num_ranks: int) -> Any:
-    return ParallelDims.from_config(parallelism, num_ranks)
+class EnginelessTrainer(FaultTolerantTrainer):
+    """Finds a step's last pass by counting the calls of `forward_backward_step`."""
 
-
-def unsupported(config: Any) -> list[tuple[bool, str, str]]:
-    return []
-
-
-class HookedTrainer(FaultTolerantTrainer):
     can_overlap = True
     _num_passes = 0
 
-    def init_distributed(self) -> Any:
+    def init_distributed(self) -> ParallelDims:
         dims = super().init_distributed()
-        self.core = self
+        self._engine = cast("HookedEngine", _TrainerAsEngine(self))
         self.on_ranks_met(dims.dp_replicate * dims.dp_shard)
         return dims
 
@@ -33,18 +32,48 @@ class HookedTrainer(FaultTolerantTrainer):
         self.num_warm_up_steps = 1 if is_eager else 2
         super().train()
 
-    def train_step(self, data_iterator: Iterator[Any]) -> None:
+    def train_step(self, data_iterator: Iterator[Batch]) -> None:
         self._num_passes = 0
         super().train_step(data_iterator)
 
-    def forward_backward_step(self, **inputs: Any) -> torch.Tensor:
+    def forward_backward_step(self, **inputs: object) -> torch.Tensor:
         self._num_passes += 1
-        is_last = self.replica is None or self._num_passes == self.gradient_accumulation_steps
+        is_last = self.is_warming_up or self._num_passes == self.gradient_accumulation_steps
         if is_last:
             self.before_last_pass()
-        loss = (
-            torch.zeros((), device=self.device) if self.is_idle else super().forward_backward_step(**inputs)
-        )
+        if self.is_idle:
+            loss = torch.zeros((), device=self.device)
+        else:
+            loss = super().forward_backward_step(**inputs)
         if is_last:
             self.after_last_pass()
         return loss
+
+
+TRAINER_HOOKS = EnginelessTrainer
+"""The class that goes before the recipe's trainer."""
+
+
+class _TrainerAsEngine:
+    """Reads and writes the trainer's attributes as if they were an engine's.
+
+    The trainer has, under the same names, all that 0.4 keeps in the engine and in `engine.optim`.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        vars(self)["_trainer"] = trainer
+
+    @property
+    def optim(self) -> "_TrainerAsEngine":
+        return self
+
+    @property
+    def pp_has_last_stage(self) -> bool:
+        """0.3 sets it only in a pipeline."""
+        return getattr(self._trainer, "pp_has_last_stage", True)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._trainer, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._trainer, name, value)
