@@ -21,7 +21,7 @@ def audit(job, *flags, dp_degree=1):
 
 
 def audit_script(job, per_pass):
-    """The same for a launched script, which is dealt `per_pass` sample numbers for each pass of a replica."""
+    """The same for a launched script, which is given `per_pass` sample numbers for each pass of a replica."""
 
     def numbers_of(span):
         for start in range(span.start, span.end, per_pass):
@@ -114,7 +114,7 @@ def check_samples(commits, labels_of):
     reached = defaultdict(int)
     for shard, start, end in sorted(done):
         assert reached[shard] <= start, f"shard {shard} was trained on twice at {start}"
-        # Where replicas share a shard, one may have been dealt what it had no time left for.
+        # Where replicas share a shard, one may have been assigned what it had no time left for.
         may_have_gap = not is_all_reported or len(readers[shard]) > 1
         assert reached[shard] == start or may_have_gap, f"shard {shard} was left out from {reached[shard]}"
         reached[shard] = end

@@ -23,7 +23,7 @@ class OuterSGD(NamedTuple):
 
 AVERAGE = OuterSGD(lr=1.0, momentum=0.0, nesterov=False)
 FIXED_DEFAULTS = OuterSGD(lr=0.7, momentum=0.9, nesterov=True)
-"""It fills in the keys that a config leaves out when it sets any of them."""
+"""A config that sets any outer key has a fixed rule, and these fill in the keys that it leaves out."""
 
 
 def best_gain(num_replicas: int) -> float:

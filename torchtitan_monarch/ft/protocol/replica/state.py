@@ -264,7 +264,7 @@ class HealInProgress(Struct):
     last_fetch: FetchReport | None = None
 
 
-class SaveState(Struct):
+class KnownSaves(Struct):
     """The checkpoints that the replica has written, or knows to be on disk."""
 
     pending: CommitIndex | None = None
@@ -338,7 +338,7 @@ class ReplicaState(Struct, kw_only=True):
     sync: SyncInProgress = field(default_factory=SyncInProgress)
     past_syncs: PastSyncs = field(default_factory=PastSyncs)
     heal: HealInProgress = field(default_factory=HealInProgress)
-    save: SaveState = field(default_factory=SaveState)
+    save: KnownSaves = field(default_factory=KnownSaves)
     shutdown: ShutdownState = field(default_factory=ShutdownState)
 
     def copy_at(self, now: float) -> "ReplicaState":
