@@ -106,10 +106,6 @@ class SharedState:
         return self._ledger
 
     @property
-    def is_per_step(self) -> bool:
-        return not self.method.private_state
-
-    @property
     def is_torn(self) -> bool:
         """Whether an optimizer's step that is part of a commit has begun and not ended."""
         return self._is_torn

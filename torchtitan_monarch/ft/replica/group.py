@@ -167,7 +167,7 @@ class _NcclCommunicator:
         with self._calling():
             backend = self._backend
             assert backend is not None
-            return PendingAllReduce(backend.allreduce([tensor], options), backend)
+            return PendingAllReduce(backend.allreduce([tensor], options), backend)  # type: ignore[attr-defined]
 
     def wait(self, pending: PendingAllReduce) -> None:
         """Poll on the host, because a stream that waited for a dead peer would be stuck for good."""
