@@ -1,4 +1,4 @@
-"""When a slot is refilled, and when a host is retired. The clock is passed in."""
+"""Repeated failures delay the refilling of a slot, and retire a host. The caller passes in the time."""
 
 from collections import defaultdict
 
@@ -25,7 +25,7 @@ def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: fl
 
 
 class HostFailures:
-    """A host that fails too often is retired for a while. This counts the failures and times the rests."""
+    """A host that fails too often is retired for a while. Each retirement is longer than the last."""
 
     def __init__(self, max_failures: int) -> None:
         self._max_failures = max_failures

@@ -61,12 +61,14 @@ class Pulse(Message, frozen=True):
 
 
 class LastPulse(NamedTuple):
-    """This is a rank's last pulse, with the seconds since it came and since its host's agent was heard."""
+    """The watchdog judges a rank by its last pulse, and by how long it and its host have been silent."""
 
     pulse: Pulse
     silence: float
+    """The seconds since the pulse came."""
+
     host_silence: float | None
-    """None where there is no agent."""
+    """The seconds since the host's agent was heard, or None where there is no agent."""
 
 
 class Stall(NamedTuple):
@@ -197,15 +199,16 @@ class StepTimes:
 
     @property
     def step_seconds(self) -> float:
-        """This is the usual step of the slowest replica, or 0 before the first."""
+        """Return the usual time of a step in the slowest replica, or 0 before the first."""
         return max(map(statistics.median, self._recent(_STRAGGLER_PULSES).values()), default=0.0)
 
     @property
     def stragglers(self) -> tuple[int, ...]:
-        """These slots were far slower than the others at the last call of `new_stragglers`."""
+        """Return the slots that were far slower than the others at the last call of `new_stragglers`."""
         return tuple(sorted(self._stragglers))
 
     def observe(self, slot: int, pulse: Pulse) -> None:
+        """Take in the times of the steps that a pulse from the slot's rank 0 reports."""
         if pulse.step_seconds:
             self._slowest_steps.append(max(pulse.step_seconds))
             times = self._by_slot.setdefault(slot, deque(maxlen=max(_SLOW_RATIOS)))
@@ -232,7 +235,7 @@ class StepTimes:
         return {slot: "its steps take {:.3g} s, and the others' {:.3g} s".format(*slow[slot]) for slot in new}
 
     def _slower(self, num_pulses: int, ratio: float) -> dict[int, tuple[float, float]]:
-        """Find the slots that were slower by `ratio` in each last pulse, with their time and the others'."""
+        """Find the slots whose last pulses were all slower by `ratio`, with their time and the others'."""
         recent = self._recent(num_pulses)
         usual = {slot: statistics.median(times) for slot, times in recent.items()}
         reference = statistics.median_low(usual.values() or [0.0])

@@ -35,10 +35,14 @@ HostSilence = Callable[[str, int], float | None]
 """Gives the seconds since the agent beside a replica's rank was heard, or None if there is no agent."""
 
 
-class _RankPulses:
-    """The host keeps what it has last heard from each rank of one replica."""
+class _WatchedReplica:
+    """The host keeps what it has last heard from the ranks of one replica."""
 
     def __init__(self, num_ranks: int, now: float) -> None:
+        self.current_step: StepStarted | None = None
+        self.is_announced = False
+        """The run's events have this replica's `replica_ready`."""
+
         self._pulses = [(Pulse(), now)] * num_ranks
         self._relayed: set[int] = set()
         self._well_until = 0.0
@@ -49,7 +53,7 @@ class _RankPulses:
         self._well_until = 0.0
 
     def hear_all(self, pulses: ReplicaPulses, now: float) -> None:
-        """Take rank 0's pulse, and those that it relays, unless a rank has sent a later one by itself."""
+        """Take rank 0's pulse, and those that it relays, unless a rank has itself sent a later pulse."""
         self.hear(0, pulses.own, now)
         for rank, (pulse, age) in pulses.others.items():
             _, heard_at = self._pulses[rank]
@@ -66,18 +70,18 @@ class _RankPulses:
             found.append(LastPulse(pulse, known_at - heard_at, host_silence(rank)))
         return found
 
-    def needs_a_look(self, now: float) -> bool:
+    def needs_check(self, now: float) -> bool:
         return now >= self._well_until
 
     def trust_for(self, seconds: float) -> None:
-        """Spare the watchdog another look until the next pulse, or until a rank has been silent that long."""
+        """Skip the watchdog's check until the next pulse, or until a rank has been silent that long."""
         self._well_until = min(heard_at for _, heard_at in self._pulses) + seconds
 
 
 class RosterHost:
-    """This class owns the roster's state. Others read `state`, and change it only through `feed`.
+    """The host owns the roster's state, and runs the watchdog. Others read `state`, and call `feed`.
 
-    Only the event loop's thread may call it, and it makes its callbacks on that thread.
+    Only the event loop's thread may call the host, which makes its callbacks on that thread.
     """
 
     def __init__(
@@ -101,10 +105,7 @@ class RosterHost:
         self._answers: list[Answer] = []
         self._tick_seconds = 0.0
 
-        self._pulses: dict[str, _RankPulses] = {}
-        self._current_steps: dict[str, StepStarted] = {}
-        self._announced: set[str] = set()
-
+        self._replicas: dict[str, _WatchedReplica] = {}
         self._step_times = watchdog.StepTimes(rules.hang_seconds)
         self._times_judged_at = 0.0
         self._step_seconds = 0.0
@@ -116,7 +117,7 @@ class RosterHost:
 
     @property
     def rest_seconds(self) -> float:
-        """This is the time until the next tick. In a large job a tick takes long, so they come less often."""
+        """Return the time until the next tick. In a large job a tick takes long, so ticks are rarer."""
         return max(TICK_SECONDS, min(_REST_IN_TICKS * self._tick_seconds, _MAX_REST_SECONDS))
 
     def feed(self, event: ev.RosterEvent) -> None:
@@ -143,13 +144,12 @@ class RosterHost:
     def add(self, arrived: ev.Arrived, num_ranks: int) -> None:
         """Begin to watch a replica whose processes have started."""
         self.feed(arrived)
-        self._pulses[arrived.name] = _RankPulses(num_ranks, self._state.now)
+        self._replicas[arrived.name] = _WatchedReplica(num_ranks, self._state.now)
 
     def remove(self, name: str, failure: Failure) -> None:
         """Forget a replica whose processes have ended. A crash is traced to the step that it was in."""
-        self._pulses.pop(name, None)
-        self._announced.discard(name)
-        current = self._current_steps.pop(name, None)
+        replica = self._replicas.pop(name, None)
+        current = replica.current_step if replica else None
         entry = self._state.entries.get(name)
         if entry is not None and entry.member is not None:
             self._step_times.forget(entry.member.slot)
@@ -165,8 +165,8 @@ class RosterHost:
 
     def on_message(self, name: str, rank: int, message: Message) -> None:
         """Take a message from a rank's link. Those that only a launcher understands are ignored."""
-        pulses = self._pulses.get(name)
-        if pulses is None:
+        replica = self._replicas.get(name)
+        if replica is None:
             return
         entry = self._state.entries.get(name)
         if entry is None:  # Another process has taken its slot, and the machine may tell it to quit.
@@ -175,19 +175,19 @@ class RosterHost:
             return
         match message:
             case Pulse():
-                pulses.hear(rank, message, self._now())
+                replica.hear(rank, message, self._now())
                 if rank == 0 and entry.member is not None:
                     self._step_times.observe(entry.member.slot, message)
             case ReplicaPulses():
-                pulses.hear_all(message, self._now())
+                replica.hear_all(message, self._now())
                 if entry.member is not None:
                     self._step_times.observe(entry.member.slot, message.own)
             case StepStarted():
-                self._current_steps[name] = message
+                replica.current_step = message
             case Status():
                 self.feed(ev.StatusReceived(name, message))
-                if name not in self._announced and message.member is not None and entry.member is not None:
-                    self._announced.add(name)
+                if not replica.is_announced and message.member is not None and entry.member is not None:
+                    replica.is_announced = True
                     if not message.is_used:  # Otherwise an earlier roster has announced it.
                         self._emit(events.ReplicaReadyEvent(**member_fields(entry.member)))
             case Failure():
@@ -206,10 +206,10 @@ class RosterHost:
         stalls = {}
         long_activities = {}
         laggards = set(self._slow_names)
-        for name, pulses in self._pulses.items():
-            if not pulses.needs_a_look(now):
+        for name, replica in self._replicas.items():
+            if not replica.needs_check(now):
                 continue
-            ranks = pulses.last_pulses(now, partial(host_silence, name))
+            ranks = replica.last_pulses(now, partial(host_silence, name))
             if stall := watchdog.find_stall(ranks, timeout, interval, self._step_seconds):
                 stalls[name] = stall
             if watchdog.is_late(ranks, timeout, interval, self._step_seconds):
@@ -217,7 +217,7 @@ class RosterHost:
             if activity := watchdog.find_long_activity(ranks):
                 long_activities[name] = activity
             if not stall and not activity and name not in laggards:
-                pulses.trust_for(min(2 * interval, timeout))
+                replica.trust_for(min(2 * interval, timeout))
         tick = ev.RosterTick(
             stalls=stalls,
             absent=absent,

@@ -40,8 +40,9 @@ _LEFTOVER_SECONDS = 3600.0
 
 
 class RequestServer:
-    """Storage that is frozen or full must hold up nobody, so only the server's own thread touches it.
+    """The server polls the run folder for operators' requests, and writes the roster's answers there.
 
+    Storage that is frozen or full must hold up nobody, so only the server's own thread touches the folder.
     That thread, `requests`, calls `ask_roster` and `has_roster`, and alone sets `has_lost_folder`. Other
     threads only read that field and call `close`.
     """
@@ -58,7 +59,7 @@ class RequestServer:
     ) -> None:
         """`name` is never reused. While the server has no roster, it leaves the requests to other servers.
 
-        The controller's server `is_alone`. Under torchrun each replica has one.
+        The controller's server `is_alone`. Under torchrun each replica has a server.
         """
         self._name = name
         self._settings = settings
@@ -123,7 +124,7 @@ class RequestServer:
         return self._heartbeat_file.stat().st_mtime
 
     def _tidy(self) -> None:
-        """Clear up after earlier launches, and record this one's checkpoint settings."""
+        """Clear up after earlier launches, and record this launch's checkpoint settings."""
         now = self._touch()
         folder = self._folder
         if self._is_alone:  # Commands would wait for the servers that a killed job or a copy has left.

@@ -91,7 +91,7 @@ def serve(bind: str, alerts: AlertsConfig | None = None) -> int:
 
 @dataclass
 class _KnownProcess:
-    """The job has this process, which has connected or which the run folder names."""
+    """The roster keeps track of each process that has connected, or that the run folder names."""
 
     peer: Peer
     probed_at: float = -math.inf
@@ -220,7 +220,7 @@ class _Job:
     # Joining.
 
     def is_replaced_by(self, name: str, request: JoinRequest) -> bool:
-        """Say whether a process begins a new launch, unlike one that torchrun has restarted in this job."""
+        """Say whether a process begins a new launch, and is not a restart by torchrun within this job."""
         state = self.roster.state
         if name in state.entries:
             return False
@@ -378,7 +378,7 @@ class _Job:
 
 
 def _fitness_to_write(entry: ReplicaEntry) -> tuple[bool, bool]:
-    """A replica that has closed is waiting for the roster's last word, so its log is open."""
+    """A replica that has closed is waiting for the roster's final orders, so its log is open."""
     has_closed = entry.status is not None and entry.status.ending is not None
     return has_closed, not entry.is_dying
 

@@ -59,9 +59,9 @@ logger = logging.getLogger(__name__)
 
 _HOW_TO_START = "Start `torchtitan-monarch lighthouse` and export what it prints"
 _WARN_SECONDS = 10.0
-# Another version's lighthouse hangs up without a word. So may a dying one, but not for this long.
+# Another version's lighthouse hangs up without a word. So may a dying lighthouse, but not for this long.
 _HANG_UP_SECONDS = 5.0
-_LAST_WORD_SECONDS = 5.0
+_FINAL_ORDERS_SECONDS = 5.0
 _RECORD_END_SECONDS = 5.0
 _REPLY_SECONDS = 15.0
 _CLOSE_LOG_SECONDS = 2.0
@@ -98,7 +98,7 @@ class _LogCopy(logging.Handler):
 
 
 class _Link(RankLink):
-    """This link writes events into the run folder, the roster's too, and passes on operators' requests.
+    """Under torchrun the link writes events, the roster's too, and passes on operators' requests.
 
     The request server's thread calls `ask_roster`. Only the client's thread sets the public fields.
     """
@@ -107,7 +107,7 @@ class _Link(RankLink):
         super().__init__()
         self._log = log
         self.refusal: str | None = None
-        self.has_last_word = threading.Event()
+        self.has_final_orders = threading.Event()
         """The roster has told this replica to quit, or that the job has ended."""
 
         self.is_unwanted = False
@@ -139,11 +139,14 @@ class _Link(RankLink):
             message = Orders(roster="refusal", serial=0, quit=Failure(cause="refused", detail=message.detail))
         super()._on_message(message)
         if isinstance(message, Orders) and (message.quit or message.view.ending):
-            self.has_last_word.set()
+            self.has_final_orders.set()
 
 
 class TorchrunRankContext:
-    """This is the `RankContext` of a rank that torchrun has started. Make it on the training thread."""
+    """A rank that torchrun has started gets its address, its secrets and its link from this `RankContext`.
+
+    The training thread makes the context. Another thread calls `on_end` if the training thread is stuck.
+    """
 
     logs_metrics = False
 
@@ -154,7 +157,7 @@ class TorchrunRankContext:
         total_steps: int,
         shared_settings: dict[str, str],
     ) -> None:
-        """Raises `ConfigError` if no lighthouse is named, or a controller has the run folder."""
+        """Raise `ConfigError` if no lighthouse is named, or a controller has the run folder."""
         self._url = os.environ.get("TORCHFT_LIGHTHOUSE", "")
         self._address = _address_of(self._url)
         self._settings = settings
@@ -214,7 +217,7 @@ class TorchrunRankContext:
     def on_end(self, end: End, step: int) -> None:
         """Close the run's files, and exit with a status that tells torchrun whether to start again."""
         if int(os.environ["RANK"]) == 0:
-            has_roster = not end.is_alone and self.link.has_last_word.wait(_LAST_WORD_SECONDS)
+            has_roster = not end.is_alone and self.link.has_final_orders.wait(_FINAL_ORDERS_SECONDS)
             if end.speaks_for_job and not has_roster:
                 self._log.emit(events.JobFinishedEvent(status=end.ending, step=step))
             self._record_end(end)

@@ -31,7 +31,7 @@ _ATTEMPTS_KEPT = 3
 
 
 class ProbeResult(NamedTuple):
-    """A probe of a beacon has found this. A process that is `unreachable` may be alive or dead."""
+    """A probe finds a process alive, dead or `unreachable`, which may be either."""
 
     state: Literal["alive", "dead", "unreachable"]
     roster: str = ""
@@ -69,7 +69,7 @@ def probe(peer: Peer, secret: str | None = None) -> ProbeResult:
             return ProbeResult("alive" if error.reason == "secret" else "dead")
         except TimeoutError:
             return ProbeResult("alive")
-        except OSError:  # It may have died just now, or be turning strangers away. The next probe tells.
+        except OSError:  # The process may have just died, or its gate may be busy. The next probe tells.
             return ProbeResult("unreachable")
     return ProbeResult("alive", roster.decode())
 

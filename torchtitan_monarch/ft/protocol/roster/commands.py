@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
-from torchtitan_monarch.ft.protocol.messages import Failure, Status
+from torchtitan_monarch.ft.protocol.messages import Failure, Status, Unsaved
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.requests import (
@@ -207,13 +207,9 @@ def on_save(s: RosterState, request: SaveRequest, out: Effects) -> tuple[RosterS
         if (saves.saved_step or 0) > after.step:
             return s, Answer(detail=f"Step {saves.saved_step} is saved.", after=after)
         return s, cannot(f"The job went back to step {saves.saved_step} before it had saved.")
-    if (
-        after is not None
-        and saves.unsaved is not None
-        and saves.unsaved.commit_index > after.commit_index
-        and s.stop is None
-    ):
-        return s, cannot(f"Step {saves.unsaved.step} could not be saved: {saves.unsaved.detail}")
+    failed = _failed_save_after(s, after.commit_index) if after else None
+    if failed is not None and s.stop is None:
+        return s, cannot(f"Step {failed.step} could not be saved: {failed.detail}")
     if _has_stood_still(s):
         return s, cannot(f"The job makes no commit to save ({s.progress.waiting or 'see its status'}).")
     if after is None:
@@ -234,10 +230,15 @@ def follow_up_save(s: RosterState) -> RosterState:
     if saves.pending is None:
         return s
     after = saves.pending.after
-    has_failed = saves.unsaved is not None and saves.unsaved.commit_index > after
-    if saves.saved > after or has_failed:
+    if saves.saved > after or _failed_save_after(s, after) is not None:
         return s.with_saves(pending=None)
     return s if saves.pending.hazards == _hazards(s) else _ask_for_save(s, after)
+
+
+def _failed_save_after(s: RosterState, after: CommitIndex) -> Unsaved | None:
+    """Return the newest save that has failed, if it was of a later commit than `after`."""
+    unsaved = s.saves.unsaved
+    return unsaved if unsaved is not None and unsaved.commit_index > after else None
 
 
 def _ask_for_save(s: RosterState, after: CommitIndex) -> RosterState:
@@ -255,12 +256,12 @@ def _need_not_wait_for_save(s: RosterState, after: SaveBaseline | None) -> bool:
     if after is None or s.newest.commit_index <= s.saves.saved <= after.commit_index or not _can_commit(s):
         return True
     # A state that cannot be saved, such as one that is not finite, is the very reason to go back.
-    unsaved = s.saves.unsaved
-    return unsaved is not None and unsaved.commit_index > after.commit_index and not unsaved.is_storage
+    failed = _failed_save_after(s, after.commit_index)
+    return failed is not None and not failed.is_storage
 
 
 def _is_loading(s: RosterState) -> bool:
-    """Say whether a start from disk is under way. Nobody could say whether it would find a new order."""
+    """Say whether a start from disk is under way. Such a start may or may not find a new order."""
     start = s.epochs.start
     if start is None or start.copy is not None or s.newest.commit_index.epoch >= start.epoch:
         return False

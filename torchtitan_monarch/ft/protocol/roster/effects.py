@@ -1,4 +1,4 @@
-"""What the roster's machine asks of its host."""
+"""The roster's machine does no I/O. It returns these effects, and its host carries them out."""
 
 from msgspec import Struct
 

@@ -16,13 +16,13 @@ class RosterTick(Struct, frozen=True):
     """Slots with a process of this job that has not spoken to this roster, and is not known to be dead."""
 
     long_activities: dict[str, Activity] = {}
-    """What `watchdog.find_long_activity` says, for each name of which it says anything."""
+    """For each replica that has been kept from training for some time, what it is doing."""
 
     laggards: frozenset[str] = frozenset()
     """The names of the replicas that are slow, or late with a step."""
 
     step_seconds: float = 0.0
-    """What a step usually takes. 0 is unknown."""
+    """The usual time of a step, or 0 while that is unknown."""
 
     unreachable: tuple[int, ...] = ()
     """As `absent`, for processes whose host does not answer. They may be dead, or training on."""

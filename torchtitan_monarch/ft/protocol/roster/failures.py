@@ -1,4 +1,4 @@
-"""What becomes of a replica that will train no more: first of its copy of the model, and then of its slot.
+"""When a replica can train no more, these rules first secure its copy of the model, and then free its slot.
 
 A peer that looks well may have died a moment ago, or may hold a corrupt copy. So `end_failed_replicas` keeps
 a failed replica until another has made a later commit. If none can, the failed replica saves its copy first.
@@ -78,10 +78,10 @@ def _end_failed(
         return kill(s, entry.name, failed.failure, out)
     may_hold_state = entry.status is None and entry.claim is not None and entry.claim.was_admitted
     if may_hold_state and s.now - failed.failed_at < s.rules.outage_seconds:
-        return s  # It has yet to tell this roster what it holds.
+        return s  # The replica has yet to tell this roster what it holds.
     if entry.status is not None and not entry.is_unreachable:
         if not s.is_up_to_date(entry):
-            return s  # It may have committed since its last report.
+            return s  # The replica may have committed since its last report.
         if entry.status.phase in _CHANGING_PHASES:
             return _order_digest(s, entry, failed)
     if well and not s.is_urgent:
@@ -95,6 +95,7 @@ def _end_failed(
 def _end_beside_others(
     s: RosterState, entry: ReplicaEntry, failed: FailedReplica, well: list[ReplicaEntry], out: Effects
 ) -> RosterState:
+    """Keep a failed replica until its peers have proved their copies with a later commit, or cannot."""
     failure = failed.failure
     if not any(other.commit_index >= entry.commit_index for other in well):
         return s  # A peer that is behind will catch up, or has given up its seat and has yet to say so.
@@ -113,7 +114,7 @@ def _end_beside_others(
 
 
 def _is_last_copy(s: RosterState, entry: ReplicaEntry) -> bool:
-    """Say whether the replica's commit is neither on disk nor followed by one that proves another copy."""
+    """Say whether the replica's commit is not on disk, and no later commit proves another copy sound."""
     status = entry.status
     if status is None or status.commit_index <= s.saves.saved:
         return False
@@ -132,7 +133,7 @@ def _is_rescue_overdue(s: RosterState, entry: ReplicaEntry, failed: FailedReplic
     if failed.rescue_at is None:
         return False
     if not entry.is_unreachable and s.now - entry.health.reached_at < SAVE_SECONDS:
-        return False  # It has just come back, and has only now heard its order.
+        return False  # The replica has just come back, and has only now heard its order.
     return s.now - failed.rescue_at > s.rules.outage_seconds + SAVE_SECONDS
 
 
@@ -198,7 +199,7 @@ def _is_digest_awaited(s: RosterState, entry: ReplicaEntry) -> bool:
     if entry.failed is None and not entry.has_seat:
         return False
     if entry.has_seat and entry.commit_index < s.newest.commit_index and not entry.is_unreachable:
-        return True  # It is about to make the same commit.
+        return True  # The replica is about to make the same commit.
     examine_at = entry.failed.examine_at if entry.failed else None
     is_late = examine_at is not None and s.now - examine_at > _EXAMINE_SECONDS
     return _may_give_a_digest(s, entry, s.newest.commit_index) and not is_late
@@ -367,7 +368,8 @@ def _spend_restart(s: RosterState, number: int, failure: Failure, out: Effects) 
     rules = s.rules
     slot = s.slots[number]
     count = slot.failures_in_a_row + 1
-    # A slot that fails whatever its data fails at the first batch of each attempt, which is the same one.
+    # A slot that would fail on any data fails at the first batch of each attempt, and that batch is the
+    # same every time. Remembering only the slot's first crash keeps that batch from being blamed.
     keeps_first = count > 1 and slot.failure is not None and bool(slot.failure.data)
     first = slot.failure if keeps_first else failure
     s = s.with_slot(number, failures_in_a_row=count, step_to_pass=s.progress.furthest_step, failure=first)
@@ -398,11 +400,11 @@ class SuspectData:
     def __init__(self, s: RosterState) -> None:
         failed = (entry.failed for entry in s.entries.values() if entry.failed)
         self._unjudged = tuple(span for each in failed for span in each.failure.data)
-        self._earlier = {number: slot.failure.data for number, slot in enumerate(s.slots) if slot.failure}
-        if self._earlier and len(s.seated) != 1:
-            self._earlier = {}
+        earlier = {number: slot.failure.data for number, slot in enumerate(s.slots) if slot.failure}
+        self._earlier = earlier if earlier and len(s.seated) == 1 else {}
 
     def for_replica(self, entry: ReplicaEntry) -> Spans:
+        """Return the data that this replica should leave for later."""
         spans = self._unjudged
         for number, data in self._earlier.items():
             if number != _slot_of(entry):

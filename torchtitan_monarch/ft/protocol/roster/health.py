@@ -1,4 +1,4 @@
-"""Which replicas that have not failed by themselves are excused or ended, and when.
+"""A replica can hold the job up without reporting a failure. These rules excuse or end such a replica.
 
 The evidence is of three kinds: stalls, which the watchdog finds from the pulses; the replicas' reports of
 syncs that keep failing; and joiners' reports of their donors. No rule here ends the last copy of the model
@@ -83,7 +83,7 @@ def _watch_stall(
     """Judge one stalled replica. `well` are the seated replicas that look well."""
     cause = "host_lost" if stall.kind == "silent" else "hang"
     failure = Failure(cause=cause, detail=stall.description, rank=stall.rank)
-    # Only time in which another replica was well counts. What strikes all at once is no fault of theirs.
+    # Only time in which another replica was well counts, since no replica is to blame when all stall at once.
     seconds = min(stall.seconds, s.now - s.progress.troubled_at)
     is_past_limit = seconds > stall.limit_seconds
     can_be_spared = bool(well) or not _may_hold_last_copy(s, entry)
@@ -100,11 +100,10 @@ def _watch_stall(
 def _watch_stall_in_outage(
     s: RosterState, entry: ReplicaEntry, stall: Stall, failure: Failure, out: Effects
 ) -> RosterState:
-    """No seated replica is well, so a stalled one is waited for until the outage timeout."""
+    """No seated replica is well, so a stalled replica is waited for until the outage timeout."""
     is_overdue = stall.seconds > max(s.rules.outage_seconds, stall.limit_seconds)
-    if (
-        stall.kind == "stuck" and entry.commit_index != NO_COMMIT
-    ):  # Its other threads can still save its copy.
+    if stall.kind == "stuck" and entry.commit_index != NO_COMMIT:
+        # Only the training thread is stuck, so the replica can still save its copy.
         holds_up_stop = s.stop is not None and s.now - s.stop.requested_at > _STUCK_STOP_SECONDS
         if is_overdue or holds_up_stop:
             return fail(s, entry.name, failure)
@@ -117,7 +116,7 @@ def _watch_stall_in_outage(
 
 
 def _may_hold_last_copy(s: RosterState, entry: ReplicaEntry) -> bool:
-    """With no seated replica that is well, say whether ending this one could lose a commit."""
+    """With no seated replica that is well, say whether ending this replica could lose a commit."""
     if entry.has_seat:
         return True
     if entry.status is None:

@@ -1,4 +1,4 @@
-"""How a job starts, starts again, and ends.
+"""These rules start a job, start it again after a total loss, and end it.
 
 When no replica has a seat, nobody can commit, and only the roster can open a new epoch. It does so from the
 newest state there is: a replica's copy, a checkpoint, or the seed. Most of the care here goes into waiting,
@@ -67,7 +67,7 @@ def keep_an_epoch_open(s: RosterState, out: Effects) -> RosterState:
         if _can_carry_on(s):
             return require_new_reports(s.with_epochs(current=s.newest.commit_index.epoch))
         if s.observed.unreachable and is_patient:
-            return s  # It may be training on behind a cut link, and a new epoch would end its history.
+            return s  # A replica may be training on behind a cut link, and a new epoch would end its history.
         if any(e.status and e.status.phase == "committing" and e.is_well for e in built):
             return s
 
@@ -98,9 +98,8 @@ def _excuse_unknown_members(s: RosterState, seated: list[ReplicaEntry]) -> Roste
 def _note_who_cannot_go_on(s: RosterState, seated: list[ReplicaEntry]) -> RosterState:
     """Once a seated replica knows of an excusal, each of its ballots tells the excused replica of it."""
     unsure = [entry.name for entry in s.entries.values() if entry.may_go_on]
-    if unsure and any(
-        s.is_up_to_date(entry) and entry.commit_index == s.newest.commit_index for entry in seated
-    ):
+    newest = s.newest.commit_index
+    if unsure and any(s.is_up_to_date(entry) and entry.commit_index == newest for entry in seated):
         for name in unsure:
             s = s.with_entry(name, may_go_on=False)
     return s
@@ -140,11 +139,8 @@ def _may_adopt_unheard(entry: ReplicaEntry) -> bool:
 
 def _may_have_gone_on(s: RosterState, entry: ReplicaEntry) -> bool:
     """Say whether a replica may have made commits that the roster has not heard of, despite its excusal."""
-    if (
-        entry.status is not None
-        and entry.status.phase == "committing"
-        and entry.commit_index >= s.newest.commit_index
-    ):
+    is_committing = entry.status is not None and entry.status.phase == "committing"
+    if is_committing and entry.commit_index >= s.newest.commit_index:
         return entry.is_excused
     return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
 
@@ -169,12 +165,12 @@ def _go_on_from_newest_state(s: RosterState, built: list[ReplicaEntry], out: Eff
         if _is_best_copy_awaited(s, built, best):
             return s
     if any(_awaits_judgement(entry) for entry in s.entries.values()):
-        return s  # Its failure is judged once it is gone, and may end the job instead.
+        return s  # A failure is judged once its replica is gone, and may end the job instead.
     if s.rollback is not None and s.rollback.is_saving:
         return commands.go_back(s, s.rollback, out)
     if s.stop is not None:
         if any(entry.has_rescue_order and entry.commit_index >= s.saves.saved for entry in built):
-            return s  # It is unreachable, and may have committed since its last report.
+            return s  # That replica is unreachable, and may have committed since its last report.
         return _finish(s, _result_with_what_is_saved(s, s.stop, "lost its last replica while stopping"))
     return _start_from_disk(s, built, out)
 
@@ -194,17 +190,15 @@ def _is_best_copy_awaited(s: RosterState, built: list[ReplicaEntry], best: Commi
 
 
 def _awaits_judgement(entry: ReplicaEntry) -> bool:
-    if (
-        entry.failure is not None
-        and entry.failure.cause in ("rescue", "refused")
-        and entry.commit_index == NO_COMMIT
-    ):
+    """Say whether the replica has failed and will soon be gone, so that `assign_blame` is yet to run."""
+    is_turned_away = entry.failure is not None and entry.failure.cause in ("rescue", "refused")
+    if is_turned_away and entry.commit_index == NO_COMMIT:
         return False  # A scheduler can replace such processes as fast as they are turned away.
     return (entry.failed is not None or entry.is_dying) and entry.stall is None
 
 
 def _start_from_copy(s: RosterState, founders: list[ReplicaEntry], copy: Status, out: Effects) -> RosterState:
-    """Open an epoch from the state that the founders hold, of which `copy` is the first one's report."""
+    """Open an epoch from the state that the founders hold. `copy` is the first founder's report."""
     if s.lighthouse is None:
         return s
     if (s.saves.saved_step or 0) > copy.step:  # The new epoch sets that checkpoint aside.
@@ -305,8 +299,10 @@ def watch_for_end(s: RosterState) -> RosterState:
 
 def _result_after_closing(s: RosterState, status: Status) -> JobResult | None:
     """Return the job's result if a replica's end is also the job's, and None if the replica only left."""
-    has_saved_last_commit = NO_COMMIT < status.commit_index == status.saved >= s.newest.commit_index
-    if not has_saved_last_commit or status.commit_index.epoch < s.epoch:
+    commit_index = status.commit_index
+    is_saved = commit_index > NO_COMMIT and status.saved == commit_index
+    is_newest = commit_index >= s.newest.commit_index and commit_index.epoch >= s.epoch
+    if not (is_saved and is_newest):
         return None
     if status.ending == "completed":
         return JobResult(EXIT_COMPLETED)

@@ -32,7 +32,7 @@ PATIENCE_SECONDS = 10.0
 """A wait is announced once it has lasted this long."""
 
 _RENEW_ORDERS_SECONDS = 1.5
-# Every replica is sent the list, so a whole one would grow with the square of the job's size.
+# Every replica is sent the list of donors, so with no limit the traffic would be quadratic in the job's size.
 _MAX_DONORS = 16
 _STALL_WORDS = {
     "stuck": "stuck in a step, as on a slow data store",
@@ -146,7 +146,7 @@ def _on_status(s: RosterState, entry: ReplicaEntry, status: Status, out: Effects
         s = health.on_fetch(s, entry, status.last_fetch, out)
     if status.failure is not None and (entry.failed is None or status.failure.cause == "fatal"):
         s = fail(s, entry.name, status.failure)
-    elif entry.failed is not None:  # It may have failed before this roster knew which member it was.
+    elif entry.failed is not None:  # The replica may have failed before this roster knew its member.
         s = excuse(s, entry.name)
     return s
 

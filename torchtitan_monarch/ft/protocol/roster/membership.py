@@ -1,7 +1,9 @@
-"""Who gets which slot, and who leaves by plan: beyond the job's size, drained, or slow for too long.
+"""These rules decide who gets which slot, and who leaves by plan.
 
 Under the controller the roster gives each vacant slot to a standby. Under torchrun each process claims a slot
-of its own, and the roster settles between rivals for one slot. A replica that leaves by plan loses no work.
+of its own, and the roster settles between rivals for one slot.
+
+A replica leaves by plan if it is beyond the job's size, drained, or slow for too long, and loses no work.
 """
 
 from torchtitan_monarch.ft.protocol.ledger import Member
@@ -83,7 +85,7 @@ def _readmit(s: RosterState, entry: ReplicaEntry, member: Member, out: Effects) 
     """Give a new turn to an excused replica that is well again, and knows that it was excused."""
     status = entry.status
     if status is not None and status.member is not None and status.member > member:
-        # An earlier roster gave it a later turn.
+        # An earlier roster gave the replica a later turn.
         s = s.with_entry(entry.name, member=status.member, is_excused=False)
         return s if entry.failed is None else excuse(s, entry.name)
     last_excused = s.excusals.members.get(member.slot)
@@ -108,14 +110,10 @@ def _settle_claim(s: RosterState, entry: ReplicaEntry, claimed: Member, out: Eff
         s = on_gone(s, holder.name, failure, out)
         holder = None
     if holder is None:
-        return s if _may_have_a_senior(s, claimed) else _admit(s, entry, claimed, out)
+        return s if _may_have_earlier_attempt(s, claimed) else _admit(s, entry, claimed, out)
 
-    if (
-        entry.commit_index > holder.commit_index
-        and not holder.has_seat
-        and holder.member
-        and holder.failed is None
-    ):
+    is_holder_behind = entry.commit_index > holder.commit_index and not holder.has_seat
+    if is_holder_behind and holder.member and holder.failed is None:
         # Earlier rosters gave the slot to both, and only the later attempt can be seated again.
         earlier = holder if holder.member < claimed else entry
         return fail(s, earlier.name, _REPLACED)
@@ -141,7 +139,7 @@ def _is_dispensable(s: RosterState, holder: ReplicaEntry) -> bool:
     return holder.stall is not None and is_copy_spare
 
 
-def _may_have_a_senior(s: RosterState, claimed: Member) -> bool:
+def _may_have_earlier_attempt(s: RosterState, claimed: Member) -> bool:
     """A new roster may meet a replacement before the earlier attempt that is still training in the slot."""
     if s.epoch or s.now > _RIVAL_SECONDS:
         return False
@@ -240,11 +238,12 @@ def let_replicas_leave(s: RosterState, out: Effects) -> RosterState:
         if leaves and entry.has_seat:
             staying.discard(entry.name)
         elif leaves:
-            # It has no work to commit, so it is ended now: an order could arrive late, when its copy had
-            # become the last. It keeps the newest unsaved commit until the next shows that others hold it.
-            leaves = s.newest.commit_index <= s.saves.saved or (
-                bool(staying) and entry.commit_index < s.newest.commit_index
-            )
+            # With no seat the replica has no work to commit, so it is ended now: an order to leave could
+            # arrive late, when its copy had become the last. But a replica that holds the newest unsaved
+            # commit stays, until the next commit shows that others hold that state too.
+            is_all_saved = s.newest.commit_index <= s.saves.saved
+            is_overtaken = bool(staying) and entry.commit_index < s.newest.commit_index
+            leaves = is_all_saved or is_overtaken
             if leaves and staying:
                 s = kill(s, entry.name, _NO_WORK, out)
             elif leaves:  # Its next report may show a commit that is not saved.
@@ -261,8 +260,8 @@ def _may_leave_for_replacement(
     rivals = _rivals(s, entry)
     has_replacement = has_spare if s.rules.can_restart else any(rival.status for rival in rivals)
     if not has_replacement:
-        is_one_coming = s.rules.can_restart or bool(rivals)
-        is_overdue = not is_one_coming and s.now - draining.began_at > REPLACEMENT_SECONDS
+        is_replacement_coming = s.rules.can_restart or bool(rivals)
+        is_overdue = not is_replacement_coming and s.now - draining.began_at > REPLACEMENT_SECONDS
         return is_overdue and num_others >= s.rules.min_replicas
     if not entry.has_seat:
         return True

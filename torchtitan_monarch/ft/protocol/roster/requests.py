@@ -1,4 +1,4 @@
-"""What an operator can ask of a live job, and the job's answer.
+"""An operator's command sends a request to a live job, and gets an `Answer`.
 
 Requests and answers travel as files in the run folder. So each has an explicit tag, and neither the tags nor
 the fields' names may change: a command of one version should be understood by a job of another.
@@ -29,7 +29,7 @@ class DrainRequest(Message, frozen=True, tag="Drain"):
 
 
 class SaveBaseline(NamedTuple):
-    """This was the job's newest commit when a save was first asked for. The save must be of a later one."""
+    """A save must be of a later commit than the job's newest at the first request, which is its baseline."""
 
     commit_index: CommitIndex
     step: int
@@ -39,7 +39,7 @@ class SaveRequest(Message, frozen=True, tag="Save"):
     """Save the next commit."""
 
     after: SaveBaseline | None = None
-    """When the request is repeated: what the first answer gave."""
+    """A repeated request carries the baseline that the first answer gave."""
 
     is_for_rollback: bool = False
 
@@ -57,6 +57,7 @@ class RollbackRequest(Message, frozen=True, tag="Rollback"):
     """The id of its order in the checkpoint folder. A request that is repeated keeps it."""
 
     was_accepted: bool = False
+    """The job has accepted this request before, perhaps under an earlier roster."""
 
 
 class AbandonRequest(Message, frozen=True, tag="Abandon"):
@@ -69,7 +70,7 @@ Request = ScaleRequest | DrainRequest | SaveRequest | StopRequest | RollbackRequ
 
 
 class RequestFile(Struct, frozen=True):
-    """A command writes this into the run folder. It names its addressees, so no later job obeys it."""
+    """A request may outlast its job in the run folder, so the file names the servers that may obey it."""
 
     request: Request
     servers: tuple[str, ...] = field(name="desks")

@@ -1,4 +1,4 @@
-"""All that the roster remembers, and the few transitions that its rules are made of."""
+"""`RosterState` holds all that the roster remembers. Every rule is made of the transitions at the end."""
 
 from typing import Literal, NamedTuple
 
@@ -33,7 +33,7 @@ class SlotClaim(NamedTuple):
 
 
 class DonorRecord(Struct, frozen=True):
-    """A donor has failed these fetches since it last served one."""
+    """The roster counts the fetches that a donor has failed since its last good one, to find a bad donor."""
 
     since: float
     num_failures: int = 0
@@ -46,7 +46,7 @@ class DonorRecord(Struct, frozen=True):
 
 
 class HealthRecord(Struct, frozen=True, kw_only=True):
-    """The roster collects this evidence about a replica, to judge the replica by later."""
+    """The roster collects evidence about each replica, for the rules that later judge the replica."""
 
     reached_at: float = 0.0
     """When the replica was last found to be no longer frozen or silent."""
@@ -57,6 +57,7 @@ class HealthRecord(Struct, frozen=True, kw_only=True):
 
     donor: DonorRecord | None = None
     has_injected_fault: bool = False
+    """[chaos] has struck the replica, so its failure counts against neither its slot nor its host."""
 
 
 class FailedReplica(Struct, frozen=True):
@@ -118,7 +119,7 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
 
     @property
     def commit_index(self) -> CommitIndex:
-        """This is the commit of which the replica holds a whole copy."""
+        """Return the commit of which the replica holds a whole copy."""
         return self.status.commit_index if self.status and not self.is_dying else NO_COMMIT
 
     @property
@@ -166,7 +167,7 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
 
 
 class SlotState(Struct, frozen=True, kw_only=True):
-    """A slot keeps this record from one attempt to the next."""
+    """A slot outlives its replicas, and keeps the count of their attempts and failures."""
 
     attempt: int = -1
     failures_in_a_row: int = 0
@@ -186,7 +187,7 @@ class SlotState(Struct, frozen=True, kw_only=True):
 
 
 class Observations(NamedTuple):
-    """The roster's host reported these facts with its last tick. `RosterTick` explains each."""
+    """The roster keeps the facts of the last tick, for requests between ticks too. See `RosterTick`."""
 
     absent: tuple[int, ...] = ()
     unreachable: tuple[int, ...] = ()
@@ -194,14 +195,14 @@ class Observations(NamedTuple):
 
 
 class LighthouseAddress(NamedTuple):
-    """The job's Lighthouse has been at this URL since that time."""
+    """A new Lighthouse needs time to be found, so the roster keeps its start time beside its URL."""
 
     url: str
     since: float
 
 
 class EpochState(Struct, frozen=True, kw_only=True):
-    """The job is in this epoch, or is on its way to the next."""
+    """The roster tracks the current epoch, and how far the job has come in opening the next."""
 
     current: int = 0
     """0 until the roster knows where the job stands."""
@@ -220,7 +221,7 @@ class EpochState(Struct, frozen=True, kw_only=True):
 
 
 class Excusals(Struct, frozen=True, kw_only=True):
-    """Nobody need wait for these members. Both tables are by slot, and go out in every view."""
+    """Every view lists the members that nobody need wait for. Both tables are by slot."""
 
     members: dict[int, Member] = {}
     """The latest member that a roster has excused. That covers the slot's earlier members too."""
@@ -229,11 +230,12 @@ class Excusals(Struct, frozen=True, kw_only=True):
     """The latest member that gave up on a ballot, and that ballot's term."""
 
     def cover(self, member: Member) -> bool:
+        """Say whether this member, or a later member of its slot, has been excused."""
         return member <= self.members.get(member.slot, Member(member.slot, -1))
 
 
 class JobProgress(Struct, frozen=True, kw_only=True):
-    """Training has come this far, and is held up by this."""
+    """The roster tracks how far training has come, and what holds training up."""
 
     was_ever_ready: bool = False
     """A replica has been built and compiled."""
@@ -278,7 +280,7 @@ class PendingSave(NamedTuple):
 
 
 class SaveProgress(Struct, frozen=True, kw_only=True):
-    """The replicas have reported this about checkpoints, and the roster has asked them for this."""
+    """The roster tracks which commit is on disk, which save has failed, and which save is asked for."""
 
     saved: CommitIndex = NO_COMMIT
     saved_step: int | None = None
@@ -297,14 +299,14 @@ class SaveProgress(Struct, frozen=True, kw_only=True):
 
 
 class ErrorSighting(NamedTuple):
-    """An error was last raised in this slot, when the job's furthest step was this."""
+    """The roster notes where and when each error was last raised, to tell whether several slots share it."""
 
     slot: int
     furthest_step: int
 
 
 class SharedFailure(NamedTuple):
-    """An error last took every replica at this point."""
+    """The roster notes where an error last took every replica, because the job gets only one retry there."""
 
     furthest_step: int
     epoch: int
@@ -331,7 +333,7 @@ class Dispute(NamedTuple):
 
 
 class RollingBack(NamedTuple):
-    """This is the last rollback that the roster has accepted."""
+    """The roster keeps the last rollback that it accepted, because the command repeats its request."""
 
     request: RollbackRequest
     accepted_at: float
@@ -340,7 +342,7 @@ class RollingBack(NamedTuple):
 
 
 class JobResult(NamedTuple):
-    """The job ends with this exit status, for this reason."""
+    """A job's result is its exit status, and the reason that the user is shown."""
 
     exit_status: int
     detail: str = ""
@@ -368,7 +370,10 @@ class WindDown(Struct, frozen=True):
 
 
 class Outbox(Struct, frozen=True, kw_only=True):
-    """The roster has sent these orders. A replica's status repeats the serial of the last that it obeyed."""
+    """The roster keeps the orders that it has sent, so that it sends news at once and repeats the rest.
+
+    A replica's status repeats the serial of the last orders that the replica has obeyed.
+    """
 
     serial: int = 0
     """Rises with each tick that has news for a replica."""
@@ -385,10 +390,10 @@ class Outbox(Struct, frozen=True, kw_only=True):
 
 
 class RosterState(Struct, frozen=True, kw_only=True):
-    """This is all that the roster remembers. Each `with_` method returns a copy with some fields changed."""
+    """The state holds all that the roster remembers. Each `with_` method returns a changed copy."""
 
     rules: Rules
-    """Its `num_replicas` follows the `scale` command. The replicas' own stays as it was configured."""
+    """Here `num_replicas` follows the `scale` command. In the replicas' rules it stays as configured."""
 
     id: str
     clock: Clock = Clock()
@@ -396,7 +401,7 @@ class RosterState(Struct, frozen=True, kw_only=True):
     lighthouse: LighthouseAddress | None = None
 
     slots: tuple[SlotState, ...]
-    """Also those that the job has shrunk away, whose attempts must go on counting if it grows again."""
+    """Slots that the job has shrunk away stay, so that their attempts go on counting if the job grows."""
 
     entries: dict[str, ReplicaEntry] = {}
     excusals: Excusals = Excusals()
@@ -542,7 +547,7 @@ def excuse_members(s: RosterState, members: dict[int, Member]) -> RosterState:
 
 
 def excuse(s: RosterState, name: str) -> RosterState:
-    """Take a replica's seat away. Nobody need wait for its member, which can never commit with them again."""
+    """Take a replica's seat away. The others stop waiting for its member, and never commit with it again."""
     entry = s.entries[name]
     member = entry.member
     if member is None and entry.status is not None:

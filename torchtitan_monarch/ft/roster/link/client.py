@@ -100,9 +100,8 @@ class LinkClient:
             except OSError as error:
                 self.problem = error
                 if not isinstance(error, ConnectionRefusedError):
-                    was_cut_off = not isinstance(
-                        error, ConnectionResetError | BrokenPipeError | HandshakeError
-                    )
+                    has_answered = isinstance(error, ConnectionResetError | BrokenPipeError | HandshakeError)
+                    was_cut_off = not has_answered
                 elif not was_cut_off:  # After a timeout, a refusal may be a firewall's doing.
                     self._on_death()
             finally:

@@ -44,12 +44,12 @@ class _CurrentActivity(NamedTuple):
 
 
 class RankLink:
-    """A rank pulses and reports to the roster's host through this class, and gets its orders from there.
+    """A rank's link tells the roster's host what the rank is doing, and brings the roster's orders back.
 
-    Make it on the training thread, which calls `set_member`, `report_activity` and `report_step`. Any thread
-    may call `emit`, `report_failure` and `note_preemption`. The `pulse` thread reads what the training thread
-    has reported, and the client's thread brings the messages. There is no lock, so that a hung trainer cannot
-    silence the pulse: each field is replaced whole. Others may read the public fields, and never set them.
+    The training thread makes the link, and calls `set_member`, `report_activity` and `report_step`. Any
+    thread may call `emit`, `report_failure` and `note_preemption`. The `pulse` thread reads what the training
+    thread has reported, and the client's thread brings the messages. There is no lock, so that a hung trainer
+    cannot silence the pulse: each field is replaced whole. Others only read the public fields.
 
     Each launcher has a subclass, which overrides `_on_message`, `_on_roster_died` or `_record`.
     """
@@ -102,7 +102,7 @@ class RankLink:
         self.has_notice = True
 
     def emit(self, event: events.RunEvent) -> None:
-        """Record an event for this replica. One rank calls it."""
+        """Record an event for this replica. Only one rank should emit each event."""
         event = replace(event, time=time.time())
         if member := self.member:
             event = replace(event, replica=member.slot, attempt=member.attempt)
@@ -175,7 +175,7 @@ class RankLink:
 
 
 class PulseRelay:
-    """Rank 0 collects the pulses of its replica's other ranks, so that the roster's host hears one for all.
+    """Rank 0 collects the pulses of its replica's other ranks, so that one message carries them all.
 
     The `relay` thread stores the pulses, and the `pulse` thread reads a copy of them.
     """

@@ -40,7 +40,7 @@ class LinkServer:
     ) -> None:
         """`greet` gives the answer to a new connection, which ends with a `Welcome` or a `LinkRefusal`.
 
-        `report` is told of strangers, on another thread.
+        `report` is told of connections that lack the secret, on another thread.
         """
         self._loop = loop
         self._greet = greet

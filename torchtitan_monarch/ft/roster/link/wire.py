@@ -1,7 +1,7 @@
-"""These are the link's messages, and a socket that carries them without ever blocking.
+"""The two ends of a link exchange these messages, over a socket that never blocks.
 
 `Upward` lists what a rank or an agent sends to the roster's host, and `Downward` what comes back. A message's
-tag is its class's name. None is stored, and both ends have the same version, so they can be renamed.
+tag is its class's name. No message is stored, so a class can be renamed, provided that `VERSION` rises.
 """
 
 import socket
@@ -37,7 +37,7 @@ class WrongProtocolError(ConnectionError):
 
 
 class Peer(Message, frozen=True):
-    """The run folder names this process of a job under torchrun."""
+    """Under torchrun a new roster learns of the job's other processes from the run folder's list of peers."""
 
     name: str
     slot: int
@@ -47,7 +47,7 @@ class Peer(Message, frozen=True):
 
 
 class JoinRequest(Message, frozen=True):
-    """A replica under torchrun tells the roster all this, which a controller would know already."""
+    """Under torchrun a replica describes itself and its job to the roster, since no controller does."""
 
     version: str
     member: Member
@@ -78,23 +78,23 @@ class JoinRequest(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """A client begins each connection with this, and is answered with `Welcome` or `LinkRefusal`."""
+    """A client names itself on each new connection, and is answered with `Welcome` or `LinkRefusal`."""
 
     job: str
     name: str
     rank: int
     join_request: JoinRequest | None = None
-    """Only rank 0 under torchrun sends one."""
+    """Only rank 0 under torchrun sends a request."""
 
 
 class EventMessage(Message, frozen=True):
-    """This carries an event for the run's log, unchecked, so that an odd metric cannot break the link."""
+    """An event for the run's log travels unchecked, so that an odd metric cannot break the link."""
 
     event: events.RawEvent
 
 
 class StepStarted(Message, frozen=True):
-    """A rank sends this before each step, so that a crash can be traced to its data."""
+    """A rank announces each step before it begins, so that a crash can be traced to its data."""
 
     step: int
     batch: int
@@ -128,7 +128,7 @@ class RankDied(Message, frozen=True):
 
 
 class Numbered(Message, frozen=True):
-    """The client sends this again on each new connection, until an `Ack` covers its number."""
+    """A message that must not be lost gets a number, and is sent on each new connection until its `Ack`."""
 
     number: int
     message: EventMessage | Failure | FaultStriking | RankDone | RankDied
@@ -165,7 +165,7 @@ class DoNotRestart(Message, frozen=True):
 
 
 class Ack(Message, frozen=True):
-    """The host has received every `Numbered` message up to this one."""
+    """The host has received every `Numbered` message up to this number."""
 
     number: int
 
@@ -195,9 +195,9 @@ def keep_alive(sock: socket.socket) -> None:
 
 
 class LinkSocket(Generic[T]):
-    """This carries signed messages after the handshake. Every failure is an `OSError` from `receive`.
+    """The socket carries signed messages after the handshake. Every failure is an `OSError` from `receive`.
 
-    What the socket will not take stays in a backlog for `flush`. Its owner lets one thread send at a time.
+    What the kernel will not take stays in a backlog for `flush`. The owner lets one thread send at a time.
     """
 
     def __init__(
