@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -231,3 +232,9 @@ def test_only_the_reader_of_tensors_imports_torch():
     code = f"from torchtitan_monarch.store import {', '.join(names)}\n"
     code += "import sys; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_only_the_upgrade_names_an_older_release():
+    package = Path(schemas.__file__).parents[1]
+    found = [path for path in package.rglob("*.py") if re.search(r"(?i)release[ _][12]", path.read_text())]
+    assert found == [package / "store/upgrade.py"]
