@@ -19,12 +19,11 @@ STEPS = 3000
 RANK = f"""
 import os, sys
 from pathlib import Path
-from torchtitan_monarch.adapters.titan import process, patches
+from torchtitan_monarch.adapters.titan import process
 from torchtitan_monarch.adapters.titan.patches import background_writes
+from torchtitan_monarch.adapters.titan.upstream import metrics
 from torchtitan_monarch.launcher import log_pipe
 from torchtitan_monarch.observe.events import EventLog
-patches.install()
-from torchtitan.components import metrics
 from torchtitan.config import CommConfig
 from torchtitan.distributed import utils
 from torchtitan.observability import structured_logger as sl
@@ -37,7 +36,7 @@ def pause():
 sl.init_structured_logger(source="training", output_dir=str(folder))
 background_writes.install()
 events = EventLog(folder)
-events.append({"event": "job_started"})
+events.append({{"event": "job_started"}})
 events.flush()
 pause()
 log = log_pipe.redirect_output(folder / "logs" / "standby.log")
@@ -46,7 +45,7 @@ utils.init_distributed(CommConfig(), base_folder=str(folder))
 board = metrics.TensorBoardLogger(str(folder / "tb"))
 for step in range({STEPS}):
     os.write(1, b"step %d %s\\n" % (step, b"." * 100))  # At once, or a warning could split the line.
-    events.append({"event": "step", "step": step})
+    events.append({{"event": "step", "step": step}})
     board.log({{"loss": 1.0}}, step)
     sl.log_trace_scalar({{"seen": step}})
 log.rename(folder / "logs" / "replica.log")

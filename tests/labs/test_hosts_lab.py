@@ -17,7 +17,7 @@ from cluster_drills import (
     reach_gate,
     start_daemon,
 )
-from jobs import CLI
+from jobs import CLI, SHORT_ROUNDS
 from lab_network import HOSTS, NODES, Network, address, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
@@ -114,7 +114,13 @@ def make_stale(network, new_job, tables, **monarch):
     """Replica 0, which writes the checkpoints, returns from a cut link to a host that cannot kill it."""
     daemons = {host: start_daemon(network, host) for host in NODES}
     checkpoint = {"enable": True, "interval": 4, "keep_latest_k": 0}
-    job = new_job(gates=[20], checkpoint=checkpoint, monarch=on_hosts(NODES, **monarch), **tables)
+    job = new_job(
+        gates=[20],
+        checkpoint=checkpoint,
+        monarch=on_hosts(NODES, **monarch),
+        fault_tolerance=SHORT_ROUNDS,  # Every commit is then saved, so a stale one would show on disk.
+        **tables,
+    )
     stale, _ = reach_gate(start(network, job), 20)
     daemon = psutil.Process(daemons[stale["hosts"][0]].pid)
     for process in (daemon, *daemon.children(recursive=True)):

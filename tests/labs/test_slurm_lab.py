@@ -14,7 +14,7 @@ from cluster_drills import (
     launch_kill_and_resume,
     reach_gate,
 )
-from jobs import CLI
+from jobs import CLI, SHORT_ROUNDS
 from lab_network import CHECKOUT, NODES, Network, wait_until
 from operating import ENDLESS, command, scale_and_drain
 from slurm_cluster import Slurm
@@ -48,6 +48,7 @@ def test_training_survives_a_kill_an_scancel_and_a_cut_link(network, slurm, new_
         gates=[20, 60, 100],
         training={"steps": 140},
         checkpoint={"enable": True, "interval": 4, "keep_latest_k": 0},
+        fault_tolerance=SHORT_ROUNDS,  # Every commit is then saved, so a stale one would show on disk.
         monarch=on_slurm(partition="train", time_limit="1:00:00", gpu_type="fake"),
     )
     start(slurm, job)

@@ -13,7 +13,7 @@ from torchtitan_monarch.adapters.titan import host, patches
 def main(action: str, path: str, seed: str) -> None:
     patches.install()
     import torch
-    from torchtitan.trainer import Trainer
+    from either_release import Trainer
 
     from torchtitan_monarch.config.schema import FaultToleranceConfig
     from torchtitan_monarch.ft.methods.part import MemberShare
