@@ -98,8 +98,8 @@ def validate(config: JobConfig, *, sees_cluster_data: bool = False) -> None:
         ranks = monarch.hosts_per_replica * monarch.procs_per_host if monarch.enable else world_size
         num_shards = check_replica_config(config, config.fault_tolerance, ranks)
     sees_data = sees_cluster_data or not monarch.enable or monarch.scheduler == "local"
-    if sees_data and (check := getattr(startup.with_job_defaults(config).dataloader, "check", None)):
-        check(num_shards)
+    if sees_data:
+        startup.check_training_data(config, num_shards)
 
 
 def _prepare(config: JobConfig) -> JobConfig:

@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import json
 
@@ -5,7 +6,8 @@ import numpy as np
 import pytest
 from token_data import indexed, labels_of
 
-from torchtitan_monarch.config_registry import load
+from torchtitan_monarch import plugin
+from torchtitan_monarch.config_registry import check_files, load
 from torchtitan_monarch.data import documents, files
 from torchtitan_monarch.data.documents import zstd
 from torchtitan_monarch.errors import ConfigError
@@ -25,7 +27,7 @@ def fill(folder, contents):
 
 
 def chosen(path, reads_tokens):
-    selection = files.choose(str(path), reads_tokens=reads_tokens)
+    selection = files.choose(str(path)) if reads_tokens else files.choose_documents(str(path))
     return [str(selection.relative(file)) for file in selection.files], "\n".join(selection.describe())
 
 
@@ -58,12 +60,54 @@ def test_a_small_file_beside_a_large_linked_folder_is_not_taken_for_scraps(tmp_p
     assert chosen(tmp_path / "in", reads_tokens)[0] == ["a.txt", "link/c.jsonl"]
 
 
-@either_loader
+@pytest.mark.parametrize("target", ["absent", "b.jsonl"])
 @pytest.mark.parametrize("pattern", ["", "*"])
-def test_a_link_to_missing_documents_is_refused(tmp_path, pattern, reads_tokens):
-    (fill(tmp_path, {"a.jsonl": LINES}) / "b.jsonl").symlink_to("absent")
+def test_a_broken_link_is_refused_by_the_indexed_loader_and_left_out_by_the_other(tmp_path, pattern, target):
+    (fill(tmp_path, {"a.jsonl": LINES}) / "b.jsonl").symlink_to(target)
     with pytest.raises(ConfigError, match=r"b\.jsonl is a link to a file that is missing"):
-        chosen(tmp_path / pattern, reads_tokens)
+        chosen(tmp_path / pattern, True)
+    names, text = chosen(tmp_path / pattern, False)
+    assert names == ["a.jsonl"] and "leaves out b.jsonl (a broken link)" in text
+
+
+def test_the_text_loader_reads_a_folder_once_however_many_links_lead_to_it(tmp_path):
+    fill(tmp_path, {"in/v2/deep/a.jsonl": LINES, "out/c.jsonl": LINES})
+    for link, target in {"latest": "v2", "x": "../out", "y": "x", "z.jsonl": "x/c.jsonl"}.items():
+        (tmp_path / "in" / link).symlink_to(target)
+    names, text = chosen(tmp_path / "in", False)
+    assert names == ["v2/deep/a.jsonl", "x/c.jsonl", "z.jsonl"]
+    assert "leaves out latest/deep/a.jsonl, y/c.jsonl (its folder is read under another name)" in text
+
+
+def test_the_text_loader_reads_one_form_of_a_file(tmp_path):
+    fill(tmp_path, dict.fromkeys(["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "b.txt.bz2", "b.txt.gz"], LINES))
+    names, text = chosen(tmp_path, False)
+    assert names == ["a.jsonl", "b.txt.gz"]
+    assert "leaves out a.jsonl.gz, a.jsonl.zst, b.txt.bz2 (another form of it is read" in text
+
+
+@pytest.mark.parametrize(
+    ("names", "is_refused"),
+    [
+        (["train.jsonl", "val.jsonl"], True),
+        (["en/c4-train.00000-of-01024.json", "en/c4-validation.00000-of-00008.json"], True),
+        (["train/a.jsonl", "test/b.jsonl"], True),
+        (["how-to-train.jsonl", "dev-setup.jsonl"], False),
+    ],
+)
+def test_only_a_new_run_that_would_train_on_a_folders_held_out_split_is_refused(tmp_path, names, is_refused):
+    folder = fill(tmp_path / "data", dict.fromkeys(names, LINES))
+
+    def config(*flags):
+        return load("quickstart", [f"--dump_folder={tmp_path / 'run'}", *flags])
+
+    refusal = pytest.raises(ConfigError, match="held-out data beside the training data")
+    with refusal if is_refused else contextlib.nullcontext():
+        plugin.validate(config(f"--dataloader.dataset_path={folder}"))
+    plugin.validate(config(f"--dataloader.dataset_path={folder}/**/*.json*"))
+    validating = config("--validator.enable", f"--validator.dataloader.dataset_path={folder}")
+    plugin.validate(validating)
+    check_files(validating)
 
 
 @either_loader
@@ -81,7 +125,6 @@ def test_training_on_scraps_is_refused(tmp_path, contents, pattern, expected, re
         chosen(fill(tmp_path, contents) / pattern, reads_tokens)
 
 
-@either_loader
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
@@ -89,12 +132,12 @@ def test_training_on_scraps_is_refused(tmp_path, contents, pattern, expected, re
         (["a.jsonl", "a.jsonl.gz"], "a.jsonl.gz both compressed and not"),
     ],
 )
-def test_a_doubtful_folder_is_refused_and_a_glob_is_warned(tmp_path, names, expected, reads_tokens):
+def test_a_doubtful_folder_is_refused_and_a_glob_is_warned(tmp_path, names, expected):
     fill(tmp_path, dict.fromkeys(names, LINES))
     with pytest.raises(ConfigError, match=expected) as caught:
-        chosen(tmp_path, reads_tokens)
-    found, text = chosen(tmp_path / "*", reads_tokens)
-    assert found == names and text.splitlines()[-1] in str(caught.value)
+        chosen(tmp_path, True)
+    for found, text in (chosen(tmp_path / "*", True), chosen(tmp_path / "*", False)):
+        assert found == names and text.splitlines()[-1] in str(caught.value)
 
 
 def test_tokens_are_not_mixed_with_text_and_a_missing_file_is_not_passed_over(tmp_path):

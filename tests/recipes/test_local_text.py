@@ -36,7 +36,7 @@ def texts_of(path, **settings):
 
 
 def read(path):
-    chosen = files.choose(str(path), reads_tokens=False).files
+    chosen = files.choose_documents(str(path)).files
     return [text for file in chosen for _, text in documents.entries(file, "text")]
 
 

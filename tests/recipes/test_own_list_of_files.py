@@ -1,5 +1,6 @@
 """A stored run of the text loader goes on with the files that it had, where today's rule gives others."""
 
+import gzip
 import json
 import shutil
 import zlib
@@ -8,6 +9,7 @@ from itertools import islice
 import pytest
 import release1_runs
 import release2_runs
+import torch.distributed.checkpoint as dcp
 from token_data import build, labels_of
 
 from torchtitan_monarch.config_registry import load
@@ -21,7 +23,7 @@ from torchtitan_monarch.store.schemas import SchemaError
 FOLDERS = {
     "a linked folder": (["link/a.jsonl", "m.jsonl", "z.jsonl"], ["m.jsonl", "z.jsonl"]),
     "paperwork": (["a.jsonl", "stats.json"], ["a.jsonl", "stats.json"]),
-    "held-out data": (["train.jsonl", "val.jsonl"], ["train.jsonl", "val.jsonl"]),
+    "a file in two forms": (["a.jsonl", "a.jsonl.gz"], ["a.jsonl", "a.jsonl.gz"]),
 }
 
 
@@ -31,7 +33,8 @@ def fill(tmp_path, names):
     folder.mkdir()
     (folder / "link").symlink_to(tmp_path / "elsewhere")
     for file, name in enumerate(names):
-        (folder / name).write_text("".join(f'{{"text": "text {file}{line}"}}\n' for line in range(10)))
+        lines = "".join(f'{{"text": "text {file}{line}"}}\n' for line in range(10)).encode()
+        (folder / name).write_bytes(gzip.compress(lines) if name.endswith(".gz") else lines)
     return folder
 
 
@@ -67,12 +70,10 @@ def test_an_older_state_reads_each_of_its_documents_once_through_two_resumes(tmp
     seen = texts(old, 4)
     state = as_stored(old.state_dict(), [folder / name for name in old_names])
 
-    # A job gives the loader the list as it starts. Without that, only a folder that is refused needs it.
-    own_list = tuple(old_names) if kind == "held-out data" else None
-    resumed = loader(folder, state, own_list)
+    resumed = loader(folder, state)
     seen += texts(resumed, 9)
     assert json.loads(resumed.state_dict()["fingerprint"])["files"] == old_names
-    seen += texts(loader(folder.rename(tmp_path / "moved"), resumed.state_dict(), own_list))
+    seen += texts(loader(folder.rename(tmp_path / "moved"), resumed.state_dict()))
 
     assert seen == [f"text {names.index(name)}{line}" for name in old_names for line in range(10)]
 
@@ -90,6 +91,53 @@ def test_an_older_state_gets_no_list_if_the_rule_gives_its_files(tmp_path):
     folder = fill(tmp_path, ["a.jsonl", "b.jsonl"])
     state = loader(folder).state_dict()
     assert loader(folder, as_release_2(state, [])).state_dict() == state
+
+
+@pytest.mark.parametrize("as_stored", [as_release_1, as_release_2])
+def test_an_older_run_goes_on_when_its_folder_later_gains_a_linked_folder(tmp_path, as_stored):
+    folder = fill(tmp_path, ["train.jsonl", "val.jsonl"])
+    old = loader(folder)
+    seen = texts(old, 4)
+    resumed = loader(folder, as_stored(old.state_dict(), sorted(folder.glob("*.jsonl"))))
+    seen += texts(resumed, 4)
+    state = resumed.state_dict()
+    shutil.copy(folder / "val.jsonl", folder / "link/a.jsonl")
+    assert seen + texts(loader(folder, state)) == [f"text {number:02}" for number in range(20)]
+
+
+@pytest.mark.parametrize("as_stored", [as_release_1, as_release_2])
+def test_an_older_run_goes_on_when_a_file_has_moved_behind_a_link(tmp_path, as_stored):
+    folder = fill(tmp_path, ["a.jsonl", "m.jsonl"])
+    old = loader(folder)
+    seen = texts(old, 4)
+    state = as_stored(old.state_dict(), sorted(folder.glob("*.jsonl")))
+    (folder / "a.jsonl").rename(folder / "link/a.jsonl")
+    assert seen + texts(loader(folder, state)) == [f"text {number:02}" for number in range(20)]
+
+
+def test_a_listed_file_may_be_renamed_and_a_narrower_glob_is_refused(tmp_path):
+    folder = fill(tmp_path, ["m.jsonl", "z.jsonl", "link/a.jsonl"])
+    old = loader(folder, own_list=("m.jsonl", "z.jsonl"))
+    seen = texts(old, 4)
+    with pytest.raises(ConfigError, match="is not the data that this run was saved with"):
+        loader(folder / "m*", old.state_dict())
+    (folder / "m.jsonl").rename(folder / "n.jsonl")
+    assert seen + texts(loader(folder, old.state_dict())) == [f"text {number:02}" for number in range(20)]
+
+
+def test_a_run_with_the_flag_off_goes_on_in_a_folder_that_a_new_run_is_refused(tmp_path):
+    folder = fill(tmp_path, ["train.jsonl", "val.jsonl", "link/a.jsonl"])
+    state = as_release_2(loader(folder, own_list=("train.jsonl", "val.jsonl")).state_dict(), [])
+    dcp.save({"dataloader": state}, checkpoint_id=tmp_path / "run/checkpoint/step-4", no_dist=True)
+    flags = [f"--dump_folder={tmp_path / 'run'}", f"--dataloader.dataset_path={folder}"]
+    flags += ["--monarch.no-enable", "--fault_tolerance.no-enable", "--checkpoint.enable"]
+
+    config = load("quickstart", flags)
+    startup.check_training_data(config)
+    assert startup.with_job_defaults(config).dataloader.files().own_list == ("train.jsonl", "val.jsonl")
+    starts_again = load("quickstart", [*flags, "--checkpoint.exclude_from_loading=dataloader"])
+    with pytest.raises(ConfigError, match="held-out data"):
+        startup.check_training_data(starts_again)
 
 
 def test_a_listed_file_that_is_gone_is_refused(tmp_path):

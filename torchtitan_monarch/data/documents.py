@@ -53,7 +53,7 @@ Record = dict[str, object]
 
 
 class BadLine(NamedTuple):
-    """This stands in for a document that cannot be read, in a file whose other documents can."""
+    """Stands in for a document that cannot be read, in a file whose other documents can."""
 
     detail: str
 

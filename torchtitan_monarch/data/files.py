@@ -1,13 +1,14 @@
 """Chooses the files that a path names, and refuses a choice that looks like a mistake.
 
-Both loaders follow this one rule. `choose` is the entry point.
+Both loaders find files in the same way. The indexed loader calls `choose`, and the text loader calls
+`choose_documents`.
 """
 
 import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -47,7 +48,7 @@ class FileSelection:
     root: Path
     files: list[Path]
     left_out: dict[Path, str] = field(default_factory=dict)
-    """Each file has the reason why."""
+    """Each file that is left out, with the reason."""
 
     is_folder: bool = False
     """The path names a folder, and not a file or a glob."""
@@ -105,36 +106,45 @@ def format_size(num_bytes: float) -> str:
     return f"{num_bytes:.3g} TB"
 
 
-def choose(dataset_path: str, *, reads_tokens: bool = True) -> FileSelection:
-    """Return the files that a path, a folder or a glob names, in the same order on every host.
+def choose(dataset_path: str) -> FileSelection:
+    """Return the token files or documents that a path names, in the same order on every host.
 
-    Raises `ConfigError` if there are none, or if the choice looks like a mistake. A loader that cannot read
-    token files says so with `reads_tokens`, and a folder's token files are then left out.
+    Raises `ConfigError` if there are none, or if the choice looks like a mistake.
     """
-    selection = find(dataset_path, reads_tokens=reads_tokens)
-    _refuse_broken_links(selection, _suffixes(reads_tokens))
-    if not selection.files and not selection.is_folder:
-        raise ConfigError(
-            f"dataset_path {dataset_path} matches no file from {Path.cwd()}; "
-            f"name a file, a folder or a glob of {FORMATS}."
-        )
-    if reads_tokens:
-        _keep_one_kind(selection)
+    selection = _find(dataset_path, reads_tokens=True)
+    _refuse_broken_links(selection)
+    _refuse_no_match(selection, dataset_path)
+    _keep_one_kind(selection)
     _refuse_scraps(selection)
     if selection.is_folder and (doubt := _find_doubt(selection)):
         raise ConfigError(f"{dataset_path} {doubt}.")
     return selection
 
 
-def find(dataset_path: str, *, reads_tokens: bool) -> FileSelection:
-    """Return the files that `choose` starts from, before it judges them."""
-    path = Path(dataset_path).expanduser()
-    return _search_folder(path, reads_tokens) if path.is_dir() else _match(path, reads_tokens)
+def choose_documents(dataset_path: str) -> FileSelection:
+    """Return the documents that a path names, in the same order on every host.
+
+    Broken links are left out, and so are a folder's token files and second copies. Raises `ConfigError` if
+    nothing is left, or only scraps. Whether held-out data is a mistake is for the caller to say.
+    """
+    selection = find_documents(dataset_path)
+    _refuse_no_match(selection, dataset_path)
+    if selection.is_folder:
+        _keep_one_compression(selection)
+    _refuse_scraps(selection)
+    if selection.is_folder:
+        _keep_one_way_to_each_folder(selection)
+    return selection
+
+
+def find_documents(dataset_path: str) -> FileSelection:
+    """Return the files that `choose_documents` starts from, before it judges them."""
+    return _find(dataset_path, reads_tokens=False)
 
 
 def from_list(dataset_path: str, names: Iterable[str]) -> FileSelection:
-    """Return the documents that a run lists by their relative names, whatever `choose` would give."""
-    selection = find(dataset_path, reads_tokens=False)
+    """Return the documents that a run lists by their relative names, whatever else the path has."""
+    selection = find_documents(dataset_path)
     listed = [selection.root / name for name in names]
     is_listed = set(listed).__contains__
     selection.leave_out(lambda file: not is_listed(file), "this run keeps the files that it began with")
@@ -143,8 +153,26 @@ def from_list(dataset_path: str, names: Iterable[str]) -> FileSelection:
     return selection
 
 
-def _suffixes(reads_tokens: bool) -> tuple[str, ...]:
-    return DOCUMENT_SUFFIXES + TOKEN_SUFFIXES if reads_tokens else DOCUMENT_SUFFIXES
+def held_out_splits(selection: FileSelection) -> list[Path]:
+    """Return the files that are named as the held-out splits of other files in the selection.
+
+    Two such names are equal up to the split's word, as `wiki.train.txt` and `wiki.valid.txt` are, or
+    `train/0.jsonl` and `test/0.jsonl`. So `dev-setup.md` is no split of `how-to-train.md`.
+    """
+
+    def prefixes(file: Path, splits: Collection[str]) -> set[str]:
+        name = str(selection.relative(file)).lower()
+        return {name[: word.start()] for word in re.finditer("[a-z]+", name) if word[0] in splits}
+
+    training = {file: prefixes(file, ["train"]) for file in selection.files}
+    before_train = set().union(*training.values())
+    others = [file for file in selection.files if not training[file]]
+    return [file for file in others if prefixes(file, _HELD_OUT) & before_train]
+
+
+def _find(dataset_path: str, *, reads_tokens: bool) -> FileSelection:
+    path = Path(dataset_path).expanduser()
+    return _search_folder(path, reads_tokens) if path.is_dir() else _match(path, reads_tokens)
 
 
 def _match(path: Path, reads_tokens: bool) -> FileSelection:
@@ -167,9 +195,11 @@ def _match(path: Path, reads_tokens: bool) -> FileSelection:
 
 
 def _search_folder(root: Path, reads_tokens: bool) -> FileSelection:
+    suffixes = DOCUMENT_SUFFIXES + TOKEN_SUFFIXES if reads_tokens else DOCUMENT_SUFFIXES
+
     def is_readable(file: Path) -> bool:
         suffix = suffix_of(file)
-        return suffix in _suffixes(reads_tokens) if suffix else is_compressed(file)
+        return suffix in suffixes if suffix else is_compressed(file)
 
     selection = FileSelection(root, [], is_folder=True)
     selection.files = sorted(_walk(root, selection.left_out, ()))
@@ -194,10 +224,15 @@ def _walk(folder: Path, left_out: dict[Path, str], above: tuple[Path, ...]) -> I
         path = folder / entry.name
         if entry.name.startswith((".", "_")):
             left_out[path] = "the name starts with . or _"
-        elif not entry.is_dir():
+        elif not _is_folder(entry):
             yield path
         elif path.resolve() not in above:
             yield from _walk(path, left_out, above)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """`entry.is_dir` raises for a link that leads to itself, which is only a broken link."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _is_paperwork(file: Path) -> bool:
@@ -216,9 +251,17 @@ def _drop_indexes(selection: FileSelection) -> None:
             )
 
 
-def _refuse_broken_links(selection: FileSelection, suffixes: tuple[str, ...]) -> None:
+def _refuse_no_match(selection: FileSelection, dataset_path: str) -> None:
+    if not selection.files and not selection.is_folder:
+        raise ConfigError(
+            f"dataset_path {dataset_path} matches no file from {Path.cwd()}; "
+            f"name a file, a folder or a glob of {FORMATS}."
+        )
+
+
+def _refuse_broken_links(selection: FileSelection) -> None:
     for file in selection.left_out:
-        if suffix_of(file) in suffixes and not file.exists():
+        if suffix_of(file) in DOCUMENT_SUFFIXES + TOKEN_SUFFIXES and not file.exists():
             raise ConfigError(f"{file} is a link to a file that is missing; fetch that, or remove the link.")
 
 
@@ -237,6 +280,31 @@ def _keep_one_kind(selection: FileSelection) -> None:
     selection.leave_out(
         set(lesser).__contains__, f"the rest are {'token files' if greater is tokens else 'text'}"
     )
+
+
+def _keep_one_compression(selection: FileSelection) -> None:
+    """Keep the plain form of a file that is there in several, or else the first form in `COMPRESSIONS`."""
+
+    def preference(file: Path) -> int:
+        return COMPRESSIONS.index(file.suffix.lower()) if is_compressed(file) else -1
+
+    by_plain_name: dict[Path, Path] = {}
+    for file in sorted(selection.files, key=preference):
+        by_plain_name.setdefault(file.with_suffix("") if is_compressed(file) else file, file)
+    kept = set(by_plain_name.values())
+    selection.leave_out(lambda file: file not in kept, "another form of it is read; a glob reads both")
+
+
+def _keep_one_way_to_each_folder(selection: FileSelection) -> None:
+    """Keep a link such as `latest -> v2` from having a folder read twice. A way with no link is preferred."""
+    real_root = selection.root.resolve()
+    ways: dict[Path, Path] = {}
+    for folder in dict.fromkeys(file.parent for file in selection.files):
+        real = folder.resolve()
+        if real not in ways or real == real_root / selection.relative(folder):
+            ways[real] = folder
+    kept = set(ways.values())
+    selection.leave_out(lambda file: file.parent not in kept, "its folder is read under another name")
 
 
 def _refuse_scraps(selection: FileSelection) -> None:

@@ -60,7 +60,7 @@ class DocumentCounts:
 
 @dataclass(frozen=True)
 class Tokenization:
-    """These settings say how a source's files become tokens."""
+    """Says how a source's files become tokens."""
 
     format: str
     field: str
@@ -110,7 +110,7 @@ class Tokenization:
                 counts.num_unanswered += 1
             elif len(ids) > self.seq_len:
                 counts.num_too_long += 1
-                yield _padding(0)  # A sign of life, for a file with nothing else.
+                yield _padding(0)  # Lets the writer touch its claim, if all are too long.
             else:
                 if len(ids) > room:
                     yield _padding(room)
@@ -166,7 +166,7 @@ def _padding(length: int) -> np.ndarray:
 
 
 class PreparedSummary(msgspec.Struct):
-    """This record ends a prepared file. A file whose record does not decode is written again."""
+    """The record at the end of a prepared file. A file whose record does not decode is written again."""
 
     num_tokens: int
     digest: str
@@ -257,7 +257,7 @@ class Preparer:
         prepared = _open(target)
         if prepared is None and self._claim(target.with_suffix(".claim")):
             try:
-                if _open(target) is None:  # Its holder may have finished just before our claim.
+                if _open(target) is None:  # Another writer may have finished just before our claim.
                     self._write(path, target, omitted)
             finally:
                 target.with_suffix(".claim").unlink(missing_ok=True)

@@ -86,7 +86,7 @@ class OpenSource:
     rows: TokenRows
     digest: str
     lines: list[str]
-    """These say what is read and what is left out."""
+    """The lines that tell the user what is read and what is left out."""
 
     prepared: list[PreparedFile] = field(default_factory=list)
 

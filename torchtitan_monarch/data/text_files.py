@@ -6,6 +6,7 @@ read. If the fingerprint has changed, the history finds the same place in the ne
 than bad lines has changed.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -48,17 +49,8 @@ class TextFiles:
     """The names of the files, for a run that keeps a list of its own. Otherwise the rule chooses them."""
 
     def with_list(self, names: tuple[str, ...] | None) -> "TextFiles":
-        """Return the same data as a saved state lists it. If a listed file is gone, the rule chooses."""
-        if names is not None and names != self.own_list and not self._has_all(names):
-            names = None
-        if names == self.own_list:
-            return self
-        return TextFiles(self.dataset_path, self.text_field, self.format, names)
-
-    def _has_all(self, names: tuple[str, ...]) -> bool:
-        if self.dataset_path is None:
-            return False
-        return all(path.is_file() for path in files.from_list(self.dataset_path, names).files)
+        """Return the same data with this list of files. With None, the rule chooses them."""
+        return self if names == self.own_list else dataclasses.replace(self, own_list=names)
 
     @functools.cached_property
     def selection(self) -> files.FileSelection | None:
@@ -66,7 +58,7 @@ class TextFiles:
         if self.dataset_path is None:
             return None
         if self.own_list is None:
-            return files.choose(self.dataset_path, reads_tokens=False)
+            return files.choose_documents(self.dataset_path)
         return files.from_list(self.dataset_path, self.own_list)
 
     @property
@@ -125,7 +117,7 @@ class TextFiles:
         return head
 
     def _has_no_bad_line(self, paths: list[Path]) -> bool:
-        """Gives up, with False, on small files that decompress to much text."""
+        """Read the files through. Give up, with False, if they decompress to much text."""
         num_chars = 0
         readers = (documents.entries(path, self.text_field, format=self.format) for path in paths)
         try:
@@ -139,18 +131,23 @@ class TextFiles:
             return False
         return True
 
-    # These three make it an `upgrade.TextSource`.
+    # The methods below make the class an `upgrade.TextSource`.
 
     def listing(self) -> upgrade.TextListing | None:
         if self.dataset_path is None:
             return None
-        found = files.find(self.dataset_path, reads_tokens=False)
+        found = files.find_documents(self.dataset_path)
         try:
-            files.choose(self.dataset_path, reads_tokens=False)
-            is_refused = False
+            chosen = self.with_list(None).paths
         except ConfigError:
-            is_refused = True
-        return upgrade.TextListing(found.root, found.is_folder, found.files, list(found.left_out), is_refused)
+            chosen = []
+        return upgrade.TextListing(found.root, found.is_folder, found.files, list(found.left_out), chosen)
+
+    def content_of(self, paths: list[Path]) -> str | None:
+        try:
+            return files.digest(paths)
+        except ConfigError:
+            return None
 
     def fingerprint_of(self, paths: list[Path]) -> upgrade.Fields:
         return msgspec.structs.asdict(self._fingerprint(paths))

@@ -36,7 +36,7 @@ _MAX_GUESSES = 8
 
 
 class TokenSpan(NamedTuple):
-    """These are consecutive tokens of a source, as three arrays of one length."""
+    """Consecutive tokens of a source, as three arrays of one length."""
 
     ids: np.ndarray
     starts: np.ndarray

@@ -39,17 +39,17 @@ class Incident:
     """Failures that have one cause, with what the job did about them."""
 
     failures: list[FailureRecord] = field(default_factory=list)
-    """They are in the order of the record. Failures that a replica lived through are here too."""
+    """The failures, in the order of the record. Failures that a replica lived through are here too."""
     effects: dict[str, str] = field(default_factory=dict)
-    """What the job did about it: the latest line for each kind of event."""
+    """What the job did about the incident: the latest line for each kind of event."""
     is_injected: bool = False
     ended_at: float | None = None
-    """When the last replica that it struck committed again."""
+    """When the last replica that was struck committed again."""
     is_current: bool = True
     """False once another launch has started."""
 
     absent: set[int] = field(default_factory=set)
-    """The replicas that it struck, and that have not committed since."""
+    """The replicas that were struck, and that have not committed since."""
     has_commit: bool = False
     """Whether the job has committed since the latest failure."""
     errors: dict[str, set[tuple[str, ...]]] = field(default_factory=dict)

@@ -31,7 +31,7 @@ MAX_CHECKPOINTS = 50
 MAX_DETAIL_CHARS = 12_000
 MAX_POINTS = 1000
 MAX_BARS = 60
-# Beyond this has_many_shapes shapes, a layer is drawn as an image inside the SVG.
+# Beyond this many shapes, a layer is drawn as an image inside the SVG.
 MAX_VECTOR_SHAPES = 1500
 
 BLUE = "#2166ac"

@@ -43,7 +43,7 @@ _LATE_SECONDS = 5.0
 
 @dataclass(slots=True)
 class RunSummary:
-    """This is what `summarize` returns: a run's last state, and its series in order of time.
+    """A run's last state and its series in order of time, as `summarize` returns them.
 
     Losses and commits that a return to a checkpoint undid are left out.
     """

@@ -195,7 +195,7 @@ class LocalTextLoader(BaseDataLoader):
         """Yield this rank's documents, pass after pass, beginning with the document that `start` is in."""
         while True:
             is_empty = True
-            num_bad_lines = 0  # Those since the last document, which the history does not have yet.
+            num_bad_lines = 0  # The bad lines since the last document, which the history lacks so far.
             document = start.document
             history = start.history
             for place, entry in self._files.entries(TextPlace(start.file, start.position)):

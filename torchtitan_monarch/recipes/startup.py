@@ -1,7 +1,7 @@
-"""Does for our two loaders what a job needs only once, before it starts.
+"""Prepares a job's data, once, before the job starts.
 
-That is to fill in their unset settings, to take from a checkpoint what a stored run has fixed about its data,
-to tokenize, and to say what is read.
+The functions fill in the loaders' unset settings, take from a checkpoint what a stored run has fixed about
+its data, check the data, tokenize it, and say what is read.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
-from torchtitan_monarch.data import chat_date
+from torchtitan_monarch.data import chat_date, files
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import compatibility
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader, is_text_state
@@ -67,6 +67,28 @@ def _with_defaults(loader: object, config: "JobConfig") -> object:
             cache_folder = os.path.join(config.dump_folder, "prepared")
         loader = replace(loader, cache_folder=cache_folder, _run_dir=config.dump_folder)
     return loader
+
+
+def check_training_data(config: "JobConfig", num_shards: int = 1) -> None:
+    """Refuse training data that is missing or malformed, or that has its held-out files among it."""
+    config = with_job_defaults(config)
+    if isinstance(config.dataloader, LocalTextLoader.Config):
+        _refuse_held_out_files(config)
+    if check := getattr(config.dataloader, "check", None):
+        check(num_shards)
+
+
+def _refuse_held_out_files(config: "JobConfig") -> None:
+    """The loader cannot judge this: a validator may read such a folder, and a stored run must go on."""
+    selection = config.dataloader.files().selection
+    if selection is None or not selection.is_folder:
+        return
+    held_out = files.held_out_splits(selection)
+    if held_out and not _resumes_data(config):
+        raise ConfigError(
+            f"{config.dataloader.dataset_path} has what looks like held-out data beside the training data "
+            f"({selection.names(held_out)}); name the files to train on with a glob."
+        )
 
 
 def prepare_data(config: "JobConfig") -> None:
@@ -149,9 +171,7 @@ def _take_files_of_checkpoint(config: "JobConfig") -> None:
         saved = _find_saved_state(config)
         if saved is None or saved.is_excluded or not is_text_state(saved.state):
             return
-        files = training.files()
-        names = upgrade.own_list_of_files(saved.state["fingerprint"], files)
-        own_list = files.with_list(names).own_list
+        own_list = upgrade.own_list_of_files(saved.state["fingerprint"], training.files())
         validation = getattr(config.validator, "dataloader", None)
         if (
             isinstance(validation, LocalTextLoader.Config)
@@ -159,6 +179,14 @@ def _take_files_of_checkpoint(config: "JobConfig") -> None:
         ):
             config.validator.dataloader = replace(validation, _own_list=own_list)
         config.dataloader = replace(training, _own_list=own_list)
+
+
+def _resumes_data(config: "JobConfig") -> bool:
+    try:
+        saved = _find_saved_state(config)
+    except (ConfigError, OSError):  # There are checkpoints, and the replicas report why they do not fit.
+        return True
+    return saved is not None and not saved.is_excluded
 
 
 def _take_date_of_checkpoint(config: "JobConfig", tokenizer: BaseTokenizer) -> None:

@@ -40,7 +40,7 @@ EventSink = Callable[[RunEvent], None]
 
 
 class ProcessFields(TypedDict, total=False):
-    """These fields say where a replica or standby runs. Several events have them."""
+    """Says where a replica or standby runs. Several events have these fields."""
 
     pids: list[int]
     hosts: list[str]
@@ -48,7 +48,7 @@ class ProcessFields(TypedDict, total=False):
 
 
 class MemberFields(TypedDict):
-    """These fields say which replica an event of the roster is about."""
+    """Says which replica an event of the roster is about."""
 
     replica: int
     attempt: int

@@ -203,10 +203,12 @@ class TextListing(NamedTuple):
 
     root: Path
     is_folder: bool
-    selected: list[Path]
+    found: list[Path]
+    """The documents, before the rule has left out second copies or refused scraps."""
+
     left_out: list[Path]
-    is_refused: bool
-    """A new run would not be allowed to train on the selection."""
+    chosen: list[Path]
+    """What a new run would read. It is empty if a new run would be refused."""
 
 
 class TextSource(Protocol):
@@ -214,6 +216,9 @@ class TextSource(Protocol):
 
     def listing(self) -> TextListing | None:
         """Return None for the built-in text."""
+
+    def content_of(self, paths: list[Path]) -> str | None:
+        """Return only the `content` of a fingerprint of these files, or None if a file cannot be read."""
 
     def fingerprint_of(self, paths: list[Path]) -> Fields:
         """Return the fields of a fingerprint of these files."""
@@ -230,24 +235,62 @@ def text_loader_state(state: Fields, source: TextSource) -> Fields:
     if isinstance(state["fingerprint"], int):
         return _text_state_of_release_1(state, source)
     fingerprint = json.loads(state["fingerprint"])
-    if fingerprint.get("version") != 2:
+    is_todays = fingerprint.get("version") == 3 and "files" in fingerprint
+    if fingerprint.get("version") != 2 and not is_todays:
         return state
-    fingerprint |= {"version": 3, "files": _own_list(source.listing())}
+    fingerprint |= {"version": 3, "files": own_list_of_files(state["fingerprint"], source)}
     return state | {"fingerprint": json.dumps(fingerprint)}
 
 
 def own_list_of_files(fingerprint: int | str, source: TextSource) -> tuple[str, ...] | None:
-    """Return only the `files` that a state's fingerprint has once it is upgraded. No file is read."""
-    fields: Fields = {"version": 1} if isinstance(fingerprint, int) else json.loads(fingerprint)
-    names = _own_list(source.listing()) if fields["version"] < 3 else fields["files"]
-    return None if names is None else tuple(names)
+    """Return the names of the files that a state was saved in, or None if today's rule gives those files.
+
+    Older releases recorded no names, so the files are those that their rule finds. A recorded list is worked
+    out again in the same way once a file has been renamed. Where the two rules differ, the saved fingerprint
+    has the last word: a folder may have gained files that only one rule reads.
+    """
+    listing = source.listing()
+    if listing is None:
+        return None
+    fields: Fields = {} if isinstance(fingerprint, int) else json.loads(fingerprint)
+    names = fields.get("files")
+    if names and _has_all(listing, names):
+        return tuple(names)
+
+    def fits(paths: list[Path]) -> bool:
+        if isinstance(fingerprint, int):
+            return fingerprint == _hash_of_sizes(paths)
+        return source.content_of(paths) == fields.get("content")
+
+    older = _files_of_older_releases(listing)
+    if not older or older == listing.chosen:
+        return None
+    followed_todays_rule = "files" in fields and names is None
+    if followed_todays_rule and not fits(older):
+        return None
+    if not followed_todays_rule and fits(listing.chosen):
+        return None
+    return tuple(os.path.relpath(path, listing.root) for path in older)
+
+
+def _has_all(listing: TextListing, names: list[str]) -> bool:
+    """Return whether the path still names each listed file. A narrower glob must not be overruled."""
+    present = {*listing.found, *filter(Path.is_file, listing.left_out)}
+    return all(listing.root / name in present for name in names)
+
+
+def _hash_of_sizes(paths: list[Path]) -> int:
+    return zlib.crc32(str([path.stat().st_size for path in paths]).encode())
 
 
 def _text_state_of_release_1(state: Fields, source: TextSource) -> Fields:
     """Release 1 knew its files by their sizes alone, and kept no history of what it had read."""
+    names = own_list_of_files(state["fingerprint"], source)
     listing = source.listing()
-    paths = [] if listing is None else _files_of_older_releases(listing)
-    if state["fingerprint"] == zlib.crc32(str([path.stat().st_size for path in paths]).encode()):
+    paths: list[Path] = []
+    if listing is not None:
+        paths = listing.chosen if names is None else [listing.root / name for name in names]
+    if state["fingerprint"] == _hash_of_sizes(paths):
         for path in filter(source.is_format_guessed, paths):
             raise ConfigError(
                 f"This run has read {path} as plain text, and it is JSON lines; to go on so, set "
@@ -257,7 +300,7 @@ def _text_state_of_release_1(state: Fields, source: TextSource) -> Fields:
         fingerprint = source.fingerprint_of(paths)
     else:  # No files have this fingerprint, so the loader refuses the present ones.
         fingerprint = {"content": "", "heads": "", "bad_heads": [], "is_sound": True}
-    upgraded = state | {"fingerprint": json.dumps(fingerprint | {"version": 3, "files": _own_list(listing)})}
+    upgraded = state | {"fingerprint": json.dumps(fingerprint | {"version": 3, "files": names})}
     for key, place in state.items():
         if key.startswith("dp_rank_"):
             history: list[object] = [place["document"], 0, 0, [], False]
@@ -265,27 +308,17 @@ def _text_state_of_release_1(state: Fields, source: TextSource) -> Fields:
     return upgraded
 
 
-def _own_list(listing: TextListing | None) -> list[str] | None:
-    """Return the names of an older run's files, or None if today's rule gives the same files."""
-    if listing is None:
-        return None
-    paths = _files_of_older_releases(listing)
-    if paths == listing.selected and not listing.is_refused:
-        return None
-    return [os.path.relpath(path, listing.root) for path in paths]
-
-
 def _files_of_older_releases(listing: TextListing) -> list[Path]:
     """Return the files that releases 1 and 2 read.
 
     In a folder, release 1 read any paperwork but READMEs, no compression but gzip, and no linked folder.
-    Release 2 did the same, except where that found no data: there it read what today's rule selects.
+    Release 2 did the same, except where that found no data: there it read every document, even second copies.
     """
     if not listing.is_folder:
-        return listing.selected
-    found = [*listing.selected, *listing.left_out]
-    paths = sorted(path for path in found if _was_read_by_release_1(path, listing.root))
-    return listing.selected if set(paths).isdisjoint(listing.selected) else paths
+        return listing.found
+    everything = [*listing.found, *listing.left_out]
+    paths = sorted(path for path in everything if _was_read_by_release_1(path, listing.root))
+    return listing.found if set(paths).isdisjoint(listing.found) else paths
 
 
 def _was_read_by_release_1(path: Path, root: Path) -> bool:

@@ -26,7 +26,7 @@ from torchtitan_monarch.ft.state.ledger import Bookmarks, Ledger
 
 @dataclass(frozen=True)
 class Reading:
-    """This is what a rank has done with its assigned data since the last commit."""
+    """Says what a rank has done with its assigned data since the last commit."""
 
     data: Spans = ()
     """What was trained on or skipped."""
@@ -57,7 +57,7 @@ class Feed:
         """The data that an error would be blamed on."""
 
         self.seeking: Callable[[bool], AbstractContextManager[object]] = contextlib.nullcontext
-        """This is entered while a loader is built or moved, which is slow. It takes `is_in_step`."""
+        """Takes `is_in_step`, and returns the context in which a loader is built or moved, which is slow."""
 
         self._loader_cache = loader_cache
         self._data_spec = data_spec

@@ -199,11 +199,8 @@ class LoaderCache:
             return None
         nearest = max(behind, key=lambda each: each.position)
         bookmarked_at, _ = ledger.bookmark_before(span.shard, span.start)
-        return (
-            nearest
-            if bookmarked_at - nearest.position <= _MAX_DISCARDED_STEPS * self._data_spec.step_size
-            else None
-        )
+        saved_by_bookmark = bookmarked_at - nearest.position
+        return None if saved_by_bookmark > _MAX_DISCARDED_STEPS * self._data_spec.step_size else nearest
 
     def _new(self, span: Span, ledger: Ledger) -> Reader:
         # A loader that draws its order from torch's generator must give every replica the same one.

@@ -228,7 +228,7 @@ def paths_to_read(config: JobConfig) -> dict[str, str]:
 
 def problems_here(config: JobConfig) -> list[Problem]:
     """Return, for `doctor --cluster`, what is wrong with the tokenizer and the data on this host."""
-    from torchtitan_monarch.recipes.startup import with_job_defaults
+    from torchtitan_monarch.recipes.startup import check_training_data
 
     streams = "is streamed from the Hugging Face Hub by every rank, which can pass its rate limit"
     problems = [
@@ -236,10 +236,9 @@ def problems_here(config: JobConfig) -> list[Problem]:
         for key, loader in queries.loaders_of(config).items()
         if installed.catalog.reads_the_hub(loader)
     ]
-    check_data = getattr(with_job_defaults(config).dataloader, "check", lambda: None)
-    for check in (check_data, lambda: check_local_files(config)):
+    for check in (check_training_data, check_local_files):
         try:
-            check()
+            check(config)
         except ConfigError as error:
             problems.append(Problem("data", True, str(error)))
     return problems
