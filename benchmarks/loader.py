@@ -144,8 +144,8 @@ def cursor_at(config: Any, offset: int) -> dict[str, Any]:
         file.seek(offset)
         file.readline()
         state = build(config).state_dict()
-        _, trail = json.loads(state["dp_rank_0"]["position"])
-        state["dp_rank_0"]["position"] = json.dumps([str(file.tell()), trail])
+        _, history = json.loads(state["dp_rank_0"]["position"])
+        state["dp_rank_0"]["position"] = json.dumps([str(file.tell()), history])
     return state
 
 

@@ -32,15 +32,26 @@ def install() -> None:
 
     structured = structured_logging._structured_logger
     for handler in list(structured.handlers):
-        if isinstance(handler, logging.FileHandler):
+        if path := _file_of(handler):
             structured.removeHandler(handler)
-            structured.addHandler(_BackgroundHandler(handler))
+            structured.addHandler(_BackgroundHandler(handler, path))
 
     open_wandb = metrics.WandBLogger
     metrics.WandBLogger = lambda *args, **kwargs: BackgroundLogger("W&B", lambda: open_wandb(*args, **kwargs))
     metrics.TensorBoardLogger = _open_tensorboard
     # The module makes one folder, for the flight recorder's dump.
     override_in(utils, "os", makedirs=_make_folder_soon)
+
+
+def _file_of(handler: logging.Handler) -> Path | None:
+    """Return the file that a handler writes, if any.
+
+    TorchTitan 0.4 puts a queue before its file handler. That queue has no bound, loses what a full disk
+    refuses, and holds up the process's exit while the disk is stalled, so it is replaced too.
+    """
+    if listener := getattr(handler, "_listener", None):
+        handler = listener.handlers[0]
+    return Path(handler.baseFilename) if isinstance(handler, logging.FileHandler) else None
 
 
 def _open_tensorboard(log_dir: str, tag: str | None = None) -> ScalarLogger:
@@ -60,11 +71,11 @@ def _make_folder_soon(path: str, exist_ok: bool = True) -> None:
 class _BackgroundHandler(logging.Handler):
     """This formats a record on the calling thread, because the formatter reads that thread's step."""
 
-    def __init__(self, original: logging.FileHandler) -> None:
+    def __init__(self, original: logging.Handler, path: Path) -> None:
         super().__init__(original.level)
         self.formatter = original.formatter
         self.filters = original.filters
-        self._file = BackgroundFile(Path(original.baseFilename), _MAX_BYTES, has_lines=True)
+        self._file = BackgroundFile(path, _MAX_BYTES, has_lines=True)
         with contextlib.suppress(OSError):
             original.close()
 
