@@ -104,3 +104,7 @@ def test_a_child_that_hangs_or_crashes_is_an_error():
 
 def test_what_a_child_prints_does_not_spoil_its_answer():
     assert child.call(os.system, "echo noise", environ=os.environ, seconds=600) == 0
+
+
+def test_the_probes_module_imports_in_the_child_which_has_no_site_packages():
+    assert child.call(health.is_free, 1, 1, environ=os.environ, seconds=600) is True

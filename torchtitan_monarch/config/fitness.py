@@ -1,8 +1,9 @@
-"""These records say what a job needs of a host, and what the host's checks have found."""
+"""These records say what a job needs of a host, and what the host's checks have found.
+
+This module needs only the standard library, because `rocm.child` imports it without site-packages.
+"""
 
 from dataclasses import dataclass
-
-import msgspec
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Needs:
-    """These are the settings of a job against which a host is checked."""
+    """Holds the settings of a job against which a host is checked."""
 
     num_ranks: int
     """The job's ranks on this host. Each takes a GPU of its own."""
@@ -31,7 +32,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Fitness:
-    """This is the result of all the checks of one host."""
+    """Holds the result of all the checks of one host."""
 
     platform: str
     facts: dict[str, str]
@@ -40,10 +41,6 @@ class Fitness:
     problems: list[Problem]
     held_bytes: int | None = None
     """Set if the GPUs' only fault is memory that another process holds, and may be about to free."""
-
-    @classmethod
-    def from_json(cls, fields: dict[str, object]) -> "Fitness":
-        return msgspec.convert(fields, cls)
 
     @property
     def why_unfit(self) -> str:

@@ -57,7 +57,7 @@ def examine(request: LeaseMessage) -> Fitness:
         return _failed(f"took over {CHECK_SECONDS:.0f} s")
     if child.returncode:
         return _failed(f"ended with status {child.returncode}")
-    return Fitness.from_json(json.loads(answer.splitlines()[-1]))
+    return msgspec.json.decode(answer.splitlines()[-1], type=Fitness)
 
 
 def _failed(how: str) -> Fitness:

@@ -16,6 +16,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+import msgspec
+
 from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.handshake import MessageSigner
 from torchtitan_monarch.config.fitness import Fitness
@@ -245,7 +247,7 @@ class Lease:
         while "is_checking" in reply:
             reply = self.connection.receive(seconds)
         if "fitness" in reply:
-            self.fitness = Fitness.from_json(reply["fitness"])
+            self.fitness = msgspec.convert(reply["fitness"], Fitness)
             if reply["is_refused"]:
                 raise UnfitHostError(self.host, self.fitness.why_unfit)
             reply = self.connection.receive(seconds)
