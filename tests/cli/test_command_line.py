@@ -3,17 +3,19 @@ import sys
 
 import pytest
 import tomli
-from config_files import TINY, write
+from config_files import TINY, by_release, write
 
 from torchtitan_monarch import plugin
 from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.adapters.titan.config import reference
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.cli import main
 
 
 def test_help_and_a_broken_file_import_no_torch(tmp_path):
     script = f"""
 import contextlib, sys
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.cli import main
 for words in (["--help"], ["train", "--help"], ["status", {str(tmp_path)!r}], ["report", {str(tmp_path)!r}]):
     with contextlib.suppress(SystemExit):
@@ -58,7 +60,10 @@ def test_the_initial_checkpoint_may_be_relative_and_must_exist(tmp_path, monkeyp
 
     (tmp_path / "other").mkdir()
     assert main([*words, "--checkpoint.initial_load_path", "other"]) == 0
-    assert tomli.loads(capsys.readouterr().out)["checkpoint"]["initial_load_path"] == f"{tmp_path}/other"
+    assert (
+        tomli.loads(capsys.readouterr().out)[by_release("checkpointer", "checkpoint")]["initial_load_path"]
+        == f"{tmp_path}/other"
+    )
 
     # A run that has saved no longer needs it.
     (tmp_path / "run" / "checkpoint" / "step-10").mkdir(parents=True)
@@ -75,20 +80,32 @@ def test_train_runs_the_job_and_returns_its_status(tmp_path, monkeypatch, spelli
 @pytest.fixture
 def parse_as_torchtitan(monkeypatch):
     patches.install()
-    from torchtitan.config import ConfigManager
+    from torchtitan import config
 
     def parse(*words):
         monkeypatch.setattr(sys, "argv", ["train.py", "--module", "torchtitan_monarch", "--config", *words])
-        return ConfigManager().parse_args()
+        return config.ConfigLoader().load() if is_0_4() else config.ConfigManager().parse_args()
 
     return parse
 
 
+@pytest.mark.titan04
+def test_torchtitans_entry_point_takes_its_own_flags(parse_as_torchtitan):
+    config = parse_as_torchtitan("quickstart", "--output-dir", "elsewhere", "--resume-step", "7")
+    assert (config.dump_folder, config.checkpointer.load_step, config.monarch.enable) == (
+        "elsewhere",
+        7,
+        True,
+    )
+
+
+@pytest.mark.titan03
 def test_torchtitans_entry_point_takes_the_same_flags(parse_as_torchtitan):
     config = parse_as_torchtitan("quickstart", "--base.flavor", "tiny", "--monarch.enable", "false")
     assert (config.model_spec.flavor, config.monarch.enable) == ("tiny", False)
 
 
+@pytest.mark.main
 def test_torchtitans_entry_point_exits_2_with_one_line(parse_as_torchtitan, tmp_path, capsys):
     path = write(tmp_path, TINY + "[training]\nstep = 1")
     with pytest.raises(SystemExit) as caught:
@@ -98,6 +115,7 @@ def test_torchtitans_entry_point_exits_2_with_one_line(parse_as_torchtitan, tmp_
     assert capsys.readouterr().err == expected
 
 
+@pytest.mark.titan03
 def test_torchtitans_own_parser_accepts_the_config():
     patches.install()
     from torchtitan.config import ConfigManager
@@ -107,6 +125,7 @@ def test_torchtitans_own_parser_accepts_the_config():
     assert (config.fault_tolerance.sync_steps, config.monarch.enable) == (4, True)
 
 
+@pytest.mark.main
 def test_the_reference_is_current():
     page = reference.PAGE.read_text(encoding="utf-8")
     assert page == reference.updated(page), "Run python -m torchtitan_monarch.adapters.titan.config.reference"

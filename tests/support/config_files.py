@@ -5,9 +5,15 @@ from pathlib import Path
 import pytest
 
 from torchtitan_monarch import config_registry
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.errors import ConfigError
 
 TINY = '[base]\nmodule = "torchtitan_monarch"\nconfig = "quickstart"\nflavor = "tiny"\n'
+
+
+def by_release(on_0_4, on_0_3):
+    """Return whichever value belongs to the installed TorchTitan."""
+    return on_0_4 if is_0_4() else on_0_3
 
 
 def write(folder: Path, text: str, name: str = "job.toml") -> str:

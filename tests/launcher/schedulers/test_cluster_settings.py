@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from torchtitan_monarch import config_registry, plugin
+from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.config import files
 from torchtitan_monarch.config.clusters import limit_seconds
 from torchtitan_monarch.errors import ConfigError
@@ -92,11 +94,11 @@ def test_the_8b_configs_load_and_their_memory_sums_follow_from_the_model(monkeyp
     assert launch in plugin.describe_launch(config)
 
     with torch.device("meta"):
-        shapes = [weight.shape for weight in config.model_spec.model.build().parameters()]
+        shapes = [weight.shape for weight in as_0_4(config).model.build().parameters()]
     parameters, (vocabulary, width) = sum(shape.numel() for shape in shapes), shapes[0]
-    tokens = config.training.local_batch_size * config.training.seq_len
+    tokens = queries.pass_tokens(config)
     sharded = (16 + 8 + 4) * parameters / config.monarch.procs_per_host
-    activations = tokens * len(config.model_spec.model.layers) * 2 * (7 * width + 4 * 1024 + 4 * 14336)
+    activations = tokens * len(as_0_4(config).model.layers) * 2 * (7 * width + 4 * 1024 + 4 * 14336)
     total = (sharded + 2 * parameters + activations + tokens * vocabulary * 8) / 1e9
     stated = re.search(rf"at most +([\d.]+) of {capacity}", files.shipped()[name].read_text())
     assert float(stated[1]) == pytest.approx(total, abs=0.2) and total < 0.85 * capacity

@@ -1,11 +1,14 @@
 import pytest
 import tomli
-from config_files import refusal, write
+from config_files import by_release, refusal, write
 
-from torchtitan_monarch.adapters.titan.compat import keys_0_2
-from torchtitan_monarch.adapters.titan.config import loading
+from torchtitan_monarch.adapters.titan.compat import as_0_4, keys_0_2
+from torchtitan_monarch.adapters.titan.config import loading, queries
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.cli import main
 from torchtitan_monarch.config_registry import load
+
+pytestmark = pytest.mark.main
 
 MODEL = '[model]\nname = "llama3"\nflavor = "debugmodel"\n'
 OLD = f"""{MODEL}hf_assets_path = "assets/mine"
@@ -21,7 +24,7 @@ implementation = "foreach"
 [training]
 steps = 60
 dataset = "c4"
-dataloader = {{ num_workers = 3 }}
+dataloader = {{ num_workers = {by_release(0, 3)} }}
 [parallelism]
 disable_loss_parallel = true
 [activation_checkpoint]
@@ -44,14 +47,21 @@ process_group_timeout_ms = 2500
 def test_an_old_file_loads_as_it_is(tmp_path):
     config = load(write(tmp_path, OLD))
     assert (config.dump_folder, config.hf_assets_path) == ("runs/old", "assets/mine")
-    assert (config.model_spec.name, config.model_spec.flavor) == ("llama3", "debugmodel")
-    assert config.loss.global_vocab_size == config.model_spec.model.vocab_size
-    (group,) = config.optimizer.param_groups
-    assert group.optimizer_kwargs == {"lr": 2e-4, "betas": [0.9, 0.99], "eps": 1e-8, "weight_decay": 0.1}
-    assert config.optimizer.implementation == "foreach"
-    assert (config.dataloader.dataset, config.dataloader.num_workers) == ("c4", 3)
-    assert (config.validator.freq, config.validator.dataloader.dataset_path) == (30, "held")
-    assert type(config.activation_checkpoint).__qualname__ == "FullAC.Config"
+    assert tuple(queries.model_identity(config).values()) == ("llama3", by_release("6 x 256", "debugmodel"))
+    assert config.loss.global_vocab_size == as_0_4(config).model.vocab_size
+    (group,) = queries.optimizer_groups(config)
+    numbers = {"lr": 2e-4, "betas": by_release((0.9, 0.99), [0.9, 0.99]), "eps": 1e-8, "weight_decay": 0.1}
+    assert config.validator.freq == 30
+    if is_0_4():
+        assert group.settings.items() >= (numbers | {"foreach": True}).items()
+        assert config.dataloader.dataset.dataset.source.path == "allenai/c4"
+        assert config.validator.dataloader.dataset.dataset.source.path == "held"
+        assert type(config.activation_remat).__qualname__ == "FullActivationRematConfig"
+    else:
+        assert (group.settings, config.optimizer.implementation) == (numbers, "foreach")
+        assert (config.dataloader.dataset, config.dataloader.num_workers) == ("c4", 3)
+        assert config.validator.dataloader.dataset_path == "held"
+        assert type(config.activation_checkpoint).__qualname__ == "FullAC.Config"
     assert config.profiler.profile_freq == 40
     assert config.training.disable_cuda_graphs
     ft = config.fault_tolerance
@@ -60,8 +70,8 @@ def test_an_old_file_loads_as_it_is(tmp_path):
 
 def test_unset_keys_have_the_old_defaults_and_not_a_recipes(tmp_path):
     config = load(write(tmp_path, MODEL))
-    assert (config.training.steps, config.lr_scheduler.warmup_steps) == (10000, 200)
-    assert (config.checkpoint.interval, config.metrics.log_freq) == (500, 10)
+    assert (config.training.steps, as_0_4(config).optim.lr_scheduler.warmup_steps) == (10000, 200)
+    assert (queries.checkpointer_of(config).interval, config.metrics.log_freq) == (500, 10)
     assert config.profiler.save_traces_folder == "profile_traces"
     assert not config.fault_tolerance.enable
 
@@ -84,10 +94,13 @@ def test_old_and_new_flags_both_apply(tmp_path):
     flags = "--optimizer.lr 0.01 --model.flavor 1B --job.dump_folder here --fault_tolerance.group_size 3"
     flags += " --validation.no-enable --activation_checkpoint.mode none --training.steps 4 --monarch.enable"
     config = load(write(tmp_path, OLD), flags.split())
-    assert config.optimizer.param_groups[0].optimizer_kwargs["lr"] == 0.01
-    assert (config.model_spec.flavor, config.dump_folder, config.training.steps) == ("1B", "here", 4)
+    assert queries.optimizer_groups(config)[0].settings["lr"] == 0.01
+    assert (as_0_4(config).model.dim, config.dump_folder, config.training.steps) == (2048, "here", 4)
     assert (config.fault_tolerance.num_replicas, config.monarch.enable) == (3, True)
-    assert (config.validator.enable, config.activation_checkpoint) == (False, None)
+    assert (
+        config.validator.enable,
+        getattr(config, by_release("activation_remat", "activation_checkpoint")),
+    ) == (False, None)
 
 
 def test_migrate_prints_the_same_job(tmp_path, capsys):
@@ -141,12 +154,16 @@ enabled = false
 """
 
 
+def compiles(config):
+    return bool(config.model.local_compile_regions) if is_0_4() else config.compile.enable
+
+
 def test_a_file_of_0_1_keeps_its_meaning(tmp_path, caplog, capsys):
     path = write(tmp_path, OLDER)
     config = load(path)
-    checkpoint = config.checkpoint
+    checkpoint = queries.checkpointer_of(config)
     assert checkpoint.enable and not checkpoint.initial_load_model_only
-    assert (config.compile.enable, config.lr_scheduler.min_lr_factor) == (True, 0.25)
+    assert (compiles(config), as_0_4(config).optim.lr_scheduler.min_lr_factor) == (True, 0.25)
     assert (config.dump_folder, checkpoint.last_save_model_only) == ("./torchtitan/outputs", False)
     assert config.hf_assets_path == "assets/llama"
     for key in ("float8.emulate", "mx.recipe_name", "tokenizer_path", "split_points", "integration_test"):
@@ -157,15 +174,16 @@ def test_a_file_of_0_1_keeps_its_meaning(tmp_path, caplog, capsys):
 
     for flags in ("--checkpoint.no-enable_checkpoint --training.no-compile", "--checkpoint.no-enable"):
         config = load(path, flags.split())
-        assert (config.checkpoint.enable, config.compile.enable) == (False, "compile" not in flags)
+        assert (queries.is_checkpointing(config), compiles(config)) == (False, "compile" not in flags)
 
 
+@pytest.mark.titan03  # On 0.4, context parallelism needs a recipe.
 def test_a_file_from_before_0_1(tmp_path):
     tables = "norm_type = 'fused_rmsnorm'\n[optimizer]\nfused = false\n"
     tables += "[checkpoint]\ninterval_type = 'steps'\n[metrics]\nenable_color_printing = false\n"
     tables += "[training]\nbatch_size = 3\nwarmup_steps = 9\n[experimental]\ncontext_parallel_degree = 2"
     config = load(write(tmp_path, MODEL + tables))
-    assert (config.training.local_batch_size, config.lr_scheduler.warmup_steps) == (3, 9)
+    assert (config.training.local_batch_size, as_0_4(config).optim.lr_scheduler.warmup_steps) == (3, 9)
     assert (config.parallelism.context_parallel_degree, config.optimizer.implementation) == (2, "foreach")
     assert config.metrics.disable_color_printing
 
@@ -189,5 +207,7 @@ def test_all_of_an_old_files_problems_come_at_once(tmp_path, capsys, command):
         "llama4", "converters", "norm_type", "optimizer.lr", "optimizer.name", "training.step ", "seq_len",
         "checkpoint.mode", "enable_checkpoint", "intervall", "group_size",
     )  # fmt: skip
+    if is_0_4():  # The translation to 0.4 refuses the optimizer too.
+        expected += ("optimizer_name",)
     assert len(lines) == len(expected) and not printed.out
     assert all(any(key in line and path in line for line in lines) for key in expected)

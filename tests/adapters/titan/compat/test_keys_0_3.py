@@ -1,4 +1,4 @@
-"""Release 1's keys and TorchTitan 0.4's own, on TorchTitan 0.4."""
+"""TorchTitan 0.3's keys and 0.4's own, on TorchTitan 0.4."""
 
 import dataclasses
 import sys
@@ -11,8 +11,7 @@ from config_files import TINY, refusal, write
 from torchtitan_monarch import config_registry, plugin
 from torchtitan_monarch.adapters.titan import host
 from torchtitan_monarch.adapters.titan.config import queries
-from torchtitan_monarch.adapters.titan.patches import cpu
-from torchtitan_monarch.adapters.titan.patches import older_torch as old_torch
+from torchtitan_monarch.adapters.titan.patches import cpu, older_torch
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.cli import main
 from torchtitan_monarch.config import files
@@ -40,7 +39,7 @@ def test_every_shipped_file_passes_a_dry_run(name, capsys, monkeypatch, tmp_path
     assert "depend on the GPU" not in printed.err
 
 
-def test_a_file_with_every_setting_of_release_1_is_the_same_job(load):
+def test_a_file_with_every_setting_of_0_3_is_the_same_job(load):
     """The file is what `--dry-run` prints on TorchTitan 0.3."""
     everything = Path(__file__).with_name("quickstart_on_0_3.toml").read_text()
     old, new = load(text=everything + '[base]\nconfig = "quickstart"\n'), config_registry.load("quickstart")
@@ -115,7 +114,7 @@ def test_groups_of_parameters_become_optimizers(load):
 
     groups = '[[optimizer.param_groups]]\npattern = "norm"\noptimizer_name = "AdamW"\n'
     (new,) = load("--optimizer.implementation foreach", TINY + groups).optim.optimizer.optimizers
-    # Torch's defaults, as in release 1.
+    # Torch's defaults, as in TorchTitan 0.3.
     assert (new.pattern, new.lr, new.betas, new.weight_decay) == ("norm", 1e-3, (0.9, 0.999), 0.01)
     assert (new.foreach, new.fused) == (True, False)
 
@@ -133,7 +132,7 @@ def test_compiling_and_recomputing(load):
     assert load("--activation_checkpoint.type selective").activation_remat.save_regions == ["*"]
 
 
-def test_a_dataset_is_named_as_in_release_1_or_built_as_in_0_4(load, tmp_path):
+def test_a_dataset_is_named_as_in_0_3_or_built_as_in_0_4(load, tmp_path):
     source = load(
         "--dataloader.dataset c4 --dataloader.dataset_path here", LLAMA
     ).dataloader.dataset.dataset.source
@@ -234,9 +233,9 @@ def test_what_a_replica_cannot_run_is_refused_before_it_starts(load, flags, expe
 @pytest.mark.parametrize(("name", "oldest"), [("tensor", 14), ("pipeline", 15)])
 def test_a_parallelism_that_this_torch_lacks_is_refused_by_name(load, monkeypatch, name, oldest):
     config = load(f"--parallelism.{name}_parallel_degree 2")
-    monkeypatch.setattr(old_torch, "RELEASE", (2, oldest))
+    monkeypatch.setattr(older_torch, "RELEASE", (2, oldest))
     host.check(config)
-    monkeypatch.setattr(old_torch, "RELEASE", (2, oldest - 1))
+    monkeypatch.setattr(older_torch, "RELEASE", (2, oldest - 1))
     with pytest.raises(ConfigError, match=f"{name}_parallel_degree above 1 .* install torch 2.{oldest} or"):
         host.check(config)
 
@@ -251,7 +250,7 @@ def test_varlen_attention_stays_only_where_it_can_run(load, monkeypatch):
     assert kind(host.adapt(load("", LLAMA))) == "FlexInnerAttention.Config"
 
 
-def test_a_checkpoint_records_settings_under_release_1s_names(load):
+def test_a_checkpoint_records_settings_under_the_names_of_0_3(load):
     config = load("--checkpoint.exclude_from_loading dataloader --checkpoint.enable", LLAMA)
     recorded = checkpointing_of(config, config.fault_tolerance).settings
     assert recorded["checkpoint.exclude_from_loading"] == "['dataloader']"

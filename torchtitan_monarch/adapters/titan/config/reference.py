@@ -42,9 +42,9 @@ def section(path: str, title: str, config_class: type) -> Iterator[str]:
     rows = ["| Key | Value | Default | Meaning |", "|---|---|---|---|"]
     nested: list[str] = []
     for field in dataclasses.fields(config_class):
-        if field.name not in hints:
+        if field.name not in hints or field.name not in docstrings:
             continue
-        if field.name not in docstrings:
+        if not docstrings[field.name]:
             raise ValueError(f"{config_class.__qualname__}.{field.name} has no docstring; add one below it.")
         key = f"{path}.{field.name}"
         hint = hints[field.name]
@@ -79,15 +79,22 @@ def _default(field: dataclasses.Field[object]) -> str:
 
 
 def _docstrings(config_class: type) -> dict[str, str]:
-    """Return the string under each field, which Python keeps only in the source."""
+    """Return the string under each field, which Python keeps only in the source, or "" if it has none.
+
+    Fields that come from TorchTitan, or exist on only one of its releases, are left out.
+    """
     docstrings = {}
-    for owner in filter(dataclasses.is_dataclass, reversed(config_class.__mro__)):
+    for owner in reversed(config_class.__mro__):
+        if not dataclasses.is_dataclass(owner) or not owner.__module__.startswith("torchtitan_monarch."):
+            continue
         definition = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
         assert isinstance(definition, ast.ClassDef)
-        for pair in pairwise(definition.body):
+        for pair in pairwise([*definition.body, None]):
             match pair:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                     docstrings[name] = " ".join(text.split())
+                case ast.AnnAssign(target=ast.Name(id=name)), _:
+                    docstrings.setdefault(name, "")
     return docstrings
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from torchtitan_monarch.adapters.titan import host
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config_registry import load
 
 
@@ -28,9 +29,12 @@ from torchtitan_monarch.config_registry import load
         ("CPU", 0, None),
     ],
 )
+@pytest.mark.main
 def test_mfu_is_of_the_devices_own_peak_or_absent(monkeypatch, caplog, name, num_units, teraflops):
     config = host.adapt(load("quickstart"))
     from torchtitan.tools import utils
+
+    from torchtitan_monarch.adapters.titan.upstream import metrics
 
     properties = SimpleNamespace(name=name, total_memory=2**36, multi_processor_count=num_units)
     monkeypatch.setattr(utils.device_module, "get_device_name", lambda device: name)
@@ -42,9 +46,15 @@ def test_mfu_is_of_the_devices_own_peak_or_absent(monkeypatch, caplog, name, num
     dims = SimpleNamespace(non_data_parallel_size=1, pp_enabled=False)
     logged = {}
     with caplog.at_level(logging.INFO):
-        processor = config.metrics.build(parallel_dims=dims)
-        processor.logger = SimpleNamespace(log=lambda metrics, step: logged.update(metrics))
+        if is_0_4():
+            monitor = metrics.build_device_memory_monitor()
+            processor = config.metrics.build(parallelism_context=dims, device_memory_monitor=monitor)
+        else:
+            processor = config.metrics.build(parallel_dims=dims)
+        processor.logger = SimpleNamespace(log=lambda values, step: logged.update(values))
         processor.num_flops_per_token, processor.ntokens_since_last_log = 10**9, 1000
+        if is_0_4():
+            processor.step_last_log = 0
         processor.data_loading_times.append(0.1)
         processor.log(1, 1.0, 1.0, 1.0)
     assert "fallback to A100" not in caplog.text

@@ -3,8 +3,11 @@ import sys
 
 import cloudpickle
 import pytest
-from config_files import TINY, refusal, write
+from config_files import TINY, by_release, refusal, write
 
+from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.titan.config import queries
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config import files
 from torchtitan_monarch.config.schema import FaultConfig
 from torchtitan_monarch.config_registry import load
@@ -13,8 +16,8 @@ from torchtitan_monarch.config_registry import load
 def test_flags_beat_the_file_and_the_file_beats_the_recipe(tmp_path):
     path = write(tmp_path, TINY + "[training]\nsteps = 7\nseq_len = 32\n")
     config = load(path, ["--training.steps", "9"])
-    assert (config.training.steps, config.training.seq_len) == (9, 32)
-    assert config.training.local_batch_size == load("quickstart").training.local_batch_size
+    assert (config.training.steps, as_0_4(config).training.max_context_length) == (9, 32)
+    assert queries.pass_tokens(config) // 32 == queries.pass_tokens(load("quickstart")) // 128
 
 
 @pytest.mark.parametrize(
@@ -32,18 +35,20 @@ def test_boolean_flags(flags, enabled):
     assert load("quickstart", flags.split()).monarch.enable is enabled
 
 
+@pytest.mark.main
 def test_flags_take_the_type_of_their_field():
     flags = "--dump-folder 007 --checkpoint.load_step -1 --training.steps 1e3 --debug.seed None"
     flags += " --chaos.kinds kill,hang --optimizer.param-groups.0.optimizer-kwargs.betas [0.8,0.9]"
     config = load("quickstart", [*flags.split(), "--chaos.faults", '[{kind = "nan", step = 3}]'])
-    assert (config.dump_folder, config.checkpoint.load_step, config.debug.seed) == ("007", -1, None)
+    assert (config.dump_folder, as_0_4(config).checkpointer.load_step, config.debug.seed) == ("007", -1, None)
     assert type(config.dump_folder) is str and type(config.training.steps) is int
     assert config.chaos.kinds == ["kill", "hang"]
     assert config.chaos.faults == [FaultConfig(kind="nan", step=3)]
-    kwargs = config.optimizer.param_groups[0].optimizer_kwargs
+    kwargs = queries.optimizer_groups(config)[0].settings
     assert (kwargs["betas"], kwargs["weight_decay"]) == ((0.8, 0.9), 0.1)
 
 
+@pytest.mark.main
 def test_lists_of_tables_replace_the_recipes(tmp_path):
     text = """
     [[optimizer.param_groups]]
@@ -55,18 +60,22 @@ def test_lists_of_tables_replace_the_recipes(tmp_path):
     replica = 1
     """
     config = load(write(tmp_path, TINY + text))
-    assert [(g.pattern, g.optimizer_kwargs) for g in config.optimizer.param_groups] == [("norm", {"lr": 0.5})]
+    (group,) = queries.optimizer_groups(config)
+    assert (group.pattern, group.settings["lr"]) == ("norm", 0.5)
+    assert not group.settings.get("weight_decay")  # The recipe's group has 0.1.
     assert config.chaos.faults == [FaultConfig(kind="hang", replica=1)]
 
 
+@pytest.mark.main
 def test_type_chooses_a_tables_class(tmp_path):
     text = '[activation_checkpoint]\ntype = "full"\npreserve_rng_state = false\n[loss]\ntype = "chunked"\n'
     path = write(tmp_path, TINY + text)
     config = load(path)
-    assert type(config.activation_checkpoint).__qualname__ == "FullAC.Config"
-    assert config.activation_checkpoint.preserve_rng_state is False
-    assert config.loss.loss_fn.global_vocab_size == config.model_spec.model.vocab_size
-    assert load(path, ["activation-checkpoint:none"]).activation_checkpoint is None
+    key = by_release("activation_remat", "activation_checkpoint")
+    assert type(getattr(config, key)).__qualname__ == by_release("FullActivationRematConfig", "FullAC.Config")
+    assert is_0_4() or config.activation_checkpoint.preserve_rng_state is False
+    assert config.loss.loss_fn.global_vocab_size == as_0_4(config).model.vocab_size
+    assert getattr(load(path, ["activation-checkpoint:none"]), key) is None
     by_path = load(path, ["--loss.type", "torchtitan.components.loss.CrossEntropyLoss"])
     assert type(by_path.loss).__qualname__ == "CrossEntropyLoss.Config"
 
@@ -77,9 +86,10 @@ def test_a_flag_can_repair_a_file(tmp_path):
     assert load(path, ["--fault_tolerance.num_replicas", "4"]).fault_tolerance.min_replica_size == 3
 
 
+@pytest.mark.main
 def test_flavor_swaps_the_model_and_the_losses_vocabulary(tmp_path):
     config = load(write(tmp_path, '[base]\nmodule = "llama3"\nconfig = "llama3_debugmodel"\nflavor = "1B"\n'))
-    assert config.model_spec.flavor == "1B"
+    assert (len(as_0_4(config).model.layers), as_0_4(config).model.dim) == (16, 2048)
     assert config.loss.loss_fn.global_vocab_size == 128256
     assert load("quickstart", ["--base.flavor", "1B"]).loss.global_vocab_size == 128256
 
@@ -89,7 +99,8 @@ def test_files_build_on_each_other(tmp_path):
     config = load(
         write(tmp_path, '[base]\nconfig = "../a/low.toml"\n[training]\nseq_len = 16\n', "b/top.toml")
     )
-    assert (config.training.steps, config.training.seq_len, config.model_spec.flavor) == (5, 16, "tiny")
+    assert (config.training.steps, as_0_4(config).training.max_context_length) == (5, 16)
+    assert as_0_4(config).model.dim == 64  # As in the tiny flavor.
     assert config.monarch.enable
 
 
@@ -111,15 +122,17 @@ def mine():
     assert "absent_dependency" in refusal(path, "--base.module", "broken_recipes")
 
 
+@pytest.mark.main
 def test_a_config_survives_pickling():
     config = load("quickstart", ["--chaos.faults", '[{kind = "kill"}]', "--validator.enable"])
     copy = pickle.loads(cloudpickle.dumps(config))
     assert (copy.chaos, copy.dataloader, copy.training) == (config.chaos, config.dataloader, config.training)
-    assert copy.model_spec.model.vocab_size == config.model_spec.model.vocab_size
+    assert as_0_4(copy).model.vocab_size == as_0_4(config).model.vocab_size
 
 
 @pytest.mark.parametrize("name", files.shipped())
+@pytest.mark.main
 def test_every_shipped_file_loads(name):
     config = load(name)
-    assert config.model_spec is not None
+    assert as_0_4(config).model is not None
     assert config.training == load(str(files.shipped()[name])).training

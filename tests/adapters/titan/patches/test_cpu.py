@@ -10,8 +10,10 @@ import pytest
 from config_files import TINY, write
 
 from torchtitan_monarch.adapters.titan.patches import older_torch
+from torchtitan_monarch.adapters.versions import is_0_4
 
-pytestmark = pytest.mark.xdist_group("cpu_training")  # So that one worker trains for all of them.
+# The group makes one worker train for all of them.
+pytestmark = [pytest.mark.main, pytest.mark.xdist_group("cpu_training")]
 
 ENVIRONMENT = {"GPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 SHORT = """
@@ -31,14 +33,21 @@ steps = 1
 JOBS = {
     "fsdp": "",
     "replicated": "--parallelism.data_parallel_replicate_degree 2",
-    "tensor parallel": "--parallelism.tensor_parallel_degree 2",
-    "pipeline": "--parallelism.pipeline_parallel_degree 2",
     "tied": "--base.flavor tiny_tied",
     "recomputed": "--activation_checkpoint.type selective --loss.type chunked",
-    "experts": "--base.flavor tiny_moe",
+    "experts": "--base.flavor tiny_moe --training.steps 6",
+}
+# TorchTitan 0.4 runs these only on a recent torch, so they are all that 0.3 is tested with.
+MODEL_PARALLEL_JOBS = {
+    "tensor parallel": "--parallelism.tensor_parallel_degree 2",
+    "pipeline": "--parallelism.pipeline_parallel_degree 2",
 }
 if older_torch.RELEASE >= (2, 13):
-    JOBS["expert parallel"] = "--base.flavor tiny_moe --parallelism.expert_parallel_degree 2"
+    MODEL_PARALLEL_JOBS["expert parallel"] = f"{JOBS['experts']} --parallelism.expert_parallel_degree 2"
+if not is_0_4():
+    JOBS = MODEL_PARALLEL_JOBS
+elif older_torch.RELEASE >= (2, 15):
+    JOBS |= MODEL_PARALLEL_JOBS
 SAVING = "--checkpoint.enable --checkpoint.interval 2"
 
 
@@ -46,7 +55,9 @@ SAVING = "--checkpoint.enable --checkpoint.interval 2"
 def losses(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cpu_training")
     path = write(folder, TINY + SHORT)
-    flags = JOBS | {"saved": SAVING, "resumed": f"{SAVING} --checkpoint.load_step 2"}
+    flags = dict(JOBS)
+    if is_0_4():
+        flags |= {"saved": SAVING, "resumed": f"{SAVING} --checkpoint.load_step 2"}
     jobs = {name: [path, *words.split()] for name, words in flags.items()}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -69,9 +80,11 @@ def test_the_loss_falls(losses, name):
     assert 4 < validation < 6
 
 
+@pytest.mark.titan04
 def test_recomputing_and_chunking_change_nothing(losses):
     assert losses["recomputed"]["train"] == pytest.approx(losses["fsdp"]["train"], rel=1e-5)
 
 
+@pytest.mark.titan04
 def test_a_checkpoint_resumes_each_ranks_data(losses):
     assert losses["resumed"]["train"] == losses["saved"]["train"][2:]

@@ -7,10 +7,13 @@ from types import SimpleNamespace
 import pytest
 import tomli
 import torch
-from config_files import TINY, refusal, write
+from config_files import TINY, by_release, refusal, write
 
 from torchtitan_monarch import plugin
+from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.config.deferred import DeferredRecipe
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.cli import main
 from torchtitan_monarch.config import files
 from torchtitan_monarch.config_registry import load
@@ -87,9 +90,10 @@ def test_it_renders_with_no_gpu(tmp_path, monkeypatch, capsys, platform, text):
     assert not torch.cuda.is_available()
 
 
+@pytest.mark.main
 def test_the_node_has_the_last_word(tmp_path, on_node):
     config = load(write(tmp_path, FLASH + CLUSTER))
-    attention = on_node(config).model_spec.model.layers[0].attention.inner_attention
+    attention = as_0_4(on_node(config)).model.layers[0].attention.inner_attention
     assert attention.kernel_options == {"BACKEND": "FLASH"}
     with pytest.raises(ConfigError, match=r"this node's GPU.*Hopper"):
         on_node(config, (9, 4), hip="7.0")
@@ -106,16 +110,16 @@ def test_the_node_has_the_last_word(tmp_path, on_node):
     ],
 )
 def test_a_rank_trains_with_its_own_gpus_answers(job_file, on_node, on_import, size):
-    path = job_file(f"config.training.local_batch_size = {size}", on_import)
+    path = job_file(f"config.metrics.log_freq = {size}", on_import)
     for config in (load(path), load(path)):
-        assert config.training.local_batch_size != 3
-        assert on_node(config, (8, 6), hip="6.4").training.local_batch_size == 3
+        assert config.metrics.log_freq != 3
+        assert on_node(config, (8, 6), hip="6.4").metrics.log_freq == 3
 
 
 def test_only_a_recipe_that_asks_is_built_again(job_file, on_node):
-    path = job_file("config.training.local_batch_size = int(os.environ.get('NODES_OWN_ANSWER', 1))")
-    assert on_node(load(path)).training.local_batch_size == 1
-    assert on_node(load(path, ["--base.asks_about_gpu"])).training.local_batch_size == 3
+    path = job_file("config.metrics.log_freq = int(os.environ.get('NODES_OWN_ANSWER', 1))")
+    assert on_node(load(path)).metrics.log_freq == 1
+    assert on_node(load(path, ["--base.asks_about_gpu"])).metrics.log_freq == 3
 
 
 @pytest.mark.parametrize("name", files.shipped())
@@ -123,18 +127,22 @@ def test_no_shipped_config_asks(name):
     assert not any(isinstance(recipe, DeferredRecipe) for recipe in load(name).recipes)
 
 
+@pytest.mark.main
 def test_the_file_the_flags_and_later_edits_reach_the_rank(tmp_path, job_file, on_node):
-    body = "config.training.local_batch_size = config.training.gc_freq = torch.cuda.device_count()"
+    body = "config.metrics.log_freq = config.profiler.profile_freq = torch.cuda.device_count()"
     # 8 is also what the recipe gives on the controller.
-    config = load(job_file(body, tables=f"{CLUSTER}[training]\ngc_freq = 8"), ["--training.steps", "7"])
+    config = load(job_file(body, tables=f"{CLUSTER}[profiler]\nprofile_freq = 8"), ["--training.steps", "7"])
     write(tmp_path, "edited while the job runs")
-    config.training.seq_len = 48
-    config.optimizer.param_groups[0].optimizer_kwargs["lr"] = 0.5
+    config.training.dtype = "bfloat16"
+    if is_0_4():
+        config.optim.optimizer.optimizers[0].lr = 0.5
+    else:
+        config.optimizer.param_groups[0].optimizer_kwargs["lr"] = 0.5
     config.fault_tolerance.max_skipped_batches = 6
     own = on_node(config)
-    training = own.training
-    assert (training.local_batch_size, training.gc_freq, training.steps, training.seq_len) == (3, 8, 7, 48)
-    assert own.optimizer.param_groups[0].optimizer_kwargs["lr"] == 0.5
+    assert (own.metrics.log_freq, own.profiler.profile_freq) == (3, 8)
+    assert (own.training.steps, own.training.dtype) == (7, "bfloat16")
+    assert queries.optimizer_groups(own)[0].settings["lr"] == 0.5
     assert (own.dump_folder, own.dataloader.max_skipped_lines) == (config.dump_folder, 6)
     assert type(own) is config.recipe_type
 
@@ -147,7 +155,8 @@ def test_what_the_controller_acted_on_cannot_differ(job_file, on_node):
 
 
 def test_the_ranks_config_is_checked_too(job_file, on_node):
-    config = load(job_file("config.training.enable_cpu_offload = torch.cuda.device_count() < 4"))
+    body = "config.training.enable_cpu_offload = torch.cuda.device_count() < 4"
+    config = load(job_file(body), by_release(["--debug.distinct_seed_mesh_axes", "pp,dp_shard"], []))
     with pytest.raises(ConfigError, match="enable_cpu_offload does not work with fault tolerance"):
         on_node(config)
 
@@ -155,8 +164,8 @@ def test_the_ranks_config_is_checked_too(job_file, on_node):
 def test_a_job_that_trains_here_gets_no_stand_in(tmp_path, job_file):
     message = refusal(write(tmp_path, FLASH + "[monarch]\nenable = true"))
     assert "needs a GPU that this host lacks" in message and "Hopper" in message
-    path = job_file("config.training.gc_freq = 1 + torch.cuda.device_count()")
-    assert load(path, ["--monarch.no-enable"]).training.gc_freq == 1
+    path = job_file("config.profiler.profile_freq = 1 + torch.cuda.device_count()")
+    assert load(path, ["--monarch.no-enable"]).profiler.profile_freq == 1
 
 
 def test_mistakes_are_not_blamed_on_the_gpu(tmp_path, job_file):

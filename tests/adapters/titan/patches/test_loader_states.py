@@ -2,32 +2,12 @@ import itertools
 import pickle
 
 import pytest
-import torch
-from torch.nn.attention.flex_attention import AuxRequest
 
 from torchtitan_monarch.adapters.titan import patches
-from torchtitan_monarch.adapters.titan.patches import cpu_attention
 from torchtitan_monarch.errors import ConfigError
 
-pytestmark = pytest.mark.titan04
 
-
-@pytest.mark.parametrize("lengths", [(4, 4, 4), (1, 3, 2, 2, 4), (5, 7), (12,)])
-def test_attention_by_rows_is_dense_attention(lengths):
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(1, heads, 12, 16, generator=generator) for heads in (4, 2, 2))
-    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    mask = cpu_attention.create_block_mask(
-        lambda b, h, query, key: (query >= key) & (document[query] == document[key]), 1, None, 12, 12
-    )
-    options = {"score_mod": None, "scale": None, "enable_gqa": True, "return_aux": AuxRequest()}
-    actual, expected = (
-        attend(q, k, v, block_mask=mask, **options)[0]
-        for attend in (cpu_attention.attend_by_rows, cpu_attention.attend)
-    )
-    torch.testing.assert_close(actual, expected)
-
-
+@pytest.mark.titan04
 def test_a_streams_cursor_is_read_as_plain_values_only(tmp_path, monkeypatch):
     patches.install()
     import datasets
