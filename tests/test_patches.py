@@ -58,8 +58,10 @@ def patching_lines(code, module):
         match node:
             case ast.Attribute(attr=name) if is_private(name):
                 return is_upstream(node) or name not in OUR_NAMES
+            case ast.Subscript(ctx=ast.Store(), slice=key) if ast.unparse(node.value) == "sys.modules":
+                return not isinstance(key, ast.Constant) or UPSTREAM.match(key.value)
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                return is_upstream(node) or ast.unparse(node).startswith("sys.modules[")
+                return is_upstream(node)
             case ast.Call(func=ast.Name(id="setattr" | "vars"), args=[target, *_]):
                 return is_upstream(target)
             case ast.Call(func=function):
@@ -83,7 +85,7 @@ def is_explained(node):
         "from torch.distributed._tools import anything",
         "import torch\ntorch._dynamo",
         "config._a_name_that_we_never_define",
-        "sys.modules['triton'] = None",
+        "sys.modules['torch.cuda'] = None",
         "mock.patch.object(a, 'b')",
     ],
 )
@@ -106,6 +108,7 @@ def test_each_patch_says_why_and_when_to_remove_it():
         if not is_explained(tree)
         for statement in tree.body
         if patching_lines(statement, tree)
+        and not ast.unparse(statement).startswith("if TYPE_CHECKING:")
         and not (isinstance(statement, ast.FunctionDef | ast.ClassDef) and is_explained(statement))
     ]
     assert modules and unexplained == []

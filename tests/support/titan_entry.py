@@ -1,4 +1,4 @@
-"""`python -m torchtitan.train`, on a torch that is too old for TorchTitan 0.4 to import without our shims."""
+"""`python -m torchtitan.train`, on a torch that is too old for TorchTitan 0.4 to import unpatched."""
 
 import runpy
 

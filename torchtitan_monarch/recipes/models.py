@@ -6,10 +6,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypedDict, Unpack
 
 from torch import nn
-from torchtitan.config import Configurable
+from torchtitan.config import Configurable, ParallelismConfig
 
 from torchtitan_monarch.adapters.titan import installed
 
@@ -42,7 +42,12 @@ FLAVORS = {
 }
 
 
-def model_registry(flavor: str, **options: Any) -> Configurable.Config:
+class _ModelOptions(TypedDict, total=False):
+    seq_len: int
+    parallelism: ParallelismConfig
+
+
+def model_registry(flavor: str, **options: Unpack[_ModelOptions]) -> Configurable.Config:
     """Return the config of one of `FLAVORS`, which is parallelized as any other model of its family.
 
     It is built for the `seq_len` and the `parallelism` in `options`, or else for the quickstart's. On

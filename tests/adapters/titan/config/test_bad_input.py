@@ -2,6 +2,7 @@ import pytest
 from config_files import TINY, by_release, refusal, write
 
 from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config_registry import check_files, load
 from torchtitan_monarch.errors import ConfigError
 

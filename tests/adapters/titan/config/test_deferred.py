@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import tomli
 import torch
-from config_files import TINY, by_release, refusal, write
+from config_files import TINY, refusal, write
 
 from torchtitan_monarch import plugin
 from torchtitan_monarch.adapters.titan.compat import as_0_4
@@ -156,7 +156,9 @@ def test_what_the_controller_acted_on_cannot_differ(job_file, on_node):
 
 def test_the_ranks_config_is_checked_too(job_file, on_node):
     body = "config.training.enable_cpu_offload = torch.cuda.device_count() < 4"
-    config = load(job_file(body), by_release(["--debug.distinct_seed_mesh_axes", "pp,dp_shard"], []))
+    if is_0_4():  # TorchTitan refuses the offload without this.
+        body += "; config.debug.distinct_seed_mesh_axes = ['dp_shard']"
+    config = load(job_file(body))
     with pytest.raises(ConfigError, match="enable_cpu_offload does not work with fault tolerance"):
         on_node(config)
 

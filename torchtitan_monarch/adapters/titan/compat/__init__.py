@@ -13,8 +13,8 @@ Code outside this package meets TorchTitan 0.3 in three ways:
 - A function that 0.3 needs in another form is marked `replaced_on_0_3`.
 - A module that cannot even be imported on 0.3 has a twin, and `installed` chooses between the two.
 
-To drop 0.3, delete `titan_0_3/` and `patches/titan_0_3.py`, and the four branches on `is_0_4` that lead to
-them: here, in `installed`, in `upstream` and in `patches.install`. The marks and `as_0_4` then do nothing.
+To drop 0.3, delete `titan_0_3/` and `patches/titan_0_3.py`, and the few branches on `is_0_4` that lead to
+them. `replaced_on_0_3`, `as_0_4` and `installed` then change nothing, and can go at leisure.
 """
 
 from __future__ import annotations

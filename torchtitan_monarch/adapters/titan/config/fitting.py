@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
+from itertools import starmap
 from types import ModuleType
 from typing import NamedTuple
 
@@ -140,10 +141,10 @@ def with_flex_attention(model: BaseModel.Config, reason: str) -> BaseModel.Confi
 def _causal_varlen_nodes(model: BaseModel.Config) -> list[_Node]:
     return [
         node
-        for node in map(_Node._make, model.traverse(VarlenInnerAttention.Config))
+        for node in starmap(_Node, model.traverse(VarlenInnerAttention.Config))
         if type(node.config) is VarlenInnerAttention.Config and node.config.window_size[1] == 0
     ]
 
 
 def _nodes(model: BaseModel.Config) -> Iterator[_Node]:
-    return map(_Node._make, model.traverse(Configurable.Config, recurse=True))
+    return starmap(_Node, model.traverse(Configurable.Config, recurse=True))

@@ -22,7 +22,7 @@ from torchtitan_monarch import rocm
 from torchtitan_monarch.adapters.titan import installed, patches
 from torchtitan_monarch.adapters.titan.compat import keys_0_2, replaced_on_0_3
 from torchtitan_monarch.adapters.titan.config import checks, deferred, queries
-from torchtitan_monarch.config import files, overlay, render
+from torchtitan_monarch.config import files, overlay
 from torchtitan_monarch.config import flags as flag_syntax
 from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.config.problems import ConfigErrors, messages_of, suggest
@@ -85,6 +85,8 @@ def check_syntax(name_or_path: str, flags: list[str]) -> None:
 
 def resolved_job(config: JobConfig) -> str:
     """Return every setting that has a value as TOML, under a comment that names the model."""
+    from torchtitan_monarch.config import render
+
     return f"# Model: {queries.model_title(config)}\n{render.settings(config)}"
 
 

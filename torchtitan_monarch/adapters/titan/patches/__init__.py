@@ -4,7 +4,6 @@ Each says why it is there and when to remove it. Importing the package does not 
 """
 
 import functools
-from typing import Any
 
 from torchtitan_monarch.adapters import versions
 
@@ -37,9 +36,3 @@ def install() -> None:
     lazy_imports.install()
     older_torch.install_after_0_4_is_imported()
     loader_states.unpickle_only_plain_values()
-
-
-def of_this_release(name: str) -> Any:
-    from torchtitan_monarch.adapters.titan import installed
-
-    return getattr(installed, "engine" if name == "trainer" else name)
