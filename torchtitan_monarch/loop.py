@@ -100,6 +100,7 @@ class Run:
         self._steps.finish()
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield the batches. As with a `DataLoader`, their type is whatever `collate_fn` returns."""
         if self._has_begun:
             raise ConfigError("A Run is looped over once; give it epochs= in place of a loop over epochs.")
         self._has_begun = True
