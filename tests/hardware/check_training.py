@@ -11,6 +11,7 @@ from jobs import SHORT_ROUNDS, assert_loss_fell, fault
 
 from torchtitan_monarch.adapters.titan import patches
 
+EXACT_MODE = {"semi_sync_method": "none", "sync_steps": 4}  # Every fourth commit takes digests.
 ABORT_AND_KILL = [fault("comm_abort", 1, 8, "reduce"), fault("kill", 0, 20)]
 CASES = {
     "faults": {
@@ -25,15 +26,15 @@ CASES = {
         "training": {"steps": 160},
         "fault_tolerance": SHORT_ROUNDS | {"hang_timeout_seconds": 15},
     },
-    "per_step": {"fault_tolerance": {"semi_sync_method": "none"}},
+    "per_step": {"fault_tolerance": EXACT_MODE},
     "offload_int8": {
         "fault_tolerance": SHORT_ROUNDS
         | {"enable_host_offload": True, "delta_dtype": "int8", "num_fragments": 2}
     },
-    "compile": {"compile": {"enable": True}},
-    "cuda_graphs": {"base": {"config": "graphed"}},
-    "cuda_graphs_per_step": {"base": {"config": "graphed"}, "fault_tolerance": {"semi_sync_method": "none"}},
-    "fsdp": {"monarch": {"procs_per_host": 2}, "dp_degree": 2},
+    "compile": {"compile": {"enable": True}, "fault_tolerance": SHORT_ROUNDS},
+    "cuda_graphs": {"base": {"config": "graphed"}, "fault_tolerance": SHORT_ROUNDS},
+    "cuda_graphs_per_step": {"base": {"config": "graphed"}, "fault_tolerance": EXACT_MODE},
+    "fsdp": {"monarch": {"procs_per_host": 2}, "dp_degree": 2, "fault_tolerance": SHORT_ROUNDS},
 }
 
 
@@ -66,7 +67,7 @@ def test_sharded_replicas_keep_one_order_of_collectives(new_job, method):
     patches.install()  # On an older torch, TorchTitan does not import without them.
     from order_recipe import check_order
 
-    rounds = SHORT_ROUNDS | {"sync_steps": 6, "sync_delay_steps": 3} if method == "diloco" else {}
+    rounds = SHORT_ROUNDS | {"sync_steps": 6, "sync_delay_steps": 3} if method == "diloco" else EXACT_MODE
     job = new_job(
         base={"module": "order_recipe", "config": "recorded"},
         training={"steps": 48, "seq_len": 128},
