@@ -235,39 +235,46 @@ class Fragment:
         """All-reduce a copy of each span's delta, or zeros."""
         if has_update and share.num_members == 1:
             return [SpanAverage(span.delta, span.delta) for span in self._spans]
-        averages = []
-        for span in self._spans:
-            if has_update:
-                delta = self._on_device(span.delta)
-                average, sent = self._average(delta, share)
-                sent = span.delta if sent is delta else self._at_home(sent)
-                averages.append(SpanAverage(self._at_home(average), sent))
-            else:
-                zeros = torch.zeros_like(span.anchor, dtype=self._dtype, device=self._device)
-                average, _ = self._average(zeros, share)
-                averages.append(SpanAverage(self._at_home(average), None))
-        return averages
+        return [self._average_span(span, share, has_update=has_update) for span in self._spans]
 
     def apply(self, averages: Sequence[SpanAverage], sgd: OuterSGD, *, keep_progress: bool) -> None:
         """Merge each slice with its average."""
         for span, (average, sent) in zip(self._spans, averages, strict=True):
-            anchor = self._on_device(span.anchor)
-            average = self._on_device(average)
-            outer_state = {kind: self._on_device(buffer) for kind, buffer in span.outer_state.items()}
-            sent = self._on_device(sent) if keep_progress and sent is not None else None
-            for piece, place in span.places:
-                update = SliceUpdate(
-                    piece,
-                    anchor[place],
-                    {kind: buffer[place] for kind, buffer in outer_state.items()},
-                    average[place],
-                    None if sent is None else sent[place],
-                )
-                self._merge(update, sgd)
-            if self._on_host:
-                span.anchor.copy_(anchor, non_blocking=True)
-                for kind, buffer in outer_state.items():
-                    span.outer_state[kind].copy_(buffer, non_blocking=True)
+            self._merge_span(span, average, sent if keep_progress else None, sgd)
+
+    # With host offload, the device has room for the copies of one span. So each span gets a call of its own,
+    # whose return frees those copies before the next span's are made.
+
+    def _average_span(self, span: _Span, share: MemberShare, *, has_update: bool) -> SpanAverage:
+        if not has_update:
+            zeros = torch.zeros_like(span.anchor, dtype=self._dtype, device=self._device)
+            average, _ = self._average(zeros, share)
+            return SpanAverage(self._at_home(average), None)
+        delta = self._on_device(span.delta)
+        average, sent = self._average(delta, share)
+        return SpanAverage(self._at_home(average), span.delta if sent is delta else self._at_home(sent))
+
+    def _merge_span(
+        self, span: _Span, average: torch.Tensor, sent: torch.Tensor | None, sgd: OuterSGD
+    ) -> None:
+        anchor = self._on_device(span.anchor)
+        average = self._on_device(average)
+        outer_state = {kind: self._on_device(buffer) for kind, buffer in span.outer_state.items()}
+        if sent is not None:
+            sent = self._on_device(sent)
+        for piece, place in span.places:
+            update = SliceUpdate(
+                piece,
+                anchor[place],
+                {kind: buffer[place] for kind, buffer in outer_state.items()},
+                average[place],
+                None if sent is None else sent[place],
+            )
+            self._merge(update, sgd)
+        if self._on_host:
+            span.anchor.copy_(anchor, non_blocking=True)
+            for kind, buffer in outer_state.items():
+                span.outer_state[kind].copy_(buffer, non_blocking=True)
 
     # The first sync of an unfrozen weight
 

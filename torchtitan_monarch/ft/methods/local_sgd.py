@@ -108,6 +108,9 @@ class LocalSGD(SyncMethod):
     def unfrozen_with_parts(self) -> set[str]:
         return set(self._unfrozen)
 
+    def part_of_unfrozen(self, name: str) -> Fragment:
+        return self._unfrozen[name]
+
     def on_trainable_changed(self) -> None:
         trainable = self.local.trainable
         new = [name for name in trainable.unfrozen_in(trainable.changes) if name not in self._unfrozen]
@@ -224,6 +227,6 @@ class _FirstAverage:
     deltas: list[SpanAverage]
 
     def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
-        part = self.method.unsynced()[self.weight_name]
+        part = self.method.part_of_unfrozen(self.weight_name)
         part.start_from(self.anchors)
         part.apply(self.deltas, sgd, keep_progress=keep_progress)

@@ -256,7 +256,9 @@ class LighthouseSession:
 
     def _ballot_of(self, member: QuorumMember) -> Ballot | None:
         """Return None for a stranger, whose data may be any JSON."""
-        data = member.data if isinstance(member.data, dict) else {}
+        data = member.data
+        if not isinstance(data, dict):
+            data = {}
         signature = data.get("signature")
         text = data.get(_KEY)
         if isinstance(signature, str) and isinstance(text, str) and signature.isascii():
