@@ -14,7 +14,7 @@ _TIMEOUT = timedelta(days=20)
 
 
 class Ranks:
-    """This class exchanges Python objects among a replica's ranks.
+    """A replica's ranks exchange small Python objects through an instance of `Ranks`.
 
     Each instance has a Gloo group of its own, so that using it never touches the GPU. Every rank must make
     its instances in the same order, and only one thread at a time may use an instance.

@@ -11,8 +11,9 @@ from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.ft.protocol.messages import Start
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.state.cursor import Cursor, StateDict
+from torchtitan_monarch.ft.state.cursor import Cursor
 from torchtitan_monarch.ft.state.ledger import Ledger, Uncommitted
+from torchtitan_monarch.store.cursors import StateDict
 from torchtitan_monarch.store.descriptions import Naming
 from torchtitan_monarch.store.events import RunEvent
 from torchtitan_monarch.store.schemas import Manifest

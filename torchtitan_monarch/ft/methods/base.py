@@ -1,7 +1,7 @@
 """The base class of the sync methods, which is all that the rest of the package knows of them.
 
-The controller asks a method for its rules, and must start without torch. So this file and each method's own
-import torch, and whatever needs it, only inside the functions that a rank calls.
+The controller asks a method for its rules, and must start without torch. So this file and each method's file
+import torch, and the modules that need torch, only inside the functions that a rank calls.
 """
 
 from __future__ import annotations
@@ -49,8 +49,8 @@ def method_of(settings: FaultToleranceConfig) -> type[SyncMethod]:
 class SyncMethod(ABC):
     """A sync method decides what replicas send each other, when, and how the average changes the model.
 
-    The protocol around it is the same for every method. It forms the quorum, retries a sync that fails,
-    heals a replica and saves a checkpoint, and it calls the hooks below wherever methods differ:
+    The protocol is the same for every method. It forms the quorum, retries a sync that fails, heals a
+    replica and saves a checkpoint, and it calls the hooks below wherever methods differ:
 
     1. The schedule: which steps end in a sync. These are class methods, as the controller calls them.
     2. The state: the tensors that are equal on all replicas, as `Part`s. A part is healed, digested and
@@ -62,7 +62,7 @@ class SyncMethod(ABC):
     To add a method, write a subclass in a file of its own, and name it in `config/sync_methods.py`.
     A method that syncs in rounds can subclass `LocalSGD`, as `DiLoCo` does, and replace only `merge`.
 
-    Each rank has one instance, which its `SharedState` owns. Only the training thread changes it. `reduce`
+    Each rank has one instance, which its `SharedState` owns and only the training thread changes. `reduce`
     and `reduce_unfrozen` run beside training, and a donor's and a rescue's threads read the parts.
     """
 
@@ -110,14 +110,14 @@ class SyncMethod(ABC):
     @property
     @abstractmethod
     def anchored(self) -> list[Fragment]:
-        """The parts that keep the committed weights apart from the model's, with the unsynced ones last."""
+        """The parts that keep anchors apart from the model's weights. Those of `unsynced` come last."""
 
     @property
     @abstractmethod
     def private_state(self) -> Sequence[InnerState]:
         """The optimizer state that is in no part, because it differs between replicas.
 
-        A joiner starts from a donor's, and a rescue saves it. No digest covers it, and it may be cleared.
+        A joiner copies this state from a donor, and a rescue saves it. It has no digest, and may be cleared.
         """
 
     @property
@@ -134,7 +134,7 @@ class SyncMethod(ABC):
         return set()
 
     def on_trainable_changed(self) -> None:  # noqa: B027
-        """Make the state of any weight that has just been unfrozen. The optimizer has not moved it yet."""
+        """Make the state of each weight that has just been unfrozen, before the optimizer moves it."""
 
     def arrange(self, additions: Additions) -> None:
         """Lay the parts out for a commit that has these unfrozen weights."""
@@ -199,7 +199,7 @@ class SyncMethod(ABC):
     def num_moved_weights(self, fragment: int) -> int:
         """Return how many elements of this rank's update grow with the learning rate.
 
-        The protocol guesses a sound first update's norm from it. With 0 it makes no guess.
+        From this count the protocol estimates the norm of a healthy first update. 0 means no estimate.
         """
         return 0
 
@@ -225,7 +225,7 @@ class SyncMethod(ABC):
         self.local.trainable.adopt(agreement.changes)
 
     def may_apply(self, is_cancelled: Callable[[], bool]) -> bool:
-        """Return whether an ordered commit still stands. `is_cancelled` asks all ranks."""
+        """Return whether to apply a commit that the protocol has ordered. `is_cancelled` is a collective."""
         return True
 
     def keeps_progress(self, sync: Sync, step: int) -> bool:
@@ -240,13 +240,13 @@ class SyncMethod(ABC):
         return True
 
     def digests_to_keep(self, digests: dict[str, str]) -> dict[str, str]:
-        """Return those of the last commit's digests that the next starts with. Synced parts get new ones."""
+        """Return the digests that carry over to the next commit. The synced parts are then hashed anew."""
         return digests
 
     # 5. The checkpoint keys
 
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
-        """Return host copies of the method's state, each shaped and sharded like the weight that it is of."""
+        """Return host copies of the method's state, each shaped and sharded like its weight."""
         whole = self._empty_checkpoint_tensors()
         for key, piece, live in self.stored_slices():
             piece.within(whole[key]).copy_(live)
@@ -263,7 +263,7 @@ class SyncMethod(ABC):
                 live.copy_(piece.within(whole[key]))
 
     def stored_slices(self) -> Iterator[tuple[str, WeightSlice, torch.Tensor]]:
-        """Yield each live tensor that a checkpoint stores, with its key and the slice that it is of.
+        """Yield each live tensor that a checkpoint stores, with its key and its slice of a weight.
 
         The outer state `KIND` of a weight is `outer.KIND.WEIGHT`. The model's own keys hold the anchors, so
         an anchor needs `outer.anchor.WEIGHT` only where the weight's dtype would round it.
@@ -283,14 +283,14 @@ class SyncMethod(ABC):
         return [(piece, live) for key, piece, live in self.stored_slices() if key.startswith(prefix)]
 
     def _empty_checkpoint_tensors(self) -> dict[str, torch.Tensor]:
-        """A rank whose shard of a weight is empty has no key for that weight."""
+        """Return a host tensor for each key. A rank has no key for a weight of which its shard is empty."""
         pieces = {key: piece for key, piece, _ in self.stored_slices()}
         return {key: piece.empty_weight_on_host() for key, piece in pieces.items()}
 
 
 @dataclass(frozen=True)
 class LocalState:
-    """This is what one rank trains with, whichever method syncs it."""
+    """A sync method is built from one rank's model and optimizers, which are the same for every method."""
 
     device: torch.device
     model_parts: Sequence[torch.nn.Module]
@@ -320,7 +320,7 @@ class ReplicaControl(Protocol):
 
     @property
     def base(self) -> Commit:
-        """The commit that the step under way goes on from."""
+        """The commit on which the current step builds."""
 
     @property
     def has_offered(self) -> bool:
@@ -365,7 +365,7 @@ class ReplicaControl(Protocol):
 
 @dataclass(frozen=True)
 class TakenUpdate:
-    """This describes one fragment's update. The update itself stays in the parts that have taken it."""
+    """A taken update names one fragment's parts and gives their norm. The tensors stay in the parts."""
 
     part_names: list[str]
     squared_norm: torch.Tensor
@@ -379,11 +379,11 @@ class TakenUpdate:
 
 @dataclass(frozen=True)
 class Reduction:
-    """This is what a method needs for one try at a sync's all-reduces."""
+    """A reduction gives a method all that it needs for one attempt at a sync's all-reduces."""
 
     sync: Sync
     shares: Mapping[int, MemberShare]
-    """For each fragment of the sync, in order."""
+    """This member's share in each fragment of the sync, in the sync's order."""
 
     taken: Collection[str]
     """The names of the parts that have taken an update. A joiner has none."""
@@ -393,11 +393,11 @@ class Reduction:
 
 @dataclass
 class Average:
-    """This is the result of a sync's all-reduces, which a rank holds until it may apply it."""
+    """An average holds the results of a sync's all-reduces until the protocol orders the commit."""
 
     parts: list[PartAverage] = field(default_factory=list)
     agreement: Agreement | None = None
-    """None if no sender has changed which weights it trains."""
+    """Which weights the senders have frozen or unfrozen. None if no sender has done either."""
 
     first_synced: set[str] = field(default_factory=set)
     """The unfrozen weights that get a part of their own with this commit."""

@@ -9,7 +9,7 @@ _WORDS = 1 << 32
 
 
 class BitChecksums:
-    """This class finds a flipped bit by summing the tensors' bits after a commit, and again before the next.
+    """Checksums find a flipped bit, by summing the tensors' bits after a commit and again before the next.
 
     With a sync at every step there are no anchors, and digests are too slow for every step. Two replicas
     whose digests differ cannot tell which is right, so each must be able to find its own flip.
@@ -19,7 +19,7 @@ class BitChecksums:
     Any other difference is left to the digests.
 
     The tensors are read twice a step. On a GPU that runs on a stream of its own, beside the step's work. The
-    training thread makes all calls but `finish_comparison`, or a rescue does in its place.
+    training thread, or a rescue in its place, makes all calls. Any thread may call `finish_comparison`.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -42,7 +42,7 @@ class BitChecksums:
         self._step = None
 
     def record(self, step: int) -> None:
-        """Record the sums, as those of that step."""
+        """Sum the tensors, and keep the sums as the record of `step`."""
         if not self._words:
             return
         if self._stream is not None:

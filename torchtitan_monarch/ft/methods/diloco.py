@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from torchtitan_monarch.ft.protocol.rules import Rules
 
 MOMENTUM = "momentum"
-"""The name of the outer state. A checkpoint has it as `outer.momentum.WEIGHT`."""
+"""The name of DiLoCo's outer state, which a checkpoint stores as `outer.momentum.WEIGHT`."""
 
-# Gains up to this multiple of the best one cost little loss.
+# A gain of up to this multiple of the best gain costs little loss.
 _HARMLESS_EXCESS = 1.25
 _LONG_ROUND_STEPS = 50
 
@@ -72,7 +72,7 @@ class DiLoCo(LocalSGD):
             return ()
         return (MOMENTUM,)
 
-    # 3. The merge
+    # 4. The merge
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:
         names = average.agreement.frozen if average.agreement else set()

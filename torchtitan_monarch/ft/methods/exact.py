@@ -93,7 +93,7 @@ class ExactMode(SyncMethod):
 
     def on_state_whole(self, ledger: Ledger) -> None:
         """Digests are too slow for every step, so record the checksums that guard the steps in between."""
-        # On a GPU they cost a few percent, so they are kept for the one size that can have no majority.
+        # On a GPU checksums cost a few percent. So they run only with two members, whose digests can tie.
         if self.local.device.type != "cpu" and len(ledger.commit.members) != 2:
             self._checksums.cover([])
         elif ledger.digests or self._checksums.is_empty:  # Listing the tensors is too slow for every step.
@@ -186,7 +186,7 @@ class ExactMode(SyncMethod):
             average.parts.append(gradients.reduce(share, has_update=bool(reduction.taken)))
 
     def adopt_agreement(self, agreement: Agreement) -> None:
-        """The optimizer's next step must be the same on every member, so added groups' rates are too."""
+        """Also copy the rates of added groups, because every member's optimizer must take the same step."""
         self.local.trainable.adopt(agreement.changes, with_options=True)
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:

@@ -66,7 +66,7 @@ def slices_of(named: Mapping[str, torch.Tensor]) -> list[WeightSlice]:
 
 
 class SliceState(NamedTuple):
-    """These are the live tensors that a fragment keeps for one slice."""
+    """A fragment keeps an anchor and outer state for each slice. These are live views of both."""
 
     piece: WeightSlice
     anchor: torch.Tensor
@@ -75,12 +75,12 @@ class SliceState(NamedTuple):
 
 @dataclass(frozen=True)
 class SliceUpdate:
-    """A method's `merge` gets one of these for each slice of a commit. Its tensors are flat."""
+    """A slice update gives a method's `merge` all that it needs to commit one slice, as flat tensors."""
 
     piece: WeightSlice
     anchor: torch.Tensor
     outer_state: dict[str, torch.Tensor]
-    """By the method's `outer_state_names`. The merge changes these in place."""
+    """A tensor for each of the method's `outer_state_names`. The merge changes these in place."""
 
     average: torch.Tensor
     """The members' average delta. A delta is the anchor less the weights, so it points like a gradient."""
@@ -116,7 +116,7 @@ class SliceUpdate:
 
 
 class SpanAverage(NamedTuple):
-    """This is the result of one span's all-reduce."""
+    """A span's average waits here, between its all-reduce and the commit."""
 
     average: torch.Tensor
     sent: torch.Tensor | None
@@ -125,7 +125,7 @@ class SpanAverage(NamedTuple):
 
 @dataclass(frozen=True)
 class FragmentAverage:
-    """This is the `PartAverage` of a fragment."""
+    """A fragment's `PartAverage` holds the average of each span, for the fragment to merge."""
 
     fragment: "Fragment"
     spans: list[SpanAverage]
@@ -142,7 +142,7 @@ class _Span:
     anchor: torch.Tensor
     outer_state: dict[str, torch.Tensor]
     delta: torch.Tensor
-    """Kept for good. Made anew at each sync, it would split the blocks that the next steps reuse."""
+    """Allocated once. A new buffer at each sync would split the allocator's blocks that the steps reuse."""
 
     @property
     def shared(self) -> list[torch.Tensor]:
@@ -310,13 +310,13 @@ class Fragment:
 
 
 class BufferFragment(Fragment):
-    """This fragment holds the buffers that training changes, which every method simply averages."""
+    """The buffers that training changes have a fragment of their own, which every method simply averages."""
 
     def __init__(self, buffers: Mapping[str, torch.Tensor], device: torch.device) -> None:
         super().__init__("buffers", slices_of(buffers), device, merge=_merge_buffer)
 
     def take_update(self) -> torch.Tensor:
-        """Buffers do not move with the learning rate, so only a non-finite one shows in the norm."""
+        """Buffers do not move with the learning rate, so they show in the norm only if not finite."""
         return super().take_update() * 0
 
     def apply(self, averages: Sequence[SpanAverage], sgd: OuterSGD, *, keep_progress: bool) -> None:

@@ -14,13 +14,14 @@ from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.transport import Block
 
-# A bucket is closed at the first size, and goes in all-reduces of at most the second.
+# A bucket is full once it has this many elements.
 BUCKET_ELEMENTS = 1 << 23
+# A larger bucket is sent in several all-reduces.
 _MESSAGE_ELEMENTS = 1 << 26
 
 
 class Router(NamedTuple):
-    """This is the router of a layer of experts. The optimizer moves the bias by the load, and clears that."""
+    """A router balances a layer of experts: each optimizer step moves the bias, and clears the load."""
 
     load: torch.Tensor
     bias: torch.Tensor
@@ -32,7 +33,7 @@ class Bucket:
 
     parameters: list[torch.Tensor]
     sizes: list[int]
-    """Of this rank's shards."""
+    """The number of elements in this rank's shard of each weight."""
 
     start: int
     """The bucket's place in the sum of all gradients."""
@@ -64,7 +65,10 @@ class Bucket:
 
 
 class Gradients:
-    """This `Part` has the gradients for its update. The optimizer's next step completes its commit."""
+    """Exact mode's `Part` holds the weights and the optimizer's state, and its update is the gradients.
+
+    Applying the average only sets the gradients. The optimizer's next step completes the commit.
+    """
 
     name = "weights"
 
@@ -88,7 +92,7 @@ class Gradients:
         """Members compare this, because sums of different layouts would add up unrelated gradients."""
 
         self.norms: list[torch.Tensor] = []
-        """Of each bucket, at the last `take_update`."""
+        """The norm of each bucket, at the last `take_update`."""
 
     def block(self) -> Block:
         weights = [[tensors.local(parameter)] for parameter in self._parameters]
@@ -98,7 +102,7 @@ class Gradients:
         return Block(PAIRED + self.name, self._inner.groups_with(self._parameters))
 
     def digest(self) -> str:
-        """A counter, such as BatchNorm's, is left out, because each replica counts its own passes."""
+        """Hash all but the counters, such as BatchNorm's, because each replica counts its own passes."""
         held = [tensor for group in self.block().groups for tensor in group if tensor.dtype != torch.int64]
         return digest(held, self._device)
 
@@ -131,7 +135,7 @@ class Gradients:
 
 @dataclass(frozen=True)
 class GradientSum:
-    """This is the `PartAverage` of `Gradients`: the members' sums, and the live tensors that they go to."""
+    """The `PartAverage` of `Gradients` holds the members' sums, and the live tensors that they go to."""
 
     buckets: list[Bucket]
     total: torch.Tensor
@@ -151,14 +155,14 @@ class GradientSum:
 
 
 class _OwnGradients:
-    """This is the `PartAverage` of a replica that is alone, whose gradients are the average already."""
+    """A replica that is alone has nothing to apply, because its gradients are the average already."""
 
     def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
         pass
 
 
 def _fill_buckets(parameters: list[torch.Tensor]) -> list[Bucket]:
-    """Go by the weights' whole sizes, so that every rank of a replica closes a bucket at the same weight."""
+    """Fill buckets by the weights' unsharded sizes, so that all ranks end a bucket at the same weight."""
     buckets = [Bucket([], [], 0)]
     start = 0
     room = BUCKET_ELEMENTS

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torchtitan_monarch.ft.state.inner import InnerState
     from torchtitan_monarch.ft.state.trainable import Additions, TrainingChanges
 
-# Unless the config says otherwise, a sync is in flight for this part of the steps between two syncs.
+# By default, a sync is in flight for one in this many of the steps between two syncs.
 _INTERVAL_PER_DELAY_STEP = 10
 
 
@@ -36,7 +36,7 @@ class LocalSGD(SyncMethod):
     Each replica keeps an inner optimizer of its own.
 
     A weight costs 4 bytes for its anchor, and 2 for its delta (4 in float32). The model is worse than
-    DiLoCo's. Other methods in rounds subclass this one, and replace `outer_state_names` and `merge`.
+    DiLoCo's. Other methods in rounds subclass `LocalSGD`, and replace `outer_state_names` and `merge`.
 
     See Stich, "Local SGD Converges Fast and Communicates Little".
     """
@@ -70,7 +70,7 @@ class LocalSGD(SyncMethod):
         # Other threads read these two, so each is replaced and never changed.
         self._fragments = self._fragments_at_start
         self._unfrozen: dict[str, Fragment] = {}
-        """By weight, a part for each that was frozen at the start. It is made when the weight is unfrozen."""
+        """The part of each weight that was frozen at the start and has been unfrozen, by its name."""
 
         frozen_sizes = local.trainable.frozen_shard_sizes()
         names = list(frozen_sizes)
@@ -79,7 +79,7 @@ class LocalSGD(SyncMethod):
             for number, indices in enumerate(balance(list(frozen_sizes.values()), settings.num_fragments))
             for index in indices
         }
-        """The fragment that each of those weights is synced with, once it is unfrozen."""
+        """For each weight that was frozen at the start, the fragment that will sync it once unfrozen."""
 
     def outer_state_names(self) -> tuple[str, ...]:
         """Name the float32 tensors that `merge` keeps for each weight, beside the anchor.
@@ -217,16 +217,17 @@ class LocalSGD(SyncMethod):
 
 @dataclass(frozen=True)
 class _FirstAverage:
-    """This is the average of an unfrozen weight's first sync. The weight may get its part only afterwards."""
+    """An unfrozen weight's first average brings anchors too, since each member has taken its own."""
 
     method: LocalSGD
     weight_name: str
     anchors: list[torch.Tensor]
-    """As one sender had them before it trained the weight."""
+    """The anchors that one sender took before it trained the weight."""
 
     deltas: list[SpanAverage]
 
     def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
+        # A member that has not unfrozen the weight gets its part only after the reduce.
         part = self.method.part_of_unfrozen(self.weight_name)
         part.start_from(self.anchors)
         part.apply(self.deltas, sgd, keep_progress=keep_progress)

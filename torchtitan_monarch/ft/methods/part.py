@@ -15,23 +15,23 @@ PAIRED = "paired "
 
 @dataclass(frozen=True)
 class MemberShare:
-    """This is one member's place in a weighted average, with the all-reduce that makes the average."""
+    """A share gives one member's weight in an average, and the all-reduce that makes the average."""
 
     weight: float
     num_members: int
     all_reduce: Callable[[torch.Tensor], None]
     scale: float = 1.0
-    """Gradients may be sent before `weight` is known, so they are sent times this."""
+    """Gradients may be sent before `weight` is known, so they are multiplied by this instead."""
 
     correction: float = 1.0
     """The factor from `scale` to `weight`, which is the same for all members."""
 
     await_overlapped_sum: Callable[[], torch.Tensor] | None = None
-    """Set if the gradients were sent during the backward pass, and that sum stands."""
+    """Waits for the sum of the gradients that left during the backward pass, if the quorum accepts it."""
 
 
 class PartAverage(Protocol):
-    """This is the average of the members' updates to one part, in a form that only the part knows."""
+    """A part's average carries the result of `reduce` to the commit, in a form of the part's choice."""
 
     def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
         """Commit the average. With `keep_progress`, the local weights keep what the update did not carry."""

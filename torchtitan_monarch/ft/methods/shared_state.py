@@ -23,7 +23,7 @@ from torchtitan_monarch.ft.state.trainable import Additions, TrainableWeights, T
 
 
 class SharedState:
-    """This class owns the ledger, and keeps it true to the tensors that the sync method holds.
+    """The shared state owns the ledger, and keeps the ledger true to the sync method's tensors.
 
     A donor or a rescue may look at any moment, and must never take half of a change for a commit. So while
     the tensors change, either `lock` is held, or there is no ledger, or `is_torn` is set.
@@ -59,13 +59,13 @@ class SharedState:
 
         self._ledger: Ledger | None = None
         self._next_ledger: Ledger | None = None
-        """That of a commit which the optimizer's next step completes."""
+        """The ledger of a commit that the optimizer's next step will complete."""
 
         self._is_torn = False
         self.inner.watch_steps(before=self._before_optimizer_step, after=self._after_optimizer_step)
 
     def warm_up(self) -> None:
-        """Commit a zero delta, so that a first sync compiles and allocates no more than any other."""
+        """Commit a zero delta, so that the first sync has nothing more to compile or allocate."""
         alone = MemberShare(1.0, 1, lambda tensor: None)
         for fragment in self.anchored:
             fragment.take_update()
@@ -78,7 +78,7 @@ class SharedState:
 
     @property
     def parts(self) -> list[Part]:
-        """All that a commit's digest covers."""
+        """The parts of all fragments, which together make a commit's digest."""
         return [part for parts in self.method.fragments for part in parts]
 
     def parts_of(self, fragments: Iterable[int]) -> list[Part]:
@@ -119,7 +119,7 @@ class SharedState:
         self._ledger = None
 
     def record_checksums(self) -> None:
-        """Let the method note what the tensors are, now that a sync, a heal or a load has made them whole."""
+        """Let the method record checksums, now that a sync, a heal or a load has made the tensors whole."""
         if self._ledger is not None:
             self.method.on_state_whole(self._ledger)
 
@@ -128,7 +128,7 @@ class SharedState:
         return self.begin_check(parts)()
 
     def begin_check(self, parts: Sequence[Part]) -> Callable[[], bool]:
-        """Queue on the device what `is_intact` can, and return the rest of it, for any thread to call."""
+        """Queue the device's work for `is_intact`. Return a function that finishes it, on any thread."""
         ledger = self._ledger
         if ledger is None:
             return lambda: True
@@ -235,7 +235,7 @@ class SharedState:
 
     @contextlib.contextmanager
     def global_weights(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Put the anchors in the model for a while. Yield host copies of the own weights that differ."""
+        """Put the anchors in the model for a while. Yield host copies of the local weights that differ."""
         differing = [
             (piece, anchor)
             for fragment in self.anchored

@@ -15,7 +15,7 @@ _EXTENSION = "torchft._torchft"
 
 
 class LighthouseServer(Protocol):
-    """This is as much of TorchFT's class as the package uses."""
+    """The package calls only these methods of TorchFT's class."""
 
     def __init__(
         self,

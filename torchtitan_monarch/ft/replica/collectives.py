@@ -32,7 +32,7 @@ _ROW_HEADER = struct.Struct(f"!{SIGNATURE_BYTES}sQ")
 
 
 class CollectiveFailure(NamedTuple):
-    """This says why a collective has failed on one rank."""
+    """A failure tells the protocol why a collective has failed on one rank, and whom to blame."""
 
     detail: str
     is_own: bool
@@ -40,10 +40,10 @@ class CollectiveFailure(NamedTuple):
 
 
 class Collectives:
-    """This class owns a rank's group between replicas, and runs collectives so that they can be given up.
+    """A rank's collectives between replicas run here, on a group that can be aborted at any time.
 
     A collective cannot be interrupted, and a dead peer may leave it waiting for good. So each runs on a
-    thread of its own, which is left behind if the protocol cancels it or it makes no progress.
+    thread of its own, which is left behind if the collective is cancelled or makes no progress.
 
     One thread, `collectives` or the training thread, calls `attempt` and `failure_of_replica`. The `signals`
     thread calls `cancel`, the training thread begins an overlap, and any thread may abort the group.
@@ -69,7 +69,7 @@ class Collectives:
         return self._group
 
     def group_named(self, name: str) -> ReplicaGroup:
-        """Return the present group if it has this name. Otherwise abort it, and make one to connect."""
+        """Return the present group if it has this name. Otherwise abort it, and return a new group."""
         group = self._group
         if group is None or group.name != name:
             self.abort_group()
@@ -110,7 +110,7 @@ class Collectives:
     # Running a collective
 
     def cancel(self, task: int) -> None:
-        """Give up this task of the protocol's, and all before it."""
+        """Give up this task of the protocol's, and all earlier tasks."""
         self._last_cancelled_task = task
 
     def is_cancelled(self, task: int) -> bool:
@@ -131,7 +131,7 @@ class Collectives:
         return None
 
     def failure_of_replica(self, own: CollectiveFailure | None) -> CollectiveFailure | None:
-        """Return any rank's failure, and for choice one that is the replica's own fault."""
+        """Gather the ranks' failures and return one, preferring a failure that is this replica's fault."""
         failures = [failure for failure in self._ranks.gather(own) if failure is not None]
         return max(failures, key=lambda failure: failure.is_own, default=None)
 
@@ -219,9 +219,9 @@ class Collectives:
 
 
 class OverlappedReduce:
-    """This all-reduces each bucket of gradients as soon as the backward pass has completed it.
+    """An overlapped reduce sends each bucket of gradients as soon as the backward pass has completed it.
 
-    That is before there is a quorum, so it runs on the last commit's group, and it changes no state. If the
+    There is no quorum yet, so the reduce runs on the last commit's group, and changes no state. If the
     quorum turns out to have other members, or anything else is not as expected, the group is aborted and the
     gradients are reduced again.
 

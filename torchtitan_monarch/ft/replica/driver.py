@@ -45,7 +45,7 @@ _BALLOTS = msgspec.msgpack.Decoder(Ballot)
 
 
 class BroadcastQueue(Generic[T]):
-    """This queue gives every rank of a replica the same items in the same order.
+    """A broadcast queue gives every rank of a replica the same items in the same order.
 
     Rank 0 fills it, from any thread. One thread on each rank takes from it, and may use its `ranks`.
     """
@@ -205,14 +205,14 @@ class Driver:
 
 
 class LighthouseSession:
-    """This is a replica's presence at one Lighthouse, which keeps each quorum waiting for it until `leave`.
+    """A session sends heartbeats to one Lighthouse, whose quorums then wait for the replica until `leave`.
 
-    It uses `torchft.coordination`, the layer beneath `torchft.Manager`. The `Manager` hides who is in a
-    quorum, chooses donors by step number alone, listens on every interface, cannot be interrupted while it
-    connects a group, and goes on sending heartbeats for a process that hangs.
+    The session uses `torchft.coordination`, the layer beneath `torchft.Manager`. The `Manager` hides who is
+    in a quorum, chooses donors by step number alone, listens on every interface, cannot be interrupted while
+    it connects a group, and goes on sending heartbeats for a process that hangs.
 
     The Lighthouse serves anyone, so each ballot is signed for its URL and its sender's id. A stranger can
-    then only repeat a ballot where it was cast, which the protocol takes for one that came late.
+    then only repeat a ballot where it was cast, which the protocol takes for a late ballot.
 
     Its own `heartbeat` thread makes the client, `quorum` threads call `ask`, and any thread calls `leave`.
     """
@@ -255,7 +255,7 @@ class LighthouseSession:
         return tuple(ballot for ballot in ballots if ballot is not None)
 
     def _ballot_of(self, member: QuorumMember) -> Ballot | None:
-        """Return None for a stranger, whose data may be any JSON."""
+        """Return the member's ballot, or None for a stranger, whose data may be any JSON."""
         data = member.data
         if not isinstance(data, dict):
             data = {}

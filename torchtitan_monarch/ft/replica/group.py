@@ -17,7 +17,7 @@ from torchtitan_monarch import background
 from torchtitan_monarch.ft.patches import private_names
 
 _POLL_SECONDS = 0.0005
-# The newer NCCL backend times an all-reduce from its call, and one may rightly queue behind many others.
+# The newer NCCL backend times an all-reduce from its call, which may rightly queue behind many others.
 _SHORTEST_ALL_REDUCE_TIMEOUT = timedelta(minutes=10)
 
 # Torch's watchdog ends the process when a collective fails, which is right inside a replica and
@@ -105,7 +105,7 @@ class ReplicaGroup:
 
 
 class _GlooCommunicator:
-    """This wraps TorchFT's Gloo group, whose abort interrupts nothing and only lets go of the backend."""
+    """Gloo runs through TorchFT's group, whose abort interrupts nothing and only drops the backend."""
 
     def __init__(self, timeout_seconds: float) -> None:
         self._group = ProcessGroupGloo(timedelta(seconds=timeout_seconds))
@@ -130,9 +130,9 @@ class _GlooCommunicator:
 
 
 class _NcclCommunicator:
-    """This runs all-reduces on the current GPU, in a way that lets another thread abort them.
+    """NCCL or RCCL runs all-reduces on the current GPU, in a way that lets another thread abort them.
 
-    Torch has two NCCL backends, and from torch 2.16 `ProcessGroupNCCL` is the newer one, which needs care:
+    Torch has two NCCL backends, and from torch 2.16 `ProcessGroupNCCL` is the newer, which needs care:
 
     - Nothing in it keeps two threads from aborting the communicator, which then frees its memory twice.
     - An abort makes every work count as complete, and waiting for such a work aborts again.

@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.state.ledger import Ledger, Uncommitted
 
 @dataclass(frozen=True)
 class OfferedWork:
-    """This is the training that an update stands for. It is recorded, as the replica may train on."""
+    """The replica may train on after an offer, so the training that the update stands for is recorded."""
 
     start: Position
     end: Position
@@ -26,10 +26,10 @@ class OfferedWork:
 
 
 class Progress:
-    """This class counts the tokens, the steps and the learning rates that no commit has had yet.
+    """The progress counts the tokens, the steps and the learning rates that are in no commit yet.
 
     An update is weighted by its tokens, and its norm is judged by its learning rates. Fragments sync at
-    different steps, so each has counts of its own. The training thread calls it, or a rescue in its place.
+    different steps, so each has counts of its own. The training thread makes all calls, or a rescue does.
     """
 
     def __init__(

@@ -96,7 +96,7 @@ class ReplicaRuntime:
         )
         state = self.state
         self._method = state.method
-        state.inner.clear()  # Of what the warm-up steps left.
+        state.inner.clear()  # The warm-up's steps have left moments in the optimizer.
         state.warm_up()
         self._progress = Progress(trainer, state.inner, len(self._method.fragments), context.rules.data_spec)
         self._feed = trainer.feed
@@ -123,7 +123,7 @@ class ReplicaRuntime:
         self._driver.open(self._server.address)
 
         self._train: fx.Train | None = None
-        """The order that the trainer is working on. With None, it must first wait for one."""
+        """The order that the trainer is working on. With None, it must first wait for an order."""
 
         self._last_spare_step = 0
         """How far the trainer may go past a commit that is late."""
@@ -146,7 +146,7 @@ class ReplicaRuntime:
 
     @property
     def base(self) -> Commit:
-        """The commit that the step under way goes on from."""
+        """The commit on which the current step builds."""
         base = self.state.ledger.commit if self.state.ledger else self._healer.followed
         assert base is not None
         return base

@@ -64,20 +64,20 @@ SyncPhase = BeginOverlap | OfferUpdate | fx.Reduce | fx.Confirm | fx.AbortGroup 
 
 @dataclass(frozen=True)
 class ReduceResult:
-    """This is all that a successful reduce has brought."""
+    """A successful reduce leaves its result here, until the protocol orders the commit."""
 
     commit_id: str
     average: Average
     data_positions: dict[int, bytes]
-    """By the senders' slots."""
+    """Each sender's encoded `DataPosition`, by slot."""
 
 
 @dataclass
 class Exchange:
-    """This is the sync in progress: the update that goes out, and the average that comes back."""
+    """An exchange holds the sync in progress: the update that goes out, and the average that comes back."""
 
     task: int
-    """Of the `Train` that led to this sync."""
+    """The task of the `Train` that led to this sync."""
 
     sync: Sync
     work: OfferedWork
@@ -99,7 +99,7 @@ class Exchange:
 
 
 class _RankTotals(NamedTuple):
-    """Each rank gives these to the others, so that all describe the replica's update alike."""
+    """The ranks gather each other's totals, so that all describe the replica's update alike."""
 
     new_tokens: int
     tokens_by_fragment: list[int]
@@ -109,11 +109,11 @@ class _RankTotals(NamedTuple):
 
 
 class SyncRunner:
-    """This class carries one rank through each sync, and owns the `Exchange` of the sync in progress.
+    """The runner carries one rank through each sync, and owns the `Exchange` of the sync in progress.
 
     The training thread begins and ends a sync. The phases between run on the `collectives` thread, beside
     training, unless the driver sends them to the training thread too. A `check` thread finishes each offer.
-    The protocol orders a phase only once the one before it has answered, so they take turns at the exchange.
+    The protocol orders a phase only after the previous phase has answered, so the threads take turns.
     """
 
     def __init__(
@@ -235,7 +235,7 @@ class SyncRunner:
             self._trainer.backward.watch(overlap.on_gradient_complete)
 
     def _end_overlap(self) -> OverlappedReduce | None:
-        """Send what the backward pass has not."""
+        """Stop watching the backward pass, and send the buckets that it has left."""
         if self._trainer.backward is not None:
             self._trainer.backward.stop()
         overlap = self._collectives.overlap
@@ -290,7 +290,7 @@ class SyncRunner:
             self._check_thread = vital_in_background("check", finish)
 
     def _describe_update(self, exchange: Exchange, wants_end: bool) -> Update:
-        """Describe the update for the ballot, but for its norms, which the device has yet to compute."""
+        """Describe the update for the ballot. The norms are left out, as the device is computing them."""
         trainable = self._state.trainable
         fragments = exchange.sync.fragments
         reading = self._trainer.feed.report()

@@ -55,7 +55,7 @@ def extend(group: ParamGroup, weights: Mapping[str, torch.Tensor]) -> None:
 
 
 def drop_duplicates(group: ParamGroup) -> None:
-    """Keep one of each weight, in case the script has appended some that a peer had brought already."""
+    """Drop repeated weights, because the script may append weights that came from a peer already."""
     group["params"][:] = {id(weight): weight for weight in group["params"]}.values()
     if "param_names" in group:
         group["param_names"][:] = dict.fromkeys(group["param_names"])
@@ -104,7 +104,7 @@ def _check_same_curve(
 
 
 def _drop_last_entries(optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
-    """The script has added a group again, and will now extend these lists, as `schedule` has done already."""
+    """Make room in the schedulers' lists, which the script will extend for a group that they have."""
     for scheduler in schedulers:
         for entries in (*_lists(scheduler, "base_lrs"), *_lists(scheduler, "lr_lambdas")):
             del entries[len(optimizer.param_groups) - 1 :]

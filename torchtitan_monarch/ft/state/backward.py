@@ -7,9 +7,10 @@ import torch
 
 
 class Backward:
-    """This class reports each gradient as soon as a backward pass has completed it.
+    """Hooks on the weights report each gradient as soon as a backward pass has completed it.
 
-    A tied weight or a chunked loss adds to a gradient several times, so it learns the counts from one pass.
+    A tied weight or a chunked loss adds to a gradient several times. So the hooks first count the additions
+    in one pass, and later passes report a gradient when it has had that many.
 
     A pass that a CUDA graph replays runs no hooks, and so reports nothing.
     """

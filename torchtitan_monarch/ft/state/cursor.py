@@ -1,15 +1,12 @@
 """A place in a slot's data, which can be committed and returned to."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import xxhash
 
 from torchtitan_monarch.store import cursors
-
-StateDict = dict[str, Any]
-"""What a framework's `state_dict()` returns. Only its `load_state_dict()` knows the types."""
+from torchtitan_monarch.store.cursors import StateDict
 
 
 @dataclass(frozen=True)

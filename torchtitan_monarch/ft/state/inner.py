@@ -48,16 +48,24 @@ def is_dry_step(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _dry_group(group: ParamGroup, wanted: set[int]) -> ParamGroup:
+    """Return a copy of the group that has only the wanted weights, and settings that cannot move them."""
     places = [place for place, weight in enumerate(group["params"]) if id(weight) in wanted]
-    dry = group | {key: group[key] * 0 for key in ("lr", "weight_decay") if group.get(key) is not None}
-    dry |= {key: [group[key][place] for place in places] for key in ("params", "param_names") if key in group}
-    return dry | {_IS_DRY: True}
+    dry = group | {_IS_DRY: True}
+    for key in ("lr", "weight_decay"):
+        if group.get(key) is not None:
+            dry[key] = group[key] * 0  # A tensor stays a tensor.
+    for key in ("params", "param_names"):
+        if key in group:
+            dry[key] = [group[key][place] for place in places]
+    return dry
 
 
 class InnerState:
-    """This class gives the optimizers' state and the untrained tensors as blocks, and watches their steps.
+    """A heal and a rescue reach the optimizers' state and the untrained tensors here, as blocks.
 
-    A heal and a rescue fill or copy these tensors in place, while `state_dict()` may copy or be a collective.
+    They need the live tensors, and `state_dict()` may copy or be a collective. Hooks on the optimizers also
+    count the steps, so that a reader can tell whether a step has torn its copy.
+
     Only the training thread changes anything. A donor's and a rescue's threads read the blocks.
     """
 
@@ -88,7 +96,7 @@ class InnerState:
         optimizers[-1].register_step_post_hook(self._after_step)
 
     def watch_steps(self, *, before: Callable[[], None], after: Callable[[], None]) -> None:
-        """Call these before the first optimizer's step, and after the last one's."""
+        """In each step, call `before` ahead of the first optimizer, and `after` behind the last optimizer."""
         self._before_step_hook = before
         self._after_step_hook = after
 
@@ -104,7 +112,7 @@ class InnerState:
     ) -> RemovableHandle:
         """Until the handle is removed, raise if an optimizer that was made in mid-run steps the model.
 
-        An optimizer that steps from the first step on is let through, since it may be inside a known one.
+        An optimizer that steps from the first step on is allowed, since a known optimizer may wrap it.
         """
         known = weakref.WeakSet(self._optimizers)
         first_step: int | None = None
@@ -193,6 +201,7 @@ def _weights_in(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _by_length(flats: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Group the tensors by length, in the order in which the lengths first appear."""
     return [[flat for flat in flats if len(flat) == length] for length in dict.fromkeys(map(len, flats))]
 
 

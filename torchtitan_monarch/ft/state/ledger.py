@@ -26,7 +26,7 @@ class DataPosition(Struct, frozen=True, omit_defaults=True):
 
 
 class _OnlyChanges(Struct):
-    """This decodes one field of a data position, and skips the large ones."""
+    """Decoding a `DataPosition` as this struct reads its changes, and skips its large fields."""
 
     changes: TrainingChanges | None = None
 
@@ -44,13 +44,13 @@ class Ledger(Struct, frozen=True):
 
     commit: Commit
     digests: dict[str, str] = {}
-    """By part. Empty after a commit that takes no digests, as most of exact mode's do."""
+    """Each part's digest, by name. Most of exact mode's commits take no digests, and leave this empty."""
 
     cursors: dict[int, bytes] = {}
     """How much each slot has been fed. Rolling back the state rolls these back with it."""
 
     bookmarks: Bookmarks = {}
-    """The last one at or before each stretch of the data that is not done."""
+    """The last bookmark at or before each stretch of the data that is not done."""
 
     additions: Additions = Additions()
 
@@ -76,7 +76,7 @@ class Ledger(Struct, frozen=True):
 
 
 class Uncommitted(Struct, frozen=True):
-    """This is how far a replica has trained beyond its last commit. A checkpoint holds its writer's."""
+    """A checkpoint records how far its writer has trained beyond the last commit, to resume from there."""
 
     cursor: bytes
     synced_tokens: list[int]

@@ -55,7 +55,7 @@ class QueuedWork:
 
 
 class SideStream:
-    """This stream runs work beside training. On a CPU it does nothing."""
+    """A side stream runs device work beside training. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -77,7 +77,7 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 
 class ModelTensors:
-    """This sorts the model's tensors by what a sync does with them. Tied weights appear once."""
+    """A sync treats a model's tensors as trained, averaged or copied. Tied weights appear once."""
 
     def __init__(self, model_parts: Sequence[nn.Module], canonical_name: Callable[[str], str]) -> None:
         reshard(model_parts)

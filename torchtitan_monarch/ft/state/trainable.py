@@ -26,18 +26,18 @@ class Switch(NamedTuple):
 
 
 class GroupChange(Struct, frozen=True):
-    """These weights were put into one parameter group of an optimizer."""
+    """A group change names the weights that were put into one parameter group of an optimizer."""
 
     optimizer: int
     index: int | None
-    """The place of a group that was there from the start. None for one from `add_param_group`."""
+    """The place of a group that was there from the start. None for a group from `add_param_group`."""
 
     names: tuple[str, ...]
     options: dict[str, object] = {}
 
 
 class TrainingChanges(Struct, frozen=True):
-    """This is every change since the start in which weights are trained. It is empty in most runs."""
+    """The changes tell other replicas which weights were frozen, unfrozen or added. Most runs have none."""
 
     switches: dict[str, Switch] = {}
     groups: tuple[GroupChange, ...] = ()
@@ -47,13 +47,13 @@ class TrainingChanges(Struct, frozen=True):
 
 
 class Additions(Struct, frozen=True):
-    """These are the weights that the commits so far have added to the state that replicas copy."""
+    """The additions name the weights that commits have added to the shared state since the start."""
 
     synced: tuple[str, ...] = ()
-    """These were frozen at the start."""
+    """The weights that were frozen at the start, and are now synced."""
 
     optimized: tuple[str, ...] = ()
-    """These had no optimizer state at the start."""
+    """The weights that had no optimizer state at the start, and now have some."""
 
     def plus(self, synced: set[str], optimized: set[str]) -> "Additions":
         return Additions(
@@ -63,11 +63,11 @@ class Additions(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Agreement:
-    """This is what the members of one sync make of its senders' changes. It is the same on all of them."""
+    """An agreement merges the changes of a sync's senders. Every member computes the same agreement."""
 
     changes: TrainingChanges
     frozen: set[str]
-    """No sender has trained these since their last sync, so the commit must not move them."""
+    """The weights that no sender has trained since their last sync. The commit must not move them."""
 
 
 def merge(all_changes: Iterable[TrainingChanges]) -> TrainingChanges:
@@ -84,7 +84,9 @@ def merge(all_changes: Iterable[TrainingChanges]) -> TrainingChanges:
 
 
 class TrainableWeights:
-    """This class notices the replica's own changes, and repeats other replicas' in its model and optimizers.
+    """A script may freeze and unfreeze weights at any step, and every replica must end up doing the same.
+
+    `notice` finds this replica's own changes, and `adopt` repeats those of other replicas.
 
     Only the training thread changes anything. Other threads read `changes`, and call `agree`.
     """
