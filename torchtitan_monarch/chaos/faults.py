@@ -46,7 +46,7 @@ class FaultInjector:
     def slow_down(self, last_step_seconds: float) -> None:
         """Sleep at the start of a step while a `slow` fault lasts.
 
-        The last step's time includes its sleep.
+        `last_step_seconds` includes the sleep that was added to that step.
         """
         wanted = (last_step_seconds - self._added_seconds) * (_SLOWDOWN - 1)
         self._added_seconds = max(0.0, min(wanted, self._slow_until - time.monotonic()))
@@ -54,10 +54,7 @@ class FaultInjector:
             time.sleep(self._added_seconds)
 
     def inject(self, kind: FaultKind) -> None:
-        """Carry out a fault.
-
-        `lighthouse` and `controller_loss` do nothing here, as the controller does them.
-        """
+        """Carry out a fault, except `lighthouse` and `controller_loss`, which the controller carries out."""
         replica = self._replica
         match kind:
             case "kill":

@@ -24,9 +24,9 @@ _FILE_CALLS = ("open", "os.mkdir", "os.rename", "os.remove", "os.listdir", "os.s
 
 
 def pause(seconds: float, pid: int | None = None) -> None:
-    """Stop a process, and have a timer continue it.
+    """Stop a process, and have a timer process continue it.
 
-    The timer is a child, so it ends with its parent's tree.
+    The timer is a child of the caller, so killing the caller's tree ends the timer too.
     """
     pid = pid or os.getpid()
     timer = subprocess.Popen(["sh", "-c", 'sleep "$0"; kill -CONT "$1"', f"{seconds:f}", str(pid)])

@@ -51,10 +51,7 @@ class Job:
         return self.monarch.hosts_per_replica * self.monarch.procs_per_host
 
     def log_path(self, name: str, member: Member | None, rank: int = 0) -> Path:
-        """Return a rank's log, relative to the run folder.
-
-        A standby's log is renamed when it takes a slot.
-        """
+        """Return a rank's log, relative to the run folder. It has the mesh's `name` until there is a slot."""
         stem = name if member is None else f"replica-{member.slot}-attempt-{member.attempt}"
         return Path("logs", self.id, f"{stem}.log" if rank == 0 else f"{stem}.rank-{rank}.log")
 

@@ -35,10 +35,7 @@ class StackWriter:
         self.catch_crashes()
 
     def catch_crashes(self) -> None:
-        """Send the stacks of a crash to the file.
-
-        Call this again if other code has enabled `faulthandler`.
-        """
+        """Send the stacks of a crash to the file. Repeat this if other code enables `faulthandler`."""
         faulthandler.enable(self._file)
 
     def name_training_thread(self) -> None:

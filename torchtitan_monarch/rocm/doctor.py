@@ -42,7 +42,7 @@ class _ProblemRow(TypedDict):
 
 
 class HostReport(TypedDict):
-    """This is the object that `doctor --json` prints."""
+    """Lists the fields that `doctor --json` prints."""
 
     platform: str
     versions: dict[str, str | None]

@@ -69,7 +69,10 @@ def can_open(device: Path) -> bool:
 
 
 def usable_amd_gpus(sysfs: Path, dev: Path) -> list[Gpu]:
-    """A container sees every GPU in sysfs, but ROCR numbers only those whose device it can open."""
+    """List the AMD GPUs whose devices this process can open.
+
+    A container sees every GPU in sysfs, but ROCR numbers only those that it can open.
+    """
     if not can_open(dev / "kfd"):
         return []
     return [gpu for gpu in amd_gpus(sysfs) if can_open(dev / str(gpu.render_node))]

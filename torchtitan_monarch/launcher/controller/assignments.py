@@ -16,7 +16,7 @@ from torchtitan_monarch.store import events
 _MAY_END_THE_PROCESS = (
     "kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan", "pause", "partition",
 )  # fmt: skip
-_AGAIN = "Training is complete, and the same command runs the code after the loop again."
+_RERUN_ADVICE = "Training is complete, and the same command runs the code after the loop again."
 
 
 class AssignmentSender:
@@ -92,15 +92,15 @@ class Epilogue:
         able = [entry for name, entry in state.entries.items() if name in meshes and self._is_able(entry)]
         runner = next((entry for entry in able if entry.name == self.runner), None)
         if runner is not None and runner.failure is not None:
-            self.result = JobResult(EXIT_FAILED, f"{_AGAIN} It has raised:\n{runner.failure.detail}")
+            self.result = JobResult(EXIT_FAILED, f"{_RERUN_ADVICE} It has raised:\n{runner.failure.detail}")
         elif runner is not None and len(meshes[runner.name].done_ranks) == self._context.job.num_ranks:
             self.result = JobResult(EXIT_COMPLETED)
         elif state.stop is not None:
-            self.result = JobResult(EXIT_STOPPED, f"The script has not run to its end. {_AGAIN}")
+            self.result = JobResult(EXIT_STOPPED, f"The script has not run to its end. {_RERUN_ADVICE}")
         elif runner is None:
             members = {entry.member: entry.name for entry in able if entry.member and not entry.failure}
             if not members:
-                self.result = JobResult(EXIT_FAILED, f"No replica lived to the script's end. {_AGAIN}")
+                self.result = JobResult(EXIT_FAILED, f"No replica lived to the script's end. {_RERUN_ADVICE}")
                 return
             member = min(members)
             self.runner = members[member]

@@ -141,7 +141,7 @@ def _check_between_hosts(leases: list[Lease], controller: str) -> Iterator[Clust
     """Have each host call the controller and send to the next host, all at once as in a ring all-reduce."""
     pairs = list(zip(leases, leases[1:] + leases[:1], strict=True))
     for lease, peer in pairs:
-        with contextlib.suppress(OSError):  # Reading its answer will say so.
+        with contextlib.suppress(OSError):  # The wait for this host's answer reports the error.
             lease.connection.send(controller=controller, peer=None if peer is lease else peer.worker)
     rates: dict[str, list[tuple[str, float]]] = {"bandwidth": [], "storage": []}
     for lease, peer in pairs:

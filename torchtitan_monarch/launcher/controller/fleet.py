@@ -323,10 +323,7 @@ class Fleet:
 
 
 class _SeedWatch:
-    """Notices replicas that begin from different weights.
-
-    They can never agree, and a restart would not help.
-    """
+    """Notices replicas that begin from different weights, which no restart can bring to agree."""
 
     def __init__(self) -> None:
         self._digests: set[object] = set()

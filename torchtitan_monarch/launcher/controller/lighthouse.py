@@ -57,7 +57,8 @@ class LighthouseSupervisor:
                 lighthouse.process, url = started.result()
                 self._failed_starts = 0
                 context.emit(events.LighthouseStartedEvent(pid=lighthouse.process.pid, address=url))
-                return context.roster.feed(ev.LighthouseMoved(url))
+                context.roster.feed(ev.LighthouseMoved(url))
+                return
             self.replace(str(error))
             self._failed_starts += 1
             if self._failed_starts > _MAX_FAILED_STARTS:

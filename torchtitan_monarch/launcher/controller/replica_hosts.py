@@ -44,10 +44,7 @@ class _Dying:
 
     @property
     def is_provisional(self) -> bool:
-        """Whether a better cause may come.
-
-        A killed rank's peers can raise before the agent sees the death.
-        """
+        """Whether a truer cause may yet come: a killed rank's peers can raise before its agent reports."""
         return self.failure.cause == "exception" and not self.is_being_killed
 
 
@@ -154,10 +151,7 @@ class ReplicaHosts:
         return self._context.now >= self._not_before and not self.is_resting and not self.is_dismissed
 
     def rest_until(self, until: float) -> None:
-        """Start no ranks before that time.
-
-        The hosts are slow, and are kept only in case the job runs short.
-        """
+        """Start no ranks before that time, on slow hosts that are kept in case the job runs short."""
         self._rests_until = until
 
     def dismiss(self) -> None:
@@ -173,7 +167,7 @@ class ReplicaHosts:
         return self.agents is not None and not drained.isdisjoint(self.agents.allocation.hosts)
 
     def kill(self, failure: Failure) -> None:
-        """End the ranks at the roster's word."""
+        """End the ranks, as the roster has ordered."""
         if failure.cause == "host_lost":
             assert self.agents is not None
             self._lose_hosts(f"{self.agents.most_silent_host} does not answer: {failure.detail}")
@@ -193,10 +187,7 @@ class ReplicaHosts:
         self._end_mesh(Failure(cause=cause, detail=why))
 
     def _end_mesh(self, failure: Failure) -> None:
-        """Tell the roster at once that the ranks are dead, and kill them.
-
-        `_record_exit` follows with the cause.
-        """
+        """Kill the ranks. The roster hears of the death at once, and of its cause from `_record_exit`."""
         context = self._context
         mesh, self.mesh = self.mesh, None
         if mesh is None:

@@ -1,4 +1,4 @@
-"""This is the spawner's process: Monarch's client, which owns meshes on the controller's behalf.
+"""A spawner is the process that acts as Monarch's client, and owns meshes on the controller's behalf.
 
 `spawners.py` has the controller's end, and says why Monarch runs in a process of its own.
 """
@@ -148,7 +148,7 @@ def _serve(connection: Connection, folder: Path, transport: str) -> None:
             if number is not None:
                 in_background(method, work).add_done_callback(partial(answer, number))
                 continue
-            with contextlib.suppress(Exception):  # A mesh that has just died refuses, and its agent tells.
+            with contextlib.suppress(Exception):  # A mesh that has just died raises. Its agent reports it.
                 work()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # Monarch's clean-up would end the ranks, which save and end by themselves.

@@ -46,7 +46,7 @@ class Spawner:
             certificates = monarch_access.write_certificates(self._folder, authority_key, host)
         ours, theirs = socket.socketpair()
         with theirs:
-            # Its own session keeps Ctrl-C from it, and the socket ends it however the controller ends.
+            # A new session keeps Ctrl-C from the spawner, which exits when the controller's socket closes.
             self._process = subprocess.Popen(
                 [sys.executable, "-m", MODULE, str(theirs.fileno()), str(self._folder), transport],
                 env=os.environ | certificates,
@@ -152,10 +152,7 @@ class SpawnerPool:
         return spawner is self._newest and not spawner.has_ended
 
     def take(self, name: str, spawner: Spawner | None = None) -> Spawner:
-        """Count a mesh that is about to be spawned, by `spawner` or else by the newest.
-
-        Returns its spawner.
-        """
+        """Assign a new mesh to `spawner`, or else to the newest spawner, and return that spawner."""
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("the job has ended")
@@ -166,7 +163,7 @@ class SpawnerPool:
             if spawner is self._newest:
                 self._num_taken += 1
             if self._num_taken >= self._limit:
-                self._renew()  # Now, so that no restart waits for its imports.
+                self._renew()  # Early, so that no restart waits for the new spawner's imports.
             return spawner
 
     def stop(self, name: str, spawner: Spawner) -> None:

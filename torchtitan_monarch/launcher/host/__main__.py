@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--lifeline", action="store_true", help="as a worker: end every process when standard input closes"
     )
-    # The local scheduler's: how long the ranks in its pid folder may take to end after the lifeline has.
+    # Only the local scheduler passes this: how long the ranks may take to end once the lifeline has closed.
     parser.add_argument("--grace-seconds", type=float, default=0.0, help=argparse.SUPPRESS)
     parser.add_argument("--outlast-sigterm", action="store_true", help="as a worker: leave it to the ranks")
     return parser

@@ -55,7 +55,7 @@ class AgentActor(Actor):
 
     @endpoint
     def kill(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
-        """Kill this host's ranks. Returns each one's stacks, as it crashed or as it is now."""
+        """Kill this host's ranks, and return the stacks of each, from its crash or from just now."""
         ranks = ranks_by_host[current_rank().rank]
         self._watched = ""
         readers, self._stacks = self._stacks, []

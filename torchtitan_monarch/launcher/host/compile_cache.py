@@ -23,10 +23,7 @@ _SETTLE_SECONDS = 60.0
 
 
 class CompileCache:
-    """Holds a run's caches on this host during a lease.
-
-    They only save time, so no error here fails the lease.
-    """
+    """Holds a run's caches on this host during a lease. They only save time, so errors are ignored."""
 
     def __init__(self, name: str, archive: Path) -> None:
         self._folder = _ROOT / f"torchtitan-monarch-{os.getuid()}" / name
@@ -54,7 +51,7 @@ class CompileCache:
 
     def _keep_sharing(self) -> None:
         previous: dict[Path, int] = {}
-        # Hosts settle together. At different times, most find that another has already written the copy.
+        # The hosts' caches settle together. With a random wait, most hosts find the copy already written.
         while not self._closed.wait(_SETTLE_SECONDS * random.uniform(1, 2)):
             with contextlib.suppress(OSError):
                 sizes = {path: path.stat().st_size for path in self._folder.rglob("*") if path.is_file()}

@@ -1,7 +1,4 @@
-"""The daemon is a host's end of a lease.
-
-It runs one Monarch worker, and then ends all that the worker started.
-"""
+"""The daemon is a host's end of a lease. It runs a Monarch worker, and cleans up after that worker."""
 
 import contextlib
 import ctypes
@@ -64,7 +61,7 @@ class HostDaemon:
         self._has_notice = False
         self._passed_notice_at = 0.0
         self._callers: queue.Queue[tuple[socket.socket, MessageSigner]] = queue.Queue()
-        # Orphans then stay its descendants, so that none can keep a GPU.
+        # Orphans then stay descendants of the daemon, which can kill them before they hold on to a GPU.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # SLURM gives a job the login node's soft limit, which is often too low for RDMA.
         _, most_locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)

@@ -45,9 +45,9 @@ def begin_record(path: Path) -> None:
 
 
 def begin_beating() -> None:
-    """Start the heartbeat, once the rank can notice its controller's death.
+    """Start the heartbeat. Call this once the rank can notice that its controller has died.
 
-    Until then it counts as frozen.
+    Until then, the rank counts as frozen.
     """
     if (record := _record) is not None:
         background.keep_running("beat", lambda: _keep_beating(record))

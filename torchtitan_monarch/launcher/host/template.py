@@ -91,10 +91,7 @@ class Template:
 
     @classmethod
     def start(cls, preloader: str) -> "Template | None":
-        """Start a template that calls a workload's `preloader`.
-
-        Returns None if this machine cannot have one.
-        """
+        """Start a template that calls a workload's `preloader`, or return None if none can start here."""
         template, cls._forked = cls._forked, None
         try:
             template = template or cls(is_forked=False)
@@ -130,15 +127,17 @@ def import_for_ranks(preload: Callable[[], None]) -> None:
     """Call `preload`, without starting a GPU runtime."""
     num_gpus: int | None = None
     with contextlib.suppress(ConfigError):  # The checks before a job report a wrong platform.
-        # With no GPU found and none ruled out, torch has the last word.
-        num_gpus = rocm.count_devices() or (0 if rocm.requested_platform(os.environ) else None)
+        num_found = rocm.count_devices()
+        # If we find no GPU and the user has named no platform, torch counts for itself.
+        if num_found or rocm.requested_platform(os.environ):
+            num_gpus = num_found
     with assuming_gpus(num_gpus):
         preload()
 
 
 def _run_template(listener: socket.socket, lifeline: socket.socket) -> None:
     """Import what the owner names on `lifeline`, then fork a keeper for each proxy until the owner ends."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is a notice to the ranks.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SIGTERM is a preemption notice, meant for the ranks.
     try:
         if not (preloader := lifeline.recv(1024).decode()):
             return
@@ -191,14 +190,17 @@ def reseed() -> None:
 
 
 def _run_and_exit(name: str, work: Callable[[], None]) -> NoReturn:
-    """Live the whole life of a forked process, which must never return into its parent's code."""
+    """Run `work` in a forked process and exit, so that the process never returns into its parent's code."""
     status = 1
     try:
         Path("/proc/self/comm").write_text(name)  # Its command line is still its parent's.
         work()
         status = 0
     except SystemExit as request:
-        status = request.code if isinstance(request.code, int) else int(request.code is not None)
+        if request.code is None:
+            status = 0
+        elif isinstance(request.code, int):
+            status = request.code
     except BaseException:
         traceback.print_exc()
     finally:
@@ -209,7 +211,10 @@ def _run_and_exit(name: str, work: Callable[[], None]) -> NoReturn:
 
 
 def _run_keeper(connection: socket.socket) -> None:
-    """Fork a rank in the likeness of the proxy at the other end. When either ends, so does the other."""
+    """Fork a rank with the streams, folder and environment of the proxy at the other end.
+
+    When the rank or the proxy ends, so does the other.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     connection.sendall(b".")
     _, streams, _, _ = socket.recv_fds(connection, 1, 3)

@@ -1,7 +1,4 @@
-"""Defines the actor in each rank's process.
-
-Training runs on a thread, so that the actor can always answer.
-"""
+"""Defines the actor in each rank's process. Training runs on a thread, so the actor can always answer."""
 
 import multiprocessing
 import os

@@ -139,9 +139,9 @@ class ControllerRankContext:
                 self._injector.inject(fault.kind)
 
     def on_end(self, end: End, step: int) -> None:
-        """Leave the process for the controller to end.
+        """Leave this process for the controller to end.
 
-        If that is dead, log what it was not told, and exit.
+        If the controller is dead, write the events that it missed, and exit.
         """
         if not end.is_alone:
             self.link.end_replica()

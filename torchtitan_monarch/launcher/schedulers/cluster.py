@@ -239,10 +239,7 @@ class ClusterScheduler(Scheduler):
                 path.unlink()
 
     def _lease(self, connection: LeaseConnection, host: str) -> Lease:
-        """Lease the host of a daemon.
-
-        Raises `UnfitHostError`, with the host set aside, if it fails its checks.
-        """
+        """Lease a daemon's host. A host that fails its checks is set aside, with `UnfitHostError`."""
         outage_seconds = self._job.fault_tolerance.outage_timeout_seconds
         if self.survey is not None:
             return Lease(connection, host, self._logs, 0.0, **self._terms())

@@ -72,9 +72,9 @@ class HostsScheduler(ClusterScheduler):
                     leases.clear()
 
     def _on_refusal(self, host: str, error: HandshakeError) -> None:
-        """Raise at a host's first refusal, which ends only a job that has not begun.
+        """Raise the first time that a daemon refuses the handshake, and only report later refusals.
 
-        After later refusals, wait.
+        The error ends a job that has not begun. A job that trains goes on without the host.
         """
         if error.reason != "secret":
             advice = f"Install torchtitan-monarch {__version__} there, and start its daemon again."
@@ -95,7 +95,7 @@ class HostsScheduler(ClusterScheduler):
         self._put_back([lease.host for lease in leases], failed)
 
     def _give_back_all(self) -> None:
-        """The daemons stay, for the next controller."""
+        """Do nothing. The daemons stay, for the next controller."""
 
     def _take(self) -> list[str]:
         """Take all of a replica's hosts or none, so that two replicas never hold half each."""

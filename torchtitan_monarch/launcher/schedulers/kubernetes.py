@@ -91,7 +91,7 @@ class KubernetesScheduler(ClusterScheduler):
         super().release(allocation)
 
     def _write_secret(self) -> None:
-        """A controller that runs as root gives the file to the user that the replicas' pods name."""
+        """Write the secret. If this process is root, give the file to the user of the replicas' pods."""
         super()._write_secret()
         user = manifests.user_of(self._manifest("any"))
         if user is not None and os.geteuid() == 0:
@@ -99,7 +99,7 @@ class KubernetesScheduler(ClusterScheduler):
                 os.chown(self._job.secret_file, user, -1)
 
     def _known_hosts(self) -> None:
-        """The controller may not list nodes."""
+        """Return None, because the controller has no permission to list nodes."""
 
     def _wants_gpus(self) -> bool:
         return self._job.monarch.kubernetes.gpu_resource is not None
@@ -227,14 +227,14 @@ class KubernetesScheduler(ClusterScheduler):
     def _manifest(self, name: str) -> KubernetesObject:
         """Build a host's pod, which keeps off the bad nodes.
 
-        The controller may not list nodes, so it bars retired nodes only while it knows of enough others.
+        The controller cannot list nodes, so it bars retired nodes only while it knows of enough others.
         Nodes that failed their checks are of no use, and are always barred.
         """
         job = self._job
         num_needed = job.fault_tolerance.min_replica_size * job.monarch.hosts_per_replica
         with self._lock:
-            barred = sorted(self._retired) if len(self._seen - self._retired) >= num_needed else []
-            barred = barred or sorted(self._unfit)
+            has_enough_others = len(self._seen - self._retired) >= num_needed
+            barred = sorted(self._retired if has_enough_others and self._retired else self._unfit)
             return manifests.host_pod(job, name, self._owner, barred, sorted(self._retired | self._suspect))
 
 

@@ -102,7 +102,7 @@ def host_pod(
     metadata = _metadata(job, name, is_queued=True) | without_blanks({"annotations": settings.annotations})
     pod = _merged({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, settings.pod)
     _keep_off(pod["spec"], barred, avoided)
-    # `kubectl drain` refuses a pod that has no controller, and Kueue may let one that has pass unqueued.
+    # `kubectl drain` refuses a pod with no controlling owner, but Kueue may not queue a pod that has one.
     reference = {"apiVersion": "v1", "kind": "Pod", "name": owner[0], "uid": owner[1]}
     reference_list = [{**reference, "controller": QUEUE_LABEL not in pod["metadata"]["labels"]}]
     identity = {"name": name, "labels": _labels(job, "host"), "ownerReferences": reference_list}

@@ -114,9 +114,9 @@ class KubernetesSubmission:
                         return
 
     def _is_stranded(self, pod: KubernetesObject) -> bool:
-        """Return whether a pod has outlived its grace.
+        """Return whether a deleted pod is still there well after its grace period, as on a dead node.
 
-        Only its kubelet can fail it, and the Job waits for that.
+        Only the pod's kubelet can mark it as failed, and the Job makes no other pod until then.
         """
         metadata = pod["metadata"]
         if "deletionTimestamp" not in metadata or pod["status"]["phase"] not in ("Pending", "Running"):
@@ -125,9 +125,9 @@ class KubernetesSubmission:
         return waited > metadata.get("deletionGracePeriodSeconds", 0) + _STRANDED_SECONDS
 
     def _force_delete(self, name: str) -> None:
-        """Remove a stranded pod.
+        """Remove a stranded pod, so that the Job starts another controller.
 
-        If its controller is only cut off, the run folder's lock keeps the next out.
+        If the old controller is only cut off, its lock on the run folder keeps the new controller out.
         """
         self._note(
             f"The node of pod {name} does not answer. Removing the pod, so that the Job makes another."

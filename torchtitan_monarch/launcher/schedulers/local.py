@@ -1,6 +1,6 @@
-"""This scheduler runs replicas on this machine.
+"""The local scheduler runs replicas on this machine.
 
-Each gets a share, with a Monarch worker of its own as its host.
+Each replica gets a share of the GPUs and cores, and a Monarch worker that stands for its host.
 """
 
 import itertools
@@ -98,7 +98,7 @@ class LocalScheduler(Scheduler):
         return net.LOOPBACK
 
     def authority_key(self) -> None:
-        """Monarch uses only Unix sockets here."""
+        """Return None, because Monarch uses only Unix sockets here."""
 
     def acquire(self, name: str) -> Allocation:
         while (allocation := self._try_to_acquire(name)) is None:
@@ -116,9 +116,9 @@ class LocalScheduler(Scheduler):
         self._cancelled.add(name)
 
     def capacity(self) -> int:
-        """Count the shares.
+        """Count the shares that this machine has room for.
 
-        A job that began with GPUs of its own uses NCCL, whose ranks cannot share a GPU.
+        A job that began with a GPU for each rank uses NCCL, so ranks that come later cannot share a GPU.
         """
         job = self._job
         num_shares = self._num_gpus // job.monarch.procs_per_host
@@ -139,7 +139,7 @@ class LocalScheduler(Scheduler):
             )
             template = self._template.environment if self._template else {}
             grace = f"--grace-seconds={self._job.fault_tolerance.outage_timeout_seconds}"
-            # Its own session keeps Ctrl-C from it, and the pipe ends it however the controller ends.
+            # A new session keeps Ctrl-C from the worker, which exits when the controller's pipe closes.
             host = subprocess.Popen(
                 [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline", grace],
                 env=os.environ | self._pid_folder(name).environment | template,
@@ -159,7 +159,8 @@ class LocalScheduler(Scheduler):
     def retire(self, host: str, num_allocations: int) -> bool:
         procs = self._job.monarch.procs_per_host
         num_left = self._num_gpus // procs - len(self._retired) - 1
-        if self._num_gpus and num_left < num_allocations and num_allocations:
+        leaves_too_few = num_allocations > 0 and num_left < num_allocations
+        if self._num_gpus and leaves_too_few:
             return False
         self._retired.add(host)
         return True

@@ -73,8 +73,8 @@ class SkyPilotScheduler(HostsScheduler):
     def _give_back_all(self) -> None:
         """Dismiss the daemons, since the task ends only when every node's command has."""
         for address in self._addresses:
-            with contextlib.suppress(OSError), contextlib.closing(self._dial(address)) as wire:
-                wire.send(dismiss=True)
+            with contextlib.suppress(OSError), contextlib.closing(self._dial(address)) as connection:
+                connection.send(dismiss=True)
 
 
 def task(job: Job) -> dict[str, object]:

@@ -1,7 +1,7 @@
-"""This scheduler submits a SLURM job for each replica. The job's nodes call the controller, and the job ends
-with their leases.
+"""The SLURM scheduler submits a job for each replica.
 
-SLURM's commands are asked for plain columns, whose form is the same in every version, and never for JSON.
+The job's nodes call the controller, and the job ends with their leases. SLURM's commands are asked for plain
+columns, whose form is the same in every version, and never for JSON.
 """
 
 import contextlib
@@ -217,7 +217,7 @@ def run_command(*words: str, script: str = "") -> str:
     """Return a command's output. If the command fails, raise `OSError` with what it said."""
     environment = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     try:
-        # Its own session keeps Ctrl-C from it.
+        # A new session keeps Ctrl-C from the command.
         result = subprocess.run(
             words, input=script, env=environment, capture_output=True, text=True, errors="replace",
             timeout=_TIMEOUT_SECONDS, start_new_session=True,
@@ -280,7 +280,7 @@ def sbatch_words(job: Job, excluded: Iterable[str] = ()) -> list[str]:
     slurm = job.monarch.slurm
     num_gpus = job.monarch.procs_per_host if slurm.gpus_per_node is None else slurm.gpus_per_node
     extra = [word for word in slurm.extra_args if not word.startswith("--exclude=")]
-    excluded = [*(w.partition("=")[2] for w in slurm.extra_args if w not in extra), *sorted(excluded)]
+    excluded_by_user = [word.partition("=")[2] for word in slurm.extra_args if word not in extra]
     options = {
         "job-name": _job_name(job),
         "nodes": job.monarch.hosts_per_replica,
@@ -293,7 +293,7 @@ def sbatch_words(job: Job, excluded: Iterable[str] = ()) -> list[str]:
         "signal": slurm.notice_seconds and f"TERM@{slurm.notice_seconds}",
         "gres": num_gpus and ":".join(filter(None, ["gpu", slurm.gpu_type, str(num_gpus)])),
         "cpus-per-task": slurm.cpus_per_node,
-        "exclude": ",".join(excluded),
+        "exclude": ",".join([*excluded_by_user, *sorted(excluded)]),
     }
     words = ["sbatch", "--parsable", "--no-requeue", "--export=ALL"]
     words += [f"--{name}={value}" for name, value in options.items() if value]
