@@ -1,4 +1,4 @@
-"""`stock_trainer.py JOB.toml [flags]`: the recipe's own trainer, with the CPU shims and no plugin."""
+"""`stock_trainer.py JOB.toml [flags]`: the recipe's own trainer, with the CPU patches and no plugin."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The exporters that a TorchTitan config asks for. W&B goes through TorchTitan's logger."""
+"""This module opens the exporters that a config asks for. W&B goes through TorchTitan's logger."""
 
 import os
 import uuid
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def open_exporters(config: "Trainer.Config", run_dir: str | os.PathLike[str]) -> list[Exporter]:
-    """The exporters that `config` turns on. Feed each of them every event from here on.
+    """Return the exporters that `config` turns on. Feed each of them every event from here on.
 
     A malformed `monarch.prometheus_bind` raises `ConfigError`. Any other failure is a warning.
     """
@@ -29,7 +29,7 @@ def open_exporters(config: "Trainer.Config", run_dir: str | os.PathLike[str]) ->
 
 
 class WandBRun:
-    """One W&B run for all launches in a folder."""
+    """This logs to a single W&B run, through all the launches of a run folder."""
 
     def __init__(self, folder: Path, config: dict[str, object]) -> None:
         import wandb
