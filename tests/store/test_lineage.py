@@ -121,6 +121,18 @@ def test_a_rollback_holds_even_if_the_job_stops_before_its_next_checkpoint(run, 
         run.set(load_step=100).resume()
 
 
+@pytest.mark.parametrize(("old", "new"), [('"writer"', '"renamed"'), ('"format": 3', '"format": 2')])
+def test_a_checkpoint_whose_manifest_does_not_fit_the_schema_is_never_removed(run, old, new):
+    older, _, newest = run.save(10, 20, 30)
+    for path in (older, newest):
+        (path / MANIFEST).write_text((path / MANIFEST).read_text().replace(old, new))
+        (path / ".metadata").write_text("outer.rank0.record.")
+    assert run.set(num_kept=1).resume() == 20
+    run.save(30, 40)
+    left = sorted(str(path.parent.relative_to(run.root)) for path in run.root.rglob("__0_0.distcp"))
+    assert left == [f"set-aside/epoch-{run.epoch}/step-30", "step-10", "step-40"]
+
+
 def test_a_rollback_of_format_1_is_not_made_again(tmp_path):
     run = Run(tmp_path)
     run.save(100, 200, 270, format=1)

@@ -15,6 +15,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.record import RankRecord
 from torchtitan_monarch.store import descriptions, run_folder, schemas
 from torchtitan_monarch.store.control_folder import ControlFolder
+from torchtitan_monarch.store.exports import ExportFolder
 from torchtitan_monarch.store.folders import folders_of, inspect
 from torchtitan_monarch.store.lineage import Lineage
 
@@ -67,6 +68,10 @@ SHARD = """{
 OWNER = '{"machine": "m", "run": "a", "folder": [1, 2]}'
 LOCAL_HOSTS = f'{{"owner": {OWNER}, "controller": {{"pid": 1, "started": 2.5}}, "sockets": "folder"}}'
 PEER = '{"type": "Peer", "name": "a", "slot": 1, "beacon": "address", "run": "b"}'
+PREPARED = """{
+ "num_tokens": 9, "digest": "a",
+ "tally": {"num_documents": 3, "num_too_long": 2, "num_unanswered": 1, "skipped": [[4, "why"]]}
+}"""
 # Release 2 did not write these, so their absence means an older record.
 LATER_KEYS = {"manifest": {"run"}, "record": {"changes", "additions"}, "order": {"after_epoch"}}
 LATER_KEYS["fork"] = {"adopted", "after_epoch"}
@@ -158,6 +163,8 @@ each_record = pytest.mark.parametrize(
             (only_as(schemas.StoredShard), SHARD),
             (only_as(schemas.StoredLocalHosts), LOCAL_HOSTS),
             (only_as(schemas.StoredPeer), PEER),
+            (only_as(schemas.StoredOrigin), '{"name": "a/b", "revision": "c"}'),
+            (only_as(schemas.StoredPreparedSummary), PREPARED),
             (only_as(schemas.ExportReceipt), '{"origin": "a", "step": 8, "files": {}}'),
             (only_as(schemas.FinalExportReceipt), '{"step": 8, "digest": "a", "form": "hf"}'),
         ]
@@ -222,9 +229,28 @@ def test_a_key_that_release_2_lacked_is_supplied(tmp_path, read_and_write, text,
     assert supplied in json.dumps(json.loads(read_and_write(tmp_path, without(json.loads(text), path))))
 
 
-def test_format_2_is_refused_by_name(tmp_path):
-    with pytest.raises(ConfigError, match="no release has written format 2"):
-        manifest(tmp_path, MANIFEST.replace('"format": 3', '"format": 2'))
+@pytest.mark.parametrize(
+    ("format", "message"),
+    [
+        (2, "no release has written format 2; resume it with release 2"),
+        (4, "has format 4, and this version reads up to 3; upgrade"),
+    ],
+)
+def test_a_format_that_cannot_be_read_is_refused_with_the_way_out(tmp_path, format, message):
+    with pytest.raises(ConfigError, match=message):
+        manifest(tmp_path, MANIFEST.replace('"format": 3', f'"format": {format}'))
+
+
+def test_settings_that_a_recipe_gave_as_other_numbers_are_read_back(tmp_path):
+    text = CHECKPOINTING.replace("RUN_DIR", str(tmp_path))
+    loose = text.replace('"interval": 8', '"interval": 8.0').replace('"is_enabled": true', '"is_enabled": 1')
+    assert json.dumps(json.loads(checkpointing(tmp_path, loose))) == json.dumps(json.loads(text))
+
+
+def test_another_programs_receipt_does_not_make_a_folder_an_export(tmp_path):
+    put(tmp_path / ".export.json", '{"tool": "other"}')
+    with pytest.raises(ConfigError, match=r"not from an export \(\.export\.json\)"):
+        ExportFolder(str(tmp_path))
 
 
 def test_only_the_reader_of_tensors_imports_torch():

@@ -1,6 +1,6 @@
 """Tokenizes documents once into a file, so that any token of them can be read at once.
 
-A prepared file is its words, then its `PreparedSummary` as JSON, then the length of that in 8 bytes.
+A prepared file is its words, then a `StoredPreparedSummary` as JSON, then the length of that in 8 bytes.
 The file is written under another name and renamed, and any two writers produce the same words. So the claim
 that keeps hosts from doing the same work need not be exact, and no lock of the file system is relied on.
 """
@@ -25,6 +25,7 @@ from torchtitan_monarch.data import chat, documents, files
 from torchtitan_monarch.data.documents import BadLine, describe_too_many_bad_lines
 from torchtitan_monarch.data.token_files import TokenSpan
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.store.schemas import StoredDocumentCounts, StoredPreparedSummary
 
 VERSION = 1
 # A claim that its holder has not touched for this long is taken over.
@@ -49,7 +50,7 @@ T = TypeVar("T")
 
 @dataclass
 class DocumentCounts:
-    """Says what became of a file's documents. The fields' names are keys in a prepared file."""
+    """Says what became of a file's documents."""
 
     num_documents: int = 0
     num_too_long: int = 0
@@ -165,12 +166,34 @@ def _padding(length: int) -> np.ndarray:
 # Prepared files
 
 
-class PreparedSummary(msgspec.Struct):
+@dataclass(frozen=True)
+class PreparedSummary:
     """The record at the end of a prepared file. A file whose record does not decode is written again."""
 
     num_tokens: int
     digest: str
-    counts: DocumentCounts = msgspec.field(name="tally")
+    counts: DocumentCounts
+
+    def encode(self) -> bytes:
+        counts = StoredDocumentCounts(
+            num_documents=self.counts.num_documents,
+            num_too_long=self.counts.num_too_long,
+            num_unanswered=self.counts.num_unanswered,
+            skipped=self.counts.skipped,
+        )
+        stored = StoredPreparedSummary(num_tokens=self.num_tokens, digest=self.digest, counts=counts)
+        return msgspec.json.encode(stored)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "PreparedSummary":
+        stored = msgspec.json.decode(data, type=StoredPreparedSummary)
+        counts = DocumentCounts(
+            num_documents=stored.counts.num_documents,
+            num_too_long=stored.counts.num_too_long,
+            num_unanswered=stored.counts.num_unanswered,
+            skipped=stored.counts.skipped,
+        )
+        return cls(stored.num_tokens, stored.digest, counts)
 
 
 @dataclass(frozen=True)
@@ -321,7 +344,7 @@ class Preparer:
                 touched_at = time.monotonic()
                 target.with_suffix(".claim").touch()
                 self._report(f"tokenizing {path}, {num_tokens:,} tokens so far")
-        summary = msgspec.json.encode(PreparedSummary(num_tokens, hasher.hexdigest(), counts))
+        summary = PreparedSummary(num_tokens, hasher.hexdigest(), counts).encode()
         yield summary + len(summary).to_bytes(_LENGTH_BYTES, "little")
 
     def _report(self, activity: str) -> None:
@@ -340,7 +363,7 @@ def _open(path: Path) -> PreparedFile | None:
     if not 0 < length <= end:
         return None
     try:
-        summary = msgspec.json.decode(files.read_at(path, end - length, length), type=PreparedSummary)
+        summary = PreparedSummary.decode(files.read_at(path, end - length, length))
     except (msgspec.DecodeError, UnicodeError):
         return None
     return PreparedFile(path, summary) if summary.num_tokens * WORD.itemsize == end - length else None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -18,6 +19,8 @@ from torchtitan_monarch.config.overlay import naming
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.hf_models.architecture import Architecture, from_config
 from torchtitan_monarch.hf_models.weights import EMBEDDING, HEAD, WeightMap
+from torchtitan_monarch.store import schemas
+from torchtitan_monarch.store.schemas import StoredOrigin
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -84,7 +87,7 @@ def find(name: str, run_dir: str) -> PretrainedSource:
             revision = None
         elif (kept / _ORIGIN).exists():
             folder = kept
-            revision = read_json(kept / _ORIGIN)["revision"]
+            revision = _read_origin(kept / _ORIGIN).revision
         elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise ConfigError(f"{path} is not a folder; name the one with {CONFIG}, or a model on the Hub.")
         else:
@@ -107,7 +110,8 @@ def keep(source: PretrainedSource, run_dir: str, *, is_resumed: bool) -> Path:
             _replace(kept / name, _for_training(folder, name))
         else:
             (kept / name).unlink(missing_ok=True)
-    _replace(kept / _ORIGIN, json.dumps({"name": source.name, "revision": source.revision}).encode())
+    origin = StoredOrigin(name=source.name, revision=source.revision)
+    _replace(kept / _ORIGIN, json.dumps(msgspec.to_builtins(origin)).encode())
     return kept
 
 
@@ -179,6 +183,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"{path} is not a JSON object.")
     return value
+
+
+def _read_origin(path: Path) -> StoredOrigin:
+    return schemas.convert(read_json(path), StoredOrigin, path)
 
 
 @contextlib.contextmanager

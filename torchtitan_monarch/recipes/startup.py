@@ -245,7 +245,7 @@ def _read_loader_state(checkpoint: Checkpoint) -> StateDict:
         text = (checkpoint.path / schemas.record_file(0)).read_text()
     else:
         text = DcpReader.at(checkpoint.path).read_text(schemas.rank_key(0, "record"))
-    for by_place in schemas.decode_record(checkpoint.path, manifest, text).ledger.bookmarks.values():
+    for by_place in cursors.decode_record(checkpoint.path, manifest, text).ledger.bookmarks.values():
         for bookmark in filter(None, by_place.values()):  # An empty bookmark marks a shard's end.
             return cursors.decode_cursor(bookmark).loader
     return {}

@@ -4,6 +4,7 @@
     loader_state.py     The saved states of our two dataloaders.
     events.py           The events of events.jsonl.
     upgrade.py          Turns what older releases stored into today's schemas.
+    settings.py         A job's checkpoint settings, in the same words for every framework.
     files.py            Durable writes, checksums, and storage calls that can be given up on.
     folders.py          A checkpoint folder: its checkpoints, the claims of epochs, and writers' drafts.
     lineage.py          Which checkpoints are the run's present history. rollback.py changes that.

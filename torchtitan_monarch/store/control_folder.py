@@ -108,12 +108,14 @@ class ControlFolder:
         run_dir = self.path.parent
         path = self.path / _CHECKPOINTING
         try:
-            config = _from_stored(schemas.decode(path.read_bytes(), StoredCheckpointSettings, path))
+            # The values are the recipe's own, and a recipe in Python may say `interval=1e3` or `enable=1`.
+            stored = schemas.decode(path.read_bytes(), StoredCheckpointSettings, path, strict=False)
         except (FileNotFoundError, msgspec.DecodeError):
             return CheckpointSettings(
                 run_dir=str(run_dir), folder="checkpoint", is_enabled=True, is_load_only=False, interval=1,
                 saves_first_commit=False, num_kept=0, load_step=None, excluded=(),
             )  # fmt: skip
+        config = _from_stored(stored)
         # The job's own name for the run folder may name its part of the fallback. A copy must not use it.
         is_same = os.path.exists(config.run_dir) and run_dir.samefile(config.run_dir)
         return config if is_same else dataclasses.replace(config, run_dir=str(run_dir))

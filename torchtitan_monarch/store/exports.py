@@ -19,7 +19,7 @@ import msgspec
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.store import files, schemas
 from torchtitan_monarch.store.folders import Checkpoint, inspect
-from torchtitan_monarch.store.schemas import ExportReceipt
+from torchtitan_monarch.store.schemas import ExportReceipt, SchemaError
 
 _RECEIPT = ".export.json"
 
@@ -137,10 +137,11 @@ class ExportFolder:
             files.sync_folder(self._path.parent)
 
     def _receipt(self) -> ExportReceipt | None:
+        """The user names the folder, so a file that does not fit the schema is another program's."""
         path = self._path / _RECEIPT
         try:
             return schemas.decode(path.read_bytes(), ExportReceipt, path)
-        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, SchemaError):
             return None
 
     def _intact(self, receipt: ExportReceipt) -> set[str]:

@@ -51,11 +51,11 @@ class Checkpoint:
     """The owner is unknown if the checkpoint is too incomplete to tell, or to load."""
 
     id: str
-    """Stays the same when the run is copied or moved."""
+    """The step and a hash of the small files, which stay the same when the run is copied or moved."""
 
     manifest: Manifest | None = None
     manifest_problem: str = ""
-    """Names the key that is wrong, if that is why there is no manifest."""
+    """The key or the format that is wrong, if that is why `manifest` is None."""
 
     is_foreign: bool = False
     """Another run wrote the checkpoint. It can be loaded, but is never moved, replaced or pruned."""
@@ -317,7 +317,8 @@ class Draft:
     def prune(self, history: list[Checkpoint], num_kept: int, spared_steps: Collection[int] = ()) -> None:
         """Move this run's older checkpoints into the draft, which `discard` then removes.
 
-        `history` is newest first. A checkpoint that is not this run's neither counts nor goes.
+        `history` is newest first. A checkpoint that is another run's, or whose manifest cannot be read, is
+        neither counted nor removed.
         """
         if num_kept == 0:
             return

@@ -1,7 +1,7 @@
 """The `rollback` command's part in the checkpoint folders.
 
-A rollback has two halves. `order` leaves word in the folder, and the run's next start from disk carries that
-out: a live job's replicas do so, and for a stopped run the command calls `carry_out` itself.
+A rollback has two halves. `order` writes the order into the folder, and the run's next start from disk
+carries it out: a live job's replicas do so, and for a stopped run the command calls `carry_out` itself.
 """
 
 import secrets
@@ -56,7 +56,7 @@ def state_of(config: CheckpointSettings, id: str) -> Literal["absent", "ordered"
 def order(
     config: CheckpointSettings, step: int, skipped: Iterable[tuple[int, int, int]], id: str | None = None
 ) -> Callable[[], None]:
-    """Leave word for the run's next start from disk, and return a function that takes the word back.
+    """Order the run's next start from disk to go back to that step. Return a function that undoes this.
 
     `skipped` has the shard, start and end of each range of the data that the run is to leave out.
     """

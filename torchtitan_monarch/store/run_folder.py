@@ -42,7 +42,7 @@ class Identity:
     """The ids of the runs that this run was copied from. It owns their checkpoints in its folder."""
 
     fallback_part: str | None
-    """The run's subfolder of the fallback. If the run began with no identity, None: its path names that."""
+    """The run's subfolder of the fallback. None if the run began with no identity: the path decides."""
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1) + "\n"
@@ -156,7 +156,7 @@ def _id_in(run_dir: Path) -> str | None:
 
 
 def _agree_on(file: Path, proposal: Identity) -> Identity:
-    """The first to come makes the file. A link is atomic, also on NFS."""
+    """Return the identity of the first process to make the file. A link is atomic, also on NFS."""
     with _draft_of(file, proposal) as draft:
         try:
             os.link(draft, file)
@@ -258,7 +258,7 @@ class HeldFolder:
         return held.st_nlink == 0 or self._moved_to() is not None
 
     def _moved_to(self) -> Path | None:
-        """This host's kernel knows where the folder is, unless another host has moved it."""
+        """Return the folder's new place. This host's kernel knows that, unless another host has moved it."""
         if self._descriptor is None:
             return None
         with contextlib.suppress(OSError):

@@ -8,7 +8,8 @@ error that names the key. The code that runs a job has structs of its own, and c
 A field's name is its key on disk, unless `field(name=...)` gives the key. A `NamedTuple` is stored as an
 array. To add a key, add a required field here, and have `upgrade.py` supply it for older records.
 
-`identity.json` has its schema in `run_folder.py`, which cannot import msgspec.
+`identity.json` has its schema in `run_folder.py`, which cannot import msgspec. A rank's record is decoded in
+`cursors.py`, because its upgrade needs torch.
 """
 
 import os
@@ -51,16 +52,27 @@ def decode(
     schema: type[T],
     source: str | os.PathLike[str],
     upgraded: Callable[[upgrade.Fields], upgrade.Fields] | None = None,
+    *,
+    strict: bool = True,
 ) -> T:
     """Parse a record, bring it up to date with `upgraded`, and check it against its schema.
 
     Raises `msgspec.DecodeError` if it is not JSON, and else `SchemaError`, whose message names `source`.
+    Without `strict`, a value may have another type that converts exactly, such as 1000.0 for an integer.
     """
     fields = msgspec.json.decode(data)
     try:
         if upgraded is not None and isinstance(fields, dict):
             fields = upgraded(fields)
-        return msgspec.convert(fields, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise SchemaError(str(source), str(error)) from None
+    return convert(fields, schema, source, strict=strict)
+
+
+def convert(fields: object, schema: type[T], source: str | os.PathLike[str], *, strict: bool = True) -> T:
+    """Check JSON that is parsed already against its schema, as `decode` does."""
+    try:
+        return msgspec.convert(fields, schema, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         raise SchemaError(str(source), str(error)) from None
 
@@ -200,7 +212,7 @@ class StoredDataAssignment(Struct, frozen=True, kw_only=True):
     """For each shard, what is assigned to nobody."""
 
     assigned: dict[int, StoredAssignedRanges] = field(name="hands")
-    """By slot."""
+    """For each slot, the data that the slot trains on next."""
 
     samples_per_epoch: int
 
@@ -264,13 +276,13 @@ class StoredLedger(Struct, frozen=True, kw_only=True):
 
     commit: StoredCommit
     digests: dict[str, str]
-    """By part of the shared state."""
+    """The digest of each part of the shared state, by the part's name."""
 
     cursors: dict[int, bytes]
-    """By slot."""
+    """For each slot, how much the slot has been fed."""
 
     bookmarks: dict[int, dict[int, bytes]]
-    """By shard, and by place in the shard."""
+    """For each shard, the states that a loader had in it, by their places in the shard."""
 
     additions: StoredAdditions
 
@@ -317,17 +329,6 @@ class StoredRecord(Struct, frozen=True, kw_only=True):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
-
-
-def decode_record(checkpoint: Path, manifest: Manifest, text: str) -> StoredRecord:
-    """Decode one rank's record from a checkpoint of any format."""
-
-    def upgraded(fields: upgrade.Fields) -> upgrade.Fields:
-        return upgrade.record(
-            fields, format=manifest.format, writer=manifest.writer, num_slots=manifest.layout.num_replicas
-        )
-
-    return decode(text, StoredRecord, f"A rank's record in {checkpoint}", upgraded)
 
 
 # The files of the form "blocks"
@@ -379,7 +380,7 @@ class RollbackOrder(Struct, frozen=True, kw_only=True):
     """Data that the run leaves out whenever it starts from that step."""
 
     after_epoch: int
-    """The last epoch claimed before the order. Its founders ignore the order, since some may have loaded."""
+    """The last epoch claimed before the order. That epoch ignores the order: it may have begun to load."""
 
 
 class Fork(Struct, frozen=True, kw_only=True):
@@ -431,6 +432,36 @@ class FinalExportReceipt(Struct, frozen=True, kw_only=True):
     form: str | None
 
 
+# Copies of a run's inputs
+
+
+class StoredOrigin(Struct, frozen=True, kw_only=True):
+    """`pretrained/*/origin.json`, which says where the run's copy of a model's small files came from."""
+
+    name: str
+    """The value of `base.hf_model`."""
+
+    revision: str | None
+    """The commit on the Hub, or None if the model came from a folder."""
+
+
+class StoredDocumentCounts(Struct, frozen=True, kw_only=True):
+    """What became of a file's documents when they were tokenized. `DocumentCounts` explains each field."""
+
+    num_documents: int
+    num_too_long: int
+    num_unanswered: int
+    skipped: list[tuple[int, str]]
+
+
+class StoredPreparedSummary(Struct, frozen=True, kw_only=True):
+    """The record that follows the tokens in `prepared/*.prepared`."""
+
+    num_tokens: int
+    digest: str
+    counts: StoredDocumentCounts = field(name="tally")
+
+
 # control/
 
 
@@ -465,7 +496,7 @@ class StoredCheckpointSettings(Struct, frozen=True, kw_only=True):
 
 
 class StoredOwner(Struct, frozen=True, kw_only=True):
-    """Says whose the processes in `local_hosts.json` are, since people copy that file with the run folder."""
+    """The run that owns the processes in `local_hosts.json`. People copy that file with the run folder."""
 
     machine: str
     """A pid means something only on one boot of one machine, in one namespace."""
@@ -495,7 +526,7 @@ class StoredLocalHosts(Struct, frozen=True, kw_only=True):
 
 
 class StoredPeer(Struct, frozen=True, kw_only=True, tag="Peer"):
-    """Each attempt at a slot leaves this, so that a later roster can find out whether it is alive."""
+    """The file of one attempt at a slot, from which a later roster finds out whether the attempt lives."""
 
     name: str
     slot: int
@@ -503,4 +534,4 @@ class StoredPeer(Struct, frozen=True, kw_only=True, tag="Peer"):
     """The address of a port that is open for as long as the process lives."""
 
     run: str
-    """The id of its run. A copy of the run folder has another, and so ignores the process."""
+    """The id of the process's run. A copy of the run folder has another id, and so ignores the process."""

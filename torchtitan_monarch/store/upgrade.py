@@ -13,7 +13,7 @@ behaving as it did, the upgrade says so in the run's own data, such as `keeps_fi
 import json
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +22,6 @@ import msgspec
 from msgspec import Struct
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.store import cursors
 from torchtitan_monarch.store.events import RawEvent
 
 Fields = dict[str, Any]
@@ -55,6 +54,11 @@ def manifest(fields: Fields) -> Fields:
     """Upgrade a manifest. It keeps its `format`, which the checkpoint's other files still have."""
     if fields["format"] == 1:
         return _manifest_of_format_1(fields)
+    if fields["format"] == 2:
+        raise msgspec.ValidationError(
+            "no release has written format 2; resume it with release 2 of torchtitan-monarch, which reads "
+            "that format, and stop the job"
+        )
     if fields["format"] != 3:
         raise msgspec.ValidationError(f"no release has written format {fields['format']}")
     return _with_later_key(fields, _RELEASE_2_MANIFEST_KEYS, "run", "")
@@ -119,10 +123,16 @@ class _Format1Record(Struct):
     progress: _Format1Progress
 
 
-def record(fields: Fields, *, format: int, writer: int, num_slots: int) -> Fields:
-    """Upgrade a rank's record. The keyword arguments are from the checkpoint's manifest."""
+def record(
+    fields: Fields, *, format: int, writer: int, num_slots: int, batches_read: Callable[[bytes], int]
+) -> Fields:
+    """Upgrade a rank's record.
+
+    `format`, `writer` and `num_slots` are from the checkpoint's manifest. `batches_read` decodes a cursor.
+    """
     if format == 1:
-        return _record_of_format_1(msgspec.convert(fields, _Format1Record, str_keys=True), writer, num_slots)
+        old = msgspec.convert(fields, _Format1Record, str_keys=True)
+        return _record_of_format_1(old, writer, num_slots, batches_read)
     fields = _with_later_key(fields, ("ledger", "progress"), "changes", None)
     if "ledger" not in fields:
         return fields
@@ -131,12 +141,14 @@ def record(fields: Fields, *, format: int, writer: int, num_slots: int) -> Field
     return fields | {"ledger": _with_later_key(fields["ledger"], ledger_keys, "additions", no_additions)}
 
 
-def _record_of_format_1(old: _Format1Record, writer: int, num_slots: int) -> Fields:
+def _record_of_format_1(
+    old: _Format1Record, writer: int, num_slots: int, batches_read: Callable[[bytes], int]
+) -> Fields:
     """In release 1 each slot read a shard of its own, and the slot's cursor held its loader's state.
 
     So each slot's shard is done up to that slot's cursor, which also serves as the shard's bookmark.
     """
-    done = {slot: _batches_read(cursor) for slot, cursor in old.ledger.cursors.items()}
+    done = {slot: batches_read(cursor) for slot, cursor in old.ledger.cursors.items()}
     free = [[[slot, done.get(slot, 0), _ENDLESS]] for slot in range(num_slots)]
     commit = {
         "mark": [0, old.ledger.index],
@@ -166,7 +178,7 @@ def _record_of_format_1(old: _Format1Record, writer: int, num_slots: int) -> Fie
         "additions": {"synced": [], "optimized": []},
     }
     start = done.get(writer, 0)
-    end = _batches_read(old.progress.cursor)
+    end = batches_read(old.progress.cursor)
     progress = {
         "cursor": old.progress.cursor,
         "synced_tokens": old.progress.synced_tokens,
@@ -175,10 +187,6 @@ def _record_of_format_1(old: _Format1Record, writer: int, num_slots: int) -> Fie
         "data": [[writer, start, end]] if start < end else [],
     }
     return {"ledger": ledger, "progress": progress, "changes": None}
-
-
-def _batches_read(cursor: bytes) -> int:
-    return cursors.decode_cursor(cursor).position.batches
 
 
 # checkpoint/.lineage/

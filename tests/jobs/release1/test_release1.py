@@ -45,6 +45,20 @@ def test_a_stored_run_resumes_to_the_same_weights(new_job, name):
     assert summary.commits[0].step <= STORED[name] < summary.commits[-1].step == summary.state.total_steps
 
 
+@pytest.mark.titan03
+def test_a_stored_run_resumes_to_the_same_weights_when_tokens_bound_the_job_in_place_of_steps(new_job):
+    job = prepare(new_job(), "per_step")
+    shutil.copytree(FOLDER.parents[1] / "store/format3/per_step", job.run_dir / "checkpoint")
+    job.start("--training.steps=5", f"--fault_tolerance.max_tokens={24 * 2 * 2 * 32}").finish()
+
+    assert [event["step"] for event in job.events("restored")] == [12, 12]
+    assert [event["data"] for event in job.events("commit", replica=1)] == [
+        [[1, n, n + 1]] for n in range(12, 24)
+    ]
+    expected = torch.load(weights_file("per_step"), weights_only=True)
+    torch.testing.assert_close(final_weights(job), expected, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(("name", "causes"), [("stored_defaults", {"signal": 1}), ("stored_two_ranks", {})])
 def test_status_report_and_summarize_read_stored_events(name, causes, tmp_path, capsys):
     shutil.copy(FOLDER / "runs" / name / "events.jsonl", tmp_path)

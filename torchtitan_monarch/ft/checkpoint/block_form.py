@@ -88,7 +88,7 @@ def are_finite(candidates: Sequence[torch.Tensor]) -> bool:
 
 
 def _copy_private(private: InnerState, state: SharedState) -> list[torch.Tensor]:
-    """Moments that are not finite, or that were caught in mid-step, are saved as zeros."""
+    """Copy the optimizer's state. Moments that are not finite, or were caught in mid-step, become zeros."""
     block = private.block()
     assert block.write_count is not None
     writes_before = int(block.write_count)
@@ -139,7 +139,7 @@ def _index_of_weights(state: SharedState, first_offset: int) -> dict[str, Stored
 
 
 def _shared_blocks(state: SharedState) -> list[Block]:
-    """Weights that are unfrozen and not yet synced have their values of the commit only in their anchors."""
+    """Return the commit's blocks. An unfrozen weight that is not synced yet has its anchor among them."""
     return [part.block() for part in (*state.parts, *state.unsynced)]
 
 

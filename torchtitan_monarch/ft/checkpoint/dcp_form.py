@@ -32,7 +32,7 @@ class WrittenFiles(NamedTuple):
     """What one rank has written into a draft."""
 
     checksums: dict[str, str]
-    """By file name."""
+    """The checksum of each file, by the file's name."""
 
     results: list[WriteResult]
     """Where each of DCP's items lies in those files."""

@@ -101,11 +101,14 @@ class FusingReader:
         if key not in self.made:
             return self._stored.read(key)
         parts = [self._stored.read(source) for source in self.made[key].sources]
-        # The sources share a count of steps.
+        # A scalar is a count of optimizer steps, which is the same for all the sources.
         return self.made[key].fuse(parts) if parts[0].ndim else parts[0]
 
     def _from_slices(self, name: str, kind: str) -> torch.Tensor:
-        """Where no slice is stored, the momentum is zero and the others are the global weights."""
+        """Assemble a whole tensor from the ranks' flat slices.
+
+        Where no slice is stored, the momentum is zero, and the other kinds equal the global weights.
+        """
         whole = self._read(name).float()
         if kind == "momentum":
             whole.zero_()
@@ -119,7 +122,10 @@ class FusingReader:
         return whole
 
     def _sharded_like(self, name: str) -> str | None:
-        """A moment is stored as its parameter was held, and the model's key may have been gathered."""
+        """Return the key of a moment of that weight, if any, which shows how the ranks held the weight.
+
+        The weight's own key does not always show that, since the model may have gathered it for the save.
+        """
         key = f"optimizer.state.{name}.exp_avg"
         return key if key in self._stored.tensors else None
 
@@ -129,7 +135,7 @@ def _weight_of(piece: WeightSlice) -> str:
 
 
 def _merge(contents: Contents, loaded: Contents) -> None:
-    """Tensors are loaded in place, and other values are replaced."""
+    """Copy loaded values back into `contents`. A load fills tensors in place, but replaces other values."""
     for key, value in loaded.items():
         if isinstance(value, dict):
             _merge(contents[key], value)

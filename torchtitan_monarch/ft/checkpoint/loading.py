@@ -133,7 +133,7 @@ def _go_on_from(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, own_work: 
 
 
 def _load_record(ctx: CheckpointContext, ranks: Ranks, path: Path, manifest: Manifest) -> RankRecord:
-    """Load the record of a rank that read the same part of each shard as this rank, if there was such."""
+    """Load the record of a rank that read the same part of each shard as this rank, or else rank 0's."""
     old = manifest.layout
     if old.shards_like(ctx.layout):
         source = ctx.rank
@@ -156,7 +156,7 @@ def _load_dcp_records(ranks: Ranks, path: Path, manifest: Manifest, sources: lis
 def _training_changes(
     ctx: CheckpointContext, ranks: Ranks, path: Path, manifest: Manifest, own: RankRecord
 ) -> TrainingChanges:
-    """Merge the changes of every rank that may have held this rank's weights, as with other stages."""
+    """Merge the changes of every rank that may have held this rank's weights, as in another pipeline."""
     records = [own]
     is_resharded = manifest.form == "dcp" and not manifest.layout.shards_like(ctx.layout)
     if is_resharded and upgrade.records_training_changes(manifest.format):
@@ -261,14 +261,20 @@ def _plan_fusing(
 
 
 def _as_if_fused(ctx: CheckpointContext, manifest: Manifest) -> Manifest:
-    """Drop the hashes, which are of the old names. Whole tensors are read, so only the data's cut counts."""
+    """Return the manifest without its layout's hashes, which cover the weights' old names.
+
+    Whole tensors are read, so the sharding counts as the same whenever the ranks divide the data alike.
+    """
     is_cut_alike = manifest.layout.data_ranks in (None, ctx.layout.data_ranks)
     layout = replace(manifest.layout, model=None, sharding=None if is_cut_alike else "other")
     return replace(manifest, layout=layout)
 
 
 def _load_initial_model_fused(ctx: CheckpointContext, ranks: Ranks) -> str | None:
-    """The framework loads an initial model by itself, unless that is ours and from another version."""
+    """Load an initial model that we wrote on another version of the framework, and return its path.
+
+    For any other initial model this returns None, and the framework loads the model by itself.
+    """
     initial = ranks.from_first(lambda: lineage.initial_checkpoint(ctx.config))
     if initial is None or initial.manifest is None:
         return None
@@ -283,7 +289,10 @@ def _load_initial_model_fused(ctx: CheckpointContext, ranks: Ranks) -> str | Non
 
 
 def _is_same_data(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger) -> bool:
-    """Try the stored place. A loader that refuses it advises the exclusion, which must then apply again."""
+    """Return whether the loader accepts the stored place in the data.
+
+    A loader that refuses tells the user to exclude it from loading, so that exclusion must then apply again.
+    """
     is_same = True
     try:
         ctx.progress.return_to(ledger)

@@ -14,7 +14,7 @@ from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.protocol.spans import Span, Spans
 from torchtitan_monarch.ft.state.ledger import Ledger, Uncommitted
 from torchtitan_monarch.ft.state.trainable import Additions, GroupChange, Switch, TrainingChanges
-from torchtitan_monarch.store import schemas
+from torchtitan_monarch.store import cursors, schemas
 
 
 class RankRecord(Struct, frozen=True):
@@ -37,7 +37,7 @@ class RankRecord(Struct, frozen=True):
 
     @classmethod
     def decode(cls, checkpoint: Path, manifest: schemas.Manifest, text: str) -> "RankRecord":
-        stored = schemas.decode_record(checkpoint, manifest, text)
+        stored = cursors.decode_record(checkpoint, manifest, text)
         return cls(
             ledger=_load_ledger(stored.ledger),
             progress=None if stored.progress is None else _load_progress(stored.progress),

@@ -90,7 +90,10 @@ def _collect_from_helpers(written: WrittenFiles, draft: Draft, rank: int, share:
 
 
 def _split_among_writers(items: list[WriteItem], share: WriterShare) -> list[list[WriteItem]]:
-    """Replicas have different inner optimizers, so all the moments of a weight come from one replica."""
+    """Return each writer's items, in shares of about equal size.
+
+    Replicas have different inner optimizers, so all the moments of a weight come from one replica.
+    """
     first_writers_own: list[WriteItem] = []
     groups: defaultdict[tuple[bool, str], list[WriteItem]] = defaultdict(list)
     for item in items:

@@ -127,7 +127,10 @@ def _is_own_work_finite(ctx: CheckpointContext, ranks: Ranks) -> bool:
 def _copy_at_any_cost(
     ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, wants_own_work: bool
 ) -> DcpCopy | BlockCopy:
-    """A replica that ends gives up all else to keep the shared state: its own work, and then the DCP form."""
+    """Copy the state of a replica that is ending, and so has no second chance.
+
+    To keep the shared state, it first gives up its own work if that is not finite, and then the DCP form.
+    """
     with contextlib.suppress(SaveError):
         is_finite = _is_own_work_finite(ctx, ranks)
         if not is_finite:

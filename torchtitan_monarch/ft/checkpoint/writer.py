@@ -50,7 +50,7 @@ _EXPORT_RECEIPT = ".exported.json"
 
 
 class CheckpointWriter:
-    """Has the steps of a save that use storage. `Checkpointer.snapshot` shows their order.
+    """Carries out the steps of a save that use storage. `Checkpointer.snapshot` shows their order.
 
     Every rank calls the same methods, and passes the `Ranks` of the calling thread. A storage call that fails
     or stalls on any rank raises `SaveError` on all. Each file system has a `StorageRunner` of its own, so a
@@ -354,7 +354,7 @@ class CheckpointWriter:
         return on_first(ranks, lambda: self._run_storage.call(lambda: folders_of(self._ctx.config)))
 
     def _reachable_folders(self, ranks: Ranks) -> tuple[list[CheckpointFolder], list[SaveError]]:
-        """If the run folder cannot be read, that leaves the fallback and the error."""
+        """Return the folders, or if the run folder cannot be read, the fallback and the reason."""
         config = self._ctx.config
         try:
             return self._find_folders(ranks), []
