@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from torchtitan_monarch.errors import ConfigError
 
+SchedulerTable = dict[str, Any]
+"""A table that goes to Kubernetes or SkyPilot as it is written, so the scheduler decides its shape."""
+
 DAEMON_PORT = 26700
 
 _ADDRESS = re.compile(r"([A-Za-z0-9][\w.-]*)(?::([0-9]{1,5}))?", re.ASCII)
@@ -132,7 +135,7 @@ class Volume:
     mount_path: str
     """Where every pod sees it."""
 
-    source: dict[str, Any]
+    source: SchedulerTable
     """Kubernetes' own words for it, such as `{persistentVolumeClaim = {claimName = "runs"}}`."""
 
     read_only: bool = False
@@ -202,7 +205,7 @@ class KubernetesConfig:
     """Put every pod on its node's network, as RoCE needs unless there is a second network. A node
     then holds one replica's pod at most, and the NetworkPolicy protects nothing."""
 
-    tolerations: list[dict[str, Any]] = field(default_factory=list)
+    tolerations: list[SchedulerTable] = field(default_factory=list)
     """For every pod, in Kubernetes' own words."""
 
     node_selector: dict[str, str] = field(default_factory=dict)
@@ -217,11 +220,11 @@ class KubernetesConfig:
     grace_seconds: int = 300
     """How long a deleted pod has to commit and save."""
 
-    pod: dict[str, Any] = field(default_factory=dict)
+    pod: SchedulerTable = field(default_factory=dict)
     """Laid over each replica's pod, in Kubernetes' own words, such as `{spec = {priorityClassName =
     "high"}}`. Tables merge, and so do items of a list that have a `name`. The container is `main`."""
 
-    controller_pod: dict[str, Any] = field(default_factory=dict)
+    controller_pod: SchedulerTable = field(default_factory=dict)
     """The same for the controller's pod."""
 
     def __post_init__(self) -> None:
@@ -247,7 +250,7 @@ class SkyPilotConfig:
     name: str | None = None
     """Of the task and its cluster. Unset, it comes from `dump_folder`."""
 
-    resources: dict[str, Any] = field(default_factory=dict)
+    resources: SchedulerTable = field(default_factory=dict)
     """Each node's, in SkyPilot's own words, such as `{infra = "aws", accelerators = "H100:8"}`."""
 
     setup: str = ""
@@ -256,7 +259,7 @@ class SkyPilotConfig:
     python: str = "python3"
     """The interpreter that `setup` installs into."""
 
-    file_mounts: dict[str, Any] = field(default_factory=dict)
+    file_mounts: SchedulerTable = field(default_factory=dict)
     """The task's, in SkyPilot's own words."""
 
     volumes: dict[str, str] = field(default_factory=dict)

@@ -91,7 +91,7 @@ def parse_flag(text: str) -> object:
 
 def convert(
     value: object, hint: TypeHint, key: str, convert_item: Callable[[object, TypeHint, str], object]
-) -> Any:
+) -> object:
     """Return `value` as the type `hint`. `convert_item(item, hint, key)` converts the items of a list."""
     options = alternatives(hint)
     for option in options:

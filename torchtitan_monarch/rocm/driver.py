@@ -5,9 +5,12 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import Any
+from typing import Any, TypeAlias
 
 from torchtitan_monarch.rocm import libraries, table
+
+VendorSymbol: TypeAlias = Any
+"""An integer constant or a C function of the vendor's API. Its row in `table` says which."""
 
 
 class DriverError(RuntimeError):
@@ -38,7 +41,7 @@ class GpuDriver:
             needed = "ROCm 7.0 or later" if platform == "rocm" else "an NVIDIA driver for CUDA 12 or later"
             raise DriverError(f"The GPU driver library is unusable ({error}); install {needed}.") from error
 
-    def __getattr__(self, name: str) -> Any:  # The vendor's API: an int or a C function, by the table.
+    def __getattr__(self, name: str) -> VendorSymbol:
         if name in table.CONSTANTS:
             return getattr(table.CONSTANTS[name], self.platform)
         if name in table.FUNCTIONS:

@@ -364,7 +364,9 @@ class _Translation:
         """Remove a setting and return it. The result is None if the setting is absent or refused."""
         if key in self._old:
             with self._refusing():
-                return values.convert(self._old.pop(key), int, key, _unchanged)
+                number = values.convert(self._old.pop(key), int, key, _unchanged)
+                assert isinstance(number, int)
+                return number
         return None
 
     def _validation(self) -> None:

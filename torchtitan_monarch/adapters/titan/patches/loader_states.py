@@ -2,15 +2,16 @@
 
 import io
 import pickle
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from torchtitan_monarch.adapters.titan.patches.tools import override_in
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.store.cursors import StateDict
 
 
-def read_loader_states(path: str) -> dict[str, Any]:
+def read_loader_states(path: str) -> StateDict:
     """Return the loader states of all ranks in a checkpoint, in one dictionary.
 
     Why: DCP's public API loads only into a template, and making that would take a loader for each rank.

@@ -1,11 +1,13 @@
 """A translation edits one file's or one command line's nested tables, by dotted keys."""
 
 import copy
-from typing import Any
+from typing import TypeVar, cast
 
 from torchtitan_monarch.config import values
 from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.errors import ConfigError
+
+T = TypeVar("T")
 
 
 class Layer:
@@ -14,21 +16,27 @@ class Layer:
     def __init__(self, table: Table) -> None:
         self.table = copy.deepcopy(table)
 
-    def get(self, key: str) -> Any:
+    def get(self, key: str) -> object:
         node: object = self.table
         for name in key.split("."):
             node = node.get(name) if isinstance(node, dict) else None
         return node
 
-    def take(self, key: str, hint: values.TypeHint = None) -> Any:
-        """Remove a setting and return its value, as the type `hint` if one is given."""
+    def take(self, key: str) -> object:
+        """Remove a setting and return its value, unchecked."""
         value = self.get(key)
         if value is None:
             return None
         parent, _, name = key.rpartition(".")
         table = self.get(parent) if parent else self.table
+        assert isinstance(table, dict)
         del table[name]
-        return value if hint is None else _convert(value, hint, key)
+        return value
+
+    def take_as(self, key: str, hint: type[T]) -> T | None:
+        """Remove a setting and return its value, which must convert to the type `hint`."""
+        value = self.take(key)
+        return None if value is None else cast(T, convert(value, hint, key))
 
     def take_table(self, key: str) -> Table:
         """Remove a table and return it. An absent table is empty."""
@@ -56,8 +64,9 @@ class Layer:
             self.put(new, value, old)
 
 
-def _convert(value: object, hint: values.TypeHint, key: str) -> object:
-    return values.convert(value, hint, key, _convert)
+def convert(value: object, hint: values.TypeHint, key: str) -> object:
+    """Return a value, and the items of a list, as the type `hint`."""
+    return values.convert(value, hint, key, convert)
 
 
 def parsed(value: object) -> object:

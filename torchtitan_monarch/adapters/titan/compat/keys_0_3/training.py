@@ -62,7 +62,7 @@ class BatchKeys:
 
     def take(self, layer: Layer) -> None:
         for old, new in _REPLACED_BY.items():
-            value = layer.take(old, int)
+            value = layer.take_as(old, int)
             if layer.get(new) is not None:
                 if value is not None:
                     raise ConfigError(f"{old} and {new} are one setting; remove one.")

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+from typing import cast
 
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data import GrainDataLoader
@@ -12,7 +13,7 @@ from torchtitan.config import derive
 from torchtitan.models.base import BaseModel
 from torchtitan.trainer import Trainer
 
-from torchtitan_monarch.adapters.titan.compat.keys_0_3.layer import Layer, no_meaning, parsed
+from torchtitan_monarch.adapters.titan.compat.keys_0_3.layer import Layer, convert, no_meaning, parsed
 from torchtitan_monarch.adapters.titan.compat.keys_0_3.names import RENAMED_IN_0_4
 from torchtitan_monarch.adapters.titan.compat.keys_0_3.training import BatchKeys, OptimizerKeys
 from torchtitan_monarch.adapters.titan.config import catalog, fitting, queries
@@ -138,7 +139,7 @@ def _add_switch(
     elif not (keeps_class and isinstance(current, switched)):
         # A class of the user's has no such key, so only None can turn it off.
         for key in keys:
-            if layer.take(f"{key}.enable", bool) is False:
+            if layer.take_as(f"{key}.enable", bool) is False:
                 layer.take(key)
                 layer.table[name] = "none"
 
@@ -152,12 +153,12 @@ class _CompileKeys:
         self._regions: list[str] | None = None
 
     def take(self, layer: Layer) -> None:
-        if (is_enabled := layer.take("compile.enable", bool)) is not None:
+        if (is_enabled := layer.take_as("compile.enable", bool)) is not None:
             self._is_enabled = is_enabled
             self._regions = None
-        if (components := layer.take("compile.components", list[str])) is not None:
+        if (components := layer.take_as("compile.components", list[str])) is not None:
             self._components = components
-        if (regions := layer.take("model.local_compile_regions", list[str])) is not None:
+        if (regions := layer.take_as("model.local_compile_regions", list[str])) is not None:
             self._regions = regions
         for name in layer.take_table("compile"):
             raise ConfigError(f"compile.{name} is not a setting; {suggest(name, ['enable', 'components'])}")
@@ -214,7 +215,8 @@ class _LoaderKeys:
             del table["dataset"]
             loader = dataclasses.replace(loader, dataset=catalog.dataset_named(key, dataset))
         if table.get("dataset_path") is not None:
-            self._path = layer.take(f"{key}.dataset_path", str | None)
+            path_key = f"{key}.dataset_path"
+            self._path = cast(str | None, convert(layer.take(path_key), str | None, path_key))
         self._set(config, loader)
 
     def settle(self, config: Trainer.Config) -> None:
@@ -251,7 +253,7 @@ def _rename(layer: Layer) -> None:
 def _convert_values(layer: Layer) -> None:
     """Translate the single settings whose values are written in another way in 0.4."""
     key = "parallelism.enable_fsdp_symm_mem"
-    is_on = layer.take(key, bool)
+    is_on = layer.take_as(key, bool)
     if is_on is not None:
         layer.put("parallelism.fsdp_symm_mem_scope", "all" if is_on else None, key)
 
@@ -259,7 +261,7 @@ def _convert_values(layer: Layer) -> None:
     if layer.get(key) in ("headtail", "ptrr"):
         layer.put(key, {TYPE_KEY: layer.take(key)}, key)
 
-    mode = layer.take("comm.mode", str)
+    mode = layer.take_as("comm.mode", str)
     if mode is not None:
         if mode not in _COMM_BACKENDS:
             raise no_meaning(f'comm.mode = "{mode}"', "see comm.backend")
