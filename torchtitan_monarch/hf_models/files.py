@@ -22,6 +22,9 @@ from torchtitan_monarch.hf_models.weights import EMBEDDING, HEAD, WeightMap
 from torchtitan_monarch.store import schemas
 from torchtitan_monarch.store.schemas import StoredOrigin
 
+JsonObject = dict[str, Any]
+"""The contents of one of a model's JSON files, whose keys transformers decides."""
+
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
@@ -173,7 +176,7 @@ class WeightFiles:
             return file.get_tensor(name)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:

@@ -137,6 +137,7 @@ def test_a_llama_of_another_size_is_refused_by_the_weight_that_differs():
         fusing.check({name: weight.shape for name, weight in build(model).state_dict().items()})
 
 
+@pytest.mark.titan03
 def test_0_3_refuses_a_checkpoint_of_0_4():
     with pytest.raises(ConfigError, match=r"written on TorchTitan 0.4.*torchtitan>=0.4"):
         plan(None, settings={"framework.version": "0.4"})
