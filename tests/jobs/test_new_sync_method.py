@@ -1,4 +1,4 @@
-"""A sync method is one file and one entry in a table. The same job shows a sync's spans in a profile."""
+"""A sync method is one file and one entry in a table. The same job shows our spans in a profile."""
 
 import json
 import os
@@ -16,7 +16,6 @@ from sign_method import STEP
 import torchtitan_monarch
 
 PACKAGE = Path(torchtitan_monarch.__file__).parent
-ROUND_STEPS = profiled_loop.LAST_PROFILED_STEP
 
 
 def copy_package_with_entry(folder, entry):
@@ -27,11 +26,20 @@ def copy_package_with_entry(folder, entry):
     table.write_text(f"{before}{opening}    {entry},\n{after}")
 
 
+def read_phases(job, kind, *, slots=(0,), attempt=0):
+    """The spans of that kind in those replicas' profiles, in the order in which each first began."""
+    files = [job.folder / f"spans-{slot}-{attempt}.json" for slot in slots]
+    names = dict.fromkeys(name for file in files for name in json.loads(file.read_text()))
+    prefix = f"ft::{kind}::"
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
 def test_a_toy_method_trains_through_a_kill_and_a_profile_names_each_phase(new_job, tmp_path):
     copy_package_with_entry(tmp_path / "source", '"sign": "sign_method:SignDescent"')
-    rounds = {"sync_steps": ROUND_STEPS, "sync_delay_steps": 0, "enable_uneven_rounds": False}
+    rounds = {"sync_steps": profiled_loop.ROUND_STEPS, "sync_delay_steps": 0, "enable_uneven_rounds": False}
     job = new_job(
         fault_tolerance={"semi_sync_method": "sign", **rounds},
+        checkpoint={"interval": profiled_loop.SAVED_STEP},
         chaos={"enable": True, "faults": [fault("kill", 1, 14)]},
     )
     job.environment["PYTHONPATH"] = f"{tmp_path / 'source'}{os.pathsep}{job.environment['PYTHONPATH']}"
@@ -56,8 +64,16 @@ def test_a_toy_method_trains_through_a_kill_and_a_profile_names_each_phase(new_j
     # Some weight went the same way at every commit, both before and after the kill.
     assert max(counts.abs().max() for counts in moves.values()) == len(commits)
 
-    spans = json.loads((job.folder / "spans-0.json").read_text())
-    phases = [name.removeprefix("ft::sync::") for name in spans if name.startswith("ft::sync::")]
+    phases = read_phases(job, "sync")
     assert "wait" in phases
-    in_order = [phase for phase in dict.fromkeys(phases) if phase != "wait"]
+    in_order = [phase for phase in phases if phase != "wait"]
     assert in_order == ["offer", "check", "quorum", "reduce", "connect", "confirm", "apply", "commit"]
+
+    step = ["wait", "read", "skip_if_idle", "before_last_pass", "reduce", "end", "validate"]
+    assert read_phases(job, "step") == step
+    save = ["check", "stage", "write", "await_quorum", "publish", "prune"]
+    assert read_phases(job, "save", slots=(0, 1)) == save  # Either replica may be the writer.
+    heal = ["fetch", "read_inner_optimizer", "ask_for_ledger", "transfer"]
+    healed = read_phases(job, "heal", slots=(1,), attempt=1)
+    assert healed[: len(heal)] == heal and "record_checksums" in healed
+    assert "read_whole" in healed or {"follow", "verify"} <= set(healed)

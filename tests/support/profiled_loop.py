@@ -1,6 +1,10 @@
-"""A script for `launch` that profiles its first steps, and writes the spans of ours to spans-SLOT.json."""
+"""A script for `launch` that profiles its start, and writes the spans of ours to spans-SLOT-ATTEMPT.json.
+
+A first attempt's profile has three rounds and a save. A replacement's has its heal.
+"""
 
 import json
+import threading
 from pathlib import Path
 
 import own_loop
@@ -9,7 +13,23 @@ import torch
 from torchtitan_monarch import loop
 
 NUM_STEPS = 40
-LAST_PROFILED_STEP = 4
+ROUND_STEPS = 4
+SAVED_STEP = 2 * ROUND_STEPS
+# The commit after a save confirms it.
+LAST_PROFILED_STEP = SAVED_STEP + ROUND_STEPS
+
+
+def wait_for_the_save():
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint":
+            thread.join()
+
+
+def write_spans(profiler):
+    spans = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    names = [span.name for span in spans if span.name.startswith("ft::")]
+    member = own_loop.launched.current().context.link.member
+    Path(f"spans-{member.slot}-{member.attempt}.json").write_text(json.dumps(names))
 
 
 def main():
@@ -18,21 +38,20 @@ def main():
     run = loop.Run(model, optimizer, own_loop.make_loader(480), steps=NUM_STEPS)
     all_threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
     profiler = torch.profiler.profile(experimental_config=all_threads)
-    is_profiling = False
+    profiler.start()
+    is_profiling = True
     for batch in run:
-        if run.step == 1:
-            profiler.start()
-            is_profiling = True
-        elif is_profiling and run.step > LAST_PROFILED_STEP:
+        if is_profiling and run.step > LAST_PROFILED_STEP:
+            if run.step == LAST_PROFILED_STEP + 1:
+                wait_for_the_save()
             profiler.stop()
             is_profiling = False
-            spans = sorted(profiler.events(), key=lambda event: event.time_range.start)
-            names = [span.name for span in spans if span.name.startswith("ft::")]
-            slot = own_loop.launched.current().context.link.member.slot
-            Path(f"spans-{slot}.json").write_text(json.dumps(names))
+            write_spans(profiler)
         optimizer.zero_grad()
         if run.backward(model(*batch)):
             optimizer.step()
+        if run.step == 1:
+            run.validate(lambda: 0.0)
         own_loop.wait_for_the_replacement()
 
 
