@@ -126,10 +126,10 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
     init_logger()
     config = config_registry.load(config_path, flags)
     recipe = host.adapt(derive(config, config.recipe_type))
-    log = EventLog(config.dump_folder)
+    event_log = EventLog(config.dump_folder)
 
     def emit(event: str, **fields: object) -> None:
-        log.append({"event": event, "replica": replica, "attempt": attempt, **fields})
+        event_log.append({"event": event, "replica": replica, "attempt": attempt, **fields})
 
     emit("replica_started", pids=[os.getpid()])
     default_to_one_rank()
@@ -146,7 +146,8 @@ def main(system: str, replica: int, attempt: int, config_path: str, flags: list[
             emit("replica_ready")
         emit("step", step=trainer.step, peak_memory_bytes=peak)
 
-    log, peak = trainer.metrics_processor.log, None
+    log = trainer.metrics_processor.log
+    peak = None
 
     def log_with_peak(*args: Any, **kwargs: Any) -> None:
         nonlocal peak
