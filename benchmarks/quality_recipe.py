@@ -21,9 +21,12 @@ class ValidatingLast(Trainer):
         super().train()
 
     def _is_last(self, step: int) -> bool:
-        if not hasattr(self, "_session"):
+        if not hasattr(self, "_replica_session"):
             return step == self.config.training.steps
-        commit = self._session.last_commit
+        session = self._replica_session
+        if session.ending is not None or not session.has_whole_copy:
+            return False
+        commit = session.last_commit
         return step == commit.step >= (commit.bound_step or self.config.training.steps)
 
 

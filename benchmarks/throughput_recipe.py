@@ -42,8 +42,8 @@ class TakingTurns(Trainer):
 
     def _report(self, activity: str) -> None:
         """Or the watchdog would take the wait for a turn for a hang."""
-        if hasattr(self, "_session") and self._session.is_attached:
-            self._context.link.report_activity(activity, self.step)
+        if getattr(self, "has_replica", False):
+            self._rank_context.link.report_activity(activity, self.step)
 
     def _now(self) -> float:
         if self.device.type != "cpu":

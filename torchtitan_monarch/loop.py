@@ -77,7 +77,7 @@ class Run:
         return self._steps.step
 
     def backward(self, loss: torch.Tensor) -> bool:
-        """Call it on the batch's mean loss, in place of `loss.backward()`. If it returns true, step."""
+        """Take the batch's mean loss, in place of `loss.backward()`. Return whether to step the optimizer."""
         on_loss = self._on_loss
         self._on_loss = None
         if on_loss is None:
@@ -88,9 +88,9 @@ class Run:
         return self._may_step
 
     def validate(self, score: Callable[[], SupportsFloat]) -> float | None:
-        """Record what `score` returns for the weights of the last commit. Call it after the optimizer.
+        """Record what `score` returns for the weights of the last commit. Call this after the optimizer.
 
-        It returns the score. If this batch made no step, or the replica is healing, it only returns None.
+        Return the score, or None without calling `score` if this batch made no step or the replica heals.
         """
         self._may_step = False
         return self._steps.validate(score)

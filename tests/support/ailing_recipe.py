@@ -23,17 +23,17 @@ class AilingTrainer(paced_recipe.PacedTrainer):
         pass
 
     def train_step(self, data_iterator):
-        member = self._context.link.member
+        member = self._rank_context.link.member
         if member and member.attempt == 0:
             if member.slot == 1 and self.step == 6:
                 driver._HEARTBEAT_SECONDS = "no number"
             elif member.slot == 0 and self.step == 2:
-                self._context.link._is_compiling = self._raise_once
+                self._rank_context.link._is_compiling = self._raise_once
                 self.replica._donor._on_chunk = self._fail_joiner
         super().train_step(data_iterator)
 
     def _raise_once(self):
-        del self._context.link._is_compiling
+        del self._rank_context.link._is_compiling
         raise MemoryError
 
     def _fail_joiner(self):

@@ -17,7 +17,7 @@ class Trainer(upstream.Trainer):
     @property
     def replica(self):
         """The runtime behind our session. It is None in the warm-up, and under plain TorchTitan."""
-        return self._session._replica if hasattr(self, "_session") else None
+        return self._replica_session._replica if hasattr(self, "_replica_session") else None
 
     if is_0_4():
         step, device, model_parts, checkpointer, optimizers, lr_schedulers = (

@@ -77,7 +77,7 @@ class PacedTrainer(Trainer):
 
     def should_continue_training(self):
         if (replica := getattr(self, "replica", None)) and replica.ending is None:
-            self._context.link.report_activity("wait", self.step)
+            self._rank_context.link.report_activity("wait", self.step)
             if self.step in self.config.gates:
                 self._wait_at_gate(self.step)
             if (
@@ -109,7 +109,7 @@ class PacedTrainer(Trainer):
         if self.dataloader.position.batches == self.config.bad_batch:
             raise ValueError("a sample that the recipe cannot handle")
         if (
-            self._context.link.member.attempt == self.config.broken_attempt
+            self._rank_context.link.member.attempt == self.config.broken_attempt
             and self.step >= self.config.crash_step
         ):
 
@@ -119,7 +119,7 @@ class PacedTrainer(Trainer):
             ReplicaGroup.all_reduce = all_reduce
 
     def _stall_transfers(self):
-        fault_point, goal = self._context.fault_point, []
+        fault_point, goal = self._rank_context.fault_point, []
 
         def count_commits():
             return sum(event["event"] == "commit" for event in read_events(self.run_dir))
@@ -131,7 +131,7 @@ class PacedTrainer(Trainer):
                     time.sleep(0.05)
             fault_point(phase, step)
 
-        self._context.fault_point = slow_fault_point
+        self._rank_context.fault_point = slow_fault_point
 
     def _wait_for_replacements(self, participants):
         num_replicas = self._settings.num_replicas

@@ -12,6 +12,6 @@ if __name__ == "__main__":
     init_logger()
     config = config_registry.load(sys.argv[1], sys.argv[2:])
     trainer = host.adapt(derive(config, config.recipe_type)).build()
-    assert not hasattr(trainer, "_context")
+    assert not hasattr(trainer, "_rank_context")
     trainer.train()
     trainer.close()

@@ -76,7 +76,7 @@ class TallyTrainer(Trainer):
     def should_continue_training(self):
         """It takes no step after the commit of the step in the file `limit`, while there is one."""
         if (replica := getattr(self, "replica", None)) and replica.ending is None:
-            self._context.link.report_activity("wait", self.step)
+            self._rank_context.link.report_activity("wait", self.step)
             while not replica.is_following and replica.state.ledger.commit.step >= _read_limit():
                 time.sleep(0.02)
         return super().should_continue_training()

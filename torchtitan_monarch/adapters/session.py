@@ -101,9 +101,9 @@ class Session:
     # Before training
 
     def allow_overlap(self, weights: Iterable[torch.Tensor]) -> None:
-        """Let the sync method send each gradient as soon as it is complete, which the warm-up then shows.
+        """Let the sync method send each gradient as soon as it is complete. The warm-up shows their order.
 
-        Call it only if each backward pass runs its hooks, and nothing changes the gradients after the pass.
+        Call this only if each backward pass runs its hooks, and nothing changes the gradients after the pass.
         """
         self._backward = method_of(self._settings).watch_backward(
             weights, self._settings, backend=self._context.backend, num_ranks=self.ranks.size
@@ -154,7 +154,7 @@ class Session:
         self._attached.start()
 
     def should_continue(self) -> bool:
-        """Say whether there is another step. Call it after any validation: it may commit, save or heal."""
+        """Say whether there is another step. Call this after any validation: it may commit, save or heal."""
         with record_function("ft::step::wait"):
             return self._attached.should_continue()
 
@@ -182,7 +182,7 @@ class Session:
         return next(self._feed)
 
     def count_step_as(self, num_tokens: int) -> None:
-        """Weigh the step by these tokens, in place of its batches' labels. Call it before the last pass."""
+        """Weigh the step by these tokens, in place of its batches' labels. Call this before the last pass."""
         tokens = self._tokens_before_step + num_tokens
         self._feed.position = dataclasses.replace(self._feed.position, tokens=tokens)
 
@@ -199,7 +199,7 @@ class Session:
     def reduce(self) -> bool:
         """Average the gradients across replicas, if the sync method does. Return whether to update.
 
-        Call it after the last backward pass, before clipping, and outside any CUDA graph. If it returns
+        Call this after the last backward pass, before clipping, and outside any CUDA graph. If it returns
         False, the sync did not admit the step: leave out the optimizer and `end_step`.
         """
         replica = self._replica
@@ -222,7 +222,7 @@ class Session:
         replica = self._attached
         with record_function("ft::step::end"):
             if self._may_bypass_optimizer:
-                replica.state.skip_optimizer_step()  # It does nothing if the optimizer has stepped.
+                replica.state.skip_optimizer_step()  # This does nothing if the optimizer has stepped.
             replica.after_step()
 
     @contextlib.contextmanager
@@ -274,7 +274,7 @@ class Session:
 
     @property
     def has_whole_copy(self) -> bool:
-        """Whether the model can be scored. That of a replica that is still healing cannot."""
+        """Whether the weights can be scored, which they cannot be while the replica is still healing."""
         return not (self._attached.is_joining or self._attached.is_following)
 
     @property

@@ -51,7 +51,7 @@ class BlockFetch:
         """The donor's version, as it sent its first chunk."""
 
         self.has_begun = threading.Event()
-        """It is set once `version` is known, or will not be needed."""
+        """The event is set once `version` is known, or will not be needed."""
 
         self._done = done
         self._after_chunk = after_chunk

@@ -97,7 +97,7 @@ class TrainerLoop:
         self._steps = ScriptSteps(
             job,
             stepper.model,
-            [trainer.optimizer.optimizer],  # It is inside Accelerate's wrapper.
+            [trainer.optimizer.optimizer],  # The real optimizer is inside Accelerate's wrapper.
             [trainer.lr_scheduler],
             numbers_of(trainer, self._data, self._first),
             steps=args.max_steps if self._num_epochs is None else None,
@@ -106,12 +106,12 @@ class TrainerLoop:
             known_model=TrainerModel(trainer),
         )
         self._num_epochs_ended: int | None = None
-        """It is None until the replica has joined."""
+        """The epochs whose end the callbacks have heard of, or None until the replica has joined."""
 
         self._evaluated_commit: str | None = None
 
     def run(self) -> None:
-        """Train. It returns in one replica, once the job is complete."""
+        """Train until the job is complete. The call returns in only one replica."""
         with self._own_folder_for_completions(), contextlib.closing(self._reader):
             with self._steps.warm_up():
                 self._stepper.warm_up(self._first.batches[0])
@@ -142,7 +142,7 @@ class TrainerLoop:
         return data
 
     def _take_step(self, data: list[StepData]) -> None:
-        """`data` has several steps' worth while this replica makes up for a peer that is away."""
+        """Take one step. `data` has several steps' worth while this replica makes up for an absent peer."""
         trainer = self._trainer
         state = trainer.state
         batches = [batch for each in data for batch in each.batches]

@@ -19,7 +19,8 @@ _STATE_FIELDS = ("best_metric", "best_global_step", "num_input_tokens_seen", "to
 class TrainerProgress:
     """Saves and loads what a Trainer and its callbacks remember, such as the best metric so far.
 
-    Each commit keeps it for the slot, so a replacement has it too. Stored runs have the keys of `state_dict`.
+    Each commit keeps these values for the slot, so a replacement has them too. Stored runs have the keys
+    of `state_dict`.
     """
 
     def __init__(self, trainer: Trainer) -> None:

@@ -242,7 +242,7 @@ class ReadAhead(Generic[Sample, Collated]):
     def _new_loader(
         self, batch_sampler: Iterable[list[int]], seed: int, options: Mapping[str, object]
     ) -> DataLoader[Sample]:
-        """The loader has a generator of its own, so it draws nothing from the script's."""
+        """Make a loader with a generator of its own, so that it draws nothing from the script's."""
         return DataLoader(
             self._dataset,
             batch_sampler=batch_sampler,
@@ -253,7 +253,7 @@ class ReadAhead(Generic[Sample, Collated]):
 
 
 class _PassSampler:
-    """A batch sampler whose passes can be changed, so that the workers stay."""
+    """Serves as a batch sampler whose passes can be changed, so that the workers stay."""
 
     def __init__(self, indices: Callable[[range], list[int]]) -> None:
         self._indices = indices

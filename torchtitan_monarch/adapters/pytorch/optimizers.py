@@ -23,7 +23,7 @@ _STEPS_BETWEEN_SNAPSHOTS = 32
 def create_state(optimizer: Optimizer) -> None:
     """Make the optimizer's state before its first step, so that a joiner has tensors to heal into.
 
-    It steps on zero gradients at a rate of zero, and refuses an optimizer whose state does not start at zero.
+    The optimizer steps on zero gradients at a rate of zero, and is refused unless its state is then zero.
     """
     groups = optimizer.param_groups
     configured = [dict(group) for group in groups]

@@ -62,7 +62,7 @@ class ScriptSteps:
         state: Stateful | None = None,
         known_model: KnownModel | None = None,
     ) -> None:
-        """`state` holds plain values. Each commit keeps them for the slot, and a return to it loads them."""
+        """`state` holds plain values. Each commit keeps them for the slot, for a heal or a resume."""
         if job.stage != "before":
             raise ConfigError(
                 "The script trains a second time, and a job has one loop; launch each by itself."
@@ -172,7 +172,7 @@ class ScriptSteps:
         return passes
 
     def count_tokens(self, num_tokens: int) -> None:
-        """Weigh the step by this rank's tokens, in place of its samples. Call it before the last pass."""
+        """Weigh the step by this rank's tokens, in place of its samples. Call this before the last pass."""
         # The replica takes the mean over its ranks, since they are all fed the same numbers.
         self._session.count_step_as(num_tokens * self._session.ranks.size)
 
@@ -181,7 +181,7 @@ class ScriptSteps:
         self._session.before_last_pass()
 
     def reduce(self) -> bool:
-        """Return whether the optimizer may step. Call it after the last backward pass."""
+        """Return whether the optimizer may step. Call this after the last backward pass."""
         if not self._is_reduced:
             self._is_reduced = self._session.reduce()
         return self._is_reduced
@@ -205,7 +205,7 @@ class ScriptSteps:
         )
 
     def validate(self, score: Callable[[], SupportsFloat | None]) -> float | None:
-        """Score the last commit's weights, at the end of a step or of the loop. A joiner has none."""
+        """Score the last commit's weights, at the end of a step or of the loop. A joiner skips this."""
         session = self._session
         has_ended_step = self._end_step()
         if not (has_ended_step or self._job.stage == "complete"):

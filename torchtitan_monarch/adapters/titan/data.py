@@ -95,7 +95,7 @@ class ShardLoader:
             weakref.finalize(self, close).atexit = False
 
     def __getattr__(self, name: str) -> object:
-        """An indexed loader has more methods."""
+        """Pass on the further methods that an indexed loader has."""
         return getattr(self.inner, name)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -161,23 +161,28 @@ def check_batch_and_bounds(config: Trainer.Config, settings: FaultToleranceConfi
         )
 
 
-def take_share(config: Trainer.Config, settings: FaultToleranceConfig, dp_degree: int) -> None:
-    """Replace the job's tokens in a step, if the config sets them, with the largest replica's share."""
+def take_share(config: Trainer.Config, settings: FaultToleranceConfig, dp_degree: int) -> int | None:
+    """Replace the config's global batch, which is for all replicas, with the largest replica's share.
+
+    Return the passes that all replicas together take in a step, or None if the config sets no global batch.
+    """
     training = compat.as_0_4(config).training
-    if training.num_tokens_per_train_step > 0:
-        pass_tokens = queries.pass_tokens(config) * dp_degree
-        num_passes = math.ceil(training.num_tokens_per_train_step / (pass_tokens * settings.num_replicas))
-        training.num_tokens_per_train_step = num_passes * pass_tokens
+    job_tokens = training.num_tokens_per_train_step
+    if job_tokens <= 0:
+        return None
+    pass_tokens = queries.pass_tokens(config) * dp_degree
+    num_passes = math.ceil(job_tokens / (pass_tokens * settings.num_replicas))
+    training.num_tokens_per_train_step = num_passes * pass_tokens
+    return job_tokens // pass_tokens
 
 
 def data_spec_of(
-    trainer: Trainer, settings: FaultToleranceConfig, loader: ShardLoader, job_tokens_per_step: int
+    trainer: Trainer, settings: FaultToleranceConfig, loader: ShardLoader, job_passes: int | None
 ) -> DataSpec:
     """Describe the trainer's data and batch for the job's rules. `loader` is that of any shard."""
     data: AssignedDataLoader = trainer.dataloader
     passes = trainer.gradient_accumulation_steps
     pass_tokens = queries.pass_tokens(trainer.config) * data.dp_degree
-    is_batch_set = job_tokens_per_step > 0
     return DataSpec(
         num_shards=1 if data.is_indexed else settings.num_replicas,
         is_indexed=data.is_indexed,
@@ -187,7 +192,7 @@ def data_spec_of(
         batches_per_pass=queries.batches_per_pass(trainer.config),
         pass_tokens=pass_tokens,
         passes=passes,
-        global_passes=job_tokens_per_step // pass_tokens if is_batch_set else settings.num_replicas * passes,
+        global_passes=settings.num_replicas * passes if job_passes is None else job_passes,
         keeps_global_batch=settings.enable_constant_global_batch,
         turn_steps=settings.shard_turn_steps,
         max_tokens=settings.max_tokens,

@@ -45,11 +45,11 @@ class HookedTrainer(FaultTolerantTrainer):
             raise ConfigError(
                 "The trainer builds its engine by itself; have it name the class in engine_cls."
             )
-        self._engine = self.engine
+        self._hooked_engine = self.engine
         private.raise_on_logged_bad_loss(self.metrics_processor)
 
     def train_step(self, data_iterator: Iterator[TrainingMicrobatch]) -> None:
-        engine = self._engine
+        engine = self._hooked_engine
         metrics = self.metrics_processor
         # TorchTitan divides by the steps since the last log, and a replica may have gone back.
         if (metrics.step_last_log or 0) > engine.step:
@@ -74,7 +74,7 @@ class HookedEngine(private.MicrobatchHook, TrainingEngine):
     """
 
     step = 0
-    """The number of the step under way. It rises before the step."""
+    """The number of the step under way, which rises as the step begins."""
 
     is_in_step = False
     """Whether `step` has begun and the optimizer has yet to apply it."""
@@ -118,7 +118,7 @@ class HookedEngine(private.MicrobatchHook, TrainingEngine):
         except StepDropped:
             private.forget_auxiliary_losses(self.model_parts)
             raise
-        self.is_in_step = not trainer.is_warming_up  # The sync may have loaded a state, which clears it.
+        self.is_in_step = trainer.has_replica  # The sync may have loaded a state, which clears the flag.
         return result
 
     def before_microbatch(self) -> None:
@@ -138,7 +138,10 @@ def _with_hooks(engine_class: TrainingEngine) -> type:
 
 
 def _allow_any_number_of_passes(config: Trainer.Config) -> None:
-    """A replica's share of a step changes with the members and at the data's end, and a graph's cannot."""
+    """Capture a CUDA graph for each pass, or none, in place of one graph for a whole step.
+
+    A replica's number of passes changes with the members and at the data's end, but a graph's is fixed.
+    """
     training = config.training
     if training.disable_cuda_graphs or not cuda_graphs_supported():
         return

@@ -63,10 +63,13 @@ class FaultTolerantTrainer(Trainer):
 
     The passes of a step are the engine's, so a subclass in `engine.py` hooks those. That subclass sets the
     three attributes below, and calls `on_ranks_met`, `before_last_pass` and `after_last_pass`.
+
+    The recipe's own trainer shares this object's attributes. So ours avoid the names that a recipe is likely
+    to use, such as `_context`, `_session` and `_engine`.
     """
 
-    _engine: HookedEngine
-    """It has the model, the optimizers, the checkpointer and the step."""
+    _hooked_engine: HookedEngine
+    """The engine has the model, the optimizers, the checkpointer and the step."""
 
     num_warm_up_steps: int
     can_overlap: bool
@@ -76,14 +79,11 @@ class FaultTolerantTrainer(Trainer):
 
     def __init__(self, config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext) -> None:
         self._settings = settings
-        self._context = context
+        self._rank_context = context
         self._is_throwaway = False
         """The step under way is a warm-up or has no data, so its metrics mean nothing."""
 
         self._checkpointing = checkpointing_of(config, settings)
-        self._job_tokens_per_step = as_0_4(config).training.num_tokens_per_train_step
-        """The config's value is for all replicas, and `on_ranks_met` replaces it with one replica's share."""
-
         self.run_dir = config.dump_folder
         config.dump_folder = os.path.join(self.run_dir, "replicas", context.name)
         if config.debug.seed is None:
@@ -103,20 +103,21 @@ class FaultTolerantTrainer(Trainer):
             )
 
     def on_ranks_met(self, dp_degree: int) -> None:
-        """Call it once the process group exists, and before TorchTitan works out its accumulation."""
-        self._context.on_ranks_met()
-        data.take_share(self.config, self._settings, dp_degree)
+        """Call this once the process group exists, and before TorchTitan works out its accumulation."""
+        self._rank_context.on_ranks_met()
+        # This cannot be read sooner: a recipe's constructor may set the sequence length, as Flux's does.
+        self._job_passes_per_step = data.take_share(self.config, self._settings, dp_degree)
 
     def train(self) -> None:
         """Warm up, join the job, and run the recipe's own `train` as a replica."""
         self._seed = torch.initial_seed()
-        session = Session(self._context, self._settings)
-        self._session = session
-        self._report_metrics()
+        session = Session(self._rank_context, self._settings)
+        self._replica_session = session
+        self._send_metrics_to_job()
         self._allow_overlap_if_possible()
         self._sample = self._plan_data()
         self._warm_up()
-        self._attach()
+        self._attach_replica()
         with session.guard():
             super().train()
             if session.ending is None:
@@ -128,18 +129,18 @@ class FaultTolerantTrainer(Trainer):
 
     def should_continue_training(self) -> bool:
         """The job decides when the loop ends. The recipe's own answer is a request to end the job."""
-        if not self._session.should_continue():
+        if not self._replica_session.should_continue():
             return False
         # A job that its data bounds may outlast its planned steps, which must not look like the end.
         training = self.config.training
         planned_steps = training.steps
-        training.steps = self._context.rules.total_steps
-        self._session.request_end(not super().should_continue_training())
+        training.steps = self._rank_context.rules.total_steps
+        self._replica_session.request_end(not super().should_continue_training())
         training.steps = planned_steps
         return True
 
     def train_step(self, data_iterator: Iterator[TrainingMicrobatch]) -> None:
-        session = self._session
+        session = self._replica_session
         num_passes = session.begin_step()
         if num_passes is None:
             return
@@ -156,70 +157,77 @@ class FaultTolerantTrainer(Trainer):
         session.end_step()
 
     def before_last_pass(self) -> None:
-        """Call it before the forward and backward pass that completes a step's gradients."""
-        self._session.before_last_pass()
+        """Call this before the forward and backward pass that completes a step's gradients."""
+        if self._has_replica_session:
+            self._replica_session.before_last_pass()
 
     def after_last_pass(self) -> None:
-        """Call it before clipping, and outside any CUDA graph. It raises `StepDropped` to end the step."""
-        if not self._session.reduce():
+        """Call this before clipping, and outside any CUDA graph. It raises `StepDropped` to end the step."""
+        if self._has_replica_session and not self._replica_session.reduce():
             raise StepDropped
 
     @property
-    def is_warming_up(self) -> bool:
-        return not self._session.is_attached
+    def has_replica(self) -> bool:
+        """Whether the warm-up is over. Passes before then are this rank's own, and count for nothing."""
+        return self._has_replica_session and self._replica_session.is_attached
 
     @property
     def is_idle(self) -> bool:
         """Whether this step has no data, so that its passes must be left out."""
-        return self._session.is_idle
+        return self.has_replica and self._replica_session.is_idle
 
     def close(self) -> None:
-        if hasattr(self, "_session"):
-            self._session.close()
+        if self._has_replica_session:
+            self._replica_session.close()
         super().close()
+
+    @property
+    def _has_replica_session(self) -> bool:
+        """Whether `train` has begun. A recipe's constructor may run passes of its own before that."""
+        return hasattr(self, "_replica_session")
 
     @property
     def _microbatches_per_step(self) -> int:
         return self.gradient_accumulation_steps * queries.batches_per_pass(self.config)
 
-    def _report_metrics(self) -> None:
+    def _send_metrics_to_job(self) -> None:
         """Have the first rank that knows the loss record it. In a pipeline, only the last stage knows it."""
-        ranks = self._session.ranks
-        reporting_rank = ranks.gather(self._engine.pp_has_last_stage).index(True)
+        ranks = self._replica_session.ranks
+        reporting_rank = ranks.gather(self._hooked_engine.pp_has_last_stage).index(True)
         private.skip_metrics_while(self.metrics_processor, lambda: self._is_throwaway)
         if ranks.rank == reporting_rank:
             private.add_metrics_logger(
-                self.metrics_processor, components.EventLogger(self._context.link.emit)
+                self.metrics_processor, components.EventLogger(self._rank_context.link.emit)
             )
 
     def _allow_overlap_if_possible(self) -> None:
         def trained_weights() -> Iterator[torch.Tensor]:
-            yield from tensors.ModelTensors(self._engine.model_parts, canonical_fqn).trained.values()
+            yield from tensors.ModelTensors(self._hooked_engine.model_parts, canonical_fqn).trained.values()
 
         # A pipeline's stages finish their passes at different times, and its schedule may scale gradients.
         has_pipeline = self.config.parallelism.pipeline_parallel_degree > 1
         if self.can_overlap and not has_pipeline:
-            self._session.allow_overlap(trained_weights())
+            self._replica_session.allow_overlap(trained_weights())
 
     def _plan_data(self) -> Batch:
         """Give the session what only a loader knows of the data, and return the loader's first batch."""
         training = self.config.training
         num_shards = 1 if self.dataloader.is_indexed else self._settings.num_replicas
         loader = self.dataloader.build(0, num_shards)
-        data_spec = data.data_spec_of(self, self._settings, loader, self._job_tokens_per_step)
+        data_spec = data.data_spec_of(self, self._settings, loader, self._job_passes_per_step)
         if data_spec.is_bounded:
             training.steps = data_plan.planned_steps(data_spec)
-            optim = self._engine.optim
+            optim = self._hooked_engine.optim
             optim.lr_schedulers = as_0_4(self.config).optim.lr_scheduler.build(
                 optimizers=optim.optimizers, training_steps=training.steps
             )
-        self._session.plan(data_spec, training.steps)
+        self._replica_session.plan(data_spec, training.steps)
         return data.first_batch(loader)
 
     def _warm_up(self) -> None:
         """Run real steps at a learning rate of zero, so that all is compiled before any peer waits for us."""
-        engine = self._engine
-        engine.optim.optimizers.state_dict()  # It creates the state of weights that these steps may not use.
+        engine = self._hooked_engine
+        engine.optim.optimizers.state_dict()  # This creates state even for weights that get no gradient.
         engine_state = copy.deepcopy(engine.state_dict())
         buffers = tensors.ModelTensors(engine.model_parts, canonical_fqn).averaged.values()
         saved_buffers = [tensors.local(buffer).clone() for buffer in buffers]
@@ -236,14 +244,14 @@ class FaultTolerantTrainer(Trainer):
         if engine.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
 
-    def _attach(self) -> None:
+    def _attach_replica(self) -> None:
         """Build the replica, and route TorchTitan's data, checkpoints and validation through the session."""
-        session = self._session
-        engine = self._engine
-        link = self._context.link
+        session = self._replica_session
+        engine = self._hooked_engine
+        link = self._rank_context.link
         on_skip = functools.cache(lambda detail: link.emit(events.LineSkippedEvent(detail=detail)))
         feed = self.dataloader.read_from(session, self._sample, on_skip)
-        num_shards = self._context.rules.data_spec.num_shards
+        num_shards = self._rank_context.rules.data_spec.num_shards
         adapter = TitanAdapter(self, engine, self._checkpointing, feed, num_shards)
         session.attach(adapter, list(engine.optim.lr_schedulers))
         engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, session)
@@ -252,8 +260,8 @@ class FaultTolerantTrainer(Trainer):
 
     def _reseed(self, slot: int) -> None:
         """Seed each step by the slot, so that dropout differs between replicas but not after a resume."""
-        seed = xxhash.xxh64_intdigest(f"{self._seed} {slot} {self._engine.step}".encode()) >> 1
+        seed = xxhash.xxh64_intdigest(f"{self._seed} {slot} {self._hooked_engine.step}".encode()) >> 1
         # `torch.manual_seed` would also record a stack trace for each kind of device that is absent.
         torch.default_generator.manual_seed(seed)
-        if self._engine.device.type != "cpu":
+        if self._hooked_engine.device.type != "cpu":
             torch.cuda.manual_seed(seed)

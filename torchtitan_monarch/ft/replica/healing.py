@@ -229,7 +229,7 @@ class Fetcher:
             for fragment in state.unsynced_among(self._donors_changes):
                 self._read_block(client, fragment.block(), digest="")
 
-        self._ask_for_ledger(client, needs_digests=False)  # It gives the layout of the donor's blocks.
+        self._ask_for_ledger(client, needs_digests=False)  # This lays our blocks out as the donor's.
         self._on_all_ranks(read)
         if not self._ranks.all(inner.is_finite()):  # The donor is about to find out too.
             inner.clear()

@@ -44,10 +44,10 @@ class TrainerAdapter(CheckpointTrainer, Protocol):
     device: torch.device
     model_parts: Sequence[torch.nn.Module]
     optimizers: Sequence[torch.optim.Optimizer]
-    """Their state must exist before the first step, so that a joiner has tensors to heal into."""
+    """The optimizers' state must exist before the first step, so that a joiner has tensors to heal into."""
 
     feed: Feed
-    """It comes from `Session.open_feed`."""
+    """The feed that `Session.open_feed` has returned."""
 
     dp_degree: int
     """The number of this replica's ranks that read different data."""

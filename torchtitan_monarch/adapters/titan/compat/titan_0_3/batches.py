@@ -23,7 +23,7 @@ def to_pair(batch: Batch, num_rows: int | None = None) -> Batch:
 
 
 def from_pair(pair: Batch) -> Batch:
-    """The trainer changes the dictionary that it is given."""
+    """Copy the inputs, because the trainer changes the dictionary that it is given."""
     return dict(pair[0]), pair[1]
 
 

@@ -22,7 +22,7 @@ class EnginelessTrainer(FaultTolerantTrainer):
 
     def init_distributed(self) -> ParallelDims:
         dims = super().init_distributed()
-        self._engine = cast("HookedEngine", _TrainerAsEngine(self))
+        self._hooked_engine = cast("HookedEngine", _TrainerAsEngine(self))
         self.on_ranks_met(dims.dp_replicate * dims.dp_shard)
         return dims
 
@@ -38,7 +38,7 @@ class EnginelessTrainer(FaultTolerantTrainer):
 
     def forward_backward_step(self, **inputs: object) -> torch.Tensor:
         self._num_passes += 1
-        is_last = self.is_warming_up or self._num_passes == self.gradient_accumulation_steps
+        is_last = not self.has_replica or self._num_passes == self.gradient_accumulation_steps
         if is_last:
             self.before_last_pass()
         if self.is_idle:
@@ -69,7 +69,7 @@ class _TrainerAsEngine:
 
     @property
     def pp_has_last_stage(self) -> bool:
-        """0.3 sets it only in a pipeline."""
+        """TorchTitan 0.3 sets this attribute only in a pipeline."""
         return getattr(self._trainer, "pp_has_last_stage", True)
 
     def __getattr__(self, name: str) -> object:
