@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat, TypeAlias, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -20,6 +20,9 @@ from torchtitan_monarch.ft.state.inner import is_dry_step
 __all__ = ["Run"]
 
 T = TypeVar("T")
+
+Batch: TypeAlias = Any
+"""A batch is whatever the user's `collate_fn` returns, so the user's code decides its shape."""
 
 _ALONE = "note: training alone, with no checkpoints. `torchtitan-monarch launch` makes it fault-tolerant."
 
@@ -99,8 +102,7 @@ class Run:
         """End the loop in every replica, at the job's next commit. Use it in place of `break`."""
         self._steps.finish()
 
-    def __iter__(self) -> Iterator[Any]:
-        """Yield the batches. As with a `DataLoader`, their type is whatever `collate_fn` returns."""
+    def __iter__(self) -> Iterator[Batch]:
         if self._has_begun:
             raise ConfigError("A Run is looped over once; give it epochs= in place of a loop over epochs.")
         self._has_begun = True
