@@ -10,7 +10,7 @@ from jobs import fault
 
 def test_replicas_paused_in_turn_and_then_the_controller_keep_one_history(new_job):
     job = new_job(
-        gates=[8, 16],
+        gates=[8, 20],
         training={"steps": 10_000},
         checkpoint={"enable": True, "interval": 8, "keep_latest_k": 0},
         step_seconds=0.1,
@@ -20,15 +20,15 @@ def test_replicas_paused_in_turn_and_then_the_controller_keep_one_history(new_jo
     # Replica 0 goes on without replica 1, and is then paused in its turn. Replica 1 must not go on alone.
     job.signal_replica(1, signal.SIGSTOP)
     job.open_gate(8)
-    job.wait_for("commit", step=16, participants=[0])
+    job.wait_for("commit", step=20, participants=[0])
     job.signal_replica(0, signal.SIGSTOP)
     job.signal_replica(1, signal.SIGCONT)
     job.wait_for("replica_readmitted", replica=1)
     assert "paused or frozen" in job.wait_for("waiting")["detail"]
-    assert max(commit["step"] for commit in job.events("commit")) == 16
+    assert max(commit["step"] for commit in job.events("commit")) == 20
     job.signal_replica(0, signal.SIGCONT)
-    job.open_gate(16)
-    job.wait_for("commit", lambda commit: commit["step"] > 16, participants=[0, 1])
+    job.open_gate(20)
+    job.wait_for("commit", lambda commit: commit["step"] > 20, participants=[0, 1])
 
     # The terminal closes. Then the controller and its Lighthouse stand still, and the replicas do not.
     os.killpg(job.process.pid, signal.SIGHUP)

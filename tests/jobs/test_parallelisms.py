@@ -46,7 +46,7 @@ def test_kill_and_heal(new_job, case):
         training={"steps": 32, "global_batch_size": 4 * dp_degree * 2 * 2},
         metrics={"log_freq": 4},
         validator={"enable": True, "freq": 16, "steps": 2},
-        checkpoint={"enable": True, "interval": 16},
+        checkpoint={"enable": True, "interval": 20},
         # Faults take turns at the ranks, so the kill strikes rank 1.
         chaos={"enable": True, "faults": [fault("comm_abort", 1, 4, "reduce"), fault("kill", 0, 10)]},
     )
@@ -58,6 +58,6 @@ def test_kill_and_heal(new_job, case):
     assert job.events("replica_rejoined", replica=0, donor=1)
     assert all(1 in commit for commit in commits)
     assert commits[-1].keys() == {0, 1} and commits[-1][0]["tokens"] > 0
-    assert [event["step"] for event in job.events("checkpoint")] == [16, 32]
+    assert [event["step"] for event in job.events("checkpoint")] == [20, 32]
     first, second = job.events("validation", step=32)
     assert first["loss"] == pytest.approx(second["loss"], rel=1e-6), "validation must score global weights"

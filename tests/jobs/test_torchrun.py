@@ -11,7 +11,7 @@ import time
 
 import pytest
 from audit import audit
-from jobs import CLI, SUPPORT, TORCHTITAN, assert_loss_fell, torchrun
+from jobs import CLI, TORCHTITAN, assert_loss_fell, torchrun
 from lab_network import wait_until
 from operating import ENDLESS, ENDLESS_ALONE, command, wait_for_work
 
@@ -36,6 +36,7 @@ def start_replica(job, url, slot, *flags):
     )
 
 
+@pytest.mark.titan03  # TorchTitan 0.4's entry point takes no dotted flags. Its own test is below.
 def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_job):
     job = new_job(
         gates=[12, 40, 48],
@@ -143,8 +144,8 @@ def test_a_replica_under_torchtitan_0_4s_own_entry_point_heals_its_peer(new_job)
     )
     _, url = start_lighthouse(job)
     job.run_dir = job.folder / "elsewhere"
-    flags = ["--module", "torchtitan_monarch", "--config", job.config, "--output-dir", job.run_dir]
-    first = job.spawn([*torchrun(1), SUPPORT / "titan_entry.py", *flags], TORCHFT_LIGHTHOUSE=url)
+    words = [*torchrun(1), *TORCHTITAN[1:], job.config, "--output-dir", job.run_dir]
+    first = job.spawn(words, TORCHFT_LIGHTHOUSE=url)
     second = start_replica(job, url, 1, f"--dump_folder={job.run_dir}")
     job.wait_for("commit", replica=1, step=8)
     second.kill(), second.wait()
@@ -188,6 +189,7 @@ def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_agai
     assert [event["step"] for event in job.events("commit", replica=0)] == [20, 40, 20, 40]
 
 
+@pytest.mark.titan03
 def test_with_monarch_on_one_process_is_the_controller_and_more_are_refused(new_job):
     job = new_job(training={"steps": 8}, fault_tolerance={"num_replicas": 1})
     job.start(command=[*torchrun(2), *TORCHTITAN[1:]]).finish(1)

@@ -174,7 +174,8 @@ for batch in run:
 
 @pytest.mark.parametrize(("method", "status"), [("diloco", 0), ("none", 2)])
 def test_a_far_larger_update_is_no_outlier_and_exact_mode_refuses_a_new_optimizer(new_job, method, status):
-    job = new_job(fault_tolerance={"semi_sync_method": method, "num_replicas": 1})
+    # The larger update must come in a round of its own, after rounds that have set the usual norm.
+    job = new_job(fault_tolerance={"semi_sync_method": method, "num_replicas": 1, "sync_steps": 4})
     (job.folder / "script.py").write_text(FROM_ONE_WEIGHT_TO_ALL)
     job.launch("script.py").finish(status)
     assert not job.events("update_rejected") and job.events("commit", step=12)

@@ -15,12 +15,15 @@ import psutil
 from warm_start import MARK
 
 from torchtitan_monarch.access import secret_files
+from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.observe.events import read_events
 
 SUPPORT = Path(__file__).parent
 CLI = [sys.executable, "-m", "torchtitan_monarch", "train"]
 LAUNCH = [sys.executable, "-m", "torchtitan_monarch", "launch"]
-TORCHTITAN = [sys.executable, "-m", "torchtitan.train", "--module", "torchtitan_monarch", "--config"]
+# TorchTitan 0.4's own entry point imports only on a newer torch than the tests' own.
+_TITAN_ENTRY = [str(SUPPORT / "titan_entry.py")] if is_0_4() else ["-m", "torchtitan.train"]
+TORCHTITAN = [sys.executable, *_TITAN_ENTRY, "--module", "torchtitan_monarch", "--config"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 STOCK = [sys.executable, str(SUPPORT / "stock_trainer.py")]
 # No test may touch the user's own secret. A process that a test has started keeps that test's.

@@ -154,9 +154,13 @@ def _paced(flavor):
 
 
 def tiny():
-    """On TorchTitan 0.3, with one rank, it is a plain module. FSDP would double a step's time."""
+    """With one rank on the CPU it is a plain module, as FSDP would add half to a step's time."""
     config = sharded()
-    if not is_0_4():
+    if is_0_4():
+        from plain_llama import PlainLlama
+
+        config.model = derive(config.model, PlainLlama.Config)
+    else:
         config.model_spec.parallelize_fn = _parallelize_if_needed
     return config
 
