@@ -88,3 +88,21 @@ def test_recomputing_and_chunking_change_nothing(losses):
 @pytest.mark.titan04
 def test_a_checkpoint_resumes_each_ranks_data(losses):
     assert losses["resumed"]["train"] == losses["saved"]["train"][2:]
+
+
+def test_the_gpus_are_hidden_before_the_other_patches_are_imported():
+    """Their imports may start the driver, which reads CUDA_VISIBLE_DEVICES only once."""
+    script = """
+import os, sys
+from torchtitan_monarch.adapters.titan import patches
+
+def report(event, arguments):
+    if event == "import" and arguments[0] == f"{patches.__name__}.older_torch":
+        print(repr(os.environ["CUDA_VISIBLE_DEVICES"]), flush=True)
+        os._exit(0)
+
+sys.addaudithook(report)
+patches.install()
+"""
+    environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "0"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "''\n"

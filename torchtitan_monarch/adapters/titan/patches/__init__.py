@@ -12,18 +12,19 @@ from torchtitan_monarch.adapters import versions
 def install() -> None:
     """Check the versions, and apply the patches that every process needs before it uses TorchTitan.
 
-    TorchTitan may be imported already. The patches that only a training process needs are installed by it.
+    TorchTitan may be imported already. A training process installs for itself the patches that only it needs.
     """
     versions.check()
-    from torchtitan_monarch.adapters.titan.patches import cpu, lazy_imports, older_torch
+    from torchtitan_monarch.adapters.titan.patches import cpu
 
+    # The driver reads the list of visible GPUs only once, and the imports below may start the driver.
     cpu.hide_gpus_if_asked()
     if not versions.is_0_4():
         from torchtitan_monarch.adapters.titan.patches import titan_0_3
 
         return titan_0_3.install()
 
-    from torchtitan_monarch.adapters.titan.patches import loader_states, noise
+    from torchtitan_monarch.adapters.titan.patches import lazy_imports, loader_states, noise, older_torch
 
     noise.drop_routine_warnings()
     older_torch.install_before_0_4_is_imported()
