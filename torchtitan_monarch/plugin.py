@@ -216,7 +216,7 @@ def _build_trainer(config: JobConfig) -> Trainer:
 
 
 class _Controller:
-    """This stands where `torchtitan.train` expects a trainer."""
+    """Runs the controller where `torchtitan.train` expects a trainer."""
 
     def __init__(self, config: JobConfig) -> None:
         self._config = config
@@ -235,7 +235,7 @@ class _Controller:
 
 
 def _build(config: JobConfig) -> Trainer | _Controller:
-    """This is a job config's `build`, which `torchtitan.train` calls."""
+    """Build what `torchtitan.train` runs. A job's config has this function as its `build` method."""
     if config.monarch.enable:
         return _Controller(config)
     from torchtitan_monarch.adapters.titan.process import default_to_one_rank

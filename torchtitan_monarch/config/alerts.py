@@ -7,7 +7,7 @@ from torchtitan_monarch.errors import ConfigError
 
 @dataclass(kw_only=True, slots=True)
 class AlertsConfig:
-    """These settings say whom to tell of trouble, and when a wait counts as trouble."""
+    """`[monarch.alerts]` says whom to tell of trouble, and when a wait counts as trouble."""
 
     webhook_file: str | None = None
     """A file that holds a URL, to which each alert is posted as JSON. The URL is a secret, and configs

@@ -59,7 +59,7 @@ class MetricsConfig:
 
 @dataclass(kw_only=True, slots=True)
 class LaunchConfig:
-    """This is the whole config of a launched script."""
+    """Holds all the tables that `launch` takes for a script."""
 
     dump_folder: str
     monarch: MonarchConfig = field(default_factory=lambda: MonarchConfig(enable=True))

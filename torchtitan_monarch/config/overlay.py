@@ -92,7 +92,7 @@ def field_hints(config_class: type) -> dict[str, TypeHint]:
 
 
 class _OneField:
-    """This has the annotation of a single field, for `get_type_hints`."""
+    """Shows `get_type_hints` the annotation of a single field."""
 
     def __init__(self, field: dataclasses.Field[object]) -> None:
         self.__annotations__ = {field.name: field.type}
@@ -167,7 +167,7 @@ def naming(source: str) -> Iterator[None]:
 
 
 class _Overlay:
-    """This holds the state of one call of `apply`."""
+    """Lays the tables of one call of `apply` over the config, and gathers their mistakes."""
 
     def __init__(self, root: object, path: str, former_keys: Mapping[str, str]) -> None:
         self._root = root

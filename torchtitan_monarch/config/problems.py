@@ -8,7 +8,7 @@ from torchtitan_monarch.errors import ConfigError
 
 
 class ConfigErrors(ConfigError):
-    """This error names one or more mistakes, each on its own line."""
+    """Reports one or more mistakes at once, each on its own line."""
 
     def __init__(self, messages: Iterable[str]) -> None:
         self.messages = list(dict.fromkeys(messages))
@@ -19,7 +19,7 @@ class ConfigErrors(ConfigError):
 
 
 class RefusedSetting(str):
-    """In a translated table, this stands for a setting that has no translation. Its text is the message."""
+    """Stands in a translated table for a setting that has no translation. Its text is the message."""
 
 
 def messages_of(error: ConfigError) -> list[str]:

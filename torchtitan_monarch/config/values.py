@@ -23,7 +23,7 @@ _SCALAR_NAMES: dict[TypeHint, str] = {
 
 
 class FlagText(str):
-    """This is a value from the command line, whose type only its field can tell."""
+    """Marks text from the command line, whose type only the field that receives it can tell."""
 
 
 def alternatives(hint: TypeHint) -> list[TypeHint]:

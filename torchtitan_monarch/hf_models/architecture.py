@@ -34,13 +34,13 @@ _FIXED = {
 
 
 class PlainRope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="default"):
-    """This is RoPE with no scaling."""
+    """Holds transformers' parameters of RoPE with no scaling."""
 
     rope_theta: Positive
 
 
 class LlamaRope(PlainRope, frozen=True, kw_only=True, tag="llama3"):
-    """This is RoPE with Llama 3.1's scaling."""
+    """Adds the parameters of Llama 3.1's scaling."""
 
     factor: Positive
     low_freq_factor: Positive
@@ -49,7 +49,7 @@ class LlamaRope(PlainRope, frozen=True, kw_only=True, tag="llama3"):
 
 
 class YarnRope(PlainRope, frozen=True, kw_only=True, tag="yarn"):
-    """This is RoPE with YaRN's scaling."""
+    """Adds the parameters of YaRN's scaling."""
 
     factor: Annotated[float, Meta(ge=1)]
     original_max_position_embeddings: Count

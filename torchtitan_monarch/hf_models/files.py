@@ -48,7 +48,7 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 
 @dataclass(frozen=True)
 class PretrainedSource:
-    """This says where a pretrained model is. It travels to the ranks in the model's config."""
+    """Tells the ranks where a pretrained model is, as a field of the model's config."""
 
     name: str
     """The value of `base.hf_model`."""
@@ -129,7 +129,7 @@ def fetch_weights(source: PretrainedSource, into: Path | None) -> Path:
 
 
 class WeightFiles:
-    """This reads the weights in a folder, and refuses any that do not fit the architecture.
+    """Reads the weights in a folder, and refuses any that do not fit the architecture.
 
     The files are mapped into memory, so only what is asked for is read.
     """

@@ -36,7 +36,7 @@ def sources_of(name: str) -> tuple[str, ...]:
 
 
 class WeightMap:
-    """This knows the weights of one architecture, by transformers' names and by TorchTitan's.
+    """Converts the weights of one architecture between transformers' names and layout and TorchTitan's.
 
     `is_interleaved` says that TorchTitan's RoPE turns neighbouring features, while transformers' turns the
     two halves of a head. The features of each query and key head are then reordered.
@@ -74,7 +74,7 @@ class WeightMap:
     def to_transformers(self, name: str, read: Read, stored: Collection[str]) -> torch.Tensor:
         """Return transformers' weight `name`.
 
-        `read` takes TorchTitan's names, of which `stored` are there.
+        `read` takes TorchTitan's names, and `stored` lists those that the checkpoint has.
         """
         titan_name = self._titan_names[name]
         tensor = read(titan_name) if titan_name in stored else self._unfuse(titan_name, read)

@@ -22,7 +22,7 @@ SEQ_LEN = 128
 
 @dataclass(frozen=True)
 class ModelSize:
-    """These numbers define one flavor of the built-in model."""
+    """Defines one flavor of the built-in model."""
 
     dim: int
     hidden_dim: int

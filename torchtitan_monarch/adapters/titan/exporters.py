@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def open_exporters(config: "Trainer.Config", run_dir: str | os.PathLike[str]) -> list[Exporter]:
-    """Return the exporters that `config` turns on. Feed each of them every event from here on.
+    """Return the exporters that `config` turns on. The caller feeds them every later event.
 
     A malformed `monarch.prometheus_bind` raises `ConfigError`. Any other failure is a warning.
     """
@@ -29,7 +29,7 @@ def open_exporters(config: "Trainer.Config", run_dir: str | os.PathLike[str]) ->
 
 
 class WandBRun:
-    """This logs to a single W&B run, through all the launches of a run folder."""
+    """Logs to a single W&B run, through all the launches of a run folder."""
 
     def __init__(self, folder: Path, config: dict[str, object]) -> None:
         import wandb

@@ -11,11 +11,11 @@ from torchtitan.components.validator import Validator
 
 
 class SwitchedCheckpointer(CheckpointManager):
-    """This checkpointer keeps its settings while it is off."""
+    """Adds an `enable` key to TorchTitan's checkpointer, whose settings then survive being turned off."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(CheckpointManager.Config):
-        """These are TorchTitan's settings, and `enable`."""
+        """Builds the real component only if `enable` is set."""
 
         enable: bool = False
 
@@ -24,11 +24,11 @@ class SwitchedCheckpointer(CheckpointManager):
 
 
 class SwitchedValidator(Validator):
-    """This validator keeps its settings while it is off."""
+    """Adds an `enable` key to TorchTitan's validator, whose settings then survive being turned off."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Validator.Config):
-        """These are TorchTitan's settings, and `enable`."""
+        """Builds the real component only if `enable` is set."""
 
         enable: bool = False
 
@@ -37,7 +37,7 @@ class SwitchedValidator(Validator):
 
 
 class _Off:
-    """This stands in for either component, and does nothing."""
+    """Stands in for a checkpointer or a validator that is off, and does nothing."""
 
     def _decline(self, *args: object, **kwargs: object) -> bool:
         return False

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torchtitan.trainer import Trainer
 
     class JobConfig(Trainer.Config):
-        """This is what `plugin.with_fault_tolerance` returns, as type checkers see it.
+        """Describes to type checkers the config that `plugin.with_fault_tolerance` returns.
 
         The real class is made at run time, since it derives from the recipe's own config class.
         """

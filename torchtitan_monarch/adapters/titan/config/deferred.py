@@ -31,7 +31,7 @@ _SETTLED = ("monarch", "fault_tolerance", "chaos", "checkpointer", "training.ste
 
 
 class DeferredRecipe(tuple[str, str]):
-    """This is the entry of `config.recipes` whose result was only a draft. It reads as any other entry."""
+    """Marks the (module, function) entry of `config.recipes` whose result was only a draft."""
 
     build: Callable[[], JobConfig]
     draft: dict[FieldPath, object]
@@ -51,7 +51,7 @@ def defer(config: JobConfig, build: Callable[[], JobConfig], module: str, functi
 
 @dataclasses.dataclass(frozen=True)
 class Rebuild:
-    """A rank is sent this in place of the draft."""
+    """Lets a rank build the config for its own GPU. The controller sends it in place of the draft."""
 
     build: Callable[[], JobConfig]
     edits: list[tuple[FieldPath, object]]

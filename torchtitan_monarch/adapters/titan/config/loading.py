@@ -181,7 +181,7 @@ def _make_initial_path_absolute(table: Table) -> None:
 
 @dataclass(frozen=True)
 class ConfigSource:
-    """This holds all that a config is made from, so that a rank can make it again after the files change."""
+    """Holds all that a config is made from, so that a rank can remake it even after the files change."""
 
     base: BaseConfig
     layers: list[tuple[str, Table]]

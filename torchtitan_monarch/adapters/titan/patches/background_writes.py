@@ -69,7 +69,10 @@ def _make_folder_soon(path: str, exist_ok: bool = True) -> None:
 
 
 class _BackgroundHandler(logging.Handler):
-    """This formats a record on the calling thread, because the formatter reads that thread's step."""
+    """Writes log records to a file from a background thread.
+
+    A record is formatted on the calling thread, because the formatter reads that thread's step.
+    """
 
     def __init__(self, original: logging.Handler, path: Path) -> None:
         super().__init__(original.level)

@@ -52,7 +52,7 @@ class _CpuProperties:
 
 
 class CpuDeviceModule:
-    """This is `torch.cpu`, with the calls of `torch.cuda` that TorchTitan's metrics make."""
+    """Extends `torch.cpu` with the calls of `torch.cuda` that TorchTitan's metrics make."""
 
     def __getattr__(self, name: str) -> object:
         return getattr(torch.cpu, name)

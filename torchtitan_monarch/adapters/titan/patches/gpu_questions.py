@@ -18,7 +18,8 @@ import torch
 
 from torchtitan_monarch.adapters.titan.patches.cpu import CpuDeviceModule
 
-# These get true answers while they are imported, since a false one would make them load a driver.
+# These libraries get true answers while they are imported, since a false answer would make them load a
+# driver.
 _LIBRARIES = ("torch", "torchao", "torchft", "torchtitan", "torchvision", "transformers", "triton")
 _NUM_GPUS = 8
 _RUNTIME_VERSIONS = {"rocm": {"hip": "7.0", "cuda": None}, "cuda": {"hip": None, "cuda": "13.0"}}
@@ -26,7 +27,7 @@ _RUNTIME_VERSIONS = {"rocm": {"hip": "7.0", "cuda": None}, "cuda": {"hip": None,
 
 @dataclass(frozen=True)
 class _GpuProperties:
-    """These are the fields of `torch.cuda.get_device_properties` that recipes read."""
+    """Holds the fields of `torch.cuda.get_device_properties` that recipes read."""
 
     name: str
     gcnArchName: str
@@ -82,7 +83,7 @@ STAND_INS = (
 
 @dataclass
 class Questions:
-    """This records whether anything asked about the GPU within one `listening` block."""
+    """Records whether anything asked about the GPU within one `listening` block."""
 
     stand_in: StandIn | None
     were_asked: bool = False

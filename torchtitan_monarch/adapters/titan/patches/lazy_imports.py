@@ -38,7 +38,7 @@ def import_deferring(importer: str, names_by_module: dict[str, tuple[str, ...]])
 
 
 class _Deferred:
-    """This stands for a function or a class, and imports its module at the first use."""
+    """Stands for a function or a class, and imports its module at the first use."""
 
     def __init__(self, module: str, name: str) -> None:
         self._module = module

@@ -52,7 +52,7 @@ def unpickle_only_plain_values() -> None:
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """This reads numbers, text and containers. It imports and calls nothing."""
+    """Reads numbers, text and containers, and refuses to import or call anything."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise ConfigError(

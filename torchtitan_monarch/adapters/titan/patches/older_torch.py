@@ -69,7 +69,7 @@ def _add_set_timeout() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class DataParallelMeshDims:
-    """This stands in for torch's class of that name. FSDP is never given one."""
+    """Stands in for torch's class of that name, so that TorchTitan imports. FSDP never gets an instance."""
 
     shard: object = None
     replicate: object = None

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
     from torchtitan_monarch.adapters.titan.config import JobConfig
 
-# The first layer of a job that names no recipe. It gets the quickstart's, whose rate would undo the
-# pretraining.
+# A job that names no recipe gets the quickstart's, whose learning rate would undo the pretraining. This layer
+# goes under the job's own, and lowers the rate.
 WITH_NO_RECIPE = ("base.hf_model", {"optimizer": {"param_groups": {"0": {"optimizer_kwargs": {"lr": 2e-5}}}}})
 
 

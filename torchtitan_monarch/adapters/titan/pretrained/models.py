@@ -50,7 +50,7 @@ _SCALINGS: dict[type[PlainRope], tuple[str, dict[str, str]]] = {
 
 
 class PretrainedLlama(Llama3Model):
-    """This is TorchTitan's Llama 3, for a job that starts from `base.hf_model`."""
+    """Runs TorchTitan's Llama 3 unchanged, in a job that starts from `base.hf_model`."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Llama3Model.Config):
@@ -60,7 +60,7 @@ class PretrainedLlama(Llama3Model):
 
 
 class PretrainedQwen3(Qwen3Model):
-    """This is TorchTitan's Qwen3, for a job that starts from `base.hf_model`."""
+    """Runs TorchTitan's Qwen3 unchanged, in a job that starts from `base.hf_model`."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Qwen3Model.Config):
@@ -70,7 +70,7 @@ class PretrainedQwen3(Qwen3Model):
 
 
 class ModelFamily(NamedTuple):
-    """These are TorchTitan's classes for one `model_type` of transformers."""
+    """Names TorchTitan's classes for one `model_type` of transformers."""
 
     model: type[Decoder]
     block: type[TransformerBlock]

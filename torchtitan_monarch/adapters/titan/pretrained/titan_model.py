@@ -34,7 +34,7 @@ _CHAT_TEMPLATE = (
 
 
 class TitanModel(KnownModel):
-    """This loads a model's pretrained weights, describes it for `export`, and migrates its checkpoints."""
+    """Loads a model's pretrained weights, describes it for `export`, and migrates its checkpoints."""
 
     def __init__(
         self, model_parts: Sequence[torch.nn.Module], tokenizer: BaseTokenizer | None = None

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Layer:
-    """A layer holds a copy of the tables. Since TOML has no None, that stands for a key that is absent."""
+    """Holds a copy of one file's or command line's tables. TOML has no None, so None means an absent key."""
 
     def __init__(self, table: Table) -> None:
         self.table = copy.deepcopy(table)

@@ -55,7 +55,7 @@ _REMAT_TYPES = {"selective": "default", "full": "full"}
 
 
 class KeyTranslator:
-    """This is the `overlay.Translator` for one config.
+    """Lets the layers of one config use TorchTitan 0.3's keys, as an `overlay.Translator`.
 
     `translate` rewrites each layer in 0.4's keys. A key whose meaning depends on later layers is only noted
     there, and `settle` applies it after the last.
@@ -122,9 +122,9 @@ class KeyTranslator:
 def _add_switch(
     config: Trainer.Config, layer: Layer, spellings: tuple[str, ...], stock: type, switched: type
 ) -> None:
-    """If the layer sets a component, give that an `enable` key.
+    """Give a component an `enable` key, if the layer has a table for that component.
 
-    The last of `spellings` is 0.4's name for it.
+    `spellings` are the table's names, of which the last is 0.4's.
     """
     name = spellings[-1]
     keys = [key for key in spellings if isinstance(layer.get(key), dict)]
