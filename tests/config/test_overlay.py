@@ -9,7 +9,7 @@ from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config import files
-from torchtitan_monarch.config.schema import FaultConfig
+from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.config_registry import load
 
 
@@ -43,7 +43,7 @@ def test_flags_take_the_type_of_their_field():
     assert (config.dump_folder, as_0_4(config).checkpointer.load_step, config.debug.seed) == ("007", -1, None)
     assert type(config.dump_folder) is str and type(config.training.steps) is int
     assert config.chaos.kinds == ["kill", "hang"]
-    assert config.chaos.faults == [FaultConfig(kind="nan", step=3)]
+    assert config.chaos.faults == [Fault(kind="nan", step=3)]
     kwargs = queries.optimizer_groups(config)[0].settings
     assert (kwargs["betas"], kwargs["weight_decay"]) == ((0.8, 0.9), 0.1)
 
@@ -63,7 +63,7 @@ def test_lists_of_tables_replace_the_recipes(tmp_path):
     (group,) = queries.optimizer_groups(config)
     assert (group.pattern, group.settings["lr"]) == ("norm", 0.5)
     assert not group.settings.get("weight_decay")  # The recipe's group has 0.1.
-    assert config.chaos.faults == [FaultConfig(kind="hang", replica=1)]
+    assert config.chaos.faults == [Fault(kind="hang", replica=1)]
 
 
 @pytest.mark.main

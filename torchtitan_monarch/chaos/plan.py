@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from torchtitan_monarch.config.schema import KINDS_NEEDING_A_MODEL, ChaosConfig, FaultConfig
+from torchtitan_monarch.config.schema import KINDS_NEEDING_A_MODEL, ChaosConfig, Fault
 
 _DEFAULT_INTERVAL_SECONDS = 180.0
 
@@ -39,18 +39,18 @@ class FaultPlan:
             self._armed[next(self._ids)] = self.draw()
         return is_due
 
-    def draw(self) -> FaultConfig:
+    def draw(self) -> Fault:
         """Draw a random fault. The same seed gives the same sequence, whatever becomes of the replicas."""
         replica = self._random.randrange(self._num_replicas)
         kind = self._random.choice(self._config.kinds)
         phase = self._random.choice(self._config.phases)
         if phase == "startup" and kind in KINDS_NEEDING_A_MODEL:
             phase = "compute"
-        return FaultConfig(kind=kind, replica=replica, phase=phase)
+        return Fault(kind=kind, replica=replica, phase=phase)
 
-    def armed_for(self, slot: int) -> dict[int, FaultConfig]:
+    def armed_for(self, slot: int) -> dict[int, Fault]:
         return {number: fault for number, fault in self._armed.items() if fault.replica == slot}
 
-    def strike(self, number: int) -> FaultConfig | None:
+    def strike(self, number: int) -> Fault | None:
         """Disarm a fault that a rank is about to inject. Returns None if the fault was not armed."""
         return self._armed.pop(number, None)

@@ -255,7 +255,7 @@ class FaultToleranceConfig:
 
 
 @dataclass(kw_only=True, slots=True)
-class FaultConfig:
+class Fault:
     """Each `[[chaos.faults]]` table is one fault, at a named step and phase."""
 
     kind: FaultKind
@@ -306,7 +306,7 @@ class ChaosConfig:
     outage_seconds: float = 15.0
     """How long a `pause`, `partition`, `storage_stall`, `full_disk` or `controller_loss` lasts."""
 
-    faults: list[FaultConfig] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     """Faults at named steps and phases, as `[[chaos.faults]]` tables."""
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, MessageSigner
-from torchtitan_monarch.config.schema import FaultConfig
+from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import VERSION, Failure, Message, Orders, Status
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
@@ -174,7 +174,7 @@ class SlotAssignment(Message, frozen=True):
     """The controller tells every rank its slot, and the [chaos] faults that are armed for it."""
 
     member: Member | None = None
-    faults: dict[int, FaultConfig] = msgspec.field(default_factory=dict)
+    faults: dict[int, Fault] = msgspec.field(default_factory=dict)
     job_step: int = 0
     runs_epilogue: bool = False
 

@@ -3,7 +3,7 @@
 import tempfile
 import unittest
 
-from torchtitan_monarch.config.schema import FaultConfig
+from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.observe.events import read_events
 from torchtitan_recipes.monarch.llama3 import llama3_debugmodel
 
@@ -13,7 +13,7 @@ class TestKillAndHeal(unittest.TestCase):
         config = llama3_debugmodel(seq_len=16)
         config.dump_folder = self.enterContext(tempfile.TemporaryDirectory())
         config.chaos.enable = True
-        config.chaos.faults = [FaultConfig(kind="kill", replica=1, step=4)]
+        config.chaos.faults = [Fault(kind="kill", replica=1, step=4)]
         # Otherwise so short a job could end before the replacement is back.
         config.fault_tolerance.min_replica_size = 2
 
