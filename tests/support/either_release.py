@@ -1,7 +1,12 @@
 """Lets the tests' recipes be written once, for both releases of TorchTitan."""
 
+import contextlib
 import operator
+import os
 from dataclasses import dataclass
+from unittest import mock
+
+import torch
 
 from torchtitan_monarch.adapters.titan import upstream
 from torchtitan_monarch.adapters.versions import is_0_4
@@ -12,7 +17,15 @@ class Trainer(upstream.Trainer):
 
     @dataclass(kw_only=True, slots=True)
     class Config(upstream.Trainer.Config):
-        pass
+        skips_lone_fsdp: bool = False
+        """On TorchTitan 0.4, the model of a lone rank on the CPU stays a plain module."""
+
+    def __init__(self, config):
+        is_lone_on_cpu = os.environ.get("WORLD_SIZE") == "1" and not torch.cuda.is_available()
+        with contextlib.ExitStack() as stack:
+            if config.skips_lone_fsdp and is_lone_on_cpu:
+                stack.enter_context(mock.patch("torchtitan.models.llama3.model.Llama3Model._apply_fsdp"))
+            super().__init__(config)
 
     @property
     def replica(self):

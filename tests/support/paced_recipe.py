@@ -157,9 +157,7 @@ def tiny():
     """With one rank on the CPU it is a plain module, as FSDP would add half to a step's time."""
     config = sharded()
     if is_0_4():
-        from plain_llama import PlainLlama
-
-        config.model = derive(config.model, PlainLlama.Config)
+        config.skips_lone_fsdp = True
     else:
         config.model_spec.parallelize_fn = _parallelize_if_needed
     return config
