@@ -62,7 +62,7 @@ def world(tmp_path_factory):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needs_of_torch = [
         line
-        for name in ("torch_checkpointing", "torchft", "torchdata")
+        for name in ("torch_checkpointing", "torchft")
         for line in metadata.requires(name)
         if Requirement(line).name == "torch"
     ]

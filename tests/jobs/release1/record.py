@@ -1,7 +1,7 @@
 """Records weights/ and runs/ with the code of release 1, which is commit 7c46d4e.
 
     git worktree add ../release1 7c46d4e
-    .venv/bin/python tests/jobs/release1/record.py ../release1
+    .venv-0.3/bin/python tests/jobs/release1/record.py ../release1
 
 Record again only to add a run or after changing the recipe, never to make a test pass.
 """

@@ -1,8 +1,8 @@
 """Records stored/ and outcomes/ with the code of release 2, which is commit 1e9d669.
 
     git worktree add ../release2 1e9d669
+    .venv-0.3/bin/python tests/jobs/release2/record.py ../release2
     .venv/bin/python tests/jobs/release2/record.py ../release2
-    .venv-0.4/bin/python tests/jobs/release2/record.py ../release2
 
 Each command records the runs of its own TorchTitan release. Record again only to add a run, never to make a
 test pass. An outcome may also be replaced by a change that is meant to alter what is trained.

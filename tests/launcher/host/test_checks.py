@@ -62,13 +62,18 @@ def test_a_host_with_no_usable_gpu_is_set_aside_and_another_takes_its_place(on_h
     )
     with contextlib.closing(scheduler):
         scheduler.start()
+        # The bad host comes first, unless its daemon is slow to answer. Then it comes after the others.
+        allocations = []
         with pytest.raises(UnfitHostError):
-            scheduler.acquire("first")
+            for name in ("first", "second", "third"):
+                allocations.append(scheduler.acquire(name))
         assert events["host_retired"]["host"] == daemons["bad"].address and scheduler.capacity() == 2
         assert "GPU_PLATFORM=rocm, but" in events["host_retired"]["detail"]
         assert not daemons["bad"].children()
 
-        assert scheduler.acquire("second").hosts == [daemons["good"].address]
+        allocations += [scheduler.acquire(f"later{number}") for number in range(len(allocations), 2)]
+        hosts = {host for allocation in allocations for host in allocation.hosts}
+        assert hosts == {daemons["good"].address, daemons["other"].address}
         assert events["hosts_checked"]["platform"] == "cpu"
         (worker,) = [child for child in daemons["good"].children() if "--lifeline" in child.cmdline()]
         soft, hard = worker.rlimit(psutil.RLIMIT_MEMLOCK)
