@@ -17,16 +17,15 @@ demo: $(READY)
 	$(BIN)/torchtitan-monarch status outputs/demo
 
 test: $(READY)
-	@$(MAKE) --no-print-directory --jobs 2 lint pytest $(READY_03)
-	@$(MAKE) --no-print-directory pytest-0.3
+	@$(MAKE) --no-print-directory --jobs 2 pytest lint pytest-0.3
 
-# Three workers fill two cores, because a test's job often waits.
+# Three workers and the run on 0.3 fill two cores, because a test's job often waits.
 pytest: $(READY)
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
 
-# The main tests again, on TorchTitan 0.3.
+# The tests of TorchTitan 0.3, and the main tests again.
 pytest-0.3: $(READY_03)
-	.venv-0.3/bin/python -m pytest -m "(main or titan03) and not lab" --numprocesses 3 --dist loadgroup --durations 10
+	.venv-0.3/bin/python -m pytest -m "(main or titan03) and not lab" --durations 10
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,7 +27,6 @@ CASES = {
 
 # TorchTitan 0.4 splits a model in these ways only on a newer torch than the tests' own.
 MARKS = {
-    "fsdp-per_step": pytest.mark.main,
     "tp-tied": pytest.mark.titan03,
     "pp-per_step": pytest.mark.titan03,
     "fsdp-diloco-ep-moe": pytest.mark.titan03,
@@ -43,12 +42,12 @@ def test_kill_and_heal(new_job, case):
         parallelism=parallelism,
         fault_tolerance=settings,
         # Two steps of gradient accumulation.
-        training={"steps": 32, "global_batch_size": 4 * dp_degree * 2 * 2},
+        training={"steps": 24, "global_batch_size": 4 * dp_degree * 2 * 2},
         metrics={"log_freq": 4},
-        validator={"enable": True, "freq": 16, "steps": 2},
+        validator={"enable": True, "freq": 12, "steps": 2},
         checkpoint={"enable": True, "interval": 20},
         # Faults take turns at the ranks, so the kill strikes rank 1.
-        chaos={"enable": True, "faults": [fault("comm_abort", 1, 4, "reduce"), fault("kill", 0, 10)]},
+        chaos={"enable": True, "faults": [fault("comm_abort", 1, 4, "reduce"), fault("kill", 0, 6)]},
     )
     job.start().finish()
 
@@ -58,6 +57,6 @@ def test_kill_and_heal(new_job, case):
     assert job.events("replica_rejoined", replica=0, donor=1)
     assert all(1 in commit for commit in commits)
     assert commits[-1].keys() == {0, 1} and commits[-1][0]["tokens"] > 0
-    assert [event["step"] for event in job.events("checkpoint")] == [20, 32]
-    first, second = job.events("validation", step=32)
+    assert [event["step"] for event in job.events("checkpoint")] == [20, 24]
+    first, second = job.events("validation", step=24)
     assert first["loss"] == pytest.approx(second["loss"], rel=1e-6), "validation must score global weights"

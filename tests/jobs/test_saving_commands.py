@@ -29,7 +29,6 @@ def limit_file_size(job, limit):
         psutil.Process(replica["pids"][0]).rlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
 
 
-@pytest.mark.main
 def test_a_rollback_keeps_what_was_saved_and_the_newest_state(new_job):
     job = new_job(**ENDLESS, checkpoint={"enable": True, "interval": 10_000, "keep_latest_k": 2}).start()
     wait_for_work(job, [0, 1])

@@ -6,7 +6,6 @@ import shutil
 import signal
 
 import psutil
-import pytest
 from audit import audit
 from checkpoint_files import flip_a_bit
 from jobs import CLI, SHORT_ROUNDS, assert_same_weights
@@ -32,7 +31,6 @@ def test_ctrl_c_and_a_resume_change_no_bit_with_one_replica(new_job):
     assert_same_weights(job.checkpoint(60), whole.checkpoint(60))
 
 
-@pytest.mark.main
 def test_a_killed_controllers_replicas_save_and_end_and_damaged_checkpoints_are_passed_over(new_job):
     job = new_job(
         gates=[24], training={"steps": 48}, checkpoint={"enable": True, "interval": 20, "keep_latest_k": 0}

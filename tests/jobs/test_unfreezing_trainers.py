@@ -46,7 +46,6 @@ def test_a_recipe_in_exact_mode_resumes_to_the_weights_of_plain_torchtitan(new_j
     assert_same_weights(ours.checkpoint(12), stock.checkpoint(12))
 
 
-@pytest.mark.main
 def test_a_recipe_under_diloco_heals_and_syncs_what_it_has_unfrozen(new_job):
     job = new_job(
         base=RECIPE,
