@@ -17,6 +17,7 @@ from torchtitan_monarch.launcher.schedulers.kubernetes import KubernetesApiError
 class FakePods:
     def __init__(self):
         self.made, self.quota, self.loses_answer = {}, 100, False
+        self.graces = []
 
     def create(self, pod):
         time.sleep(0.01)
@@ -28,7 +29,8 @@ class FakePods:
         if self.loses_answer:
             raise TimeoutError
 
-    def delete(self, name):
+    def delete(self, name, grace_seconds=None):
+        self.graces.append(grace_seconds)
         del self.made[name]
 
 
@@ -93,6 +95,7 @@ def test_pods_that_the_job_has_shrunk_away_are_deleted_whether_held_or_awaited(
     assert "no longer wants" in str(awaited.exception(10))
     on_kubernetes.release(Allocation("a", [], [], is_surplus=True))
     assert not api.made
+    assert api.graces == [1, None, None], "only a pod that was leased can have anything to save"
 
 
 def test_a_fixed_pool_knows_what_it_can_spare(cluster_job):

@@ -152,7 +152,11 @@ class KubernetesScheduler(ClusterScheduler):
             ]
             self._idle_pods += sound
         for pod in set(pods) - set(sound):
-            self._delete(pod)
+            # A pod that was never leased has nothing to save, and its daemon may still be starting. A
+            # container's first process loses a SIGTERM that comes before its handler, so the pod would hold
+            # its GPUs for the whole grace period.
+            was_leased = pod in pods[: len(leases)]
+            self._delete(pod, grace_seconds=None if was_leased else 1)
 
     def _give_back_all(self) -> None:
         with contextlib.suppress(OSError):  # Whatever is missed goes with the controller's pod, its owner.
@@ -217,9 +221,9 @@ class KubernetesScheduler(ClusterScheduler):
                     self._suspect.add(node)
                 raise RuntimeError(f"pod {name} on {node} does not answer: {explain(status) or why_not}")
 
-    def _delete(self, pod: str) -> None:
+    def _delete(self, pod: str, grace_seconds: int | None = None) -> None:
         with contextlib.suppress(OSError):  # With no lease, its daemon soon exits and frees the GPUs.
-            self._api.delete(pod)
+            self._api.delete(pod, grace_seconds)
 
     def _pod_name(self) -> str:
         return f"{manifests.name_of(self._job)}-{self._job.id}-{next(self._numbers)}"
@@ -272,9 +276,11 @@ class PodApi:
         items = self._call("GET", f"?{urlencode({'labelSelector': selector})}")["items"]
         return {pod["metadata"]["name"]: pod for pod in items}
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str, grace_seconds: int | None = None) -> None:
+        """Delete the pod, with its own grace period unless another is given."""
+        query = "" if grace_seconds is None else f"?gracePeriodSeconds={grace_seconds}"
         try:
-            self._call("DELETE", f"/{name}")
+            self._call("DELETE", f"/{name}{query}")
         except KubernetesApiError as error:
             if error.status != http.client.NOT_FOUND:
                 raise
