@@ -15,6 +15,7 @@ def main(action: str, path: str, seed: str) -> None:
     import torch
     from either_release import Trainer
 
+    from torchtitan_monarch.adapters.titan.upstream import derive
     from torchtitan_monarch.config.schema import FaultToleranceConfig
     from torchtitan_monarch.ft.methods.part import MemberShare
     from torchtitan_monarch.ft.methods.shared_state import SharedState
@@ -22,7 +23,7 @@ def main(action: str, path: str, seed: str) -> None:
     from torchtitan_monarch.ft.state.digest import digest
 
     flags = ["--training.steps", "2", "--debug.seed", seed, "--checkpoint.no-enable"]
-    trainer = Trainer(host.adapt(config_registry.load("quickstart", flags)))
+    trainer = Trainer(host.adapt(derive(config_registry.load("quickstart", flags), Trainer.Config)))
     state = SharedState(
         trainer.model_parts, list(trainer.optimizers), trainer.device, FaultToleranceConfig(num_fragments=2)
     )
