@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from msgspec.structs import replace
 from torch.optim.lr_scheduler import LRScheduler
-from torch.profiler import record_function
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.base import method_of
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ending
@@ -155,7 +155,7 @@ class Session:
 
     def should_continue(self) -> bool:
         """Say whether there is another step. Call this after any validation: it may commit, save or heal."""
-        with record_function("ft::step::wait"):
+        with profiler_span("ft::step::wait"):
             return self._attached.should_continue()
 
     def request_end(self, wants_end: bool = True) -> None:
@@ -169,9 +169,9 @@ class Session:
         With None there is no step to take: the replica has waited for the next commit instead.
         """
         replica = self._attached
-        with record_function("ft::step::read"):
+        with profiler_span("ft::step::read"):
             num_passes = replica.before_step(wants_end=self._wants_end)
-        with record_function("ft::step::skip_if_idle"):
+        with profiler_span("ft::step::skip_if_idle"):
             if replica.skip_idle_step(wants_end=self._wants_end):
                 return None
         self._tokens_before_step = self._feed.position.tokens
@@ -193,7 +193,7 @@ class Session:
                 self._backward.learn()
         elif not self._has_begun_last_pass:
             self._has_begun_last_pass = True
-            with record_function("ft::step::before_last_pass"):
+            with profiler_span("ft::step::before_last_pass"):
                 self._replica.before_last_pass()
 
     def reduce(self) -> bool:
@@ -208,7 +208,7 @@ class Session:
                 self._backward.stop()
             return True
         self.before_last_pass()  # A step with no passes has not called it.
-        with record_function("ft::step::reduce"):
+        with profiler_span("ft::step::reduce"):
             if self._may_bypass_optimizer:
                 replica.state.notice_changes()
             if replica.after_last_pass():
@@ -220,7 +220,7 @@ class Session:
     def end_step(self) -> None:
         """Say that the optimizer has stepped. The replica offers an update or commits, if either is due."""
         replica = self._attached
-        with record_function("ft::step::end"):
+        with profiler_span("ft::step::end"):
             if self._may_bypass_optimizer:
                 replica.state.skip_optimizer_step()  # This does nothing if the optimizer has stepped.
             replica.after_step()
@@ -233,7 +233,7 @@ class Session:
         """
         if step is not None:
             self._context.link.report_activity("validate", step)
-        with record_function("ft::step::validate"), self._attached.state.global_weights():
+        with profiler_span("ft::step::validate"), self._attached.state.global_weights():
             yield
 
     # After training

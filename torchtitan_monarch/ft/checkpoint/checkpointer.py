@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 import torch
-from torch.profiler import record_function
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.checkpoint import compatibility, restore, shares, staging
@@ -26,6 +25,7 @@ from torchtitan_monarch.ft.checkpoint.interfaces import (
 from torchtitan_monarch.ft.checkpoint.staging import StagedCommit
 from torchtitan_monarch.ft.checkpoint.writer import CheckpointWriter
 from torchtitan_monarch.ft.methods.shared_state import SharedState
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Unsaved
@@ -313,7 +313,7 @@ class PendingDecision:
 
     def wait(self) -> bool:
         """Return whether the snapshot is confirmed, once that is known."""
-        with record_function("ft::save::await_quorum"):
+        with profiler_span("ft::save::await_quorum"):
             self._is_given.wait()
         return self._is_confirmed
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
-from torch.profiler import record_function
 
 from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
@@ -19,6 +18,7 @@ from torchtitan_monarch.ft.checkpoint import compatibility, loading
 from torchtitan_monarch.ft.checkpoint.context import CheckpointContext
 from torchtitan_monarch.ft.checkpoint.interfaces import TakeFromReaders
 from torchtitan_monarch.ft.checkpoint.record import load_ranges
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Start
@@ -71,28 +71,28 @@ def _restore_from_disk(
     start = order.start
 
     # 1. Claim the epoch. From now on, no older epoch's writer can publish or prune.
-    with record_function("ft::restore::claim"):
+    with profiler_span("ft::restore::claim"):
         last_claimed = _from_first(ranks, lambda: _claim(ctx, order))
     if last_claimed:
         return last_claimed
 
     # 2. List the checkpoints of the run's present history, newest first.
-    with record_function("ft::restore::list"):
+    with profiler_span("ft::restore::list"):
         found = _from_first(ranks, lambda: Lineage(folders_of(ctx.config), ctx.config, start.epoch))
         candidates = [each for each in _from_first(ranks, found.candidates) if each.epoch < start.epoch]
 
     # 3. In a large job only a few replicas go on to read. The others take the result from those.
-    with record_function("ft::restore::fetch"):
+    with profiler_span("ft::restore::fetch"):
         if _fetch_instead(ctx, ranks, start, candidates, take_from_readers):
             return None
 
     # 4. Choose the first candidate that passes its checksums, or else the recipe's initial checkpoint.
-    with record_function("ft::restore::verify"):
+    with profiler_span("ft::restore::verify"):
         parent, damage = _first_sound(ctx, ranks, candidates, _way_out(ctx, found))
         source = parent or _initial_checkpoint(ctx, ranks)
 
     # 5. Load it. The framework loads what we did not write: its own checkpoint, or pretrained weights.
-    with record_function("ft::restore::load"):
+    with profiler_span("ft::restore::load"):
         if source is not None and source.manifest is not None:
             notes = loading.load_ours(ctx, ranks, source.path, source.manifest, is_initial=parent is None)
             path: str | None = str(source.path)
@@ -104,7 +104,7 @@ def _restore_from_disk(
     commit = ctx.ledger.commit
 
     # 6. Record where the epoch began, and set aside the checkpoints that it does not descend from.
-    with record_function("ft::restore::fork"):
+    with profiler_span("ft::restore::fork"):
         parent_epoch = parent.epoch if parent and parent.manifest else None
         fork = found.fork_at(start.epoch, commit.step, parent_epoch, parent)
         _from_first(ranks, lambda: _follow(ctx, found, fork, damage))
@@ -146,7 +146,7 @@ def _go_on_from_copy(ctx: CheckpointContext, ranks: Ranks, order: fx.OpenEpoch, 
         is_done = wait([claiming], STALL_SECONDS if ctx.rules.can_restart else None).done
         return claiming.result() if is_done else None
 
-    with record_function("ft::restore::claim"):
+    with profiler_span("ft::restore::claim"):
         return _from_first(ranks, claim_in_time)
 
 

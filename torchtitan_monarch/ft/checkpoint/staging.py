@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
-from torch.profiler import record_function
 
 from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy, are_finite
 from torchtitan_monarch.ft.checkpoint.context import CheckpointContext, SaveError, UnfitError, on_each
@@ -17,6 +16,7 @@ from torchtitan_monarch.ft.checkpoint.interfaces import Contents
 from torchtitan_monarch.ft.checkpoint.record import RankRecord
 from torchtitan_monarch.ft.checkpoint.shares import WriterShare
 from torchtitan_monarch.ft.methods.shared_state import with_digests
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
@@ -100,7 +100,7 @@ def _holding_still(ctx: CheckpointContext, ranks: Ranks) -> Iterator[None]:
 def _checked_ledger(ctx: CheckpointContext, ranks: Ranks) -> Ledger:
     """Return the ledger, with its digests. Raises `UnfitError` unless all ranks hold one sound commit."""
     state = ctx.state
-    with record_function("ft::save::check"):
+    with profiler_span("ft::save::check"):
         ledger = state.ledger
         own = None if ledger is None or state.is_torn else (ledger.commit.commit_index, ledger.commit.id)
         held = ranks.gather(own)
@@ -142,7 +142,7 @@ def _copy_at_any_cost(
 
 def _copy_as_blocks(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger) -> BlockCopy:
     record = RankRecord(ledger, changes=ctx.state.trainable.changes or None)
-    with record_function("ft::save::stage"):
+    with profiler_span("ft::save::stage"):
         return on_each(ranks, lambda: BlockCopy(ctx.state, record, ctx.rank))
 
 
@@ -152,7 +152,7 @@ def _copy_as_dcp(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, with_o
     With `with_own_work` the writer's slot can resume exactly where it is, and else from the commit.
     """
     state = ctx.state
-    with record_function("ft::save::stage"), contextlib.ExitStack() as stack:
+    with profiler_span("ft::save::stage"), contextlib.ExitStack() as stack:
 
         def prepare() -> tuple[Cursor | None, Contents]:
             tensors.reshard(state.model_parts)

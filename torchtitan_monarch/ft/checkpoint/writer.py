@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-from torch.profiler import record_function
 
 from torchtitan_monarch.ft.checkpoint.context import (
     CheckpointContext,
@@ -22,6 +21,7 @@ from torchtitan_monarch.ft.checkpoint.context import (
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy, WrittenFiles
 from torchtitan_monarch.ft.checkpoint.shares import write_share
 from torchtitan_monarch.ft.checkpoint.staging import StagedCommit
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state.digest import DIGEST_VERSION
@@ -86,7 +86,7 @@ class CheckpointWriter:
     ) -> list[WrittenFiles] | None:
         """Write each rank's files, and return what each has written, or None if a refusal cut that short."""
         storage = self._storage_of(draft.folder)
-        with record_function("ft::save::write"):
+        with profiler_span("ft::save::write"):
             try:
                 own = on_each(ranks, lambda: storage.call(lambda: self._write_own(draft, staged), is_refused))
             except SaveError:
@@ -100,7 +100,7 @@ class CheckpointWriter:
 
         Nothing is added if another replica has published the same step, or if the commit is to be set aside.
         """
-        with record_function("ft::save::publish"):
+        with profiler_span("ft::save::publish"):
             publication = self._on_first(ranks, draft.folder, lambda: self._publish(draft, staged, written))
         if publication is None:
             return False
@@ -115,7 +115,7 @@ class CheckpointWriter:
 
     def tidy(self, ranks: Ranks, draft: Draft, staged: StagedCommit) -> None:
         """Remove older drafts, and prune older checkpoints. What fails is tried again after the next save."""
-        with record_function("ft::save::prune"):
+        with profiler_span("ft::save::prune"):
             # Raw blocks fit only one layout, so they displace no ordinary checkpoint.
             wants_pruning = staged.copy.form == "dcp" and self._ctx.config.num_kept > 0
             may_prune = wants_pruning and not self._is_pruning_held(ranks)
@@ -209,7 +209,7 @@ class CheckpointWriter:
             folder = self._find_folders(ranks)[0]
             draft = self._name_draft(ranks, folder, staged.commit)
             on_each(ranks, lambda: staged.copy.share_out(ranks))
-            with record_function("ft::save::write"):
+            with profiler_span("ft::save::write"):
                 on_each(ranks, lambda: self._run_storage.call(lambda: self._write_own(draft, staged)))
             if self.is_on_disk(ranks, staged.commit, _ANY_FORM):  # The first writer has done without it.
                 self._on_first(ranks, folder, draft.discard)
@@ -258,7 +258,7 @@ class CheckpointWriter:
             with contextlib.suppress(SaveError):
                 self._on_first(ranks, draft.folder, lambda: discard_drafts(draft))
 
-        with record_function("ft::save::export"):
+        with profiler_span("ft::save::export"):
             self._in_a_draft(ranks, commit, export_in)
 
     def hurry(self) -> None:

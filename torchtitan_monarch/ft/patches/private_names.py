@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+from torch.autograd import profiler
 from torch.optim.lr_scheduler import LRScheduler
 
 
@@ -24,3 +25,13 @@ def chained_schedulers(scheduler: LRScheduler) -> Sequence[LRScheduler]:
     Remove when torch has a public name for them.
     """
     return getattr(scheduler, "_schedulers", ())
+
+
+def is_profiling() -> bool:
+    """Return whether any thread of this process runs one of torch's profilers.
+
+    Why: a span that nobody records would still slow a sync.
+
+    Remove when torch has a public name for this flag.
+    """
+    return profiler._is_profiler_enabled

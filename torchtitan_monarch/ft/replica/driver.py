@@ -14,13 +14,13 @@ from functools import partial
 from typing import Generic, TypeVar, assert_never
 
 import msgspec
-from torch.profiler import record_function
 from torchft.coordination import LighthouseClient, QuorumMember
 
 from torchtitan_monarch import background, net
 from torchtitan_monarch.access.gate import REPORT_SECONDS, RefusalLog
 from torchtitan_monarch.access.handshake import sign
 from torchtitan_monarch.ft.lighthouse import Lighthouse
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.messages import VERSION, Addresses, Ballot, Donor
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -199,7 +199,7 @@ class Driver:
         with self._lock:
             is_current = self._state is not None and self._state.task == request.task
         if is_current:
-            with record_function("ft::sync::quorum"):
+            with profiler_span("ft::sync::quorum"):
                 ballots = session.ask(request.ballot)
             self.post(ev.QuorumAnswered(request.task, ballots))
 

@@ -21,13 +21,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import msgspec
-from torch.profiler import record_function
 
 from torchtitan_monarch import net
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.part import Part
 from torchtitan_monarch.ft.methods.shared_state import SharedState
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Donor, DonorTry
 from torchtitan_monarch.ft.protocol.replica.effects import FetchState
@@ -91,12 +91,12 @@ class Healer:
         fetcher = self._fetcher
 
         # 3. Read the inner optimizer and then the shared state, from the first donor that can be read.
-        with record_function("ft::heal::fetch"):
+        with profiler_span("ft::heal::fetch"):
             problem = fetcher.fetch(order, is_cancelled)
 
         # 4. Record the copy's checksums against flipped bits. If it is whole, serve joiners again.
         if not problem:
-            with record_function("ft::heal::record_checksums"):
+            with profiler_span("ft::heal::record_checksums"):
                 state.record_checksums()
         ledger = state.ledger
         self._donor.offer_if_whole()
@@ -218,7 +218,7 @@ class Fetcher:
         if not (order.follows and self._can_follow):
             self._read_whole(client)
 
-    @record_function("ft::heal::read_inner_optimizer")
+    @profiler_span("ft::heal::read_inner_optimizer")
     def _read_inner_optimizer(self, client: StateClient, inner: InnerState) -> None:
         """Take the donor's own moments, so that the joiner's first steps do not start from zeros."""
         state = self._state
@@ -234,7 +234,7 @@ class Fetcher:
         if not self._ranks.all(inner.is_finite()):  # The donor is about to find out too.
             inner.clear()
 
-    @record_function("ft::heal::read_whole")
+    @profiler_span("ft::heal::read_whole")
     def _read_whole(self, client: StateClient) -> None:
         """Read the parts that differ from the donor's digests, until none does or the passes are used up."""
         state = self._state
@@ -260,7 +260,7 @@ class Fetcher:
             if num_passes < _MAX_PASSES:
                 self._on_all_ranks(functools.partial(read, stale, ledger))
 
-    @record_function("ft::heal::follow")
+    @profiler_span("ft::heal::follow")
     def _follow(self, client: StateClient, yields: bool) -> None:
         """Add a slice to the partial copy, and check the copy once it is whole.
 
@@ -278,7 +278,7 @@ class Fetcher:
                 return
             ledger = self._ask_for_ledger(client)
         self._partial = None
-        with record_function("ft::heal::verify"):
+        with profiler_span("ft::heal::verify"):
             is_equal = all(part.digest() == ledger.digests[part.name] for part in state.parts)
         if self._ranks.all(is_equal):
             state.adopt_ledger(ledger)
@@ -325,7 +325,7 @@ class Fetcher:
     def _transfer(
         self, client: StateClient, block: Block, done: set[int], *, yields: bool, checks: bool
     ) -> None:
-        with self._fetching, record_function("ft::heal::transfer"):
+        with self._fetching, profiler_span("ft::heal::transfer"):
             client.fetch(
                 block,
                 done,
@@ -335,7 +335,7 @@ class Fetcher:
                 checks=checks,
             )
 
-    @record_function("ft::heal::ask_for_ledger")
+    @profiler_span("ft::heal::ask_for_ledger")
     def _ask_for_ledger(self, client: StateClient, *, needs_digests: bool = True) -> Ledger:
         """Return the donor's ledger, unless it is older than ours, and lay our blocks out as the donor's."""
         ledger = self._on_all_ranks(lambda: self._await_settled_ledger(client, needs_digests))

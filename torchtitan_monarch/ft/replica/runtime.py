@@ -9,7 +9,6 @@ from typing import assert_never
 
 from msgspec.structs import replace
 from torch.optim.lr_scheduler import LRScheduler
-from torch.profiler import record_function
 
 from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
@@ -17,6 +16,7 @@ from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.ft.checkpoint.checkpointer import Checkpointer
 from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ending
 from torchtitan_monarch.ft.protocol.replica import effects as fx
@@ -366,7 +366,7 @@ class ReplicaRuntime:
     def _await_effect(self) -> fx.TrainerEffect | fx.Reduce | fx.Confirm:
         self._busy.release()
         try:
-            with record_function("ft::sync::wait"):
+            with profiler_span("ft::sync::wait"):
                 effect = self._driver.trainer_queue.take()
         finally:
             self._busy.acquire()

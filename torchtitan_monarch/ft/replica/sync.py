@@ -11,12 +11,12 @@ from typing import NamedTuple, assert_never
 
 import torch
 from msgspec.structs import replace
-from torch.profiler import record_function
 
 from torchtitan_monarch.ft.methods.base import Average, Reduction, TakenUpdate
 from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
+from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -154,25 +154,25 @@ class SyncRunner:
         match phase:
             # 1. A method that sends gradients may begin during the backward pass, before there is a quorum.
             case BeginOverlap(train, gradients):
-                with record_function("ft::sync::begin_overlap"):
+                with profiler_span("ft::sync::begin_overlap"):
                     self._begin_overlap(train, gradients)
 
             # 2. Take the update, and answer `Offered`. The trainer may go on at once.
             case OfferUpdate(train, wants_end):
-                with record_function("ft::sync::offer"):
+                with profiler_span("ft::sync::offer"):
                     self._offer(train, wants_end)
 
             # 3. On rank 0, the driver takes a ballot to the Lighthouse. The quorum's verdict orders a reduce.
             # 4. Average copies of the updates. Each member then holds the result, and has changed nothing.
             case fx.Reduce(task):
                 self._donor.begin_commit()
-                with self._update_lock, record_function("ft::sync::reduce"):
+                with self._update_lock, profiler_span("ft::sync::reduce"):
                     failure = self._collectives.attempt(lambda: self._reduce(phase))
                 self._answer(task, failure, ev.Reduced(task))
 
             # 5. Pass a barrier, so that a member goes on only if all hold the result.
             case fx.Confirm(task):
-                with record_function("ft::sync::confirm"):
+                with profiler_span("ft::sync::confirm"):
                     failure = self._collectives.attempt(lambda: self._confirm(task))
                 self._answer(task, failure, ev.Confirmed(task))
 
@@ -187,7 +187,7 @@ class SyncRunner:
                     return
                 self._context.on_taking(phase.commit, self._trainer.checkpointing)
                 self._donor.begin_commit()
-                with record_function("ft::sync::apply"):
+                with profiler_span("ft::sync::apply"):
                     is_complete = self._apply(phase)
                 self._unfinished = phase
                 if is_complete:
@@ -195,7 +195,7 @@ class SyncRunner:
 
             # 7. Take the digests, retire the data, record the `commit` event, and answer `Applied`.
             case FinishCommit():
-                with record_function("ft::sync::commit"):
+                with profiler_span("ft::sync::commit"):
                     self._finish_commit()
 
             case _:
@@ -347,7 +347,7 @@ class SyncRunner:
         trains_on: bool,
     ) -> None:
         """On the `check` thread: wait for the device's norms, and for the check of the state."""
-        with record_function("ft::sync::check"):
+        with profiler_span("ft::sync::check"):
             with self._check_stream.use():
                 seconds = queued.wait()
                 own = ([float(each.squared_norm) for each in taken], is_intact())
@@ -376,7 +376,7 @@ class SyncRunner:
         group = self._collectives.group_named(verdict.group)
         self._context.fault_point("configure", effect.sync.step)
         if len(verdict.group_ballots) > 1 and not group.is_connected:
-            with exchange.regroup, record_function("ft::sync::connect"):
+            with exchange.regroup, profiler_span("ft::sync::connect"):
                 self._collectives.connect(group, effect)
         with exchange.reduce:
             average = functools.partial(self._average, exchange, effect, group)
