@@ -1,6 +1,7 @@
 """Real jobs that change their size, audited by what their model has been fed."""
 
 import itertools
+import json
 import time
 from collections import Counter
 
@@ -34,6 +35,18 @@ def assert_each_sample_once(job):
     end = job.events("job_finished")[-1]
     assert end["status"] == "completed"
     assert samples_by_count(job.checkpoint(end["step"])) == ([], [])
+
+
+def assert_no_loader_is_built_to_read_on(job, num_commits):
+    """A replica may need a build to change shards or go back. How often it must depends on who joins when."""
+    num_checked = 0
+    for path in job.folder.glob("steps-*.jsonl"):
+        for before, step in itertools.pairwise(map(json.loads, path.read_text().splitlines())):
+            was_rewound = step["num_fed"] != before["num_fed"] + 1
+            if not was_rewound and step["shard"] == before["shard"] and step["batch"] > before["batch"]:
+                assert step["builds"] == before["builds"], (before, step)
+                num_checked += 1
+    assert num_checked > num_commits
 
 
 class Operator:
@@ -117,8 +130,7 @@ def test_every_sample_is_trained_on_once_while_the_job_grows_shrinks_and_resumes
         batches = Counter((after - before) // SEQ_LEN for before, after in itertools.pairwise(totals))
         assert max(batches) == 4 * ROWS and batches.total() - batches[4 * ROWS] <= 6
     if kind == "own_loader":
-        builds = Counter((job.folder / "builds").read_text().split())
-        assert max(builds.values()) <= 6 < len(commits) / 3
+        assert_no_loader_is_built_to_read_on(job, num_commits=len(commits))
 
 
 @pytest.mark.main

@@ -121,9 +121,9 @@ def indexed():
 
 
 def own_loader():
-    from worker_loader import OwnLoader
+    from worker_loader import BuildLoggingTrainer, OwnLoader
 
-    return _tallied(OwnLoader.Config(num_workers=2))
+    return derive(_tallied(OwnLoader.Config(num_workers=2)), BuildLoggingTrainer.Config)
 
 
 def stream():

@@ -1,13 +1,17 @@
 """A user's own loader for `tally_recipe`, with torchdata's workers. It is for TorchTitan 0.3."""
 
+import json
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from tally_recipe import SEQ_LEN, ids_of
+from tally_recipe import SEQ_LEN, TallyTrainer, ids_of
 from torch.utils.data import IterableDataset, get_worker_info
 from torchtitan.components.dataloader import ParallelAwareDataloader
+
+_builds_by_shard = Counter()
 
 
 class _Samples(IterableDataset):
@@ -32,15 +36,12 @@ class _Samples(IterableDataset):
 
 
 class OwnLoader(ParallelAwareDataloader):
-    """Each build adds a line to the file `builds`."""
-
     @dataclass(kw_only=True, slots=True)
     class Config(ParallelAwareDataloader.Config):
         num_samples: int = 0
 
     def __init__(self, config, *, dp_world_size, dp_rank, local_batch_size, snapshot_every_n_steps=1, **_):
-        with Path("builds").open("a") as file:
-            print(os.getpid(), file=file)
+        _builds_by_shard[dp_rank] += 1
         super().__init__(
             _Samples(config.num_samples, dp_rank, dp_world_size),
             dp_rank=dp_rank,
@@ -49,3 +50,20 @@ class OwnLoader(ParallelAwareDataloader):
             num_workers=config.num_workers,
             snapshot_every_n_steps=snapshot_every_n_steps,
         )
+
+
+class BuildLoggingTrainer(TallyTrainer):
+    """Each step adds its batch's place, and that shard's builds so far, to the file `steps-PID.jsonl`."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(TallyTrainer.Config):
+        pass
+
+    def forward_backward_step(self, **inputs):
+        if self.replica:
+            [(shard, batch, _)] = self.replica._feed.at_stake
+            num_fed = self.dataloader.position.batches
+            step = {"num_fed": num_fed, "shard": shard, "batch": batch, "builds": _builds_by_shard[shard]}
+            with Path(f"steps-{os.getpid()}.jsonl").open("a") as file:
+                print(json.dumps(step), file=file)
+        return super().forward_backward_step(**inputs)
