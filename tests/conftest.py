@@ -1,8 +1,10 @@
+import atexit
+import gc
 import os
 
 import pytest
 import warm_start
-from jobs import Job, new_environment
+from jobs import Job, new_environment, offline_hub
 
 from torchtitan_monarch.adapters.versions import is_0_4
 
@@ -17,6 +19,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cold: its jobs import everything for themselves, as a user's do")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules that the tests import stay to the end, and the garbage collector is slow to walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     other_release = "titan03" if is_0_4() else "titan04"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_release)])
@@ -26,21 +40,28 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def warm_server():
-    return warm_start.Server({"GLIBC_TUNABLES": HEAP, **new_environment()})
+def job_variables(tmp_path_factory):
+    """What is added to the environment of every job outside the labs, and so to the warm server's."""
+    return {"GLIBC_TUNABLES": HEAP, **offline_hub(tmp_path_factory.mktemp("hub"))}
+
+
+@pytest.fixture(scope="session")
+def warm_server(job_variables):
+    return warm_start.Server(new_environment() | job_variables)
 
 
 @pytest.fixture
-def new_job(tmp_path, warm_server, request):
+def new_job(tmp_path, job_variables, warm_server, request):
     """Makes jobs from tables of settings, and ends whatever a failed test leaves running."""
     jobs = []
+    is_lab, is_cold = map(request.node.get_closest_marker, ("lab", "cold"))
 
     def make(**tables):
-        jobs.append(Job(tmp_path / f"job{len(jobs)}", **tables))
-        jobs[-1].environment.setdefault("GLIBC_TUNABLES", HEAP)
-        if not any(map(request.node.get_closest_marker, ("cold", "lab"))):
-            jobs[-1].server = warm_server
-        return jobs[-1]
+        job = Job(tmp_path / f"job{len(jobs)}", **tables)
+        job.environment |= {"GLIBC_TUNABLES": HEAP} if is_lab else job_variables
+        job.server = None if is_lab or is_cold else warm_server
+        jobs.append(job)
+        return job
 
     yield make
     for job in jobs:

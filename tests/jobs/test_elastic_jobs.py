@@ -7,11 +7,10 @@ from collections import Counter
 
 import pytest
 from audit import lineage
-from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, STOCK, offline_hub
+from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS
 from operating import command
 from tally_recipe import ROWS, SEQ_LEN, samples_by_count, set_limit, write_data
 
-ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 # A kill must find work that no commit has yet.
 KINDS = {
     "indexed": {"semi_sync_method": "none", "max_epochs": 1, "enable_constant_global_batch": True},
@@ -25,8 +24,6 @@ def new_tally_job(new_job, kind, num_samples, **tables):
         tables["dataloader"] = {"num_samples": num_samples}
     tables = {"training": {"steps": 1000}} | tables
     job = new_job(base={"module": "tally_recipe", "config": kind}, num_samples=num_samples, **tables)
-    if kind == "hub_stream":
-        job.environment |= offline_hub(job.folder / "hub")
     write_data(job.folder, num_samples)
     return job
 
@@ -137,8 +134,7 @@ def test_every_sample_is_trained_on_once_while_the_job_grows_shrinks_and_resumes
 def test_a_plain_run_of_a_stream_goes_on_in_replicas_and_a_stop_commits_every_fragment(new_job):
     rounds = {"semi_sync_method": "local_sgd", "sync_steps": 8, "num_fragments": 2, "sync_delay_steps": 1}
     job = new_tally_job(new_job, "hub_stream", 248, fault_tolerance=rounds)
-    job.process = job.spawn([*STOCK, job.config, "--training.steps=8"], **ONE_RANK)
-    job.finish()
+    job.start_stock("--training.steps=8").finish()
     unread, repeated = samples_by_count(job.checkpoint(8))
     assert (len(unread), repeated) == (248 - 8 * ROWS, [])
 

@@ -1,7 +1,7 @@
 """A sync at every step, with its all-reduce overlapped, is plain data parallelism."""
 
 from audit import lineage
-from jobs import SUPPORT, assert_same_weights, fault, read_weights, torchrun
+from jobs import assert_same_weights, fault, read_weights
 
 
 def test_experts_and_masked_labels_train_as_in_plain_data_parallelism(new_job):
@@ -12,7 +12,7 @@ def test_experts_and_masked_labels_train_as_in_plain_data_parallelism(new_job):
     }
     off = {"monarch": {"enable": False}, "fault_tolerance": {"enable": False}}
     stock = new_job(**common, **off, parallelism={"data_parallel_replicate_degree": 2})
-    stock.start(command=[*torchrun(2), SUPPORT / "stock_trainer.py"]).finish()
+    stock.start_stock(num_ranks=2).finish()
     ours = new_job(**common, fault_tolerance={"semi_sync_method": "none"}).start().finish()
 
     commits = lineage(ours.events())

@@ -2,24 +2,17 @@
 
 import pytest
 from audit import audit
-from jobs import STOCK, assert_same_weights, torchrun
+from jobs import assert_same_weights
 
 OFF = {"monarch": {"enable": False}, "fault_tolerance": {"enable": False}}
 SHARDED = {"config": "sharded"}
 SAVED = {"enable": True, "interval": 1000}
 
 
-def run_stock(job):
-    """With what torchrun would give one rank."""
-    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    job.process = job.spawn([*STOCK, job.config], **rank)
-    return job.finish()
-
-
 @pytest.mark.main
 def test_one_replica_matches_bit_for_bit_and_torchtitan_reads_our_checkpoint(new_job):
     common = {"base": SHARDED, "training": {"steps": 20}, "checkpoint": SAVED}
-    stock = run_stock(new_job(**common, **OFF))
+    stock = new_job(**common, **OFF).start_stock().finish()
     off = new_job(**common, **OFF).start().finish()
     assert not off.events()
     assert_same_weights(off.checkpoint(20), stock.checkpoint(20))
@@ -33,7 +26,7 @@ def test_one_replica_matches_bit_for_bit_and_torchtitan_reads_our_checkpoint(new
 
     # The stock trainer takes over from our checkpoint: model, optimizer, schedule and data.
     halfway = {**SAVED, "initial_load_path": str(ours.checkpoint(10))}
-    resumed = run_stock(new_job(base=SHARDED, training={"steps": 20}, checkpoint=halfway, **OFF))
+    resumed = new_job(base=SHARDED, training={"steps": 20}, checkpoint=halfway, **OFF).start_stock().finish()
     assert "Training starts at step 11" in resumed.output
     assert_same_weights(resumed.checkpoint(20), stock.checkpoint(20))
 
@@ -42,7 +35,7 @@ def test_per_step_sync_follows_data_parallel_training_and_resumes_bit_for_bit(ne
     common = {"base": SHARDED, "training": {"steps": 30}, "checkpoint": SAVED}
     # Replicated, because a sharded model draws other initial weights from the same seed.
     stock = new_job(**common, **OFF, parallelism={"data_parallel_replicate_degree": 2})
-    stock.start(command=[*torchrun(2), *STOCK[1:]]).finish()
+    stock.start_stock(num_ranks=2).finish()
     per_step = {"semi_sync_method": "none"}
     ours = new_job(**common, fault_tolerance=per_step).start().finish()
     audit(ours)

@@ -5,7 +5,7 @@ import torch
 import unfreezing_trainer
 from audit import audit, lineage
 from checkpoint_files import read_tensors
-from jobs import STOCK, assert_same_weights, fault, read_weights
+from jobs import assert_same_weights, fault, read_weights
 from safetensors.torch import load_file
 from transformers import Trainer
 
@@ -36,8 +36,7 @@ def test_a_trainers_callback_trains_as_it_does_without_us_through_a_heal(new_job
 def test_a_recipe_in_exact_mode_resumes_to_the_weights_of_plain_torchtitan(new_job):
     common = {"base": RECIPE, "training": {"steps": 12}, "checkpoint": {"enable": True, "interval": 8}}
     stock = new_job(**common, monarch={"enable": False}, fault_tolerance={"enable": False})
-    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    stock.process = stock.spawn([*STOCK, stock.config], **rank)
+    stock.start_stock()
     chaos = {"enable": True, "faults": [fault("exception", 0, 10)]}
     ours = new_job(**common, fault_tolerance=EXACT | {"num_replicas": 1}, chaos=chaos).start()
     stock.finish(), ours.finish()

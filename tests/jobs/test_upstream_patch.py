@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import offline_hub
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +15,6 @@ import os, unittest
 import torchtitan.experiments, torchtitan_recipes
 from torchtitan_monarch.launcher.host.template import Template
 
-os.environ.update({offline})
 Template.fork_ahead()
 for package in (torchtitan.experiments, torchtitan_recipes):
     package.__path__.append(os.path.abspath(package.__name__.replace(".", "/")))
@@ -50,7 +48,7 @@ def test_the_patch_applies_and_its_test_passes(new_job, warm_server, tmp_path):
     subprocess.run(["git", "apply", "--whitespace=error", patch], cwd=job.folder, check=True)
     write_assets(job.folder / "tests" / "assets")
     script = tmp_path / "run_its_test.py"
-    script.write_text(RUN_ITS_TEST.format(offline=offline_hub(tmp_path / "hf")))
+    script.write_text(RUN_ITS_TEST)
 
     job.process = warm_server.fork(
         [sys.executable, str(script)], job.environment, job.folder, job.folder / "output"

@@ -1,10 +1,11 @@
-"""Trains with the stock trainer, once for each job in a JSON argument, and prints the losses as JSON.
+"""Trains with the stock trainer, once for each job in a JSON argument, and writes `losses.json`.
 
 One process serves every job, since importing TorchTitan takes longer than training these models.
 """
 
 import json
 import sys
+from pathlib import Path
 from unittest import mock
 
 from torchtitan_monarch import config_registry
@@ -36,5 +37,5 @@ if __name__ == "__main__":
 
     # With a pipeline, only the last rank has the loss.
     if dist.get_rank() == dist.get_world_size() - 1:
-        print(json.dumps(results))
+        Path("losses.json").write_text(json.dumps(results))
     dist.destroy_process_group()

@@ -26,6 +26,8 @@ _TITAN_ENTRY = [str(SUPPORT / "titan_entry.py")] if is_0_4() else ["-m", "torcht
 TORCHTITAN = [sys.executable, *_TITAN_ENTRY, "--module", "torchtitan_monarch", "--config"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 STOCK = [sys.executable, str(SUPPORT / "stock_trainer.py")]
+CPU_TRAINER = [sys.executable, str(SUPPORT / "cpu_trainer.py")]
+_CAN_START_WARM = (CLI, LAUNCH, STOCK, CPU_TRAINER)
 # No test may touch the user's own secret. A process that a test has started keeps that test's.
 if not Path(os.environ.get(secret_files.VARIABLE, "")).match("titan-tests-*/secret"):
     _config = tempfile.TemporaryDirectory(prefix="titan-tests-")
@@ -96,9 +98,10 @@ class Job:
         self._write_config()
         self.environment = new_environment()
         self.server = None
-        """With a `warm_start.Server`, `CLI`, `LAUNCH` and `STOCK` are forked from it where that suits."""
+        """With a `warm_start.Server`, the commands that import torch are forked from it where that suits."""
         self.process = None
         self._children = []
+        self._other_ranks = []
 
     def _write_config(self, leave_out=()):
         tables = {key: value for key, value in self._settings.items() if key not in leave_out}
@@ -106,7 +109,7 @@ class Job:
 
     def spawn(self, command, **environment):
         command, environment = [str(word) for word in command], {**self.environment, **environment}
-        imports_torch = any(command[: len(known)] == known for known in (CLI, LAUNCH, STOCK))
+        imports_torch = any(command[: len(known)] == known for known in _CAN_START_WARM)
         with (self.folder / "output").open("ab") as output:
             if imports_torch and self.server and self.server.suits(environment):
                 process = self.server.fork(command, environment, self.folder, output.name)
@@ -127,6 +130,21 @@ class Job:
         self.process = self.spawn([*command, self.config, *flags])
         return self
 
+    def start_stock(self, *flags, num_ranks=1):
+        return self.start_ranks([*STOCK, self.config, *flags], num_ranks)
+
+    def start_ranks(self, command, num_ranks):
+        """Give each rank what torchrun would, without the seconds for which torchrun's ranks import."""
+        from torchtitan_monarch.ft.replica.rendezvous import open_store
+
+        self._store = open_store("127.0.0.1")
+        world = {"WORLD_SIZE": str(num_ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        world |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port)}
+        self.process, *self._other_ranks = [
+            self.spawn(command, RANK=str(rank), LOCAL_RANK=str(rank), **world) for rank in range(num_ranks)
+        ]
+        return self
+
     def launch(self, script, *arguments, flags=(), prefix=()):
         """Like `start`, for a script."""
         self._write_config(leave_out=("base", "training"))
@@ -136,6 +154,8 @@ class Job:
     def finish(self, status=0):
         """Wait for the controller, and check its exit status and that nothing outlives it."""
         assert self.process.wait() == status, self.output
+        while self._other_ranks:
+            assert self._other_ranks.pop().wait() == status, self.output
         assert not self.processes()
         return self
 

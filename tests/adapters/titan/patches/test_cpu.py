@@ -1,13 +1,14 @@
 """The stock trainer, really training on two Gloo ranks."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 
-import cpu_trainer
 import pytest
 from config_files import TINY, write
+from jobs import CPU_TRAINER, Job
 
 from torchtitan_monarch.adapters.titan.patches import older_torch
 from torchtitan_monarch.adapters.versions import is_0_4
@@ -15,7 +16,6 @@ from torchtitan_monarch.adapters.versions import is_0_4
 # The group makes one worker train for all of them.
 pytestmark = [pytest.mark.main, pytest.mark.xdist_group("cpu_training")]
 
-ENVIRONMENT = {"GPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 SHORT = """
 [training]
 steps = 4
@@ -52,24 +52,18 @@ SAVING = "--checkpoint.enable --checkpoint.interval 2"
 
 
 @pytest.fixture(scope="module")
-def losses(tmp_path_factory):
+def losses(tmp_path_factory, job_variables, warm_server):
     folder = tmp_path_factory.mktemp("cpu_training")
-    path = write(folder, TINY + SHORT)
+    path = write(folder, TINY + SHORT, "short.toml")
     flags = dict(JOBS)
     if is_0_4():
         flags |= {"saved": SAVING, "resumed": f"{SAVING} --checkpoint.load_step 2"}
     jobs = {name: [path, *words.split()] for name, words in flags.items()}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*torchrun, *loopback, cpu_trainer.__file__, json.dumps(jobs)],
-        cwd=folder,
-        env=os.environ | ENVIRONMENT,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+    with contextlib.closing(Job(folder)) as job:
+        job.environment |= job_variables
+        job.server = warm_server
+        job.start_ranks([*CPU_TRAINER, json.dumps(jobs)], num_ranks=2).finish()
+    return json.loads((folder / "losses.json").read_text())
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -104,5 +98,5 @@ def report(event, arguments):
 sys.addaudithook(report)
 patches.install()
 """
-    environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "0"}
+    environment = os.environ | {"GPU_PLATFORM": "cpu", "CUDA_VISIBLE_DEVICES": "0"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "''\n"
