@@ -19,7 +19,9 @@ def on_0_3(*values):
     ("text", "expected"),
     [
         ("[training]\nstep = 1", "training.step is not a setting; did you mean training.steps?"),
-        on_0_3("[checkpoint]\nenable_checkpoint = true", "it is now checkpoint.enable."),
+        ("[checkpoint]\nenable_checkpoint = true", "it is now checkpoint.enable."),
+        ("[checkpoint]\nmodel_weights_only = true", "it is now checkpoint.last_save_model_only."),
+        ("[lr_scheduler]\nlr_min = 0.1", "it is now lr_scheduler.min_lr_factor."),
         ("[training]\nseed = 1", "it is now debug.seed."),
         ("[fault_tolerence]\nenable = true", "did you mean fault_tolerance?"),
         ("[monarch]\nnum_replicas = 4", "did you mean fault_tolerance.num_replicas?"),

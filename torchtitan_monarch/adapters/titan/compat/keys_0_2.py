@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 
+from torchtitan_monarch.adapters.titan.compat.keys_0_3.names import key_in_0_4
 from torchtitan_monarch.config import values
 from torchtitan_monarch.config.overlay import Table
 from torchtitan_monarch.config.problems import RefusedSetting, suggest
@@ -89,6 +90,8 @@ MOVED = {
 
 # For the message about an old key in a file that is not translated.
 PRESENT_NAMES = MOVED | {old: MOVED.get(later, later) for old, later in RENAMED.items()}
+# On TorchTitan 0.4, the old key's table has been renamed by the time that the key is refused.
+PRESENT_NAMES |= {key_in_0_4(old): present for old, present in PRESENT_NAMES.items()}
 
 # Their keys keep their names. The last four let an old file turn on what is new.
 UNCHANGED_TABLES = (

@@ -16,6 +16,14 @@ RENAMED_IN_0_4 = {
 _STORED_NAMES = RENAMED_IN_0_4 | {"training.seq_len": "training.max_context_length"}
 
 
+def key_in_0_4(key: str) -> str:
+    """Return the key that a translation gives to one of 0.3's, which need not be a setting."""
+    for old, new in RENAMED_IN_0_4.items():
+        if f"{key}.".startswith(f"{old}."):
+            return new + key.removeprefix(old)
+    return key
+
+
 def stored_key(key: str) -> str:
     """Return the name under which a checkpoint records a setting, which is 0.3's wherever 0.3 has one."""
     if match := re.fullmatch(r"optim\.optimizer\.optimizers\.(\d+)\.(.+)", key):
