@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import gc
 import os
 
@@ -6,6 +7,7 @@ import pytest
 import warm_start
 from jobs import Job, new_environment, offline_hub
 
+from torchtitan_monarch import net
 from torchtitan_monarch.adapters.versions import is_0_4
 
 # The tests run side by side, and threads that spin while they wait for a core are very slow.
@@ -37,6 +39,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not item.get_closest_marker(other_release)]
     # Tests with real jobs go first, so that the short ones keep every core busy until the end.
     items.sort(key=lambda item: "new_job" not in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def free_address():
+    """Gives a `HOST:PORT` where nothing listens, and which the tests that run alongside cannot take."""
+    with contextlib.ExitStack() as held:
+        yield lambda: "{}:{}".format(*held.enter_context(net.reserve_port(net.LOOPBACK)).getsockname())
 
 
 @pytest.fixture(scope="session")

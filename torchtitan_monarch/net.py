@@ -72,6 +72,18 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((address, 0), backlog=1024)
 
 
+def reserve_port(address: str) -> socket.socket:
+    """Return a socket that holds a free port of `address`, for a server in another process to listen on.
+
+    While it is open, Linux gives that port to nobody who asks for any free one. It takes no connections.
+    The server must set `SO_REUSEADDR`, as those of Python and Rust do.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((address, 0))
+    return holder
+
+
 def accept(listener: socket.socket) -> socket.socket | None:
     """Return the next connection, or None if the listener's timeout or a passing error came first.
 

@@ -40,12 +40,11 @@ def held():
 
 
 @pytest.fixture
-def start_daemon(held, monkeypatch):
+def start_daemon(held, free_address, monkeypatch):
     monkeypatch.setenv("GPU_PLATFORM", "cpu")
 
     def start(*options, command=HOST):
-        with net.listen(net.LOOPBACK) as probe:
-            address = "{}:{}".format(*probe.getsockname())
+        address = free_address()
         words = [*command, "--listen", address, *map(str, options)]
         daemon = held.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
         held.callback(daemon.kill)

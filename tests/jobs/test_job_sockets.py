@@ -108,9 +108,8 @@ def test_a_local_job(new_job):
 
 
 @pytest.mark.cold
-def test_a_job_on_hosts(new_job, tmp_path):
-    with net.listen(net.LOOPBACK) as first, net.listen(net.LOOPBACK) as second:
-        addresses = ["{}:{}".format(*probe.getsockname()) for probe in (first, second)]
+def test_a_job_on_hosts(new_job, free_address, tmp_path):
+    addresses = [free_address(), free_address()]
     job = start_telltale(new_job, monarch={"scheduler": "hosts", "hosts": {"addresses": addresses}})
     for address in addresses:
         job.spawn([*HOST, "--listen", address])

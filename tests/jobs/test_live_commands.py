@@ -79,9 +79,10 @@ def test_a_replica_that_stays_slow_is_swapped_and_its_host_stays_out(new_job):
     assert job.wait_for("standby_ready", lambda event: event["time"] > drained_at)["hosts"] != left["hosts"]
 
 
-def test_under_torchrun_the_replicas_pass_the_commands_on(new_job):
+def test_under_torchrun_the_replicas_pass_the_commands_on(new_job, free_address):
     job = new_job(**ENDLESS, monarch={"enable": False}, fault_tolerance={"num_replicas": 1})
-    lighthouse = job.spawn([*COMMAND, "lighthouse", "--bind=127.0.0.1:0"])
+    serve = [*COMMAND, "lighthouse", f"--bind={free_address()}"]
+    lighthouse = job.spawn(serve)
     url = wait_until(lambda: job.output.partition("TORCHFT_LIGHTHOUSE=")[2].partition("\n")[0])
 
     def start(slot):
@@ -95,7 +96,7 @@ def test_under_torchrun_the_replicas_pass_the_commands_on(new_job):
     wait_for_work(job, [0, 1])
 
     lighthouse.kill(), lighthouse.wait()
-    job.spawn([*COMMAND, "lighthouse", f"--bind={url.removeprefix('http://')}"])
+    job.spawn(serve)
     assert "already 2" in command(job, "scale", 2)
 
     command(job, "drain", "--replica", 0)

@@ -18,11 +18,9 @@ from operating import ENDLESS, ENDLESS_ALONE, command, wait_for_work
 NO_CONTROLLER = {"enable": False}
 
 
-def start_lighthouse(job, port=0):
+def start_lighthouse(job, address="127.0.0.1:0"):
     before = job.output.count("TORCHFT_LIGHTHOUSE=") if (job.folder / "output").exists() else 0
-    process = job.spawn(
-        [sys.executable, "-m", "torchtitan_monarch", "lighthouse", f"--bind=127.0.0.1:{port}"]
-    )
+    process = job.spawn([sys.executable, "-m", "torchtitan_monarch", "lighthouse", f"--bind={address}"])
     while len(found := re.findall(r"export TORCHFT_LIGHTHOUSE=(\S+)\n", job.output)) <= before:
         assert process.poll() is None, job.output
         time.sleep(0.05)
@@ -37,7 +35,7 @@ def start_replica(job, url, slot, *flags):
 
 
 @pytest.mark.titan03  # TorchTitan 0.4's entry point takes no dotted flags. Its own test is below.
-def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_job):
+def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_job, free_address):
     job = new_job(
         gates=[12, 40, 48],
         training={"steps": 80},
@@ -45,7 +43,8 @@ def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_jo
         fault_tolerance={"min_replica_size": 2},
         checkpoint={"enable": True, "interval": 40},
     )
-    lighthouse, url = start_lighthouse(job)
+    address = free_address()
+    lighthouse, url = start_lighthouse(job, address)
     words = [*torchrun(1, "--max-restarts=1"), *TORCHTITAN[1:], job.config]
     replicas = [
         job.spawn([*words, f"--fault_tolerance.replica_id={slot}"], TORCHFT_LIGHTHOUSE=url) for slot in (0, 1)
@@ -56,7 +55,7 @@ def test_two_torchrun_jobs_survive_a_kill_of_either_and_of_the_lighthouse(new_jo
     job.open_gate(12)
     job.wait_for("commit", replica=0, step=40), job.wait_for("commit", replica=1, step=40)
     lighthouse.kill(), lighthouse.wait()
-    lighthouse, _ = start_lighthouse(job, url.rpartition(":")[2])
+    lighthouse, _ = start_lighthouse(job, address)
     job.open_gate(40)
     job.wait_for("commit", replica=1, step=48)
     job.signal_replica(1)

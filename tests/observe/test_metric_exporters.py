@@ -76,13 +76,12 @@ def wandb_rows(path):
         at = end
 
 
-def test_prometheus_serves_the_state(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def test_prometheus_serves_the_state(tmp_path, free_address):
+    address = free_address()
     run = ScriptedRun(tmp_path)
-    (exporter,) = run.listeners = open_exporters(config_with(f"127.0.0.1:{port}"), tmp_path)
+    (exporter,) = run.listeners = open_exporters(config_with(address), tmp_path)
     run.launch().round().fail(1).recover(1).fail(0, cause="hang")
-    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection = http.client.HTTPConnection(address)
     connection.request("GET", "/metrics")
     families = text_string_to_metric_families(connection.getresponse().read().decode())
     exporter.close()

@@ -11,7 +11,6 @@ import pytest
 from cluster_drills import HOST
 from lab_network import wait_until
 
-from torchtitan_monarch import net
 from torchtitan_monarch.config.fitness import Fitness, Problem
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.controller import cluster_doctor
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("host_checks")
 
 
 @pytest.fixture(scope="module")
-def daemons():
+def daemons(free_address):
     """By address. `bad` is told to use GPUs that it cannot see."""
 
     def lower_memlock():  # As SLURM does.
@@ -34,8 +33,7 @@ def daemons():
     started = {}
     with contextlib.ExitStack() as stack:
         for name, platform in (("bad", "rocm"), ("good", "cpu"), ("other", "cpu")):
-            with net.listen(net.LOOPBACK) as probe:
-                address = "{}:{}".format(*probe.getsockname())
+            address = free_address()
             environment = {**os.environ, "GPU_PLATFORM": platform, "ROCR_VISIBLE_DEVICES": ""}
             options = {"env": environment, "stdout": subprocess.PIPE, "preexec_fn": lower_memlock}
             daemon = started[name] = stack.enter_context(
@@ -142,10 +140,11 @@ def test_the_doctor_names_each_host_at_fault(on_hosts, daemons, tmp_path, capsys
     assert bad - good >= {("platform", "error")}
 
 
-def test_the_doctor_does_not_wait_for_ever_for_the_rest(on_hosts, cluster_job, daemons, capsys, monkeypatch):
+def test_the_doctor_does_not_wait_for_ever_for_the_rest(
+    on_hosts, cluster_job, daemons, free_address, capsys, monkeypatch
+):
     monkeypatch.setattr(cluster_doctor, "_GATHER_SECONDS", 0.1)
-    with net.listen(net.LOOPBACK) as probe:
-        absent = "{}:{}".format(*probe.getsockname())
+    absent = free_address()
     addresses = [daemons["good"].address, absent]
     job = cluster_job(scheduler="hosts", hosts={"addresses": addresses})
     assert cluster_doctor.examine_cluster(job, {}, [], as_json=False) == 0

@@ -84,9 +84,8 @@ def has_ended(process):
     return True
 
 
-def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path):
-    with net.listen(net.LOOPBACK) as probe:
-        address = probe.getsockname()
+def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, free_address, tmp_path):
+    address = net.split_address(free_address())
     daemon = start(*HOST, "--listen", "{}:{}".format(*address))
 
     def take(outage_seconds):
@@ -121,11 +120,12 @@ def test_a_daemon_waits_for_the_ranks_of_a_dead_controller_only(start, tmp_path)
     wait_for_end_of_lease()
 
 
-def test_a_daemon_ends_a_frozen_rank_and_the_next_lease_waits_for_its_gpu_memory(start, tmp_path):
+def test_a_daemon_ends_a_frozen_rank_and_the_next_lease_waits_for_its_gpu_memory(
+    start, free_address, tmp_path
+):
     verdicts = tmp_path / "verdicts.json"
     fake_probe = {"PYTHONPATH": str(SUPPORT / "fake_gpu_probe"), "FAKE_PROBE_VERDICTS": str(verdicts)}
-    with net.listen(net.LOOPBACK) as probe:
-        address = probe.getsockname()
+    address = net.split_address(free_address())
     daemon = start(*HOST, "--listen", "{}:{}".format(*address), env=os.environ | fake_probe)
 
     lease = Lease(LeaseConnection.dial(address, user_secret()), "here", tmp_path, 900)

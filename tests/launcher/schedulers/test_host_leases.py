@@ -18,13 +18,12 @@ from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection,
 
 
 @pytest.fixture
-def daemon():
-    with net.listen(net.LOOPBACK) as probe:
-        address = probe.getsockname()
-    command = [*HOST, "--listen", "{}:{}".format(*address), "--idle-seconds", "300"]
+def daemon(free_address):
+    address = free_address()
+    command = [*HOST, "--listen", address, "--idle-seconds", "300"]
     with psutil.Popen(command, stdout=subprocess.PIPE) as process:
         assert b"Listening" in process.stdout.readline()
-        process.address = address
+        process.address = net.split_address(address)
         yield process
         if process.poll() is None:
             process.kill()

@@ -164,7 +164,8 @@ class HostDaemon:
             if cache := request.get("compile_cache"):
                 opened = CompileCache(cache["name"], Path(cache["archive"]))
                 variables |= stack.enter_context(contextlib.closing(opened)).open()
-            self._run_worker(connection, request, variables)
+            reserved = stack.enter_context(net.reserve_port(connection.socket.getsockname()[0]))
+            self._run_worker(connection, request, variables, *reserved.getsockname())
 
     def _examine_until_settled(self, connection: LeaseConnection, request: LeaseMessage) -> Fitness:
         """Check this host, and again while the GPU memory that an earlier process held is falling."""
@@ -177,15 +178,17 @@ class HostDaemon:
             connection.send(is_checking=True)
 
     def _run_worker(
-        self, connection: LeaseConnection, request: LeaseMessage, variables: dict[str, str]
+        self,
+        connection: LeaseConnection,
+        request: LeaseMessage,
+        variables: dict[str, str],
+        host: str,
+        port: int,
     ) -> None:
-        """Run a Monarch worker until the lease ends, and leave no process behind."""
+        """Run a Monarch worker on this port until the lease ends, and leave no process behind."""
         outage = request.get("outage")
         outage_seconds = outage if isinstance(outage, int | float) and outage > 0 else 0.0
         connection.outlast(outage_seconds + SAVE_SECONDS)
-        host = connection.socket.getsockname()[0]
-        with net.listen(host) as probe:
-            port = probe.getsockname()[1]
         address = f"{request.get('identity')}@tls://{host}:{port}"
         _log(f"Leased to the controller at {connection.socket.getpeername()[0]}")
         ranks = PidFolder(make_private_folder())
