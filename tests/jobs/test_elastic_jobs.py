@@ -9,7 +9,7 @@ import pytest
 from audit import lineage
 from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS
 from operating import command
-from tally_recipe import ROWS, SEQ_LEN, samples_by_count, set_limit, write_data
+from tally_recipe import ROWS, SEQ_LEN, is_awaited, samples_by_count, set_limit, write_data
 
 # A kill must find work that no commit has yet.
 KINDS = {
@@ -59,21 +59,22 @@ class Operator:
         return self.job.wait_for("commit", step=self.limit)
 
     def train_until_all_work(self, slots):
-        self.wait_until_ready(slots)
-        for num_tries in itertools.count():
-            commit = self.train_a_round()
-            if commit["participants"] == slots and all(commit["participant_steps"]):
-                return
-            time.sleep(0.2 * 2**num_tries)  # For a joiner's fetch.
-
-    def wait_until_ready(self, slots):
         for slot in slots:
-            self.job.wait_for("replica_started", replica=slot)
-            ends = ("replica_failed", "replica_left", "job_started")
-            last_end = [
-                e for e in self.job.events() if e["event"] in ends and e.get("replica", slot) == slot
-            ][-1]
-            self.job.wait_for("replica_ready", lambda e, end=last_end: e["time"] > end["time"], replica=slot)
+            self.wait_until_awaited(slot)
+        commit = self.train_a_round()
+        while commit["participants"] != slots or not all(commit["participant_steps"]):
+            commit = self.train_a_round()
+
+    def wait_until_awaited(self, slot):
+        """Nobody waits for a joiner until it votes, so rounds before that would only use up the data."""
+        self.job.wait_for("replica_started", replica=slot)
+        ends = ("replica_failed", "replica_left", "job_started")
+        last_end = [e for e in self.job.events() if e["event"] in ends and e.get("replica", slot) == slot][-1]
+        self.job.wait_for(
+            "replica_started",
+            lambda e: e["time"] > last_end["time"] and is_awaited(self.job, e["pids"][0]),
+            replica=slot,
+        )
 
     def scale(self, size):
         command(self.job, "scale", size)
