@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 from lab_network import wait_until
@@ -27,6 +28,16 @@ def tiny():
     with open(f"facts-{os.getpid()}.json", "w") as file:
         json.dump(facts, file)
     return paced()
+"""
+
+# Only the controller has a template of its own as it imports the recipe.
+FREEZES_TEMPLATE = """
+import os, signal
+from paced_recipe import tiny
+from torchtitan_monarch.launcher.host.template import Template
+
+if Template._forked:
+    os.kill(Template._forked._id.pid, signal.SIGSTOP)
 """
 
 
@@ -67,6 +78,27 @@ def test_forked_ranks_share_nothing_and_outlive_their_template(new_job, tmp_path
     assert [event["replica"] for event in job.events("replica_failed")] == [1]
     assert {event["replica"] for event in job.events("commit", step=40)} == {0, 1}
     assert not os.path.exists(os.path.dirname(socket_path))
+
+
+def test_a_template_that_is_slow_or_frozen_costs_no_failed_start(new_job):
+    job = new_job(base={"module": "freezing"}, gates=[2], training={"steps": 8})
+    (job.folder / "freezing.py").write_text(FREEZES_TEMPLATE)
+    job.start().wait_for("lighthouse_started")
+    children = psutil.Process(job.process.pid).children()
+    (template,) = [child for child in children if child.status() == psutil.STATUS_STOPPED]
+    time.sleep(35)  # The delay must outlast Monarch's 30 s, which is the subject here.
+    template.resume()
+    job.wait_for("commit", step=2, replica=1)
+    assert len(named(job, "titan-rank")) == 2
+
+    template.suspend()
+    job.signal_replica(1)
+    job.wait_for("replica_started", replica=1, attempt=1)
+    template.resume()
+    job.open_gate(2)
+    job.finish()
+    assert [event["cause"] for event in job.events("replica_failed")] == ["signal"]
+    assert job.events("replica_rejoined", replica=1, attempt=1) and "Traceback" not in job.output
 
 
 def test_importing_for_ranks_never_asks_the_gpu_runtime():

@@ -14,12 +14,13 @@ from torchtitan_monarch.rocm import DeviceFault
 from torchtitan_monarch.store import run_folder
 
 _SPAWN_TIMEOUT_SECONDS = monarch_settings.SPAWN_SECONDS
+_TEMPLATE_SECONDS = 90.0
 _AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
 
 
 class AgentMesh:
-    """Holds an allocation, with an agent on each of its hosts. Making it waits until the agents are up."""
+    """Holds an allocation, with an agent on each of its hosts. Making it waits until ranks can start."""
 
     def __init__(self, spawners: SpawnerPool, allocation: Allocation, job: Job, controller: str) -> None:
         self.allocation = allocation
@@ -36,6 +37,10 @@ class AgentMesh:
             on_error.callback(self.stop)
             self.spawn_agents()
             self.await_agents()
+            # A rank's own wait for the template must be short, for the reason that `proxy.py` gives.
+            self.spawner.ask(
+                "call", self.name, "await_template", _TEMPLATE_SECONDS, seconds=_SPAWN_TIMEOUT_SECONDS
+            )
             on_error.pop_all()
 
     @property

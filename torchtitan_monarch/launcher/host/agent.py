@@ -9,6 +9,7 @@ from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.roster.link.client import LinkClient
 from torchtitan_monarch.ft.roster.link.wire import Hello, RankDied
 from torchtitan_monarch.launcher import processes, stacks
+from torchtitan_monarch.launcher.host import proxy
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Placement
 
@@ -32,6 +33,10 @@ class AgentActor(Actor):
         self._dying: list[ProcessId] = []
         self._stacks: list[stacks.StackReader] = []
         self._watched = ""
+
+    @endpoint
+    def await_template(self, seconds: float) -> None:
+        proxy.await_template(seconds)
 
     @endpoint
     def watch(self, mesh_name: str, ranks_by_host: list[list[ProcessId]]) -> None:

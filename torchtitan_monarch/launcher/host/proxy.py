@@ -4,6 +4,7 @@ Without a template, the proxy becomes the rank itself. It runs as a script witho
 fast.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -15,8 +16,9 @@ TEMPLATE = "TORCHTITAN_MONARCH_TEMPLATE"
 """The variable that names the template's socket."""
 
 _PR_SET_PDEATHSIG = 1
-# A new template answers when its imports are done. This is half of what the controller waits for a rank.
-_ANSWER_SECONDS = 60.0
+# Whatever its timeouts say, Monarch 0.7 loses the report of a process that takes over 30 s to call back.
+# This leaves half of that for a rank to start without the template.
+_ANSWER_SECONDS = 15.0
 
 
 def die_with_parent(parent: int) -> None:
@@ -26,14 +28,25 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def _ask_for_rank() -> socket.socket:
-    """Return the connection to the new rank's keeper. The rank is killed when the connection closes."""
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(_ANSWER_SECONDS)
+def await_template(seconds: float) -> None:
+    """Wait until this host's template has done its imports, has ended, or has had that long."""
+    if TEMPLATE in os.environ:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            _reach_keeper(connection, seconds)
+
+
+def _reach_keeper(connection: socket.socket, seconds: float) -> None:
+    connection.settimeout(seconds)
     connection.connect(os.environ[TEMPLATE])
     # The keeper speaks first, so that a template that answers too late gets no request.
     if not connection.recv(1):
         raise ConnectionError("it has ended")
+
+
+def _ask_for_rank() -> socket.socket:
+    """Return the connection to the new rank's keeper. The rank is killed when the connection closes."""
+    connection = socket.socket(socket.AF_UNIX)
+    _reach_keeper(connection, _ANSWER_SECONDS)
     request = {
         "environment": dict(os.environ),
         "cwd": os.getcwd(),

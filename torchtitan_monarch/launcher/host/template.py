@@ -216,8 +216,12 @@ def _run_keeper(connection: socket.socket) -> None:
     When the rank or the proxy ends, so does the other.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    connection.sendall(b".")
-    _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    streams: list[int] = []
+    with contextlib.suppress(ConnectionError):
+        connection.sendall(b".")
+        _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    if not streams:  # The caller has given up, or only wanted to know that the imports are done.
+        return
     with connection.makefile("rb") as lines:
         request = json.loads(lines.readline())
     for number, stream in enumerate(streams):
