@@ -9,7 +9,8 @@ import pytest
 from audit import lineage
 from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS
 from operating import command
-from tally_recipe import ROWS, SEQ_LEN, is_awaited, samples_by_count, set_limit, write_data
+from tally_recipe import ROWS, SEQ_LEN, samples_by_count, set_limit, write_data
+from votes import is_in_next_quorum
 
 # A kill must find work that no commit has yet.
 KINDS = {
@@ -60,21 +61,15 @@ class Operator:
 
     def train_until_all_work(self, slots):
         for slot in slots:
-            self.wait_until_awaited(slot)
+            self.wait_for_vote(slot)
         commit = self.train_a_round()
         while commit["participants"] != slots or not all(commit["participant_steps"]):
             commit = self.train_a_round()
 
-    def wait_until_awaited(self, slot):
-        """Nobody waits for a joiner until it votes, so rounds before that would only use up the data."""
-        self.job.wait_for("replica_started", replica=slot)
-        ends = ("replica_failed", "replica_left", "job_started")
-        last_end = [e for e in self.job.events() if e["event"] in ends and e.get("replica", slot) == slot][-1]
-        self.job.wait_for(
-            "replica_started",
-            lambda e: e["time"] > last_end["time"] and is_awaited(self.job, e["pids"][0]),
-            replica=slot,
-        )
+    def wait_for_vote(self, slot):
+        """A round before that would only use up the data."""
+        job = self.job
+        job.wait_for("replica_started", lambda _: is_in_next_quorum(job.run_dir, job.events(), slot))
 
     def scale(self, size):
         command(self.job, "scale", size)

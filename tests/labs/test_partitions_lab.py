@@ -26,6 +26,7 @@ def start(network, new_job, hosts=NODES[:2]):
         start_daemon(network, host)
     job = new_job(
         gates=[8],
+        is_paced=False,
         step_seconds=0.2,
         training={"steps": 10_000},
         monarch={"scheduler": "hosts", "hosts": {"addresses": list(hosts)}},

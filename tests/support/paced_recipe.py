@@ -1,8 +1,8 @@
 """A user's own recipe and trainer, for tests whose outcome must not depend on the machine's speed.
 
 A tiny model would finish before a replacement had imported torch. So once this trainer has committed
-without a replica, it waits for the replacement to be built, and then steps ever more slowly until it
-is back. The protocol does none of this waiting.
+without a replica, it waits until the replacement is built and has voted. A heal may need further commits, so
+it then steps ever more slowly until the replica is back. The protocol does none of this waiting.
 """
 
 import time
@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from either_release import Trainer, set_batch, use_model
 from torch.nn.attention.flex_attention import create_block_mask
+from votes import is_in_next_quorum, mark_first_vote
 
 from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.upstream import derive
@@ -21,17 +22,25 @@ from torchtitan_monarch.observe.events import read_events
 from torchtitan_monarch.recipes.quickstart import quickstart
 
 
-def absent_slots(run_dir, num_replicas):
-    """Slots that no built replica holds, other than those that were given up."""
-    absent = set(range(num_replicas))
-    for event in read_events(run_dir):
-        if event["event"] in ("replica_ready", "replica_given_up"):
-            absent.discard(event["replica"])
+def awaited_slots(run_dir, num_replicas, needs_vote):
+    """Slots whose replica is not built yet, or has not voted yet, other than those that are not coming."""
+    events = list(read_events(run_dir))
+    unbuilt, expected = set(range(num_replicas)), set(range(num_replicas))
+    for event in events:
+        if event["event"] == "replica_ready":
+            unbuilt.discard(event["replica"])
         elif event["event"] in ("replica_failed", "replica_started"):
-            absent.add(event["replica"])
+            unbuilt.add(event["replica"])
+            expected.add(event["replica"])
+        elif event["event"] in ("replica_given_up", "replica_left"):
+            expected.discard(event["replica"])
         elif event["event"] == "stop_requested":
-            absent.clear()
-    return absent
+            expected.clear()
+    return {
+        slot
+        for slot in expected
+        if slot in unbuilt or (needs_vote and not is_in_next_quorum(run_dir, events, slot))
+    }
 
 
 def has_event(run_dir, name):
@@ -73,6 +82,8 @@ class PacedTrainer(Trainer):
             self._wait_at_gate("replacement")
         if self.config.commits_during_fetch:
             self._stall_transfers()
+        if self.config.is_paced and hasattr(self, "run_dir"):  # A plain run has no votes.
+            mark_first_vote(self.run_dir)
         super().train()
 
     def should_continue_training(self):
@@ -138,7 +149,9 @@ class PacedTrainer(Trainer):
         if len(participants) == num_replicas or has_event(self.run_dir, "replica_given_up"):
             self.steps_short_handed = 0
             return
-        while absent_slots(self.run_dir, num_replicas):
+        # A joiner cannot fetch, and so cannot vote, from a donor that stands still in the middle of a sync.
+        can_fetch = not self.replica.has_offered and not self.config.commits_during_fetch
+        while awaited_slots(self.run_dir, num_replicas, needs_vote=can_fetch):
             time.sleep(0.1)
         self.steps_short_handed += 1
         time.sleep(0.05 * self.steps_short_handed)

@@ -6,7 +6,6 @@ trace, and a row's vector is as long as its count only if exactly one feeding ha
 """
 
 import json
-import os
 import random
 import time
 from dataclasses import dataclass, fields, replace
@@ -18,11 +17,11 @@ import torch.distributed as dist
 from either_release import Trainer
 from jobs import read_weights
 from paced_recipe import tiny
+from votes import mark_first_vote
 
 from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
-from torchtitan_monarch.ft.replica.driver import LighthouseSession
 from torchtitan_monarch.recipes.dataloader import LocalTextLoader
 from torchtitan_monarch.recipes.indexed import IndexedLoader
 
@@ -76,21 +75,14 @@ class TallyTrainer(Trainer):
             self.model_parts[0].preprocess_inputs = count_and_prepare
 
     def train(self):
-        ask = LighthouseSession.ask
-
-        def mark_and_ask(session, ballot):
-            _mark_as_awaited()
-            return ask(session, ballot)
-
-        LighthouseSession.ask = mark_and_ask
+        if hasattr(self, "run_dir"):  # A plain run has no votes.
+            mark_first_vote(self.run_dir)
         super().train()
 
     def should_continue_training(self):
         """It takes no step after the commit of the step in the file `limit`, while there is one."""
         if (replica := getattr(self, "replica", None)) and replica.ending is None:
             self._rank_context.link.report_activity("wait", self.step)
-            if not replica.is_joining:
-                _mark_as_awaited()
             while not replica.is_following and replica.state.ledger.commit.step >= _read_limit():
                 time.sleep(0.02)
         return super().should_continue_training()
@@ -107,15 +99,6 @@ class TallyTrainer(Trainer):
                 added[int(bytes(row[:DIGITS]))] += torch.cat([torch.ones(1), vector / vector.norm()])
         dist.all_reduce(added)
         tally += added
-
-
-def _mark_as_awaited():
-    Path(f"awaited-{os.getpid()}").touch()
-
-
-def is_awaited(job, pid):
-    """Whether this rank's replica has a seat or has voted, so that the next quorum counts it."""
-    return (job.folder / f"awaited-{pid}").exists()
 
 
 def _read_limit():
