@@ -10,12 +10,12 @@ from torchtitan_monarch.ft.protocol.replica.events import OrdersReceived
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
+from torchtitan_monarch.ft.protocol.roster.actions import suspend
 from torchtitan_monarch.ft.protocol.roster.state import (
     LighthouseAddress,
     ReplicaEntry,
     RosterState,
     SlotState,
-    suspend,
 )
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule

@@ -14,7 +14,7 @@ from simulator import collectives, faults, hosts, quorums, runs
 from simulator.scenario import Scenario
 
 from torchtitan_monarch.ft.protocol.replica import events as ev
-from torchtitan_monarch.ft.protocol.roster.state import suspend
+from torchtitan_monarch.ft.protocol.roster.actions import suspend
 
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda function: function.__name__).encode
 

@@ -9,5 +9,6 @@ It is a pure function, `machine.step(state, event, now) -> (state, effects)`. Re
     commands.py     answers an operator's requests, and follows up a save or a rollback
     lifecycle.py    opens an epoch when no replica has a seat, and ends the job
 
-In every rule `s` is the state, which is never changed in place, and `out` collects the effects.
+In every rule `s` is the state, which is never changed in place, and `out` collects the effects. The steps
+that the rules share, such as to excuse or to kill a replica, are in `actions.py`.
 """

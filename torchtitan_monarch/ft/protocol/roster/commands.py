@@ -13,6 +13,7 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure, Status, Unsaved
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import membership
+from torchtitan_monarch.ft.protocol.roster.actions import begin_stopping, fail, kill
 from torchtitan_monarch.ft.protocol.roster.requests import (
     MAX_REPLICAS,
     AbandonRequest,
@@ -36,9 +37,6 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     RollingBack,
     RosterState,
     SaveHazards,
-    begin_stopping,
-    fail,
-    kill,
 )
 from torchtitan_monarch.store import events
 

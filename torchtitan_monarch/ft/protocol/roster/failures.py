@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.restart_policy import restart_delay
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.actions import fail, kill, stop_job
 from torchtitan_monarch.ft.protocol.roster.state import (
     Dispute,
     Effects,
@@ -27,10 +28,7 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     ReplicaEntry,
     RosterState,
     SharedFailure,
-    fail,
-    kill,
     member_fields,
-    stop_job,
 )
 from torchtitan_monarch.ft.protocol.spans import Spans, overlap
 from torchtitan_monarch.ft.protocol.verdict import find_majority

@@ -12,16 +12,14 @@ from msgspec.structs import replace
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, Member
 from torchtitan_monarch.ft.protocol.messages import DonorTry, Failure, FetchReport, MemberSet, Status, Trouble
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.actions import fail, kill, suspend
 from torchtitan_monarch.ft.protocol.roster.failures import SAVE_SECONDS
 from torchtitan_monarch.ft.protocol.roster.state import (
     DonorRecord,
     Effects,
     ReplicaEntry,
     RosterState,
-    fail,
-    kill,
     member_fields,
-    suspend,
 )
 from torchtitan_monarch.ft.protocol.verdict import member_set_of, slots_of
 from torchtitan_monarch.ft.protocol.watchdog import Stall

@@ -12,6 +12,14 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Failure, Start, Status
 from torchtitan_monarch.ft.protocol.roster import commands
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.actions import (
+    begin_stopping,
+    excuse_members,
+    fail,
+    kill,
+    require_new_reports,
+    suspend,
+)
 from torchtitan_monarch.ft.protocol.roster.state import (
     Effects,
     JobResult,
@@ -19,12 +27,6 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     RosterState,
     Stopping,
     WindDown,
-    begin_stopping,
-    excuse_members,
-    fail,
-    kill,
-    require_new_reports,
-    suspend,
 )
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.store import events

@@ -10,6 +10,7 @@ from torchtitan_monarch.ft.protocol.messages import Donor, Orders, Status, View
 from torchtitan_monarch.ft.protocol.roster import commands, failures, health, lifecycle, membership
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
+from torchtitan_monarch.ft.protocol.roster.actions import excuse, excuse_members, fail, require_new_reports
 from torchtitan_monarch.ft.protocol.roster.state import (
     Effects,
     JobResult,
@@ -19,10 +20,6 @@ from torchtitan_monarch.ft.protocol.roster.state import (
     ReplicaEntry,
     RosterState,
     SlotClaim,
-    excuse,
-    excuse_members,
-    fail,
-    require_new_reports,
 )
 from torchtitan_monarch.ft.protocol.verdict import TOO_FEW
 from torchtitan_monarch.ft.protocol.watchdog import LONG_ACTIVITIES, Activity

@@ -10,15 +10,13 @@ from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Status
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import failures
+from torchtitan_monarch.ft.protocol.roster.actions import excuse, fail, kill
 from torchtitan_monarch.ft.protocol.roster.state import (
     Draining,
     DrainReason,
     Effects,
     ReplicaEntry,
     RosterState,
-    excuse,
-    fail,
-    kill,
     member_fields,
 )
 from torchtitan_monarch.store import events
