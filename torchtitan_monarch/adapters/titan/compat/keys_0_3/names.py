@@ -1,6 +1,7 @@
 """Some settings of TorchTitan 0.3 have only another name in 0.4. Importing this does not import torch."""
 
 import re
+from collections.abc import Iterable
 
 # TorchTitan 0.3's name for a setting or a table, and its name in 0.4. The first match wins.
 RENAMED_IN_0_4 = {
@@ -18,10 +19,7 @@ _STORED_NAMES = RENAMED_IN_0_4 | {"training.seq_len": "training.max_context_leng
 
 def key_in_0_4(key: str) -> str:
     """Return the key that a translation gives to one of 0.3's, which need not be a setting."""
-    for old, new in RENAMED_IN_0_4.items():
-        if f"{key}.".startswith(f"{old}."):
-            return new + key.removeprefix(old)
-    return key
+    return _renamed(key, RENAMED_IN_0_4.items())
 
 
 def stored_key(key: str) -> str:
@@ -31,7 +29,12 @@ def stored_key(key: str) -> str:
         if name != "pattern":
             name = f"optimizer_kwargs.{name}"
         return f"optimizer.param_groups.{index}.{name}"
-    for old, new in _STORED_NAMES.items():
-        if f"{key}.".startswith(f"{new}."):
-            return old + key.removeprefix(new)
+    return _renamed(key, ((new, old) for old, new in _STORED_NAMES.items()))
+
+
+def _renamed(key: str, names: Iterable[tuple[str, str]]) -> str:
+    """Apply the first pair of names that begins with the key, or with a table that holds it."""
+    for before, after in names:
+        if f"{key}.".startswith(f"{before}."):
+            return after + key.removeprefix(before)
     return key
