@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.controller.spawners import Spawner, SpawnerPool
 from torchtitan_monarch.launcher.job import Job
@@ -14,7 +15,8 @@ from torchtitan_monarch.rocm import DeviceFault
 from torchtitan_monarch.store import run_folder
 
 _SPAWN_TIMEOUT_SECONDS = monarch_settings.SPAWN_SECONDS
-_TEMPLATE_SECONDS = 90.0
+_TEMPLATE_SECONDS = 90
+_TEMPLATE_POLL_SECONDS = 10
 _AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
 
@@ -37,10 +39,7 @@ class AgentMesh:
             on_error.callback(self.stop)
             self.spawn_agents()
             self.await_agents()
-            # A rank's own wait for the template must be short, for the reason that `proxy.py` gives.
-            self.spawner.ask(
-                "call", self.name, "await_template", _TEMPLATE_SECONDS, seconds=_SPAWN_TIMEOUT_SECONDS
-            )
+            self._await_templates()
             on_error.pop_all()
 
     @property
@@ -70,6 +69,17 @@ class AgentMesh:
 
     def await_agents(self) -> None:
         self.spawner.ask("await_actors", self.name, seconds=_SPAWN_TIMEOUT_SECONDS)
+
+    def _await_templates(self) -> None:
+        """A rank's own wait for its host's template must be short, for the reason that `proxy.py` gives.
+
+        The agents answer at intervals, so that a host that is lost meanwhile is soon noticed.
+        """
+        arguments = (self.name, "await_template", _TEMPLATE_POLL_SECONDS)
+        timeout = _TEMPLATE_POLL_SECONDS + HOST_SILENCE_SECONDS
+        for _ in range(_TEMPLATE_SECONDS // _TEMPLATE_POLL_SECONDS):
+            if all(cast(list[bool], self.spawner.ask("call", *arguments, seconds=timeout))):
+                return
 
     def watch(self, name: str, ranks: list[ProcessId]) -> None:
         """Have the agents report the first death among the ranks of the mesh `name`."""

@@ -35,8 +35,8 @@ class AgentActor(Actor):
         self._watched = ""
 
     @endpoint
-    def await_template(self, seconds: float) -> None:
-        proxy.await_template(seconds)
+    def await_template(self, seconds: float) -> bool:
+        return proxy.await_template(seconds)
 
     @endpoint
     def watch(self, mesh_name: str, ranks_by_host: list[list[ProcessId]]) -> None:

@@ -4,7 +4,6 @@ Without a template, the proxy becomes the rank itself. It runs as a script witho
 fast.
 """
 
-import contextlib
 import ctypes
 import json
 import os
@@ -28,11 +27,15 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def await_template(seconds: float) -> None:
-    """Wait until this host's template has done its imports, has ended, or has had that long."""
+def await_template(seconds: float) -> bool:
+    """Return False if this host has a template whose imports are still not done after that long."""
     if TEMPLATE in os.environ:
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            _reach_keeper(connection, seconds)
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                _reach_keeper(connection, seconds)
+        except OSError as error:
+            return not isinstance(error, TimeoutError)
+    return True
 
 
 def _reach_keeper(connection: socket.socket, seconds: float) -> None:
