@@ -13,7 +13,7 @@ import pytest
 import strangers
 from cluster_drills import HOST
 from jobs import CLI
-from lab_network import wait_until
+from operating import start_lighthouse
 
 from torchtitan_monarch import __version__, background, net
 from torchtitan_monarch.access import secret_files
@@ -140,14 +140,9 @@ def test_a_host_of_another_release_is_refused(held, start_daemon, start_schedule
 
 def test_a_replica_is_refused_by_a_lighthouse_that_differs(held, new_job, tmp_path):
     job = new_job(monarch={"enable": False})
-    words = ["torchtitan_monarch", "lighthouse", "--bind=127.0.0.1:0"]
-    job.spawn([sys.executable, "-m", *words], **{secret_files.VARIABLE: str(tmp_path / "another")})
-    job.spawn([sys.executable, "-c", AS_3_1, *words])
-    wait_until(lambda: len(re.findall(r"TORCHFT_LIGHTHOUSE=\S+\n", job.output)) == 2)
-    urls = [
-        *re.findall(r"TORCHFT_LIGHTHOUSE=(\S+)", job.output),
-        f"http://{stand_in_for_old_daemon(held, b'')}",
-    ]
+    _, with_another_secret = start_lighthouse(job, **{secret_files.VARIABLE: str(tmp_path / "another")})
+    _, newer = start_lighthouse(job, command=[sys.executable, "-c", AS_3_1, "torchtitan_monarch"])
+    urls = [with_another_secret, newer, f"http://{stand_in_for_old_daemon(held, b'')}"]
 
     replicas = [job.spawn([*CLI, job.config], TORCHFT_LIGHTHOUSE=url) for url in urls]
     assert [replica.wait() for replica in replicas] == [2, 2, 2], job.output

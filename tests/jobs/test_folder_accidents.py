@@ -8,8 +8,7 @@ import subprocess
 import psutil
 import pytest
 from jobs import CLI
-from lab_network import wait_until
-from operating import COMMAND, ENDLESS_ALONE, command, save, saved_steps, wait_for_work
+from operating import ENDLESS_ALONE, command, save, saved_steps, start_lighthouse, wait_for_work
 
 
 def id_of(run_dir):
@@ -95,8 +94,7 @@ def test_two_jobs_cannot_save_in_one_checkpoint_folder(new_job, tmp_path):
 
 def test_under_torchrun_a_job_saves_beside_its_deleted_folder(new_job):
     job = new_job(**ENDLESS_ALONE, monarch={"enable": False})
-    job.spawn([*COMMAND, "lighthouse", "--bind=127.0.0.1:0"])
-    url = wait_until(lambda: job.output.partition("TORCHFT_LIGHTHOUSE=")[2].partition("\n")[0])
+    _, url = start_lighthouse(job)
     replica = job.spawn([*CLI, job.config], TORCHFT_LIGHTHOUSE=url)
     last = wait_for_work(job, [0])["step"]
     assert job.spawn([*CLI, job.config, "--monarch.enable"]).wait() == 2 and "under torchrun" in job.output

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -14,8 +13,7 @@ import strangers
 from audit import audit
 from cluster_drills import HOST
 from jobs import CLI
-from lab_network import wait_until
-from operating import command
+from operating import command, start_lighthouse
 
 from torchtitan_monarch import __version__, net
 from torchtitan_monarch.access import gate, secret_files
@@ -133,8 +131,7 @@ def test_a_job_on_hosts(new_job, free_address, tmp_path):
 
 def test_a_job_under_torchrun_and_a_copy_of_its_folder(new_job, tmp_path):
     job = new_job(**TABLES, monarch={"enable": False})
-    job.spawn([sys.executable, "-m", "torchtitan_monarch", "lighthouse", "--bind=127.0.0.1:0"])
-    (url,) = wait_until(lambda: re.findall(r"export TORCHFT_LIGHTHOUSE=(\S+)\n", job.output))
+    _, url = start_lighthouse(job)
     assert str(secret_files.user_secret_path()) in job.output
 
     def start(slot, *flags, **variables):

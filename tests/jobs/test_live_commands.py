@@ -7,7 +7,6 @@ from pathlib import Path
 
 from audit import audit, lineage
 from jobs import CLI, fault
-from lab_network import wait_until
 from operating import (
     COMMAND,
     ENDLESS,
@@ -15,6 +14,7 @@ from operating import (
     command,
     save,
     scale_and_drain,
+    start_lighthouse,
     wait_for_work,
 )
 
@@ -81,9 +81,8 @@ def test_a_replica_that_stays_slow_is_swapped_and_its_host_stays_out(new_job):
 
 def test_under_torchrun_the_replicas_pass_the_commands_on(new_job, free_address):
     job = new_job(**ENDLESS, monarch={"enable": False}, fault_tolerance={"num_replicas": 1})
-    serve = [*COMMAND, "lighthouse", f"--bind={free_address()}"]
-    lighthouse = job.spawn(serve)
-    url = wait_until(lambda: job.output.partition("TORCHFT_LIGHTHOUSE=")[2].partition("\n")[0])
+    address = free_address()
+    lighthouse, url = start_lighthouse(job, address)
 
     def start(slot):
         return job.spawn([*CLI, job.config, f"--fault_tolerance.replica_id={slot}"], TORCHFT_LIGHTHOUSE=url)
@@ -96,7 +95,7 @@ def test_under_torchrun_the_replicas_pass_the_commands_on(new_job, free_address)
     wait_for_work(job, [0, 1])
 
     lighthouse.kill(), lighthouse.wait()
-    job.spawn(serve)
+    start_lighthouse(job, address)
     assert "already 2" in command(job, "scale", 2)
 
     command(job, "drain", "--replica", 0)

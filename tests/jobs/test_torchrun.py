@@ -2,29 +2,17 @@
 
 import contextlib
 import json
-import re
 import shutil
 import signal
 import socket
-import sys
-import time
 
 import pytest
 from audit import audit
 from jobs import CLI, TORCHTITAN, assert_loss_fell, torchrun
 from lab_network import wait_until
-from operating import ENDLESS, ENDLESS_ALONE, command, wait_for_work
+from operating import ENDLESS, ENDLESS_ALONE, command, start_lighthouse, wait_for_work
 
 NO_CONTROLLER = {"enable": False}
-
-
-def start_lighthouse(job, address="127.0.0.1:0"):
-    before = job.output.count("TORCHFT_LIGHTHOUSE=") if (job.folder / "output").exists() else 0
-    process = job.spawn([sys.executable, "-m", "torchtitan_monarch", "lighthouse", f"--bind={address}"])
-    while len(found := re.findall(r"export TORCHFT_LIGHTHOUSE=(\S+)\n", job.output)) <= before:
-        assert process.poll() is None, job.output
-        time.sleep(0.05)
-    return process, found[-1]
 
 
 def start_replica(job, url, slot, *flags):

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from lab_network import wait_until
@@ -39,6 +40,18 @@ def start_command(job, name, *words):
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def start_lighthouse(job, address="127.0.0.1:0", command=COMMAND, **environment):
+    """Returns its process and its URL."""
+    (job.folder / "output").touch()
+    before = len(job.output)
+    # Unbuffered, it would write a line's end by itself, and another process's text could come between.
+    process = job.spawn([*command, "lighthouse", f"--bind={address}"], PYTHONUNBUFFERED="", **environment)
+    while not (found := re.search(r"export TORCHFT_LIGHTHOUSE=(\S+)\n", job.output[before:])):
+        assert process.poll() is None, job.output
+        time.sleep(0.05)
+    return process, found[1]
 
 
 def wait_for_work(job, slots):
