@@ -1,7 +1,7 @@
 """What a commit does to the data: it retires what is done, foresees the end, and assigns a round ahead."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -56,6 +56,16 @@ def advance(
     # A member that sent an update has trained on since the sync's start. A joiner begins at the commit.
     since = {member.slot: sync.start if member.slot in updates else sync.step for member in commit.members}
     return _assign(commit, rules, since, suspects)
+
+
+def share_among(commit: Commit, workers: Collection[int], rules: Rules) -> Commit:
+    """Return the commit with its next step's data shared among these slots, in place of its members."""
+    if set(workers) == set(commit.assignment.by_slot):
+        return commit
+    assignment = assignments.retire(commit.assignment, {})
+    return _assign(
+        replace(commit, assignment=assignment), rules, dict.fromkeys(sorted(workers), commit.step), ()
+    )
 
 
 def planned_steps(data_spec: DataSpec) -> int:
