@@ -5,6 +5,7 @@ Importing the module does not import torch, so most imports are inside the funct
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -102,13 +103,26 @@ def validate(config: JobConfig, *, sees_cluster_data: bool = False) -> None:
         startup.check_training_data(config, num_shards)
 
 
+def with_sync_chosen(config: JobConfig) -> JobConfig:
+    """Return a copy of the config that names its sync method, which a stored run may have decided."""
+    from torchtitan_monarch.adapters.titan.settings import checkpointing_of
+    from torchtitan_monarch.launcher.sync_choice import choose_sync
+
+    if not (config.monarch.enable or config.fault_tolerance.enable):
+        return config
+    config = copy.copy(config)
+    settings = config.fault_tolerance
+    config.fault_tolerance = choose_sync(settings, checkpointing_of(config, settings))
+    return config
+
+
 def _prepare(config: JobConfig) -> JobConfig:
     """Check the job, do what is done once before it starts, and return the config that trains."""
     from torchtitan_monarch.adapters.titan.pretrained import job as pretrained
     from torchtitan_monarch.launcher.schedulers import is_outside
     from torchtitan_monarch.recipes import startup
 
-    config = startup.with_job_defaults(config)
+    config = startup.with_job_defaults(with_sync_chosen(config))
     only_submits = config.monarch.enable and is_outside(config.monarch.scheduler)
     validate(config, sees_cluster_data=not only_submits)
     if not only_submits:

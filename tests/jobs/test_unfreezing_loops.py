@@ -53,7 +53,7 @@ def assert_ends_as(job, step, model):
 
 
 def test_sharded_replicas_in_exact_mode_reach_the_weights_of_plain_training(new_job):
-    job = new_job(fault_tolerance={**BOTH, "semi_sync_method": "none"}, monarch={"procs_per_host": 2})
+    job = new_job(fault_tolerance={"min_replica_size": 2}, monarch={"procs_per_host": 2})
     # One replacement joins in the step that adds a group, and the other when all but one change are past.
     launch(job, 16, faults=[fault("kill", 1, STEPS["added"]), fault("kill", 0, 13)])
     launch(job, 22)

@@ -12,6 +12,7 @@ from torchtitan_monarch.config.launch import LaunchConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.settings import flatten, shared_keys
 from torchtitan_monarch.launcher.job import Job
+from torchtitan_monarch.launcher.sync_choice import choose_sync
 from torchtitan_monarch.observe.exporters import parse_bind
 from torchtitan_monarch.store.settings import CheckpointSettings
 
@@ -34,6 +35,7 @@ class ScriptLaunch:
             parse_bind(config.monarch.prometheus_bind)
         path, *arguments = command
         run_dir = Path(config.dump_folder).absolute()
+        config.fault_tolerance = choose_sync(config.fault_tolerance, _checkpointing_of(config, arguments))
         checkpointing = _checkpointing_of(config, arguments)
         self._script = Script(
             os.path.abspath(path), read_script(path), tuple(arguments), checkpointing, config.metrics.log_freq
@@ -48,6 +50,7 @@ class ScriptLaunch:
 
         command = shlex.join([self._script.path, *self._script.arguments])
         lines = [f"Each rank runs: {command}", open_scheduler(self.job).describe()]
+        lines.append(self.job.fault_tolerance.sync_note)
         comments = (f"# {part}".rstrip() for line in lines for part in line.split("\n"))
         return "\n".join([render.settings(self._config), *comments])
 

@@ -3,12 +3,18 @@
 The string under each field is its row in docs/configuration.md.
 """
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from torchtitan_monarch.config.alerts import AlertsConfig
 from torchtitan_monarch.config.clusters import HostsConfig, KubernetesConfig, SkyPilotConfig, SlurmConfig
-from torchtitan_monarch.config.sync_methods import SyncMethodName
+from torchtitan_monarch.config.sync_methods import (
+    AS_IN_EXACT_MODE,
+    EXACT_MODE,
+    OUTER_KEYS,
+    ROUND_KEYS,
+    SyncMethodName,
+)
 from torchtitan_monarch.errors import ConfigError
 
 FaultKind = Literal[
@@ -19,6 +25,7 @@ FaultKind = Literal[
 FaultPhase = Literal[
     "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save"
 ]
+DeltaDtype = Literal["float32", "bfloat16", "int8"]
 
 KINDS_NEEDING_A_MODEL = ("comm_abort", "nan", "bit_flip")
 
@@ -103,6 +110,16 @@ class MonarchConfig:
             )
 
 
+class Rounds(NamedTuple):
+    """The settings of a round as a job uses them. The defaults are for keys that are unset."""
+
+    sync_steps: int = 20
+    num_fragments: int = 1
+    delta_dtype: DeltaDtype = "bfloat16"
+    enable_uneven_rounds: bool = True
+    enable_host_offload: bool = False
+
+
 @dataclass(kw_only=True, slots=True)
 class FaultToleranceConfig:
     """`[fault_tolerance]` says how the replicas sync, heal and share the data."""
@@ -120,32 +137,33 @@ class FaultToleranceConfig:
     replica_id: int = 0
     """This replica's slot under torchrun. The controller assigns slots itself."""
 
-    semi_sync_method: SyncMethodName = "diloco"
-    """`diloco` steps an outer optimizer on the replicas' average change, `local_sgd` averages
-    their weights, and `none` averages their gradients at every step."""
+    semi_sync_method: SyncMethodName | None = None
+    """`none` is exact mode, which averages the replicas' gradients at every step. `diloco` steps an outer
+    optimizer on their average change, and `local_sgd` averages their weights. Unset, it is exact mode,
+    or DiLoCo if a key of a round is set, and a stored run [keeps its own](#the-sync-method)."""
 
-    sync_steps: int = 20
-    """Steps in a round. Each fragment is synced once a round. Under the adaptive rule the first
-    rounds are shorter. With `none`, steps between digests."""
+    sync_steps: int | None = None
+    """Steps in a round; 20 if unset. Each fragment is synced once a round. Under the adaptive rule the
+    first rounds are shorter. With `none`, steps between digests."""
 
-    num_fragments: int = 1
-    """Parts of the model, balanced by bytes, that sync at evenly spaced steps of a round."""
+    num_fragments: int | None = None
+    """Parts of the model, balanced by bytes, that sync at evenly spaced steps of a round; 1 if unset."""
 
     sync_delay_steps: int | None = None
     """Steps that run while a sync is in flight; 0 waits for it. Unset, it is a tenth of the
     steps between two syncs, rounded down. More hides a slower network, and costs some loss."""
 
-    enable_uneven_rounds: bool = True
+    enable_uneven_rounds: bool | None = None
     """Let a slow replica [cut its round short](sync-methods.md#uneven-rounds), and the others train
-    on while a commit is late. Turned off, all wait for the slowest."""
+    on while a commit is late; true if unset. Turned off, all wait for the slowest."""
 
     enable_sharded_overlap: bool = False
     """With `none` and NCCL or RCCL, let a replica of several GPUs reduce its gradients during the
     backward pass, as a replica of one does. This has not run on several GPUs."""
 
-    delta_dtype: Literal["float32", "bfloat16", "int8"] = "bfloat16"
-    """What the deltas travel as. The rounding error is fed back into the next round. Among more
-    than 16 replicas, `bfloat16` deltas are summed in float32, which doubles the traffic."""
+    delta_dtype: DeltaDtype | None = None
+    """What the deltas travel as; `bfloat16` if unset. The rounding error is fed back into the next round.
+    Among more than 16 replicas, `bfloat16` deltas are summed in float32, which doubles the traffic."""
 
     outer_lr: float | None = None
     """Learning rate of DiLoCo's outer SGD. With all three outer keys unset, the rule is
@@ -158,8 +176,8 @@ class FaultToleranceConfig:
     outer_nesterov: bool | None = None
     """Use Nesterov momentum in the outer SGD; true if only another outer key is set."""
 
-    enable_host_offload: bool = False
-    """Keep anchors, outer momentum and deltas in host memory. Syncs are slower."""
+    enable_host_offload: bool | None = None
+    """Keep anchors, outer momentum and deltas in host memory; false if unset. Syncs are slower."""
 
     outlier_factor: float = 10.0
     """An update is left out when its norm is this many times both the other replicas' and the last
@@ -210,6 +228,31 @@ class FaultToleranceConfig:
     fallback_checkpoint_folder: str | None = None
     """Where a checkpoint goes when the checkpoint folder is unusable. A resume looks in both."""
 
+    sync_note: str = field(default="", init=False, repr=False, compare=False)
+    """What the job says of its method as it starts. The launcher sets this, and no config can."""
+
+    @property
+    def round_keys_set(self) -> list[str]:
+        return [key for key in ROUND_KEYS if getattr(self, key) is not None]
+
+    @property
+    def method(self) -> str:
+        """The sync method that these settings name or imply."""
+        if self.semi_sync_method is not None:
+            return self.semi_sync_method
+        return "diloco" if self.round_keys_set else EXACT_MODE
+
+    @property
+    def rounds(self) -> Rounds:
+        """The settings of a round, with a default for each that is unset."""
+        return Rounds(**{key: getattr(self, key) for key in self.round_keys_set if key in Rounds._fields})
+
+    def with_defaults(self) -> "FaultToleranceConfig":
+        """Return the same settings, with the method and those of `rounds` that it uses spelled out."""
+        if self.method == EXACT_MODE:
+            return replace(self, semi_sync_method=self.method, sync_steps=self.rounds.sync_steps)
+        return replace(self, semi_sync_method=self.method, **self.rounds._asdict())
+
     @property
     def is_bounded_by_data(self) -> bool:
         return self.max_tokens is not None or self.max_epochs is not None
@@ -237,10 +280,12 @@ class FaultToleranceConfig:
             raise ConfigError("fault_tolerance.fallback_checkpoint_folder is empty; name one, or unset it.")
         if "://" in (self.fallback_checkpoint_folder or ""):
             raise ConfigError("fault_tolerance.fallback_checkpoint_folder is remote; mount it.")
-        interval = self.sync_steps // self.num_fragments
+        self._refuse_keys_of_other_methods()
+        rounds = self.rounds
+        interval = rounds.sync_steps // rounds.num_fragments
         for key, limit, reason in (
             ("min_replica_size", self.num_replicas, "num_replicas"),
-            ("num_fragments", self.sync_steps, "sync_steps"),
+            ("num_fragments", rounds.sync_steps, "sync_steps"),
             ("sync_delay_steps", interval - 1, "one less than sync_steps / num_fragments"),
             ("outer_momentum", 0.999, "beyond that the outer step diverges"),
         ):
@@ -251,6 +296,23 @@ class FaultToleranceConfig:
             raise ConfigError(
                 f'fault_tolerance.delta_dtype "int8" is too coarse for more than {MAX_INT8_REPLICAS} '
                 'replicas; use "bfloat16".'
+            )
+
+    def _refuse_keys_of_other_methods(self) -> None:
+        if self.method == EXACT_MODE:
+            keys = [key for key in self.round_keys_set if key != "sync_steps"]
+            keys = [key for key in keys if getattr(self, key) != AS_IN_EXACT_MODE.get(key)]
+            lack = 'Exact mode (semi_sync_method = "none") has no rounds'
+        elif self.method == "local_sgd":
+            keys = [key for key in self.round_keys_set if key in OUTER_KEYS]
+            lack = "Local SGD has no outer optimizer"
+        else:
+            return
+        if keys:
+            names = " and ".join(f"fault_tolerance.{key}" for key in keys)
+            raise ConfigError(
+                f"{lack}, so it cannot honour {names}; unset {'it' if len(keys) == 1 else 'them'}, or set "
+                'semi_sync_method = "diloco".'
             )
 
 

@@ -14,7 +14,7 @@ _OWN_TO_A_REPLICA = (
     "enable", "replica_id", "interface", "transport", "num_streams", "enable_host_offload",
     "enable_sharded_overlap",
     "collective_timeout_seconds", "hang_timeout_seconds", "outage_timeout_seconds",
-    "fallback_checkpoint_folder",
+    "fallback_checkpoint_folder", "sync_note",
 )  # fmt: skip
 
 
@@ -53,8 +53,9 @@ def rules_of(
 
 def shared_keys(settings: FaultToleranceConfig) -> dict[str, str]:
     """Return the settings that all replicas must agree on, and that a checkpoint records."""
-    pairs = flatten("fault_tolerance", settings)
-    return {key: value for key, value in pairs if key.partition(".")[2] not in _OWN_TO_A_REPLICA}
+    values = dataclasses.asdict(settings) | settings.rounds._asdict() | {"semi_sync_method": settings.method}
+    shared = {key: value for key, value in values.items() if key not in _OWN_TO_A_REPLICA}
+    return dict(flatten("fault_tolerance", shared))
 
 
 def flatten(key: str, value: object) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.launcher.sync_choice import recorded_sync_settings
 from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
 
@@ -24,8 +25,10 @@ def job_started_event(
         num_replicas=size,
         platform=platform,
         total_steps=None if settings.is_bounded_by_data else total_steps,
-        sync_steps=settings.sync_steps,
+        sync_steps=settings.rounds.sync_steps,
         save_steps=rules.save_steps,
         job=rules.job,
         run=run,
+        sync_settings=recorded_sync_settings(settings),
+        sync_note=settings.sync_note or None,
     )

@@ -50,6 +50,8 @@ class Console:
             for line in (self._describe(event), *map(describe_fact, facts)):
                 if line:
                     self._say(line)
+            if schema is events.JobStartedEvent and (note := text(event, events.JobStartedEvent.sync_note)):
+                self._say(f"note: {note}")
             if schema is events.JobFinishedEvent and has_traceback(self._state.detail):
                 self._lines += readable(self._state.detail).splitlines()[-MAX_TRACEBACK_LINES:]
             if schema is events.CheckpointFailedEvent and not self._was_unsaved:

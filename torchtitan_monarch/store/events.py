@@ -74,6 +74,8 @@ class JobStartedEvent(RunEvent, tag="job_started"):
     host: str | None = None
     stall_seconds: float | None = None
     short_seconds: float | None = None
+    sync_settings: dict[str, str | int | float | bool] | None = None
+    sync_note: str | None = None
 
 
 class JobResizedEvent(RunEvent, tag="job_resized"):

@@ -339,6 +339,34 @@ def _was_read_by_release_1(path: Path, root: Path) -> bool:
     return not any((root / folder).is_symlink() for folder in subfolders)
 
 
+# The sync method of a run that has no checkpoint
+
+
+def sync_settings(events: Iterable[RawEvent]) -> Fields:
+    """Return the sync settings of a run's last launch, by their keys in `[fault_tolerance]`.
+
+    Releases 1 and 2 recorded only `sync_steps`. Their default was DiLoCo, so that is a launch's method unless
+    it has committed two steps in a row with no word of DiLoCo, whose rounds release 2 began that short.
+    """
+    launch: RawEvent = {}
+    committed_steps: set[int] = set()
+    spoke_of_diloco = False
+    for event in events:
+        if event["event"] == "job_started":
+            launch = event
+            committed_steps = set()
+            spoke_of_diloco = False
+        elif event["event"] == "commit" and len(committed_steps) < 3:
+            committed_steps.add(event.get("step", 0))
+        elif event["event"] == "note" and str(event.get("detail")).startswith("DiLoCo"):
+            spoke_of_diloco = True
+    if not launch or isinstance(launch.get("sync_settings"), dict):
+        return dict(launch.get("sync_settings", {}))
+    has_steps_in_a_row = any(step + 1 in committed_steps for step in committed_steps)
+    is_exact = has_steps_in_a_row and not spoke_of_diloco and launch.get("sync_steps") != 1
+    return {"semi_sync_method": "none" if is_exact else "diloco", "sync_steps": launch.get("sync_steps")}
+
+
 # The date in a chat template
 
 

@@ -42,9 +42,9 @@ def layout_of(
     return JobLayout(
         num_ranks=ranks.size,
         num_replicas=settings.num_replicas,
-        semi_sync_method=settings.semi_sync_method,
-        sync_steps=settings.sync_steps,
-        num_fragments=settings.num_fragments,
+        semi_sync_method=settings.method,
+        sync_steps=settings.rounds.sync_steps,
+        num_fragments=settings.rounds.num_fragments,
         data_ranks=data_ranks,
         model=hash_of(sorted({pair for each in all_shapes for pair in each.items()})),
         sharding=hash_of((data_ranks, all_shards)),

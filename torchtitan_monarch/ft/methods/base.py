@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 def method_of(settings: FaultToleranceConfig) -> type[SyncMethod]:
     """Return the class of the method that the settings name."""
-    name = settings.semi_sync_method
+    name = settings.method
     if name not in SYNC_METHODS:
         known = " or ".join(f'"{each}"' for each in SYNC_METHODS)
         raise ConfigError(f'fault_tolerance.semi_sync_method is "{name}"; set it to {known}.')
@@ -230,7 +230,7 @@ class SyncMethod(ABC):
 
     def keeps_progress(self, sync: Sync, step: int) -> bool:
         """Return whether the local weights keep what the update left out: later steps, and rounding."""
-        has_sent_all = step == sync.start and self.settings.delta_dtype == "float32"
+        has_sent_all = step == sync.start and self.settings.rounds.delta_dtype == "float32"
         return not (has_sent_all or sync.is_last)
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:

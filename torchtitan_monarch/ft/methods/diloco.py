@@ -53,7 +53,7 @@ class DiLoCo(LocalSGD):
     ) -> Iterator[NoteEvent | WarningEvent]:
         if rules.adapts_after(commit):
             yield NoteEvent(
-                detail=f"DiLoCo, adaptive: rounds grow to {settings.sync_steps} steps by step "
+                detail=f"DiLoCo, adaptive: rounds grow to {settings.rounds.sync_steps} steps by step "
                 f"{rules.schedule.grown_at}, and the outer momentum follows the number of replicas and the "
                 "length of the round."
             )
@@ -117,10 +117,10 @@ def _describe_fixed_rule(
         reason = "this run began with the fixed rule"
         fix = "Start a new run"
     else:
-        reason = "the config sets an outer key"
-        fix = "Leave out outer_lr, outer_momentum and outer_nesterov"
+        reason = "an outer key is set"
+        fix = "Start a new run without outer_lr, outer_momentum and outer_nesterov"
     sgd = rules.outer
-    round_steps = settings.sync_steps
+    round_steps = settings.rounds.sync_steps
     momentum_kind = "Nesterov momentum" if sgd.nesterov else "momentum"
     yield NoteEvent(
         detail=f"DiLoCo, fixed, because {reason}: rounds of {round_steps} steps, outer rate {sgd.lr:g}, "

@@ -52,7 +52,7 @@ class ExactMode(SyncMethod):
         return replace(
             rules,
             is_per_step=True,
-            digest_steps=settings.sync_steps,
+            digest_steps=settings.rounds.sync_steps,
             outlier_factor=rules.outlier_factor * _GRADIENT_MARGIN,
         )
 

@@ -45,14 +45,15 @@ class LocalSGD(SyncMethod):
 
     @classmethod
     def schedule(cls, settings: FaultToleranceConfig) -> Schedule:
+        rounds = settings.rounds
         delay_steps = settings.sync_delay_steps
         if delay_steps is None:
-            delay_steps = settings.sync_steps // settings.num_fragments // _INTERVAL_PER_DELAY_STEP
-        return Schedule(settings.sync_steps, settings.num_fragments, delay_steps)
+            delay_steps = rounds.sync_steps // rounds.num_fragments // _INTERVAL_PER_DELAY_STEP
+        return Schedule(rounds.sync_steps, rounds.num_fragments, delay_steps)
 
     @classmethod
     def adjust_rules(cls, rules: Rules, settings: FaultToleranceConfig) -> Rules:
-        return replace(rules, has_uneven_rounds=settings.enable_uneven_rounds)
+        return replace(rules, has_uneven_rounds=settings.rounds.enable_uneven_rounds)
 
     # 2. The state
 
@@ -61,7 +62,7 @@ class LocalSGD(SyncMethod):
 
         super().__init__(local, settings)
         slices = slices_of(local.model.trained)
-        slices_by_fragment = balance([piece.count for piece in slices], settings.num_fragments)
+        slices_by_fragment = balance([piece.count for piece in slices], settings.rounds.num_fragments)
         self._fragments_at_start = [
             [self._new_fragment(f"fragment{number}", [slices[index] for index in indices])]
             for number, indices in enumerate(slices_by_fragment)
@@ -76,7 +77,9 @@ class LocalSGD(SyncMethod):
         names = list(frozen_sizes)
         self._fragment_of_frozen = {
             names[index]: number
-            for number, indices in enumerate(balance(list(frozen_sizes.values()), settings.num_fragments))
+            for number, indices in enumerate(
+                balance(list(frozen_sizes.values()), settings.rounds.num_fragments)
+            )
             for index in indices
         }
         """For each weight that was frozen at the start, the fragment that will sync it once unfrozen."""
@@ -135,8 +138,8 @@ class LocalSGD(SyncMethod):
             self.local.device,
             merge=self.merge,
             outer_state_names=self.outer_state_names(),
-            delta_dtype=self.settings.delta_dtype,
-            on_host=self.settings.enable_host_offload,
+            delta_dtype=self.settings.rounds.delta_dtype,
+            on_host=self.settings.rounds.enable_host_offload,
         )
 
     def _new_unfrozen_fragment(self, name: str) -> Fragment:

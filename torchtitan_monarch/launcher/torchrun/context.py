@@ -273,6 +273,7 @@ class TorchrunRankContext:
         self._attempt = self._registry.register(Peer(name=name, slot=slot, beacon=beacon))
         log = f"logs/{self.rules.job}/replica-{slot}-attempt-{self._attempt}.log"
         self._log_copy = _LogCopy(Path(self._checkpointing.run_dir, log))
+        logger.info("%s", self._settings.sync_note)
         saved_step = step_to_restore(self._checkpointing)
         request = JoinRequest(
             version=__version__,

@@ -358,6 +358,10 @@ class _Translation:
             if f"{prefix}sync_delay_steps" not in old:
                 old.setdefault(f"{prefix}fragment_sync_delay", 0)
             new.setdefault(f"{prefix}delta_dtype", "float32")
+        else:
+            for name, table in (("fragment_sync_delay", old), ("num_fragments", old), ("delta_dtype", new)):
+                if table.pop(f"{prefix}{name}", None) is not None:
+                    self._notes.append(f"{prefix}{name} is dropped: it needs a semi_sync_method.")
         if not group_size and f"{prefix}num_replicas" not in old:
             self._notes.append(
                 f"{prefix}group_size is not set: it is now num_replicas, which is 2 by default."

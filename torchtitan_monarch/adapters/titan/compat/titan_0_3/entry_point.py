@@ -6,8 +6,10 @@ import tyro
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 
-# This keeps the setting a pair of flags on TorchTitan's command line, although it may be unset.
-FaultToleranceConfig.__annotations__["outer_nesterov"] = Annotated[bool | None, tyro.conf.DisallowNone]
+# This keeps each switch a pair of flags on TorchTitan's command line, although it may be unset.
+for _name, _hint in FaultToleranceConfig.__annotations__.items():
+    if _hint == bool | None:
+        FaultToleranceConfig.__annotations__[_name] = Annotated[bool | None, tyro.conf.DisallowNone]
 
 
 def flags_to_apply(flags: list[str]) -> list[str]:
