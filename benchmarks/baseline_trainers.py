@@ -1,7 +1,7 @@
 """`baseline_trainers.py plain|torchft REPLICA ATTEMPT CONFIG [flags]`: one process of a baseline.
 
-TorchTitan's own trainers run unchanged, with stopwatches that write our event format. TorchFT's
-servers listen on every interface while this runs.
+TorchTitan's own trainers run unchanged, with stopwatches that write our event format. The TorchFT trainer
+takes its method from our `fault_tolerance` table. Its servers listen on every interface while this runs.
 """
 
 import functools
@@ -10,22 +10,26 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchtitan_monarch import config_registry, rocm
-from torchtitan_monarch.adapters.titan import host, patches
+from torchtitan_monarch.adapters.titan import host
+from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.observe.events import EventLog
 
-Emit = Callable[..., object]
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
+
+Emit = Callable[..., None]
 _NCCL_TIMEOUT_MS = 60_000
 
 
-def after(owner: Any, name: str, report: Callable[[float, Any], object]) -> None:
-    """Call `report` with the seconds that each call of a method took, and its result."""
+def after(owner: object, name: str, report: Callable[[float, Any], object]) -> None:
+    """Call `report` with the seconds that each call of a method took, and with its result."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def timed(*args: object, **kwargs: object) -> object:
         started = time.monotonic()
         result = method(*args, **kwargs)
         report(time.monotonic() - started, result)
@@ -34,128 +38,135 @@ def after(owner: Any, name: str, report: Callable[[float, Any], object]) -> None
     setattr(owner, name, timed)
 
 
-def synchronize(trainer: Any) -> None:
-    import torch
+def plain_trainer(recipe: "Trainer.Config", emit: Emit) -> "Trainer":
+    import stopwatches
 
-    if trainer.device.type != "cpu":
-        torch.cuda.current_stream().synchronize()
-
-
-def peak_memory(trainer: Any) -> int | None:
-    import torch
-
-    return None if trainer.device.type == "cpu" else torch.cuda.max_memory_reserved()
-
-
-def plain_trainer(recipe: Any, emit: Emit) -> Any:
     trainer = recipe.build()
-    after(trainer.checkpointer, "load", lambda seconds, _: emit("restored", seconds=seconds))
-    after(trainer.checkpointer, "save", lambda seconds, saved: saved and emit("checkpoint", seconds=seconds))
+    engine = trainer.engine
+    after(engine, "load_checkpoint", lambda seconds, _: emit("restored", seconds=seconds))
+    after(engine, "save_checkpoint", lambda seconds, saved: saved and emit("checkpoint", seconds=seconds))
+
+    def time_all_reduce(*_: object) -> None:
+        emit("all_reduce", seconds=stopwatches.all_reduce_seconds(engine.model_param_count, engine.device))
+
+    after(engine, "close_profiler", time_all_reduce)  # The trainer calls this after its last step.
     return trainer
 
 
-def torchft_trainer(recipe: Any, settings: Any, replica: int, backend: str, emit: Emit) -> Any:
-    from torchft import local_sgd
-    from torchtitan.config.override import derive
+def torchft_trainer(
+    recipe: "Trainer.Config", settings: FaultToleranceConfig, replica: int, backend: str, emit: Emit
+) -> "Trainer":
+    import torch
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+    from torch.utils._pytree import tree_leaves
+    from torchtitan.config import derive
     from torchtitan.experiments.torchft.checkpoint import TorchFTCheckpointManager
     from torchtitan.experiments.torchft.config.job_config import FaultTolerance
-    from torchtitan.experiments.torchft.optimizer import TorchFTOptimizersContainer
+    from torchtitan.experiments.torchft.optimizer import TorchFTOptim, TorchFTOptimizersContainer
     from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
 
+    if not hasattr(FSDPState(), "_fsdp_param_groups"):  # An older torch has one group for a module.
+        FSDPState._fsdp_param_groups = property(  # type: ignore[assignment, misc]
+            lambda state: [state._fsdp_param_group] if state._fsdp_param_group else []
+        )
     fault_tolerance = FaultTolerance(
         enable=True,
-        semi_sync_method="diloco",
-        sync_steps=settings.sync_steps,
+        semi_sync_method=None if settings.method == "none" else settings.method,
+        sync_steps=settings.rounds.sync_steps,
         replica_id=replica,
         group_size=settings.num_replicas,
         process_group=backend,
     )
     if backend == "nccl":
         fault_tolerance.process_group_timeout_ms = _NCCL_TIMEOUT_MS
+    optimizer = derive(recipe.optim.optimizer, TorchFTOptimizersContainer.Config)
+    # It heals the optimizer and the step only with a checkpointer. Its write of the data cursor at every
+    # step is off, which can only make it faster.
+    checkpointer = TorchFTCheckpointManager.Config(interval=10**9, enable_ft_dataloader_checkpoints=False)
     trainer = derive(
         recipe,
         FaultTolerantTrainer.Config,
         fault_tolerance=fault_tolerance,
-        optimizer=derive(recipe.optimizer, TorchFTOptimizersContainer.Config),
-        # It heals the optimizer and the step only with checkpointing on. Its per-step write of the
-        # data cursor is off, which can only make it faster.
-        checkpoint=TorchFTCheckpointManager.Config(
-            enable=True, interval=10**9, enable_ft_dataloader_checkpoints=False
-        ),
+        optim=derive(recipe.optim, TorchFTOptim.Config, optimizer=optimizer),
+        checkpointer=checkpointer,
     ).build()
-    manager, hook = trainer.ft_manager.manager, local_sgd.DiLoCo._step_post_hook
 
-    def timed_hook(diloco: Any, *args: Any) -> None:
-        if diloco._local_step + 1 < settings.sync_steps:
-            return hook(diloco, *args)
-        synchronize(trainer)
-        started = time.monotonic()
-        hook(diloco, *args)
-        synchronize(trainer)
-        emit(
-            "sync_failed" if manager.errored() else "commit",
-            step=trainer.step,
-            blocked_seconds=time.monotonic() - started,
-            participants=list(range(manager.num_participants())),
-            peak_memory_bytes=peak_memory(trainer),
-        )
-
-    def report_fetch(seconds: float, state: Any) -> None:
-        import torch
-        from torch.utils._pytree import tree_leaves
-
+    def report_fetch(seconds: float, state: object) -> None:
         size = sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor))
         emit("replica_rejoined", seconds=seconds, bytes=size)
 
-    local_sgd.DiLoCo._step_post_hook = timed_hook
-    after(manager._checkpoint_transport, "recv_checkpoint", report_fetch)
+    after(trainer.engine.ft_manager.manager._checkpoint_transport, "recv_checkpoint", report_fetch)
+    if settings.method == "diloco":
+        report_rounds(trainer, settings.rounds.sync_steps, emit)
     return trainer
 
 
-def main(system: str, replica: int, attempt: int, config_path: str, flags: list[str]) -> None:
-    socket.gethostname = lambda: (
-        "localhost"
-    )  # TorchFT advertises it, and all traffic is to stay on this host.
-    backend = rocm.prepare_worker(None, "auto", f"replica{replica}-{attempt}")
-    patches.install()
-    from torchtitan.config.override import derive
-    from torchtitan.tools.logging import init_logger
+def report_rounds(trainer: "Trainer", sync_steps: int, emit: Emit) -> None:
+    """Time the syncs of TorchFT's DiLoCo, which run in a hook after the optimizer's step."""
+    import stopwatches
+    from torchft import local_sgd
 
+    engine = trainer.engine
+    manager = engine.ft_manager.manager
+    hook = local_sgd.DiLoCo._step_post_hook
+
+    def timed_hook(diloco: local_sgd.DiLoCo, *args: object) -> None:
+        if diloco._local_step + 1 < sync_steps:
+            hook(diloco, *args)
+            return
+        started = stopwatches.now(engine.device)
+        hook(diloco, *args)
+        emit(
+            "sync_failed" if manager.errored() else "commit",
+            step=engine.num_completed_steps + 1,
+            blocked_seconds=stopwatches.now(engine.device) - started,
+            participants=list(range(manager.num_participants())),
+        )
+
+    local_sgd.DiLoCo._step_post_hook = timed_hook
+
+
+def report_steps(trainer: "Trainer", emit: Emit) -> None:
+    is_ready = False
+
+    def report_step(*_: object) -> None:
+        nonlocal is_ready
+        if not is_ready:
+            is_ready = True
+            emit("replica_ready")
+        emit("step", step=trainer.engine.num_completed_steps)
+
+    after(trainer, "train_step", report_step)
+    trainer.metrics_processor.log_validation = lambda loss, step: emit("validation", step=step, loss=loss)
+    if hasattr(trainer, "validator"):  # Each process scores the same text as one of our replicas does.
+        trainer.validator.dp_world_size = 1
+        trainer.validator.dp_rank = 0
+
+
+def main(system: str, replica: int, attempt: int, config_path: str, flags: list[str]) -> None:
+    # TorchFT advertises this name, and all traffic is to stay on this host.
+    socket.gethostname = lambda: "localhost"
+    rank = int(os.environ.get("RANK", "0"))
+    backend = rocm.prepare_worker(None, "auto", f"replica{replica}-{attempt}-{rank}")
     from torchtitan_monarch.adapters.titan.process import default_to_one_rank
+    from torchtitan_monarch.adapters.titan.upstream import derive, init_logger
+    from torchtitan_monarch.recipes.startup import with_job_defaults
 
     init_logger()
-    config = config_registry.load(config_path, flags)
+    config = with_job_defaults(config_registry.load(config_path, flags))
     recipe = host.adapt(derive(config, config.recipe_type))
     event_log = EventLog(config.dump_folder)
 
     def emit(event: str, **fields: object) -> None:
-        event_log.append({"event": event, "replica": replica, "attempt": attempt, **fields})
+        if rank == 0:
+            event_log.append({"event": event, "replica": replica, "attempt": attempt, **fields})
 
-    emit("replica_started", pids=[os.getpid()])
     default_to_one_rank()
     if system == "plain":
         trainer = plain_trainer(recipe, emit)
     else:
         trainer = torchft_trainer(recipe, config.fault_tolerance, replica, backend, emit)
-
-    steps = 0
-
-    def report_step(*_: object) -> None:
-        nonlocal steps
-        if (steps := steps + 1) == 1:
-            emit("replica_ready")
-        emit("step", step=trainer.step, peak_memory_bytes=peak)
-
-    log = trainer.metrics_processor.log
-    peak = None
-
-    def log_with_peak(*args: Any, **kwargs: Any) -> None:
-        nonlocal peak
-        peak = peak_memory(trainer)  # Logging resets it.
-        log(*args, **kwargs)
-
-    trainer.metrics_processor.log = log_with_peak
-    after(trainer, "train_step", report_step)
+    report_steps(trainer, emit)
     trainer.train()
 
 

@@ -1,4 +1,4 @@
-"""Eight small replicas on the CPU, with a kill, a hang or a slowdown every 15 s, and with no faults.
+"""Eight small replicas of DiLoCo on the CPU, with a kill, a hang or a slowdown every 15 s, and with none.
 
 Target: a goodput of 90%.
 """
@@ -6,7 +6,7 @@ Target: a goodput of 90%.
 from collections import Counter
 from pathlib import Path
 
-from runs import CONFIGS, ON_CPU, Run, parser, print_table
+from runs import CONFIGS, DILOCO_UNDER_WAY, ON_CPU, Run, parser, print_table
 
 from torchtitan_monarch.observe.summary import summarize
 
@@ -39,7 +39,7 @@ def main() -> None:
     arguments.add_argument("--standbys", type=int, nargs="+", default=[0, 1], help="a run for each")
     arguments.add_argument("--seconds", type=float, default=85.0)
     options, extra = arguments.parse_known_args()
-    flags: list[object] = ["--fault_tolerance.num_replicas", options.replicas, *extra]
+    flags: list[object] = ["--fault_tolerance.num_replicas", options.replicas, *DILOCO_UNDER_WAY, *extra]
     chaos = ["--chaos.enable", "--chaos.kinds", options.kinds, "--chaos.interval_seconds", INTERVAL_SECONDS]
     chaos += ["--chaos.seed", 1]  # Of the first six faults that it draws, two are of each kind.
 

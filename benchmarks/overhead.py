@@ -11,12 +11,12 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from runs import CONFIGS, HERE, Run, parser, print_table
+from runs import CONFIGS, DILOCO_UNDER_WAY, EXACT, HERE, Run, parser, print_table, spread
 
 METHODS = {
     # With no delay, nothing hides any part of a sync.
-    "DiLoCo": ["--fault_tolerance.sync_steps=2", "--fault_tolerance.sync_delay_steps=0"],
-    "Exact mode": ["--fault_tolerance.semi_sync_method=none"],
+    "DiLoCo": [*DILOCO_UNDER_WAY, "--fault_tolerance.sync_steps=2", "--fault_tolerance.sync_delay_steps=0"],
+    "Exact mode": EXACT,
 }
 
 
@@ -41,10 +41,6 @@ def measure(checkout: Path, folder: Path, config: Path, flags: list[str]) -> dic
     }
 
 
-def describe(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-
-
 def main() -> None:
     arguments = parser(__doc__, "overhead")
     arguments.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another checkout to measure")
@@ -56,7 +52,7 @@ def main() -> None:
     if options.beside:
         checkouts.append(("Beside", options.beside.absolute()))
     config = CONFIGS / f"{options.model}.toml"
-    out = options.out.absolute()
+    out = options.out
     for name, checkout in checkouts:  # This fills the caches of bytecode and kernels.
         measure(checkout, out / f"warm-{name}", config, ["--training.steps=8", *METHODS["DiLoCo"], *extra])
 
@@ -71,7 +67,9 @@ def main() -> None:
                 for what, value in found.items():
                     figures[name][f"{method}: {what}"].append(value)
 
-    print_table({name: {row: describe(each) for row, each in rows.items()} for name, rows in figures.items()})
+    print_table(
+        {name: {row: spread(each, ".1f") for row, each in rows.items()} for name, rows in figures.items()}
+    )
 
 
 if __name__ == "__main__":

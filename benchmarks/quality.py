@@ -1,4 +1,4 @@
-"""Held-out loss at equal tokens, of real jobs against plain TorchTitan.
+"""Held-out loss at equal tokens, of DiLoCo's real jobs against plain TorchTitan.
 
     python benchmarks/quality.py plain:2400:2e-3 default:2400:2e-3 fixed:2400:2e-3 default:1200:2e-3:16
 
@@ -12,7 +12,6 @@ Targets: `default` within 3% at 2,400 steps and 5% at 1,200, and `faults` within
 """
 
 import json
-import os
 import random
 import re
 import site
@@ -20,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from runs import HERE, Run, parser, print_table
+from runs import Run, parser, print_table
 
 DOCUMENT_BYTES = 256
 HELD_OUT_ROWS = 3072
@@ -87,12 +86,13 @@ def settings(case: Case, batch: int, corpus: Path, seed: int) -> str:
         'base = {module = "quality_recipe", config = "recipe"}',
         f"dataloader.dataset_path = {json.dumps(str(corpus))}",
         f"training = {{steps = {case.steps}, local_batch_size = {local_batch}}}",
-        f"optimizer.param_groups.0.optimizer_kwargs.lr = {case.rate}",
+        f"optim.optimizer.optimizers.0.lr = {case.rate}",
         f"validator = {{enable = true, steps = {HELD_OUT_ROWS // local_batch}}}",
         f"debug.seed = {seed}",
         f"monarch.enable = {json.dumps(is_ours)}",
         # Replicas that share a GPU would spend its time in NCCL's waiting kernels.
         f'fault_tolerance.process_group = "gloo"\nfault_tolerance.num_replicas = {case.replicas}',
+        'fault_tolerance.semi_sync_method = "diloco"',
     ]
     if case.system == "fixed":
         lines.append("fault_tolerance.outer_lr = 0.7")
@@ -116,10 +116,9 @@ def main() -> None:
     arguments.add_argument("--jobs", type=int, default=1, help="runs at a time")
     options, extra = arguments.parse_known_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    corpus = options.out.absolute() / "corpus.jsonl"
+    corpus = options.out / "corpus.jsonl"
     wanted = max(case.steps for case in options.cases) * options.batch * DOCUMENT_BYTES
     print(f"{wanted / write_corpus(corpus, wanted * 11 // 10):.2f} passes over the text", flush=True)
-    path = os.pathsep.join(filter(None, [str(HERE.absolute()), os.environ.get("PYTHONPATH")]))
 
     shares: dict[Case, float] = {}
 
@@ -128,7 +127,7 @@ def main() -> None:
         (config := options.out / f"{name}.toml").write_text(
             settings(case, options.batch, corpus, options.seed)
         )
-        with Run(options.out / name, {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}) as run:
+        with Run(options.out / name, {"OMP_NUM_THREADS": "1"}) as run:
             run.train(config, *extra)
             run.finish()
         logged = re.findall(r"validate step:.*?loss: *([\d.]+)", (run.folder / "output.log").read_text())

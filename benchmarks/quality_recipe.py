@@ -1,11 +1,8 @@
 """The model of `quality.py`: a Llama 3 of 2.8M parameters, a size that the search for the rule never saw."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from torchtitan.config.override import derive
-from torchtitan.trainer import Trainer
-
+from torchtitan_monarch.adapters.titan.upstream import Trainer, derive
 from torchtitan_monarch.recipes import models, quickstart
 
 
@@ -30,13 +27,13 @@ class ValidatingLast(Trainer):
         return step == commit.step >= (commit.bound_step or self.config.training.steps)
 
 
-def recipe() -> Any:
+def recipe() -> Trainer.Config:
     models.FLAVORS["quality"] = models.ModelSize(dim=192, hidden_dim=512, num_layers=6)
     config = derive(quickstart.quickstart(), ValidatingLast.Config)
-    config.model_spec = models.model_registry("quality")
-    config.training.seq_len = 256
+    config.model = models.model_registry("quality", seq_len=256)
+    config.training.max_context_length = 256
     config.training.disable_cuda_graphs = True
-    config.lr_scheduler.warmup_steps = 100
+    config.optim.lr_scheduler.warmup_steps = 100
     config.metrics.log_freq = 100
-    config.checkpoint.enable = False
+    config.checkpointer.enable = False
     return config

@@ -1,217 +1,166 @@
-"""Ours, TorchTitan's TorchFT trainer and checkpoint-and-restart, on the same work and the same kills.
+"""What a kill or a hang costs a job of two replicas, several times over.
 
-`hang` is ours with a replica that hangs while it holds the GIL. `exact` is ours with a sync at every step.
+`exact` and `diloco` are ours, and `standby` is DiLoCo with a standby. `stock` is DiLoCo in TorchTitan's
+TorchFT trainer, and `restart` is plain TorchTitan, which goes back to its last checkpoint. A hang is a
+stopped process. The replicas take turns to fail, at evenly spaced moments of a step or a round.
 
-Targets on a GPU: a survivor loses 1 s at most, a killed replica commits again within 15 s, and state moves
-at 9 GB/s. On a CPU: a survivor is blocked for a fifth of the stock trainer's time at most.
+Targets on a GPU: in exact mode a small survivor loses a step and 0.5 s to a kill, and a step and 3 s to a
+hang. With DiLoCo and no standby, a killed replica of Llama 3 1B commits again within 8 s.
 """
 
-import itertools
 import json
-import random
 import shutil
-import statistics
-from collections.abc import Callable, Iterable
-from pathlib import Path
+import signal
+import time
+from collections import defaultdict
 
-from runs import CONFIGS, Event, Run, parser, print_table, with_fault
-from systems import Ours, OursWithStandby, Plain, Stock, System
+import lost_time
+from lost_time import Recovery
+from runs import CONFIGS, DILOCO_UNDER_WAY, EXACT, Event, Run, long_documents, parser, print_table, spread
+from systems import Failure, Ours, Plain, Stock, System
 
-from torchtitan_monarch import config_registry, rocm
-
-SYNC_STEPS = 20
-ALONE: dict[str, tuple[type[System], list[str]]] = {
-    "plain": (Plain, []),
-    "stock": (Stock, []),
-    "ours": (Ours, []),
-    "offload": (Ours, ["--fault_tolerance.enable_host_offload"]),
-}
-KILLED: dict[str, type[System]] = {
-    "restart": Plain,
-    "stock": Stock,
-    "ours": Ours,
-    "standby": OursWithStandby,
-    "hang": Ours,
-    "exact": Ours,
+_ROUND_STEPS = 20
+_CHECKPOINT_STEPS = 40
+_CALM_STEPS = 10
+_SYSTEMS: dict[str, tuple[type[System], list[str]]] = {
+    "exact": (Ours, EXACT),
+    "diloco": (Ours, DILOCO_UNDER_WAY),
+    "standby": (Ours, [*DILOCO_UNDER_WAY, "--monarch.num_standbys=1"]),
+    "stock": (Stock, DILOCO_UNDER_WAY),
+    "restart": (Plain, ["--checkpoint.enable", f"--checkpoint.interval={_CHECKPOINT_STEPS}"]),
 }
 
-
-def median(values: Iterable[float], unit: str = "s") -> str:
-    values = list(values)
-    return f"{statistics.median(values):.3g} {unit}" if values else ""
+Figures = dict[str, float]
 
 
-def peak_memory(run: Run) -> dict[str, str]:
-    peak = max(event.get("peak_memory_bytes") or 0 for event in run.events)
-    return {"Peak device memory": f"{peak / 2**30:.1f} GiB"} if rocm.count_devices() else {}
+def await_whole_commit(run: Run, since: float, replica: int = 0) -> Event:
+    def is_whole(commit: Event) -> bool:
+        return commit["time"] > since and len(commit["participants"]) == 2
+
+    return run.wait_for("commit", is_whole, replica=replica)
 
 
-def measure_alone(system: System, tokens_per_step: int, num_rounds: int) -> dict[str, str]:
-    """One replica and no faults, over whole rounds after the first."""
-    run = system.run
-    system.start()
-    first, last = (run.wait_for("step", step=SYNC_STEPS * rounds + 1) for rounds in (1, 1 + num_rounds))
-    syncs = [event for event in run.select("commit") if first["time"] < event["time"] < last["time"]]
-    speed = (last["step"] - first["step"]) * tokens_per_step / (last["time"] - first["time"])
-    return {
-        "Tokens per second": f"{speed:.0f}",
-        "Blocked by a sync": median((event["blocked_seconds"] * 1000 for event in syncs), "ms"),
-        **peak_memory(run),
-    }
-
-
-def lost_seconds(syncs: list[Event], start: float, end: float, every: list[Event]) -> float:
-    """What the syncs that overlap a failure took, beyond an ordinary one with as many participants."""
-    ordinary: dict[int, list[float]] = {}
-    for before, sync in itertools.pairwise(every):
-        if sync["event"] == before["event"] == "commit" and sync["participants"] == before["participants"]:
-            ordinary.setdefault(len(sync["participants"]), []).append(sync["blocked_seconds"])
-    return sum(
-        max(0.0, sync["blocked_seconds"] - statistics.median(ordinary.get(len(sync["participants"]), [0.0])))
-        for sync in syncs
-        if sync["time"] > start and sync["time"] - sync["blocked_seconds"] < end
+def await_step(run: Run, step: int, replica: int, since: float) -> Event:
+    return run.wait_for(
+        "step", lambda event: event["step"] >= step and event["time"] > since, replica=replica
     )
 
 
-def slowed_seconds(
-    steps: list[Event], syncs: list[Event], alone_since: float, start: float, end: float
-) -> float:
-    """What the steps beside a fetch took, beyond those before it, apart from the time blocked by syncs."""
-    blocks = [(sync["time"] - sync["blocked_seconds"], sync["time"]) for sync in syncs]
-    spans = [
-        (a, b, b - a - sum(max(0.0, min(b, last) - max(a, first)) for first, last in blocks))
-        for a, b in itertools.pairwise(step["time"] for step in steps)
-    ]
-    usual = [seconds for a, b, seconds in spans if alone_since < a and b < start]
-    usual = usual or [seconds for _, b, seconds in spans if b < start]  # A standby is there at once.
-    beside = [seconds for a, b, seconds in spans if start < b and a < end]
-    return max(0.0, sum(beside) - len(beside) * statistics.median(usual))
+def await_moment(name: str, run: Run, victim: int, share: float, since: float) -> None:
+    """Return at that share of a step, or of a round, once the job has been whole since `since`."""
+    if name == "standby":
+        failed_at = max((event["time"] for event in run.select("replica_failed")), default=0.0)
+        since = max(since, run.wait_for("standby_ready", lambda event: event["time"] > failed_at)["time"])
+    commit = await_whole_commit(run, since, 1 - victim)
+    if name != "exact":
+        await_step(run, commit["step"] + max(1, int(share * _ROUND_STEPS)), victim, since)
+        return
+    settled = await_step(run, commit["step"] + lost_time.SETTLING_STEPS, victim, since)
+    calm = await_step(run, settled["step"] + _CALM_STEPS, victim, since)
+    time.sleep(share * (calm["time"] - settled["time"]) / _CALM_STEPS)
 
 
-def wait_for_survivor(run: Run, recovered: Event) -> None:
-    """For its side of the commit that the replacement has joined."""
-    survivor = 1 - recovered["replica"]
-    run.wait_for(
-        "commit",
-        lambda event: event["time"] > recovered["time"] - 1 and len(event["participants"]) == 2,
-        replica=survivor,
+def strike(system: System, fault: str, victim: int, patience_seconds: float | None) -> Failure:
+    if fault == "kill":
+        return system.kill(victim)
+    assert isinstance(system, Ours)
+    failure = system.send(victim, signal.SIGSTOP)
+    if patience_seconds is not None:
+        time.sleep(patience_seconds)
+        system.kill(victim)
+    return failure
+
+
+def await_recovery(run: Run, failure: Failure) -> Recovery:
+    successor = {"replica": failure.replica, "attempt": failure.attempt + 1}
+    fetched = run.wait_for("replica_rejoined", **successor)
+    # The stock trainer fetches inside a sync, and ours may follow several commits while it fetches.
+    committed = run.wait_for("commit", lambda event: event["time"] > fetched["time"], **successor)
+    detected = run.wait_for("replica_failed", replica=failure.replica, attempt=failure.attempt)
+    ready = run.wait_for("replica_ready", **successor)
+    return Recovery(
+        failure, detected["time"], ready["time"], fetched["seconds"], fetched["time"], committed["time"]
     )
 
 
-def measure_hang(system: System) -> dict[str, str]:
+def measure_healing(
+    name: str, system: System, faults: list[str], times: int, patience_seconds: float | None
+) -> dict[str, list[Figures]]:
+    """Return the figures of each failure, by its kind."""
     run = system.run
-    system.start()
-    hang = {**run.wait_for("fault_injected"), "attempt": 0}
-    recovered = system.wait_for_recovery(hang)
-    wait_for_survivor(run, recovered)
-    return {**describe_failures(run, [(hang, recovered)]), **peak_memory(run)}
-
-
-def measure_kills(system: System, kills: list[tuple[int, int]]) -> dict[str, str]:
-    run = system.run
-    system.start()
-    since, failures = 0.0, []
-    for victim, offset in kills:
-        kill = system.kill(victim % system.num_replicas, system.wait_until_whole(since) + offset)
-        failures.append((kill, system.wait_for_recovery(kill)))
-        since = failures[-1][1]["time"]
-    if system.num_replicas > 1:
-        wait_for_survivor(run, failures[-1][1])
-    (run.folder / "kills.json").write_text(json.dumps(failures))
-    return {**describe_failures(run, failures), **peak_memory(run)}
-
-
-def describe_failures(run: Run, failures: list[tuple[Event, Event]]) -> dict[str, str]:
-    def syncs_of(replica: int) -> list[Event]:
-        return [e for e in run.events if e["event"] in ("commit", "sync_failed") and e["replica"] == replica]
-
-    rows: dict[str, list[float]] = {}
-    for kill, recovered in failures:
-        successor = {"replica": kill["replica"], "attempt": kill["attempt"] + 1}
-        detected = run.select("replica_failed", replica=kill["replica"], attempt=kill["attempt"])[0]["time"]
-        ready = run.select("replica_ready", **successor)[0]["time"]
-        fetches = run.select("replica_rejoined", **successor) or run.select("restored", **successor)
-        fetch, total = sum(event["seconds"] for event in fetches), recovered["time"] - kill["time"]
-        if fetches[0]["event"] == "restored":  # It loads before its first step, and nobody trains meanwhile.
-            ready, failure, rejoin, slowed = ready - fetch, total, 0.0, 0.0
+    since = 0.0
+    for _ in range(2):  # The first sync connects the replicas, and the second is a usual one.
+        since = await_whole_commit(run, since)["time"]
+    results = defaultdict(list)
+    for number, fault in enumerate(faults * times):
+        turn = number // len(faults)
+        victim = turn % 2
+        await_moment(name, run, victim, (turn + 0.5) / times, since - 0.1)
+        recovery = await_recovery(run, strike(system, fault, victim, patience_seconds))
+        rejoined = await_whole_commit(run, recovery.fetched, recovery.survivor)
+        since = rejoined["time"]
+        if name == "exact":
+            await_step(run, rejoined["step"] + lost_time.SETTLING_STEPS + 2, recovery.survivor, since)
+            figures = lost_time.in_exact_mode(run, recovery)
         else:
-            survivor = 1 - kill["replica"]
-            steps, syncs = run.select("step", replica=survivor), syncs_of(survivor)
-            failure = lost_seconds([s for s in syncs if s["time"] <= ready], kill["time"], ready, syncs)
-            rejoin = lost_seconds([s for s in syncs if s["time"] > ready], ready, recovered["time"], syncs)
-            # Ours fetches as soon as it is ready. The stock trainer trains until its first sync.
-            start = ready if "transport" in fetches[0] else fetches[0]["time"] - fetches[0]["seconds"]
-            slowed = slowed_seconds(steps, syncs, kill["time"], start, fetches[0]["time"])
-        for label, seconds in {
-            "Survivor's lost time": failure + rejoin + slowed,
-            "  blocked by the failure": failure,
-            "  blocked by the rejoin": rejoin,
-            "  slower steps beside the fetch": slowed,
-            "Failure to recovery": total,
-            "  detect": detected - kill["time"],
-            "  promote": ready - detected,
-            "  fetch": fetch,
-            "  regroup": recovered["time"] - ready - fetch,
-        }.items():
-            rows.setdefault(label, []).append(seconds)
+            figures = lost_time.in_rounds(run, recovery)
+        if fault == "kill" or patience_seconds is None:
+            figures |= recovery.stages()
+        results[fault].append(figures)
+        print(name, fault, json.dumps({row: round(value, 3) for row, value in figures.items()}), flush=True)
+    return results
 
-    # A joiner's first commit waits for the others' round to end, and it has no work to be kept from.
-    syncs = [event for event in syncs_of(0) if len(event["participants"]) == 2 and event.get("tokens") != 0]
-    calm = [s for s in syncs[1:] if not any(k["time"] < s["time"] <= r["time"] + 0.5 for k, r in failures)]
-    transfers = [event for event in run.select("replica_rejoined") if event["attempt"]]
-    return {
-        **{label: median(values) for label, values in rows.items()},
-        "State transfer": median((event["bytes"] / event["seconds"] / 1e9 for event in transfers), "GB/s"),
-        "Blocked by the first sync": median(event["blocked_seconds"] for event in syncs[:1]),
-        "Blocked by an ordinary sync": median(event["blocked_seconds"] for event in calm),
-        "Blocked by a checkpoint": median(e["seconds"] for e in run.select("checkpoint") if "seconds" in e),
-    }
+
+def measure_restarts(system: System, times: int) -> list[Figures]:
+    """A restart costs the whole job the time until it is back at the step that it had reached."""
+    run = system.run
+    results = []
+    since = 0.0
+    for turn in range(times):
+        saved = run.wait_for("checkpoint", lambda event: event["time"] > since)  # noqa: B023
+        step = max(event["step"] for event in run.select("step") if event["time"] < saved["time"])
+        step += int((turn + 0.5) / times * _CHECKPOINT_STEPS)
+        await_step(run, step, 0, since)
+        failure = system.kill(0)
+        since = await_step(run, step, 0, failure.time)["time"]
+        results.append({"The survivor's lost time": since - failure.time})
+    return results
+
+
+def describe(run: Run, results: list[Figures]) -> dict[str, str]:
+    rows = {row: spread((figures[row] for figures in results), ".2f", "s") for row in results[0]}
+    fetches = [event for event in run.select("replica_rejoined") if event["attempt"]]
+    rates = (event["bytes"] / event["seconds"] / 1e9 for event in fetches)
+    return {"Failures": str(len(results)), **rows, "State transfer": spread(rates, ".2f", "GB/s")}
 
 
 def main() -> None:
     arguments = parser(__doc__, "recovery")
-    arguments.add_argument("--model", choices=["debugmodel", "llama3_1b"], default="debugmodel")
-    arguments.add_argument("--alone", nargs="*", choices=ALONE, default=["plain", "stock", "ours"])
-    arguments.add_argument("--killed", nargs="*", choices=KILLED, default=list(KILLED))
-    arguments.add_argument("--kills", type=int, default=3)
-    arguments.add_argument("--rounds", type=int, default=4, help="timed rounds of a replica alone")
-    arguments.add_argument("--seed", type=int, default=0)
-    options, flags = arguments.parse_known_args()
-    config = CONFIGS / f"{options.model}.toml"
-    training = config_registry.load(str(config), flags).training
-    draw = random.Random(options.seed)
-    kills = [(draw.randrange(2), draw.randrange(1, SYNC_STEPS)) for _ in range(options.kills)]
+    arguments.add_argument("systems", nargs="+", choices=_SYSTEMS)
+    arguments.add_argument("--model", default="debugmodel", help="a file of benchmarks/configs")
+    arguments.add_argument("--faults", nargs="+", choices=["kill", "hang"], default=["kill"])
+    arguments.add_argument("--times", type=int, default=5, help="failures of each kind")
+    arguments.add_argument(
+        "--patience", type=float, help="kill a hung replica after so many seconds, before the watchdog would"
+    )
+    options, extra = arguments.parse_known_args()
+    if "hang" in options.faults and {"stock", "restart"} & set(options.systems):
+        arguments.error("nothing would end a hung replica of stock or restart; give those only kills")
+    flags = [long_documents(options.out), "--metrics.log_freq=1", *extra]
 
-    def table(names: list[str], folder: Path, measure: Callable[[str, Run], dict[str, str]]) -> None:
-        columns = {}
-        for name in names:
-            with Run(folder / name) as run:
-                columns[name] = measure(name, run)
-            shutil.rmtree(run.folder / "checkpoint", ignore_errors=True)
-            (run.folder / "result.json").write_text(json.dumps(columns[name]))
-        if columns:
-            print_table(columns)
-
-    def alone(name: str, run: Run) -> dict[str, str]:
-        system = ALONE[name][0](run, config, 1, [*ALONE[name][1], *flags])
-        return measure_alone(system, training.local_batch_size * training.seq_len, options.rounds)
-
-    def killed(name: str, run: Run) -> dict[str, str]:
-        if name == "hang":
-            hanging = with_fault(config, run.folder, "hang", 1, 2 * SYNC_STEPS + kills[0][1])
-            return measure_hang(Ours(run, hanging, 2, flags))
-        if name == "exact":  # All its steps are alike, so it is killed in the next one.
-            system = Ours(run, config, 2, ["--fault_tolerance.semi_sync_method=none", *flags])
-            return measure_kills(system, [(victim, 1) for victim, _ in kills])
-        if name != "restart":
-            return measure_kills(KILLED[name](run, config, 2, flags), kills)
-        # One process takes both replicas' batches, so that it pays for no all-reduce.
-        both = ["--training.global_batch_size", str(2 * training.local_batch_size)]
-        saving = ["--checkpoint.enable", "--checkpoint.interval", "40", "--checkpoint.keep_latest_k", "2"]
-        return measure_kills(Plain(run, config, 1, [*both, *saving, *flags]), kills)
-
-    table(options.alone, options.out / "alone", alone)
-    table(options.killed, options.out / "killed", killed)
+    columns = {}
+    for name in options.systems:
+        system_class, own_flags = _SYSTEMS[name]
+        with Run(options.out / name) as run:
+            system = system_class(run, CONFIGS / f"{options.model}.toml", 2, [*own_flags, *flags])
+            system.start()
+            if name == "restart":
+                results = {"kill": measure_restarts(system, options.times)}
+            else:
+                results = measure_healing(name, system, options.faults, options.times, options.patience)
+        shutil.rmtree(run.folder / "checkpoint", ignore_errors=True)
+        columns |= {f"{name}, {fault}": describe(run, figures) for fault, figures in results.items()}
+    print_table(columns)
 
 
 if __name__ == "__main__":

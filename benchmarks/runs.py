@@ -2,13 +2,16 @@
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
+import random
 import shutil
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,12 +24,26 @@ HERE = Path(__file__).parent
 CONFIGS = HERE / "configs"
 TRAIN = [sys.executable, "-m", "torchtitan_monarch", "train"]
 ON_CPU = {"GPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1"}
+EXACT = ["--fault_tolerance.semi_sync_method=none"]
+DILOCO = ["--fault_tolerance.semi_sync_method=diloco"]
+METHODS = {"exact": EXACT, "diloco": DILOCO, "local_sgd": ["--fault_tolerance.semi_sync_method=local_sgd"]}
+DILOCO_UNDER_WAY = [*DILOCO, "--fault_tolerance.outer_lr=0.7"]
+"""The fixed outer rule has rounds of full length from the first step, as a run that is under way has."""
+
+ISOLATED_FAILURES = [
+    "--monarch.restart_backoff_seconds=0",
+    "--monarch.max_restarts=1000",
+    "--monarch.max_host_failures=1000",
+]
+"""Each failure is treated as a first one, although a benchmark's come too close together for that."""
+
 _PATIENCE_SECONDS = 900.0
 
 
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, epilog="Other flags go to every job.")
-    result.add_argument("--out", type=Path, default=Path("outputs/benchmarks", name), help="for the runs")
+    default = f"outputs/benchmarks/{name}"
+    result.add_argument("--out", type=lambda text: Path(text).absolute(), default=default, help="for runs")
     return result
 
 
@@ -37,7 +54,8 @@ class Run:
         self.folder = folder
         self.events: list[Event] = []
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._environment = {**os.environ, **(environment or {})}
+        recipes = os.pathsep.join(filter(None, [str(HERE.absolute()), os.environ.get("PYTHONPATH")]))
+        self._environment = {**os.environ, "PYTHONPATH": recipes, **(environment or {})}
         if (folder / "output.log").exists():
             shutil.rmtree(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,6 +68,11 @@ class Run:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.end()
+        self._log.close()
+
+    def end(self) -> None:
+        """Kill the run's processes, and all that they have started."""
         victims = []
         for process in self.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -60,7 +83,6 @@ class Run:
                 victim.kill()
         psutil.wait_procs(victims, timeout=30)
         self.poll()
-        self._log.close()
 
     def spawn(self, command: Sequence[object], **environment: str) -> subprocess.Popen[bytes]:
         with (self.folder / "output.log").open("ab") as output:
@@ -113,14 +135,46 @@ class Run:
         self.poll()
 
 
-def with_fault(config: Path, folder: Path, kind: str, replica: int, step: int) -> Path:
-    """A config in `folder` that adds one fault to `config`."""
-    tables = {
-        "base": {"config": str(config.absolute())},
-        "chaos": {"enable": True, "faults": [{"kind": kind, "replica": replica, "step": step}]},
-    }
-    (path := folder / "with_fault.toml").write_text(tomli_w.dumps(tables))
+def with_faults(config: Path, folder: Path, faults: Iterable[tuple[str, int, int]]) -> Path:
+    """Write a config in `folder` that adds faults to `config`. A fault is a kind, a replica and a step."""
+    listed = [{"kind": kind, "replica": replica, "step": step} for kind, replica, step in faults]
+    tables = {"base": {"config": str(config.absolute())}, "chaos": {"enable": bool(listed), "faults": listed}}
+    path = folder / "with_faults.toml"
+    path.write_text(tomli_w.dumps(tables))
     return path
+
+
+def source_documents(num_documents: int, num_characters: int) -> list[str]:
+    """Return PyTorch's Python sources, which are about 40 MB, as shuffled documents of one length."""
+    torch = importlib.util.find_spec("torch")
+    assert torch is not None and torch.origin is not None
+    files = sorted(Path(torch.origin).parent.rglob("*.py"))
+    text = "".join(file.read_text("ascii", errors="ignore") for file in files)
+    starts = range(0, len(text) - num_characters, num_characters)
+    chosen = random.Random(0).sample(starts, min(num_documents, len(starts)))
+    return [text[start : start + num_characters] for start in chosen]
+
+
+def write_documents(path: Path, documents: list[str]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return path
+
+
+def long_documents(folder: Path) -> str:
+    """Write 8 MB of text on which all steps cost about the same, and return the flag that trains on it."""
+    return f"--dataloader.dataset_path={write_documents(folder / 'text.jsonl', source_documents(1000, 8192))}"
+
+
+def spread(values: Iterable[float], form: str, unit: str = "") -> str:
+    """Return the median, and the range if there is one."""
+    ordered = sorted(values)
+    if not ordered:
+        return ""
+    median = f"{statistics.median(ordered):{form}} {unit}".strip()
+    low = f"{ordered[0]:{form}}"
+    high = f"{ordered[-1]:{form}}"
+    return median if low == high else f"{median} ({low} to {high})"
 
 
 def print_table(columns: dict[str, dict[str, str]]) -> None:

@@ -1,11 +1,11 @@
 """The survivors' rate beside a replica at a quarter of its speed, against theirs before it slowed.
 
-Small replicas on the CPU, with rounds of full length. Each needs a core of its own.
+Small replicas of DiLoCo on the CPU, with rounds of full length. Each needs a core of its own.
 
 Target: 95%.
 """
 
-from runs import CONFIGS, ON_CPU, Event, Run, parser, print_table, with_fault
+from runs import CONFIGS, DILOCO_UNDER_WAY, ON_CPU, Event, Run, parser, print_table, with_faults
 
 
 def rate(commits: list[Event], start: float, end: float) -> float:
@@ -26,9 +26,9 @@ def main() -> None:
     arguments.add_argument("--seconds", type=float, default=30.0, help="for which it is slow")
     options, extra = arguments.parse_known_args()
     with Run(options.out, ON_CPU) as run:
-        config = with_fault(CONFIGS / "small.toml", run.folder, "slow", 0, options.step)
+        config = with_faults(CONFIGS / "small.toml", run.folder, [("slow", 0, options.step)])
         flags = ["--fault_tolerance.num_replicas", options.replicas, "--chaos.slow_seconds", 10**6]
-        run.train(config, "--training.steps", 10**6, *flags, *extra)
+        run.train(config, "--training.steps", 10**6, *DILOCO_UNDER_WAY, *flags, *extra)
         # A survivor may commit the last calm round a moment after the fault has struck.
         slowed_at = run.wait_for("commit", lambda event: event["step"] >= options.step - 1, replica=1)["time"]
         end = run.wait_for("commit", lambda event: event["time"] > slowed_at + options.seconds, replica=1)[

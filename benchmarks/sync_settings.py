@@ -3,7 +3,7 @@
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from runs import CONFIGS, ON_CPU, Run, parser, print_table
+from runs import CONFIGS, DILOCO_UNDER_WAY, ON_CPU, Run, parser, print_table
 
 SETTINGS = {  # Fragments, delay in steps, and the deltas' type.
     "plain DiLoCo": (1, 0, "float32"),
@@ -15,7 +15,7 @@ SETTINGS = {  # Fragments, delay in steps, and the deltas' type.
 # With the quickstart's own model and rate, rounding alone moves the loss by more than these settings do.
 CALM = [
     "--base.flavor=tiny",
-    "--fault_tolerance.outer_lr=0.7",
+    *DILOCO_UNDER_WAY,
     "--training.seq_len=8",
     "--training.local_batch_size=64",
     "--optimizer.param_groups.0.optimizer_kwargs.lr=1e-3",

@@ -1,112 +1,134 @@
-"""Tokens per second with no faults, of ours against plain TorchTitan.
+"""Tokens per second and device memory with no faults, of our methods against plain TorchTitan.
 
-Both jobs stay loaded and train in turns, so that a change in the machine's speed falls on both.
-`one` is a replica of DiLoCo against one process. `exact` is two replicas with a sync at every step,
-against two processes of replicated data parallelism.
+All jobs stay loaded and train in turns, so that a change in the machine's speed falls on each alike. With
+one replica the baseline is one process. With more it is replicated data parallelism.
 
-Targets: 99% of plain for `one`, and 95% for `exact`.
+Targets with one replica: exact mode has 99% of plain's speed, and DiLoCo 98% with 4 more bytes a parameter.
+With two replicas, exact mode has 98% of plain's speed and 2% more memory.
 """
 
+import contextlib
 import json
-import math
-import os
 import statistics
 import time
 from pathlib import Path
 
-from runs import CONFIGS, HERE, TRAIN, Run, parser, print_table
+from runs import CONFIGS, METHODS, TRAIN, Run, long_documents, parser, print_table, spread
+from systems import RankGroup
 
-from torchtitan_monarch import config_registry, rocm
-from torchtitan_monarch.ft.replica.rendezvous import open_store
+from torchtitan_monarch import rocm
 
 _PATIENCE_SECONDS = 600.0
+_GIB = 2**30
+
+Report = dict[str, float]
+"""What `throughput_recipe.py` has measured in one turn."""
 
 
 class Contender:
-    def __init__(self, run: Run, num_processes: int, flags: list[object]) -> None:
-        self.run, self.num_processes = run, num_processes
-        self.flags = [*flags, "--dump_folder", run.folder, "--turn_folder", run.folder]
-        self.reports: list[dict[str, float]] = []
+    """A job that trains only when it is given a turn."""
 
-    def start_ours(self, config: Path, *flags: object) -> None:
-        self.run.spawn(
-            [*TRAIN, config, "--fault_tolerance.num_replicas", self.num_processes, *flags, *self.flags]
-        )
+    def __init__(self, run: Run, num_processes: int) -> None:
+        self.run = run
+        self.num_processes = num_processes
+        self.reports: list[Report] = []
 
-    def start_plain(self, config: Path) -> None:
-        self._store = open_store("127.0.0.1")
-        degree = ["--parallelism.data_parallel_replicate_degree", self.num_processes]
-        num_gpus = max(1, rocm.count_devices())
-        for rank in range(self.num_processes):
-            self.run.spawn(
-                [*TRAIN, config, "--monarch.no-enable", *degree, *self.flags],
-                RANK=str(rank),
-                LOCAL_RANK=str(rank % num_gpus),
-                WORLD_SIZE=str(self.num_processes),
-                MASTER_ADDR="127.0.0.1",
-                MASTER_PORT=str(self._store.port),
-                TORCHELASTIC_USE_AGENT_STORE="True",
-                GLOO_SOCKET_IFNAME="lo",
-                NCCL_SOCKET_IFNAME="=lo",
-                # As for our replicas: NCCL refuses two ranks on one GPU of one host.
-                **({"NCCL_HOSTID": f"plain{rank}"} if num_gpus < self.num_processes else {}),
-            )
+    def start(self, name: str, config: Path, flags: list[str]) -> None:
+        size = self.num_processes
+        command = [*TRAIN, config, "--dump_folder", self.run.folder, "--turn_folder", self.run.folder]
+        if name != "plain":
+            self.run.spawn([*command, f"--fault_tolerance.num_replicas={size}", *METHODS[name], *flags])
+            return
+        own_flags = ["--monarch.no-enable", f"--parallelism.data_parallel_replicate_degree={size}"]
+        self._ranks = RankGroup(self.run, [*command, *own_flags, "--times_all_reduce", *flags], size)
 
-    def take_turn(self, turn: int) -> dict[str, float]:
-        """Turn 0 is the first steps, which compile. Returns the slowest process's report."""
+    def take_turn(self, turn: int) -> None:
+        """Keep the highest of the processes' figures. Turn 0 compiles, and is not kept."""
         (self.run.folder / f"turn-{turn}").touch()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while len(done := list(self.run.folder.glob(f"done-{turn}-*"))) < self.num_processes:
             if time.monotonic() > deadline or any(each.poll() is not None for each in self.run.processes):
                 raise RuntimeError(f"Turn {turn} did not end; see {self.run.folder / 'output.log'}.")
             time.sleep(0.01)
-        return max((json.loads(path.read_text()) for path in done), key=lambda report: report["seconds"])
+        if turn:
+            reports = [json.loads(path.read_text()) for path in done]
+            self.reports.append({key: max(report[key] for report in reports) for key in reports[0]})
+            print(f"Turn {turn} of {self.run.folder.name}: {self.reports[-1]['seconds']:.3f} s", flush=True)
+
+    def column(self, key: str) -> list[float]:
+        return [report[key] for report in self.reports if key in report]
 
 
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def describe_speed(contender: Contender, plain: Contender, num_steps: int) -> dict[str, str]:
+    steps = [seconds / num_steps for seconds in contender.column("seconds")]
+    tokens = contender.num_processes * contender.reports[0]["tokens_per_step"]
+    rows = {
+        "A step": spread((1000 * step for step in steps), ".1f", "ms"),
+        "Tokens per second": spread((tokens / step for step in steps), ",.0f"),
+    }
+    if factors := contender.column("mfu_per_token_per_second"):
+        num_gpus = min(contender.num_processes, rocm.count_devices())
+        rows["MFU"] = f"{tokens / statistics.median(steps) / num_gpus * factors[0]:.1%}"
+    if contender is not plain:
+        pairs = zip(plain.column("seconds"), contender.column("seconds"), strict=True)
+        rows["Of plain's speed, turn by turn"] = spread((theirs / ours for theirs, ours in pairs), ".1%")
+    elif plain.num_processes > 1:
+        reduces = plain.column("all_reduce_seconds")
+        rows["A bare all-reduce"] = spread((1000 * seconds for seconds in reduces), ".1f", "ms")
+        rows["  of a step"] = f"{statistics.median(reduces) / statistics.median(steps):.1%}"
+    return rows
+
+
+def describe_memory(contender: Contender, plain: Contender) -> dict[str, str]:
+    rows = {}
+    for kind in ("allocated", "reserved"):
+        if not contender.column(f"{kind}_bytes"):
+            continue
+        peak = max(contender.column(f"{kind}_bytes"))
+        plain_peak = max(plain.column(f"{kind}_bytes"))
+        rows[f"Peak memory, {kind}"] = f"{peak / _GIB:.2f} GiB"
+        rows[f"  {kind} beyond plain's"] = ""
+        if contender is not plain:
+            per_weight = (peak - plain_peak) / plain.reports[0]["num_weights"]
+            extra = f"{peak / plain_peak - 1:+.1%}, {per_weight:+.2f} bytes a parameter"
+            rows[f"  {kind} beyond plain's"] = extra
+    return rows
 
 
 def main() -> None:
     arguments = parser(__doc__, "throughput")
-    arguments.add_argument("case", choices=["one", "exact"])
+    arguments.add_argument("methods", nargs="+", choices=METHODS)
+    arguments.add_argument("--replicas", type=int, default=1)
     arguments.add_argument("--model", default="llama3_1b_fast", help="a file of benchmarks/configs")
-    arguments.add_argument("--turns", type=int, default=6)
-    arguments.add_argument("--steps", type=int, default=20, help="timed in a turn; for `one`, a whole round")
+    arguments.add_argument("--turns", type=int, default=5)
+    arguments.add_argument("--steps", type=int, default=20, help="timed in a turn; give whole rounds")
+    arguments.add_argument("--apart", action="store_true", help="one job after another, if they do not fit")
     options, extra = arguments.parse_known_args()
-    config, size = CONFIGS / f"{options.model}.toml", 1 if options.case == "one" else 2
-    training = config_registry.load(str(config), extra).training
-    tokens = options.steps * size * training.local_batch_size * training.seq_len
-    flags = ["--base.module=throughput_recipe", "--base.config=recipe", "--turn_steps", options.steps, *extra]
-    path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.absolute()), os.environ.get("PYTHONPATH")]))}
-    folder = options.out.absolute() / options.case
+    flags = ["--base.module=throughput_recipe", "--base.config=recipe", f"--turn_steps={options.steps}"]
+    flags += [long_documents(options.out), *extra]
 
-    with Run(folder / "plain", path) as plain_run, Run(folder / "ours", path) as our_run:
-        plain, ours = Contender(plain_run, size, flags), Contender(our_run, size, flags)
-        plain.start_plain(config)
-        method = "diloco" if options.case == "one" else "none"
-        ours.start_ours(config, f"--fault_tolerance.semi_sync_method={method}")
-        plain.take_turn(0)
-        ours.take_turn(0)
-        for turn in range(1, options.turns + 1):
-            for contender in (plain, ours) if turn % 2 else (ours, plain):
-                contender.reports.append(contender.take_turn(turn))
-            print(f"Turn {turn}: {plain.reports[-1]['seconds']:.3f} s, {ours.reports[-1]['seconds']:.3f} s")
-
-    def describe(contender: Contender) -> dict[str, str]:
-        rates = [tokens / report["seconds"] for report in contender.reports]
-        num_gpus = min(size, max(1, rocm.count_devices()))
-        mfu = statistics.mean(rates) / num_gpus * contender.reports[0]["mfu_per_token_per_second"]
-        pairs = zip(plain.reports, contender.reports, strict=True)
-        blocked = [event["blocked_seconds"] * 1000 for event in contender.run.select("commit")[size:]]
-        return {
-            "Tokens per second": spread(rates, ",.0f"),
-            "MFU": "" if math.isnan(mfu) else f"{mfu:.1%}",
-            "Of plain, turn by turn": spread([a["seconds"] / b["seconds"] for a, b in pairs], ".2%"),
-            "Blocked by a sync": f"{statistics.median(blocked):.1f} ms" if blocked else "",
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            name: Contender(stack.enter_context(Run(options.out / name)), options.replicas)
+            for name in ("plain", *options.methods)
         }
+        everyone = list(contenders.values())
+        for group in [[each] for each in everyone] if options.apart else [everyone]:
+            for contender in group:
+                contender.start(contender.run.folder.name, CONFIGS / f"{options.model}.toml", flags)
+            for turn in range(options.turns + 1):
+                for contender in reversed(group) if turn % 2 else group:
+                    contender.take_turn(turn)
+            for contender in group:
+                contender.run.end()
 
-    print_table({"Plain TorchTitan": describe(plain), "Ours": describe(ours)})
+    plain = contenders["plain"]
+    print_table(
+        {
+            name: describe_speed(contender, plain, options.steps) | describe_memory(contender, plain)
+            for name, contender in contenders.items()
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -1,65 +1,92 @@
-"""The trainer of `throughput.py`. It trains only in its turn, so that two jobs can share a GPU."""
+"""The trainer of `throughput.py`. It trains only in its turn, so that several jobs can share a GPU."""
 
 import json
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import stopwatches
 import torch
-from torchtitan.config.override import derive
-from torchtitan.models.llama3.config_registry import llama3_debugmodel
-from torchtitan.trainer import Trainer
+
+from torchtitan_monarch.adapters.titan.upstream import Trainer, derive
+
+_STEPS_IN_TURN_0 = 3
 
 
 class TakingTurns(Trainer):
+    """Turn 0 is the first steps, which compile. Each later turn is one step to settle, and the timed steps.
+
+    Between turns the trainer gives its cached memory back to the GPU.
+    """
+
     @dataclass(kw_only=True, slots=True)
     class Config(Trainer.Config):
         turn_folder: str = "."
         """A turn starts when `turn-N` appears here, and each process ends it with a `done-N-PID`."""
 
         turn_steps: int = 20
-        """Timed steps. One more goes before them, to take back the memory given up between turns."""
-
-        first_turn_step: int = 3
+        times_all_reduce: bool = False
+        """Time a bare all-reduce of the gradients after each turn. This is for plain TorchTitan."""
 
     _started = 0.0
 
-    def train_step(self, data_iterator: Any) -> None:
-        config: Any = self.config
-        turn, place = divmod(self.step - config.first_turn_step, config.turn_steps + 1)
-        if turn >= 0 and place == 0:
-            self._end_turn(Path(config.turn_folder, f"done-{turn}-{os.getpid()}"))
-        if not (signal := Path(config.turn_folder, f"turn-{max(0, turn + 1)}")).exists():
-            self._report("wait")
-            while not signal.exists():
-                time.sleep(0.01)
-            self._report("compute")
-        if place == 1:
-            self._started = self._now()
+    def train_step(self, data_iterator: Iterator[object]) -> None:
+        config = self.config
+        steps_since = self.engine.num_completed_steps - _STEPS_IN_TURN_0
+        turns_since, place = divmod(steps_since, config.turn_steps + 1)
+        if steps_since < 0:
+            self._await_turn(0)
+        elif place == 0:
+            self._end_turn(turns_since)
+            self._await_turn(turns_since + 1)
+        elif place == 1:
+            self._begin_timing()
         super().train_step(data_iterator)
 
-    def _report(self, activity: str) -> None:
-        """Or the watchdog would take the wait for a turn for a hang."""
+    def _await_turn(self, turn: int) -> None:
+        signal = Path(self.config.turn_folder, f"turn-{turn}")
+        if not signal.exists():
+            self._tell_watchdog("wait")
+            while not signal.exists():
+                time.sleep(0.01)
+            self._tell_watchdog("compute")
+
+    def _tell_watchdog(self, activity: str) -> None:
+        """The watchdog would otherwise take the wait for a turn for a hang."""
         if getattr(self, "has_replica", False):
-            self._rank_context.link.report_activity(activity, self.step)
+            self._rank_context.link.report_activity(activity, self.engine.step)
 
-    def _now(self) -> float:
-        if self.device.type != "cpu":
-            torch.cuda.current_stream().synchronize()
-        return time.monotonic()
+    def _begin_timing(self) -> None:
+        if self.engine.device.type != "cpu":
+            self.engine.device_memory_monitor.reset_peak_stats = lambda: None  # Each log would reset them.
+            torch.cuda.reset_peak_memory_stats()
+        self._started = stopwatches.now(self.engine.device)
 
-    def _end_turn(self, path: Path) -> None:
+    def _end_turn(self, turn: int) -> None:
+        engine = self.engine
         metrics = self.metrics_processor
         report = {
-            "seconds": self._now() - self._started,
-            "mfu_per_token_per_second": metrics.num_flops_per_token / metrics.gpu_peak_flops,
+            "seconds": stopwatches.now(engine.device) - self._started,
+            "tokens_per_step": self.config.training.num_tokens_per_microbatch_per_dp_rank
+            * self.gradient_accumulation_steps,
+            "num_weights": engine.model_param_count,
         }
+        if engine.device.type != "cpu":
+            report["mfu_per_token_per_second"] = metrics.num_flops_per_token / metrics.gpu_peak_flops
+            report["allocated_bytes"] = torch.cuda.max_memory_allocated()
+            report["reserved_bytes"] = torch.cuda.max_memory_reserved()
+        if turn and self.config.times_all_reduce:
+            seconds = stopwatches.all_reduce_seconds(engine.model_param_count, engine.device)
+            report["all_reduce_seconds"] = seconds
         torch.cuda.empty_cache()
-        (draft := path.with_name(f"draft-{path.name}")).write_text(json.dumps(report))
-        draft.rename(path)
+        draft = Path(self.config.turn_folder, f"draft-{os.getpid()}")
+        draft.write_text(json.dumps(report))
+        draft.rename(draft.with_name(f"done-{turn}-{os.getpid()}"))
 
 
-def recipe() -> Any:
+def recipe() -> Trainer.Config:
+    from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
+
     return derive(llama3_debugmodel(), TakingTurns.Config)

@@ -1,0 +1,208 @@
+"""The wall time to one held-out loss, at several rates of faults, for each way to survive them.
+
+`plain` is replicated data parallelism, which any death restarts from its last checkpoint. `stock` and
+`stock_diloco` are TorchTitan's TorchFT trainer, with a sync at every step and in rounds. The rest are ours.
+All have the same model, text, global batch and schedule, and a CPU core for each replica. The same replicas
+are killed at the same times. The clock starts at the first step.
+
+The loss to reach is the one that `plain` has halfway through the schedule when nothing fails.
+"""
+
+import itertools
+import json
+import os
+import queue
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from runs import (
+    CONFIGS,
+    DILOCO,
+    EXACT,
+    METHODS,
+    ON_CPU,
+    Run,
+    parser,
+    print_table,
+    source_documents,
+    write_documents,
+)
+from systems import Ours, Plain, Stock, System
+
+_SYSTEMS: dict[str, tuple[type[System], list[str]]] = {
+    "plain": (Plain, []),
+    "stock": (Stock, EXACT),
+    "stock_diloco": (Stock, DILOCO),
+    **{name: (Ours, flags) for name, flags in METHODS.items()},
+}
+_SEQ_LEN = 128
+_ROWS = 6
+_HELD_OUT_BATCHES = 12
+_VALIDATION_STEPS = 40
+
+
+class Case(NamedTuple):
+    system: str
+    interval: float
+    """The mean seconds between kills, or 0 for none."""
+
+
+class Outcome(NamedTuple):
+    losses: dict[int, float]
+    """The held-out loss, by step."""
+
+    seconds: dict[int, float]
+    """When the job first got to each step."""
+
+    kills: list[float]
+    all_reduce_seconds: float | None
+
+    def step_at(self, target: float) -> float | None:
+        """Return the step at which the held-out loss first fell that far, between two validations."""
+        for (before, high), (step, low) in itertools.pairwise(sorted(self.losses.items())):
+            if low <= target:
+                return before + (step - before) * (high - target) / (high - low)
+        return None
+
+    def seconds_at(self, step: float) -> float:
+        return min(seconds for reached, seconds in self.seconds.items() if reached >= step)
+
+
+def kills(interval: float, num_replicas: int, seed: int) -> Iterator[tuple[float, int]]:
+    """Yield the time and the victim of each kill. One falls around the middle of each interval."""
+    draw = random.Random(seed)
+    for number in itertools.count():
+        seconds = (number + draw.uniform(0.25, 0.75)) * interval if interval else float("inf")
+        yield seconds, draw.randrange(num_replicas)
+
+
+def train(system: System, schedule: Iterator[tuple[float, int]], num_steps: int, limit: float) -> Outcome:
+    """Run a job through its kills, until its last validation or the time limit."""
+    run = system.run
+    system.start()
+    began = run.wait_for("step")["time"]
+    struck = []
+    due, victim = next(schedule)
+    while not run.select("validation", step=num_steps) and time.time() < began + limit:
+        if time.time() >= began + due:
+            struck.append(system.kill(victim).time - began)
+            due, victim = next(schedule)
+        if all(process.poll() is not None for process in run.processes):
+            run.wait_for("validation", step=num_steps)  # This raises unless the job has just ended.
+        time.sleep(0.1)
+        run.poll()
+
+    losses: dict[int, float] = {}
+    seconds: dict[int, float] = {}
+    for event in run.select("validation"):
+        losses.setdefault(event["step"], float(event["loss"]))
+    for event in run.select("step"):
+        seconds.setdefault(event["step"], event["time"] - began)
+    has_all_reduce = isinstance(system, Plain) and num_steps in losses
+    return Outcome(losses, seconds, struck, run.wait_for("all_reduce")["seconds"] if has_all_reduce else None)
+
+
+def describe_time(outcome: Outcome, target: float) -> str:
+    step = outcome.step_at(target)
+    if step is None:
+        return f"Not by step {max(outcome.seconds)}"
+    seconds = outcome.seconds_at(step)
+    return f"{seconds:.1f} s, {step:.0f} steps, {sum(kill < seconds for kill in outcome.kills)} kills"
+
+
+def describe_end(outcome: Outcome) -> str:
+    step = max(outcome.losses)
+    return f"{outcome.losses[step]:.4f} at step {step}, {outcome.seconds_at(step):.1f} s"
+
+
+def describe_steps(outcome: Outcome) -> dict[str, str]:
+    """Time the spans between two validations, each of which holds whole rounds."""
+    spans = [
+        outcome.seconds_at(step + _VALIDATION_STEPS) - outcome.seconds_at(step + 1)
+        for step in range(_VALIDATION_STEPS, max(outcome.losses), _VALIDATION_STEPS)
+    ]
+    reduce = outcome.all_reduce_seconds
+    return {
+        "A step, with no faults": f"{1000 * statistics.median(spans) / (_VALIDATION_STEPS - 1):.1f} ms",
+        "A bare all-reduce": "" if reduce is None else f"{1000 * reduce:.1f} ms",
+    }
+
+
+def report(outcomes: dict[Case, Outcome], target: float) -> None:
+    times: dict[str, dict[str, str]] = {}
+    ends: dict[str, dict[str, str]] = {}
+    for case, outcome in outcomes.items():
+        column = f"A kill every {case.interval:g} s" if case.interval else "No faults"
+        times.setdefault(column, {})[case.system] = describe_time(outcome, target)
+        ends.setdefault(column, {})[case.system] = describe_end(outcome)
+    print(f"\nTo a held-out loss of {target:.4f}:\n")
+    print_table(times)
+    print("At the end:\n")
+    print_table(ends)
+    print_table({case.system: describe_steps(each) for case, each in outcomes.items() if not case.interval})
+
+
+def main() -> None:
+    arguments = parser(__doc__, "time_to_loss")
+    arguments.add_argument("--systems", nargs="+", choices=_SYSTEMS, default=list(_SYSTEMS))
+    arguments.add_argument("--intervals", type=float, nargs="+", default=[0, 30, 15], help="0 is no kills")
+    arguments.add_argument("--replicas", type=int, default=4)
+    arguments.add_argument("--steps", type=int, default=640, help="a multiple of 80")
+    arguments.add_argument("--loss", type=float, help="another loss to reach")
+    arguments.add_argument("--checkpoint-steps", type=int, default=40, help="for plain and for ours")
+    arguments.add_argument("--limit", type=float, default=300.0, help="seconds for which a job may train")
+    arguments.add_argument("--seed", type=int, default=0, help="of the kills")
+    options, extra = arguments.parse_known_args()
+    cases = [Case(system, interval) for interval in options.intervals for system in options.systems]
+    if options.steps % (2 * _VALIDATION_STEPS):
+        arguments.error(f"--steps is {options.steps}; give a multiple of {2 * _VALIDATION_STEPS}")
+    if options.loss is None and Case("plain", 0) not in cases:
+        arguments.error("the loss to reach comes from plain with an interval of 0; run that, or give --loss")
+
+    num_held_out = _HELD_OUT_BATCHES * _ROWS
+    documents = source_documents(num_held_out + options.steps * options.replicas * _ROWS, _SEQ_LEN)
+    held_out = write_documents(options.out / "held_out.jsonl", documents[:num_held_out])
+    text = write_documents(options.out / "text.jsonl", documents[num_held_out:])
+    flags = [f"--dataloader.dataset_path={text}", f"--validator.dataloader.dataset_path={held_out}"]
+    flags += ["--validator.enable", f"--validator.freq={_VALIDATION_STEPS}"]
+    flags += [f"--validator.steps={_HELD_OUT_BATCHES}", f"--training.steps={options.steps}"]
+    flags += ["--checkpoint.enable", f"--checkpoint.interval={options.checkpoint_steps}"]
+    flags += ["--metrics.log_freq=1", *extra]
+
+    # As many jobs run at a time as the cores allow. Each has its own, which its controller shares.
+    cores = sorted(os.sched_getaffinity(0))
+    num_jobs = max(1, len(cores) // options.replicas)
+    free_cores: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+    for number in range(num_jobs):
+        free_cores.put(cores[number * options.replicas : (number + 1) * options.replicas])
+
+    def measure(case: Case) -> Outcome:
+        own_cores = free_cores.get()
+        os.sched_setaffinity(0, own_cores)  # This binds the calling thread, and what that thread starts.
+        system_class, own_flags = _SYSTEMS[case.system]
+        try:
+            with Run(options.out / f"{case.system}-{case.interval:g}", ON_CPU) as run:
+                system = system_class(run, CONFIGS / "small.toml", options.replicas, [*own_flags, *flags])
+                schedule = kills(case.interval, options.replicas, options.seed)
+                outcome = train(system, schedule, options.steps, options.limit)
+        finally:
+            free_cores.put(own_cores)
+        (run.folder / "outcome.json").write_text(json.dumps(outcome._asdict()))
+        print(f"{run.folder.name}: {describe_end(outcome)}", flush=True)
+        return outcome
+
+    with ThreadPoolExecutor(num_jobs) as pool:
+        futures = {case: pool.submit(measure, case) for case in cases}
+    outcomes = {case: future.result() for case, future in futures.items() if future.exception() is None}
+    if options.loss or Case("plain", 0) in outcomes:
+        report(outcomes, options.loss or outcomes[Case("plain", 0)].losses[options.steps // 2])
+    for future in futures.values():
+        future.result()  # A job that has failed is reported after the others' figures.
+
+
+if __name__ == "__main__":
+    main()
