@@ -213,8 +213,8 @@ class Session:
                 replica.state.notice_changes()
             if replica.after_last_pass():
                 return True
-        for router in self._adapter.routers:  # Only the optimizer's step would clear the dropped loads.
-            router.load.zero_()
+        for tally in self._adapter.tallies:  # Only the optimizer's step would clear them.
+            tally.clear()
         return False
 
     def end_step(self) -> None:

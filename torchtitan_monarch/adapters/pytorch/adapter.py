@@ -13,11 +13,11 @@ from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.adapters.pytorch.random_state import RandomState
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.interfaces import Contents, KnownModel
-from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import RankContext
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
+from torchtitan_monarch.ft.state.tallies import Tally
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 # A product that should be a whole number may fall short of it by less than this.
@@ -33,7 +33,7 @@ class ScriptAdapter:
     # Every rank is fed the whole replica's sample numbers.
     dp_degree = 1
     dp_rank = 0
-    routers: Sequence[Router] = ()
+    tallies: Sequence[Tally] = ()
 
     def __init__(
         self,

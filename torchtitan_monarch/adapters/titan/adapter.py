@@ -21,10 +21,10 @@ from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.context import cause_of
 from torchtitan_monarch.ft.checkpoint.interfaces import Contents
-from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Cursor
+from torchtitan_monarch.ft.state.tallies import Tally
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class TitanAdapter:
         num_passes = trainer.gradient_accumulation_steps * self.dp_degree
         self.full_tokens: int = num_passes * queries.pass_tokens(engine.config)
         self.backward: Backward | None = None
-        self.routers: Sequence[Router] = _routers_in(self.model_parts)
+        self.tallies: Sequence[Tally] = _loads_in(self.model_parts)
 
     @property
     def step(self) -> int:
@@ -169,15 +169,14 @@ class TitanAdapter:
         self._checkpointer.save(step, last_step=True)
 
 
-def _routers_in(model_parts: Sequence[torch.nn.Module]) -> list[Router]:
-    """Find each layer that balances its experts by a bias, with the counter of its experts' loads."""
-    routers = []
+def _loads_in(model_parts: Sequence[torch.nn.Module]) -> list[Tally]:
+    """Find the counter of the experts' loads in each layer that balances them by a bias."""
+    loads = []
     for part in model_parts:
         for module in part.modules():
             if getattr(module, "load_balance_coeff", None) is None:
                 continue
             for counter in (module, *module.children()):  # It is the layer's router, or on 0.3 the layer.
                 if hasattr(counter, "tokens_per_expert_E"):
-                    load = cast(torch.Tensor, counter.tokens_per_expert_E)
-                    routers.append(Router(load, cast(torch.Tensor, module.expert_bias_E)))
-    return routers
+                    loads.append(Tally(cast(torch.Tensor, counter.tokens_per_expert_E)))
+    return loads

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import torch
 
     from torchtitan_monarch.ft.methods.fragment import Fragment, WeightSlice
-    from torchtitan_monarch.ft.methods.gradients import Gradients, Router
+    from torchtitan_monarch.ft.methods.gradients import Gradients
     from torchtitan_monarch.ft.methods.part import MemberShare, Part, PartAverage
     from torchtitan_monarch.ft.protocol.ledger import Commit
     from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
@@ -300,7 +300,6 @@ class LocalState:
     gradient_order: Sequence[int]
     """The `id` of each weight, in the order in which a backward pass completes their gradients."""
 
-    routers: Sequence[Router]
     current_step: Callable[[], int]
 
 

@@ -64,12 +64,8 @@ class ExactMode(SyncMethod):
 
         super().__init__(local, settings)
         weights = list(local.model.trained.values())
-        self.gradients = Gradients(weights, local.inner, local.device, local.gradient_order, local.routers)
+        self.gradients = Gradients(weights, local.inner, local.device, local.gradient_order)
         self._checksums = BitChecksums(local.device)
-        biases = {id(router.bias) for router in local.routers}
-        self._router_biases = [
-            view for part in self.buffers for view in part.views() if id(view.piece.tensor) in biases
-        ]
 
     @property
     def fragments(self) -> Sequence[Sequence[Part]]:
@@ -149,9 +145,9 @@ class ExactMode(SyncMethod):
         return True
 
     def on_optimizer_stepped(self) -> None:
-        # Every replica has moved the biases by the same loads, so their new values are committed too.
-        for view in self._router_biases:
-            view.anchor.copy_(view.piece.weights)
+        # The optimizer's hooks have moved buffers, such as the experts' biases, alike on every replica.
+        for part in self.buffers:
+            part.reset_anchors()
 
     def after_step(self, replica: ReplicaControl) -> None:
         replica.finish_commit()

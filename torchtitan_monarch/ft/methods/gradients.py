@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
@@ -18,13 +17,6 @@ from torchtitan_monarch.transport import Block
 BUCKET_ELEMENTS = 1 << 23
 # A larger bucket is sent in several all-reduces.
 _MESSAGE_ELEMENTS = 1 << 26
-
-
-class Router(NamedTuple):
-    """A router balances a layer of experts: each optimizer step moves the bias, and clears the load."""
-
-    load: torch.Tensor
-    bias: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -78,13 +70,11 @@ class Gradients:
         inner: InnerState,
         device: torch.device,
         order: Sequence[int] = (),
-        routers: Sequence[Router] = (),
     ) -> None:
-        """`order` is `Backward.order`. The routers' loads are summed over the replicas with each step."""
+        """`order` is `Backward.order`."""
         self._parameters = parameters
         self._inner = inner
         self._device = device
-        self._loads = [tensors.local(router.load) for router in routers]
         places = {key: place for place, key in enumerate(order)}
         numbers = sorted(range(len(parameters)), key=lambda n: places.get(id(parameters[n]), len(places)))
         self.buckets = _fill_buckets([parameters[number] for number in numbers])
@@ -124,13 +114,7 @@ class Gradients:
             for bucket in self.buckets:
                 for message in bucket.messages(total, share.scale if has_update else None):
                     share.all_reduce(message)
-        summed_loads = None
-        if self._loads:
-            summed_loads = torch.cat(self._loads).double()
-            if not has_update:
-                summed_loads.zero_()
-            share.all_reduce(summed_loads)
-        return GradientSum(self.buckets, total, share.correction, self._loads, summed_loads)
+        return GradientSum(self.buckets, total, share.correction)
 
 
 @dataclass(frozen=True)
@@ -140,18 +124,12 @@ class GradientSum:
     buckets: list[Bucket]
     total: torch.Tensor
     correction: float
-    loads: list[torch.Tensor]
-    summed_loads: torch.Tensor | None
 
     def apply(self, sgd: OuterSGD, *, keep_progress: bool) -> None:
         for bucket in self.buckets:
             sums = bucket.part_of(self.total).split(bucket.sizes)
             for gradient, summed in zip(bucket.gradients(), sums, strict=True):
                 torch.mul(summed, self.correction, out=gradient)
-        if self.summed_loads is not None:
-            sums = self.summed_loads.split([len(load) for load in self.loads])
-            for load, summed in zip(self.loads, sums, strict=True):
-                load.copy_(summed)
 
 
 class _OwnGradients:

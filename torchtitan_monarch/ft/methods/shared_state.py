@@ -11,7 +11,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.base import Average, LocalState, method_of
 from torchtitan_monarch.ft.methods.fragment import Fragment
-from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.methods.part import MemberShare, Part
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS, OuterSGD
@@ -40,7 +39,6 @@ class SharedState:
         settings: FaultToleranceConfig,
         canonical_name: Callable[[str], str] = str,
         gradient_order: Sequence[int] = (),
-        routers: Sequence[Router] = (),
         schedulers: Sequence[LRScheduler] = (),
         current_step: Callable[[], int] = int,
     ) -> None:
@@ -51,7 +49,7 @@ class SharedState:
         weights = self.model.trained | self.model.frozen
         self.trainable = TrainableWeights(weights, optimizers, schedulers, current_step)
         local = LocalState(
-            device, model_parts, self.model, self.inner, self.trainable, gradient_order, routers, current_step
+            device, model_parts, self.model, self.inner, self.trainable, gradient_order, current_step
         )
         self.method = method_of(settings)(local, settings)
         self.lock = threading.RLock()

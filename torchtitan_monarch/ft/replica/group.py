@@ -15,6 +15,7 @@ from torchft.process_group import create_store_client
 
 from torchtitan_monarch import background
 from torchtitan_monarch.ft.patches import private_names
+from torchtitan_monarch.ft.state.tallies import ReduceOp
 
 _POLL_SECONDS = 0.0005
 # The newer NCCL backend times an all-reduce from its call, which may rightly queue behind many others.
@@ -77,13 +78,15 @@ class ReplicaGroup:
             if self._is_aborted:  # That abort may have found nothing to end yet.
                 self._communicator.abort()
 
-    def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Sum in place. If this raises, the tensor may still be written to, so drop it."""
-        self.finish([self.begin_all_reduce(tensor)])
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
+        """Reduce in place. If this raises, the tensor may still be written to, so drop it."""
+        self.finish([self.begin_all_reduce(tensor, op)])
 
-    def begin_all_reduce(self, tensor: torch.Tensor) -> PendingAllReduce:
+    def begin_all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> PendingAllReduce:
         self._raise_if_aborted()
-        return self._communicator.begin_all_reduce(tensor)
+        options = AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX  # type: ignore[assignment]
+        return self._communicator.begin_all_reduce(tensor, options)
 
     def finish(self, box: list[PendingAllReduce]) -> None:
         """Take the only handle of an all-reduce out of `box`, and wait for the all-reduce.
@@ -113,8 +116,8 @@ class _GlooCommunicator:
     def connect(self, store: str, rank: int, size: int) -> None:
         self._group.configure(store, str(rank), rank, size)
 
-    def begin_all_reduce(self, tensor: torch.Tensor) -> PendingAllReduce:
-        return PendingAllReduce(self._group.parent.allreduce([tensor], AllreduceOptions()))
+    def begin_all_reduce(self, tensor: torch.Tensor, options: AllreduceOptions) -> PendingAllReduce:
+        return PendingAllReduce(self._group.parent.allreduce([tensor], options))
 
     def wait(self, pending: PendingAllReduce) -> None:
         try:
@@ -161,8 +164,7 @@ class _NcclCommunicator:
         backend.eager_connect_single_device(torch.device("cuda", torch.cuda.current_device()))
         self._backend = backend
 
-    def begin_all_reduce(self, tensor: torch.Tensor) -> PendingAllReduce:
-        options = AllreduceOptions()
+    def begin_all_reduce(self, tensor: torch.Tensor, options: AllreduceOptions) -> PendingAllReduce:
         options.timeout = max(self._timeout, _SHORTEST_ALL_REDUCE_TIMEOUT)
         with self._calling():
             backend = self._backend

@@ -10,13 +10,13 @@ import torch
 
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.ft.checkpoint.interfaces import CheckpointTrainer
-from torchtitan_monarch.ft.methods.gradients import Router
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.state.backward import Backward
+from torchtitan_monarch.ft.state.tallies import Tally
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class TrainerAdapter(CheckpointTrainer, Protocol):
     backward: Backward | None
     """The order in which gradients are completed, if a reduce may overlap a pass. The session sets it."""
 
-    routers: Sequence[Router]
-    """The loads and biases of the layers that balance a mixture of experts."""
+    tallies: Sequence[Tally]
+    """The small tensors that are reduced with each step's gradients. A step that is dropped clears them."""
 
     def canonical_name(self, name: str) -> str:
         """Return a weight's name as checkpoints have it, without the prefixes that wrappers add."""

@@ -90,7 +90,6 @@ class ReplicaRuntime:
             settings,
             trainer.canonical_name,
             trainer.backward.order if trainer.backward else (),
-            trainer.routers,
             schedulers,
             lambda: trainer.step,
         )

@@ -31,6 +31,7 @@ from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import OfferedWork, Progress
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import DataPosition, Ledger, changes_in
+from torchtitan_monarch.ft.state.tallies import reduce_tallies
 from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, vital_in_background
 from torchtitan_monarch.store import events
 
@@ -70,6 +71,9 @@ class ReduceResult:
     average: Average
     data_positions: dict[int, bytes]
     """Each sender's encoded `DataPosition`, by slot."""
+
+    tallies: list[tuple[torch.Tensor, torch.Tensor]]
+    """Each of the trainer's tallies, with the job's value for it."""
 
 
 @dataclass
@@ -404,7 +408,10 @@ class SyncRunner:
         changes = changes_in(positions)
         if any(changes.values()):
             self._method.reduce_unfrozen(reduction, changes, average)
-        return ReduceResult(verdict.id, average, positions)
+        tallies = []
+        if self._context.rules.is_per_step and num_members > 1:
+            tallies = reduce_tallies(self._trainer.tallies, group.all_reduce)
+        return ReduceResult(verdict.id, average, positions, tallies)
 
     def _confirm(self, task: int) -> None:
         group = self._collectives.group
@@ -439,6 +446,8 @@ class SyncRunner:
         exchange = self._exchange
         assert exchange is not None and exchange.result is not None
         result = exchange.result
+        for live, reduced in result.tallies:
+            live.copy_(reduced)
         if self._healer.followed is not None:
             return state.commit_to_partial_copy(result.average, apply.commit.outer)
         parent = state.ledger
