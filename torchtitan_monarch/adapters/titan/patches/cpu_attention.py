@@ -74,7 +74,7 @@ def attend(
     """Stand in for compiled flex attention. Tensors are (batch, head, position, dim)."""
     grid = _index_grid(*q.shape[:3], k.shape[2])
     mask = block_mask.mask_mod(*grid)
-    if score_mod is None and not return_aux.lse:
+    if score_mod is None and not (return_aux.lse or return_aux.max_scores):
         return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa), AuxOutput()
 
     k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
@@ -82,7 +82,8 @@ def attend(
     if score_mod is not None:
         scores = score_mod(scores, *grid)
     scores = scores.masked_fill(~mask, -torch.inf)
-    return scores.softmax(-1).to(v.dtype) @ v, AuxOutput(lse=scores.logsumexp(-1))
+    aux = AuxOutput(lse=scores.logsumexp(-1), max_scores=scores.detach().amax(-1))
+    return scores.softmax(-1).to(v.dtype) @ v, aux
 
 
 def attend_by_rows(
@@ -103,7 +104,7 @@ def attend_by_rows(
     length.
     """
     is_one_sequence = len(q) <= 1 and q.shape[2] == k.shape[2]
-    if score_mod is not None or return_aux.lse or not is_one_sequence:
+    if score_mod is not None or return_aux.lse or return_aux.max_scores or not is_one_sequence:
         return attend(
             q, k, v, score_mod=score_mod, block_mask=block_mask, scale=scale, enable_gqa=enable_gqa,
             return_aux=return_aux,
