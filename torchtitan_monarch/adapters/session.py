@@ -26,10 +26,12 @@ from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ending
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Spans
 from torchtitan_monarch.ft.ranks import Ranks
+from torchtitan_monarch.ft.replica import held_out
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.readers import Batch, LoaderCache, StatefulLoader
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
+from torchtitan_monarch.ft.roster.link.wire import Score, ValidationId
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Position
 
@@ -235,6 +237,17 @@ class Session:
             self._context.link.report_activity("validate", step)
         with profiler_span("ft::step::validate"), self._attached.state.global_weights():
             yield
+
+    def score_with_peers(self, step: int, dataset: int, score: Callable[[int, int], Score]) -> Score | None:
+        """Inside `validation`, share the held-out data with the other replicas, and return the job's sum.
+
+        `score` takes a share's number and the number of shares, and is called for any that this replica is
+        dealt. `dataset` numbers the calls of one step. With None, this replica has nothing to report.
+        """
+        num_shares = self._settings.num_replicas
+        validation = ValidationId(self.last_commit.id, step, dataset, num_shares)
+        link = self._context.link
+        return held_out.score_with_peers(link, self.ranks, validation, lambda share: score(share, num_shares))
 
     # After training
 

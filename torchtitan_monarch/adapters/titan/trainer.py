@@ -6,7 +6,7 @@
 | `should_continue_training` | `Session.should_continue` |
 | `train_step` | `Session.begin_step`, the recipe's own step, and `Session.end_step` |
 | `engine.forward_backward`, in that step | `Session.before_last_pass` and `Session.reduce`, in `engine.py` |
-| `validator.validate` | `Session.validation`, through `components.GlobalValidator` |
+| `validator.validate` | `Session.validation`, through `validation.GlobalValidator` |
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches import background_writes, private
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.titan.upstream import Trainer
+from torchtitan_monarch.adapters.titan.validation import GlobalValidator
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import data_plan
@@ -75,7 +76,7 @@ class FaultTolerantTrainer(Trainer):
     can_overlap: bool
     """Whether the backward pass runs its hooks once, so that a reduce may begin in that pass."""
 
-    validator: components.GlobalValidator
+    validator: GlobalValidator
 
     def __init__(self, config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext) -> None:
         self._settings = settings
@@ -256,7 +257,7 @@ class FaultTolerantTrainer(Trainer):
         session.attach(adapter, list(engine.optim.lr_schedulers))
         engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, session)
         if queries.validator_of(self.config):
-            self.validator = components.GlobalValidator(self.validator, session)
+            self.validator = GlobalValidator(self.validator, session, queries.batches_per_pass(self.config))
 
     def _reseed(self, slot: int) -> None:
         """Seed each step by the slot, so that dropout differs between replicas but not after a resume."""

@@ -22,7 +22,8 @@ from torchtitan_monarch.ft.protocol.roster.state import JobResult, RosterState, 
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.watchdog import LastPulse, Pulse
 from torchtitan_monarch.ft.roster.link.server import LinkServer
-from torchtitan_monarch.ft.roster.link.wire import EventMessage, ReplicaPulses, StepStarted
+from torchtitan_monarch.ft.roster.link.wire import EventMessage, ReplicaPulses, ShareRequest, StepStarted
+from torchtitan_monarch.ft.roster.scoreboard import Scoreboard
 from torchtitan_monarch.store import events
 
 TICK_SECONDS = 0.05
@@ -110,6 +111,7 @@ class RosterHost:
         self._times_judged_at = 0.0
         self._step_seconds = 0.0
         self._slow_names: list[str] = []
+        self._scoreboard = Scoreboard()
 
     @property
     def state(self) -> RosterState:
@@ -156,6 +158,7 @@ class RosterHost:
         is_crash = failure.cause == "signal" and any(word in failure.detail for word in _CRASH_SIGNALS)
         if is_crash and current is not None:
             failure = replace(failure, step=current.step, batch=current.batch, data=current.data)
+        self._scoreboard.release(name)
         self.dismiss(name)
         self.feed(ev.Gone(name, failure))
 
@@ -184,6 +187,8 @@ class RosterHost:
                     self._step_times.observe(entry.member.slot, message.own)
             case StepStarted():
                 replica.current_step = message
+            case ShareRequest():
+                self._server.send(name, rank, self._scoreboard.answer(name, message, self._now()))
             case Status():
                 self.feed(ev.StatusReceived(name, message))
                 if not replica.is_announced and message.member is not None and entry.member is not None:

@@ -11,7 +11,6 @@ from torchtitan_monarch.adapters.titan.patches.tools import override_in
 
 if TYPE_CHECKING:
     import torch
-    from torchtitan.components.validator import Validator
     from torchtitan.config import Configurable
     from torchtitan.observability.metrics import BaseLogger, MetricsProcessor
 
@@ -122,14 +121,3 @@ def add_metrics_logger(processor: MetricsProcessor, logger: BaseLogger) -> None:
     loggers.add_logger(processor.logger)
     loggers.add_logger(logger)
     processor.logger = loggers
-
-
-def wrap_validation_loader(validator: Validator, wrap: Callable[[Configurable.Config], object]) -> None:
-    """Replace the config from which the validator builds its loader at each validation.
-
-    Why: the validator stops on each rank when that rank's data ends. The other ranks then run a collective
-    alone, and hang or abort.
-
-    Remove when the validator's ranks agree on when to stop.
-    """
-    validator.dl_config = wrap(validator.dl_config)

@@ -65,7 +65,13 @@ class LinkClient:
         background.keep_running("link", lambda: self._run(address, secret, hello))
 
     def send(
-        self, message: Pulse | wire.ReplicaPulses | Status | wire.StepStarted | wire.RelayedRequest
+        self,
+        message: Pulse
+        | wire.ReplicaPulses
+        | Status
+        | wire.StepStarted
+        | wire.RelayedRequest
+        | wire.ShareRequest,
     ) -> None:
         """Send a message that is of no use if it comes late. It may be lost."""
         with self._lock:

@@ -1,5 +1,8 @@
 """Each rank has a link to the roster's host, which carries its pulse, its events and its orders."""
 
+import contextlib
+import itertools
+import queue
 import sys
 import threading
 import time
@@ -23,7 +26,11 @@ from torchtitan_monarch.ft.roster.link.wire import (
     EventMessage,
     Hello,
     ReplicaPulses,
+    Score,
+    ShareAnswer,
+    ShareRequest,
     StepStarted,
+    ValidationId,
     Welcome,
 )
 from torchtitan_monarch.store import events
@@ -71,6 +78,8 @@ class RankLink:
         self._has_failed = False
         self._relay: PulseRelay | None = None
         self._to_relay = LinkClient(lambda message: None, lambda: None)
+        self._request_numbers = itertools.count()
+        self._share_answers: queue.SimpleQueue[ShareAnswer] = queue.SimpleQueue()
 
     def open(self, address: str, secret: str, hello: Callable[[], Hello], pulse_seconds: float) -> None:
         """Connect, and begin to pulse. From now on a thread's warning becomes an event."""
@@ -130,6 +139,21 @@ class RankLink:
             self._has_failed = True
             self.client.deliver(failure)
 
+    def ask_for_share(
+        self, validation: ValidationId, scores: dict[int, Score], timeout_seconds: float
+    ) -> ShareAnswer | None:
+        """Ask the roster's host what to score next. Return None if the host is away, or does not answer."""
+        if self.client.roster is None:
+            return None
+        number = next(self._request_numbers)
+        self.client.send(ShareRequest(number=number, validation=validation, scores=scores))
+        with contextlib.suppress(queue.Empty):
+            while True:
+                answer = self._share_answers.get(timeout=timeout_seconds)
+                if answer.number == number:
+                    return answer
+        return None
+
     def _record(self, record: EventMessage) -> None:
         """Get an event into the run's log. By default the roster's host writes it."""
         self.client.deliver(record)
@@ -139,6 +163,8 @@ class RankLink:
             if not message.is_renewal:
                 self._orders = message
             self._post(ev.OrdersReceived(message))
+        elif isinstance(message, ShareAnswer):
+            self._share_answers.put(message)
 
     def _on_roster_died(self) -> None:
         """The roster's host has ended. By default another may take its place, so nothing happens."""

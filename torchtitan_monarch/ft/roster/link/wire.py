@@ -6,7 +6,7 @@ tag is its class's name. No message is stored, so a class can be renamed, provid
 
 import socket
 import struct
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -179,8 +179,54 @@ class SlotAssignment(Message, frozen=True):
     runs_epilogue: bool = False
 
 
-Upward = Hello | Numbered | Pulse | ReplicaPulses | Status | StepStarted | RelayedRequest
-Downward = Welcome | LinkRefusal | Ack | Orders | SlotAssignment | EventMessage | RelayedAnswer | DoNotRestart
+class Score(NamedTuple):
+    """The loss on some held-out data is kept as a sum, so that the scores of its shares add up."""
+
+    loss_sum: float
+    num_tokens: int
+
+
+class ValidationId(NamedTuple):
+    """Replicas share a validation only if they score the same weights on the same data."""
+
+    commit: str
+    step: int
+    dataset: int
+    """Tells apart the sets of data that are scored at one step."""
+
+    num_shares: int
+
+
+class ShareRequest(Message, frozen=True):
+    """A replica gives its scores so far, by their shares, and asks what to score next."""
+
+    number: int
+    validation: ValidationId
+    scores: dict[int, Score]
+
+
+class ShareAnswer(Message, frozen=True):
+    """This answers the `ShareRequest` with this number. With nothing else set, the replica asks again."""
+
+    number: int
+    share: int | None = None
+    total: Score | None = None
+    is_called_off: bool = False
+    """Other replicas report this step's validation."""
+
+
+Upward = Hello | Numbered | Pulse | ReplicaPulses | Status | StepStarted | RelayedRequest | ShareRequest
+Downward = (
+    Welcome
+    | LinkRefusal
+    | Ack
+    | Orders
+    | SlotAssignment
+    | EventMessage
+    | RelayedAnswer
+    | DoNotRestart
+    | ShareAnswer
+)
 UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
 DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
 
