@@ -16,17 +16,23 @@ def test_supported_versions_pass(version):
 
 @pytest.mark.parametrize(
     ("name", "version"),
-    [("torch", "2.9.1"), ("torch", "2.17.0"), ("torchtitan", "0.2.2"), ("torchft", "1.2")],
+    [("torch", "2.9.1"), ("torchtitan", "0.2.2"), ("torchft", "1.2")],
 )
 def test_an_unsupported_version_is_named(name, version):
     with pytest.raises(ConfigError, match=f"^{name} {version} is not supported; run pip install '{name}>="):
         versions.check((GOOD | {name: version}).__getitem__)
 
 
-@pytest.mark.parametrize("version", ["2.9.1+rocm6.4", "2.17.0.dev1+rocm10.0"])
-def test_the_advice_never_replaces_a_rocm_torch(version):
-    with pytest.raises(ConfigError, match="install a ROCm build from") as caught:
+@pytest.mark.parametrize("version", ["2.17.0.dev1+rocm10.0", "3.0.0"])
+def test_a_newer_torch_gets_one_warning(version, caplog):
+    for _ in range(2):
         versions.check((GOOD | {"torch": version}).__getitem__)
+    assert caplog.text.count(f"torch {version} is newer than 2.16") == 1
+
+
+def test_the_advice_never_replaces_a_rocm_torch():
+    with pytest.raises(ConfigError, match="install a ROCm build from") as caught:
+        versions.check((GOOD | {"torch": "2.9.1+rocm6.4"}).__getitem__)
     assert "pip install" not in str(caught.value)
 
 

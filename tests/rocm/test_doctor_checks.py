@@ -8,7 +8,7 @@ from fake_sysfs import LINK_LOCAL_GID, ROCE_GIDS, add_amd_gpu, add_nic, add_pci_
 
 from torchtitan_monarch import rocm
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.rocm import doctor, rdma, topology
+from torchtitan_monarch.rocm import doctor, libraries, rdma, topology
 from torchtitan_monarch.rocm.masks import CUDA, HIP, ROCR
 
 
@@ -162,6 +162,7 @@ def test_the_wrong_build_of_torch_is_named(machine):
         ({HIP: ""}, False, "hide every GPU"),
         ({HIP: "0", CUDA: "1"}, False, "CUDA_VISIBLE_DEVICES is ignored"),
         ({"GPU_DEVICE_ORDINAL": "0"}, False, "set ROCR_VISIBLE_DEVICES instead"),
+        ({"GPU_MAX_HW_QUEUES": "2"}, False, "GPU_MAX_HW_QUEUES=2, as some of AMD's images"),
         ({"GPU_PLATFORM": "cuda"}, True, "install a cuda build"),
     ],
 )
@@ -171,6 +172,14 @@ def test_problems_in_the_environment(machine, capsys, environ, fatal, text):
     status, report = report_of(capsys)
     [problem] = report["problems"]
     assert (status, problem["fatal"]) == (int(fatal), fatal) and text in problem["message"]
+
+
+def test_a_torch_that_is_newer_than_any_tested_only_warns(machine):
+    machine.with_rocm(1)
+    machine.torch = libraries.TorchBuild("2.17.0.dev1+rocm10.2", "rocm", "7.2.1", machine.torch.site_packages)
+    os.environ["GPU_MAX_HW_QUEUES"] = "4"
+    [warning] = rocm.preflight("auto", "auto")
+    assert warning.startswith("torch 2.17.0.dev1+rocm10.2 is newer than 2.16")
 
 
 def test_slurms_masks_are_no_problem(machine):

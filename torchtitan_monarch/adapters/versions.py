@@ -1,6 +1,7 @@
 """This module knows which releases of torch, TorchTitan, TorchFT and Monarch the package works with."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Iterable
 from importlib import metadata
@@ -8,10 +9,12 @@ from importlib import metadata
 from torchtitan_monarch import rocm
 from torchtitan_monarch.errors import ConfigError
 
-# The oldest and the newest supported minor release. pyproject.toml has the same ranges, but with no newest
-# torch: pip would meet that by replacing a newer ROCm build with one of PyPI's, which are for CUDA.
+logger = logging.getLogger(__name__)
+
+# The oldest and the newest supported minor release. A newer torch gets only a warning, because TorchTitan
+# runs on it and vendors' images carry pre-releases. pyproject.toml has the same ranges, with no newest torch.
 SUPPORTED = {
-    "torch": ((2, 11), (2, 16)),
+    "torch": ((2, 11), rocm.NEWEST_TESTED_TORCH),
     "torchtitan": ((0, 3), (0, 4)),
     "torchft": ((0, 2), (0, 2)),
     "torchmonarch": ((0, 7), (0, 7)),
@@ -39,13 +42,20 @@ def check(version_of: Callable[[str], str] = metadata.version, names: Iterable[s
             version = version_of(name)
         except metadata.PackageNotFoundError:
             raise ConfigError(f"{name} is not installed; run {fix}.") from None
-        if not oldest <= minor_release(version) <= newest:
+        if name == "torch" and minor_release(version) > newest:
+            _warn_once(rocm.note_on_untested_torch(version))
+        elif not oldest <= minor_release(version) <= newest:
             if name == "torch" and _is_for_rocm(version):
                 raise ConfigError(
                     f"torch {version} is not supported; install a ROCm build from {oldest[0]}.{oldest[1]} to "
                     f"{newest[0]}.{newest[1]}, as PyTorch's or AMD's instructions say. PyPI's are for CUDA."
                 )
             raise ConfigError(f"{name} {version} is not supported; run {fix}.")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _is_for_rocm(version: str) -> bool:

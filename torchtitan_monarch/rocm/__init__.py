@@ -7,7 +7,7 @@
 - `checks` says what is wrong with a host, and `doctor` reports it to a user or to a controller.
 """
 
-from torchtitan_monarch.rocm.checks import preflight
+from torchtitan_monarch.rocm.checks import NEWEST_TESTED_TORCH, note_on_untested_torch, preflight
 from torchtitan_monarch.rocm.devices import (
     count_devices,
     detect_platform,
@@ -21,6 +21,7 @@ from torchtitan_monarch.rocm.libraries import torch_platform
 from torchtitan_monarch.rocm.rdma import find_rdma_path
 
 __all__ = [
+    "NEWEST_TESTED_TORCH",
     "DeviceFault",
     "ReleaseWatch",
     "count_devices",
@@ -28,6 +29,7 @@ __all__ = [
     "device_environment",
     "find_rdma_path",
     "judge_this_host",
+    "note_on_untested_torch",
     "preflight",
     "prepare_worker",
     "probe_devices",

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.rocm import child, devices, health, libraries, masks, rdma, table, topology
 
 MIN_ROCM_MAJOR = 7
+NEWEST_TESTED_TORCH = (2, 16)
+_DEFAULT_HW_QUEUES = 4
 _VERSION_TIMEOUT_SECONDS = 60.0
 
 
@@ -189,6 +192,34 @@ def _check_versions(host: HostFacts, process_group: str) -> Iterator[Problem]:
             yield Problem("versions", True, str(error))
 
 
+def note_on_untested_torch(version: str) -> str:
+    major, minor = NEWEST_TESTED_TORCH
+    return (
+        f"torch {version} is newer than {major}.{minor}, the newest that this package was tested with; "
+        "rehearse a failure with [chaos] before a long run."
+    )
+
+
+def _check_torch_release(host: HostFacts) -> Iterator[Problem]:
+    if host.torch is None:
+        return
+    release = tuple(map(int, re.findall(r"\d+", host.torch.version)[:2]))
+    if release > NEWEST_TESTED_TORCH:
+        yield Problem("versions", False, note_on_untested_torch(host.torch.version))
+
+
+def _check_hardware_queues(host: HostFacts) -> Iterator[Problem]:
+    """HIP spreads a process's streams over these queues, and the kernels of one queue wait for each other."""
+    limit = host.environ.get("GPU_MAX_HW_QUEUES", "").strip()
+    if host.platform == "rocm" and limit.isdecimal() and int(limit) < _DEFAULT_HW_QUEUES:
+        yield Problem(
+            "queues",
+            False,
+            f"GPU_MAX_HW_QUEUES={limit}, as some of AMD's images set it, lets a sync that waits for a dead "
+            f"replica hold up the GPU's other work; unset it, or set it to {_DEFAULT_HW_QUEUES} or more.",
+        )
+
+
 def _check_kernel(host: HostFacts) -> Iterator[Problem]:
     if host.platform != "rocm":
         return
@@ -220,11 +251,13 @@ def _check_transport(host: HostFacts, transport: str) -> Iterator[Problem]:
 def find_problems(host: HostFacts, process_group: str, transport: str) -> list[Problem]:
     """Run every check for a job with these settings."""
     problems = [Problem("platform", True, host.platform_error)] if host.platform_error else []
+    problems += _check_torch_release(host)
     if not host.cpu_requested:
         problems += [
             *_check_access(host),
             *_check_masks(host),
             *_check_versions(host, process_group),
+            *_check_hardware_queues(host),
             *_check_kernel(host),
         ]
     try:

@@ -48,4 +48,5 @@ def has_varlen_options() -> bool:
     """Whether torch's varlen attention takes the arguments that TorchTitan 0.4 gives it."""
     from torch.nn.attention.varlen import varlen_attn
 
-    return {"num_splits", "enable_gqa"} <= inspect.signature(varlen_attn).parameters.keys()
+    needed = {"enable_gqa"} if torch.version.hip else {"enable_gqa", "num_splits"}
+    return needed <= inspect.signature(varlen_attn).parameters.keys()

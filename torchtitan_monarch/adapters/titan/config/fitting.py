@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from torchtitan.config import Configurable, ParallelismConfig, derive
+from torchtitan.distributed.cuda_graph import cuda_graphs_supported
 from torchtitan.models.base import BaseModel
 from torchtitan.models.common import attention
 from torchtitan.models.common.attention import FlexInnerAttention, VarlenInnerAttention
@@ -116,8 +117,13 @@ def _role_of(node: _Node) -> tuple[str, type]:
 
 
 def fit_attention_to_loader(config: Trainer.Config) -> None:
-    """A CUDA graph can replay varlen attention only if the loader bounds the documents of a batch."""
-    if config.dataloader.max_num_documents is None and not config.training.disable_cuda_graphs:
+    """A CUDA graph can replay varlen attention only if the loader bounds the documents of a batch.
+
+    ROCm has no CUDA graphs, and keeps varlen attention. So does a controller with no GPU, and each rank then
+    calls this again for its own GPU.
+    """
+    has_graphs = not config.training.disable_cuda_graphs and cuda_graphs_supported()
+    if has_graphs and config.dataloader.max_num_documents is None:
         config.model = with_flex_attention(config.model, "dataloader.max_num_documents is unset")
 
 

@@ -36,6 +36,7 @@ def install_before_0_4_is_imported() -> None:
     _add_storage_error_message()
     _add_graph_annotations()
     _accept_recompile_limit()
+    _accept_complex_cat_option()
 
 
 def install_after_0_4_is_imported() -> None:
@@ -129,9 +130,9 @@ def _add_storage_error_message() -> None:
 
 
 def _add_graph_annotations() -> None:
-    """Add the module of CUDA graphs' annotations, with no annotations in it.
+    """Add the module of CUDA graphs' annotations, which stays empty, and the option that asks for them.
 
-    Why: TorchTitan does not import without it.
+    Why: TorchTitan does not import without the module, and gives the option to every capture.
 
     Remove when the oldest supported torch is 2.13.
     """
@@ -139,6 +140,15 @@ def _add_graph_annotations() -> None:
     if importlib.util.find_spec(name) is None:
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name])["get_kernel_annotations"] = dict
+    initialize = torch.cuda.graph.__init__
+    if "enable_annotations" in inspect.signature(initialize).parameters:
+        return
+
+    @functools.wraps(initialize)
+    def initialize_without(*args: Any, enable_annotations: bool = False, **kwargs: Any) -> None:
+        initialize(*args, **kwargs)
+
+    torch.cuda.graph.__init__ = initialize_without  # type: ignore[method-assign]
 
 
 def _accept_recompile_limit() -> None:
@@ -159,6 +169,29 @@ def _accept_recompile_limit() -> None:
         return compile_function(*args, **kwargs)
 
     torch.compile = compile_with_limit  # type: ignore[assignment]
+
+
+def _accept_complex_cat_option() -> None:
+    """Have `torch.compile` drop Inductor's option `max_complex_pointwise_cat_inputs`, if Inductor lacks it.
+
+    Why: TorchTitan's compiled regions set it, and an unknown option is an error. It only chooses a kernel.
+
+    Remove when the oldest supported torch is 2.13.
+    """
+    if RELEASE >= (2, 13):
+        return
+    name = "max_complex_pointwise_cat_inputs"
+    compile_function = torch.compile
+
+    @functools.wraps(compile_function)
+    def compile_without(*args: Any, options: dict[str, Any] | None = None, **kwargs: Any) -> object:
+        from torch._inductor import config
+
+        if options and not hasattr(config, name):
+            options = {key: value for key, value in options.items() if key != name}
+        return compile_function(*args, options=options, **kwargs)
+
+    torch.compile = compile_without  # type: ignore[assignment]
 
 
 def _accept_dtype_override() -> None:
