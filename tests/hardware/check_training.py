@@ -10,6 +10,7 @@ from audit import audit
 from jobs import SHORT_ROUNDS, assert_loss_fell, fault
 
 from torchtitan_monarch.adapters.titan import patches
+from torchtitan_monarch.adapters.versions import is_0_4
 
 EXACT_MODE = {"semi_sync_method": "none", "sync_steps": 4}  # Every fourth commit takes digests.
 ABORT_AND_KILL = [fault("comm_abort", 1, 8, "reduce"), fault("kill", 0, 20)]
@@ -36,6 +37,21 @@ CASES = {
     "cuda_graphs_per_step": {"base": {"config": "graphed"}, "fault_tolerance": EXACT_MODE},
     "fsdp": {"monarch": {"procs_per_host": 2}, "dp_degree": 2, "fault_tolerance": SHORT_ROUNDS},
 }
+OFFLOAD = {"training": {"enable_cpu_offload": True}}
+if is_0_4():
+    OFFLOAD["debug"] = {"distinct_seed_mesh_axes": ["pp", "dp_shard"]}
+    EMA = {"decays": [0.9]}
+    GRAPHS = {"base": {"config": "graphed_optimizer"}, "optim": {"ema": EMA}}
+    CASES |= {
+        "cuda_graphs_optimizer": GRAPHS | {"fault_tolerance": SHORT_ROUNDS},
+        "cuda_graphs_optimizer_per_step": GRAPHS | {"fault_tolerance": EXACT_MODE},
+        "ema_on_host": {"optim": {"ema": EMA | {"offload_to_cpu": True}}, "fault_tolerance": EXACT_MODE},
+    }
+CASES |= {
+    "cpu_offload": OFFLOAD | {"fault_tolerance": SHORT_ROUNDS},
+    "cpu_offload_per_step": OFFLOAD | {"fault_tolerance": EXACT_MODE},
+    "cpu_offload_fsdp": OFFLOAD | CASES["fsdp"] | {"fault_tolerance": EXACT_MODE},
+}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -59,7 +75,23 @@ def test_a_job_heals_on_the_gpu(new_job, case):
     assert commits[-1].keys() == {0, 1}
     assert job.events("checkpoint")[-1]["step"] == commits[-1][0]["step"]
     if case.startswith("cuda_graphs"):
-        assert "Recorded CUDA graph" in (job.run_dir / job.events("replica_started")[-1]["log"]).read_text()
+        log = (job.run_dir / job.events("replica_started")[-1]["log"]).read_text()
+        assert "Recorded CUDA graph" + (" optimizer" if "optimizer" in case else "") in log
+
+
+@pytest.mark.titan04
+def test_torchtitans_own_llama_recipe_trains_with_its_compiled_regions(new_job):
+    job = new_job(
+        base={"module": "llama3", "config": "llama3_debugmodel"},
+        tokenizer={"type": "bytes"},
+        hf_assets_path=".",
+        dataloader={"type": "local_text"},
+        training={"steps": 30, "seq_len": 256},
+    )
+    del job.environment["GPU_PLATFORM"]
+    job.start().finish()
+    assert job.events("job_started")[0]["platform"] != "cpu" and not job.events("replica_failed")
+    assert_loss_fell(job)
 
 
 @pytest.mark.parametrize("method", ["diloco", "none"])

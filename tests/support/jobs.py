@@ -230,7 +230,7 @@ def read_weights(checkpoint):
     import torch.distributed.checkpoint as dcp
 
     stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    others = ("outer.", "optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
+    others = ("outer.", "optimizer.", "ema.", "lr_scheduler.", "dataloader.", "train_state.")
     weights = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype)
         for key, entry in stored.items()

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from votes import is_in_next_quorum, mark_first_vote
 
 from torchtitan_monarch.adapters.titan.compat import as_0_4
+from torchtitan_monarch.adapters.titan.patches import cpu_attention
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
@@ -211,13 +212,22 @@ class GraphedTrainer(PacedTrainer):
 
     @dataclass(kw_only=True, slots=True)
     class Config(PacedTrainer.Config):
-        pass
+        graphs_optimizer: bool = False
 
     def __init__(self, config):
         config.training.disable_cuda_graphs = False
+        if config.graphs_optimizer:
+            config.optim.enable_cuda_graph = True
         super().__init__(config)
         length = as_0_4(config).training.max_context_length
-        causal = create_block_mask(lambda b, h, q, kv: q >= kv, None, None, length, length, self.device)
+        # TorchTitan 0.4 packs the rows into one sequence.
+        size = config.training.num_tokens_per_microbatch_per_dp_rank if is_0_4() else length
+
+        def is_earlier_in_row(b, h, q, kv):
+            return (q >= kv) & (q // length == kv // length)
+
+        create = cpu_attention.create_block_mask if self.device.type == "cpu" else create_block_mask
+        causal = create(is_earlier_in_row, None, None, size, size, device=self.device)
         if is_0_4():
             masks = {type(self.model_parts[0].layers["0"].attention.inner_attention): causal}
             self.model_parts[0]._get_attention_metadata = lambda *args, **kwargs: masks
@@ -227,3 +237,7 @@ class GraphedTrainer(PacedTrainer):
 
 def graphed():
     return derive(two_layers(), GraphedTrainer.Config)
+
+
+def graphed_optimizer():
+    return derive(two_layers(), GraphedTrainer.Config, graphs_optimizer=True)

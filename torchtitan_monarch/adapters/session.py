@@ -32,6 +32,7 @@ from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.readers import Batch, LoaderCache, StatefulLoader
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.roster.link.wire import Score, ValidationId
+from torchtitan_monarch.ft.state.averages import WeightAverages
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Position
 
@@ -141,6 +142,15 @@ class Session:
         self._adapter = adapter
         self._replica = ReplicaRuntime(adapter, self._settings, self._context, schedulers)
 
+    def keep_averages(self, averages: WeightAverages) -> None:
+        """Have moving averages of the weights healed and saved. Update them inside `optimizer_step`."""
+        averages.restart()  # The warm-up has moved them.
+        self._attached.state.inner.averages = averages
+
+    def read_rates_from(self, rates: Callable[[], Sequence[float]]) -> None:
+        """Give the rate of each of the optimizers' groups, if the groups have theirs on the device."""
+        self._attached.state.inner.rates = rates
+
     # The loop
 
     def guard(self) -> contextlib.AbstractContextManager[None]:
@@ -218,6 +228,10 @@ class Session:
         for tally in self._adapter.tallies:  # Only the optimizer's step would clear them.
             tally.clear()
         return False
+
+    def optimizer_step(self, *, is_replayed: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Wrap the optimizers' step, if more state changes with it, or if a CUDA graph replays it."""
+        return self._attached.state.inner.framework_step(is_replayed=is_replayed)
 
     def end_step(self) -> None:
         """Say that the optimizer has stepped. The replica offers an update or commits, if either is due."""

@@ -16,7 +16,7 @@ from torchtitan_monarch.store import schemas
 from torchtitan_monarch.store.exports import OpenCheckpoint
 from torchtitan_monarch.store.schemas import StoredExtent, StoredShard
 
-_NOT_WEIGHTS = ("outer.", "optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
+_NOT_WEIGHTS = ("outer.", "optimizer.", "ema.state.", "lr_scheduler.", "dataloader.", "train_state.")
 
 
 def is_weight(key: str) -> bool:

@@ -13,8 +13,9 @@ from torchtitan.distributed.cuda_graph import NUM_CUDA_GRAPH_WARMUP_STEPS, cuda_
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
-from torchtitan_monarch.adapters.session import StepDropped
+from torchtitan_monarch.adapters.session import Session, StepDropped
 from torchtitan_monarch.adapters.titan.config import queries
+from torchtitan_monarch.adapters.titan.optim import OptimizerGraph, TitanAverages
 from torchtitan_monarch.adapters.titan.patches import private
 from torchtitan_monarch.adapters.titan.switches import SwitchedCheckpointer
 from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer
@@ -33,12 +34,6 @@ class HookedTrainer(FaultTolerantTrainer):
         config.checkpointer = config.checkpointer or SwitchedCheckpointer.Config()
         if validator := queries.validator_of(config):
             config.validator = _without_graph_or_even_shards(validator)
-        if config.training.num_tokens_per_train_step > 0 or settings.enable_constant_global_batch:
-            _allow_any_number_of_passes(config)
-        has_graph = not config.training.disable_cuda_graphs and cuda_graphs_supported()
-        self.num_warm_up_steps = NUM_CUDA_GRAPH_WARMUP_STEPS + 1 if has_graph else 1
-        # A graph runs no hooks, and a replay for silent corruption runs each pass again.
-        self.can_overlap = not has_graph and config.sdc_replayer is None
         self.engine_cls = functools.partial(_with_hooks(self.engine_cls), self)
         super().__init__(config, settings, context)
         if not isinstance(self.engine, HookedEngine):
@@ -46,7 +41,22 @@ class HookedTrainer(FaultTolerantTrainer):
                 "The trainer builds its engine by itself; have it name the class in engine_cls."
             )
         self._hooked_engine = self.engine
+        self.engine.optimizer_graph = OptimizerGraph.of(self.engine.optim)
         private.raise_on_logged_bad_loss(self.metrics_processor)
+
+    def plan_graphs(self) -> None:
+        """Call this as the engine is built, when the recipe's constructor has changed the config."""
+        config = self.config
+        if config.training.num_tokens_per_train_step > 0 or self._settings.enable_constant_global_batch:
+            _allow_any_number_of_passes(config)
+        has_graph = not config.training.disable_cuda_graphs and cuda_graphs_supported()
+        self.num_warm_up_steps = NUM_CUDA_GRAPH_WARMUP_STEPS + 1 if has_graph else 1
+        # A graph runs no hooks, and a replay for silent corruption runs each pass again.
+        self.can_overlap = not has_graph and config.sdc_replayer is None
+
+    def _attach_replica(self) -> None:
+        super()._attach_replica()
+        self._hooked_engine.attach(self._replica_session)
 
     def train_step(self, data_iterator: Iterator[TrainingMicrobatch]) -> None:
         engine = self._hooked_engine
@@ -79,9 +89,13 @@ class HookedEngine(private.MicrobatchHook, TrainingEngine):
     is_in_step = False
     """Whether `step` has begun and the optimizer has yet to apply it."""
 
+    optimizer_graph: OptimizerGraph | None = None
+    _replica_session: Session | None = None
+
     def __init__(self, trainer: HookedTrainer, *args: object, **kwargs: object) -> None:
         self._trainer = trainer
         self._passes_left = 0
+        trainer.plan_graphs()
         super().__init__(*args, **kwargs)
         trainer.on_ranks_met(self.parallelism_context.dp_replicate * self.parallelism_context.dp_shard)
 
@@ -121,6 +135,27 @@ class HookedEngine(private.MicrobatchHook, TrainingEngine):
         self.is_in_step = trainer.has_replica  # The sync may have loaded a state, which clears the flag.
         return result
 
+    def attach(self, session: Session) -> None:
+        """End the warm-up. From now on the replica knows of all that the optimizer's step changes."""
+        self._replica_session = session
+        if self.optim.ema is not None:
+            session.keep_averages(TitanAverages(self.optim.ema))
+        if self.optimizer_graph is not None:
+            session.read_rates_from(self.optimizer_graph.host_rates)
+
+    def optim_step(self) -> torch.Tensor:
+        session = self._replica_session
+        graph = self.optimizer_graph
+        if graph is not None:
+            graph.prepare_step(is_captured=session is not None)
+        if session is None:
+            return super().optim_step()
+        with session.optimizer_step(is_replayed=graph is not None):
+            grad_norm = super().optim_step()
+            if self.optim.ema is not None:
+                private.queue_behind_offloaded_ema(self.optim.ema)
+        return grad_norm
+
     def before_microbatch(self) -> None:
         self._passes_left -= 1
         if self._passes_left == 0:
@@ -129,7 +164,9 @@ class HookedEngine(private.MicrobatchHook, TrainingEngine):
     def _skip_passes(self) -> ForwardBackwardResult:
         # A graph for each pass adds to gradients that must stay where they are.
         self.optim.zero_grad(set_to_none=not self.config.training.cuda_graph_per_microbatch_group)
-        self.loss = torch.zeros((), device=self.device)
+        if self.optimizer_graph is not None:
+            self.optimizer_graph.zero_gradients()
+        self.loss = torch.zeros_like(self.loss)  # The optimizer's graph takes only the warm-up's shape.
         return ForwardBackwardResult(self.loss, [])
 
 
@@ -149,6 +186,7 @@ def _allow_any_number_of_passes(config: Trainer.Config) -> None:
         training.cuda_graph_per_microbatch_group = True
     else:
         training.disable_cuda_graphs = True
+        config.optim.enable_cuda_graph = False
 
 
 def _without_graph_or_even_shards(config: Validator.Config) -> Validator.Config:

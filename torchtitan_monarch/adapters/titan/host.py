@@ -10,7 +10,7 @@ import logging
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchtitan_monarch.adapters.titan import patches
-from torchtitan_monarch.adapters.titan.compat import replaced_on_0_3
+from torchtitan_monarch.adapters.titan.compat import as_0_4, replaced_on_0_3
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.errors import ConfigError
 
@@ -50,6 +50,9 @@ def adapt(config: Trainer.Config) -> Trainer.Config:
         forced += _forced_by_cpu(config)
     for setting in forced:
         _force(config, setting)
+    optim = as_0_4(config).optim
+    if optim.enable_cuda_graph and config.training.disable_cuda_graphs:
+        _force(config, ForcedSetting("optim.enable_cuda_graph", False, "it needs the passes' graph"))
     choose_attention(config)
     return config
 
@@ -78,6 +81,8 @@ def _forced_by_cpu(config: Trainer.Config) -> list[ForcedSetting]:
         ForcedSetting("training.disable_cuda_graphs", True, "there is no GPU"),
         ForcedSetting("training.enable_cpu_offload", False, "the model is on the CPU already"),
     ]
+    if as_0_4(config).optim.ema is not None:
+        forced.append(ForcedSetting("optim.ema.offload_to_cpu", False, "the model is on the CPU already"))
     if config.training.dtype == "float32":
         reason = "most CPUs emulate bfloat16, slowly"
         forced.append(ForcedSetting("training.mixed_precision_param", "float32", reason))
@@ -106,7 +111,7 @@ def forced_model_settings(config: Trainer.Config) -> list[ForcedSetting]:
 
 @replaced_on_0_3("checks")
 def choose_attention(config: Trainer.Config) -> None:
-    """Replace varlen attention, which the models default to, unless there is a GPU and a recent torch."""
+    """Replace varlen attention, which the models default to, wherever this host cannot run it."""
     import torch
 
     from torchtitan_monarch.adapters.titan.compat import older_torch
@@ -119,3 +124,5 @@ def choose_attention(config: Trainer.Config) -> None:
         config.model = fitting.with_flex_attention(
             config.model, f"torch {torch.__version__} is too old for it"
         )
+    else:
+        fitting.fit_attention_to_loader(config)

@@ -60,7 +60,7 @@ def shared_settings(config: Trainer.Config, settings: FaultToleranceConfig) -> d
     shared = {
         key: text
         for key, text in _recipe_settings(config).items()
-        if key in _SHARED_KEYS or key.partition(".")[0] in _SHARED_TABLES
+        if key in _SHARED_KEYS or key.partition(".")[0] in _SHARED_TABLES or key.startswith("optim.ema")
     }
     model = {key: repr(value) for key, value in queries.model_identity(config).items()}
     return shared | model | shared_keys(settings)

@@ -207,7 +207,8 @@ class FaultTolerantTrainer(Trainer):
 
         # A pipeline's stages finish their passes at different times, and its schedule may scale gradients.
         has_pipeline = self.config.parallelism.pipeline_parallel_degree > 1
-        if self.can_overlap and not has_pipeline:
+        # An offloaded gradient is still on its way to the host when its hook runs.
+        if self.can_overlap and not (has_pipeline or self.config.training.enable_cpu_offload):
             self._replica_session.allow_overlap(trained_weights())
 
     def _plan_data(self) -> Batch:

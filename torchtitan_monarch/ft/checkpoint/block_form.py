@@ -37,7 +37,7 @@ class BlockCopy:
         self._header = _header(state)
         self._tensors = [copy for block in _shared_blocks(state) for copy in _host_copies(block)]
         for private in state.method.private_state:
-            self._tensors += _copy_private(private, state)
+            self._tensors += _copy_private(private)
         self._index = _index_of_weights(state, first_offset=len(self._header))
 
     def share_out(self, ranks: Ranks) -> None:
@@ -80,6 +80,7 @@ def load(folder: Path, state: SharedState, rank: int) -> None:
             file.readinto(_bytes_of(buffer))
             tensor.copy_(buffer)
     state.restore_committed_weights()
+    state.inner.averages.restart_unless_finite()
 
 
 def are_finite(candidates: Sequence[torch.Tensor]) -> bool:
@@ -87,14 +88,13 @@ def are_finite(candidates: Sequence[torch.Tensor]) -> bool:
     return bool(torch.nn.utils.get_total_norm(floats, float("inf")).isfinite())
 
 
-def _copy_private(private: InnerState, state: SharedState) -> list[torch.Tensor]:
+def _copy_private(private: InnerState) -> list[torch.Tensor]:
     """Copy the optimizer's state. Moments that are not finite, or were caught in mid-step, become zeros."""
     block = private.block()
     assert block.write_count is not None
     writes_before = int(block.write_count)
     copies = _host_copies(block)
-    # The block begins with the model's tensors that no optimizer moves, which are kept in any case.
-    unoptimized = [each for each in state.model.copied.values() if tensors.local(each).numel()]
+    unoptimized = [flat for flat in private.unoptimized() if flat.numel()]  # These are kept in any case.
     moments = copies[len(unoptimized) :]
     was_in_mid_step = writes_before % 2 == 1 or int(block.write_count) != writes_before
     if was_in_mid_step or not are_finite(moments):

@@ -71,6 +71,7 @@ def load_ours(
         old_lr = _load_dcp(
             ctx, ranks, path, manifest, fusing, with_optimizer=with_optimizer, with_own_work=keeps_own_work
         )
+    notes.append(_load_averages(ctx, ranks, path, manifest, excluded))
 
     # The ledger and the place in the data.
     if why_data_starts_again:
@@ -85,7 +86,7 @@ def load_ours(
         ledger = replace(ledger, commit=replace(ledger.commit, reference_norms={}))
     _go_on_from(ctx, ranks, ledger, record.progress if keeps_own_work else None)
 
-    for name in ("dataloader", "optimizer"):
+    for name in ("dataloader", "optimizer", ctx.state.inner.averages.name):
         if name in ctx.config.excluded and name not in excluded:
             notes.append(
                 f"checkpoint.exclude_from_loading has been applied already, so the {name} is loaded."
@@ -106,6 +107,8 @@ def load_with_framework(ctx: CheckpointContext, ranks: Ranks, path: Path | None)
     ctx.trainer.return_to(None)
     source = None if path else _load_initial_model_fused(ctx, ranks)
     source = source or ctx.trainer.load_own_checkpoint(path) or ctx.model.load_pretrained()
+    if ctx.trainer.step == 0:
+        ctx.state.inner.averages.restart()
     ctx.state.reset_anchors()
     _go_on_from(ctx, ranks, _ledger_of_framework(ctx, source), None)
     return source
@@ -222,6 +225,23 @@ def _load_dcp(
         }
         fill({key: live for key, live in slices.items() if key in keys})
     return lr
+
+
+def _load_averages(
+    ctx: CheckpointContext, ranks: Ranks, path: Path, manifest: Manifest, excluded: set[str]
+) -> str:
+    """Load the averages of the weights. Return a note for the user if any has to start from its weight."""
+    averages = ctx.state.inner.averages
+    is_excluded = averages.name in excluded
+    is_in_blocks = manifest.form == "blocks"
+    if not averages.contents() or (is_in_blocks and not is_excluded):
+        return ""
+    averages.restart()
+    if is_excluded:
+        return "The EMA starts again from the weights, because checkpoint.exclude_from_loading names it."
+    if ranks.all(averages.load(set(dcp_form.stored_keys(path)), _filler(ranks, path, None))):
+        return ""
+    return f"Each EMA that {path} does not have starts from the weights."
 
 
 def _optimizers_rate(keys: list[str], fill: Callable[[Contents], None]) -> float | None:

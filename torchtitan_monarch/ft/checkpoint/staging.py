@@ -159,6 +159,7 @@ def _copy_as_dcp(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, with_o
             state.notice_changes()
             state.trainable.create_state()  # A resume expects optimizer state for every weight in the record.
             own_weights = stack.enter_context(state.global_weights())
+            state.inner.averages.restart_unless_finite()
             own_work = ctx.progress.uncommitted() if with_own_work else None
             record = RankRecord(ledger, own_work, state.trainable.changes or None)
             ours: Contents = {**state.method.checkpoint_tensors()}
@@ -175,4 +176,9 @@ def _copy_as_dcp(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, with_o
         assigned = ledger.commit.assignment.by_slot.get(ctx.progress.slot)
         loader = loader_state_in(ledger.last_bookmark(assigned.shard if assigned else 0))
         step = ledger.commit.step
-        return on_each(ranks, lambda: DcpCopy(ctx.trainer.checkpoint_contents(cursor, loader, step), ours))
+
+        def copy() -> DcpCopy:
+            contents = ctx.trainer.checkpoint_contents(cursor, loader, step)
+            return DcpCopy(contents | state.inner.averages.contents(), ours)
+
+        return on_each(ranks, copy)

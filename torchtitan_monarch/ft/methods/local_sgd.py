@@ -135,7 +135,7 @@ class LocalSGD(SyncMethod):
         return Fragment(
             name,
             slices,
-            self.local.device,
+            self.local.model.device,
             merge=self.merge,
             outer_state_names=self.outer_state_names(),
             delta_dtype=self.settings.rounds.delta_dtype,

@@ -45,7 +45,7 @@ class SharedState:
         self.device = device
         self.model_parts = model_parts
         self.model = tensors.ModelTensors(model_parts, canonical_name)
-        self.inner = InnerState(optimizers, list(self.model.copied.values()), device)
+        self.inner = InnerState(optimizers, list(self.model.copied.values()), self.model.device)
         weights = self.model.trained | self.model.frozen
         self.trainable = TrainableWeights(weights, optimizers, schedulers, current_step)
         local = LocalState(

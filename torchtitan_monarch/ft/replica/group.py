@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.patches import private_names
 from torchtitan_monarch.ft.state.tallies import ReduceOp
 
 _POLL_SECONDS = 0.0005
+_STAGED_ELEMENTS = 1 << 25
 # The newer NCCL backend times an all-reduce from its call, which may rightly queue behind many others.
 _SHORTEST_ALL_REDUCE_TIMEOUT = timedelta(minutes=10)
 
@@ -80,7 +81,14 @@ class ReplicaGroup:
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
         """Reduce in place. If this raises, the tensor may still be written to, so drop it."""
-        self.finish([self.begin_all_reduce(tensor, op)])
+        if not (tensor.is_cpu and isinstance(self._communicator, _NcclCommunicator)):
+            self.finish([self.begin_all_reduce(tensor, op)])
+            return
+        # NCCL cannot read host memory. With CPU offload, the GPU has room for only a piece at a time.
+        for piece in tensor.view(-1).split(_STAGED_ELEMENTS):
+            on_gpu = piece.cuda()
+            self.all_reduce(on_gpu, op)
+            piece.copy_(on_gpu)
 
     def begin_all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> PendingAllReduce:
         self._raise_if_aborted()

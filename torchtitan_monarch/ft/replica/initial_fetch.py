@@ -60,9 +60,10 @@ class InitialFetch:
             state.drop_ledger()
             state.inner.clear()
             return False
+        state.restore_committed_weights()
         if not with_optimizer:  # The reader may have taken steps since.
             state.inner.clear()
-        state.restore_committed_weights()
+            state.inner.averages.restart()
         self._progress.return_to(ledger)
         return True
 

@@ -1,7 +1,8 @@
 """The state that a replica trains with besides its weights: the inner optimizer."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -9,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.averages import WeightAverages
 from torchtitan_monarch.transport import Block
 
 _IS_DRY = "is_dry"
@@ -38,7 +40,7 @@ def create_state(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Tenso
         for weight, gradient in gradients:
             weight.grad = gradient
     for weight, _ in gradients:
-        for moment in _tensors_in(optimizer.state.get(weight)):
+        for moment in tensors_in(optimizer.state.get(weight)):
             tensors.local(moment).zero_()
 
 
@@ -84,12 +86,18 @@ class InnerState:
             if weight.requires_grad or optimizer.state.get(weight)
         ]
         self._added: Sequence[torch.Tensor] = ()
+        self.averages = WeightAverages()
+        self._may_have_bad_averages = False
+        self.rates: Callable[[], Sequence[float]] = self._rates_in_groups
+        """Returns the rate that each group will use next."""
+
+        self._is_in_framework_step = False
         self.lr_sum = 0.0
         """The sum of the learning rates of all steps so far."""
 
         self._before_step_hook: Callable[[], None] = lambda: None
         self._after_step_hook: Callable[[], None] = lambda: None
-        # The count is odd during a step. It lives on the device, so that it moves when the optimizer's
+        # The count is odd during a step. It lives where the weights do, so that it moves when the optimizer's
         # kernels run, and not when they are queued.
         self._write_count = torch.zeros((), dtype=torch.int64, device=device)
         optimizers[0].register_step_pre_hook(self._before_step)
@@ -99,6 +107,24 @@ class InnerState:
         """In each step, call `before` ahead of the first optimizer, and `after` behind the last optimizer."""
         self._before_step_hook = before
         self._after_step_hook = after
+
+    @contextlib.contextmanager
+    def framework_step(self, *, is_replayed: bool) -> Iterator[None]:
+        """Let the step last to the end of this block, so that it includes the averages' update.
+
+        A CUDA graph that is replayed runs no hooks, so then the step also begins with the block.
+        """
+        if self._may_have_bad_averages:
+            self._may_have_bad_averages = False
+            self.averages.restart_unless_finite()
+        if is_replayed:
+            self._before_step(self._optimizers[0])
+        self._is_in_framework_step = True
+        try:
+            yield
+        finally:
+            self._is_in_framework_step = False
+        self._after_step(self._optimizers[-1])
 
     def include(self, weights: Sequence[torch.Tensor]) -> None:
         """Name all weights that began to be optimized later, and that a commit has told every replica of.
@@ -140,18 +166,24 @@ class InnerState:
         Different chunks may come from different steps, which is harmless. But a first moment that
         is newer than its second can be divided by zero.
         """
-        groups = [[tensors.local(tensor)] for tensor in self._copied]
+        groups = [[flat] for flat in self.unoptimized()]
         for moments in self._moments_in_blocks().values():
             groups += _by_length(moments)
         return Block("inner", groups, self._write_count)
+
+    def unoptimized(self) -> list[torch.Tensor]:
+        """Return the tensors with which `block` begins. They are no moments, and are never cleared."""
+        return [*map(tensors.local, self._copied), *self.averages.flats()]
 
     def groups_with(self, parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         """Return the same tensors, and each weight in the group of its moments. Step counts come first."""
         moments = self._moments_in_blocks()
         small = []
         large = []
-        for weight in (*self._copied, *parameters):
-            first, *others = _by_length([tensors.local(weight), *moments.get(id(weight), ())])
+        averages = self.averages.by_weight()
+        for weight in dict.fromkeys((*self._copied, *parameters, *averages)):
+            own_averages = map(tensors.local, averages.get(weight, ()))
+            first, *others = _by_length([tensors.local(weight), *moments.get(id(weight), ()), *own_averages])
             small += others
             large.append(first)
         return small + large
@@ -165,11 +197,15 @@ class InnerState:
         for moments in self._moments():
             for moment in moments:
                 moment.zero_()
+        self._may_have_bad_averages = True  # The weights may be bad too, until the next step.
 
     @property
     def lr(self) -> float:
         """The rate that the first optimizer will use next."""
-        return float(self._optimizers[0].param_groups[0]["lr"])
+        return self.rates()[0]
+
+    def _rates_in_groups(self) -> list[float]:
+        return [float(group["lr"]) for each in self._optimizers for group in each.param_groups]
 
     def _moments(self) -> list[list[torch.Tensor]]:
         return [self._moments_of(weight) for each in self._optimizers for weight in _weights_in(each)]
@@ -180,17 +216,17 @@ class InnerState:
 
     def _moments_of(self, weight: torch.Tensor) -> list[torch.Tensor]:
         states = (optimizer.state.get(weight) for optimizer in self._optimizers)
-        return [tensors.local(leaf) for state in states for leaf in _tensors_in(state)]
+        return [tensors.local(leaf) for state in states for leaf in tensors_in(state)]
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if is_dry_step(optimizer):
             return
         self._before_step_hook()
-        self.lr_sum += max(float(group["lr"]) for each in self._optimizers for group in each.param_groups)
+        self.lr_sum += max(self.rates())
         self._write_count.add_(1)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if is_dry_step(optimizer):
+        if is_dry_step(optimizer) or self._is_in_framework_step:
             return
         self._write_count.add_(1)
         self._after_step_hook()
@@ -205,7 +241,8 @@ def _by_length(flats: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     return [[flat for flat in flats if len(flat) == length] for length in dict.fromkeys(map(len, flats))]
 
 
-def _tensors_in(state: object) -> list[torch.Tensor]:
+def tensors_in(state: object) -> list[torch.Tensor]:
+    """Return the tensors of one weight's state in an optimizer, in the order of their names."""
     if isinstance(state, dict):
-        return [tensor for key in sorted(state) for tensor in _tensors_in(state[key])]
+        return [tensor for key in sorted(state) for tensor in tensors_in(state[key])]
     return [state] if isinstance(state, torch.Tensor) else []

@@ -105,6 +105,11 @@ class ModelTensors:
                 raise ConfigError(f"{name} is not contiguous, so it cannot be healed in place.") from error
 
     @property
+    def device(self) -> torch.device:
+        """The weights' device. With FSDP's CPU offload that is the CPU, although the passes run on a GPU."""
+        return next(iter((self.trained | self.copied).values())).device
+
+    @property
     def frozen(self) -> dict[str, torch.Tensor]:
         """The weights that were frozen at the start."""
         return {name: tensor for name, tensor in self.copied.items() if isinstance(tensor, nn.Parameter)}

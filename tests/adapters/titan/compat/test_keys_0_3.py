@@ -215,8 +215,6 @@ def test_mistakes_are_refused_by_name(tmp_path, flags, expected):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--optim.ema.decays 0.9", "optim.ema does not work with fault tolerance"),
-        ("--optim.enable_cuda_graph", "optim.enable_cuda_graph does not work"),
         ("--comm.mode fake_backend", "comm.backend = 'fake' does not work"),
         (f"--{TOKENS} 100", "reads whole rows"),
         (
@@ -245,9 +243,18 @@ def test_varlen_attention_stays_only_where_it_can_run(load, monkeypatch):
         return type(config.model.layers[0].attention.inner_attention).__qualname__
 
     assert kind(load("", LLAMA)) == "VarlenInnerAttention.Config"
-    assert kind(load("--dataloader.type local_text", LLAMA)) == "FlexInnerAttention.Config"
     monkeypatch.setattr(cpu, "is_selected", lambda: True)
     assert kind(host.adapt(load("", LLAMA))) == "FlexInnerAttention.Config"
+
+    # A controller with no GPU makes each config, and a rank adapts it to a fake GPU.
+    on_amd = [config_registry.load(name) for name in ("llama3_8b_mi300_slurm", "llama3_8b_mi355_kubernetes")]
+    on_nvidia = config_registry.load("llama3_8b_mi300_slurm")
+    monkeypatch.setattr(cpu, "is_selected", lambda: False)
+    monkeypatch.setattr("torchtitan.tools.utils.device_type", "cuda")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert kind(host.adapt(on_nvidia)) == "FlexInnerAttention.Config"
+    monkeypatch.setattr("torch.version.hip", "7.2")
+    assert [kind(host.adapt(config)) for config in on_amd] == ["VarlenInnerAttention.Config"] * 2
 
 
 def test_a_checkpoint_records_settings_under_the_names_of_0_3(load):

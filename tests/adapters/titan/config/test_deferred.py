@@ -155,11 +155,9 @@ def test_what_the_controller_acted_on_cannot_differ(job_file, on_node):
 
 
 def test_the_ranks_config_is_checked_too(job_file, on_node):
-    body = "config.training.enable_cpu_offload = torch.cuda.device_count() < 4"
-    if is_0_4():  # TorchTitan refuses the offload without this.
-        body += "; config.debug.distinct_seed_mesh_axes = ['dp_shard']"
-    config = load(job_file(body))
-    with pytest.raises(ConfigError, match="enable_cpu_offload does not work with fault tolerance"):
+    table = "config" if is_0_4() else "config.checkpoint"
+    config = load(job_file(f"{table}.create_seed_checkpoint = torch.cuda.device_count() < 4"))
+    with pytest.raises(ConfigError, match="create_seed_checkpoint does not work with fault tolerance"):
         on_node(config)
 
 

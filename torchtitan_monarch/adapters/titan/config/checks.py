@@ -139,18 +139,12 @@ def data_parallel_degree(config: Trainer.Config, num_ranks: int) -> int:
 
 
 def _refuse_unsupported(config: Trainer.Config) -> None:
-    if config.training.enable_cpu_offload:
-        raise _unsupported("training.enable_cpu_offload", "see fault_tolerance.enable_host_offload")
     if config.create_seed_checkpoint:
         raise _unsupported(installed_key("create_seed_checkpoint"), "make it with both flags off")
     if config.comm.backend != "default":
         raise _unsupported(f"{installed_key('comm.backend')} = {config.comm.backend!r}", 'use "default"')
     if "://" in queries.checkpointer_of(config).folder + config.dump_folder:
         raise _unsupported("A remote dump or checkpoint folder", "mount it")
-    if config.optim.ema is not None:
-        raise _unsupported("optim.ema", 'set it to "none", since no replica could heal it')
-    if config.optim.enable_cuda_graph:
-        raise _unsupported("optim.enable_cuda_graph", "turn it off")
 
 
 def _unsupported(subject: str, fix: str) -> ConfigError:

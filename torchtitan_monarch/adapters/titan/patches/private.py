@@ -11,6 +11,7 @@ from torchtitan_monarch.adapters.titan.patches.tools import override_in
 
 if TYPE_CHECKING:
     import torch
+    from torchtitan.components.optim import EMA
     from torchtitan.config import Configurable
     from torchtitan.observability.metrics import BaseLogger, MetricsProcessor
 
@@ -65,6 +66,17 @@ def forget_auxiliary_losses(model_parts: Sequence[torch.nn.Module]) -> None:
     from torchtitan.models.common.aux_loss import _zero_aux_losses
 
     _zero_aux_losses(model_parts)
+
+
+def queue_behind_offloaded_ema(ema: EMA) -> None:
+    """Have the trainer's stream wait until an EMA in host memory has its last update.
+
+    Why: the update ends on a stream of its own, and a digest or a donor waits only for the trainer's.
+
+    Remove when the EMA has a public way to wait for its update.
+    """
+    if ema._pending_event is not None:
+        ema._pending_event.wait()
 
 
 def skip_assertion_on_device() -> None:
