@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import offload_check
 import outer_kernel_check
 import pytest
 import torch
@@ -148,6 +149,14 @@ def test_gpu_memory_exports_as_a_dma_buf_or_is_refused_cleanly(driver):
 
 def test_the_outer_step_kernel_matches_the_reference():
     outer_kernel_check.check(GPU)
+
+
+@pytest.mark.parametrize("num_spilled_spans", [1, None])
+@pytest.mark.parametrize("delta_dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_host_offload_changes_no_bit(monkeypatch, dtype, delta_dtype, num_spilled_spans):
+    offload_check.use_small_spans(monkeypatch)
+    offload_check.check(GPU, dtype, delta_dtype, num_spilled_spans)
 
 
 def test_the_digest_is_the_same_on_the_gpu_and_on_the_host():

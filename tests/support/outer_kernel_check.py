@@ -24,7 +24,7 @@ def check(device):
         found = [None if tensor is None else tensor.to(device, copy=True) for tensor in expected]
         (piece,) = slices_of({"weights": weights})
         outer_state = {MOMENTUM: momentum} if sgd.momentum else {}
-        outer_step(SliceUpdate(piece, anchor, outer_state, average.to(dtype), sent), sgd)
+        outer_step(SliceUpdate(piece, weights, anchor, outer_state, average.to(dtype), sent), sgd)
         fused_outer_step(sgd, *found)
         torch.testing.assert_close(found, expected, check_device=False)
 

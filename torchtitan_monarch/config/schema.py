@@ -117,7 +117,6 @@ class Rounds(NamedTuple):
     num_fragments: int = 1
     delta_dtype: DeltaDtype = "bfloat16"
     enable_uneven_rounds: bool = True
-    enable_host_offload: bool = False
 
 
 @dataclass(kw_only=True, slots=True)
@@ -177,7 +176,8 @@ class FaultToleranceConfig:
     """Use Nesterov momentum in the outer SGD; true if only another outer key is set."""
 
     enable_host_offload: bool | None = None
-    """Keep anchors, outer momentum and deltas in host memory; false if unset. Syncs are slower."""
+    """Keep anchors, outer momentum and deltas [in host memory](sync-methods.md#memory). Unset, a large model
+    does, with up to 4 bytes a parameter on the GPU to hide the copies. True saves those, and is slower."""
 
     outlier_factor: float = 10.0
     """An update is left out when its norm is this many times both the other replicas' and the last

@@ -1,52 +1,85 @@
-"""Host offload keeps a fragment in the host's memory, and has one span at a time on the device."""
+"""Host offload changes no bit, and keeps the merge off the training thread. On a CPU, each move is a copy."""
+
+import threading
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
+from offload_check import check, new_part, share_among, sync, train, use_small_spans
 
-from torchtitan_monarch.ft.methods import fragment
-from torchtitan_monarch.ft.methods.diloco import MOMENTUM, outer_step
-from torchtitan_monarch.ft.methods.part import MemberShare
+from torchtitan_monarch.ft.methods import offload
+from torchtitan_monarch.ft.methods.diloco import outer_step
+from torchtitan_monarch.ft.methods.fragment import Fragment
+from torchtitan_monarch.ft.methods.offload import OffloadedFragment
 from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS
 
 CPU = torch.device("cpu")
 
 
-class Offloaded(fragment.Fragment):
-    """Each move between host and device is a copy, as with a GPU, and the device's copies are counted."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self._on_host = True
-        self.copies = []
-        self.most_copies = 0
-
-    def _on_device(self, tensor):
-        copy = tensor.clone()
-        self.copies.append(StorageWeakRef(copy.untyped_storage()))
-        self.most_copies = max(self.most_copies, sum(not each.expired() for each in self.copies))
-        return copy
-
-    def _at_home(self, tensor):
-        return tensor.clone()
+@pytest.fixture(autouse=True)
+def small_spans(monkeypatch):
+    use_small_spans(monkeypatch)
 
 
-def after_two_syncs(kind, delta_dtype):
-    weights = torch.linspace(-1, 1, 2000)
-    slices = fragment.slices_of({"w": weights})
-    part = kind("all", slices, CPU, merge=outer_step, outer_state_names=[MOMENTUM], delta_dtype=delta_dtype)
-    for _ in range(2):
-        weights.mul_(0.9)
+@pytest.mark.parametrize(
+    ("dtype", "delta_dtype", "num_spilled_spans"),
+    [(torch.float32, "bfloat16", 1), (torch.bfloat16, "float32", 0), (torch.float32, "int8", None)],
+)
+def test_every_kind_of_sync_gives_a_resident_fragments_bits(dtype, delta_dtype, num_spilled_spans):
+    check(CPU, dtype, delta_dtype, num_spilled_spans)
+
+
+def test_a_commit_does_not_wait_for_the_merge_and_a_reader_does():
+    part, weights = new_part(OffloadedFragment, CPU)
+    train(weights, 0)
+    before = part.digest()
+    part.take_update()
+    average = part.reduce(share_among(2), has_update=True)
+    assert part.digest() == before  # The rehearsal has changed no state.
+
+    may_merge = threading.Event()
+
+    def held_merge(update, sgd):
+        assert threading.current_thread() is not threading.main_thread()
+        may_merge.wait()
+        outer_step(update, sgd)
+
+    part._merge = held_merge
+    average.apply(FIXED_DEFAULTS, keep_progress=True)
+    assert part.merged_digest not in (None, before)
+    threading.Timer(0.05, may_merge.set).start()
+    assert part.digest() == part.merged_digest
+
+
+def test_a_reduce_that_was_left_behind_spoils_no_later_one():
+    results = []
+    for kind in (Fragment, OffloadedFragment):
+        part, weights = new_part(kind, CPU)
+        train(weights, 0)
         part.take_update()
-        average = part.reduce(MemberShare(0.5, 2, lambda tensor: tensor.mul_(2)), has_update=True)
+        average = part.reduce(share_among(2), has_update=True)
+        part.reduce(share_among(3, factor=4, is_abandoned=lambda: True), has_update=True)
         average.apply(FIXED_DEFAULTS, keep_progress=True)
-    return part, weights
+        results.append((part.digest(), torch.cat(weights).tolist()))
+    assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("delta_dtype", ["float32", "bfloat16", "int8"])
-def test_offload_gives_the_same_bits_with_one_span_on_the_device(monkeypatch, delta_dtype):
-    monkeypatch.setattr(fragment, "SPAN_ELEMENTS", 512)
-    resident, expected = after_two_syncs(fragment.Fragment, delta_dtype)
-    offloaded, weights = after_two_syncs(Offloaded, delta_dtype)
-    assert torch.equal(weights, expected) and offloaded.digest() == resident.digest()
-    assert offloaded.most_copies == 4  # The anchor, the momentum, the average, and the delta that was sent.
+def test_an_early_check_finds_a_flipped_bit_and_serves_only_its_offer():
+    part, weights = new_part(OffloadedFragment, CPU)
+    sync(part, weights, "usual", 0)
+    sound = part.merged_digest
+    byte = part.block().groups[1][0].view(torch.uint8)[:1]
+    byte ^= 1
+    part.begin_early_check()
+    part.take_update()
+    assert not part.has_digest(sound)
+    byte ^= 1
+    assert part.has_digest(sound)
+
+
+def test_by_default_only_a_large_model_with_a_delay_and_room_on_the_host_is_offloaded(monkeypatch):
+    monkeypatch.setattr(offload.host_memory, "bytes_for_each_gpu", lambda: 128 << 30)
+    assert offload.is_worthwhile(1_236_000_000, round_steps=20, delay_steps=2)
+    assert not offload.is_worthwhile(100_000_000, round_steps=20, delay_steps=2)
+    assert not offload.is_worthwhile(1_236_000_000, round_steps=20, delay_steps=0)
+    assert not offload.is_worthwhile(1_236_000_000, round_steps=4, delay_steps=1)
+    assert not offload.is_worthwhile(4_000_000_000, round_steps=20, delay_steps=2)

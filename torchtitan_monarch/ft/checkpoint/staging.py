@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy, are_finite
@@ -114,9 +115,16 @@ def _checked_ledger(ctx: CheckpointContext, ranks: Ranks) -> Ledger:
             digests = on_each(ranks, lambda: {part.name: part.digest() for part in state.parts})
             ledger = with_digests(replace(ledger, digests=digests), [], ranks)
         shared = [tensor for part in state.parts for group in part.block().groups for tensor in group]
-        if not ranks.all(on_each(ranks, lambda: are_finite(shared))):
+        if not ranks.all(on_each(ranks, lambda: _are_finite_on(state.device, shared))):
             raise UnfitError("the shared state is not finite")
         return ledger
+
+
+def _are_finite_on(device: torch.device, shared: list[torch.Tensor]) -> bool:
+    """Offloaded state visits the device a tensor at a time, which is far quicker than the host's check."""
+    elsewhere = [tensor for tensor in shared if tensor.device.type != device.type]
+    at_hand = [tensor for tensor in shared if tensor.device.type == device.type]
+    return are_finite(at_hand) and all(are_finite([tensor.to(device)]) for tensor in elsewhere)
 
 
 def _is_own_work_finite(ctx: CheckpointContext, ranks: Ranks) -> bool:

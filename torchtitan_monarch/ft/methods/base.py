@@ -149,7 +149,7 @@ class SyncMethod(ABC):
         """Begin to check that no bit of these parts has flipped. Any thread may call the result to finish."""
         names = {part.name for part in parts} & ledger.digests.keys()
         anchored = [part for part in self.anchored if part.name in names]
-        return lambda: all(part.digest() == ledger.digests[part.name] for part in anchored)
+        return lambda: all(part.has_digest(ledger.digests[part.name]) for part in anchored)
 
     # 3. A step
 
@@ -242,6 +242,10 @@ class SyncMethod(ABC):
     def digests_to_keep(self, digests: dict[str, str]) -> dict[str, str]:
         """Return the digests that carry over to the next commit. The synced parts are then hashed anew."""
         return digests
+
+    def merged_digests(self) -> dict[str, str]:
+        """Return the digests that parts have worked out in their latest merge, by the part's name."""
+        return {}
 
     # 5. The checkpoint keys
 

@@ -76,7 +76,11 @@ class DiLoCo(LocalSGD):
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:
         names = average.agreement.frozen if average.agreement else set()
-        self._frozen = {id(self.local.trainable.weights[name]) for name in names}
+        frozen = {id(self.local.trainable.weights[name]) for name in names}
+        if frozen != self._frozen:
+            for part in self.offloaded(self.anchored):
+                part.forget_copies()
+            self._frozen = frozen
         return super().apply(average, sgd, keep_progress=keep_progress)
 
     def merge(self, update: SliceUpdate, sgd: OuterSGD) -> None:

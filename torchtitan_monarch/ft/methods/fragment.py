@@ -14,8 +14,7 @@ from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.transport import Block
 
-# Bounds each all-reduce, and the device memory that host offload needs. Checkpoints name slices
-# by it, so a change is a new checkpoint format.
+# Bounds each all-reduce. Checkpoints name slices by it, so a change is a new checkpoint format.
 SPAN_ELEMENTS = 1 << 26
 
 SCALE_BLOCK = 256
@@ -78,6 +77,9 @@ class SliceUpdate:
     """A slice update gives a method's `merge` all that it needs to commit one slice, as flat tensors."""
 
     piece: WeightSlice
+    weights: torch.Tensor
+    """The slice's weights, or under host offload a buffer that collects their moves. Only `move` uses it."""
+
     anchor: torch.Tensor
     outer_state: dict[str, torch.Tensor]
     """A tensor for each of the method's `outer_state_names`. The merge changes these in place."""
@@ -97,9 +99,9 @@ class SliceUpdate:
         """
         self.anchor.sub_(step, alpha=lr)
         if self.sent is None:
-            self.piece.weights.copy_(self.anchor)
+            self.weights.copy_(self.anchor)
         else:
-            self.piece.weights.add_(self.sent.float().sub(step, alpha=lr))
+            self.weights.add_(self.sent.float().sub(step, alpha=lr))
 
     def move_to_average(self) -> None:
         """Make the anchor the average of the members' weights."""
@@ -112,7 +114,10 @@ class SliceUpdate:
         """Take a step of SGD along the average, and `move` by it, in one pass over a GPU's memory."""
         from torchtitan_monarch.ft.methods.outer_kernel import fused_outer_step
 
-        fused_outer_step(sgd, self.anchor, momentum, self.piece.weights, self.average, self.sent)
+        fused_outer_step(sgd, self.anchor, momentum, self.weights, self.average, self.sent)
+
+
+Merge = Callable[[SliceUpdate, OuterSGD], None]
 
 
 class SpanAverage(NamedTuple):
@@ -135,7 +140,7 @@ class FragmentAverage:
 
 
 @dataclass
-class _Span:
+class Span:
     """A span lays slices end to end, so that one all-reduce covers them."""
 
     places: list[tuple[WeightSlice, slice]]
@@ -148,12 +153,19 @@ class _Span:
     def shared(self) -> list[torch.Tensor]:
         return [self.anchor, *self.outer_state.values()]
 
+    def take_delta(self, anchor: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+        """Write the anchor less the weights into `delta`, and return the square of its norm."""
+        for piece, place in self.places:
+            torch.sub(anchor[place], piece.weights, out=delta[place])
+        norm: torch.Tensor = torch.linalg.vector_norm(delta, dtype=torch.float32)
+        return norm.square()
+
 
 class Fragment:
     """A fragment is a `Part` whose update is the delta from the local weights to their anchors.
 
-    It holds the anchors and the method's outer state, on the device or in pinned host memory. What a commit
-    does with the average delta is up to `merge`.
+    It holds the anchors and the method's outer state on the device, and `OffloadedFragment` holds them on the
+    host. What a commit does with the average delta is up to `merge`.
     """
 
     def __init__(
@@ -162,25 +174,26 @@ class Fragment:
         slices: Sequence[WeightSlice],
         device: torch.device,
         *,
-        merge: Callable[[SliceUpdate, OuterSGD], None],
+        merge: Merge,
         outer_state_names: Sequence[str] = (),
         delta_dtype: str = "float32",
-        on_host: bool = False,
     ) -> None:
         self.name = name
         self._device = device
         self._merge = merge
-        self._on_host = on_host and device.type != "cpu"
         self._dtype = torch.float32 if delta_dtype == "float32" else torch.bfloat16
         self._average = average_int8 if delta_dtype == "int8" else average_floats
+        packed = list(_pack(slices))
+        dtypes = [torch.float32, *(torch.float32 for _ in outer_state_names), self._dtype]
+        buffers = iter(self._allocate([(size, dtype) for _, size in packed for dtype in dtypes]))
         self._spans = [
-            _Span(
+            Span(
                 places,
-                anchor=self._zeros(size),
-                outer_state={kind: self._zeros(size) for kind in outer_state_names},
-                delta=self._zeros(size, self._dtype),
+                anchor=next(buffers),
+                outer_state={kind: next(buffers) for kind in outer_state_names},
+                delta=next(buffers),
             )
-            for places, size in _pack(slices)
+            for places, _ in packed
         ]
         self.reset_anchors()
 
@@ -194,6 +207,10 @@ class Fragment:
 
     def digest(self) -> str:
         return digest(self._shared_buffers(), self._device)
+
+    def has_digest(self, expected: str) -> bool:
+        """Return whether no bit of the state has flipped since it had this digest."""
+        return self.digest() == expected
 
     def views(self) -> Iterator[SliceState]:
         """Yield each slice, with views of its anchor and its outer state."""
@@ -219,13 +236,7 @@ class Fragment:
     def take_update(self) -> torch.Tensor:
         squared_norm = torch.zeros((), device=self._device)
         for span in self._spans:
-            anchor = self._on_device(span.anchor)
-            delta = torch.zeros_like(anchor, dtype=self._dtype) if self._on_host else span.delta
-            for piece, place in span.places:
-                torch.sub(anchor[place], piece.weights, out=delta[place])
-            squared_norm += torch.linalg.vector_norm(delta, dtype=torch.float32).square()
-            if self._on_host:
-                span.delta.copy_(delta, non_blocking=True)
+            squared_norm += span.take_delta(span.anchor, span.delta)
         return squared_norm
 
     def reduce(self, share: MemberShare, *, has_update: bool) -> FragmentAverage:
@@ -235,46 +246,25 @@ class Fragment:
         """All-reduce a copy of each span's delta, or zeros."""
         if has_update and share.num_members == 1:
             return [SpanAverage(span.delta, span.delta) for span in self._spans]
-        return [self._average_span(span, share, has_update=has_update) for span in self._spans]
+        if has_update:
+            return [SpanAverage(*self._average(span.delta, share)) for span in self._spans]
+        return [
+            SpanAverage(self._average(torch.zeros_like(span.delta), share)[0], None) for span in self._spans
+        ]
 
     def apply(self, averages: Sequence[SpanAverage], sgd: OuterSGD, *, keep_progress: bool) -> None:
         """Merge each slice with its average."""
         for span, (average, sent) in zip(self._spans, averages, strict=True):
-            self._merge_span(span, average, sent if keep_progress else None, sgd)
-
-    # With host offload, the device has room for the copies of one span. So each span gets a call of its own,
-    # whose return frees those copies before the next span's are made.
-
-    def _average_span(self, span: _Span, share: MemberShare, *, has_update: bool) -> SpanAverage:
-        if not has_update:
-            zeros = torch.zeros_like(span.anchor, dtype=self._dtype, device=self._device)
-            average, _ = self._average(zeros, share)
-            return SpanAverage(self._at_home(average), None)
-        delta = self._on_device(span.delta)
-        average, sent = self._average(delta, share)
-        return SpanAverage(self._at_home(average), span.delta if sent is delta else self._at_home(sent))
-
-    def _merge_span(
-        self, span: _Span, average: torch.Tensor, sent: torch.Tensor | None, sgd: OuterSGD
-    ) -> None:
-        anchor = self._on_device(span.anchor)
-        average = self._on_device(average)
-        outer_state = {kind: self._on_device(buffer) for kind, buffer in span.outer_state.items()}
-        if sent is not None:
-            sent = self._on_device(sent)
-        for piece, place in span.places:
-            update = SliceUpdate(
-                piece,
-                anchor[place],
-                {kind: buffer[place] for kind, buffer in outer_state.items()},
-                average[place],
-                None if sent is None else sent[place],
-            )
-            self._merge(update, sgd)
-        if self._on_host:
-            span.anchor.copy_(anchor, non_blocking=True)
-            for kind, buffer in outer_state.items():
-                span.outer_state[kind].copy_(buffer, non_blocking=True)
+            for piece, place in span.places:
+                update = SliceUpdate(
+                    piece,
+                    piece.weights,
+                    span.anchor[place],
+                    {kind: buffer[place] for kind, buffer in span.outer_state.items()},
+                    average[place],
+                    sent[place] if keep_progress and sent is not None else None,
+                )
+                self._merge(update, sgd)
 
     # The first sync of an unfrozen weight
 
@@ -284,7 +274,7 @@ class Fragment:
         for span in self._spans:
             copy = span.anchor.to(self._device, copy=True)
             share.all_reduce(copy if is_source else copy.zero_())
-            copies.append(self._at_home(copy))
+            copies.append(copy.to(span.anchor.device))
         return copies
 
     def start_from(self, anchors: Sequence[torch.Tensor]) -> None:
@@ -297,16 +287,8 @@ class Fragment:
     def _shared_buffers(self) -> list[torch.Tensor]:
         return [buffer for span in self._spans for buffer in span.shared]
 
-    def _zeros(self, size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        if self._on_host:
-            return torch.zeros(size, dtype=dtype, pin_memory=True)
-        return torch.zeros(size, dtype=dtype, device=self._device)
-
-    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device, non_blocking=True)
-
-    def _at_home(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to("cpu", non_blocking=True) if self._on_host else tensor
+    def _allocate(self, shapes: Sequence[tuple[int, torch.dtype]]) -> list[torch.Tensor]:
+        return [torch.zeros(length, dtype=dtype, device=self._device) for length, dtype in shapes]
 
 
 class BufferFragment(Fragment):

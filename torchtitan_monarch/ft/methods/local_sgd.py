@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from torchtitan_monarch.config.schema import FaultToleranceConfig
     from torchtitan_monarch.ft.methods.base import Average, LocalState, Reduction, ReplicaControl
     from torchtitan_monarch.ft.methods.fragment import Fragment, SliceUpdate, SpanAverage, WeightSlice
+    from torchtitan_monarch.ft.methods.offload import OffloadedFragment
     from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
     from torchtitan_monarch.ft.protocol.replica.effects import Train
     from torchtitan_monarch.ft.protocol.rules import Rules
@@ -35,8 +37,9 @@ class LocalSGD(SyncMethod):
     into fragments that sync at different steps, and each sync runs beside the next `sync_delay_steps` steps.
     Each replica keeps an inner optimizer of its own.
 
-    A weight costs 4 bytes for its anchor, and 2 for its delta (4 in float32). The model is worse than
-    DiLoCo's. Other methods in rounds subclass `LocalSGD`, and replace `outer_state_names` and `merge`.
+    A weight costs 4 bytes for its anchor, and 2 for its delta (4 in float32). A large model has both in
+    host memory. The model is worse than DiLoCo's. Other methods in rounds subclass `LocalSGD`, and replace
+    `outer_state_names` and `merge`.
 
     See Stich, "Local SGD Converges Fast and Communicates Little".
     """
@@ -62,9 +65,14 @@ class LocalSGD(SyncMethod):
 
         super().__init__(local, settings)
         slices = slices_of(local.model.trained)
+        self._offloads = self._should_offload(slices)
         slices_by_fragment = balance([piece.count for piece in slices], settings.rounds.num_fragments)
         self._fragments_at_start = [
-            [self._new_fragment(f"fragment{number}", [slices[index] for index in indices])]
+            [
+                self._new_fragment(
+                    f"fragment{number}", [slices[index] for index in indices], spills=number == 0
+                )
+            ]
             for number, indices in enumerate(slices_by_fragment)
         ]
         self._fragments_at_start[0] += self.buffers
@@ -83,6 +91,18 @@ class LocalSGD(SyncMethod):
             for index in indices
         }
         """For each weight that was frozen at the start, the fragment that will sync it once unfrozen."""
+
+    def _should_offload(self, slices: Sequence[WeightSlice]) -> bool:
+        """Each rank decides for itself where its state lives, because the weights do not depend on that."""
+        from torchtitan_monarch.ft.methods import offload
+
+        if all(piece.weights.is_cpu for piece in slices):
+            return False
+        if self.settings.enable_host_offload is not None:
+            return self.settings.enable_host_offload
+        schedule = self.schedule(self.settings)
+        num_weights = sum(piece.count for piece in slices)
+        return offload.is_worthwhile(num_weights, schedule.round_steps, schedule.delay_steps)
 
     def outer_state_names(self) -> tuple[str, ...]:
         """Name the float32 tensors that `merge` keeps for each weight, beside the anchor.
@@ -128,19 +148,29 @@ class LocalSGD(SyncMethod):
         self._fragments = fragments
         super().arrange(additions)
 
-    def _new_fragment(self, name: str, slices: Sequence[WeightSlice]) -> Fragment:
+    def _new_fragment(self, name: str, slices: Sequence[WeightSlice], *, spills: bool = False) -> Fragment:
         """Return a part whose anchors are the weights as they are now."""
         from torchtitan_monarch.ft.methods.fragment import Fragment
+        from torchtitan_monarch.ft.methods.offload import NUM_SPILLED_SPANS, OffloadedFragment
 
-        return Fragment(
+        kind: Callable[..., Fragment] = Fragment
+        if self.settings.enable_host_offload and self._offloads:
+            kind = functools.partial(OffloadedFragment, num_spilled_spans=None)
+        elif self._offloads:
+            kind = functools.partial(OffloadedFragment, num_spilled_spans=NUM_SPILLED_SPANS if spills else 0)
+        return kind(
             name,
             slices,
             self.local.model.device,
             merge=self.merge,
             outer_state_names=self.outer_state_names(),
             delta_dtype=self.settings.rounds.delta_dtype,
-            on_host=self.settings.rounds.enable_host_offload,
         )
+
+    def offloaded(self, parts: Iterable[Fragment]) -> list[OffloadedFragment]:
+        from torchtitan_monarch.ft.methods.offload import OffloadedFragment
+
+        return [part for part in parts if isinstance(part, OffloadedFragment)]
 
     def _new_unfrozen_fragment(self, name: str) -> Fragment:
         from torchtitan_monarch.ft.methods.fragment import slices_of
@@ -163,6 +193,9 @@ class LocalSGD(SyncMethod):
     def after_step(self, replica: ReplicaControl) -> None:
         """Offer the update at the sync's start, train on through its delay, and then wait for the commit."""
         sync = replica.train.sync
+        if self._offloads and replica.step == sync.start - 1 and not replica.has_offered:
+            for part in self.offloaded(part for number in sync.fragments for part in self._fragments[number]):
+                part.begin_early_check()
         if not replica.has_offered and (replica.step >= sync.start or replica.is_hurried()):
             replica.offer_update(replica.train)
             if replica.step < sync.start:  # The round was cut short.
@@ -209,11 +242,15 @@ class LocalSGD(SyncMethod):
         """A commit waits for the steps of its delay, and the protocol may give it up meanwhile."""
         return not is_cancelled()
 
+    def merged_digests(self) -> dict[str, str]:
+        return {part.name: part.merged_digest for part in self.offloaded(self.anchored) if part.merged_digest}
+
     def merge(self, update: SliceUpdate, sgd: OuterSGD) -> None:
         """Apply the average delta to one slice of a weight, and to its outer state.
 
         Every member must get the same bits. Each element must be treated by itself, because a joiner applies
         commits to a copy that is not whole yet. The warm-up merges a zero delta, which must change nothing.
+        Under host offload it runs on other threads, and more than once for a commit.
         """
         update.move_to_average()
 

@@ -29,6 +29,12 @@ class MemberShare:
     await_overlapped_sum: Callable[[], torch.Tensor] | None = None
     """Waits for the sum of the gradients that left during the backward pass, if the quorum accepts it."""
 
+    sgd: OuterSGD | None = None
+    """The outer optimizer's settings in the commit that this average is for."""
+
+    is_abandoned: Callable[[], bool] = bool
+    """Whether the attempt is over. A thread that was left behind must then write no buffer of a part's."""
+
 
 class PartAverage(Protocol):
     """A part's average carries the result of `reduce` to the commit, in a form of the part's choice."""

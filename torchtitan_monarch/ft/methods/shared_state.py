@@ -64,7 +64,7 @@ class SharedState:
 
     def warm_up(self) -> None:
         """Commit a zero delta, so that the first sync has nothing more to compile or allocate."""
-        alone = MemberShare(1.0, 1, lambda tensor: None)
+        alone = MemberShare(1.0, 1, lambda tensor: None, sgd=FIXED_DEFAULTS)
         for fragment in self.anchored:
             fragment.take_update()
             average = fragment.reduce(alone, has_update=True)
@@ -251,8 +251,11 @@ class SharedState:
                 piece.weights.copy_(local_weights[piece.name])
 
 
-def with_digests(ledger: Ledger, changed: Sequence[Part], ranks: Ranks) -> Ledger:
+def with_digests(
+    ledger: Ledger, changed: Sequence[Part], ranks: Ranks, known: dict[str, str] | None = None
+) -> Ledger:
     """Return the ledger with new digests of these parts, and of the whole replica. Every rank calls this."""
-    digests = ledger.digests | {part.name: part.digest() for part in changed}
+    known = known or {}
+    digests = ledger.digests | {part.name: known.get(part.name) or part.digest() for part in changed}
     whole = hash_of(ranks.gather(sorted(digests.items())))
     return replace(ledger, digests=digests, commit=replace(ledger.commit, digest=whole))

@@ -382,11 +382,15 @@ class SyncRunner:
         if len(verdict.group_ballots) > 1 and not group.is_connected:
             with exchange.regroup, profiler_span("ft::sync::connect"):
                 self._collectives.connect(group, effect)
-        with exchange.reduce:
-            average = functools.partial(self._average, exchange, effect, group)
+        is_over = threading.Event()
+        with exchange.reduce, contextlib.ExitStack() as stack:
+            stack.callback(is_over.set)
+            average = functools.partial(self._average, exchange, effect, group, is_over.is_set)
             exchange.result = self._collectives.run_unless_abandoned(effect.task, "reduce", average)
 
-    def _average(self, exchange: Exchange, effect: fx.Reduce, group: ReplicaGroup) -> ReduceResult:
+    def _average(
+        self, exchange: Exchange, effect: fx.Reduce, group: ReplicaGroup, is_abandoned: Callable[[], bool]
+    ) -> ReduceResult:
         """On a thread that may be left behind: all-reduce the updates, and then the places in the data."""
         verdict = effect.verdict
         self._context.fault_point("reduce", effect.sync.step)
@@ -397,7 +401,16 @@ class SyncRunner:
         if verdict.keeps_overlapped_reduce:
             await_overlapped_sum = functools.partial(self._collectives.await_overlapped_sum, group)
         shares = {
-            fragment: MemberShare(weight, num_members, all_reduce, scale, correction, await_overlapped_sum)
+            fragment: MemberShare(
+                weight,
+                num_members,
+                all_reduce,
+                scale,
+                correction,
+                await_overlapped_sum,
+                effect.outer,
+                is_abandoned,
+            )
             for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True)
         }
         reduction = Reduction(effect.sync, shares, exchange.taken, effect.member.slot)
@@ -503,7 +516,8 @@ class SyncRunner:
         assert ledger is not None
         if needs_digest:
             with exchange.outer:
-                ledger = with_digests(ledger, state.parts_of(exchange.sync.fragments), self._ranks)
+                parts = state.parts_of(exchange.sync.fragments)
+                ledger = with_digests(ledger, parts, self._ranks, self._method.merged_digests())
                 state.adopt_ledger(ledger)
         state.record_checksums()
         return ledger

@@ -40,6 +40,41 @@ def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
     return hasher.hexdigest()
 
 
+class PiecewiseDigest:
+    """Computes the `digest` that some tensors will have, from new contents that are never all in memory."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._device = device
+        self._sizes = [tensor.nbytes for tensor in tensors]
+        self._row_hashes: dict[int, list[torch.Tensor]] = {id(tensor): [] for tensor in tensors}
+        self._tails: dict[int, torch.Tensor] = {}
+
+    def add(self, tensors: Sequence[torch.Tensor], pieces: Sequence[torch.Tensor]) -> None:
+        """Take the next piece of each of these tensors. Only a tensor's last piece may end within a row."""
+        for tensor, piece in zip(tensors, pieces, strict=True):
+            raw = piece.view(torch.uint8)
+            table, tail = raw.tensor_split([len(raw) - len(raw) % ROW_BYTES])
+            if len(table):
+                self._row_hashes[id(tensor)].append(self._hash_rows(table))
+            if len(tail):
+                self._tails[id(tensor)] = tail.clone()
+
+    def hexdigest(self) -> str:
+        row_hashes = [hashes for pieces in self._row_hashes.values() for hashes in pieces]
+        tails = [self._tails[key] for key in self._row_hashes if key in self._tails]
+        hasher = xxhash.xxh3_64(repr(self._sizes).encode())
+        for raw in _to_host([*row_hashes, *tails]):
+            hasher.update(raw.numpy().data)
+        return hasher.hexdigest()
+
+    def _hash_rows(self, table: torch.Tensor) -> torch.Tensor:
+        if self._device.type == "cpu":
+            return torch.frombuffer(bytearray(hash_rows_on_host([table])), dtype=torch.uint8)
+        from torchtitan_monarch.ft.state.digest_kernel import hash_rows
+
+        return hash_rows([table], self._device).view(torch.uint8)
+
+
 def hash_rows_on_host(tables: Sequence[torch.Tensor]) -> bytes:
     """Return each row's XXH3, as 8 little-endian bytes. A table is the bytes of a whole number of rows."""
     views = [table.numpy().data for table in tables]

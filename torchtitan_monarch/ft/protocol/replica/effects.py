@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Start, Status
+from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.verdict import Verdict
@@ -94,6 +95,8 @@ class Reduce(Struct, frozen=True):
     verdict: Verdict
     member: Member
     sync: Sync
+    outer: OuterSGD
+    """The outer optimizer's settings in the commit that would follow."""
 
 
 class Confirm(Struct, frozen=True):

@@ -287,7 +287,9 @@ def become_reducing(state: ReplicaState, effects: Effects, verdict: Verdict) -> 
     group.overlap_divisor = None
     if group.trouble is not None and group.trouble.members != verdict.member_set:
         group.trouble = None
-    effects.append(fx.Reduce(actions.new_task(state), verdict, state.member, sync.plan))
+    effects.append(
+        fx.Reduce(actions.new_task(state), verdict, state.member, sync.plan, sync.proposal.commit.outer)
+    )
 
 
 def become_confirming(state: ReplicaState, effects: Effects) -> None:
