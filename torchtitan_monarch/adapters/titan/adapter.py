@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import warnings
@@ -82,13 +83,26 @@ class TitanAdapter:
         self.set_rate(min(step, self._engine.config.training.steps))
 
     def set_rate(self, step: float) -> None:
+        """Between two steps, the rate stays between theirs.
+
+        A schedule is written for whole steps: in the warm-up's last one, its formula goes past the peak.
+        """
+        around = [] if step == int(step) else [math.floor(step), math.ceil(step)]
+        bounds = [self._move_schedule_to(each) for each in around]
+        rates = self._move_schedule_to(step)
+        if bounds:
+            rates = [sorted(three)[1] for three in zip(rates, *bounds, strict=True)]
+        # Loading a scheduler does not change its optimizer.
+        groups = [group for each in self._engine.optim.lr_schedulers for group in each.optimizer.param_groups]
+        for group, lr in zip(groups, rates, strict=True):
+            group["lr"] = lr
+
+    def _move_schedule_to(self, step: float) -> list[float]:
+        """Return the rate of each group there."""
         schedulers = self._engine.optim.lr_schedulers
         with warnings.catch_warnings(action="ignore"):  # Torch warns of reading a rate outside `step()`.
             schedulers.load_state_dict({**schedulers.state_dict(), "last_epoch": step})
-        # Loading a scheduler does not change its optimizer.
-        for scheduler in schedulers:
-            for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
-                group["lr"] = lr
+        return [lr for scheduler in schedulers for lr in scheduler.get_last_lr()]
 
     def cursor(self) -> Cursor:
         return Cursor(self.feed.position, {}, self._engine.state_dict())
