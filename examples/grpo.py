@@ -1,7 +1,6 @@
 """A tiny Llama learns from rewards alone to repeat a digit, with TRL's GRPO trainer on a CPU.
 
-    torchtitan-monarch launch --dump_folder outputs/grpo --fault_tolerance.semi_sync_method none \\
-        examples/grpo.py
+    torchtitan-monarch launch --dump_folder outputs/grpo examples/grpo.py
 
 `torchtitan-monarch status outputs/grpo` gives each replica's pid. Kill one, and watch it return.
 """

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from torchtitan_monarch import loop
 from torchtitan_monarch.adapters.pytorch import checks
-from torchtitan_monarch.adapters.pytorch.checks import BufferGuard
+from torchtitan_monarch.adapters.pytorch.buffers import ModelBuffers
 from torchtitan_monarch.adapters.pytorch.data import NumberLoader, SampleNumbers
 from torchtitan_monarch.errors import ConfigError
 
@@ -50,6 +50,16 @@ def test_a_step_has_the_mean_gradient_of_its_rows_although_its_last_batch_is_sho
     assert gradients == [pytest.approx(4.5)]
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_loop_that_clears_its_gradients_with_each_batch_loses_none(set_to_none):
+    model, optimizer, run = new_run(epochs=1, accumulation_steps=3)
+    for batch in run:
+        optimizer.zero_grad(set_to_none)
+        if run.backward(model(batch).mean()):
+            gradient = model.weight.grad.item()
+    assert gradient == pytest.approx(4.5)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(SAMPLES)
@@ -80,7 +90,6 @@ def test_bad_arguments_are_refused(loader, arguments, message):
         (lambda run, loss, optimizer: loss.backward(), "without calling run.backward"),
         (lambda run, loss, optimizer: (run.backward(loss), run.backward(loss)), "one loss for each batch"),
         (lambda run, loss, optimizer: (run.backward(loss), optimizer.step()), "not complete"),
-        (lambda run, loss, optimizer: (optimizer.zero_grad(), run.backward(loss)), "remove its zero_grad"),
         (lambda run, loss, optimizer: iter(run), "give it epochs="),
     ],
 )
@@ -97,7 +106,7 @@ def test_state_that_a_heal_would_miss_is_refused():
         checks.check_weights(model, [optim.SGD(nn.Linear(1, 1).parameters())])
     with pytest.raises(ConfigError, match="nothing averages the gradient"):
         checks.check_parallelism(model, num_ranks=2)
-    with pytest.raises(ConfigError, match="replaces its buffer running_mean"), BufferGuard(model).kept():
+    with pytest.raises(ConfigError, match="replaces its buffer running_mean"), ModelBuffers(model).kept():
         model.running_mean = model.running_mean + 1
     lr_scheduler.StepLR(optimizer := optim.SGD(model.parameters()), 1)
     with pytest.raises(ConfigError, match="pass it as scheduler="):

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from torchtitan_monarch.adapters.pytorch import checks, launched
+from torchtitan_monarch.adapters.pytorch.buffers import ModelBuffers
 from torchtitan_monarch.adapters.pytorch.data import LoaderBatches
 from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule
 from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps, StandaloneSteps
@@ -54,7 +55,7 @@ class Run:
         schedulers = _as_list(scheduler)
         checks.check_length(steps, epochs, accumulation_steps)
         self._batches = LoaderBatches(dataloader)
-        self._buffers = checks.BufferGuard(model)
+        self._buffers = ModelBuffers(model)
         checks.check_parallelism(model, self._batches.num_ranks)
         numbers = self._batches.numbers
         job = launched.current()
@@ -68,6 +69,7 @@ class Run:
                 job, model, self._optimizers, schedulers, numbers,
                 steps=steps, epochs=epochs, passes=accumulation_steps,
             )  # fmt: skip
+            self._batches.reader.seed_by(self._steps.random.reading_seed)
         self._on_loss: Callable[[torch.Tensor], bool] | None = None
         """What `backward` does with the loss of the batch that the loop now has."""
 
@@ -111,12 +113,12 @@ class Run:
     def _loop(self) -> Iterator[object]:
         steps = self._steps
         with contextlib.ExitStack() as stack:
-            stack.callback(self._batches.close)
+            stack.callback(self._batches.reader.close)
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(self._check_step))
             if isinstance(steps, ScriptSteps):
                 with steps.warm_up():
-                    yield from self._yield_batch(self._batches.stand_in(), _warm_up)
+                    yield from self._yield_batch(self._batches.stand_in(), self._warm_up)
             while (passes := steps.next_step()) is not None:
                 yield from self._step(passes) if passes else self._step_with_the_others()
 
@@ -127,34 +129,42 @@ class Run:
         if self._on_loss is not None:
             raise ConfigError("The loop went on to its next batch without calling run.backward(loss).")
 
+    def _warm_up(self, loss: torch.Tensor) -> bool:
+        self._steps.before_last_pass()
+        loss.backward()
+        return False
+
     def _step(self, passes: list[range]) -> Iterator[object]:
         """Yield a batch for each pass, and reduce the gradients after the last."""
         steps = self._steps
         batches = self._batches
         left = list(passes)
+        num_samples = sum(map(len, passes))
         # The ranks' gradients are averaged, so this is the number of rows that one rank stands for.
-        mean_rows = sum(map(len, passes)) / batches.num_ranks
+        mean_rows = num_samples / batches.num_ranks
         losses: list[torch.Tensor] = []
-        witness: torch.Tensor | None = None  # A weight whose gradient must last until the next pass.
+        gradients = _GradientsAside(self._model)
 
         def on_loss(loss: torch.Tensor) -> bool:
-            nonlocal witness
-            if witness is not None and witness.grad is None:
-                raise ConfigError(
-                    "The loop clears gradients that are being accumulated; remove its zero_grad."
-                )
+            gradients.put_back()
             if not left:
                 steps.before_last_pass()
             loss = loss / (mean_rows / num_rows) if num_rows else loss * 0
             loss.backward()
             stand_in.close()
+            steps.end_pass(len(numbers) / num_samples)
             losses.append(loss.detach())
             if left:
-                witness = next((each for each in self._model.parameters() if each.grad is not None), None)
+                gradients.take()
+                return False
+            step_loss = torch.stack(losses).sum()
+            if steps.has_overflowed(step_loss):
+                losses.clear()
+                left.extend(passes)
                 return False
             is_kept = steps.reduce()
             if is_kept:
-                steps.log(sum(losses))
+                steps.log(step_loss)
             return is_kept
 
         while left:
@@ -163,19 +173,23 @@ class Run:
             stand_in = contextlib.ExitStack()
             if not num_rows:
                 stand_in.enter_context(self._buffers.kept())
-            yield from self._yield_batch(batches.read(numbers, lambda: left + steps.upcoming()), on_loss)
+            batch = batches.reader.read(numbers, lambda: left + steps.upcoming())
+            steps.begin_pass(numbers)
+            yield from self._yield_batch(batch, on_loss)
 
     def _step_with_the_others(self) -> Iterator[object]:
         """Yield a stand-in batch, so that the loop clips and applies the gradients of the other replicas."""
-        gradients = [(weight, weight.grad) for weight in self._model.parameters()]
-        self._model.zero_grad()  # They are kept aside, since a loop may begin by clearing them.
+        steps = self._steps
+        assert isinstance(steps, ScriptSteps), "only a replica has others"
+        gradients = _GradientsAside(self._model)
+        gradients.take()
         stand_in = contextlib.ExitStack()
         stand_in.enter_context(self._buffers.kept())
 
         def on_loss(loss: torch.Tensor) -> bool:
             stand_in.close()
-            for weight, gradient in gradients:
-                weight.grad = gradient
+            gradients.put_back()
+            steps.before_update()
             return True
 
         yield from self._yield_batch(self._batches.stand_in(), on_loss)
@@ -188,9 +202,25 @@ class Run:
             )
 
 
-def _warm_up(loss: torch.Tensor) -> bool:
-    loss.backward()
-    return False
+class _GradientsAside:
+    """Holds a model's gradients while the loop has control, since a loop may clear them with each batch.
+
+    Such a loop was written for one batch in a step, and gets several while it makes up for a peer.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._held: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def take(self) -> None:
+        self._held = [(weight, weight.grad) for weight in self._model.parameters() if weight.grad is not None]
+        for weight, _ in self._held:
+            weight.grad = None
+
+    def put_back(self) -> None:
+        for weight, gradient in self._held:
+            weight.grad = gradient
+        self._held = []
 
 
 def _as_list(given: T | Sequence[T] | None) -> list[T]:

@@ -243,13 +243,17 @@ class FaultToleranceConfig:
         return "diloco" if self.round_keys_set else EXACT_MODE
 
     @property
+    def is_exact(self) -> bool:
+        return self.method == EXACT_MODE
+
+    @property
     def rounds(self) -> Rounds:
         """The settings of a round, with a default for each that is unset."""
         return Rounds(**{key: getattr(self, key) for key in self.round_keys_set if key in Rounds._fields})
 
     def with_defaults(self) -> "FaultToleranceConfig":
         """Return the same settings, with the method and those of `rounds` that it uses spelled out."""
-        if self.method == EXACT_MODE:
+        if self.is_exact:
             return replace(self, semi_sync_method=self.method, sync_steps=self.rounds.sync_steps)
         return replace(self, semi_sync_method=self.method, **self.rounds._asdict())
 
@@ -299,7 +303,7 @@ class FaultToleranceConfig:
             )
 
     def _refuse_keys_of_other_methods(self) -> None:
-        if self.method == EXACT_MODE:
+        if self.is_exact:
             keys = [key for key in self.round_keys_set if key != "sync_steps"]
             keys = [key for key in keys if getattr(self, key) != AS_IN_EXACT_MODE.get(key)]
             lack = 'Exact mode (semi_sync_method = "none") has no rounds'

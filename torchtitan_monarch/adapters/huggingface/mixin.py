@@ -16,7 +16,7 @@ from transformers.trainer_utils import TrainOutput
 from torchtitan_monarch.adapters.huggingface import refusals
 from torchtitan_monarch.adapters.huggingface.batches import StepData, StepDataset, numbers_of
 from torchtitan_monarch.adapters.huggingface.patches import trainer as patches
-from torchtitan_monarch.adapters.huggingface.state import TrainerModel, TrainerProgress
+from torchtitan_monarch.adapters.huggingface.state import ProgressValues, TrainerModel, TrainerProgress
 from torchtitan_monarch.adapters.pytorch import checks, launched
 from torchtitan_monarch.adapters.pytorch.data import ReadAhead
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
@@ -105,6 +105,10 @@ class TrainerLoop:
             state=self._progress,
             known_model=TrainerModel(trainer),
         )
+        self._reader.seed_by(self._steps.random.reading_seed)
+        self._dropped: tuple[int, ProgressValues] | None = None
+        """The step that was last dropped, and the Trainer's progress from just before it."""
+
         self._num_epochs_ended: int | None = None
         """The epochs whose end the callbacks have heard of, or None until the replica has joined."""
 
@@ -114,13 +118,28 @@ class TrainerLoop:
         """Train until the job is complete. The call returns in only one replica."""
         with self._own_folder_for_completions(), contextlib.closing(self._reader):
             with self._steps.warm_up():
+                self._steps.before_last_pass()
                 self._stepper.warm_up(self._first.batches[0])
             while (passes := self._steps.next_step()) is not None:
                 if self._num_epochs_ended is None:
                     self._on_joined()
-                with contextlib.suppress(StepDropped):
-                    self._take_step(self._read(passes))
+                self._try_step(passes)
         self._finish()
+
+    def _try_step(self, passes: list[range]) -> None:
+        """Take a step, which leaves no trace if it is dropped and comes again.
+
+        A drop goes back to the last commit's values, and those are from before that step's callbacks.
+        """
+        step = self._steps.step
+        if self._dropped is not None and self._dropped[0] == step:
+            self._progress.restore(self._dropped[1])
+        self._dropped = None
+        before = self._progress.values()
+        try:
+            self._take_step(passes, self._read(passes))
+        except StepDropped:
+            self._dropped = (step, before)
 
     def _on_joined(self) -> None:
         args = self._trainer.args
@@ -141,19 +160,19 @@ class TrainerLoop:
             data.append(self._reader.read(numbers, lambda: left + self._steps.upcoming()))
         return data
 
-    def _take_step(self, data: list[StepData]) -> None:
+    def _take_step(self, passes: list[range], data: list[StepData]) -> None:
         """Take one step. `data` has several steps' worth while this replica makes up for an absent peer."""
         trainer = self._trainer
         state = trainer.state
-        batches = [batch for each in data for batch in each.batches]
-        if batches:
+        if data:
             self._steps.count_tokens(sum(each.weight for each in data))
         if refusals.generates(trainer.args):
             self._stepper.forget_generations()
         epoch = self._epoch
         state.max_steps = self._steps.last_step
-        hooks = _SessionHooks(self._steps, self._progress, len(batches))
-        self._stepper.take(self._steps.step, epoch, batches, hooks)
+        shares = self._shares_of(data)
+        hooks = _SessionHooks(self._steps, self._progress, passes, shares)
+        self._stepper.take(self._steps.step, epoch, shares, hooks)
         self._log_and_evaluate()
 
         # The last epoch ends after the loop, with the final weights.
@@ -169,6 +188,14 @@ class TrainerLoop:
         if trainer.control.should_training_stop and state.global_step < state.max_steps:
             self._steps.finish()
         trainer.control.should_training_stop = False
+
+    def _shares_of(self, data: list[StepData]) -> list[patches.TrainerShare]:
+        if len(data) <= 1:
+            return [patches.TrainerShare(each.batches, 1.0) for each in data]
+        counts = self._steps.sum_over_ranks([each.weight for each in data])
+        total = max(sum(counts), 1)
+        pairs = zip(data, counts, strict=True)
+        return [patches.TrainerShare(each.batches, count / total) for each, count in pairs]
 
     @property
     def _epoch(self) -> float:
@@ -220,22 +247,44 @@ class TrainerLoop:
 
 
 class _SessionHooks:
-    """Reduces one step's gradients after its last pass, and so before the Trainer clips them."""
+    """Reduces one step's gradients after its last pass, and so before the Trainer clips them.
 
-    def __init__(self, steps: ScriptSteps, progress: TrainerProgress, num_passes: int) -> None:
+    What the job calls a pass is here a whole share, which is as many of the Trainer's passes as it
+    accumulates.
+    """
+
+    def __init__(
+        self,
+        steps: ScriptSteps,
+        progress: TrainerProgress,
+        passes: list[range],
+        shares: list[patches.TrainerShare],
+    ) -> None:
         self._steps = steps
         self._progress = progress
-        self._passes_left = num_passes
+        self._shares_left = list(zip(passes, shares, strict=True))
+        self._num_begun = 0
+        """The batches of the first of `_shares_left` that have begun."""
+
         self._loss: torch.Tensor | float = 0.0
 
     def before_pass(self) -> None:
-        self._passes_left -= 1
-        if not self._passes_left:
+        numbers, share = self._shares_left[0]
+        if not self._num_begun:
+            self._steps.begin_pass(numbers)
+        self._num_begun += 1
+        if len(self._shares_left) == 1 and self._num_begun == len(share.batches):
             self._steps.before_last_pass()
 
     def after_pass(self, loss: torch.Tensor) -> None:
         self._loss = self._loss + loss
-        if not self._passes_left:
+        _, share = self._shares_left[0]
+        if self._num_begun < len(share.batches):
+            return
+        self._steps.end_pass(share.weight)
+        self._shares_left.pop(0)
+        self._num_begun = 0
+        if not self._shares_left:
             self._progress.add_loss(self._loss)
             if not self._steps.reduce():
                 raise StepDropped

@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, Trainer
@@ -14,6 +15,9 @@ from torchtitan_monarch.store.descriptions import Naming
 
 # The rest follows from the step, but for `log_history`, which would make every sync longer than the last.
 _STATE_FIELDS = ("best_metric", "best_global_step", "num_input_tokens_seen", "total_flos")
+
+ProgressValues = dict[str, dict[str, Any]]
+"""For each owner, its attributes by name. A callback chooses the types of its own."""
 
 
 class TrainerProgress:
@@ -38,20 +42,25 @@ class TrainerProgress:
         """The mean over the steps that this slot has trained."""
         return float(self._loss_sum) / max(self._num_steps, 1)
 
-    def state_dict(self) -> dict[str, str]:
+    def values(self) -> ProgressValues:
+        """Return the present values, with no wait for the device."""
         trainer = self._trainer
-        values = {
+        return {
             "own": {"_loss_sum": self._loss_sum, "_num_steps": self._num_steps},
             "state": {name: getattr(trainer.state, name) for name in _STATE_FIELDS},
             "trainer": patches.counters_of(trainer),
             "callbacks": {key: each.state()["attributes"] for key, each in self._callbacks().items()},
         }
+
+    def state_dict(self) -> dict[str, str]:
         # The Trainer stores these as JSON too. A metric may be one of NumPy's or torch's numbers.
-        return {"trainer": json.dumps(values, default=float)}
+        return {"trainer": json.dumps(self.values(), default=float)}
 
     def load_state_dict(self, state: dict[str, str]) -> None:
+        self.restore(json.loads(state["trainer"]))
+
+    def restore(self, values: ProgressValues) -> None:
         trainer = self._trainer
-        values = json.loads(state["trainer"])
         targets = [(self, values["own"]), (trainer.state, values["state"]), (trainer, values["trainer"])]
         targets += [(each, values["callbacks"].get(key, {})) for key, each in self._callbacks().items()]
         for target, attributes in targets:

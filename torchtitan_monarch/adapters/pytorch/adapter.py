@@ -47,6 +47,7 @@ class ScriptAdapter:
         scheduled_steps: float,
         state: Stateful | None,
         known_model: KnownModel | None,
+        random: RandomState,
     ) -> None:
         """`scheduled_steps` is the length that the script has given its schedulers."""
         self._link = context.link
@@ -57,7 +58,7 @@ class ScriptAdapter:
         self._state = state
         self._initial_state = copy.deepcopy(state.state_dict()) if state else None
         self.device = next(weight.device for weight in model.parameters() if weight.requires_grad)
-        self._random = RandomState(self.device)
+        self._random = random
         self.model_parts: Sequence[torch.nn.Module] = [model]
         self.optimizers = optimizers
         self.checkpointing = checkpointing
@@ -94,7 +95,8 @@ class ScriptAdapter:
 
     def cursor(self) -> Cursor:
         own = self._state.state_dict() if self._state else None
-        return Cursor(self.feed.position, {}, {"random": self._random.state_dict(), "own": own})
+        random = None if self._random.follows_data else self._random.state_dict()
+        return Cursor(self.feed.position, {}, {"random": random, "own": own})
 
     def return_to(self, cursor: Cursor | None) -> None:
         saved = cursor.trainer if cursor else {}

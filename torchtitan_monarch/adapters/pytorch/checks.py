@@ -1,8 +1,7 @@
 """Refuses the scripts whose replicas would drift apart in silence."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -10,9 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.state import tensors
 
 
 def check_length(steps: int | None, epochs: float | None, passes: int) -> None:
@@ -61,28 +58,3 @@ def check_parallelism(model: nn.Module, num_ranks: int) -> None:
                 f"A replica has {num_ranks} ranks, and nothing averages the gradient of {name} between them. "
                 "Apply fully_shard to the whole model, or use one rank (monarch.procs_per_host)."
             )
-
-
-class BufferGuard:
-    """Undoes what a pass that is thrown away does to a model's buffers, such as batch norm's statistics."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        state = tensors.ModelTensors([model], private.canonical_name)
-        everything = (state.averaged | state.copied).items()
-        self._buffers = {name: each for name, each in everything if not isinstance(each, torch.nn.Parameter)}
-
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Restore the buffers afterwards, and refuse a model that has replaced a buffer meanwhile."""
-        saved = [tensors.local(buffer).clone() for buffer in self._buffers.values()]
-        yield
-        tensors.reshard([self._model])
-        present = set(map(id, self._model.buffers()))
-        for (name, buffer), values in zip(self._buffers.items(), saved, strict=True):
-            if id(buffer) not in present:
-                raise ConfigError(
-                    f"The model replaces its buffer {name} with a new tensor, which would not be synced. "
-                    "Change it in place, as with copy_, or register it with persistent=False."
-                )
-            tensors.local(buffer).copy_(values)

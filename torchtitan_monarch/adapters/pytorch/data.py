@@ -17,7 +17,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from torchtitan_monarch.adapters.pytorch.random_state import derive_seed
+from torchtitan_monarch.adapters.pytorch.random_state import derive_seed, seed_host
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.data.order import SampleOrder, SplitRows
 from torchtitan_monarch.errors import ConfigError
@@ -136,22 +136,15 @@ class LoaderBatches:
             per_pass=self._size * self.num_ranks,
             identity={"length": length, "the shuffle's seed": seeds[0]},
         )
-        self._reader = ReadAhead(loader, loader.dataset, loader.collate_fn, self._indices)
+        self.reader = ReadAhead(loader, loader.dataset, loader.collate_fn, self._indices)
 
     def num_rows(self, numbers: range) -> int:
         """Count this rank's samples in a pass. With none, as at the data's end, its batch is a stand-in."""
         return len(self._own(numbers))
 
-    def read(self, numbers: range, upcoming: Callable[[], list[range]]) -> object:
-        return self._reader.read(numbers, upcoming)
-
     def stand_in(self) -> object:
         """Return a batch for a pass that is thrown away."""
-        return self._reader.read_once(self._indices(range(self._size)))
-
-    def close(self) -> None:
-        """End the loader's workers."""
-        self._reader.close()
+        return self.reader.read_once(self._indices(range(self._size)))
 
     def _own(self, numbers: range) -> range:
         return numbers[self._rank * self._size : (self._rank + 1) * self._size]
@@ -215,6 +208,10 @@ class ReadAhead(Generic[Sample, Collated]):
         self._loader: DataLoader[Sample] | None = None
         self._batches: Iterator[Collated] = iter(())
 
+    def seed_by(self, seed_of: Callable[[range], int | None]) -> None:
+        """Read each pass under the seed that this gives, so that a random augmentation follows the data."""
+        self._sampler.seed_of = seed_of
+
     def read(self, numbers: range, upcoming: Callable[[], list[range]]) -> Collated:
         """Return the batch of a pass. If another pass was expected, `upcoming` gives the new plan."""
         if not self._planned or self._planned[0] != numbers:
@@ -223,11 +220,14 @@ class ReadAhead(Generic[Sample, Collated]):
             if self._loader is None:
                 # The workers' seeds come from this seed, so no two processes of a job draw the same numbers.
                 rank = dist.get_rank() if dist.is_initialized() else 0
-                seed = derive_seed(torch.initial_seed(), numbers.start, rank)
+                base_seed = derive_seed(torch.initial_seed(), numbers.start, rank)
                 options = self._options | {"persistent_workers": self._options["num_workers"] > 0}
-                self._loader = self._new_loader(self._sampler, seed, options)
+                self._loader = self._new_loader(self._sampler, base_seed, options)
             self._batches = iter(self._loader)
         self._planned.popleft()
+        seed = self._sampler.seed_of(numbers)
+        if seed is not None and not self._options["num_workers"]:
+            seed_host(seed)
         return next(self._batches)
 
     def read_once(self, indices: list[int]) -> Collated:
@@ -258,6 +258,29 @@ class _PassSampler:
     def __init__(self, indices: Callable[[range], list[int]]) -> None:
         self._indices = indices
         self.passes: list[range] = []
+        self.seed_of: Callable[[range], int | None] = lambda numbers: None
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(self._indices, self.passes)
+        for numbers in self.passes:
+            seed = self.seed_of(numbers)
+            indices = self._indices(numbers)
+            yield indices if seed is None else _SeededIndices(indices, seed)
+
+
+class _SeededIndices(list[int]):
+    """A batch's indices, which seed the worker that unpickles them, just before it reads the batch.
+
+    A `DataLoader` has no hook there, and wrapping the dataset would hide it from a `worker_init_fn`.
+    """
+
+    def __init__(self, indices: list[int], seed: int) -> None:
+        super().__init__(indices)
+        self._seed = seed
+
+    def __reduce__(self) -> tuple[Callable[[list[int], int], list[int]], tuple[list[int], int]]:
+        return _seed_worker, (list(self), self._seed)
+
+
+def _seed_worker(indices: list[int], seed: int) -> list[int]:
+    seed_host(seed)
+    return indices

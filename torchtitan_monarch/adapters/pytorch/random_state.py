@@ -1,15 +1,27 @@
-"""A script's global random generators. They differ in each slot, and torch's go on after a resume."""
+"""A script's global random generators, which follow either the data or the slot."""
 
 import random
 from typing import TypedDict
 
 import numpy
 import torch
+import torch.distributed as dist
 import xxhash
+
+# What a seed is for, so that no two uses share one.
+_READING = -1
+_PASS = -2
+_UPDATE = -3
 
 
 def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
+    _seed_others(seed)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the generators that a dataset draws from. It is quick enough for every batch."""
+    torch.default_generator.manual_seed(seed)
     _seed_others(seed)
 
 
@@ -34,14 +46,40 @@ class SavedRandomState(TypedDict):
 
 
 class RandomState:
-    """Saves and restores the generators, so that no two replicas draw the same numbers."""
+    """Sets the generators, so that no two replicas draw the same numbers, and a fault changes no draw.
 
-    def __init__(self, device: torch.device) -> None:
+    Where any replica may take any pass, the generators follow the data: they are seeded for each pass from
+    the number of its first sample. Otherwise each slot has streams of its own, which a commit saves. Those
+    of slot 0 are the script's, so one replica draws what the script would draw by itself.
+    """
+
+    def __init__(self, device: torch.device, *, follows_data: bool) -> None:
         self._device = device
         self._seed = torch.initial_seed()
+        self._rank = dist.get_rank()
+        self.follows_data = follows_data
         self._initial = self.state_dict()
         self._initial_python = random.getstate()
         self._initial_numpy = numpy.random.get_state()
+
+    def reading_seed(self, numbers: range) -> int | None:
+        """Return the seed under which a pass's batch is read, in whichever process, if there is one."""
+        return derive_seed(self._seed, _READING, numbers.start, self._rank) if self.follows_data else None
+
+    def seed_pass(self, numbers: range) -> None:
+        self._follow(_PASS, numbers.start, self._rank)
+
+    def seed_update(self, step: int) -> None:
+        """Give every replica the same numbers for the update, which may add noise or round at random."""
+        self._follow(_UPDATE, step)
+
+    def _follow(self, *place: int) -> None:
+        if not self.follows_data:
+            return
+        seed = derive_seed(self._seed, *place)
+        seed_host(seed)
+        if self._device.type != "cpu":
+            torch.cuda.default_generators[self._device.index or 0].manual_seed(seed)
 
     def state_dict(self) -> SavedRandomState:
         """Return torch's state. It travels with each commit, so Python's and NumPy's states are left out."""

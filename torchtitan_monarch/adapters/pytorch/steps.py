@@ -12,22 +12,27 @@ from typing import SupportsFloat
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
+from torch.amp import GradScaler
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.adapters.pytorch import checks
 from torchtitan_monarch.adapters.pytorch.adapter import ScriptAdapter
+from torchtitan_monarch.adapters.pytorch.buffers import ModelBuffers
 from torchtitan_monarch.adapters.pytorch.data import NumberLoader, SampleNumbers, numbers_in
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
+from torchtitan_monarch.adapters.pytorch.loss_scale import LossScale
 from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule, create_state, describe
 from torchtitan_monarch.adapters.pytorch.patches import private
+from torchtitan_monarch.adapters.pytorch.patches.grad_scaler import watching_scalers
+from torchtitan_monarch.adapters.pytorch.random_state import RandomState
 from torchtitan_monarch.adapters.session import Session
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.checkpoint.interfaces import KnownModel
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.settings import flatten
-from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state import added_groups, tensors
 from torchtitan_monarch.store import events
 
 _PASSES_AHEAD = 1000
@@ -40,12 +45,19 @@ class ScriptSteps:
     hand-over to the code after the loop. Every rank makes the same calls:
 
         with steps.warm_up():
-            forward_and_backward(some_batch)
+            forward_and_backward(some_batch)    # With `before_last_pass`, as below.
         while (passes := steps.next_step()) is not None:
-            for numbers in passes:        # Call `before_last_pass` before the last backward pass.
-                forward_and_backward(batch_of(numbers))
+            for numbers in passes:
+                batch = batch_of(numbers)
+                steps.begin_pass(numbers)
+                forward_and_backward(batch)     # Call `before_last_pass` before the last backward pass.
+                steps.end_pass(its_part_of_the_loss)
             if steps.reduce():
                 clip_and_step_optimizer()
+
+    In exact mode a replica also takes the passes of a peer that is away, and takes a step again if a peer
+    is lost in the middle of it. Neither may change the result, so a pass's random numbers follow its data,
+    and the buffers end as if each replica had taken its own passes.
     """
 
     def __init__(
@@ -76,6 +88,9 @@ class ScriptSteps:
         self._uses_ddp = checks.uses_ddp(model)
         tensors.reshard([model])
         checks.check_weights(model, optimizers)
+        self._buffers = ModelBuffers(self._model)
+        self._passes_per_share = passes
+        self._num_groups_at_start: dict[Optimizer, int] = {}
 
         if not dist.is_initialized():
             dist.init_process_group("gloo")
@@ -90,6 +105,9 @@ class ScriptSteps:
 
         own = {"steps": steps, "epochs": epochs, "batch": numbers.per_pass, "accumulation_steps": passes}
         recorded = job.checkpointing.settings | describe(optimizers) | dict(flatten("loop", own))
+        device = next(weight.device for weight in model.parameters() if weight.requires_grad)
+        follows_data = job.settings.is_exact and job.settings.num_replicas > 1
+        self.random = RandomState(device, follows_data=follows_data)
         self._adapter = ScriptAdapter(
             job.context,
             dataclasses.replace(job.checkpointing, settings=recorded),
@@ -100,7 +118,15 @@ class ScriptSteps:
             scheduled_steps=steps or numbers.steps_for(epochs or 0, passes),
             state=state,
             known_model=known_model,
+            random=self.random,
         )
+        self._warming_weights: list[torch.Tensor] = []
+        self._scalers: list[GradScaler] = []
+        """The scalers that the warm-up has shown the loop to use."""
+
+        self._loss_scale: LossScale | None = None
+        self._num_ended_passes = 0
+        self._share_weight = 0.0
         self._passes: list[range] = []
         self._is_reduced = False
 
@@ -133,13 +159,15 @@ class ScriptSteps:
     @contextlib.contextmanager
     def warm_up(self) -> Iterator[None]:
         """Wrap one pass that leaves no trace, so that all is compiled before any peer waits for us."""
-        session = self._session
-        if not self._uses_ddp:  # DDP replaces the gradients once the pass is over.
-            session.allow_overlap(weight for weight in self._model.parameters() if weight.requires_grad)
-        session.before_last_pass()
-        with checks.BufferGuard(self._model).kept():
+        # They are listed now, because FSDP puts other weights in their place during a pass.
+        self._warming_weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        with self._buffers.kept(), watching_scalers() as self._scalers:
             yield
-        session.reduce()
+        self._session.reduce()
+        if self._scalers and self._job.settings.is_exact:
+            if len(self._scalers) > 1:
+                raise ConfigError("The loop has several GradScalers, and one set of gradients; use one.")
+            self._loss_scale = LossScale(self._scalers[0], self._model, self._session.ranks)
 
     def next_step(self) -> list[range] | None:
         """Return the sample numbers for each pass of the next step. It may wait, heal or save.
@@ -159,6 +187,7 @@ class ScriptSteps:
             if num_passes is None:
                 continue
             self._passes = [numbers_in(session.next_batch()) for _ in range(num_passes)]
+            self._begin_step()
             if self._passes or self.reduce():
                 return self._passes
         self._leave()
@@ -176,22 +205,63 @@ class ScriptSteps:
         # The replica takes the mean over its ranks, since they are all fed the same numbers.
         self._session.count_step_as(num_tokens * self._session.ranks.size)
 
+    def sum_over_ranks(self, counts: Sequence[int]) -> list[int]:
+        """Return the whole replica's counts, given this rank's."""
+        return [sum(each) for each in zip(*self._session.ranks.gather(counts), strict=True)]
+
+    def begin_pass(self, numbers: range) -> None:
+        """Call this between reading a pass's batch and computing on it."""
+        self.random.seed_pass(numbers)
+
     def before_last_pass(self) -> None:
         """Let the reduce begin during the backward pass that follows."""
+        # DDP replaces the gradients once the pass is over, and a scaler's are unscaled then.
+        if self._job.stage == "built" and not self._uses_ddp and not self._scalers:
+            self._session.allow_overlap(self._warming_weights)
         self._session.before_last_pass()
+
+    def end_pass(self, weight: float) -> None:
+        """Call this after a pass's backward. `weight` is the pass's part of the replica's step."""
+        self._num_ended_passes += 1
+        is_last = self._num_ended_passes == len(self._passes)
+        if not is_last:
+            self._allow_repeated_groups()
+        if not self._has_several_shares:
+            return
+        self._share_weight += weight
+        if is_last or self._num_ended_passes % self._passes_per_share == 0:
+            self._buffers.end_share(self._share_weight, is_last=is_last)
+            self._share_weight = 0.0
+
+    def has_overflowed(self, loss: torch.Tensor) -> bool:
+        """Return whether the passes must be taken again, at the lower loss scale that this has set."""
+        if self._loss_scale is None or not self._loss_scale.backs_off(loss):
+            return False
+        self._model.zero_grad()
+        self._buffers.rewind()
+        self._num_ended_passes = 0
+        return True
 
     def reduce(self) -> bool:
         """Return whether the optimizer may step. Call this after the last backward pass."""
-        if not self._is_reduced:
-            self._is_reduced = self._session.reduce()
+        if self._is_reduced:
+            return True
+        if self._loss_scale is not None:
+            self._loss_scale.unscale()
+        self._is_reduced = self._session.reduce()
+        self.before_update()
         return self._is_reduced
+
+    def before_update(self) -> None:
+        """Seed the optimizer's step. `reduce` does this, so call it only if a pass has come since."""
+        self.random.seed_update(self.step)
 
     def log(self, loss: SupportsFloat, grad_norm: SupportsFloat | None = None) -> None:
         """Record this rank's mean loss. The value is read only in the steps that are recorded."""
         is_due = self.step == 1 or self.step % self._job.log_freq == 0
         if not (self._passes and is_due):
             return
-        losses = self._session.ranks.gather(float(loss))
+        losses = self._session.ranks.gather(float(loss) / self._scale_of_loss)
         device = self._adapter.device
         self._emit(
             events.StepEvent(
@@ -223,6 +293,31 @@ class ScriptSteps:
         """Have the whole job complete at its next commit."""
         self._session.request_end()
 
+    @property
+    def _scale_of_loss(self) -> float:
+        if self._loss_scale is not None:
+            return self._loss_scale.value
+        return self._scalers[0].get_scale() if self._scalers else 1.0
+
+    @property
+    def _has_several_shares(self) -> bool:
+        """Whether this replica takes more passes than it would in a whole job."""
+        return self._job.settings.is_exact and len(self._passes) > self._passes_per_share
+
+    def _begin_step(self) -> None:
+        self._num_ended_passes = 0
+        self._share_weight = 0.0
+        if self._loss_scale is not None:
+            self._loss_scale.begin_step()
+        if self._has_several_shares or self._loss_scale is not None:
+            self._buffers.remember()
+
+    def _allow_repeated_groups(self) -> None:
+        """A loop that adds a parameter group in some step does so again with each batch of that step."""
+        for optimizer, num_at_start in self._num_groups_at_start.items():
+            schedulers = [each for each in self._schedulers if each.optimizer is optimizer]
+            added_groups.take_over(optimizer, schedulers, num_at_start)
+
     def _end_step(self) -> bool:
         """End the step under way, if its gradients were admitted. Return whether there was such a step.
 
@@ -245,6 +340,7 @@ class ScriptSteps:
         self._model.zero_grad()
         if self._adapter.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
+        self._num_groups_at_start = {each: len(each.param_groups) for each in self._adapter.optimizers}
         session.attach(self._adapter, self._schedulers)
         job.stage = "training"
         job.around_loop.enter_context(session.guard_optimizers())
@@ -301,8 +397,18 @@ class StandaloneSteps:
     def upcoming(self) -> list[range]:
         return self._next_passes(_PASSES_AHEAD * self._numbers.per_pass)
 
+    def begin_pass(self, numbers: range) -> None:
+        """Do nothing, since the script's own random numbers go on."""
+
     def before_last_pass(self) -> None:
         """Do nothing, since there is nobody to reduce with."""
+
+    def end_pass(self, weight: float) -> None:
+        """Do nothing, since every pass is this process's own."""
+
+    def has_overflowed(self, loss: torch.Tensor) -> bool:
+        """A scaler that is alone can skip a step by itself."""
+        return False
 
     def reduce(self) -> bool:
         self._is_reduced = True

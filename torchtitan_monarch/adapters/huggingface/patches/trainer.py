@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from accelerate import DistributedType
@@ -91,6 +91,19 @@ def shifts_labels(trainer: Trainer) -> bool:
     return trainer._loss_shifts_labels
 
 
+class TrainerShare(NamedTuple):
+    """The batches of one step of the Trainer's dataloader, which one replica of a whole job would take.
+
+    Why: a survivor takes several in a step, and the Trainer would normalize their losses together.
+
+    Remove when `TrainerStepper` is removed.
+    """
+
+    batches: list[object]
+    weight: float
+    """The share's part of the replica's step."""
+
+
 class StepHooks(Protocol):
     """Hears of the phases of one of the Trainer's steps.
 
@@ -139,7 +152,7 @@ class TrainerStepper:
         if hasattr(trainer, "_metrics"):  # TRL's trainers collect them as they compute the loss.
             trainer._metrics["train"].clear()
 
-    def take(self, step: int, epoch: float, batches: list[object], hooks: StepHooks) -> None:
+    def take(self, step: int, epoch: float, shares: list[TrainerShare], hooks: StepHooks) -> None:
         """Accumulate, clip and step, as an epoch of only these batches. It neither logs nor ends an epoch.
 
         With no batches it clips and steps on the gradients that are there, and callbacks run then too,
@@ -155,12 +168,17 @@ class TrainerStepper:
         loss_before = trainer._tr_loss.clone()
         stop_requests: set[str] = set()
         losses: list[torch.Tensor] = []
+        batches = [batch for share in shares for batch in share.batches]
+        share_of_pass = (share for share in shares for _ in share.batches)
 
-        def take_pass(*arguments: object) -> torch.Tensor:
+        def take_pass(model: torch.nn.Module, inputs: object, num_items: object) -> torch.Tensor:
             if not batches:
                 return torch.zeros_like(loss_before)
             hooks.before_pass()
-            losses.append(training_step(*arguments))
+            if len(shares) == 1:
+                losses.append(training_step(model, inputs, num_items))
+            else:
+                losses.append(self._take_pass_of(next(share_of_pass), training_step, inputs))
             return losses[-1]
 
         def end_pass(inputs: object) -> None:
@@ -225,6 +243,21 @@ class TrainerStepper:
                 raise
         if batches:
             self._num_unlogged += 1
+
+    def _take_pass_of(
+        self, share: TrainerShare, training_step: Callable[..., torch.Tensor], inputs: object
+    ) -> torch.Tensor:
+        """Take a pass as if its share were the whole step, and weigh its gradients as the sync would."""
+        trainer = self._trainer
+        backward = trainer.accelerator.backward
+        _, num_items = trainer.get_batch_samples(iter(share.batches), len(share.batches), trainer.args.device)
+        trainer.current_gradient_accumulation_steps = len(share.batches)
+
+        def weighted_backward(loss: torch.Tensor, **options: object) -> None:
+            backward(loss * share.weight, **options)
+
+        with replaced(trainer.accelerator, backward=weighted_backward):
+            return training_step(self.model, inputs, num_items) * share.weight
 
     def log_if_due(self) -> None:
         """Log the mean loss of the steps that this process has trained since it last logged, if due."""

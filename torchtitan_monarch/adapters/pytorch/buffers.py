@@ -1,0 +1,74 @@
+"""A model's buffers, such as batch norm's statistics, through passes that a job with no faults lacks."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from torchtitan_monarch.adapters.pytorch.patches import private
+from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.state import tensors
+
+
+class ModelBuffers:
+    """Undoes what a pass that is thrown away does to the buffers, and averages what several shares do.
+
+    A share is the passes that one replica takes in a step of a whole job. There each replica moves the
+    buffers from the last commit's values, and the commit averages them. So a replica that takes several
+    shares begins each from those values too, and ends with their average.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        state = tensors.ModelTensors([model], private.canonical_name)
+        everything = (state.averaged | state.copied).items()
+        self._buffers = {name: each for name, each in everything if not isinstance(each, torch.nn.Parameter)}
+        self._at_start: dict[str, torch.Tensor] = {}
+        self._changes: dict[str, torch.Tensor] = {}
+        """For each buffer of floats, the weighted sum of the changes that this step's shares have made."""
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Restore the buffers afterwards, and refuse a model that has replaced a buffer meanwhile."""
+        saved = self._copy()
+        yield
+        tensors.reshard([self._model])
+        self._restore(saved)
+
+    def remember(self) -> None:
+        """Note the values with which a step begins, for `rewind` and `end_share`."""
+        self._at_start = self._copy()
+        self._changes = {}
+
+    def rewind(self) -> None:
+        """Go back to the step's beginning."""
+        self._restore(self._at_start)
+        self._changes = {}
+
+    def end_share(self, weight: float, *, is_last: bool) -> None:
+        """Count a share's change, at weights that add up to 1. Counters keep what the last share gives."""
+        for name, buffer in self._buffers.items():
+            values = tensors.local(buffer)
+            if values.is_floating_point():
+                change = (values - self._at_start[name]) * weight
+                self._changes[name] = change + self._changes.get(name, 0)
+        if is_last:
+            self._restore({name: self._at_start[name] + change for name, change in self._changes.items()})
+        else:
+            self._restore(self._at_start)
+
+    def _copy(self) -> dict[str, torch.Tensor]:
+        return {name: tensors.local(buffer).clone() for name, buffer in self._buffers.items()}
+
+    def _restore(self, saved: dict[str, torch.Tensor]) -> None:
+        if not saved:
+            return
+        present = set(map(id, self._model.buffers()))
+        for name, values in saved.items():
+            buffer = self._buffers[name]
+            if id(buffer) not in present:
+                raise ConfigError(
+                    f"The model replaces its buffer {name} with a new tensor, which would not be synced. "
+                    "Change it in place, as with copy_, or register it with persistent=False."
+                )
+            tensors.local(buffer).copy_(values)
