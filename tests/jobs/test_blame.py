@@ -11,7 +11,6 @@ def test_a_slot_that_keeps_crashing_is_given_up_and_its_host_retired(new_job):
         crash_step=10,
         training={"steps": 48},
         monarch={"max_restarts": 1, "max_host_failures": 2},
-        fault_tolerance=SHORT_ROUNDS,  # The two crashes then come on different data, which is not blamed.
     )
     job.start().finish()
     failures = job.events("replica_failed")

@@ -24,7 +24,7 @@ def arm(job, *faults):
 
 
 def notes_of(job):
-    """Every start has one that names its outer rule."""
+    """Every start with DiLoCo has one that names its outer rule."""
     return [event["detail"] for event in job.events("note") if not event["detail"].startswith("DiLoCo")]
 
 
@@ -177,26 +177,25 @@ def test_a_stalled_folder_costs_a_warning_and_the_fallback_takes_the_last_save(n
     job.checkpoint(1).mkdir(parents=True)
     os.mkfifo(job.checkpoint(1) / "manifest.json")
     job.open_gate(20)
-    job.stop_at_gate(60)
+    stopped_at = job.stop_at_gate(60).events("job_finished")[0]["step"]
 
     paths = [Path(event["path"]) for event in job.events("checkpoint")]
     assert [(path.parents[1].name, path.name) for path in paths] == [
         ("spare", "step-40"),
-        ("spare", "step-80"),
+        ("spare", f"step-{stopped_at}"),
     ]
     assert any("no progress" in event["detail"] for event in job.events("warning"))
     assert not job.events("replica_failed")
 
     shutil.rmtree(job.checkpoint(1))
     job.start().finish()
-    assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, 80]
+    assert steps_of(job, "job_started") == steps_of(job, "restored") == [0, stopped_at]
     assert job.checkpoint(100).is_dir() and not list(job.checkpoint(100).parent.glob(".partial*"))
     audit(job)
 
 
 def test_a_plain_run_is_taken_over_and_a_raised_error_is_rescued_in_the_ordinary_form(new_job):
-    per_step = ALONE | {"semi_sync_method": "none"}
-    job = new_job(base=RECIPE, fault_tolerance=per_step, checkpoint={"enable": True, "keep_latest_k": 2})
+    job = new_job(base=RECIPE, fault_tolerance=ALONE, checkpoint={"enable": True, "keep_latest_k": 2})
     job.start("--monarch.no-enable", "--fault_tolerance.no-enable", "--training.steps=4").finish()
     before = contents_of(job.checkpoint(4))
 

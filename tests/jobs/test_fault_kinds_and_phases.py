@@ -3,7 +3,7 @@
 import json
 
 from audit import audit
-from jobs import SHORT_ROUNDS, assert_loss_fell, fault
+from jobs import DILOCO, SHORT_ROUNDS, assert_loss_fell, fault
 
 
 def run(new_job, faults, steps, meanwhile=lambda job: None, **tables):
@@ -20,7 +20,7 @@ def test_faults_that_end_a_process(new_job):
     faults = [fault(kind, number % 2, 10 + 24 * number) for number, kind in enumerate(kinds)]
     # A joiner's fetch begins the moment that it is ready, so its last pulse is still from its start-up.
     faults.append(fault("freeze", 1, 130, "heal"))
-    job, commits = run(new_job, faults, 160, fault_tolerance=SHORT_ROUNDS | {"hang_timeout_seconds": 6})
+    job, commits = run(new_job, faults, 160, fault_tolerance={"hang_timeout_seconds": 6})
 
     *failed, joiner = job.events("replica_failed")
     assert joiner["cause"] == "hang" and "for 6 s" in joiner["detail"]
@@ -140,7 +140,7 @@ def test_a_dying_donor_all_at_once_and_the_last_writer(new_job):
 
 def test_with_no_majority_the_job_rolls_back_and_says_so(new_job):
     faults = [fault("bit_flip", 0, 40, "commit")]
-    job, _ = run(new_job, faults, 60, checkpoint={"enable": True, "interval": 20})
+    job, _ = run(new_job, faults, 60, fault_tolerance=DILOCO, checkpoint={"enable": True, "interval": 20})
     assert {failure["cause"] for failure in job.events("replica_failed")} == {"no_majority"}
     assert "no majority" in job.output
     aside = [

@@ -44,7 +44,7 @@ def test_a_copy_of_a_live_run_is_a_run_of_its_own(new_job):
 
 @pytest.mark.parametrize("accident", ["moved", "deleted"])
 def test_a_job_leaves_a_path_that_another_has_taken(new_job, accident):
-    old = new_job(**ENDLESS_ALONE, checkpoint={"enable": True, "interval": 4}).start()
+    old = new_job(**ENDLESS_ALONE, checkpoint={"enable": True, "interval": 8}).start()
     last = old.wait_for("checkpoint")["step"]
     path, run = old.run_dir, id_of(old.run_dir)
     # The old job is paused until the new one has the path, so that it cannot have left before.

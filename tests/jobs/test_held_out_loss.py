@@ -1,5 +1,6 @@
-"""What is not exact must still end within 1% of plain DiLoCo's held-out loss."""
+"""The default must give plain TorchTitan's held-out loss, and DiLoCo's options must keep DiLoCo's."""
 
+import re
 import signal
 
 import pytest
@@ -13,6 +14,19 @@ CALM = {
 }
 PLAIN = {"outer_lr": 0.7, "sync_steps": 10, "sync_delay_steps": 0, "delta_dtype": "float32"}
 STREAMING = PLAIN | {"sync_delay_steps": 1, "delta_dtype": "int8", "num_fragments": 2}
+
+
+def test_two_replicas_with_every_default_end_at_the_loss_of_plain_torchtitan(new_job):
+    steps = 100
+    common = {"training": {"steps": steps}, "validator": {"enable": True, "freq": steps, "steps": 16}}
+    off = {"monarch": {"enable": False}, "fault_tolerance": {"enable": False}}
+    plain = new_job(**common, **off, parallelism={"data_parallel_replicate_degree": 2})
+    plain.start_stock(num_ranks=2).finish()
+    ours = new_job(**common).start().finish()
+
+    expected = float(re.findall(rf"validate step: +{steps}\D.*?loss: +([\d.]+)", plain.output)[0])
+    assert expected < ours.events("step", step=1)[0]["loss"] - 2
+    assert ours.events("validation", step=steps)[0]["loss"] == pytest.approx(expected, rel=0.003)
 
 
 def test_streaming_compression_and_a_resume_of_several_replicas(new_job):

@@ -17,7 +17,6 @@ from operating import command, wait_for_work
 from torchtitan_monarch.ft.protocol import spans
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plain_loop.py"
-EXACT = {"semi_sync_method": "none"}
 
 
 def data_of(commits):
@@ -70,7 +69,7 @@ def test_one_replica_in_exact_mode_and_plain_python_reach_the_weights_of_a_plain
 
     # The only replica raises, and its replacement goes on from the checkpoint that it leaves.
     chaos = {"enable": True, "faults": [fault("exception", 0, 17)]}
-    job = new_job(fault_tolerance={**EXACT, "num_replicas": 1}, chaos=chaos)
+    job = new_job(fault_tolerance={"num_replicas": 1}, chaos=chaos)
     arguments = ["--samples", "480", "--accumulation", "3", "--dropout", "0.2", "--save"]
     job.launch(own_loop.__file__, *arguments, "launched.pt").finish()
     assert [event["step"] for event in job.events("restored")] == [0, 16]
@@ -94,7 +93,7 @@ def test_fsdp_replicas_heal_and_take_the_steps_that_one_process_would(new_job):
     """The last pass has 3 rows, so one rank has none."""
     num_samples, per_pass = 8 * 40 + 3, 2 * own_loop.BATCH_SIZE
     chaos = {"enable": True, "faults": [fault("kill", 1, 4)]}
-    job = new_job(fault_tolerance=EXACT, monarch={"procs_per_host": 2}, chaos=chaos)
+    job = new_job(monarch={"procs_per_host": 2}, chaos=chaos)
     job.launch(own_loop.__file__, "--samples", num_samples, "--fsdp", "--save", "weights.pt").finish()
     commits = audit_script(job, per_pass)
     assert spans.joined(sorted(data_of(commits))) == (spans.Span(0, 0, num_samples),)

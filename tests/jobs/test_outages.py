@@ -66,5 +66,5 @@ def test_each_outage_of_chaos_passes(new_job):
     assert [event["kind"] for event in job.events("fault_injected")] == kinds
     assert not job.events("replica_failed") and not job.events("job_restarted")
     assert [commit[1]["steps"] for commit in audit(job)] == [1] * 24
-    assert "adaptive" in job.events("note")[0]["detail"]
+    assert "note: Exact mode, which is the default." in job.output
     assert job.checkpoint(24).is_dir()

@@ -2,18 +2,18 @@
 
 import pytest
 from audit import audit
-from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, assert_loss_fell, fault
+from jobs import DILOCO, SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, assert_loss_fell, fault
 
 FSDP = {"data_parallel_shard_degree": 2}
 CASES = {
     "fsdp-local_sgd-tied": ("tiny_tied", FSDP, SHORT_LOCAL_SGD_ROUNDS, 2),
-    "fsdp-per_step": ("two_layers", FSDP, {"semi_sync_method": "none"}, 2),
-    "replicated": ("tiny", {"data_parallel_replicate_degree": 2}, {}, 2),
+    "fsdp-per_step": ("two_layers", FSDP, {}, 2),
+    "replicated-diloco": ("tiny", {"data_parallel_replicate_degree": 2}, DILOCO, 2),
     "tp-tied": ("tiny_tied", {"tensor_parallel_degree": 2}, {}, 1),
     "pp-per_step": (
         "two_layers",
         {"pipeline_parallel_degree": 2, "pipeline_parallel_microbatch_size": 2},
-        {"semi_sync_method": "none"},
+        {},
         1,
     ),
     "fsdp-diloco-ep-moe": (

@@ -173,7 +173,7 @@ def test_replicas_that_do_not_belong_are_refused_and_a_finished_job_can_run_agai
     shutil.rmtree(job.run_dir / "checkpoint")
     assert start_replica(job, url, 0).wait() == 0, job.output
     assert [event["step"] for event in job.events("job_started")] == [0, 0]
-    assert [event["step"] for event in job.events("commit", replica=0)] == [20, 40, 20, 40]
+    assert [event["step"] for event in job.events("commit", replica=0)] == [*range(1, 41)] * 2
 
 
 @pytest.mark.titan03

@@ -6,17 +6,18 @@ from pathlib import Path
 
 import own_trainer
 import pytest
+import sft_script
 import torch
 from audit import audit_script, committed_steps
-from jobs import fault
+from jobs import DILOCO, fault
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer
+from trl import SFTTrainer
 
 from torchtitan_monarch.cli import export
 from torchtitan_monarch.ft.protocol import spans
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-EXACT = {"semi_sync_method": "none"}
 # A tiny model would finish before a replacement was up, so the survivor is told to wait for it.
 BOTH = {"min_replica_size": 2}
 
@@ -60,8 +61,8 @@ def diary_in(folder):
     return [json.loads(line) for line in (folder / "diary.jsonl").read_text().splitlines()]
 
 
-def test_the_trainer_example_heals_and_is_exported(new_job):
-    job = new_job(fault_tolerance=BOTH, metrics={"log_freq": 1})
+def test_the_trainer_example_heals_under_diloco_and_is_exported(new_job):
+    job = new_job(fault_tolerance=DILOCO | BOTH, metrics={"log_freq": 1})
     job.launch(EXAMPLES / "hf_trainer.py", "--epochs", "1", "--output_dir", "model")
     kill_and_heal(job, after_step=8)
 
@@ -83,20 +84,28 @@ def test_the_trainer_example_heals_and_is_exported(new_job):
 
 
 def test_the_grpo_example_heals_and_its_reward_rises(new_job):
-    job = new_job(fault_tolerance=EXACT | BOTH)
+    job = new_job(fault_tolerance=BOTH)
     job.launch(EXAMPLES / "grpo.py", "--steps", "50", "--output_dir", "model")
     kill_and_heal(job, after_step=10)
 
-    commits = audit_script(job, per_pass=1)
-    assert_all_trained_on(commits, committed_steps(commits).total())
+    last = audit_script(job, per_pass=1)[-1][0]
+    assert last["total_tokens"] == 50 * 2 * 64, "a step lacked a replica's prompts"
     survivor, healed = ([line["reward"] for line in logs_of(job, *each)] for each in ((0, 0), (1, 1)))
     assert min(survivor[-1], healed[-1]) > 2 * survivor[0]
+
+
+def test_an_epoch_of_sft_gives_the_held_out_loss_of_the_plain_trainer_at_the_same_batch(new_job, tmp_path):
+    job = new_job().launch(sft_script.__file__)
+    before, plain = sft_script.train(SFTTrainer, tmp_path / "plain", gradient_accumulation_steps=2)
+    _, ours = json.loads((job.finish().folder / "losses.json").read_text())
+
+    assert plain < before - 1 and ours == pytest.approx(plain, rel=1e-4)
 
 
 def test_one_replica_ends_as_the_trainer_does_without_us(new_job, tmp_path):
     """Even through a kill, after which it goes back to a checkpoint."""
     job = new_job(
-        fault_tolerance=EXACT | {"num_replicas": 1},
+        fault_tolerance={"num_replicas": 1},
         checkpoint={"interval": 2},
         chaos={"enable": True, "faults": [fault("kill", 0, 9)]},
     )
@@ -124,7 +133,7 @@ def test_two_ranks_stop_early_where_one_process_with_their_batch_does(new_job, t
         "dataloader_drop_last": True,
         "save_steps": 7,
     }
-    job = new_job(fault_tolerance=EXACT | {"num_replicas": 1, "sync_steps": 1}, monarch={"procs_per_host": 2})
+    job = new_job(fault_tolerance={"num_replicas": 1}, monarch={"procs_per_host": 2})
     job.launch(own_trainer.__file__, json.dumps(arguments | {"dataloader_num_workers": 1}))
     own_trainer.train(Trainer, plain := tmp_path / "plain", **arguments, per_device_train_batch_size=8)
     job.finish()
@@ -135,7 +144,7 @@ def test_two_ranks_stop_early_where_one_process_with_their_batch_does(new_job, t
 
 
 def test_a_step_that_is_not_finite_is_dropped_and_left_out_of_the_log(new_job):
-    job = new_job(fault_tolerance=EXACT | BOTH, chaos={"enable": True, "faults": [fault("nan", 1, 4)]})
+    job = new_job(fault_tolerance=BOTH, chaos={"enable": True, "faults": [fault("nan", 1, 4)]})
     job.launch(
         own_trainer.__file__, json.dumps({"num_train_epochs": 4, "logging_nan_inf_filter": False})
     ).finish()

@@ -5,13 +5,12 @@ import torch
 import unfreezing_trainer
 from audit import audit, lineage
 from checkpoint_files import read_tensors
-from jobs import assert_same_weights, fault, read_weights
+from jobs import DILOCO, assert_same_weights, fault, read_weights
 from safetensors.torch import load_file
 from transformers import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-EXACT = {"semi_sync_method": "none"}
 RECIPE = {"module": "unfreezing_recipe", "config": "recipe"}
 NEVER, HELD, ADDED, RETIRED = "attention_norm", "tok_embeddings", "feed_forward.w2", "attention.wo"
 
@@ -19,7 +18,7 @@ NEVER, HELD, ADDED, RETIRED = "attention_norm", "tok_embeddings", "feed_forward.
 def test_a_trainers_callback_trains_as_it_does_without_us_through_a_heal(new_job, tmp_path):
     """Every row is the same, so the weights do not depend on how many replicas take a step."""
     kill = {"enable": True, "faults": [fault("kill", 1, unfreezing_trainer.LAST_CHANGE + 2)]}
-    job = new_job(fault_tolerance=EXACT | {"min_replica_size": 2}, chaos=kill)
+    job = new_job(fault_tolerance={"min_replica_size": 2}, chaos=kill)
     job.launch(unfreezing_trainer.__file__)
     unfreezing_trainer.train(Trainer, tmp_path / "plain")
     job.finish()
@@ -38,7 +37,7 @@ def test_a_recipe_in_exact_mode_resumes_to_the_weights_of_plain_torchtitan(new_j
     stock = new_job(**common, monarch={"enable": False}, fault_tolerance={"enable": False})
     stock.start_stock()
     chaos = {"enable": True, "faults": [fault("exception", 0, 10)]}
-    ours = new_job(**common, fault_tolerance=EXACT | {"num_replicas": 1}, chaos=chaos).start()
+    ours = new_job(**common, fault_tolerance={"num_replicas": 1}, chaos=chaos).start()
     stock.finish(), ours.finish()
 
     assert [event["step"] for event in ours.events("restored")] == [0, 9]
@@ -50,7 +49,7 @@ def test_a_recipe_under_diloco_heals_and_syncs_what_it_has_unfrozen(new_job):
         base=RECIPE,
         training={"steps": 24},
         checkpoint={"enable": True, "interval": 4, "keep_latest_k": 0},
-        fault_tolerance={"min_replica_size": 2},
+        fault_tolerance=DILOCO | {"min_replica_size": 2},
         chaos={"enable": True, "faults": [fault("kill", 1, 10)]},
     )
     commits = audit(job.start().finish())

@@ -41,9 +41,11 @@ DEFAULTS = {
     "monarch": {"enable": True},
     "fault_tolerance": {"enable": True},
 }
-# By default, several replicas commit each of their first 80 steps, and a lone one commits every 20. These
-# rounds are for a test whose subject is a round: work that no commit has yet, a sync that is in flight beside
-# a step, or faults that each need a round of their own. Commits fall on multiples of 4.
+# The default is exact mode, which commits every step. With DiLoCo's own defaults, several replicas commit
+# each of their first 80 steps, and a lone one commits every 20.
+DILOCO = {"semi_sync_method": "diloco"}
+# These rounds are for a test whose subject is a round: work that no commit has yet, a sync that is in flight
+# beside a step, or faults that each need a round of their own. Commits fall on multiples of 4.
 SHORT_ROUNDS = {"sync_steps": 4, "sync_delay_steps": 1, "outer_lr": 0.7}
 SHORT_LOCAL_SGD_ROUNDS = {"semi_sync_method": "local_sgd", "sync_steps": 4, "sync_delay_steps": 1}
 

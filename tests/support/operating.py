@@ -17,8 +17,8 @@ from torchtitan_monarch import cli
 COMMAND = [sys.executable, "-m", "torchtitan_monarch"]
 # Steps that mostly sleep cost little while a test waits for a replica to be built.
 ENDLESS = {"is_paced": False, "step_seconds": 0.25, "training": {"steps": 100_000}}
-# A lone replica commits only every 20 steps, so its steps are shorter.
-ENDLESS_ALONE = ENDLESS | {"step_seconds": 0.03, "fault_tolerance": {"num_replicas": 1}}
+# Nothing waits for a lone replica's peer to be built, so its steps are shorter.
+ENDLESS_ALONE = ENDLESS | {"step_seconds": 0.1, "fault_tolerance": {"num_replicas": 1}}
 
 
 def command(job, name, *words, status=0):

@@ -1,16 +1,14 @@
 """A script for `launch`, whose model has one of each thing that a sync could get wrong."""
 
 import argparse
-import time
 from pathlib import Path
 
 import torch
+from pacing import wait_for_replacements
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchtitan_monarch import loop
-from torchtitan_monarch.adapters.pytorch import launched
-from torchtitan_monarch.observe.events import read_events
 
 BATCH_SIZE, VOCABULARY, MAX_NORM = 4, 11, 0.5
 
@@ -49,19 +47,6 @@ def make_optimizer(model, num_steps):
     return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=num_steps)
 
 
-def wait_for_the_replacement():
-    """Or slot 0 would end the job before slot 1 was back. It steps slowly once that one is built."""
-    job = launched.current()
-    while job.context.link.member and job.context.link.member.slot == 0:
-        events = [event["event"] for event in read_events(job.checkpointing.run_dir)]
-        if "fault_injected" not in events or "replica_rejoined" in events:
-            return
-        job.context.link.report_activity("wait", 0)
-        time.sleep(0.5)
-        if events.count("replica_ready") > job.settings.num_replicas:
-            return
-
-
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--samples", type=int, required=True)
@@ -97,7 +82,7 @@ def main():
                 run.validate(lambda: model.eval()(*loader.dataset[:8]))
             model.train()
         if args.fsdp:
-            wait_for_the_replacement()
+            wait_for_replacements()
 
     weights = model.state_dict()
     if args.fsdp:

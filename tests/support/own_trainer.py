@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import torch
+from pacing import wait_for_replacements
 from transformers import (
     EarlyStoppingCallback,
     GPT2Config,
@@ -50,6 +51,11 @@ class Diary(TrainerCallback):
             self._write("log", state, **kept)
 
 
+class Pacing(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        wait_for_replacements()
+
+
 def rows(count):
     return [{"input_ids": torch.randint(VOCAB_SIZE, (int(torch.randint(3, 12, ())),))} for _ in range(count)]
 
@@ -59,7 +65,7 @@ def collate(batch):
     return {"input_ids": labels.clamp(min=0), "labels": labels}
 
 
-def build(kind, folder, *, dropout=0.1, patience=None, **arguments):
+def build(kind, folder, *, dropout=0.1, patience=None, is_paced=False, **arguments):
     set_seed(1)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     config = GPT2Config(
@@ -94,7 +100,7 @@ def build(kind, folder, *, dropout=0.1, patience=None, **arguments):
         data_collator=collate,
         train_dataset=rows(NUM_ROWS),
         eval_dataset=rows(16),
-        callbacks=[Diary(Path(folder) / "diary.jsonl"), *stopping],
+        callbacks=[Diary(Path(folder) / "diary.jsonl"), *stopping, *([Pacing()] if is_paced else [])],
     )
 
 
