@@ -105,7 +105,8 @@ def check_samples(commits, labels_of):
             for labels in (labels for span in data for labels in labels_of(span)):
                 digest = xxhash.xxh3_64_intdigest(labels, seed=digest)
             digests[slot] = int(event["data_digest"], 16)
-            assert digests[slot] == digest or start != ends[slot], f"slot {slot} read other samples"
+            is_comparable = start == ends[slot] and not event.get("cut_data")
+            assert digests[slot] == digest or not is_comparable, f"slot {slot} read other samples"
             ends[slot], done = end, done + data
             unreported.discard(slot)
             for span in data:

@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.base import method_of
 from torchtitan_monarch.ft.profiling import profiler_span
+from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ending
@@ -29,7 +30,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica import held_out
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
-from torchtitan_monarch.ft.replica.readers import Batch, LoaderCache, StatefulLoader
+from torchtitan_monarch.ft.replica.readers import Batch, Cutter, LoaderCache, StatefulLoader
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.roster.link.wire import Score, ValidationId
 from torchtitan_monarch.ft.state.averages import WeightAverages
@@ -115,7 +116,10 @@ class Session:
     def plan(self, data_spec: DataSpec, total_steps: int | None) -> None:
         """Give the job's rules the shape of the data, and the length unless the data bounds the job."""
         last_step = ENDLESS if data_spec.is_bounded else total_steps
-        self._context.rules = replace(self._context.rules, data_spec=data_spec, total_steps=last_step)
+        rules = replace(self._context.rules, total_steps=last_step)
+        self._context.rules = data_plan.with_data(
+            rules, data_spec, self._settings.enable_constant_global_batch
+        )
 
     def open_feed(
         self,
@@ -124,16 +128,18 @@ class Session:
         *,
         first_row: int = 0,
         is_endless: bool = True,
+        cutter: Cutter | None = None,
     ) -> Feed:
         """Make the feed that reads this replica's share of the data, for `TrainerAdapter.feed`.
 
         `build_loader` takes a shard and the number of shards. `sample` gives the shape of a batch, and
         `first_row` is where this rank's rows begin in a batch of the whole replica. All replicas must have
-        the same random state at this call, since a loader may draw its order from it.
+        the same random state at this call, since a loader may draw its order from it. Without a `cutter`,
+        replicas share a step in whole passes.
         """
         data_spec = self._context.rules.data_spec
         loaders = LoaderCache(build_loader, data_spec, first_row)
-        self._feed = Feed(loaders, data_spec, self.ranks, sample, is_endless=is_endless)
+        self._feed = Feed(loaders, data_spec, self.ranks, sample, is_endless=is_endless, cutter=cutter)
         return self._feed
 
     def attach(self, adapter: TrainerAdapter, schedulers: Sequence[LRScheduler]) -> None:
@@ -329,8 +335,8 @@ class Session:
         return self._feed.position
 
     def unread_data(self) -> Spans:
-        """Return the data that is assigned to this replica and not yet read, for a loader to read ahead."""
-        return self._feed.unread()
+        """Return the data that this replica is likely to read next, for a loader to read ahead."""
+        return self._feed.upcoming()
 
     @property
     def _attached(self) -> ReplicaRuntime:

@@ -213,9 +213,10 @@ class FaultToleranceConfig:
     max_epochs: float | None = None
     """The same, for passes over the data of an indexed dataloader."""
 
-    enable_constant_global_batch: bool = False
-    """Share the global batch among the replicas that are present, so that each accumulates more while
-    another is away. Otherwise a replica's batch is constant, and the global batch follows their number."""
+    enable_constant_global_batch: bool | None = None
+    """[Share the global batch](data-ownership.md#the-same-samples-whoever-is-present) among the replicas
+    that are present. Unset, it is on in exact mode, until steps have been over a quarter slower for five
+    minutes. True lifts that bound. With false, the global batch follows the number of replicas."""
 
     shard_turn_steps: int = 100
     """Steps' worth of data by which a shard of a stream may fall behind before a replica moves to it.
@@ -256,6 +257,12 @@ class FaultToleranceConfig:
         if self.is_exact:
             return replace(self, semi_sync_method=self.method, sync_steps=self.rounds.sync_steps)
         return replace(self, semi_sync_method=self.method, **self.rounds._asdict())
+
+    @property
+    def keeps_global_batch(self) -> bool:
+        if self.enable_constant_global_batch is None:
+            return self.method == EXACT_MODE
+        return self.enable_constant_global_batch
 
     @property
     def is_bounded_by_data(self) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig, MonarchConfig
 from torchtitan_monarch.ft.methods.base import method_of
+from torchtitan_monarch.ft.protocol import data_plan
+from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.watchdog import pulse_seconds
 from torchtitan_monarch.store.settings import CheckpointSettings
@@ -48,12 +50,15 @@ def rules_of(
         backoff_seconds=restarts.restart_backoff_seconds,
         max_skipped=settings.max_skipped_batches,
     )
-    return method.adjust_rules(rules, settings)
+    rules = method.adjust_rules(rules, settings)
+    return data_plan.with_data(rules, DataSpec(), settings.enable_constant_global_batch)
 
 
 def shared_keys(settings: FaultToleranceConfig) -> dict[str, str]:
     """Return the settings that all replicas must agree on, and that a checkpoint records."""
     values = dataclasses.asdict(settings) | settings.rounds._asdict() | {"semi_sync_method": settings.method}
+    if not settings.keeps_global_batch:
+        values["enable_constant_global_batch"] = False
     shared = {key: value for key, value in values.items() if key not in _OWN_TO_A_REPLICA}
     return dict(flatten("fault_tolerance", shared))
 

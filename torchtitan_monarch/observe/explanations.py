@@ -52,6 +52,7 @@ _TROUBLE: dict[type[events.RunEvent], str] = {
     ),
     events.StateCorruptEvent: "A replica's state was found corrupt {times}.",
     events.UpdateRejectedEvent: "A replica's update was left out of a sync {times}.",
+    events.BatchShrunkEvent: "The batch shrank {times}, so the model is not a fault-free run's.",
     events.BatchSkippedEvent: "Data that crashed a replica was skipped {times}.",
     events.EventsDroppedEvent: (
         "The record has gaps: events were dropped {times} while it could not be written."
@@ -182,6 +183,12 @@ def findings(summary: RunSummary) -> list[str]:
         found.append(_describe_unsaved(state))
     if state.loss and not math.isfinite(state.loss.loss):
         found.append(f"The loss is {state.loss.loss} at step {state.loss.step}.")
+    if state.shrunk is not None and not state.finished:
+        percent = integer(state.shrunk, events.BatchShrunkEvent.percent)
+        step = integer(state.shrunk, events.BatchShrunkEvent.step)
+        found.append(
+            f"The batch has been {percent}% of its size since step {step}, while replicas are away or slow."
+        )
     if state.num_forks:
         found.append(f"Replicas disagreed on the committed state {count(state.num_forks, 'time')}.")
     if given_up := [str(slot.replica) for slot in state.slots.values() if slot.given_up]:

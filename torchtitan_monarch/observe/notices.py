@@ -21,6 +21,11 @@ TEMPLATES: dict[type[RunEvent] | None, str] = {
     events.ReplicaReadmittedEvent: "replica {replica} may rejoin",
     events.ReplicaGivenUpEvent: "gave up on replica {replica}",
     events.JobResizedEvent: "scaling from {previous} to {num_replicas}",
+    events.BatchShrunkEvent: (
+        "the batch shrinks to {percent}% after step {step}, until all replicas are back at full speed, "
+        "because steps have long been over a quarter slower"
+    ),
+    events.BatchRestoredEvent: "the batch is whole again after step {step}",
     events.ReplicaDrainingEvent: "draining replica {replica}",
     events.ReplicaLeftEvent: "replica {replica} has left ({reason})",
     events.HostDrainedEvent: "draining host {host}",

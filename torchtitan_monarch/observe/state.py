@@ -65,6 +65,8 @@ class JobState:
         self.unsaved: RawEvent | None = None
         """The `checkpoint_failed` event of this launch's last save, if that save has failed."""
         self.save_overdue_since: float | None = None
+        self.shrunk: RawEvent | None = None
+        """The last `batch_shrunk` event, while the batch is not whole."""
         self.loss: Loss | None = None
         self.held_out_loss: Loss | None = None
         self.commit: CommitRecord | None = None
@@ -199,6 +201,9 @@ class JobState:
         for replica in range(self.num_replicas):
             self._slot(replica).launch(self.time)
 
+    def _on_batch_changed(self, event: RawEvent) -> None:
+        self.shrunk = event if schema_of(event) is events.BatchShrunkEvent else None
+
     def _on_job_resized(self, event: RawEvent) -> None:
         self.size = integer(event, events.JobResizedEvent.num_replicas) or self.size
         for replica in range(self.num_replicas):
@@ -279,6 +284,7 @@ class JobState:
 
     def _start_from(self, step: int) -> None:
         """Go on from this step, and count whatever was committed after it as lost."""
+        self.shrunk = None
         self._close_losses(self.step)
         self._close_held_out()
         if self._first_step is None:
@@ -533,6 +539,8 @@ class JobState:
     _HANDLERS: ClassVar[dict[type[RunEvent] | None, Callable[["JobState", RawEvent], None]]] = {
         events.JobStartedEvent: _on_job_started,
         events.JobResizedEvent: _on_job_resized,
+        events.BatchShrunkEvent: _on_batch_changed,
+        events.BatchRestoredEvent: _on_batch_changed,
         events.WaitingEvent: _on_waiting,
         events.StopRequestedEvent: _on_stop_requested,
         events.JobFinishedEvent: _on_job_finished,

@@ -83,6 +83,20 @@ class JobResizedEvent(RunEvent, tag="job_resized"):
 
     num_replicas: int
     previous: int
+    detail: str = ""
+
+
+class BatchShrunkEvent(RunEvent, tag="batch_shrunk"):
+    """Steps have long been too slow, so those after this step train on a part of the global batch."""
+
+    step: int
+    percent: int
+
+
+class BatchRestoredEvent(RunEvent, tag="batch_restored"):
+    """The steps after this step train on the whole global batch again."""
+
+    step: int
 
 
 class SaveRequestedEvent(RunEvent, tag="save_requested"):
@@ -220,6 +234,7 @@ class CommitEvent(RunEvent, tag="commit"):
     total_tokens: int
     batches: list[int]
     data: list[list[int]]
+    cut_data: list[list[int]]
     end_step: int
     data_digest: str
     regroup_seconds: float

@@ -64,7 +64,6 @@ class SampleNumbers:
             pass_tokens=self.tokens_per_pass or self.per_pass,
             passes=passes,
             global_passes=settings.num_replicas * passes,
-            keeps_global_batch=settings.enable_constant_global_batch,
             max_tokens=settings.max_tokens,
             is_bounded=epochs is not None or settings.max_tokens is not None,
         )

@@ -77,6 +77,40 @@ def from_pair(pair: Batch) -> TrainingMicrobatch:
     return batch
 
 
+def document_starts(pair: Batch) -> list[int] | None:
+    """Return the tokens at which attention starts again, or None unless the microbatch is plain text."""
+    batch = pair[0]["microbatch"]
+    if type(batch) is not TokenizedTrainingMicrobatch or batch.model_kwargs or batch.labels.ndim != 1:
+        return None
+    return (batch.positions == 0).nonzero().flatten().tolist()
+
+
+def part_of(pair: Batch, start: int, end: int, size: int, row_length: int) -> Batch:
+    """Return some of a microbatch's tokens, padded to `size` with tokens that count nowhere."""
+    batch = from_pair(pair)
+    num_padded = size - (end - start)
+
+    def part(tokens: torch.Tensor, padding: int) -> torch.Tensor:
+        return torch.cat([tokens[start:end], tokens.new_full((num_padded,), padding)])
+
+    labels = part(batch.labels, IGNORE_INDEX)
+    padding_mask = part(batch.padding_mask, True)
+    positions = part(batch.positions, 0)
+    positions[end - start :] = torch.arange(num_padded) % row_length
+    depth = batch.loss_token_counts.numel() - 1
+    loss_counts, routing_counts = _count_tokens(labels, positions, padding_mask, depth)
+    return to_pair(
+        TokenizedTrainingMicrobatch(
+            input=part(batch.input, 0),
+            labels=labels,
+            positions=positions,
+            padding_mask=padding_mask,
+            loss_token_counts=loss_counts.view_as(batch.loss_token_counts),
+            routing_token_counts=routing_counts.view_as(batch.routing_token_counts),
+        )
+    )
+
+
 def _count_tokens(
     labels: torch.Tensor, positions: torch.Tensor, padding: torch.Tensor, num_mtp_layers: int
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,7 +14,7 @@ from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader, Dataloade
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
-from torchtitan_monarch.ft.replica.readers import Batch
+from torchtitan_monarch.ft.replica.readers import Batch, Cutter
 from torchtitan_monarch.ft.state.cursor import Position, bookmark_of, loader_state_in
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ class AssignedDataLoader(BaseDataLoader):
         self.dp_rank = cast(int, arguments["dp_rank"])
         self.num_rows = batches.shape_of(arguments)[0]
 
-    def read_from(self, session: Session, sample: Batch, on_skip: Callable[[str], None]) -> Feed:
+    def read_from(
+        self, session: Session, sample: Batch, on_skip: Callable[[str], None], cutter: Cutter | None
+    ) -> Feed:
         """Open the session's feed. `on_skip` is told of each line that our own loader leaves out."""
         repeats = getattr(self._config, "infinite", getattr(self._config, "repeat", False))
         self._session = session
@@ -52,7 +54,7 @@ class AssignedDataLoader(BaseDataLoader):
         # The end of indexed data is known beforehand, so no rank has to watch for it.
         is_endless = self.is_indexed or repeats
         return session.open_feed(
-            self.build, sample, first_row=self.dp_rank * self.num_rows, is_endless=is_endless
+            self.build, sample, first_row=self.dp_rank * self.num_rows, is_endless=is_endless, cutter=cutter
         )
 
     @property
@@ -144,7 +146,7 @@ def check_batch_and_bounds(config: Trainer.Config, settings: FaultToleranceConfi
     step_tokens = compat.as_0_4(config).training.num_tokens_per_train_step
     unit = queries.pass_tokens(config) * dp_degree
     other_fix = ""
-    if not settings.enable_constant_global_batch:
+    if not settings.keeps_global_batch:
         unit *= settings.num_replicas
         other_fix = ", or set fault_tolerance.enable_constant_global_batch for uneven shares"
     if step_tokens > 0 and step_tokens % unit:
@@ -193,7 +195,7 @@ def data_spec_of(
         pass_tokens=pass_tokens,
         passes=passes,
         global_passes=settings.num_replicas * passes if job_passes is None else job_passes,
-        keeps_global_batch=settings.enable_constant_global_batch,
+        is_global_batch_set=job_passes is not None,
         turn_steps=settings.shard_turn_steps,
         max_tokens=settings.max_tokens,
         is_bounded=settings.is_bounded_by_data,

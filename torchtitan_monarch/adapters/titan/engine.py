@@ -47,7 +47,7 @@ class HookedTrainer(FaultTolerantTrainer):
     def plan_graphs(self) -> None:
         """Call this as the engine is built, when the recipe's constructor has changed the config."""
         config = self.config
-        if config.training.num_tokens_per_train_step > 0 or self._settings.enable_constant_global_batch:
+        if config.training.num_tokens_per_train_step > 0 or self._settings.keeps_global_batch:
             _allow_any_number_of_passes(config)
         has_graph = not config.training.disable_cuda_graphs and cuda_graphs_supported()
         self.num_warm_up_steps = NUM_CUDA_GRAPH_WARMUP_STEPS + 1 if has_graph else 1
@@ -64,6 +64,8 @@ class HookedTrainer(FaultTolerantTrainer):
         # TorchTitan divides by the steps since the last log, and a replica may have gone back.
         if (metrics.step_last_log or 0) > engine.step:
             metrics.step_last_log = engine.step
+        if self.seeds_each_pass:
+            engine.seed_pass = self.seed_pass
         engine.step += 1
         engine.is_in_step = True
         try:
@@ -71,12 +73,21 @@ class HookedTrainer(FaultTolerantTrainer):
         finally:
             engine.is_in_step = False
 
+    def before_last_pass(self) -> None:
+        if self.has_replica:  # TorchTitan has counted each microbatch as whole, and some may be cut.
+            size = self.config.training.num_tokens_per_microbatch_per_dp_rank
+            surplus = size * self._replica_feed.num_extra_batches
+            self._replica_feed.num_extra_batches = 0
+            self._hooked_engine.ntokens_seen -= surplus
+            self.metrics_processor.ntokens_since_last_log -= surplus
+        super().before_last_pass()
+
 
 TRAINER_HOOKS = HookedTrainer
 """The class that goes before the recipe's trainer."""
 
 
-class HookedEngine(private.MicrobatchHook, TrainingEngine):
+class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngine):
     """Tells the trainer of a step's last pass, and leaves out the passes of a step that has no data.
 
     TorchTitan counts a step when the optimizer applies it, but a replica's step also passes when a sync drops

@@ -18,15 +18,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
-import xxhash
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.adapters.session import Session, StepDropped
-from torchtitan_monarch.adapters.titan import components, data, installed
+from torchtitan_monarch.adapters.titan import components, cutting, data, installed
 from torchtitan_monarch.adapters.titan.adapter import TitanAdapter
 from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.config import queries
-from torchtitan_monarch.adapters.titan.patches import background_writes, private
+from torchtitan_monarch.adapters.titan.patches import background_writes, compiled_shapes, private
+from torchtitan_monarch.adapters.titan.random_numbers import Generators
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.adapters.titan.validation import GlobalValidator
@@ -63,7 +63,7 @@ class FaultTolerantTrainer(Trainer):
     """Overrides the methods of TorchTitan's trainer at which a replica must act.
 
     The passes of a step are the engine's, so a subclass in `engine.py` hooks those. That subclass sets the
-    three attributes below, and calls `on_ranks_met`, `before_last_pass` and `after_last_pass`.
+    three attributes below, and calls `on_ranks_met`, `seed_pass`, `before_last_pass` and `after_last_pass`.
 
     The recipe's own trainer shares this object's attributes. So ours avoid the names that a recipe is likely
     to use, such as `_context`, `_session` and `_engine`.
@@ -76,6 +76,10 @@ class FaultTolerantTrainer(Trainer):
     can_overlap: bool
     """Whether the backward pass runs its hooks once, so that a reduce may begin in that pass."""
 
+    seeds_each_pass = False
+    """The model draws random numbers, and any replica may compute any pass. The warm-up finds this out."""
+
+    _microbatch_cutter: cutting.MicrobatchCutter | None = None
     validator: GlobalValidator
 
     def __init__(self, config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext) -> None:
@@ -111,7 +115,7 @@ class FaultTolerantTrainer(Trainer):
 
     def train(self) -> None:
         """Warm up, join the job, and run the recipe's own `train` as a replica."""
-        self._seed = torch.initial_seed()
+        self._generators = Generators(self._hooked_engine.device)
         session = Session(self._rank_context, self._settings)
         self._replica_session = session
         self._send_metrics_to_job()
@@ -145,7 +149,7 @@ class FaultTolerantTrainer(Trainer):
         num_passes = session.begin_step()
         if num_passes is None:
             return
-        self._reseed(session.slot)
+        self._seed_step()
         # With no data, TorchTitan still clips and steps. It is given one pass, which the engine leaves out.
         self._is_throwaway = num_passes == 0
         self.gradient_accumulation_steps = max(1, num_passes)
@@ -157,6 +161,12 @@ class FaultTolerantTrainer(Trainer):
             self._is_throwaway = False
         session.end_step()
 
+    def seed_pass(self, number: int, stage: str) -> None:
+        """Call this before each stage of a step's pass, so that its random numbers follow its data."""
+        if self.seeds_each_pass and number < len(self._replica_feed.places):
+            shard, start, _ = self._replica_feed.places[number]
+            self._generators.seed(stage, shard, start)
+
     def before_last_pass(self) -> None:
         """Call this before the forward and backward pass that completes a step's gradients."""
         if self._has_replica_session:
@@ -164,6 +174,8 @@ class FaultTolerantTrainer(Trainer):
 
     def after_last_pass(self) -> None:
         """Call this before clipping, and outside any CUDA graph. It raises `StepDropped` to end the step."""
+        if self.seeds_each_pass:
+            self._seed_step()  # An optimizer may round at random, and must do so alike in every replica.
         if self._has_replica_session and not self._replica_session.reduce():
             raise StepDropped
 
@@ -234,11 +246,11 @@ class FaultTolerantTrainer(Trainer):
         buffers = tensors.ModelTensors(engine.model_parts, canonical_fqn).averaged.values()
         saved_buffers = [tensors.local(buffer).clone() for buffer in buffers]
         self._is_throwaway = True
+        random_state = self._generators.state()
         for _ in range(self.num_warm_up_steps):
-            for optimizer in engine.optim.optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = 0.0
-            super().train_step(data.repeat(self._sample))
+            self._take_warm_up_step(self._sample)
+        if self._rank_context.rules.data_spec.shares_steps:
+            self._prepare_to_share_steps(draws_numbers=self._generators.state() != random_state)
         self._is_throwaway = False
         for buffer, saved in zip(buffers, saved_buffers, strict=True):
             tensors.local(buffer).copy_(saved)
@@ -246,13 +258,37 @@ class FaultTolerantTrainer(Trainer):
         if engine.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
 
+    def _take_warm_up_step(self, batch: Batch) -> None:
+        for optimizer in self._hooked_engine.optim.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = 0.0
+        super().train_step(data.repeat(batch))
+
+    def _prepare_to_share_steps(self, *, draws_numbers: bool) -> None:
+        """Find out whether passes can be cut by rows, and compile the shape of a cut pass if so."""
+        ranks = self._replica_session.ranks
+        self.seeds_each_pass = not ranks.all(not draws_numbers)
+        has_graph = self.num_warm_up_steps > 1
+        # A cut would change which numbers a row draws, and a CUDA graph has one shape.
+        if not ranks.all(compiled_shapes.has_room_for_a_shape()) or self.seeds_each_pass or has_graph:
+            return
+        is_eager = ranks.all(self._hooked_engine.device.type == "cpu" and not compiled_shapes.has_compiled())
+        cutter = cutting.cutter_for(
+            self.config, self._sample, self._rank_context.rules, ranks, is_any_shape_free=is_eager
+        )
+        if cutter is not None and not is_eager:
+            with compiled_shapes.kept_static():
+                self._take_warm_up_step(cutter.small_batch())
+        self._microbatch_cutter = cutter
+
     def _attach_replica(self) -> None:
         """Build the replica, and route TorchTitan's data, checkpoints and validation through the session."""
         session = self._replica_session
         engine = self._hooked_engine
         link = self._rank_context.link
         on_skip = functools.cache(lambda detail: link.emit(events.LineSkippedEvent(detail=detail)))
-        feed = self.dataloader.read_from(session, self._sample, on_skip)
+        feed = self.dataloader.read_from(session, self._sample, on_skip, self._microbatch_cutter)
+        self._replica_feed = feed
         num_shards = self._rank_context.rules.data_spec.num_shards
         adapter = TitanAdapter(self, engine, self._checkpointing, feed, num_shards)
         session.attach(adapter, list(engine.optim.lr_schedulers))
@@ -260,10 +296,10 @@ class FaultTolerantTrainer(Trainer):
         if queries.validator_of(self.config):
             self.validator = GlobalValidator(self.validator, session, queries.batches_per_pass(self.config))
 
-    def _reseed(self, slot: int) -> None:
-        """Seed each step by the slot, so that dropout differs between replicas but not after a resume."""
-        seed = xxhash.xxh64_intdigest(f"{self._seed} {slot} {self._hooked_engine.step}".encode()) >> 1
-        # `torch.manual_seed` would also record a stack trace for each kind of device that is absent.
-        torch.default_generator.manual_seed(seed)
-        if self._hooked_engine.device.type != "cpu":
-            torch.cuda.manual_seed(seed)
+    def _seed_step(self) -> None:
+        """Where replicas have data of their own, the slot makes their dropout differ, also after a resume."""
+        step = self._hooked_engine.step
+        if self._rank_context.rules.data_spec.shares_steps:
+            self._generators.seed(step)
+        else:
+            self._generators.seed(self._replica_session.slot, step)

@@ -168,6 +168,16 @@ def note_on_inexact_data(ledger: Ledger, old: JobLayout, new: JobLayout) -> str:
     )
 
 
+def note_on_global_batch(old: JobLayout, new: JobLayout, data_spec: DataSpec) -> str:
+    """Return a note for the user if a constant global batch changes with the size, or an empty string."""
+    if not data_spec.shares_steps or data_spec.is_global_batch_set or old.num_replicas == new.num_replicas:
+        return ""
+    return (
+        f"The global batch was that of {old.num_replicas} replica(s), and is now that of {new.num_replicas}, "
+        "because the config does not set it. To change only the speed, keep num_replicas and run `scale`."
+    )
+
+
 def note_on_rate(step: int, old: float, new: float) -> str:
     """Return a note for the user if the learning rate jumps at a resume, or an empty string."""
     if max(old, new) <= _RATE_JUMP * min(old, new):

@@ -82,6 +82,7 @@ def load_ours(
         )
     else:
         notes.append(compatibility.note_on_inexact_data(ledger, old, ctx.layout))
+    notes.append(compatibility.note_on_global_batch(old, ctx.layout, ctx.rules.data_spec))
     if not compatibility.is_same_job(old, ctx.layout):  # Sound updates could be taken for outliers.
         ledger = replace(ledger, commit=replace(ledger.commit, reference_norms={}))
     _go_on_from(ctx, ranks, ledger, record.progress if keeps_own_work else None)

@@ -2,6 +2,7 @@
 
 A member trains on before the next commit tells it anything, so it must be given its data a round ahead.
 `retire` takes out what is done, and `top_up` assigns more. Only a commit calls them, in `data_plan.py`.
+Where the members share a constant batch at every step, `sharing.deal` takes the place of `top_up`.
 """
 
 import math
@@ -9,8 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import spans
+from torchtitan_monarch.ft.protocol.pacing import Pacing
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 
 # Shards with as many readers drift apart only by chance, and evening that out makes two members share one.
@@ -43,7 +46,19 @@ class DataSpec(Struct, frozen=True, kw_only=True):
     global_passes: int = 1
     """The passes in a step of the whole job, at the size that the job was launched with."""
 
+    is_global_batch_set: bool = False
+    """The config gives the global batch, which otherwise follows `num_replicas` at each launch."""
+
     keeps_global_batch: bool = False
+    shares_steps: bool = False
+    """The job also syncs at every step, so each step's data is fixed and those present share its rows."""
+
+    keeps_steps_whole: bool = False
+    """They share it only in whole steps of one replica, and not pass by pass."""
+
+    shrink_seconds: float | None = None
+    """The time after which a shared batch that slows the job too much shrinks. With None it never does."""
+
     turn_steps: int = 100
     """How far another shard must fall behind, in steps, before a member moves to it."""
 
@@ -59,12 +74,35 @@ class DataSpec(Struct, frozen=True, kw_only=True):
     def step_size(self) -> int:
         return self.pass_size * self.passes
 
+    @property
+    def passes_together(self) -> int:
+        """The passes of a shared step that always go to one replica."""
+        return self.passes if self.keeps_steps_whole else 1
+
     def passes_of(self, place: int, num_members: int) -> int:
         """Return the passes in a step of the member that has this place among a commit's members."""
         if not self.keeps_global_batch:
             return self.passes
         share, num_larger = divmod(self.global_passes, num_members)
         return share + 1 if place < num_larger else max(1, share)
+
+
+class Piece(NamedTuple):
+    """A worker computes these batches of a shared step, or some of the equal parts of one batch."""
+
+    span: Span
+    first_part: int = 0
+    end_part: int = 1
+    num_parts: int = 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.num_parts == 1
+
+    @property
+    def is_reported(self) -> bool:
+        """The ledger counts whole batches. So of those who share one, the first reports it as done."""
+        return self.first_part == 0
 
 
 class AssignedRanges(NamedTuple):
@@ -77,6 +115,8 @@ class AssignedRanges(NamedTuple):
     """The passes in each of the member's steps."""
 
     spans: Spans = ()
+    pieces: tuple[Piece, ...] | None = None
+    """In a shared step, what the member computes. `spans` is then what it reports."""
 
 
 class DataAssignment(Struct, frozen=True):
@@ -88,6 +128,8 @@ class DataAssignment(Struct, frozen=True):
     by_slot: dict[int, AssignedRanges] = {}
     samples_per_epoch: int = 0
     """The length of indexed data when the run began. A loader keeps that order if a bad line is mended."""
+
+    pacing: Pacing = Pacing()
 
     def length(self, data_spec: DataSpec) -> int | None:
         """Return the number of samples at which indexed data ends, or None if it has no end."""
@@ -121,7 +163,7 @@ def retire(assignment: DataAssignment, done: Mapping[int, Spans], missing: Spans
                 free[span.shard] = spans.joined(sorted((*free[span.shard], span)))
     for span in missing:
         free[span.shard] = spans.without(free[span.shard], [span])
-    return DataAssignment(tuple(free), by_slot, assignment.samples_per_epoch)
+    return replace(assignment, free=tuple(free), by_slot=by_slot)
 
 
 def top_up(
@@ -139,7 +181,7 @@ def top_up(
         by_slot[slot] = pool.extend(ranges._replace(passes=passes), slot, wanted, len(steps) - place)
     if withheld and not any(ranges.spans for ranges in by_slot.values()):
         return top_up(assignment, steps, data_spec)
-    return DataAssignment(tuple(pool.free), by_slot, assignment.samples_per_epoch)
+    return replace(assignment, free=tuple(pool.free), by_slot=by_slot)
 
 
 def next_place(assignment: DataAssignment, slot: int, data_spec: DataSpec) -> Span | None:

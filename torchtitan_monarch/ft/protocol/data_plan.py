@@ -5,13 +5,26 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol import assignments, spans
+from torchtitan_monarch.ft.protocol import assignments, pacing, sharing, spans
 from torchtitan_monarch.ft.protocol.assignments import DataAssignment, DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit, DataProgress
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.rules import ROUND_STEPS_PER_SPARE_STEP, Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
+from torchtitan_monarch.store import events
+
+
+def with_data(rules: Rules, data_spec: DataSpec, is_batch_constant: bool | None) -> Rules:
+    """Give the rules a job's data, and its `enable_constant_global_batch`, whose default is the method's."""
+    keeps_global_batch = rules.is_per_step if is_batch_constant is None else is_batch_constant
+    data_spec = replace(
+        data_spec,
+        keeps_global_batch=keeps_global_batch,
+        shares_steps=keeps_global_batch and rules.is_per_step,
+        shrink_seconds=pacing.SHRINK_SECONDS if is_batch_constant is None else None,
+    )
+    return replace(rules, data_spec=data_spec)
 
 
 def new_assignment(data_spec: DataSpec) -> DataAssignment:
@@ -35,11 +48,14 @@ def advance(
 ) -> Commit:
     """Complete a new commit, which comes with its parent's assignment, progress and end.
 
-    `updates` are by slot. `suspects` is data that has crashed a replica, and is assigned last.
+    `updates` are by slot. `suspects` is data that has crashed a replica, and is assigned last. A shared
+    step puts nothing off, since the job would then train another model.
     """
     done = {slot: update.data for slot, update in updates.items()}
     missing = tuple(span for update in updates.values() for span in update.missing)
     assignment = assignments.retire(commit.assignment, done, missing)
+    if rules.data_spec.shares_steps:
+        assignment = replace(assignment, pacing=_next_pacing(commit, updates, rules))
 
     tokens = sum(update.new_tokens for update in updates.values())
     amount = sum(spans.size(data) for data in done.values())
@@ -62,10 +78,26 @@ def share_among(commit: Commit, workers: Collection[int], rules: Rules) -> Commi
     """Return the commit with its next step's data shared among these slots, in place of its members."""
     if set(workers) == set(commit.assignment.by_slot):
         return commit
-    assignment = assignments.retire(commit.assignment, {})
-    return _assign(
-        replace(commit, assignment=assignment), rules, dict.fromkeys(sorted(workers), commit.step), ()
-    )
+    assignment = assignments.retire(commit.assignment, dict.fromkeys(workers, ()))
+    since = dict.fromkeys(sorted(workers), commit.step)
+    return _assign(replace(commit, assignment=assignment), rules, since, ())
+
+
+def news_of_batch(parent: Commit, commit: Commit, data_spec: DataSpec) -> list[events.RunEvent]:
+    """Return the events that tell the user how a commit has changed the batch, or the shares of it."""
+    before = parent.assignment.pacing
+    after = commit.assignment.pacing
+    news: list[events.RunEvent] = []
+    for slot in sorted(after.slow.keys() - before.slow.keys()):
+        speed = after.speed_of(slot)
+        detail = f"Replica {slot} runs at {speed:.0%} of the others' speed, so it gets that much of a share."
+        news.append(events.NoteEvent(detail=detail))
+    if after.shrunk_passes == before.shrunk_passes:
+        return news
+    if after.shrunk_passes is None:
+        return [*news, events.BatchRestoredEvent(step=commit.step)]
+    percent = round(100 * after.shrunk_passes / data_spec.global_passes)
+    return [*news, events.BatchShrunkEvent(step=commit.step, percent=percent)]
 
 
 def planned_steps(data_spec: DataSpec) -> int:
@@ -91,8 +123,26 @@ def planned_step(commit: Commit, step: int, data_spec: DataSpec) -> float:
     return (done + (step - commit.data_progress.step) * per_step) / planned_per_step
 
 
+def _next_pacing(commit: Commit, updates: Mapping[int, Update], rules: Rules) -> pacing.Pacing:
+    data_spec = rules.data_spec
+    rule = pacing.BatchRule(
+        global_passes=data_spec.global_passes,
+        passes_together=data_spec.passes_together,
+        launch_size=rules.num_replicas,
+        size=max((update.job_size for update in updates.values()), default=0) or rules.num_replicas,
+        shrink_seconds=data_spec.shrink_seconds,
+    )
+    reports = {slot: update.work_report for slot, update in updates.items()}
+    members = [member.slot for member in commit.members]
+    return pacing.after_commit(commit.assignment.pacing, reports, members, rule)
+
+
 def _assign(commit: Commit, rules: Rules, since: Mapping[int, int], withheld: Spans) -> Commit:
     """Give each slot data from its step in `since` to the next commit, and for the spare steps."""
+    if rules.data_spec.shares_steps:
+        return replace(
+            commit, assignment=sharing.deal(commit.assignment, since, commit.step, rules.data_spec)
+        )
     spare_steps = rules.schedule.round_steps // ROUND_STEPS_PER_SPARE_STEP
     until = min(commit.end_step(rules.total_steps), rules.sync_after(commit).step + spare_steps)
     steps = {slot: until - step for slot, step in since.items()}
@@ -129,12 +179,16 @@ def _steps_to_finish(assignment: DataAssignment, length: int, per_step: float, d
     if not left:
         return 0.0
     steps = left / per_step
+    if data_spec.shares_steps:
+        return steps
     for ranges in assignment.by_slot.values():
         steps = max(steps, spans.size(ranges.spans) / (ranges.passes * data_spec.pass_size))
     return steps
 
 
 def _amount_per_step(commit: Commit, data_spec: DataSpec) -> float:
+    if data_spec.shares_steps:
+        return data_spec.pass_size * sharing.step_passes(commit.assignment, data_spec)
     count = len(commit.members)
     return data_spec.pass_size * sum(data_spec.passes_of(place, count) for place in range(count))
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
+from torchtitan_monarch.ft.protocol.pacing import WorkReport
 from torchtitan_monarch.ft.protocol.spans import Spans
 
 VERSION = 2
@@ -82,6 +83,10 @@ class Update(Message, frozen=True):
 
     wants_end: bool = False
     """The recipe has its own reason to end the job."""
+
+    work_report: WorkReport = WorkReport()
+    job_size: int = 0
+    """As in the sender's `View`."""
 
 
 class MemberSet(NamedTuple):
@@ -330,6 +335,9 @@ class View(Message, frozen=True):
 
     overdue: CommitIndex = NO_COMMIT
     """The sync after this commit waits only for laggards. They offer now, and the others train on."""
+
+    size: int = 0
+    """The number of replicas that the job is meant to have, which `scale` changes. 0 is unknown."""
 
     saves_asked: int = 0
     """Counts the roster's requests for a checkpoint. When the number rises, the next commit is saved."""

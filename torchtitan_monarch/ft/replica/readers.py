@@ -5,12 +5,13 @@ loader can seek. A stream cannot: it is built again from a bookmark, which is it
 place, and is read forward from there.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol, cast
 
 import torch
 
-from torchtitan_monarch.ft.protocol.assignments import DataSpec
+from torchtitan_monarch.ft.protocol.assignments import DataSpec, Piece
 from torchtitan_monarch.ft.protocol.spans import Span
 from torchtitan_monarch.ft.state.cursor import bookmark_of, loader_state_in
 from torchtitan_monarch.ft.state.ledger import Ledger
@@ -46,6 +47,19 @@ class SeekableLoader(StatefulLoader, Protocol):
     def seek_sample(self, sample: int) -> None: ...
 
 
+class Cutter(Protocol):
+    """Cuts a framework's batches, so that replicas can share one and get the same sum of gradients."""
+
+    num_parts: int
+    """The number of equal parts into which it is worth cutting a batch."""
+
+    def cut(self, batch: Batch, piece: Piece) -> list[Batch]:
+        """Return a batch for each pass that the piece needs. The pieces of a batch have each token once."""
+
+    def filler(self) -> Batch:
+        """Return a small batch in which nothing counts, for a rank that needs fewer passes than another."""
+
+
 class StreamReader:
     """Reads one shard of a stream. It goes forward by reading and discarding, and cannot go back."""
 
@@ -53,28 +67,38 @@ class StreamReader:
         self.shard = shard
         self.position = position
         self._loader = loader
-        self._is_over = bookmark == _AT_END
-        self._ahead: Batch | Exception | None = None
+        self._has_loader_ended = bookmark == _AT_END
+        self._ahead: deque[Batch | Exception] = deque()
+        """An error waits here until its batch is wanted, so that the right batch is blamed."""
+
         if bookmark:
             loader.load_state_dict(loader_state_in(bookmark))
-        self._batches = iter(() if self._is_over else loader)
+        self._batches = iter(() if self._has_loader_ended else loader)
         self.has_more()
 
     def has_more(self) -> bool:
-        """Read a batch ahead. An error waits until its batch is wanted, so that the right batch is blamed."""
-        if self._ahead is None and not self._is_over:
+        """Read a batch ahead, to find out."""
+        self._read_ahead_to(self.position + 1)
+        return bool(self._ahead)
+
+    def read_ahead(self, data: Iterable[Span]) -> None:
+        """Have these batches ready. The reader's place stays."""
+        self._read_ahead_to(max((span.end for span in data), default=0))
+
+    def _read_ahead_to(self, end: int) -> None:
+        while self.position + len(self._ahead) < end and not self._has_loader_ended:
             try:
-                self._ahead = next(self._batches)
+                self._ahead.append(next(self._batches))
             except StopIteration:
-                self._is_over = True
+                self._has_loader_ended = True
             except Exception as error:
-                self._ahead = error
-        return not self._is_over
+                self._ahead.append(error)
+                self._has_loader_ended = True
 
     def go_to(self, position: int) -> None:
-        while self.position < position and self.has_more() and not isinstance(self._ahead, Exception):
+        while self.position < position and self.has_more() and not isinstance(self._ahead[0], Exception):
             self._pass_one_batch()
-        if self._is_over:
+        if self._has_loader_ended and not self._ahead:
             self.position = position
 
     def read(self, span: Span) -> list[Batch]:
@@ -82,26 +106,26 @@ class StreamReader:
         self.go_to(span.start)
         batches = []
         while self.position < span.end and self.has_more():
-            if isinstance(self._ahead, Exception):
-                raise self._ahead
-            assert self._ahead is not None
-            batches.append(self._ahead)
+            batch = self._ahead[0]
+            if isinstance(batch, Exception):
+                raise batch
+            batches.append(batch)
             self._pass_one_batch()
         self.position = span.end
         return batches
 
     def _pass_one_batch(self) -> None:
         self.position += 1
-        self._ahead = None
+        self._ahead.popleft()
 
     def bookmark(self) -> bytes | None:
         """Return a bookmark for the present place, if there can be one.
 
         Call it straight after `read`: a loader's state may lag a load, and counts a batch that is read ahead.
         """
-        if self._ahead is not None:
+        if self._ahead:
             return None
-        if self._is_over:
+        if self._has_loader_ended:
             return _AT_END
         state = self._loader.state_dict()
         # A loader that keeps no state can get here only from its start.
@@ -123,6 +147,7 @@ class IndexedReader:
         self._batches = iter(loader)
         self._batch_size = batch_size
         self._first_row = first_row
+        self._ahead: dict[int, Batch] = {}
 
     def has_more(self) -> bool:
         """The job's rules know where indexed data ends."""
@@ -133,11 +158,23 @@ class IndexedReader:
             self._loader.seek_sample(position)
         self.position = position
 
+    def read_ahead(self, data: Iterable[Span]) -> None:
+        position = self.position
+        self._ahead = {}
+        try:
+            for span in data:
+                for start in range(span.start, span.end, self._batch_size):
+                    self.go_to(start)
+                    self._ahead[start] = next(self._batches)
+        except Exception:  # It is raised again when that batch is wanted.
+            self._batches = iter(self._loader)
+        self.go_to(position)
+
     def read(self, span: Span) -> list[Batch]:
         batches = []
         for start in range(span.start, span.end, self._batch_size):
             self.go_to(start)
-            inputs, labels = next(self._batches)
+            inputs, labels = self._ahead.pop(start, None) or next(self._batches)
             # Rows past the span's end belong to another replica, or to a later step.
             num_rows = max(0, span.end - start - self._first_row)
             if num_rows < len(labels):
@@ -172,6 +209,9 @@ class LoaderCache:
         self._open: list[Reader] = []
         """The reader that was used last is at the end."""
 
+        self.num_needed = 0
+        """The shards that each step reads. So many readers stay open, however many that is."""
+
     def is_at(self, span: Span) -> bool:
         """Return whether `reader_at` will be quick for this span."""
         if self._data_spec.is_indexed:
@@ -181,9 +221,15 @@ class LoaderCache:
     def reader_at(self, span: Span, ledger: Ledger) -> Reader:
         """Return a reader at the span's start: an open reader that is moved there, or else a new reader."""
         reader = self._nearest(span, ledger) or self._new(span, ledger)
-        self._open = [*(each for each in self._open if each is not reader), reader][-_MAX_OPEN:]
+        others = [each for each in self._open if each is not reader]
+        self._open = [*others, reader][-max(_MAX_OPEN, self.num_needed) :]
         reader.go_to(span.start)
         return reader
+
+    def read_ahead(self, data: Collection[Span]) -> None:
+        """Have the reader that each shard used last read these spans ahead. No loader is built for that."""
+        for shard, reader in {each.shard: each for each in self._open}.items():
+            reader.read_ahead([span for span in data if span.shard == shard])
 
     def close(self, *, but: Collection[Reader] = ()) -> None:
         self._open = [each for each in self._open if each in but]

@@ -337,6 +337,7 @@ class SyncRunner:
             data_position_bytes=max(each.data_position_bytes for each in totals),
             data=reading.data,
             missing=reading.missing,
+            work_report=reading.work_report,
             wants_end=wants_end,
         )
 
@@ -542,6 +543,7 @@ class SyncRunner:
             total_tokens=commit.total_tokens,
             batches=[work.start.batches, work.end.batches],
             data=[list(span) for span in work.reading.data],
+            cut_data=[list(span) for span in work.reading.cut],
             end_step=commit.end_step(self._context.rules.total_steps),
             data_digest=f"{work.end.digest:016x}",
             regroup_seconds=exchange.regroup.seconds,

@@ -218,7 +218,7 @@ def test_mistakes_are_refused_by_name(tmp_path, flags, expected):
         ("--comm.mode fake_backend", "comm.backend = 'fake' does not work"),
         (f"--{TOKENS} 100", "reads whole rows"),
         (
-            "--training.global_batch_size 18",
+            "--training.global_batch_size 18 --fault_tolerance.enable_constant_global_batch false",
             r"num_tokens_per_train_step \(2304\) is shared by all 2 replicas",
         ),
     ],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.adapters.titan.patches.tools import override_in
@@ -54,6 +54,40 @@ class MicrobatchHook:
     def _non_pp_forward_backward_microbatch(self, **inputs: object) -> torch.Tensor:
         self.before_microbatch()
         return super()._non_pp_forward_backward_microbatch(**inputs)  # type: ignore[misc]
+
+
+class PassSeedingHook:
+    """Goes before `TrainingEngine`, and calls `seed_pass` before each pass is prepared and before it runs.
+
+    Why: a pass must draw the same random numbers in any replica. The engine prepares all of a step's passes
+    and then runs them, some in a CUDA graph, and all that is common to its ways is a loop over a list.
+
+    Remove when the engine has public hooks for each pass, or seeds a pass by its data.
+    """
+
+    seed_pass: Callable[[int, str], None] | None = None
+
+    def _preprocess_microbatch_groups(self, groups: list[object], **options: object) -> list[object]:
+        groups = self._seeded(groups, "inputs")
+        return self._seeded(super()._preprocess_microbatch_groups(groups, **options), "pass")  # type: ignore[misc]
+
+    def _forward_backward_body(self, groups: list[object], *args: object, **options: object) -> object:
+        if options.get("preprocess_microbatch_groups_lazily"):
+            groups = self._seeded(groups, "pass")
+        return super()._forward_backward_body(groups, *args, **options)  # type: ignore[misc]
+
+    def _seeded(self, groups: list[object], stage: str) -> list[object]:
+        seed_pass = self.seed_pass
+        if seed_pass is None:
+            return groups
+
+        class Seeded(list[object]):
+            def __iter__(self) -> Iterator[object]:
+                for number, group in enumerate(groups):
+                    seed_pass(number, stage)
+                    yield group
+
+        return Seeded(groups)
 
 
 def forget_auxiliary_losses(model_parts: Sequence[torch.nn.Module]) -> None:

@@ -14,7 +14,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol import outliers
+from torchtitan_monarch.ft.protocol import data_plan, outliers
 from torchtitan_monarch.ft.protocol import verdict as verdicts
 from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Trouble, Update
 from torchtitan_monarch.ft.protocol.replica import actions, heal, shutdown
@@ -246,7 +246,7 @@ def _with_usual_norms(state: ReplicaState, update: Update) -> Update:
         reference = references.get(fragment)
         expected = 0.0 if reference is None else outliers.scaled(reference, lr_sum)
         usual_norms.append(expected or guess)
-    return replace(update, usual_norms=tuple(usual_norms))
+    return replace(update, usual_norms=tuple(usual_norms), job_size=state.orders.view.size)
 
 
 def _is_seated_without_lighthouse(state: ReplicaState) -> bool:
@@ -424,6 +424,8 @@ def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) ->
         state.past_syncs.num_rejections = 0
         if update.new_tokens:
             state.past_syncs.progress_step = commit.step
+    if verdict.writer == state.member:
+        effects += map(fx.LogEvent, data_plan.news_of_batch(state.copy.base, commit, state.rules.data_spec))
     state.copy.replace_with(commit)
     state.heal = HealInProgress(is_needed=False)
     state.save.requests_met = max(state.save.requests_met, verdict.wants_save)

@@ -108,7 +108,11 @@ def _on_scale(s: RosterState, size: int, capacity: int | None, out: Effects) -> 
         return s, Answer(detail=f"The job's size is already {size}.")
     if capacity is not None and size > max(old, capacity):
         return s, cannot(f"The job has hosts for {capacity} replica(s) at most, so its size stays {old}.")
-    out.append(fx.RecordEvent(events.JobResizedEvent(num_replicas=size, previous=old)))
+    if s.rules.data_spec.keeps_global_batch:
+        effect = "The global batch stays the same, so only the speed changes."
+    else:
+        effect = "The global batch changes in proportion."
+    out.append(fx.RecordEvent(events.JobResizedEvent(num_replicas=size, previous=old, detail=effect)))
     s = replace(s, rules=replace(s.rules, num_replicas=size)).with_at_least_slots(size)
 
     first = min(old, size)
@@ -120,7 +124,7 @@ def _on_scale(s: RosterState, size: int, capacity: int | None, out: Effects) -> 
         how = f"Replica(s) {slots} will join as their hosts arrive."
     else:
         how = f"Start the new replica(s) as you did the others, with fault_tolerance.replica_id {slots}."
-    return s, Answer(detail=f"Queued: the job's size goes from {old} to {size}. {how}")
+    return s, Answer(detail=f"Queued: the job's size goes from {old} to {size}. {how} {effect}")
 
 
 def _on_drain(

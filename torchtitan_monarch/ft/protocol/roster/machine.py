@@ -327,6 +327,7 @@ def _current_view(s: RosterState) -> View:
         excused=s.excusals.members,
         withdrawn=s.excusals.withdrawn,
         donors=tuple(donors),
+        size=s.size,
         saves_asked=s.saves.num_asked,
         overdue=s.progress.overdue,
         stop=s.stop is not None,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torchtitan.components.dataloader import BaseDataLoader
 
-from torchtitan_monarch.ft.replica.readers import Batch
+from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch
 
 
 def shape_of(arguments: Mapping[str, int]) -> tuple[int, int]:
@@ -25,6 +25,24 @@ def to_pair(batch: Batch, num_rows: int | None = None) -> Batch:
 def from_pair(pair: Batch) -> Batch:
     """Copy the inputs, because the trainer changes the dictionary that it is given."""
     return dict(pair[0]), pair[1]
+
+
+def document_starts(pair: Batch) -> list[int] | None:
+    """Only whole rows can be taken out of a batch."""
+    inputs, labels = pair
+    is_text = inputs.keys() <= {"input", "positions"} and labels.ndim == 2
+    if not is_text or any(each.shape != labels.shape for each in inputs.values()):
+        return None
+    return list(range(0, labels.numel(), labels.shape[1]))
+
+
+def part_of(pair: Batch, start: int, end: int, size: int, row_length: int) -> Batch:
+    """A batch has no mask for padding, so other rows with ignored labels fill it."""
+    inputs, labels = pair
+    rows = torch.arange(start // row_length, (start + size) // row_length) % len(labels)
+    labels = labels[rows]
+    labels[(end - start) // row_length :] = IGNORED_LABEL
+    return {name: each[rows] for name, each in inputs.items()}, labels
 
 
 def build_loader(config: BaseDataLoader.Config, arguments: Mapping[str, object]) -> BaseDataLoader:

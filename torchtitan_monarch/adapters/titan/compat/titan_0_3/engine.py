@@ -37,6 +37,7 @@ class EnginelessTrainer(FaultTolerantTrainer):
         super().train_step(data_iterator)
 
     def forward_backward_step(self, **inputs: object) -> torch.Tensor:
+        self.seed_pass(self._num_passes, "pass")
         self._num_passes += 1
         is_last = not self.has_replica or self._num_passes == self.gradient_accumulation_steps
         if is_last:
