@@ -261,7 +261,7 @@ class FaultToleranceConfig:
     @property
     def keeps_global_batch(self) -> bool:
         if self.enable_constant_global_batch is None:
-            return self.method == EXACT_MODE
+            return self.is_exact
         return self.enable_constant_global_batch
 
     @property

@@ -27,6 +27,10 @@ class ModelBuffers:
         self._changes: dict[str, torch.Tensor] = {}
         """For each buffer of floats, the weighted sum of the changes that this step's shares have made."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._buffers
+
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         """Restore the buffers afterwards, and refuse a model that has replaced a buffer meanwhile."""

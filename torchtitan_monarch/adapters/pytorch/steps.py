@@ -99,7 +99,8 @@ class ScriptSteps:
         schedule = SeekableSchedule(optimizers, schedulers)
         for optimizer in optimizers:
             create_state(optimizer)
-        self._session.plan(numbers.data_spec(job.settings, epochs, passes), steps)
+        data_spec = numbers.data_spec(job.settings, epochs, passes)
+        self._session.plan(replace(data_spec, keeps_steps_whole=not self._buffers.is_empty), steps)
         sample = next(iter(NumberLoader(numbers)))
         feed = self._session.open_feed(lambda shard, num_shards: NumberLoader(numbers), sample)
 
