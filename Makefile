@@ -43,7 +43,7 @@ simulate: $(READY)
 soak: SEED ?= 0
 soak: COUNT ?= 500
 soak: $(READY)
-	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT)
+	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT) $(if $(METHOD),--method $(METHOD))
 
 upstream-patch: $(READY)
 	$(BIN)/python tools/upstream_patch.py build/torchtitan-monarch.patch

@@ -15,6 +15,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
+import exact_promises
 from audit import audit
 from jobs import SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, Job
 
@@ -84,7 +85,9 @@ def unexplained_restarts(job, num_replicas):
 
 
 # Short rounds put a few commits between two faults.
-ROUNDS = {"diloco": SHORT_ROUNDS, "local_sgd": SHORT_LOCAL_SGD_ROUNDS, "none": {"sync_steps": 4}}
+METHODS = {"none": {}, "diloco": SHORT_ROUNDS, "local_sgd": SHORT_LOCAL_SGD_ROUNDS}
+SAVE_STEPS = 40
+REPLICA_TOKENS = 4 * 32
 
 
 def main():
@@ -92,20 +95,22 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--interval", type=float, default=2.5, help="seconds between faults")
-    parser.add_argument("--method", choices=ROUNDS, default="diloco")
+    parser.add_argument("--method", choices=METHODS, default="none")
     options = parser.parse_args()
     folder, num_replicas = Path(f"outputs/soak-{options.seed}").absolute(), 4
     shutil.rmtree(folder, ignore_errors=True)
+    common = {
+        "is_paced": False,
+        "training": {"steps": 10**6},
+        "checkpoint": {"enable": True, "interval": SAVE_STEPS, "keep_latest_k": 0},
+    }
     job = Job(
         folder,
-        is_paced=False,
+        **common,
         step_seconds=0.2,  # Leaves the cores to the replicas that are starting.
-        training={"steps": 10**6},
-        checkpoint={"enable": True, "interval": 40},
         fault_tolerance={
             "num_replicas": num_replicas,
-            "semi_sync_method": options.method,
-            **ROUNDS[options.method],
+            **METHODS[options.method],
             "hang_timeout_seconds": 8,
             "outage_timeout_seconds": 30,  # A last replica that hangs for good is waited for this long.
         },
@@ -137,6 +142,15 @@ def main():
     print(f"{len(commits)} commits audited, {len(job.events('job_restarted'))} full restarts")
     assert not unexplained_restarts(job, num_replicas)
     assert not job.events("replica_given_up")
+    if options.method == "none":
+        num_whole = exact_promises.check_batches(job, commits, num_replicas * REPLICA_TOKENS)
+        print(f"{num_whole} steps had the whole batch, and {len(job.events('batch_shrunk'))} times it shrank")
+
+        def new_calm_job(name):
+            return Job(folder / name, **common, fault_tolerance={"num_replicas": num_replicas})
+
+        for first, drift in exact_promises.check_weights(job, new_calm_job, SAVE_STEPS).items():
+            print(f"steps {first} to {first + SAVE_STEPS} differ from a fault-free run's by {drift:.1e}")
 
     # The first fifth warms up. Medians, because a sample can fall in the middle of a restart.
     fifth = max(1, len(samples) // 5)
