@@ -24,7 +24,7 @@ AT_THEIR_DEFAULTS = {
 
 @pytest.fixture
 def dry_run(tmp_path, capsys, monkeypatch):
-    """Returns what `launch --dry-run` shows for the folder `run`: the table, and the last comment."""
+    """Returns what `launch --dry-run` shows for the folder `run`: the table, and the first comment."""
     monkeypatch.chdir(tmp_path)
     Path("script.py").touch()
 
@@ -34,7 +34,8 @@ def dry_run(tmp_path, capsys, monkeypatch):
         printed = capsys.readouterr()
         if status:
             return printed.err
-        return tomli.loads(printed.out)["fault_tolerance"], printed.out.splitlines()[-1]
+        note = next(line for line in printed.out.splitlines() if line.startswith("#"))
+        return tomli.loads(printed.out)["fault_tolerance"], note
 
     return run
 

@@ -49,8 +49,8 @@ class ScriptLaunch:
         from torchtitan_monarch.launcher.schedulers import open_scheduler
 
         command = shlex.join([self._script.path, *self._script.arguments])
-        lines = [f"Each rank runs: {command}", open_scheduler(self.job).describe()]
-        lines.append(self.job.fault_tolerance.sync_note)
+        sync_note = self.job.fault_tolerance.sync_note
+        lines = [sync_note, f"Each rank runs: {command}", open_scheduler(self.job).describe()]
         comments = (f"# {part}".rstrip() for line in lines for part in line.split("\n"))
         return "\n".join([render.settings(self._config), *comments])
 

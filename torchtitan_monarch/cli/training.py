@@ -62,9 +62,9 @@ def _load_and_run(name: str, flags: list[str], *, is_dry_run: bool) -> int:
             plugin.validate(config)
             config_registry.check_initial_checkpoint(config)
             print(loading.resolved_job(config))
-            print("\n".join(f"# {line}".rstrip() for line in plugin.describe_launch(config).splitlines()))
             if config.fault_tolerance.sync_note:
                 print(f"# {config.fault_tolerance.sync_note}")
+            print("\n".join(f"# {line}".rstrip() for line in plugin.describe_launch(config).splitlines()))
             try:
                 config_registry.check_files(config)
             except ConfigError as error:
