@@ -115,9 +115,10 @@ def cutter_for(
 def _rows_of_cut_pass(num_rows: int, global_passes: int, num_replicas: int, *, is_packed: bool) -> int:
     """Choose the size that holds what a survivor has beyond its whole passes, while one replica is away."""
     beyond = global_passes * num_rows / (num_replicas - 1) % num_rows or num_rows
-    wanted = beyond + 0.5 if is_packed else beyond  # A cut moves to the nearest start of a document.
+    if is_packed:  # A cut moves to the nearest start of a document, so a piece needs room to spare.
+        return min(math.ceil(beyond + 0.5), num_rows // 2 + 1, num_rows - 1)
     divisors = [count for count in range(1, num_rows) if num_rows % count == 0]
-    return next((count for count in divisors if count >= wanted), divisors[-1])
+    return next((count for count in divisors if count >= beyond), divisors[-1])
 
 
 def _may_cut(config: Trainer.Config, row_length: int) -> bool:
