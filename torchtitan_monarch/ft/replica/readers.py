@@ -174,7 +174,7 @@ class IndexedReader:
         batches = []
         for start in range(span.start, span.end, self._batch_size):
             self.go_to(start)
-            inputs, labels = self._ahead.pop(start, None) or next(self._batches)
+            inputs, labels = self._ahead.pop(start) if start in self._ahead else next(self._batches)
             # Rows past the span's end belong to another replica, or to a later step.
             num_rows = max(0, span.end - start - self._first_row)
             if num_rows < len(labels):

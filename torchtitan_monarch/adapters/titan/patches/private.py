@@ -77,9 +77,9 @@ class PassSeedingHook:
         return super()._forward_backward_body(groups, *args, **options)  # type: ignore[misc]
 
     def _seeded(self, groups: list[object], stage: str) -> list[object]:
-        seed_pass = self.seed_pass
-        if seed_pass is None:
+        if self.seed_pass is None:
             return groups
+        seed_pass: Callable[[int, str], None] = self.seed_pass
 
         class Seeded(list[object]):
             def __iter__(self) -> Iterator[object]:
