@@ -175,6 +175,8 @@ class Run:
                 stand_in.enter_context(self._buffers.kept())
             batch = batches.reader.read(numbers, lambda: left + steps.upcoming())
             steps.begin_pass(numbers)
+            if num_rows:
+                steps.note_batch(batch)
             yield from self._yield_batch(batch, on_loss)
 
     def _step_with_the_others(self) -> Iterator[object]:

@@ -51,6 +51,7 @@ def test_the_example_heals_from_a_kill_with_no_torchtitan_and_resumes(new_job, t
     assert [event["replica"] for event in job.events("replica_failed")] == [1]
     assert not job.events("job_restarted")
     assert mean_loss(job.events("step")[-2:]) < mean_loss(job.events("step")[:2]) - 1
+    assert all(event["tokens_per_second"] > 0 and event["loss_tokens"] > 0 for event in job.events("step"))
     saved = torch.load(job.folder / "weights.pt")
     torch.testing.assert_close(dict(saved), read_weights(job.checkpoint(steps)), rtol=0, atol=0)
     assert "It guesses" in command(job, "logs")

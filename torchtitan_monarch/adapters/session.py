@@ -334,6 +334,21 @@ class Session:
         """How much data this slot has been fed."""
         return self._feed.position
 
+    @property
+    def read_seconds(self) -> float:
+        """How long `begin_step` has taken to read the data of the step under way."""
+        return self._feed.read_seconds
+
+    @property
+    def tokens_seen_by_job(self) -> int:
+        """The tokens, masked or not, that the whole job has had by the end of the step under way."""
+        return data_plan.tokens_seen(self.last_commit, self._adapter.step, self._context.rules.data_spec)
+
+    def count_step_tokens(self) -> int:
+        """Return the labels that count in this replica's step. Every rank calls this."""
+        own = self._feed.position.tokens - self._tokens_before_step
+        return sum(self.ranks.gather(own)) // (self.ranks.size // self._adapter.dp_degree)
+
     def unread_data(self) -> Spans:
         """Return the data that this replica is likely to read next, for a loader to read ahead."""
         return self._feed.upcoming()

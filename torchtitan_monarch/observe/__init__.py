@@ -2,6 +2,7 @@
 
 events.py           Writes and reads events.jsonl, whose schema is `store.events`.
 state.py            Folds the events into a job's state, with slots.py. The fold yields facts.py's facts.
+job_metrics.py      The part of that fold that combines the replicas' losses, speeds and other scalars.
 summary.py          Folds a whole record into series. incidents.py groups its failures.
 explanations.py     Says what is wrong with a run, and what to do.
 console.py          The live view. notices.py and wording.py make its lines.

@@ -11,7 +11,15 @@ from torchtitan_monarch import background
 from torchtitan_monarch.observe.events import integer, schema_of, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
-from torchtitan_monarch.observe.wording import count, duration, has_traceback, one_line, percent, readable
+from torchtitan_monarch.observe.wording import (
+    count,
+    duration,
+    has_traceback,
+    one_line,
+    percent,
+    readable,
+    speed,
+)
 from torchtitan_monarch.store import events
 from torchtitan_monarch.store.events import RawEvent
 
@@ -101,6 +109,8 @@ class Console:
             parts.append(state.status)
         elif (seconds := state.seconds_left) is not None:
             parts.append(f"{duration(seconds)} left")
+        if state.status == "running" and state.loss and state.loss.tokens_per_second is not None:
+            parts.append(speed(state.loss.tokens_per_second, state.loss.mfu))
         return " | ".join(parts)
 
     def _describe(self, event: RawEvent) -> str | None:

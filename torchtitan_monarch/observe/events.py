@@ -6,7 +6,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import MemberDescriptorType
 from typing import TypeVar
@@ -24,6 +24,7 @@ from torchtitan_monarch.store.events import (
     JobStartedEvent,
     RawEvent,
     RunEvent,
+    ScalarsEvent,
     StepEvent,
     name_of,
     to_raw,
@@ -33,7 +34,7 @@ T = TypeVar("T")
 
 MAX_UNWRITTEN_BYTES = 256 * 2**20
 # When memory runs out, the events that come all the time go first.
-_PRIORITIES = {name_of(StepEvent): -2, name_of(CommitEvent): -1}
+_PRIORITIES = {name_of(StepEvent): -2, name_of(ScalarsEvent): -2, name_of(CommitEvent): -1}
 _RECENT_BYTES = 16 * 2**20
 # An event's time is to the microsecond, and so tells it from all others.
 _TIME = re.compile(rb'^{"time": ([\d.]+),.*}$', re.MULTILINE)
@@ -163,7 +164,21 @@ def integer(event: RawEvent, field: int | None) -> int | None:
 
 def number(event: RawEvent, field: float | None) -> float | None:
     """Return the field as a float, which may be non-finite."""
-    value = _value(event, field)
+    return _as_float(_value(event, field))
+
+
+def numbers(
+    event: RawEvent, field: dict[str, float] | None, keys: Iterable[str] | None = None
+) -> dict[str, float]:
+    """Return the numbers in a field that is an object, or only those under `keys`."""
+    table = _value(event, field)
+    if not isinstance(table, dict):
+        return {}
+    values = {key: _as_float(table.get(key)) for key in keys or table}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _as_float(value: object) -> float | None:
     if isinstance(value, float | int):
         return float(value)
     return float(value) if isinstance(value, str) and value in ("nan", "inf", "-inf") else None

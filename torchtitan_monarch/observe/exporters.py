@@ -15,8 +15,8 @@ from torchtitan_monarch.observe.facts import Fact, Recovery
 from torchtitan_monarch.observe.scalars import (
     CLOSE_TIMEOUT_SECONDS,
     BackgroundLogger,
+    DashboardRows,
     ScalarLogger,
-    scalars_of,
 )
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.store.events import EVENTS_FILE, RawEvent
@@ -38,7 +38,8 @@ class Exporter:
     ) -> None:
         """`loggers` has, by name, the function that opens each logger."""
         self._lock = threading.RLock()
-        self._state = JobState()
+        self._state = JobState(with_scalars=bool(loggers))
+        self._rows = DashboardRows(self._state)
         if (run_dir / EVENTS_FILE).exists():
             # Goodput and the counts go on from the earlier launches, as they do in `status`.
             for event in read_events(run_dir):
@@ -60,7 +61,7 @@ class Exporter:
             for fact in self._state.apply(event):
                 if self._server:
                     self._server.on_fact(fact)
-                if row := scalars_of(fact, self._state):
+                if self._loggers and (row := self._rows.of(fact)):
                     for target in self._loggers:
                         target.log(*row)
 
@@ -121,7 +122,9 @@ def _metrics(state: JobState) -> Iterator[Metric]:
     for name, about, value in (
         ("step", "Furthest step of any replica.", state.step),
         ("total_steps", "Step at which training ends.", state.total_steps),
-        ("loss", "Training loss, averaged over replicas.", loss.loss if loss else None),
+        ("loss", "Training loss over all replicas' tokens.", loss.loss if loss else None),
+        ("tokens_per_second", "Tokens per second of all replicas.", loss.tokens_per_second if loss else None),
+        ("mfu_ratio", "Model FLOPs utilization of all the job's devices.", loss.mfu if loss else None),
         ("validation_loss", "Latest held-out loss.", held_out.loss if held_out else None),
         ("replicas", "Slots in the job.", state.num_replicas),
         ("replicas_up", "Replicas that are training.", state.num_up),

@@ -9,6 +9,9 @@ SlotStatus = Literal[
 
 CheckpointChange = Literal["saved", "rescued", "exported", "failed", "unusable", "set aside"]
 
+Scalars = dict[str, float]
+"""Values by their tags in a dashboard."""
+
 PHASES = ("detect", "promote", "fetch", "regroup")
 BLAMELESS_CAUSES = ("preempted", "restart", "rescue", "outage", "replaced", "storage", "donor")
 """A replica that ends for one of these says nothing about its host."""
@@ -16,7 +19,7 @@ BLAMELESS_CAUSES = ("preempted", "restart", "rescue", "outage", "replaced", "sto
 
 @dataclass(frozen=True, slots=True)
 class Loss:
-    """The mean loss of the replicas that reported one at a step."""
+    """The job's loss at a step, with the other figures that its replicas logged there."""
 
     step: int
     loss: float
@@ -24,6 +27,22 @@ class Loss:
     held_out: bool = False
     lr: float | None = None
     grad_norm: float | None = None
+    tokens_per_second: float | None = None
+    """All replicas together, since the logged step before."""
+
+    mfu: float | None = None
+    """A share from 0 to 1, of the peak of all the job's devices."""
+
+    scalars: Scalars | None = None
+    """All that a dashboard shows of the step, if the `JobState` was made `with_scalars`."""
+
+
+@dataclass(frozen=True, slots=True)
+class RecipeScalars:
+    """Scalars that a recipe has logged apart from any loss, as figures for the job."""
+
+    step: int
+    scalars: Scalars | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,4 +185,13 @@ class TimeSpent:
         self.training *= 1 - share
 
 
-Fact = Loss | CommitRecord | RewindRecord | SlotInterval | FailureRecord | Recovery | CheckpointRecord
+Fact = (
+    Loss
+    | RecipeScalars
+    | CommitRecord
+    | RewindRecord
+    | SlotInterval
+    | FailureRecord
+    | Recovery
+    | CheckpointRecord
+)

@@ -102,6 +102,7 @@ def render(run: RunSummary, baseline: RunSummary | None = None) -> str:
         "loss_by_tokens": baseline and _loss_chart(run, baseline, by_tokens=True),
         "lr": _step_chart(run, "lr"),
         "grad_norm": _step_chart(run, "grad_norm"),
+        "speed": _step_chart(run, "tokens_per_second"),
         "participants": _participants_chart(run),
         "timeline": _timeline_chart(run),
         "recoveries": _recovery_chart(run),
@@ -197,14 +198,18 @@ def _flag_steps(axes: Axes, steps: set[int], height: float, marker: str, color: 
         )
 
 
-def _step_chart(run: RunSummary, series: Literal["lr", "grad_norm"]) -> Figure | None:
+def _step_chart(run: RunSummary, series: Literal["lr", "grad_norm", "tokens_per_second"]) -> Figure | None:
     points = np.array([(loss.step, getattr(loss, series)) for loss in run.losses], dtype=float).reshape(-1, 2)
     x, y = points[np.isfinite(points[:, 1])].T
     if not len(x):
         return None
     figure, axes = _chart(1.9, "step", "")
-    # A spike is what a reader looks for, so each bin shows its greatest value.
-    x, _, _, y = _binned(x, y)
+    x, mean, _, greatest = _binned(x, y)
+    if series == "tokens_per_second":
+        y = mean
+        axes.yaxis.set_major_formatter(EngFormatter())
+    else:  # A spike is what a reader looks for.
+        y = greatest
     axes.plot(x, y, color=BLUE, linewidth=1.3, marker="." if len(x) < 20 else "")
     axes.margins(x=0.015, y=0.1)
     if series == "grad_norm" and y.max() > 100 * y.min() > 0:

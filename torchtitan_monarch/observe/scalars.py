@@ -6,24 +6,20 @@ import functools
 import logging
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from torchtitan_monarch import background
-from torchtitan_monarch.observe.facts import CommitRecord, Fact, Loss, Recovery
+from torchtitan_monarch.observe.facts import CommitRecord, Fact, Loss, RecipeScalars, Recovery, Scalars
+from torchtitan_monarch.observe.job_metrics import HELD_OUT_LOSS, LOSS
 from torchtitan_monarch.observe.state import JobState
-
-# TorchTitan's names, so that a stock run's curves share a chart with these.
-LOSS = "loss_metrics/global_avg_loss"
-HELD_OUT_LOSS = "validation_metrics/loss"
 
 MAX_QUEUED_ROWS = 200_000
 _RETRY_SECONDS = 1.0
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)
 CLOSE_TIMEOUT_SECONDS = 30.0
 
-Scalars = dict[str, float]
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
@@ -37,29 +33,54 @@ class ScalarLogger(Protocol):
     def close(self) -> None: ...
 
 
-def scalars_of(fact: Fact, state: JobState) -> tuple[Scalars, int] | None:
-    """Return the scalars that a fact adds, and their step."""
-    if isinstance(fact, Loss):
-        row = {
-            HELD_OUT_LOSS if fact.held_out else LOSS: fact.loss,
-            "lr": fact.lr,
-            "grad_norm": fact.grad_norm,
-        }
-        return {name: value for name, value in row.items() if value is not None}, fact.step
-    if isinstance(fact, CommitRecord):
+class DashboardRows:
+    """Turns a job's facts into rows of scalars. Where every step commits, only some commits get a row."""
+
+    def __init__(self, state: JobState) -> None:
+        self._state = state
+        self._last_commit: CommitRecord | None = None
+        self._has_new_loss = False
+
+    def of(self, fact: Fact) -> tuple[Scalars, int] | None:
+        """Return the scalars that a fact adds, and their step."""
+        if isinstance(fact, Loss):
+            self._has_new_loss = True
+            row = {
+                HELD_OUT_LOSS if fact.held_out else LOSS: fact.loss,
+                "lr": fact.lr,
+                "grad_norm": fact.grad_norm,
+                "fault_tolerance/tokens_per_second": fact.tokens_per_second,
+            }
+            return (fact.scalars or {}) | _known(row), fact.step
+        if isinstance(fact, RecipeScalars) and fact.scalars:
+            return fact.scalars, fact.step
+        if isinstance(fact, CommitRecord):
+            return self._of_commit(fact)
+        if isinstance(fact, Recovery) and fact.seconds is not None:
+            phases = {**fact.phases, "total": fact.seconds}
+            row = {f"recovery/{phase}_seconds": value for phase, value in phases.items()}
+            return _known(row), self._state.committed_step
+        return None
+
+    def _of_commit(self, commit: CommitRecord) -> tuple[Scalars, int] | None:
+        last = self._last_commit
+        self._last_commit = commit
+        is_steady = last and last.step == commit.step - 1 and last.participants == commit.participants
+        if is_steady and not self._has_new_loss and commit.step != self._state.total_steps:
+            return None
+        self._has_new_loss = False
         values = {
-            "participants": len(fact.participants),
-            "goodput": state.time_spent.goodput,
-            "failures": state.failures_by_cause.total(),
-            "blocked_seconds": fact.blocked_seconds,
-            "committed_tokens": fact.total_tokens,
+            "participants": len(commit.participants),
+            "goodput": self._state.time_spent.goodput,
+            "failures": self._state.failures_by_cause.total(),
+            "blocked_seconds": commit.blocked_seconds,
+            "committed_tokens": commit.total_tokens,
         }
-        known = {f"fault_tolerance/{name}": value for name, value in values.items() if value is not None}
-        return known, fact.step
-    if isinstance(fact, Recovery) and fact.seconds is not None:
-        phases = {**fact.phases, "total": fact.seconds}
-        return {f"recovery/{phase}_seconds": value for phase, value in phases.items()}, state.committed_step
-    return None
+        return _known({f"fault_tolerance/{name}": value for name, value in values.items()}), commit.step
+
+
+def _known(row: Mapping[str, float | None]) -> Scalars:
+    return {tag: value for tag, value in row.items() if value is not None}
 
 
 class BackgroundLogger:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from torchtitan_monarch.observe.alerts import is_save_overdue
-from torchtitan_monarch.observe.events import finite, flag, integer, items, number, schema_of, text
+from torchtitan_monarch.observe.events import finite, flag, integer, items, schema_of, text
 from torchtitan_monarch.observe.facts import (
     BLAMELESS_CAUSES,
     CheckpointChange,
@@ -19,6 +19,7 @@ from torchtitan_monarch.observe.facts import (
     TimeSpent,
     Wait,
 )
+from torchtitan_monarch.observe.job_metrics import JobMetrics
 from torchtitan_monarch.observe.slots import SlotTracker, hosts_of
 from torchtitan_monarch.store import events
 from torchtitan_monarch.store.events import (
@@ -30,8 +31,7 @@ from torchtitan_monarch.store.events import (
     StepEvent,
 )
 
-# Replicas are never more than a round apart, so these bound memory and change no result.
-_MAX_OPEN_STEPS = 4096
+# Replicas are never more than a round apart, so this bounds memory and changes no result.
 _MAX_RECENT_COMMITS = 64
 _SLOT_IS_VACATED = (ReplicaFailedEvent, events.ReplicaLeftEvent, events.ReplicaGivenUpEvent)
 
@@ -43,7 +43,8 @@ class JobState:
     returns a fact, such as a step's mean loss, only once that fact is complete. The class has no lock.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_scalars: bool = False) -> None:
+        """With `with_scalars`, the facts also have all the scalars that a dashboard shows."""
         self.status = "starting"
         self.detail = ""
         self.wait: Wait | None = None
@@ -67,8 +68,6 @@ class JobState:
         self.save_overdue_since: float | None = None
         self.shrunk: RawEvent | None = None
         """The last `batch_shrunk` event, while the batch is not whole."""
-        self.loss: Loss | None = None
-        self.held_out_loss: Loss | None = None
         self.commit: CommitRecord | None = None
         self.slots: dict[int, SlotTracker] = {}
         self.counts: Counter[str] = Counter()
@@ -97,12 +96,18 @@ class JobState:
         """A checkpoint was set aside, so `checkpoint_step` may name a checkpoint that is gone."""
         self._rollback_step: int | None = None
         """Where a rollback has taken the run, until a replica has started from there."""
-        self._open_losses: dict[int, list[Loss]] = {}
-        """By step, the losses that wait for other replicas' reports."""
-        self._open_held_out: tuple[int, list[float]] | None = None
+        self._metrics = JobMetrics(self.slots, self._facts, with_scalars=with_scalars)
         self._digests: dict[tuple[int, int | None], str] = {}
         """The digests of the recent commits, by step and index."""
         self._pace: deque[tuple[float, int]] = deque(maxlen=200)
+
+    @property
+    def loss(self) -> Loss | None:
+        return self._metrics.loss
+
+    @property
+    def held_out_loss(self) -> Loss | None:
+        return self._metrics.held_out_loss
 
     @property
     def num_replicas(self) -> int:
@@ -162,8 +167,7 @@ class JobState:
 
     def flush(self) -> list[Fact]:
         """Return the facts that are still open where the record ends. Apply no event afterwards."""
-        self._close_losses(self.step)
-        self._close_held_out()
+        self._metrics.close_all(self.time)
         for slot in self.slots.values():
             slot.flush(self.time)
         return self._take_facts()
@@ -245,8 +249,7 @@ class JobState:
             self.checkpoint_step = self._rollback_step
 
     def _end_launch(self, *, kept: bool) -> None:
-        self._close_losses(self.step)
-        self._close_held_out()
+        self._metrics.close_all(self.time)
         for slot in self.slots.values():
             slot.leave("ended", self.time, kept=kept)
 
@@ -285,8 +288,7 @@ class JobState:
     def _start_from(self, step: int) -> None:
         """Go on from this step, and count whatever was committed after it as lost."""
         self.shrunk = None
-        self._close_losses(self.step)
-        self._close_held_out()
+        self._metrics.close_all(self.time)
         if self._first_step is None:
             self._first_step = step
         if step < self.committed_step:
@@ -295,7 +297,8 @@ class JobState:
             self._first_step = min(self._first_step, step)
         if step < self.step:
             self._facts.append(RewindRecord(step, self.time))
-            self.loss = self.commit = None
+            self._metrics.loss = None
+            self.commit = None
         self.step = self.committed_step = step
         self._may_rewind = False
         self._restored_at = self.time
@@ -319,50 +322,13 @@ class JobState:
         if step is None:
             return
         self._advance(step)
-        loss = number(event, StepEvent.loss)
-        if loss is None or (self.loss and step <= self.loss.step):
-            return
-        lr = finite(event, StepEvent.lr)
-        losses = self._open_losses.setdefault(step, [])
-        losses.append(Loss(step, loss, self.time, lr=lr, grad_norm=number(event, StepEvent.grad_norm)))
-        if len(losses) >= self.num_up:
-            self._close_losses(step)
-        elif len(self._open_losses) > _MAX_OPEN_STEPS:
-            self._close_losses(min(self._open_losses))
+        self._on_metrics(event)
 
-    def _close_losses(self, last_step: int) -> None:
-        """Average what has been reported of each step up to this one, and wait for no more of it."""
-        for step in sorted(step for step in self._open_losses if step <= last_step):
-            losses = self._open_losses.pop(step)
-            norms = [loss.grad_norm for loss in losses if loss.grad_norm is not None]
-            self.loss = Loss(
-                step,
-                sum(loss.loss for loss in losses) / len(losses),
-                self.time,
-                lr=losses[0].lr,
-                grad_norm=sum(norms) / len(norms) if norms else None,
-            )
-            self._facts.append(self.loss)
-
-    def _on_validation(self, event: RawEvent) -> None:
-        step = integer(event, events.ValidationEvent.step)
-        loss = number(event, events.ValidationEvent.loss)
-        if step is None or loss is None:
-            return
-        if self._open_held_out and self._open_held_out[0] != step:
-            self._close_held_out()
-        self._open_held_out = self._open_held_out or (step, [])
-        _, losses = self._open_held_out
-        losses.append(loss)
-        if len(losses) >= self.num_up:
-            self._close_held_out()
-
-    def _close_held_out(self) -> None:
-        if self._open_held_out:
-            step, losses = self._open_held_out
-            self.held_out_loss = Loss(step, sum(losses) / len(losses), self.time, held_out=True)
-            self._facts.append(self.held_out_loss)
-            self._open_held_out = None
+    def _on_metrics(self, event: RawEvent) -> None:
+        step = integer(event, StepEvent.step)
+        if step is not None:
+            self._metrics.num_replicas = self.num_replicas
+            self._metrics.add(event, step, self.time)
 
     # Commits
 
@@ -421,7 +387,7 @@ class JobState:
             for slot in self.slots.values():
                 if slot.replica not in participants:
                     slot.miss_commit(self.commit.time, self.time)
-        self._close_losses(self.committed_step)
+        self._metrics.close_passed(self.committed_step, self.time)
         self.num_commits += 1
         self.committed_step = max(self.committed_step, step)
         self.progressed_at = self.time
@@ -548,7 +514,8 @@ class JobState:
         events.JobRestartedEvent: _on_job_restarted,
         events.RestoredEvent: _on_restored,
         events.StepEvent: _on_step,
-        events.ValidationEvent: _on_validation,
+        events.ValidationEvent: _on_metrics,
+        events.ScalarsEvent: _on_metrics,
         events.CommitEvent: _on_commit,
         events.ReplicaStartedEvent: _on_replica_started,
         events.ReplicaReadyEvent: _on_replica_ready,

@@ -21,7 +21,7 @@ from torchtitan_monarch.observe.explanations import (
 )
 from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.summary import NO_JOB, RunSummary, summarize
-from torchtitan_monarch.observe.wording import count, duration, one_line, percent
+from torchtitan_monarch.observe.wording import count, duration, one_line, percent, speed
 from torchtitan_monarch.store.events import EVENTS_FILE
 
 MAX_LISTED = 5
@@ -65,6 +65,8 @@ class RunSnapshot(TypedDict):
     lr: float | None
     grad_norm: float | None
     validation_loss: float | None
+    tokens_per_second: float | None
+    mfu: float | None
     goodput: float | None
     slot_seconds: dict[str, float]
     elapsed_seconds: float
@@ -138,6 +140,8 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
         "lr": state.loss.lr if state.loss else None,
         "grad_norm": state.loss.grad_norm if state.loss else None,
         "validation_loss": state.held_out_loss.loss if state.held_out_loss else None,
+        "tokens_per_second": state.loss.tokens_per_second if state.loss else None,
+        "mfu": state.loss.mfu if state.loss else None,
         "goodput": summary.goodput,
         "slot_seconds": asdict(state.time_spent),
         "elapsed_seconds": state.time - (state.started_at or state.time),
@@ -249,6 +253,8 @@ def _overview(status: RunSnapshot) -> list[list[str]]:
         ["goodput", percent(status["goodput"])],
         ["failures", _list_counts(status["failures_by_cause"]) or "none"],
     ]
+    if status["tokens_per_second"] is not None:
+        rows.insert(3, ["speed", speed(status["tokens_per_second"], status["mfu"])])
     if status["waiting_for"]:
         since = (
             "" if status["waiting_seconds"] is None else f" ({duration(status['waiting_seconds'])} so far)"

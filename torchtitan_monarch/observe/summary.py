@@ -22,6 +22,7 @@ from torchtitan_monarch.observe.facts import (
     Fact,
     FailureRecord,
     Loss,
+    RecipeScalars,
     Recovery,
     RewindRecord,
     SlotInterval,
@@ -109,6 +110,8 @@ def _add_fact(summary: RunSummary, fact: Fact) -> None:
             summary.held_out_losses.append(fact)
         case Loss():
             summary.losses.append(fact)
+        case RecipeScalars():
+            pass  # Only dashboards show these.
         case CommitRecord():
             summary.commits.append(fact)
         case CheckpointRecord():

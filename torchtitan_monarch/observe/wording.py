@@ -45,6 +45,11 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def speed(tokens_per_second: float, mfu: float | None) -> str:
+    text = f"{tokens_per_second:,.0f} tokens/s"
+    return text if mfu is None else f"{text}, MFU {percent(mfu)}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -207,6 +207,9 @@ class StepEvent(RunEvent, tag="step"):
     lr: float | None
     grad_norm: float | None
     peak_memory_bytes: int | None
+    loss_tokens: int | None = None
+    tokens_per_second: float | None = None
+    scalars: dict[str, float] | None = None
 
 
 class ValidationEvent(RunEvent, tag="validation"):
@@ -214,6 +217,14 @@ class ValidationEvent(RunEvent, tag="validation"):
 
     step: int
     loss: float
+    scalars: dict[str, float] | None = None
+
+
+class ScalarsEvent(RunEvent, tag="scalars"):
+    """A replica's recipe has logged scalars apart from any loss."""
+
+    step: int
+    scalars: dict[str, float]
 
 
 class CommitEvent(RunEvent, tag="commit"):

@@ -166,6 +166,8 @@ class TrainerLoop:
         state = trainer.state
         if data:
             self._steps.count_tokens(sum(each.weight for each in data))
+        for batch in (batch for each in data for batch in each.batches):
+            self._steps.note_batch(batch)
         if refusals.generates(trainer.args):
             self._stepper.forget_generations()
         epoch = self._epoch

@@ -6,6 +6,7 @@
 import contextlib
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import SupportsFloat
 
@@ -27,6 +28,7 @@ from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule, cre
 from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.adapters.pytorch.patches.grad_scaler import watching_scalers
 from torchtitan_monarch.adapters.pytorch.random_state import RandomState
+from torchtitan_monarch.adapters.pytorch.speed import SpeedMeter
 from torchtitan_monarch.adapters.session import Session
 from torchtitan_monarch.errors import EXIT_STOPPED, ConfigError
 from torchtitan_monarch.ft.checkpoint.interfaces import KnownModel
@@ -128,6 +130,7 @@ class ScriptSteps:
         self._loss_scale: LossScale | None = None
         self._num_ended_passes = 0
         self._share_weight = 0.0
+        self._speed = SpeedMeter()
         self._passes: list[range] = []
         self._is_reduced = False
 
@@ -189,6 +192,7 @@ class ScriptSteps:
                 continue
             self._passes = [numbers_in(session.next_batch()) for _ in range(num_passes)]
             self._begin_step()
+            self._speed.begin_step()
             if self._passes or self.reduce():
                 return self._passes
         self._leave()
@@ -257,12 +261,18 @@ class ScriptSteps:
         """Seed the optimizer's step. `reduce` does this, so call it only if a pass has come since."""
         self.random.seed_update(self.step)
 
+    def note_batch(self, batch: object) -> None:
+        """Count a batch of the step under way towards the tokens per second."""
+        self._speed.count(batch)
+
     def log(self, loss: SupportsFloat, grad_norm: SupportsFloat | None = None) -> None:
         """Record this rank's mean loss. The value is read only in the steps that are recorded."""
+        self._speed.keep_step()
         is_due = self.step == 1 or self.step % self._job.log_freq == 0
         if not (self._passes and is_due):
             return
-        losses = self._session.ranks.gather(float(loss) / self._scale_of_loss)
+        own = (float(loss) / self._scale_of_loss, self._speed.take())
+        losses, speeds = zip(*self._session.ranks.gather(own), strict=True)
         device = self._adapter.device
         self._emit(
             events.StepEvent(
@@ -272,6 +282,8 @@ class ScriptSteps:
                 lr=self._session.learning_rate,
                 grad_norm=None if grad_norm is None else float(grad_norm),
                 peak_memory_bytes=None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
+                loss_tokens=self._session.count_step_tokens(),
+                tokens_per_second=sum(speeds),
             )
         )
 
@@ -283,8 +295,10 @@ class ScriptSteps:
             return None
         if not session.has_whole_copy or session.ending in ("stopped", "failed"):
             return None
+        began_at = time.perf_counter()
         with session.validation(self.step if session.ending is None else None):
             loss = score()
+        self._speed.leave_out(time.perf_counter() - began_at)
         if loss is None:
             return None
         self._emit(events.ValidationEvent(step=self.step, loss=float(loss)))
@@ -414,6 +428,9 @@ class StandaloneSteps:
     def reduce(self) -> bool:
         self._is_reduced = True
         return True
+
+    def note_batch(self, batch: object) -> None:
+        """Do nothing, since there is no record."""
 
     def log(self, loss: SupportsFloat) -> None:
         """Do nothing, since there is no record."""

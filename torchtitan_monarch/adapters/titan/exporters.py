@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.observe.exporters import Exporter
-from torchtitan_monarch.observe.scalars import ScalarLogger, Scalars, TensorBoardRun
+from torchtitan_monarch.observe.facts import Scalars
+from torchtitan_monarch.observe.scalars import ScalarLogger, TensorBoardRun
 
 if TYPE_CHECKING:
     from torchtitan.trainer import Trainer

@@ -27,6 +27,7 @@ from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches import background_writes, compiled_shapes, private
 from torchtitan_monarch.adapters.titan.random_numbers import Generators
+from torchtitan_monarch.adapters.titan.reporting import MetricsReporter
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.adapters.titan.validation import GlobalValidator
@@ -93,7 +94,7 @@ class FaultTolerantTrainer(Trainer):
         config.dump_folder = os.path.join(self.run_dir, "replicas", context.name)
         if config.debug.seed is None:
             config.debug.seed = _DEFAULT_SEED
-        if context.logs_metrics:
+        if context.logs_metrics and not config.metrics.save_for_all_ranks:
             config.metrics.enable_tensorboard = config.metrics.enable_wandb = False
         round_steps = context.rules.schedule.round_steps
         config.dataloader = data.assigned(
@@ -154,7 +155,8 @@ class FaultTolerantTrainer(Trainer):
         self._is_throwaway = num_passes == 0
         self.gradient_accumulation_steps = max(1, num_passes)
         try:
-            super().train_step(data_iterator if num_passes else data.repeat(self._sample))
+            with self._metrics_reporter.step():
+                super().train_step(data_iterator if num_passes else data.repeat(self._sample))
         except StepDropped:
             return
         finally:
@@ -204,14 +206,13 @@ class FaultTolerantTrainer(Trainer):
         return self.gradient_accumulation_steps * queries.batches_per_pass(self.config)
 
     def _send_metrics_to_job(self) -> None:
-        """Have the first rank that knows the loss record it. In a pipeline, only the last stage knows it."""
-        ranks = self._replica_session.ranks
-        reporting_rank = ranks.gather(self._hooked_engine.pp_has_last_stage).index(True)
         private.skip_metrics_while(self.metrics_processor, lambda: self._is_throwaway)
-        if ranks.rank == reporting_rank:
-            private.add_metrics_logger(
-                self.metrics_processor, components.EventLogger(self._rank_context.link.emit)
-            )
+        self._metrics_reporter = MetricsReporter(
+            self.metrics_processor,
+            self._replica_session,
+            self._rank_context.link.emit,
+            knows_loss=self._hooked_engine.pp_has_last_stage,
+        )
 
     def _allow_overlap_if_possible(self) -> None:
         def trained_weights() -> Iterator[torch.Tensor]:

@@ -123,6 +123,17 @@ def planned_step(commit: Commit, step: int, data_spec: DataSpec) -> float:
     return (done + (step - commit.data_progress.step) * per_step) / planned_per_step
 
 
+def tokens_seen(commit: Commit, step: int, data_spec: DataSpec) -> int:
+    """Return the tokens, masked or not, of the data that the job has done after `step`."""
+    undone = commit.assignment.undone
+    num_shards = len(commit.assignment.free)
+    done: float = num_shards * ENDLESS - spans.size(undone)
+    if sum(span.end == ENDLESS for span in undone) < num_shards:  # An ended shard has no known length.
+        done = commit.total_tokens / _tokens_per_unit(commit, data_spec)
+    done += (step - commit.data_progress.step) * _amount_per_step(commit, data_spec)
+    return round(done * data_spec.pass_tokens / data_spec.pass_size)
+
+
 def _next_pacing(commit: Commit, updates: Mapping[int, Update], rules: Rules) -> pacing.Pacing:
     data_spec = rules.data_spec
     rule = pacing.BatchRule(

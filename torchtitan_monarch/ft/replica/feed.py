@@ -7,6 +7,7 @@ goes back to a commit's place.
 
 import contextlib
 import dataclasses
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -82,6 +83,9 @@ class Feed:
 
         self.at_stake: Spans = ()
         """The data that an error would be blamed on."""
+
+        self.read_seconds = 0.0
+        """How long the last `read_step` took."""
 
         self.places: list[Span] = []
         """For each pass of the step under way, the place in the data of its first batch."""
@@ -169,11 +173,13 @@ class Feed:
         """Read the step's batches, and return for how many passes there is data. The last may be short."""
         assigned = self._assigned
         per_pass = self._data_spec.batches_per_pass
+        began_at = time.perf_counter()
         if assigned.pieces is None:
             self._fill(assigned.passes * per_pass)
             self.at_stake = spans.joined(each.span for each in self._queue)
         else:
             self._read_pieces(assigned.pieces)
+        self.read_seconds = time.perf_counter() - began_at
         self.places = [each.span for each in self._queue][::per_pass]
         if self._data_spec.shares_steps:
             self.clock.begin_step(sum(each.cut_size or 1 for each in self._queue) / per_pass)

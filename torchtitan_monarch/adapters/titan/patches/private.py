@@ -154,6 +154,21 @@ def skip_metrics_while(processor: MetricsProcessor, is_throwaway: Callable[[], b
     processor.should_log = lambda step: not is_throwaway() and should_log(step)
 
 
+def before_metrics_log(processor: MetricsProcessor, correct: Callable[[float], float]) -> None:
+    """Call `correct` with a step's loss before the step is logged, and log the loss that it returns.
+
+    Why: the processor works out the speed and prints the loss in the one method that the trainer calls.
+
+    Remove when the trainer's step returns its metrics, and leaves the logging to its loop.
+    """
+    log = processor.log
+
+    def log_corrected(step: int, loss: float, *args: object, **kwargs: object) -> None:
+        log(step, correct(loss), *args, **kwargs)
+
+    processor.log = log_corrected
+
+
 def add_metrics_logger(processor: MetricsProcessor, logger: BaseLogger) -> None:
     """Send the metrics to one more logger.
 
