@@ -107,12 +107,13 @@ def test_what_a_graph_has_captured_stays_in_use():
     rate = optimizer.param_groups[0]["lr"]
     gradient = weight.grad = torch.zeros_like(weight)
     graph = OptimizerGraph(SimpleNamespace(optimizers=optimizers, parameters=[weight]))
-    graph.prepare_step(is_captured=False)
+    for _ in range(3):  # The warm-up.
+        graph.prepare_step()
 
     optimizers.load_state_dict(optimizers.state_dict() | {"state.weight.exp_avg": torch.full((2, 3), 3.0)})
     optimizer.param_groups[0]["lr"] = 0.25
     weight.grad = torch.ones_like(weight)
-    graph.prepare_step(is_captured=True)
+    graph.prepare_step()
     assert optimizer.state[weight]["exp_avg"] is moments["exp_avg"] and (moments["exp_avg"] == 3).all()
     assert optimizer.param_groups[0]["lr"] is rate and rate == 0.25
     assert weight.grad is gradient and (gradient == 1).all()

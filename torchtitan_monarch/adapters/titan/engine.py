@@ -158,7 +158,7 @@ class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngi
         session = self._replica_session
         graph = self.optimizer_graph
         if graph is not None:
-            graph.prepare_step(is_captured=session is not None)
+            graph.prepare_step()
         if session is None:
             return super().optim_step()
         with session.optimizer_step(is_replayed=graph is not None):

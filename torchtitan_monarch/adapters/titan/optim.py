@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torchtitan.components.optim import EMA, Optim
+from torchtitan.distributed.cuda_graph import NUM_CUDA_GRAPH_WARMUP_STEPS
 
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.averages import WeightAverages
@@ -54,6 +55,7 @@ class OptimizerGraph:
 
     def __init__(self, optim: Optim) -> None:
         self._optim = optim
+        self._num_steps = 0
         self._rates = [group["lr"] for group in self._groups()]
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._moments: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
@@ -72,12 +74,14 @@ class OptimizerGraph:
         """Return each group's rate. To read the graph's own tensors would wait for the GPU."""
         return list(itertools.chain.from_iterable(self._optim.lr_schedulers.get_host_lrs_per_scheduler()))
 
-    def prepare_step(self, *, is_captured: bool) -> None:
+    def prepare_step(self) -> None:
         """Call this before each step, also in the warm-up, whose last step captures the graph."""
         for group, rate in zip(self._groups(), self._rates, strict=True):
             if group["lr"] is not rate:
                 group["lr"] = rate.fill_(group["lr"])
-        if not is_captured:
+        self._num_steps += 1
+        # No sooner than this, because autograd copies a gradient that something else refers to.
+        if self._num_steps == NUM_CUDA_GRAPH_WARMUP_STEPS + 1:
             weights = self._optim.parameters
             self._gradients = [(weight, weight.grad) for weight in weights if weight.grad is not None]
         for weight, captured in self._gradients:
