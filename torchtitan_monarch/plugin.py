@@ -214,8 +214,10 @@ def _build_trainer(config: JobConfig) -> Trainer:
     recipe = _recipe_config(config)
     host.adapt(recipe)
     if not config.fault_tolerance.enable:
+        from torchtitan_monarch.adapters.titan.patches.background_writes import open_structured_log
         from torchtitan_monarch.adapters.titan.pretrained import job as pretrained
 
+        open_structured_log(recipe.dump_folder, is_enabled=recipe.debug.enable_structured_logging)
         return pretrained.start_alone(recipe.build())
     os.environ.setdefault("RUST_LOG", "WARN")  # TorchFT reads it as it is imported.
     from torchtitan_monarch.adapters.titan.settings import checkpointing_of, shared_settings

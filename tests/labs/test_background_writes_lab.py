@@ -33,7 +33,7 @@ def pause():
     os.write(answers, b"paused\\n")
     sys.stdin.readline()
 
-sl.init_structured_logger(source="training", output_dir=str(folder))
+background_writes.open_structured_log(str(folder), is_enabled=True)
 background_writes.install()
 events = EventLog(folder)
 events.append({{"event": "job_started"}})

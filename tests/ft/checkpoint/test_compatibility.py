@@ -35,6 +35,13 @@ def test_what_cannot_change_is_refused(stored, layout, settings, message):
         compatibility.check(Path("step-8"), stored, layout, config, is_initial=False)
 
 
+@pytest.mark.parametrize("name", ["train_state", "optimiser"])
+def test_an_exclusion_that_would_be_ignored_is_refused(name):
+    config = dataclasses.replace(CONFIG, excluded=("optimizer", "lr_scheduler", name))
+    with pytest.raises(ConfigError, match=f'exclude_from_loading has "{name}"'):
+        compatibility.check(Path("step-8"), STORED, LAYOUT, config, is_initial=True)
+
+
 def test_format_1_tells_of_the_few_settings_that_it_has():
     now = SETTINGS | {"training.steps": "20", "fault_tolerance.sync_steps": "8"}
     now |= {f"fault_tolerance.{key}": repr(getattr(LAYOUT, key)) for key in ("num_replicas", "num_fragments")}

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
@@ -19,6 +19,7 @@ from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.data import AssignedDataLoader
 from torchtitan_monarch.adapters.titan.patches.loader_states import read_loader_states
 from torchtitan_monarch.adapters.titan.pretrained.titan_model import TitanModel
+from torchtitan_monarch.adapters.titan.tallies import tallies_in
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint.context import cause_of
 from torchtitan_monarch.ft.checkpoint.interfaces import Contents
@@ -68,7 +69,7 @@ class TitanAdapter:
         num_passes = trainer.gradient_accumulation_steps * self.dp_degree
         self.full_tokens: int = num_passes * queries.pass_tokens(engine.config)
         self.backward: Backward | None = None
-        self.tallies: Sequence[Tally] = _loads_in(self.model_parts)
+        self.tallies: Sequence[Tally] = tallies_in(self.model_parts)
 
     @property
     def step(self) -> int:
@@ -132,7 +133,9 @@ class TitanAdapter:
             optimizers.load_state_dict(present | contents["optimizer"])
 
     def load_own_checkpoint(self, path: Path | None) -> str | None:
-        source = str(path) if path else queries.checkpointer_of(self._engine.config).initial_load_path
+        config = self._engine.config
+        # With `initial_load_in_hf` and no path, TorchTitan loads the weights that lie beside the tokenizer.
+        source = str(path or queries.checkpointer_of(config).initial_load_path or config.hf_assets_path)
         # With no path, TorchTitan must not find a checkpoint by itself.
         self._checkpointer.folder = str(path.parent) if path else os.path.join(os.devnull, "none")
         configured = [dict(group) for each in self.optimizers for group in each.param_groups]
@@ -181,16 +184,3 @@ class TitanAdapter:
     def export(self, folder: Path, step: int) -> None:
         self._checkpointer.folder = str(folder)
         self._checkpointer.save(step, last_step=True)
-
-
-def _loads_in(model_parts: Sequence[torch.nn.Module]) -> list[Tally]:
-    """Find the counter of the experts' loads in each layer that balances them by a bias."""
-    loads = []
-    for part in model_parts:
-        for module in part.modules():
-            if getattr(module, "load_balance_coeff", None) is None:
-                continue
-            for counter in (module, *module.children()):  # It is the layer's router, or on 0.3 the layer.
-                if hasattr(counter, "tokens_per_expert_E"):
-                    loads.append(Tally(cast(torch.Tensor, counter.tokens_per_expert_E)))
-    return loads

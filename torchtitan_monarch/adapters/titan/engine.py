@@ -13,7 +13,7 @@ from torchtitan.distributed.cuda_graph import NUM_CUDA_GRAPH_WARMUP_STEPS, cuda_
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
-from torchtitan_monarch.adapters.session import Session, StepDropped
+from torchtitan_monarch.adapters.session import Session
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.optim import OptimizerGraph, TitanAverages
 from torchtitan_monarch.adapters.titan.patches import private
@@ -138,11 +138,7 @@ class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngi
         else:
             result = super().forward_backward(microbatch_groups=microbatch_groups, **token_counts)
 
-        try:
-            trainer.after_last_pass()
-        except StepDropped:
-            private.forget_auxiliary_losses(self.model_parts)
-            raise
+        trainer.after_last_pass()
         self.is_in_step = trainer.has_replica  # The sync may have loaded a state, which clears the flag.
         return result
 

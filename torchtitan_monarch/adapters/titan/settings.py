@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 from torchtitan_monarch.adapters.titan.compat.keys_0_3.names import stored_key
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.settings import flatten, shared_keys
 from torchtitan_monarch.store.settings import CheckpointSettings
 
 if TYPE_CHECKING:
+    from torchtitan.components.checkpointer import CheckpointManager
     from torchtitan.trainer import Trainer
 
 # Replicas must agree on these tables and keys, which are given by their stored names.
@@ -53,6 +55,20 @@ def checkpointing_of(config: Trainer.Config, settings: FaultToleranceConfig) -> 
         settings=_recorded_settings(config, settings),
         fixed_keys=tuple(queries.model_identity(config)),
     )
+
+
+def refuse_changed_checkpointer(before: CheckpointManager.Config, config: Trainer.Config) -> None:
+    """Refuse what a trainer's constructor or an override has changed, since the job has read it already."""
+    after = queries.checkpointer_of(config)
+    old = queries.fields_of(before)
+    changed = [
+        f"checkpoint.{key}" for key, value in queries.fields_of(after).items() if value != old.get(key)
+    ]
+    if changed or type(after) is not type(before):
+        raise ConfigError(
+            f"The trainer or an override changed {', '.join(changed) or 'the checkpointer'} after the job "
+            "had read it; set it in the recipe or the file."
+        )
 
 
 def shared_settings(config: Trainer.Config, settings: FaultToleranceConfig) -> dict[str, str]:

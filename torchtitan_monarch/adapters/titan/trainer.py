@@ -21,14 +21,14 @@ import torch
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
 from torchtitan_monarch.adapters.session import Session, StepDropped
-from torchtitan_monarch.adapters.titan import components, cutting, data, installed
+from torchtitan_monarch.adapters.titan import components, cutting, data, installed, tallies
 from torchtitan_monarch.adapters.titan.adapter import TitanAdapter
 from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.patches import background_writes, compiled_shapes, private
 from torchtitan_monarch.adapters.titan.random_numbers import Generators
 from torchtitan_monarch.adapters.titan.reporting import MetricsReporter
-from torchtitan_monarch.adapters.titan.settings import checkpointing_of
+from torchtitan_monarch.adapters.titan.settings import checkpointing_of, refuse_changed_checkpointer
 from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.adapters.titan.validation import GlobalValidator
 from torchtitan_monarch.config.schema import FaultToleranceConfig
@@ -53,11 +53,17 @@ def build_trainer(
     config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext
 ) -> FaultTolerantTrainer:
     """Build the trainer that the config names, with our hooks placed before the recipe's own class."""
+    folder = _own_folder(config.dump_folder, context)
+    background_writes.open_structured_log(folder, is_enabled=config.debug.enable_structured_logging)
     background_writes.install()
     recipes_class = private.owner_of(config)
     bases = (installed.engine.TRAINER_HOOKS, recipes_class)
     trainer_class = type(f"FaultTolerant{recipes_class.__name__}", bases, {})
     return trainer_class(copy.copy(config), settings, context)
+
+
+def _own_folder(run_dir: str, context: RankContext) -> str:
+    return os.path.join(run_dir, "replicas", context.name)
 
 
 class FaultTolerantTrainer(Trainer):
@@ -91,7 +97,7 @@ class FaultTolerantTrainer(Trainer):
 
         self._checkpointing = checkpointing_of(config, settings)
         self.run_dir = config.dump_folder
-        config.dump_folder = os.path.join(self.run_dir, "replicas", context.name)
+        config.dump_folder = _own_folder(self.run_dir, context)
         if config.debug.seed is None:
             config.debug.seed = _DEFAULT_SEED
         if context.logs_metrics and not config.metrics.save_for_all_ranks:
@@ -101,7 +107,9 @@ class FaultTolerantTrainer(Trainer):
             config.dataloader, lambda: round_steps * self._microbatches_per_step
         )
         limit_waits(settings.collective_timeout_seconds)
+        checkpointer = copy.copy(queries.checkpointer_of(config))
         super().__init__(config)
+        refuse_changed_checkpointer(checkpointer, config)
         if not isinstance(self.dataloader, data.AssignedDataLoader):
             raise ConfigError(
                 "The trainer replaced the dataloader that its config builds, so replicas would read the same "
@@ -122,6 +130,7 @@ class FaultTolerantTrainer(Trainer):
         self._send_metrics_to_job()
         self._allow_overlap_if_possible()
         self._sample = self._plan_data()
+        tallies.prepare_model(self._hooked_engine.model_parts)
         self._warm_up()
         self._attach_replica()
         with session.guard():

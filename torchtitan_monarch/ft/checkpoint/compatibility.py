@@ -24,6 +24,9 @@ VERSION_KEY = "framework.version"
 _UNSET = "unset"
 _RATE_JUMP = 1.5
 
+# TorchTitan has the schedule left out together with the optimizer. Here the schedule follows the step.
+_EXCLUDABLE = {"dataloader", "optimizer", "lr_scheduler", "ema"}
+
 
 def layout_of(
     state: SharedState, settings: FaultToleranceConfig, data_spec: DataSpec, data_rank: int, ranks: Ranks
@@ -90,6 +93,12 @@ def check(
         raise ConfigError(
             f"{path} is of another model: its weights have other names or shapes. "
             "Use the model that it was saved with, or choose another dump_folder."
+        )
+    if others := sorted(exclusions(stored, config, is_initial=is_initial) - _EXCLUDABLE):
+        raise ConfigError(
+            f'checkpoint.exclude_from_loading has "{others[0]}", which cannot be left out of {path}; remove '
+            "it. To start at step 0 from these weights, name them in checkpoint.initial_load_path of a new "
+            "dump_folder, with checkpoint.initial_load_model_only."
         )
     if is_initial:
         return

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from torchtitan_monarch.adapters.titan import installed
 from torchtitan_monarch.adapters.titan.compat import as_0_4, installed_key, replaced_on_0_3
 from torchtitan_monarch.adapters.titan.config import queries
+from torchtitan_monarch.adapters.titan.patches import private
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of
 from torchtitan_monarch.config.fitness import Problem
 from torchtitan_monarch.config.problems import gathering, raise_any
@@ -117,6 +118,7 @@ def check_replica_config(config: Trainer.Config, settings: FaultToleranceConfig,
         ) from error
     check_batch_and_bounds(config, settings, dp_degree)
     _refuse_unsupported(as_0_4(config))
+    _refuse_other_checkpointing(config)
     checkpointing = checkpointing_of(config, settings)
     if checkpointing.load_step is not None:
         Lineage(folders_of(checkpointing), checkpointing).candidates()  # This refuses a step that is missing.
@@ -143,8 +145,28 @@ def _refuse_unsupported(config: Trainer.Config) -> None:
         raise _unsupported(installed_key("create_seed_checkpoint"), "make it with both flags off")
     if config.comm.backend != "default":
         raise _unsupported(f"{installed_key('comm.backend')} = {config.comm.backend!r}", 'use "default"')
-    if "://" in queries.checkpointer_of(config).folder + config.dump_folder:
-        raise _unsupported("A remote dump or checkpoint folder", "mount it")
+    checkpointer = queries.checkpointer_of(config)
+    for key, folder in (("dump_folder", config.dump_folder), ("checkpoint.folder", checkpointer.folder)):
+        if "://" in folder:
+            raise _unsupported(f"A remote {key}", "mount it")
+
+
+def _refuse_other_checkpointing(config: Trainer.Config) -> None:
+    """The job writes its checkpoints itself, and takes the learning rate from the step."""
+    if not queries.is_checkpointing(config):
+        return
+    checkpointer = queries.checkpointer_of(config)
+    if private.saves_in_own_way(checkpointer):
+        raise _unsupported(
+            f"The checkpointer {queries.class_name_of(checkpointer)}, which saves in a way of its own,",
+            "use TorchTitan's CheckpointManager",
+        )
+    excluded = set(checkpointer.exclude_from_loading)
+    if "lr_scheduler" in excluded and not excluded & {"optimizer", "train_state"}:
+        raise _unsupported(
+            'checkpoint.exclude_from_loading = ["lr_scheduler"]',
+            "remove it, since the rate follows the step and the present config's schedule",
+        )
 
 
 def _unsupported(subject: str, fix: str) -> ConfigError:

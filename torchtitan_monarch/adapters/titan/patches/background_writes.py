@@ -12,6 +12,7 @@ import contextlib
 import functools
 import logging
 import os
+import tempfile
 from pathlib import Path
 
 from torchtitan_monarch import background
@@ -22,19 +23,28 @@ from torchtitan_monarch.observe.scalars import BackgroundLogger, ScalarLogger
 _MAX_BYTES = 64 * 2**20
 
 
-@functools.cache
-def install() -> None:
-    """Call this before the trainer is built. `torchtitan.train` has opened the structured log by then."""
-    from torchtitan.distributed import utils
+def open_structured_log(folder: str, *, is_enabled: bool) -> None:
+    """Open the structured log under `folder`. If `torchtitan.train` has opened it, it stays where it is."""
     from torchtitan.observability.structured_logger import structured_logging
 
-    from torchtitan_monarch.adapters.titan.upstream import metrics
-
     structured = structured_logging._structured_logger
-    for handler in list(structured.handlers):
-        if path := _file_of(handler):
-            structured.removeHandler(handler)
-            structured.addHandler(_BackgroundHandler(handler, path))
+    # TorchTitan opens its file at once, so it is given a local folder.
+    with tempfile.TemporaryDirectory() as scratch:
+        structured_logging.init_structured_logger(source="training", output_dir=scratch, enable=is_enabled)
+        for handler in list(structured.handlers):
+            if path := _file_of(handler):
+                if path.is_relative_to(scratch):
+                    path = Path(folder).absolute() / path.relative_to(scratch)
+                structured.removeHandler(handler)
+                structured.addHandler(_BackgroundHandler(handler, path))
+
+
+@functools.cache
+def install() -> None:
+    """Call this before the trainer is built."""
+    from torchtitan.distributed import utils
+
+    from torchtitan_monarch.adapters.titan.upstream import metrics
 
     open_wandb = metrics.WandBLogger
     metrics.WandBLogger = lambda *args, **kwargs: BackgroundLogger("W&B", lambda: open_wandb(*args, **kwargs))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.adapters.titan.patches.tools import override_in
@@ -24,6 +24,20 @@ def owner_of(config: Configurable.Config) -> type:
     Remove when a config has a public name for its class.
     """
     return config._owner
+
+
+def saves_in_own_way(checkpointer: Configurable.Config) -> bool:
+    """Return whether a checkpointer's class has replaced the saving of TorchTitan's `CheckpointManager`.
+
+    Why: the job never calls those methods, and one of them is private.
+
+    Remove when the job saves through the recipe's checkpointer.
+    """
+    from torchtitan.components.checkpointer import CheckpointManager
+
+    owner = owner_of(checkpointer)
+    names = ("save", "_save")
+    return any(getattr(owner, name, None) is not getattr(CheckpointManager, name, None) for name in names)
 
 
 def building_with(config: Configurable.Config, build: Callable[..., object]) -> Configurable.Config:
@@ -88,18 +102,6 @@ class PassSeedingHook:
                     yield group
 
         return Seeded(groups)
-
-
-def forget_auxiliary_losses(model_parts: Sequence[torch.nn.Module]) -> None:
-    """Clear the auxiliary losses of a step that a sync has dropped.
-
-    Why: TorchTitan 0.4 sums them over a step, and clears the sums only in the optimizer's step.
-
-    Remove when the engine clears them as a step begins, or has a public way to do so.
-    """
-    from torchtitan.models.common.aux_loss import _zero_aux_losses
-
-    _zero_aux_losses(model_parts)
 
 
 def queue_behind_offloaded_ema(ema: EMA) -> None:
