@@ -140,7 +140,7 @@ class FragmentAverage:
 
 
 @dataclass
-class Span:
+class FlatSpan:
     """A span lays slices end to end, so that one all-reduce covers them."""
 
     places: list[tuple[WeightSlice, slice]]
@@ -187,7 +187,7 @@ class Fragment:
         dtypes = [torch.float32, *(torch.float32 for _ in outer_state_names), self._dtype]
         buffers = iter(self._allocate([(size, dtype) for _, size in packed for dtype in dtypes]))
         self._spans = [
-            Span(
+            FlatSpan(
                 places,
                 anchor=next(buffers),
                 outer_state={kind: next(buffers) for kind in outer_state_names},

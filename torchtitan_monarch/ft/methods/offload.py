@@ -12,11 +12,11 @@ import torch
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.methods.fragment import (
     SPAN_ELEMENTS,
+    FlatSpan,
     Fragment,
     Merge,
     SliceState,
     SliceUpdate,
-    Span,
     SpanAverage,
     WeightSlice,
 )
@@ -124,7 +124,7 @@ class OffloadedFragment(Fragment):
     def _allocate(self, shapes: Sequence[tuple[int, torch.dtype]]) -> list[torch.Tensor]:
         return host_memory.pinned_zeros(shapes, self._device)
 
-    def _new_buffers(self, spilled: Sequence[Span], *, rounds_delta: bool) -> list[_Buffers]:
+    def _new_buffers(self, spilled: Sequence[FlatSpan], *, rounds_delta: bool) -> list[_Buffers]:
         """The spilled spans are the first ones."""
         like_deltas = [(len(span.delta), self._dtype) for span in self._spans]
         averages = self._allocate(like_deltas)
@@ -208,7 +208,7 @@ class OffloadedFragment(Fragment):
         self._early_digest = None
         self._rehearsal = None
         squared_norm = torch.zeros((), device=self._device)
-        parked: list[tuple[Span, torch.Tensor]] = []
+        parked: list[tuple[FlatSpan, torch.Tensor]] = []
         queued = tensors.QueuedWork(self._device)
         with queued:
             for span, buffers in zip(self._spans, self._buffers, strict=True):
@@ -240,7 +240,7 @@ class OffloadedFragment(Fragment):
         digest = self._new_digest()
         averages: list[SpanAverage] = []
 
-        def receive(span: Span, buffers: _Buffers, result: SpanAverage) -> None:
+        def receive(span: FlatSpan, buffers: _Buffers, result: SpanAverage) -> None:
             if share.is_abandoned():  # The buffers may belong to a later attempt by now.
                 return
             self._rehearsal = None
@@ -321,7 +321,7 @@ class OffloadedFragment(Fragment):
         tensors.synchronize(self._device)
 
     def _merge_in_chunks(
-        self, span: Span, result: SpanAverage, sgd: OuterSGD, *, moves_weights: bool = False
+        self, span: FlatSpan, result: SpanAverage, sgd: OuterSGD, *, moves_weights: bool = False
     ) -> Iterator[tuple[slice, list[torch.Tensor], torch.Tensor]]:
         """Merge into copies of the span's state. Yield each chunk, its new state, and its weights' moves.
 
@@ -385,7 +385,7 @@ def _wait_for(job: Future[None] | None) -> None:
         job.result()
 
 
-def _store(span: Span, buffers: _Buffers, chunk: slice, state: Sequence[torch.Tensor]) -> None:
+def _store(span: FlatSpan, buffers: _Buffers, chunk: slice, state: Sequence[torch.Tensor]) -> None:
     """Write a chunk's new state to the host, and keep its anchor at hand for the next update."""
     for buffer, copy in zip(span.shared, state, strict=True):
         buffer[chunk].copy_(copy, non_blocking=True)
@@ -393,7 +393,7 @@ def _store(span: Span, buffers: _Buffers, chunk: slice, state: Sequence[torch.Te
         buffers.scratch[chunk].copy_(state[0])
 
 
-def _places_in(span: Span, chunk: slice) -> Iterator[tuple[WeightSlice, slice]]:
+def _places_in(span: FlatSpan, chunk: slice) -> Iterator[tuple[WeightSlice, slice]]:
     """Yield what lies in the chunk of each of the span's slices, and its place in the chunk."""
     for piece, place in span.places:
         start = max(place.start, chunk.start)
