@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MemberDescriptorType
 from typing import TypeVar
 
+import msgspec
 from msgspec import UnsetType
 
 from torchtitan_monarch.errors import ConfigError
@@ -116,10 +117,18 @@ def _is_of_newer_format(event: RawEvent) -> bool:
 def parse_event(line: str) -> RawEvent | None:
     """Return None for a line that is torn, or is no event."""
     try:
-        event = json.loads(line)
-    except ValueError:
+        event = _decode(line)
+    except (ValueError, RecursionError):
         return None
     return event if isinstance(event, dict) and isinstance(event.get("event"), str) else None
+
+
+def _decode(line: str) -> object:
+    """Msgspec is three times as fast, but refuses a lone surrogate, which an error's text may have."""
+    try:
+        return msgspec.json.decode(line)
+    except (msgspec.DecodeError, ValueError):
+        return json.loads(line)
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -179,13 +188,13 @@ def numbers(
 
 
 def _as_float(value: object) -> float | None:
-    if isinstance(value, float | int):
+    if isinstance(value, (float, int)):  # A union of types is made anew at each call, and this is hot.
         return float(value)
     return float(value) if isinstance(value, str) and value in ("nan", "inf", "-inf") else None
 
 
 def finite(event: RawEvent, field: float | None) -> float | None:
-    value = number(event, field)
+    value = _as_float(_value(event, field))
     return value if value is not None and math.isfinite(value) else None
 
 
