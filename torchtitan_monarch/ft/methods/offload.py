@@ -296,16 +296,15 @@ class OffloadedFragment(Fragment):
                 for piece, place in span.places:
                     piece.weights.add_(moves[place])
 
+        def write_span(span: FlatSpan, buffers: _Buffers, average: torch.Tensor) -> None:
+            # The state does not depend on `sent`. With one, the kernel is the same as in the rehearsal.
+            for chunk, state, _ in self._merge_in_chunks(span, SpanAverage(average, average), rehearsal.sgd):
+                _store(span, buffers, chunk, state)
+
         def write() -> None:
             queued.wait()
-            for span, buffers, (average, _) in zip(
-                self._spans, self._buffers, rehearsal.averages, strict=True
-            ):
-                # The state does not depend on `sent`. With one, the kernel is the same as in the rehearsal.
-                for chunk, state, _ in self._merge_in_chunks(
-                    span, SpanAverage(average, average), rehearsal.sgd
-                ):
-                    _store(span, buffers, chunk, state)
+            for span, buffers, result in zip(self._spans, self._buffers, rehearsal.averages, strict=True):
+                write_span(span, buffers, result.average)  # Its return frees the span's copies.
 
         self._last_write = self._submit(write)
         self.merged_digest = rehearsal.digest
