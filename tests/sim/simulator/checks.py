@@ -66,6 +66,8 @@ def on_applied(world, process, parent, new, works):
         is_on_parent = work.parent == parent.true_weights and work.parent_step == parent.commit.step
         require(is_on_parent, 1, f"{index} has work of replica {work.slot} on another parent")
     _check_data_of_commit(world, parent, new, works)
+    if world.rules.is_per_step:
+        _check_shared_step(world, parent, works)
     require(
         len(commit.members) >= world.rules.min_replicas, 1, "a commit has fewer members than min_replicas"
     )
@@ -87,12 +89,24 @@ def _check_data_of_commit(world, parent, new, works):
     amount = spans.size(parent.done) + sum(spans.size(work.data) for work in works)
     is_each_once = _are_apart(new.done) and spans.size(new.done) == amount
     require(is_each_once, 4, f"data was trained on twice: {new.done}")
-    require(commit.num_skipped == new.num_skipped, 4, "skipped batches were miscounted")
+    num_skips = new.num_skipped - parent.num_skipped
+    if world.rules.is_per_step:
+        num_skips = min(num_skips, 1)
+    require(commit.num_skipped == parent.commit.num_skipped + num_skips, 4, "skipped batches were miscounted")
     require(commit.total_tokens + new.num_skipped == amount, 4, "tokens were miscounted")
     everything = spans.joined(sorted(new.done + commit.assignment.undone))
     require(_are_apart(everything), 4, f"data is done or assigned, and assigned again: {commit.assignment}")
     lost = spans.without(_all_data(world), everything)
     require(not lost, 4, f"data is neither done nor to do: {commit.assignment}")
+
+
+def _check_shared_step(world, parent, works):
+    """The gradients must add up to those of the whole step, as one replica would have computed them."""
+    senders = tuple(work.slot for work in works)
+    for work in works:
+        detail = f"replica {work.slot} shared the step among {work.workers}, and the sum is of {senders}"
+        require(work.workers == senders, 4, detail)
+        require(work.norm == 1, 1, f"the bad gradients of replica {work.slot} were applied")
 
 
 def _all_data(world):

@@ -9,6 +9,7 @@ from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 
 _PENDING = ("break", "half_reduce", "half_commit", "nan_update", "huge_update", "corrupt_commit")
+_OF_STEPS = ("bug", "bad_host", "bad_batch", "deadly_batch", "nan_batch")
 _OF_MESSAGES = ("lose", "delay", "repeat")
 _OF_STORAGE = {"stall_storage": "stalled_until", "fill_storage": "full_until", "read_only": "read_only_until"}
 
@@ -44,7 +45,7 @@ def inflict(world, _, fault, name):
         number_left, _ = world.noise.get(kind, (0, 0.0))
         longest_delay = min(fault.seconds, until - world.now)
         world.noise[kind] = (number_left + fault.number, longest_delay)
-    elif kind in ("bug", "bad_batch"):
+    elif kind in _OF_STEPS:
         world.bugs.append((fault, until))
     elif kind in _OF_STORAGE:
         setattr(world.storage, _OF_STORAGE[kind], max(until, getattr(world.storage, _OF_STORAGE[kind])))
@@ -206,8 +207,7 @@ _OF_HOST = {
 KINDS = (
     *_OF_PROCESS,
     *_PENDING,
-    "bug",
-    "bad_batch",
+    *_OF_STEPS,
     *_OF_MESSAGES,
     *_OF_STORAGE,
     *_OF_HOST,

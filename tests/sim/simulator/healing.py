@@ -2,7 +2,6 @@
 
 from simulator import checks
 from simulator.trainer import finish, then, trainer_carries_out
-from simulator.world import carries_out
 
 from torchtitan_monarch.ft.protocol.messages import DonorTry
 from torchtitan_monarch.ft.protocol.replica import effects as fx
@@ -84,10 +83,3 @@ def _answer(world, process, problem, has_written):
     commit = process.held.commit if process.held else None
     event = ev.Fetched(process.running_effect.task, commit, problem, has_written, tries=process.tries)
     finish(world, process, event)
-
-
-@carries_out(fx.Cancel)
-def _cancel(world, process, effect):
-    process.cancelled = effect.task
-    if process.collective is not None and process.collective.task == effect.task:
-        process.collective = None

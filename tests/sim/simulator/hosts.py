@@ -142,7 +142,7 @@ def _build(world, process):
 
 def die(world, process, failure):
     """Remove a process. The roster's host notices that once it can reach the process's host."""
-    collectives.abort_group(world, process)
+    collectives.leave_groups(world, process)
     quorums.stop_heartbeats(world, process)
     del world.nodes[process.name], world.processes[process.name]
     quorums.stop(world, process.name)
@@ -159,7 +159,7 @@ def die(world, process, failure):
 def _notice_death(world, host, name, failure):
     if not world.are_linked(name, "roster"):
         return world.later(1.0, _notice_death, host, name, failure)
-    tell(world, host, roster_ev.Died(name))
+    tell(world, host, roster_ev.Died(name, failure if failure and failure.data else None))
     world.later(0.1, _notice_gone, host, name, failure, channel=("status", name))
 
 
@@ -239,7 +239,15 @@ def hear(world, host, event):
 
 
 def _gist(status):
-    return status.serial, status.has_seat, status.doubt, status.withdrawn, status.failure, status.ending
+    return (
+        status.serial,
+        status.has_seat,
+        status.doubt,
+        status.withdrawn,
+        status.failure,
+        status.ending,
+        status.rejection,
+    )
 
 
 def tell(world, host, event, is_news=True):
@@ -362,7 +370,7 @@ def _pulse(world, process):
         return _WAIT
     if process.seeks_until > world.now:
         return watchdog.Pulse("seek", process.step, world.now - process.busy_since)
-    if process.stuck_until > world.now:
+    if process.stuck_until > world.now and not (process.collective and process.collective.kind == "counts"):
         stuck_seconds = world.now - max(process.busy_since, process.stuck_since)
         return watchdog.Pulse("compute", process.step, stuck_seconds)
     return _WAIT

@@ -1,11 +1,12 @@
 """What the world holds besides the machines. Fields are only assigned, so a shallow copy is a full one."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from torchtitan_monarch.ft.protocol.assignments import AssignedRanges
 from torchtitan_monarch.ft.protocol.ledger import Commit
-from torchtitan_monarch.ft.protocol.messages import Orders
+from torchtitan_monarch.ft.protocol.messages import Orders, Workers
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
 from torchtitan_monarch.ft.protocol.roster.state import RosterState
@@ -54,6 +55,21 @@ class Work(NamedTuple):
     data: Spans = ()
     missing: Spans = ()
     num_skipped: int = 0
+    workers: tuple[int, ...] = ()
+    """With a sync at every step, the slots by whose tokens the loss was divided."""
+
+    norm: float = 1.0
+
+
+class Collective(NamedTuple):
+    """A process is in this collective, on behalf of this effect."""
+
+    kind: Literal["counts", "ballots", "reduce", "barrier"]
+    effect: object
+
+    @property
+    def is_among_workers(self):
+        return self.kind in ("counts", "ballots")
 
 
 class Process(Struct):
@@ -80,6 +96,9 @@ class Process(Struct):
     """The id of the commit that the process holds a part of, and the slices that it has yet to read."""
 
     step: int = 0
+    ranges: AssignedRanges | None = None
+    """The data that the process trains on."""
+
     work: Work | None = None
     offer: Work | None = None
     """The part of `work` that the sync in progress has."""
@@ -105,8 +124,29 @@ class Process(Struct):
     group: str | None = None
     members: tuple[str, ...] = ()
     num_collectives: int = 0
-    has_overlapped_reduce: bool = False
-    collective: object = None
+    workers: Workers | None = None
+    """The workers whose group the process has open."""
+
+    num_exchanges: int = 0
+    """The collectives that the process has entered in the workers' group."""
+
+    gradients: Literal["own", "sent", "summed"] = "own"
+    """With a sync at every step: untouched, being summed in place or spoilt by that, or the whole sum."""
+
+    sum_norm: float = 1.0
+    late_digest: tuple[str, str] | None = None
+    """A commit's id, and the digest of it that is to go with the next offer."""
+
+    collective: Collective | None = None
+    fast_sum: object = None
+    """The last `ReduceAndConfirm`."""
+
+    counted: int = 0
+    """The last task whose workers have exchanged their counts."""
+
+    answered: int = 0
+    """The last task whose collectives have had their answer."""
+
     collective_at: float = 0.0
     prepared: tuple[str, tuple[Work, ...]] | None = None
     """The result of the last all-reduce: its verdict's id, and the work of each sender."""

@@ -6,10 +6,12 @@ from msgspec.structs import replace
 from simulator.scenario import Fault, Scenario, Settings
 
 _SIZES = {2: 400, 3: 350, 4: 130, 5: 60, 8: 35, 16: 15, 32: 6, 64: 4}
+_ROUNDS = [(4, 1, 0), (4, 1, 1), (8, 2, 2), (12, 3, 1)]
 _KINDS = {
     "crash": 8, "raise": 3, "pause": 10, "stick": 4, "seek": 1, "cut": 14, "break": 6, "break_always": 1,
     "half_reduce": 6, "half_commit": 10, "corrupt": 1.5, "corrupt_commit": 1, "nan_update": 2,
-    "huge_update": 2, "bug": 0.5, "bad_batch": 0.7, "preempt": 2, "lose": 7, "delay": 7, "repeat": 7,
+    "huge_update": 2, "bug": 0.5, "bad_batch": 0.5, "deadly_batch": 0.3, "nan_batch": 0.4,
+    "bad_host": 0.5, "preempt": 2, "lose": 7, "delay": 7, "repeat": 7,
     "stall_storage": 1.5, "fill_storage": 1.5, "read_only": 0.5, "stop": 1, "pause_roster": 2,
     "kill_roster": 1, "kill_lighthouse": 4, "slow": 5, "refuse_joiners": 1.5,
 }  # fmt: skip
@@ -31,7 +33,7 @@ def scenario_for(seed):
     size = pick(_SIZES)
     if size >= 8:
         size = rng.choice([size, rng.randint(size // 2 + 2, size)])
-    sync_steps, fragments, delay = rng.choice([(4, 1, 0), (4, 1, 1), (8, 2, 2), (12, 3, 1), (1, 1, 0)])
+    sync_steps, fragments, delay = rng.choice(_ROUNDS) if rng.random() < 0.45 else (1, 1, 0)
     span = rng.choice([15, 30, 60])
     has_outages = rng.random() < 0.1
     settings = Settings(
@@ -75,7 +77,7 @@ def scenario_for(seed):
             fields["way"] = rng.choice(["both", "both", "in", "out"])
         elif kind in ("lose", "delay", "repeat"):
             fields |= {"number": rng.randint(1, 8 * size), "seconds": min(fields["seconds"], 3.0)}
-        elif kind in ("bug", "bad_batch"):
+        elif kind in ("bug", "bad_batch", "deadly_batch", "nan_batch"):
             fields |= {"number": rng.randint(1, int(2 * at) + 8), "seconds": 1e9}
             fields["slot"] = "all" if kind == "bug" else rng.randrange(size)
         faults.append(Fault(kind, at, **fields))
@@ -103,6 +105,6 @@ def _with_data(settings, span):
         batches=settings.batches * (size if is_indexed else 1),
         shards=rng.choice([0, 0, 1, 2 * size + 1]),
         tokens=rng.choice([0] * 19 + [span * size]),
-        keeps_batch=rng.random() < 0.2,
+        keeps_batch=rng.random() < (0.8 if settings.sync_steps == 1 else 0.2),
         turn_steps=rng.choice([4, 100]),
     )

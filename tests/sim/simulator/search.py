@@ -93,8 +93,8 @@ def _choices(world, budget):
     for entry in _heads(world):
         _, _, channel, action, name, args = entry
         yield f"{action.__name__} {channel}", 0, _deliver, (entry, args)
-        if budget and action is collectives.finish and not isinstance(args[0], ev.CollectiveFailed):
-            yield f"FAULT break {name}", 1, _deliver, (entry, (ev.CollectiveFailed(args[0].task, "reset"),))
+        if budget and action is collectives.succeed:
+            yield f"FAULT break {name}", 1, _break, (entry,)
         if budget and action is quorums.answer and args[0].ballots:
             no_answer = ev.QuorumAnswered(args[0].task, None)
             yield f"FAULT lose the answer to {name}", 1, _deliver, (entry, (no_answer,))
@@ -108,6 +108,11 @@ def _choices(world, budget):
 def _deliver(world, entry, args):
     world.queue.remove(entry)
     entry.action(world, world.nodes[entry.node], *args)
+
+
+def _break(world, entry):
+    world.queue.remove(entry)
+    collectives.fail(world, world.nodes[entry.node], entry.args[0])
 
 
 def _crash(world, name):

@@ -3,11 +3,11 @@
 import math
 
 from msgspec.structs import replace
-from simulator import checks
+from simulator import checks, collectives, hosts
 from simulator.nodes import Copy, Work
 from simulator.world import EFFECT_MODELS, carries_out
 
-from torchtitan_monarch.ft.protocol import spans
+from torchtitan_monarch.ft.protocol import data_plan, spans
 from torchtitan_monarch.ft.protocol.messages import Failure, Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -86,6 +86,9 @@ def rewind(world, process, _=None):
     if held := process.held:
         process.step = held.commit.step
         process.work = Work(process.slot, held.true_weights, process.step)
+    if world.rules.is_per_step:
+        process.gradients = "own"
+        process.prepared = None
 
 
 @trainer_carries_out(fx.Train)
@@ -93,11 +96,40 @@ def _train(world, process, effect):
     if effect.is_joining:
         return then(world, process, max(0.001, process.seeks_until - world.now), _offer, None)
     process.skips = effect.skips
-    checks.require(
-        not process.has_overlapped_reduce, 1, "a step began with the last one's all-reduce left in its group"
-    )
-    process.has_overlapped_reduce = effect.overlap_divisor is not None and process.group is not None
-    return _go_towards_start(world, process, max(0.0, process.seeks_until - world.now))
+    seek_seconds = max(0.0, process.seeks_until - world.now)
+    if effect.workers is None:
+        process.ranges = process.held.commit.assignment.by_slot[process.slot]
+        return _go_towards_start(world, process, seek_seconds)
+
+    is_clean = process.gradients == "own" and not process.work.data
+    checks.require(is_clean, 1, "a step began with what was left of another")
+    shared = data_plan.share_among(process.held.commit, effect.workers.slots, world.rules)
+    process.ranges = shared.assignment.by_slot[process.slot]
+    process.work = process.work._replace(workers=effect.workers.slots)
+    return then(world, process, seek_seconds, _count)
+
+
+def _count(world, process):
+    """Take the step's token counts to the other workers. A replica that is stuck may not get that far."""
+    effect = process.running_effect
+    if process.stuck_until > world.now and world.random() < 0.5:
+        then(world, process, process.stuck_until - world.now, _count)
+    elif process.cancelled >= effect.task:
+        finish(world, process, ev.CollectiveFailed(effect.task, "it was cancelled"))
+    elif len(effect.workers.members) == 1:
+        begin_passes(world, process, effect)
+    else:
+        collectives.exchange_counts(world, process, effect)
+
+
+def begin_passes(world, process, effect):
+    if process.running_effect is not effect or process.has_crashed:
+        return
+    process.counted = effect.task
+    if effect.is_fast:
+        process.gradients = "sent"
+    _go_towards_start(world, process)
+    world.feed(process, ev.CountsExchanged(effect.task))
 
 
 def _step_seconds(world, process):
@@ -133,24 +165,23 @@ def _reach_start(world, process, step, due_at):
 
 def _take_update(world, process):
     sync = process.running_effect.sync
-    divisor = process.running_effect.overlap_divisor
-    if divisor is not None and (not process.has_overlapped_reduce or "break" in process.pending):
-        divisor = 0
     kind = next((kind for kind in _NORMS if kind in process.pending), None)
-    if kind:
+    is_fast = process.running_effect.is_fast
+    if kind and not (is_fast and world.random() < 0.7):  # Most last until the step is computed carefully.
         process.pending -= {kind}
+    if kind:
         world.strike(kind, process.name)
+    norm = _NORMS.get(kind, process.work.norm)
+    process.work = process.work._replace(norm=norm)
     size = len(sync.fragments)
     tokens = spans.size(process.work.data) - process.work.num_skipped
     return Update(
         tokens=(tokens,) * size,
-        norms=(_NORMS.get(kind, 1.0),) * size,
+        norms=() if is_fast else (norm,) * size,
         lr_sums=(1.0,) * size,
         usual_norms=(0.0,) * size,
         new_tokens=tokens,
-        num_steps=math.ceil(tokens / process.held.commit.assignment.by_slot[process.slot].passes),
-        full_tokens=1,
-        overlap_divisor=divisor,
+        num_steps=math.ceil(tokens / process.ranges.passes),
         num_skipped=process.work.num_skipped,
         data=process.work.data,
         missing=process.work.missing,
@@ -159,10 +190,17 @@ def _take_update(world, process):
 
 def _offer(world, process, update):
     effect = process.running_effect
+    digest = None
+    if process.late_digest is not None and process.held and process.late_digest[0] == process.held.commit.id:
+        digest = process.late_digest[1]
+        process.held = process.held._replace(commit=replace(process.held.commit, digest=digest))
+    process.late_digest = None
     held = process.held
     process.offer = update and process.work
-    process.offered_weights = held.weights if held and held.commit.digest else None
-    event = ev.Offered(effect.task, update, held is None or held.is_intact)
+    # A fast step finds a flip only as it waits for its sum, and then keeps that from being applied.
+    is_intact = held is None or held.is_intact
+    process.offered_weights = held.weights if held and held.commit.digest and is_intact else None
+    event = ev.Offered(effect.task, update, is_intact or effect.is_fast, digest)
     if update is None or process.step >= effect.sync.step:
         return finish(world, process, event)
     then(world, process, (effect.sync.step - process.step) * _step_seconds(world, process), _reach_end)
@@ -194,20 +232,30 @@ def _compute(world, process, last_step, again, *args):
         then(world, process, process.stuck_until - world.now, again, *args)
         return False
     work = process.work
-    ranges = process.held.commit.assignment.by_slot[process.slot]
+    ranges = process.ranges
     for step in range(process.step + 1, last_step + 1):
         work, taken = _read_step(world, work, ranges, process.skips)
         for bug, until in world.bugs:
             if taken and until > world.now and _is_hit(world, process, bug, step, taken):
                 world.strike(bug.kind, process.name)
-                detail = f"Traceback (most recent call last):\nValueError: {bug.kind} {bug.number}"
-                batch = taken[0].start
-                failure = Failure(cause="exception", detail=detail, step=step, batch=batch, data=taken)
-                crash(world, process, failure)
+                if bug.kind == "nan_batch":
+                    work = work._replace(norm=math.nan)
+                    continue
+                _crash_on(world, process, bug, step, taken)
                 return False
     process.step = max(process.step, last_step)
     process.work = work
     return True
+
+
+def _crash_on(world, process, bug, step, taken):
+    detail = f"Traceback (most recent call last):\nValueError: {bug.kind} {bug.number}"
+    failure = Failure(cause="exception", detail=detail, step=step, batch=taken[0].start, data=taken)
+    if bug.kind == "deadly_batch":
+        checks.on_copy_lost(world, process)
+        hosts.die(world, process, replace(failure, cause="signal", detail="it was killed by SIGSEGV"))
+    else:
+        crash(world, process, failure)
 
 
 def _read_step(world, work, ranges, skips):
@@ -235,6 +283,8 @@ def _read_step(world, work, ranges, skips):
 
 def _is_hit(world, process, bug, step, taken):
     """A bad batch strikes whoever reads it. Its `slot` names its shard."""
+    if bug.kind == "bad_host":
+        return bug.slot in ("any", "all", process.slot)
     if bug.kind == "bug":
         return bug.number == step and bug.slot in ("any", "all", process.slot)
     shard = None if bug.slot in ("any", "all") else bug.slot % world.rules.data_spec.num_shards
@@ -267,6 +317,7 @@ def _applied(world, process):
     checks.require(
         process.prepared and process.prepared[0] == effect.commit.id, 1, "a commit was applied unprepared"
     )
+    process.gradients = "own"
     if parent is None:
         checks.require(
             process.machine.member not in effect.commit.members, 1, "a member has only part of a copy"
@@ -276,7 +327,7 @@ def _applied(world, process):
         return finish(world, process, ev.Applied(effect.task, None))
     works = process.prepared[1]
     done = spans.joined(sorted([*parent.done, *(span for each in works for span in each.data)]))
-    change = hash(works)
+    change = hash(tuple(each._replace(norm=0.0) for each in works))
     num_skipped = parent.num_skipped + sum(each.num_skipped for each in works)
     weights = hash((parent.weights, change))
     true_weights = hash((parent.true_weights, change))
@@ -288,6 +339,8 @@ def _applied(world, process):
         new = flip(world, new)._replace(is_intact=True)
     if effect.needs_digest:
         new = with_digest(new)
+    elif effect.wants_digest:
+        process.late_digest = (effect.commit.id, new.digest)
     process.held = new
     process.prepared = None
     commit = new.commit
@@ -302,6 +355,7 @@ def _applied(world, process):
             "replica": process.slot,
             "step": commit.step,
             "senders": [each.slot for each in works],
+            "is_fast": process.machine.sync.is_fast,
             "data": process.offer.data if process.offer else (),
             "steps": commit.member_steps,
             "idle_seconds": process.idle_seconds,

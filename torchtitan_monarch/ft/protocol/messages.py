@@ -11,7 +11,7 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.pacing import WorkReport
 from torchtitan_monarch.ft.protocol.spans import Spans
 
-VERSION = 2
+VERSION = 3
 """The version of every message. Processes with different versions refuse each other."""
 
 Phase = Literal[
@@ -63,14 +63,8 @@ class Update(Message, frozen=True):
     new_tokens: int = 0
     num_steps: int = 0
     num_skipped: int = 0
-    full_tokens: int = 0
-    """The tokens of a step in which no label is masked."""
-
-    overlap_divisor: int | None = None
-    """Set if the replica was told to begin reducing its gradients during the backward pass.
-
-    It is the number that the replica divided its tokens by, or 0 if those all-reduces are of no use.
-    """
+    workers: str = ""
+    """With a sync at every step, the `MemberSet.check` of the workers among whom the step was shared."""
 
     data_position_bytes: int = 0
     """The size of the replica's encoded place in the data, which the members exchange after the reduce."""
@@ -97,6 +91,26 @@ class MemberSet(NamedTuple):
 
     check: str
     """A hash that tells these members from other members of the same slots."""
+
+
+class Workers(NamedTuple):
+    """The workers share the rows of one step, in a job that syncs at every step.
+
+    They have a group of their own, on their hosts, which carries their token counts and often their ballots.
+    """
+
+    members: tuple[Member, ...]
+    """By slot. A member's place here is its rank in the group."""
+
+    group: str
+    """The group's name. The group stays open from step to step for as long as the name stays."""
+
+    store: str
+    """The key-value store through which the group connects."""
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        return tuple(member.slot for member in self.members)
 
 
 class Prepared(NamedTuple):
@@ -161,6 +175,18 @@ class Ballot(Message, frozen=True):
     group: str | None = None
     """The process group that the sender still has open."""
 
+    workers_group: str | None = None
+    """The workers' group that the sender still has open."""
+
+    since_term: int = 0
+    """The highest term in the quorum that began the sender's step, in a job that syncs at every step."""
+
+    is_fast: bool = False
+    """The gradients are being summed already. The update's norm is then that of an earlier step's sum."""
+
+    sees_joiner: bool = False
+    """The roster has told the sender of a joiner, so the next quorum should be the Lighthouse's."""
+
     addresses: Addresses = Addresses()
 
 
@@ -195,6 +221,15 @@ class Trouble(Message, frozen=True):
     detail: str = ""
     unreachable: tuple[int, ...] = ()
     """The slots that the replica has failed to connect to for some time."""
+
+
+class Rejection(Message, frozen=True):
+    """A replica's gradients for this step were not finite or far too large, perhaps because of the data."""
+
+    step: int
+    data: Spans
+    is_repeated: bool = False
+    """That has happened twice, with no other replica to try the data."""
 
 
 class Unsaved(Message, frozen=True):
@@ -287,6 +322,7 @@ class Status(Message, frozen=True):
     failed_fetches: int = 0
     last_fetch: FetchReport | None = None
     trouble: Trouble | None = None
+    rejection: Rejection | None = None
     failure: Failure | None = None
     ending: Ending | None = None
     ends_job: bool = False
@@ -334,7 +370,16 @@ class View(Message, frozen=True):
     """The seated replicas that a joiner may read. A large job lists only some."""
 
     overdue: CommitIndex = NO_COMMIT
-    """The sync after this commit waits only for laggards. They offer now, and the others train on."""
+    """The sync after this commit waits only for laggards. They offer now, and the others train on.
+
+    With a sync at every step, all members have stalled in it. They abort their groups, in case they wait.
+    """
+
+    has_joiners: bool = False
+    """With a sync at every step: a replica is ready and wants a seat, which only the Lighthouse can give."""
+
+    deadly_step: int | None = None
+    """This step has ended a replica's process. A replica that must compute it alone saves its copy first."""
 
     size: int = 0
     """The number of replicas that the job is meant to have, which `scale` changes. 0 is unknown."""

@@ -29,6 +29,11 @@ def is_finite(update: Update) -> bool:
     return all(math.isfinite(norm) for norm in update.norms)
 
 
+def may_hold_outlier(norm: float, usual_norm: float, factor: float) -> bool:
+    """Return whether a sum of updates is so large that each of them should be judged by itself."""
+    return factor > 0 and usual_norm > 0 and norm > factor * usual_norm
+
+
 def find_outliers(updates: Sequence[Update], factor: float) -> list[bool]:
     """Return, for each update, whether to leave it out. Losing a peer never makes the test stricter.
 

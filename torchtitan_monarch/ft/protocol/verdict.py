@@ -1,7 +1,7 @@
 """Decides from a quorum's ballots who takes part, and in what. Start at `decide`.
 
-Every member gets the same ballots from the Lighthouse and runs the same pure function on them,
-so they agree with no further message.
+Every member gets the same ballots, from the Lighthouse or from a standing quorum, and runs the same pure
+function on them. So they agree with no further message.
 """
 
 import functools
@@ -14,7 +14,7 @@ from msgspec import Struct
 from torchtitan_monarch.ft.protocol import data_plan, outliers
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, Commit, CommitIndex, Member
-from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, MemberSet, Update
+from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, MemberSet, Update, Workers
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans, overlap
@@ -25,7 +25,7 @@ Action = Literal["reduce", "adopt", "close", "resume", "wait", "split"]
 reduce  Average the updates.
 adopt   Complete a commit that was left in doubt.
 close   Save and end the job.
-resume  Train on from the last commit, because nobody has a sound update.
+resume  Train on from the last commit, because nobody has a sound update, or a step must be computed again.
 wait    Vote again.
 split   Stop, because the shared state differs and no digest has a majority.
 """
@@ -37,7 +37,7 @@ TOO_FEW = "more replicas: "
 """Begins the detail of a wait for `min_replica_size`, which the roster announces at once."""
 
 
-class Verdict(Struct, frozen=True):
+class Verdict(Struct, frozen=True, dict=True):
     """A verdict says what one quorum does, and with whom. Everyone in the quorum reaches the same verdict."""
 
     action: Action
@@ -55,13 +55,13 @@ class Verdict(Struct, frozen=True):
     followers: tuple[Ballot, ...] = ()
     """Joiners that hold part of a copy. They are in the reduce with a weight of 0, and not in the commit."""
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         """This names one try at a commit, and becomes the id of the commit if the try succeeds."""
-        terms = [(ballot.member, ballot.term) for ballot in self.members + self.followers]
+        terms = [(*ballot.member, ballot.term) for ballot in self.members + self.followers]
         return hash_of([self.parent, terms])
 
-    @property
+    @functools.cached_property
     def updates(self) -> dict[Member, Update]:
         return {ballot.member: ballot.update for ballot in self.members if ballot.update is not None}
 
@@ -103,44 +103,35 @@ class Verdict(Struct, frozen=True):
         """The data that no member should risk."""
         return functools.reduce(overlap, (ballot.suspects for ballot in self.members))
 
-    @property
+    @functools.cached_property
     def group_ballots(self) -> tuple[Ballot, ...]:
         """Everyone in the reduce, by slot, so that a follower keeps its rank when it becomes a member."""
         return tuple(sorted(self.members + self.followers, key=lambda ballot: ballot.member))
 
-    @property
+    @functools.cached_property
     def member_set(self) -> MemberSet:
         """Everyone in the reduce."""
         return member_set_of(ballot.member for ballot in self.members + self.followers)
 
-    @property
+    @functools.cached_property
     def group(self) -> str:
         """The process group to use: the open one if exactly these replicas share it, or else a new one."""
-        membership = self.member_set.check
-        open_group = self.members[0].group
-        if open_group and open_group.startswith(membership) and self._can_all_reuse(open_group):
-            return open_group
-        return membership + self.id
-
-    def _can_all_reuse(self, group: str) -> bool:
         ballots = self.members + self.followers
-        if any(ballot.group != group for ballot in ballots):
-            return False
-        # A group in which only some have begun an all-reduce is out of step for good.
-        begun = {None if ballot.update is None else ballot.update.overlap_divisor for ballot in ballots}
-        return begun in ({None}, {self.divisor})
+        return self._name_group(self.member_set.check, {ballot.group for ballot in ballots})
 
-    @property
-    def divisor(self) -> int:
-        """This stands in for the sum of the members' tokens, which is not known when gradients are sent."""
-        return sum(update.full_tokens for update in self.updates.values()) or 1
+    def workers(self, ballots: Sequence[Ballot], *, may_reuse_group: bool) -> Workers:
+        """Return the senders of these ballots as the workers of the step that follows this verdict."""
+        members = tuple(ballot.member for ballot in ballots)
+        open_groups = {ballot.workers_group for ballot in ballots} if may_reuse_group else set()
+        group = self._name_group(f"workers-{member_set_of(members).check}", open_groups)
+        return Workers(members, group, ballots[0].addresses.store)
 
-    @property
-    def keeps_overlapped_reduce(self) -> bool:
-        """Whether the all-reduces that began during the backward pass are the ones that count."""
-        first = self.members[0]
-        has_begun = first.update is not None and first.update.overlap_divisor is not None
-        return has_begun and first.group == self.group
+    def _name_group(self, membership: str, open_groups: set[str | None]) -> str:
+        if len(open_groups) == 1:
+            [name] = open_groups
+            if name is not None and name.startswith(membership):
+                return name
+        return membership + self.id
 
     def is_regrouping(self, parent: Commit) -> bool:
         """Return whether the reduce is among other replicas than those that made `parent`."""
@@ -155,19 +146,14 @@ class Verdict(Struct, frozen=True):
         shares = zip(tokens[member], totals, strict=True)
         return [count / total if total else 1 / len(tokens) for count, total in shares]
 
-    def scale_and_correction(self, member: Member) -> tuple[float, float]:
-        """Return the member's weight as two factors: one known before the quorum, and one that all share."""
-        updates = self.updates
-        total = sum(update.tokens[0] for update in updates.values())
-        if not total:
-            return 0.0, 1.0
-        own = updates[member].tokens[0] if member in updates else 0
-        return own / self.divisor, self.divisor / total
-
     def commit(self, parent: Commit, sync: Sync, rules: Rules) -> Commit:
         """Return the commit that this verdict's reduce leads to. Its digest is known only once applied."""
         by_slot = {member.slot: update for member, update in self.updates.items()}
         updates = list(by_slot.values())
+        num_skipped = sum(update.num_skipped for update in updates)
+        if rules.is_per_step:
+            parent = data_plan.share_among(parent, by_slot, rules)
+            num_skipped = min(num_skipped, 1)  # One skip can fall in the rows of several workers.
         stops = self._wants_stop or all(ballot.is_leaving for ballot in self.members)
         # What a member has learned in the other fragments would go with it, and its data counts as done.
         is_partial = len(sync.fragments) < rules.schedule.num_fragments and len(self.members) > 1
@@ -184,7 +170,7 @@ class Verdict(Struct, frozen=True):
             assignment=parent.assignment,
             data_progress=parent.data_progress,
             total_tokens=parent.total_tokens + sum(update.new_tokens for update in updates),
-            num_skipped=parent.num_skipped + sum(update.num_skipped for update in updates),
+            num_skipped=parent.num_skipped + num_skipped,
             reference_norms=outliers.next_reference_norms(parent.reference_norms, sync.fragments, updates),
             outer=rules.outer_for(parent, sync, len(updates)),
             has_fixed_outer_rule=parent.has_fixed_outer_rule,
@@ -243,6 +229,10 @@ def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     wants_to_go = any(ballot.wants_stop or ballot.is_leaving for ballot in sound)
     if any(ballot.is_closing for ballot in sound) or (are_too_few and wants_to_go):
         return Verdict("close", parent, sound, excluded)
+    if rules.is_per_step and not _is_step_whole(seated):
+        # A job that is to stop has no use for the step, and may be stopping because the step's data is bad.
+        is_stopping = any(ballot.wants_stop for ballot in sound)
+        return Verdict("close" if is_stopping else "resume", parent, sound, excluded)
     if all(ballot.update is None for ballot in sound):
         return Verdict("resume", parent, sound, excluded)
     if are_too_few:
@@ -251,6 +241,12 @@ def decide(ballots: Sequence[Ballot], rules: Rules) -> Verdict:
     parent_id = seated[0].parent_id
     followers = tuple(ballot for ballot in present if ballot.follows and ballot.follows == parent_id)
     return Verdict("reduce", parent, sound, excluded, followers=followers)
+
+
+def _is_step_whole(seated: Sequence[Ballot]) -> bool:
+    """Return whether the step was shared among exactly these replicas, and each still has its gradients."""
+    workers = member_set_of(ballot.member for ballot in seated).check
+    return all(ballot.update is not None and ballot.update.workers == workers for ballot in seated)
 
 
 def counted(ballots: Sequence[Ballot], job: str) -> list[Ballot]:
@@ -287,7 +283,9 @@ def _settle_doubt(seated: Sequence[Ballot], parent: CommitIndex) -> Verdict | No
     applied it, and nobody can.
     """
     prepared = {ballot.prepared for ballot in seated}
-    newest_term = max((each.term for each in prepared if each), default=-1)
+    known_terms = [each.term for each in prepared if each]
+    known_terms += [ballot.since_term for ballot in seated if ballot.since_term]
+    newest_term = max(known_terms, default=-1)
     if any(ballot.term <= newest_term for ballot in seated):
         # A request can be delivered late, and what it says of a later sync is no evidence.
         return Verdict("wait", parent, detail="newer ballots")
@@ -310,12 +308,17 @@ def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
 
 
 def _rejections(ballots: Sequence[Ballot], rules: Rules) -> dict[Member, Exclusion]:
-    updates = {ballot.member: ballot.update for ballot in ballots if ballot.update is not None}
+    updates = {ballot.member: ballot.update for ballot in ballots if ballot.update and not ballot.is_fast}
     are_outliers = outliers.find_outliers(list(updates.values()), rules.outlier_factor)
     return {member: "rejected" for member, is_out in zip(updates, are_outliers, strict=True) if is_out}
 
 
 def member_set_of(members: Iterable[Member]) -> MemberSet:
+    return _member_set_of(tuple(members))
+
+
+@functools.lru_cache(maxsize=16)  # Each step asks about the same members several times.
+def _member_set_of(members: tuple[Member, ...]) -> MemberSet:
     ordered = sorted(members)
     bits = sum(1 << member.slot for member in ordered)
     return MemberSet(f"{bits:x}", hash_of([tuple(member) for member in ordered]))

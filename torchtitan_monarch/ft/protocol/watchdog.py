@@ -29,7 +29,7 @@ _MIN_TIMEOUT_SECONDS = 20.0
 _TIMEOUT_IN_STEPS = 10
 # After its grace a replica is excused, if others are waiting for it. In half that time it is late.
 _GRACE_IN_TIMEOUTS = 0.25
-_GRACE_IN_STEPS = 6
+_GRACE_IN_STEPS = 5
 _MIN_GRACE_SECONDS = 2.0
 _LATE_PULSES = 2.5
 # Imports and compilers hold the GIL for long stretches, which silences the pulse.

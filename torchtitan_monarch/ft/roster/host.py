@@ -148,19 +148,29 @@ class RosterHost:
         self.feed(arrived)
         self._replicas[arrived.name] = _WatchedReplica(num_ranks, self._state.now)
 
+    def note_death(self, name: str, failure: Failure) -> None:
+        """Report that one of a replica's processes is dead. `failure` is the cause as far as it is known."""
+        traced = self._trace_to_step(name, failure)
+        self.feed(ev.Died(name, traced if traced.data else None))
+
     def remove(self, name: str, failure: Failure) -> None:
-        """Forget a replica whose processes have ended. A crash is traced to the step that it was in."""
-        replica = self._replicas.pop(name, None)
-        current = replica.current_step if replica else None
+        """Forget a replica whose processes have ended."""
+        failure = self._trace_to_step(name, failure)
+        self._replicas.pop(name, None)
         entry = self._state.entries.get(name)
         if entry is not None and entry.member is not None:
             self._step_times.forget(entry.member.slot)
-        is_crash = failure.cause == "signal" and any(word in failure.detail for word in _CRASH_SIGNALS)
-        if is_crash and current is not None:
-            failure = replace(failure, step=current.step, batch=current.batch, data=current.data)
-        self._scoreboard.release(name)
         self.dismiss(name)
         self.feed(ev.Gone(name, failure))
+
+    def _trace_to_step(self, name: str, failure: Failure) -> Failure:
+        """Add to a crash the step that the replica was in, and that step's data."""
+        replica = self._replicas.get(name)
+        current = replica.current_step if replica else None
+        is_crash = failure.cause == "signal" and any(word in failure.detail for word in _CRASH_SIGNALS)
+        if not is_crash or current is None:
+            return failure
+        return replace(failure, step=current.step, batch=current.batch, data=current.data)
 
     def dismiss(self, name: str) -> None:
         """Hang up on every process of that name, and tell each that it is no longer part of the job."""

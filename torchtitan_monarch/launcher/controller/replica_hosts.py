@@ -194,7 +194,7 @@ class ReplicaHosts:
             return
         dying = self._dying = _Dying(mesh, failure)
         self._is_busy = True
-        context.roster.feed(ev.Died(mesh.name))
+        context.roster.note_death(mesh.name, failure)
 
         def kill() -> list[str]:
             deadline = time.monotonic() + _CAUSE_SECONDS

@@ -28,14 +28,20 @@ def enter(state: ReplicaState, phase: Phase) -> None:
     state.quorum.ballot = None
 
 
-def request_quorum(state: ReplicaState, effects: Effects, delay_seconds: float = 0.0) -> None:
-    """Send the Lighthouse a new ballot."""
+def cast_ballot(state: ReplicaState) -> Ballot:
+    """Return a new ballot, which is outstanding until a quorum answers it or the replica withdraws it."""
     quorum = state.quorum
     quorum.term += 1
     quorum.ask_again_at = state.now + _LONGEST_ASK_SECONDS
-    quorum.ballot = _new_ballot(state)
-    quorum.last_awaited = quorum.ballot.awaited
-    effects.append(fx.RequestQuorum(new_task(state), quorum.ballot, delay_seconds))
+    ballot = _new_ballot(state)
+    quorum.ballot = ballot
+    quorum.last_awaited = ballot.awaited
+    return ballot
+
+
+def request_quorum(state: ReplicaState, effects: Effects, delay_seconds: float = 0.0) -> None:
+    """Send the Lighthouse a new ballot."""
+    effects.append(fx.RequestQuorum(new_task(state), cast_ballot(state), delay_seconds))
 
 
 def request_again(state: ReplicaState, effects: Effects, delay_seconds: float = 0.0) -> None:
@@ -50,27 +56,20 @@ def request_again_if_overdue(state: ReplicaState, effects: Effects) -> None:
 
 
 def withdraw(state: ReplicaState, effects: Effects) -> None:
-    """Give up on the ballot or the collective under way. A commit that is prepared stays prepared."""
-    is_in_collective = state.phase in COLLECTIVE_PHASES
-    if is_in_collective:
+    """Give up on the ballot, the collective or the shared step under way. What is prepared stays prepared."""
+    is_gathering = state.phase == "voting" and state.sync.is_standing
+    is_with_peers = state.phase in COLLECTIVE_PHASES or state.is_worker or is_gathering
+    if is_with_peers:
         effects.append(fx.Cancel(state.task))
-    if is_in_collective or state.quorum.ballot is not None:
+        state.sync.is_void = state.rules.is_per_step
+    if is_with_peers or state.quorum.ballot is not None:
         state.quorum.withdrawn_term = state.quorum.term
         state.quorum.ballot = None
-    abort_group(state, effects)
-
-
-def abort_group(state: ReplicaState, effects: Effects) -> None:
-    if state.group.name is not None:
-        effects.append(fx.AbortGroup(state.group.name))
+    for name in (state.group.name, state.group.workers_group):
+        if name is not None:
+            effects.append(fx.AbortGroup(name))
     state.group.name = None
-    state.group.overlap_divisor = None
-
-
-def abort_overlapped_reduce(state: ReplicaState, effects: Effects) -> None:
-    """Abort the group if it may hold all-reduces that no verdict will take up now."""
-    if state.group.overlap_divisor is not None:
-        abort_group(state, effects)
+    state.group.workers_group = None
 
 
 def decide_on_checkpoint(state: ReplicaState, effects: Effects, *, is_confirmed: bool) -> None:
@@ -98,6 +97,7 @@ def _new_ballot(state: ReplicaState) -> Ballot:
     awaited = state.awaited
     awaited_slots = {member.slot for member in awaited}
     saves_asked = state.orders.view.saves_asked
+    has_update = state.phase == "voting" and not state.sync.is_void
     return Ballot(
         member=state.member,
         job=state.rules.job,
@@ -111,7 +111,7 @@ def _new_ballot(state: ReplicaState) -> Ballot:
         excused=tuple(member for slot, member in state.roster.excused.items() if slot not in awaited_slots),
         follows="" if followed is None else followed.id,
         prepared=state.prepared,
-        update=state.sync.update if state.phase == "voting" else None,
+        update=state.sync.update if has_update else None,
         suspects=state.orders.suspects,
         wants_stop=state.wants_stop or (is_closing and state.shutdown.ends_job),
         wants_save=saves_asked if saves_asked > state.save.requests_met else 0,
@@ -121,5 +121,9 @@ def _new_ballot(state: ReplicaState) -> Ballot:
         is_complete=state.is_complete,
         has_saved=state.shutdown.has_saved_last,
         group=state.group.name,
+        workers_group=state.group.workers_group,
+        since_term=state.sync.since_term,
+        is_fast=state.sync.is_standing,
+        sees_joiner=state.orders.view.has_joiners and not state.is_roster_away,
         addresses=state.addresses,
     )

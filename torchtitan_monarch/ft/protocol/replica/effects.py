@@ -6,7 +6,7 @@ An effect with a `task` that starts some work is answered by one event, which na
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, Member
-from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Start, Status
+from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, Ending, Failure, Start, Status, Workers
 from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.protocol.spans import Spans
@@ -57,7 +57,10 @@ DriverEffect = ReportStatus | LogEvent | SendHeartbeats | RequestQuorum | Probe 
 
 
 class Cancel(Struct, frozen=True):
-    """Stop this task as soon as possible: a collective, a fetch, or a commit that has not begun."""
+    """Stop this task as soon as possible: a collective, a fetch, or a commit that has not begun.
+
+    A `Train` with workers and a `ReduceAndConfirm` must still be answered: the machine waits for that.
+    """
 
     task: int
 
@@ -89,7 +92,10 @@ SignalEffect = Cancel | PublishDecision | Rescue | Examine
 
 
 class Reduce(Struct, frozen=True):
-    """Average the updates, and keep the result unapplied. The answer is `Reduced` or `CollectiveFailed`."""
+    """Average the updates, and keep the result unapplied. The answer is `Reduced` or `CollectiveFailed`.
+
+    Gradients are summed in place, so the machine never orders the same gradients to be reduced twice.
+    """
 
     task: int
     verdict: Verdict
@@ -106,7 +112,7 @@ class Confirm(Struct, frozen=True):
 
 
 class AbortGroup(Struct, frozen=True):
-    """Abort this process group, unless a later `Reduce` has done so already."""
+    """Abort the process group or the workers' group of this name, unless it has been replaced already."""
 
     group: str
 
@@ -118,7 +124,8 @@ CollectiveEffect = Reduce | Confirm | AbortGroup
 class Train(Struct, frozen=True):
     """Train to the start of the sync, offer the update, and train on to the sync's end.
 
-    The answer is `Offered` or `DataRanOut`.
+    The answer is `Offered` or `DataRanOut`. With `workers` it may also be `CollectiveFailed`, and
+    `CountsExchanged` comes before `Offered`.
     """
 
     task: int
@@ -129,11 +136,31 @@ class Train(Struct, frozen=True):
     skips: Spans = ()
     """Data to leave out."""
 
-    overlap_divisor: int | None = None
-    """If set, reduce the gradients on the open group during the backward pass.
+    workers: Workers | None = None
+    """With a sync at every step, those who share the step's rows. A joiner has none."""
 
-    The members' total of tokens is not known yet, so each member scales by its own tokens over this number.
+    is_fast: bool = False
+    """Sum the gradients in place on the open process group, during the backward pass, and offer no norms."""
+
+
+class GatherBallots(Struct, frozen=True):
+    """Exchange ballots over the workers' group. The answer is `QuorumAnswered` or `CollectiveFailed`."""
+
+    task: int
+    ballot: Ballot
+
+
+class ReduceAndConfirm(Struct, frozen=True):
+    """Complete a fast step's sum, take its norm, and pass a barrier that brings every member's norm.
+
+    The answer is `Confirmed` or `CollectiveFailed`, even after a `Cancel`. The barrier does not wait for the
+    machine, which learns only from the answer whether this replica holds the sum.
     """
+
+    task: int
+    verdict: Verdict
+    member: Member
+    sync: Sync
 
 
 class TrainOn(Struct, frozen=True):
@@ -185,6 +212,8 @@ class Apply(Struct, frozen=True):
     commit: Commit
     needs_digest: bool
     num_retries: int
+    wants_digest: bool = False
+    """A digest is due, and nothing waits for it. It may come with the next `Offered` instead."""
 
 
 class Check(Struct, frozen=True):
@@ -237,6 +266,8 @@ class End(Struct, frozen=True):
 
 TrainerEffect = (
     Train
+    | GatherBallots
+    | ReduceAndConfirm
     | TrainOn
     | RewindToCommit
     | OpenEpoch

@@ -89,6 +89,10 @@ class Fetched(TaskResult, frozen=True):
     tries: tuple[DonorTry, ...] = ()
 
 
+class CountsExchanged(TaskResult, frozen=True):
+    """Every worker has begun the step and told the others its token counts. The `Train` goes on."""
+
+
 class Offered(TaskResult, frozen=True):
     """The trainer has reached the start of the sync."""
 
@@ -98,13 +102,16 @@ class Offered(TaskResult, frozen=True):
     is_intact: bool = True
     """The shared state has passed its check for flipped bits."""
 
+    digest: str | None = None
+    """The digest of the last commit, if `Apply.wants_digest` asked for one and `Applied` had none."""
+
 
 class DataRanOut(TaskResult, frozen=True):
     """The recipe wants to take no more steps. Only a job that syncs at every step ends in this way."""
 
 
 class QuorumAnswered(TaskResult, frozen=True):
-    """The Lighthouse has answered `RequestQuorum`."""
+    """The Lighthouse has answered `RequestQuorum`, or `GatherBallots` has brought every worker's ballot."""
 
     ballots: tuple[Ballot, ...] | None
     """The ballot of everyone in the quorum. None if the request failed."""
@@ -117,13 +124,26 @@ class Reduced(TaskResult, frozen=True):
 class Confirmed(TaskResult, frozen=True):
     """The replica has passed the barrier, so every member holds the all-reduce's result."""
 
+    norm: float = 0.0
+    """After `ReduceAndConfirm`, the largest of the members' norms of the sum, which is the same for all.
+
+    It is infinite if any member's is not finite, or if any member has found a flipped bit in its state.
+    """
+
 
 class CollectiveFailed(TaskResult, frozen=True):
-    """The all-reduce or the barrier has failed here. It may have completed on other members."""
+    """A collective between replicas has failed here. It may have completed on other members."""
 
     detail: str
     is_own: bool = False
     """The error does not point at a peer."""
+
+    held_norm: float | None = None
+    """After `ReduceAndConfirm`, the replica's own norm of the sum, if every rank holds the whole sum.
+
+    It must be set whenever another member could have passed the barrier. The replica then keeps the sum
+    until it is told to `Apply` it or to `RewindToCommit`.
+    """
 
 
 class Applied(TaskResult, frozen=True):
@@ -166,6 +186,7 @@ ReplicaEvent = (
     | SaveFailed
     | EpochOpened
     | Fetched
+    | CountsExchanged
     | Offered
     | DataRanOut
     | QuorumAnswered

@@ -4,7 +4,7 @@ from typing import assert_never
 
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Phase, Status
-from torchtitan_monarch.ft.protocol.replica import actions, heal, shutdown, sync
+from torchtitan_monarch.ft.protocol.replica import actions, heal, shared_step, shutdown, sync
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import Effects
@@ -90,6 +90,16 @@ def _take_event(state: ReplicaState, event: ev.ReplicaEvent, effects: Effects) -
             heal.step_announcing(state, event, effects)
         case ev.Fetched():
             heal.step_fetching(state, event, effects)
+        case ev.Offered() | ev.DataRanOut() | ev.CollectiveFailed() if state.is_worker:
+            shared_step.step_training(state, event, effects)
+        case ev.CountsExchanged():
+            shared_step.step_training(state, event, effects)
+        case ev.QuorumAnswered() | ev.CollectiveFailed() if (
+            state.phase == "voting" and state.sync.is_standing
+        ):
+            shared_step.step_voting(state, event, effects)
+        case ev.Confirmed() | ev.CollectiveFailed() if state.sync.is_fast:
+            shared_step.step_confirming(state, event, effects)
         case ev.Offered() | ev.DataRanOut():
             sync.step_training(state, event, effects)
         case ev.QuorumAnswered() | ev.Checked():
@@ -116,6 +126,12 @@ def _tick_phase(state: ReplicaState, effects: Effects) -> None:
             heal.step_announcing(state, _TICK, effects)
         case "fetching":
             heal.step_fetching(state, _TICK, effects)
+        case "training" if state.is_worker:
+            shared_step.step_training(state, _TICK, effects)
+        case "voting" if state.sync.is_standing:
+            shared_step.step_voting(state, _TICK, effects)
+        case "confirming" if state.sync.is_fast:
+            shared_step.step_confirming(state, _TICK, effects)
         case "training":
             sync.step_training(state, _TICK, effects)
         case "voting" | "closing":
@@ -249,6 +265,8 @@ def _wanted_lighthouse(state: ReplicaState) -> str | None:
         return None
     if state.phase == "committing" and not state.is_admitted:
         return None  # The trainer may be hung in the steps before the commit.
+    if state.sync.is_standing:
+        return None  # If this replica dies, the others' quorum need not wait for its heartbeats to time out.
     spare = state.copy.commit.lighthouse
     if state.is_roster_away and spare:
         return spare
@@ -269,6 +287,7 @@ def _report_status(state: ReplicaState, effects: Effects) -> None:
         state.commit_in_doubt,
         state.quorum.withdrawn_term,
         state.group.trouble,
+        state.past_syncs.rejection,
         state.save.saved,
         state.save.unsaved,
         state.shutdown.failure,
@@ -290,6 +309,10 @@ def _status_of(state: ReplicaState) -> Status:
     plan = state.sync.plan
     lost_at = state.quorum.lost_at
     usual_wait = _WAITS.get(state.phase, "")
+    if state.is_worker and state.sync.awaits_counts:
+        usual_wait = "the other replicas to begin the step"
+    elif state.phase == "voting" and state.sync.is_standing:
+        usual_wait = "the other replicas to finish the step"
     followed = NO_COMMIT if copy.followed is None else copy.followed.commit_index
     is_still_unsaved = save.unsaved is not None and save.unsaved.commit_index > save.saved
     is_held_up = state.phase in _BALLOT_PHASES and state.waited_seconds > _HELD_UP_SECONDS
@@ -326,6 +349,7 @@ def _status_of(state: ReplicaState) -> Status:
         failed_fetches=state.heal.num_failures,
         last_fetch=state.heal.last_fetch,
         trouble=state.group.trouble,
+        rejection=state.past_syncs.rejection,
         failure=state.shutdown.failure,
         ending=state.shutdown.ending,
         ends_job=state.shutdown.ends_job,

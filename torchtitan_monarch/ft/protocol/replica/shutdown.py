@@ -14,7 +14,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.messages import Ending, Failure, Unsaved
-from torchtitan_monarch.ft.protocol.replica import actions
+from torchtitan_monarch.ft.protocol.replica import actions, shared_step
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.actions import ASK_AGAIN_SECONDS
@@ -40,7 +40,6 @@ def end_job_at_commit(state: ReplicaState) -> None:
 
 def become_closing(state: ReplicaState, effects: Effects) -> None:
     """Check the copy against its digest. The replica votes once it has the result."""
-    actions.abort_overlapped_reduce(state, effects)
     actions.enter(state, "closing")
     state.sync.abandon()
     effects.append(fx.Check(state.task))
@@ -81,12 +80,30 @@ def act_on_close_verdict(state: ReplicaState, verdict: Verdict, effects: Effects
 
 def become_saving(state: ReplicaState, effects: Effects, num_writers: int) -> None:
     actions.enter(state, "saving")
+    state.shutdown.is_precaution = False
     effects.append(fx.SaveLast(state.task, state.copy.commit, state.is_complete, num_writers=num_writers))
+
+
+def become_saving_as_precaution(state: ReplicaState, effects: Effects) -> None:
+    """Save the last copy before a step that might end this process. The replica tries that only once."""
+    state.save.tried_as_precaution = state.copy.index
+    state.sync.abandon()
+    become_saving(state, effects, num_writers=1)
+    state.shutdown.is_precaution = True
 
 
 def step_saving(state: ReplicaState, event: ev.Saved, effects: Effects) -> None:
     """Tell the others that the last checkpoint is written, or try to write it again."""
-    if not event.problem:
+    if state.shutdown.is_precaution and not event.is_hopeless:
+        commit = state.copy.commit
+        if event.problem:
+            state.save.unsaved = Unsaved(
+                commit_index=commit.commit_index, step=commit.step, detail=event.problem
+            )
+        else:
+            state.save.note_on_disk(commit)
+        shared_step.vote_for_workers(state, effects)
+    elif not event.problem:
         actions.enter(state, "closing")
         state.shutdown.has_saved_last = True
         actions.request_quorum(state, effects)

@@ -23,9 +23,11 @@ from torchtitan_monarch.ft.protocol.messages import (
     Orders,
     Phase,
     Prepared,
+    Rejection,
     Trouble,
     Unsaved,
     Update,
+    Workers,
 )
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
@@ -177,12 +179,8 @@ class GroupState(Struct):
     """The process group between replicas, which stays open for as long as its members stay the same."""
 
     name: str | None = None
-    overlap_divisor: int | None = None
-    """Set while the group may hold all-reduces that no verdict has called for yet.
-
-    With a sync at every step, the reduce begins during the backward pass, before there is a quorum. Unless
-    the next verdict takes those all-reduces up, the group is out of step for good and must be aborted.
-    """
+    workers_group: str | None = None
+    """The name of the workers' group, in a job that syncs at every step."""
 
     trouble: Trouble | None = None
     unreachable_since: dict[int, float] = {}
@@ -207,6 +205,9 @@ class SyncInProgress(Struct):
     applied the commit, so the next ballot says what this replica has prepared.
     """
 
+    peers: tuple[Ballot, ...] = ()
+    """The last ballots of all with whom the replica is in a step or a reduce, its own among them."""
+
     num_retries: int = 0
     reducing_since: float = 0.0
     """When the first try had its quorum."""
@@ -218,6 +219,23 @@ class SyncInProgress(Struct):
     is_training_on: bool = False
     """The commit is late, and the trainer was told to take spare steps."""
 
+    # The rest is for a job that syncs at every step. `shared_step.py` explains it.
+    workers: Workers | None = None
+    """Those with whom the replica has begun to compute the step."""
+
+    since_term: int = 0
+    is_fast: bool = False
+    awaits_counts: bool = False
+    """The workers have yet to exchange their token counts, which they do before any pass."""
+
+    is_void: bool = False
+    """The replica has no gradients that a quorum could use. It may still hold a sum that it has prepared."""
+
+    @property
+    def is_standing(self) -> bool:
+        """Whether the sync is on its way without the Lighthouse."""
+        return self.is_fast and not self.is_void
+
     @property
     def has_proposal(self) -> bool:
         return self.proposal is not NO_PROPOSAL
@@ -226,6 +244,8 @@ class SyncInProgress(Struct):
         """Drop the update and the proposal, so that no later ballot carries them."""
         self.update = None
         self.proposal = NO_PROPOSAL
+        self.workers = None
+        self.is_fast = False
 
 
 class PastSyncs(Struct):
@@ -236,6 +256,12 @@ class PastSyncs(Struct):
 
     num_rejections: int = 0
     """How many of the replica's updates in a row were outliers."""
+
+    rejection: Rejection | None = None
+    """The last of those, in a job that syncs at every step."""
+
+    last_norm: float = 0.0
+    """The norm of the last fast step's sum of gradients."""
 
     progress_step: int = 0
     """The step of the last commit that has this replica's own work in it."""
@@ -274,6 +300,9 @@ class KnownSaves(Struct):
     saved_step: int = 0
     unsaved: Unsaved | None = None
     discarded: CommitIndex = NO_COMMIT
+    tried_as_precaution: CommitIndex = NO_COMMIT
+    """The last commit that the replica has tried to save before a step that might end its process."""
+
     requests_met: int = 0
     """The number of the last of this roster's requests for a save that a commit has met."""
 
@@ -299,6 +328,9 @@ class ShutdownState(Struct):
 
     helped_save: CommitIndex = NO_COMMIT
     """The commit of whose last checkpoint this replica has written a share."""
+
+    is_precaution: bool = False
+    """The replica saves only to be safe, and then trains on."""
 
     is_examining: bool = False
     has_tried_rescue: bool = False
@@ -397,6 +429,11 @@ class ReplicaState(Struct, kw_only=True):
         renounced = self.copy.others_renounced
         members = self.copy.commit.members
         return [member for member in members if not self.is_excused(member) and member not in renounced]
+
+    @property
+    def is_worker(self) -> bool:
+        """Whether the trainer is computing a step that it shares, in a job that syncs at every step."""
+        return self.phase == "training" and self.sync.workers is not None
 
     @property
     def has_given_up_on_roster(self) -> bool:

@@ -8,6 +8,8 @@ follows. They all-reduce their updates, pass a barrier, and only then apply the 
 
 A sync is retried and never skipped: after an error the replica votes again, with the same update. A joiner
 takes the same path with no update, and begins in "joining" in place of "training".
+
+`shared_step.py` has what differs with a sync at every step, where a retry computes the step again.
 """
 
 from typing import assert_never
@@ -16,8 +18,8 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import data_plan, outliers
 from torchtitan_monarch.ft.protocol import verdict as verdicts
-from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Trouble, Update
-from torchtitan_monarch.ft.protocol.replica import actions, heal, shutdown
+from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Rejection, Trouble, Update
+from torchtitan_monarch.ft.protocol.replica import actions, heal, shared_step, shutdown
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.actions import ASK_AGAIN_SECONDS
@@ -30,6 +32,7 @@ from torchtitan_monarch.ft.protocol.replica.state import (
     SyncInProgress,
 )
 from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
+from torchtitan_monarch.ft.protocol.spans import overlap
 from torchtitan_monarch.ft.protocol.verdict import Exclusion, Verdict
 from torchtitan_monarch.store import events
 
@@ -53,10 +56,12 @@ _LATE_IN_REDUCES = 3
 
 
 def become_training(
-    state: ReplicaState, effects: Effects, *, is_joining: bool = False, overlap_divisor: int | None = None
+    state: ReplicaState, effects: Effects, *, is_joining: bool = False, after: Verdict | None = None
 ) -> None:
-    """Begin the sync that follows the replica's commit, or close if the job ends at that commit."""
-    actions.abort_overlapped_reduce(state, effects)
+    """Begin the sync that follows the replica's commit, or close if the job ends at that commit.
+
+    `after` is the verdict that has led here, if any has.
+    """
     parent = state.copy.base
     if parent.stops or parent.step >= parent.end_step(state.rules.total_steps):
         state.sync.abandon()
@@ -64,11 +69,16 @@ def become_training(
             shutdown.become_closing(state, effects)
         else:
             heal.become_announcing(state, effects)
-        return
-    actions.enter(state, "joining" if is_joining else "training")
-    state.sync = SyncInProgress(plan=state.rules.sync_after(parent))
-    state.group.overlap_divisor = overlap_divisor
-    effects.append(fx.Train(state.task, state.sync.plan, is_joining, state.orders.skips, overlap_divisor))
+    elif is_joining or not state.rules.is_per_step:
+        actions.enter(state, "joining" if is_joining else "training")
+        state.sync = SyncInProgress(plan=state.rules.sync_after(parent))
+        effects.append(fx.Train(state.task, state.sync.plan, is_joining, state.orders.skips))
+    elif after is None:
+        shared_step.vote_for_workers(state, effects)
+    elif after.action == "resume":
+        shared_step.begin_again(state, effects, after)
+    else:
+        shared_step.begin_next(state, effects, after)
 
 
 def step_training(
@@ -77,9 +87,6 @@ def step_training(
     """Wait for the trainer to offer its update. A joiner's trainer offers none."""
     match event:
         case ev.ReplicaTick():
-            if state.group.overlap_divisor is not None and _has_lost_a_member(state):
-                # On a GPU, a collective that waits for a dead peer can hold up the step.
-                actions.abort_group(state, effects)
             if _is_sync_overdue(state) and not state.sync.is_hurried:
                 effects.append(fx.Hurry(state.task))
                 state.sync.is_hurried = True
@@ -100,7 +107,7 @@ def step_training(
 
 def become_voting(state: ReplicaState, effects: Effects, update: Update | None) -> None:
     actions.enter(state, "voting")
-    state.sync.update = None if update is None else _with_usual_norms(state, update)
+    state.sync.update = None if update is None else with_usual_norms(state, update)
     actions.request_quorum(state, effects)
 
 
@@ -116,7 +123,7 @@ def step_voting(
                 return
             if _is_seated_without_lighthouse(state) and _is_check_overdue(state):
                 actions.withdraw(state, effects)
-                _check_digest(state, effects)
+                check_digest(state, effects)
             else:
                 actions.request_again_if_overdue(state, effects)
             _train_on_if_commit_is_late(state, effects)
@@ -189,17 +196,26 @@ def _act_on_verdict(state: ReplicaState, verdict: Verdict, effects: Effects) -> 
     elif verdict.action == "close":
         shutdown.act_on_close_verdict(state, verdict, effects)
     elif verdict.action == "resume":
+        _note_lost_workers(state, effects)
         effects.append(fx.RewindToCommit())
-        become_training(state, effects, is_joining=not state.has_seat)
+        become_training(state, effects, is_joining=not state.has_seat, after=verdict)
     else:
         _wait_and_vote_again(state, verdict, effects)
+
+
+def _note_lost_workers(state: ReplicaState, effects: Effects) -> None:
+    """Say why sound gradients are dropped. A replica that has voided its own step has said so already."""
+    if state.sync.update is not None and not state.sync.is_void:
+        detail = "another replica's share of the step is lost"
+        effects.append(fx.LogEvent(events.SyncRetriedEvent(step=state.sync.plan.step, detail=detail)))
+        state.sync.num_retries += 1
 
 
 def _wait_and_vote_again(state: ReplicaState, verdict: Verdict, effects: Effects) -> None:
     state.waits_for = verdict.detail
     joiner_needs_digest = bool(verdict.excluded) and state.copy.commit.digest is None
     if joiner_needs_digest or _is_check_overdue(state):
-        _check_digest(state, effects)
+        check_digest(state, effects)
         return
     has_news = verdicts.member_set_of(state.awaited) != state.quorum.last_awaited
     actions.request_quorum(state, effects, 0.0 if has_news else ASK_AGAIN_SECONDS)
@@ -211,15 +227,31 @@ def _act_on_exclusion(state: ReplicaState, verdict: Verdict, exclusion: Exclusio
         heal.drop_corrupt_copy(state, effects)
         return
     if exclusion == "rejected" and verdict.action == "resume":
+        _note_rejected_data(state)
         _count_rejection(state, effects, f"{_REJECTION}, and no replica has a sound one")
         if state.phase != "parked":
-            become_training(state, effects)
+            become_training(state, effects, after=verdict)
         return
+    if exclusion == "rejected":
+        _note_rejected_data(state)
     heal.renounce_seat(state, effects, exclusion, verdict.parent)
     if exclusion == "rejected":
         _count_rejection(state, effects, _REJECTION)
     if state.phase != "parked":
         heal.become_announcing(state, effects)
+
+
+def _note_rejected_data(state: ReplicaState) -> None:
+    """Tell the roster which rows gave the bad gradients. It skips them if they do so on another replica."""
+    update = state.sync.update
+    if update is None or state.sync.workers is None:
+        return
+    last = state.past_syncs.rejection
+    is_alone = len(state.sync.workers.members) == 1
+    repeated = overlap(last.data, update.data) if last is not None and is_alone else ()
+    state.past_syncs.rejection = Rejection(
+        step=state.sync.plan.step, data=repeated or update.data, is_repeated=bool(repeated)
+    )
 
 
 def _count_rejection(state: ReplicaState, effects: Effects, detail: str) -> None:
@@ -237,7 +269,7 @@ def _count_rejection(state: ReplicaState, effects: Effects, detail: str) -> None
         shutdown.become_parked(state, effects, Failure(cause="exception", detail=advice, step=step))
 
 
-def _with_usual_norms(state: ReplicaState, update: Update) -> Update:
+def with_usual_norms(state: ReplicaState, update: Update) -> Update:
     """Replace the trainer's guess at each fragment's usual norm with what earlier commits suggest."""
     references = state.copy.base.reference_norms
     fragments = state.sync.plan.fragments
@@ -264,7 +296,7 @@ def _is_check_overdue(state: ReplicaState) -> bool:
     return state.copy.is_whole and state.now - last_sound_at > _CHECK_AGAIN_SECONDS
 
 
-def _check_digest(state: ReplicaState, effects: Effects) -> None:
+def check_digest(state: ReplicaState, effects: Effects) -> None:
     """Have the tensors checked against their digest. The replica votes again once it has the result."""
     effects.append(fx.Check(actions.new_task(state)))
 
@@ -272,24 +304,28 @@ def _check_digest(state: ReplicaState, effects: Effects) -> None:
 # Reducing and confirming
 
 
-def become_reducing(state: ReplicaState, effects: Effects, verdict: Verdict) -> None:
-    """Begin a try at the all-reduce. The wait that began with the vote goes on."""
+def propose(state: ReplicaState, verdict: Verdict) -> None:
+    """Take up a verdict to reduce. The wait that began with the vote goes on."""
     sync = state.sync
     group = state.group
-    state.phase = "reducing"
     state.waits_for = ""
     if not sync.has_proposal:
         sync.reducing_since = state.now
     if not sync.num_retries:
         sync.probed_at = state.now
     sync.proposal = Proposal(verdict, verdict.commit(state.copy.base, sync.plan, state.rules))
+    sync.peers = verdict.group_ballots
+    sync.is_void = False
     group.name = verdict.group
-    group.overlap_divisor = None
     if group.trouble is not None and group.trouble.members != verdict.member_set:
         group.trouble = None
-    effects.append(
-        fx.Reduce(actions.new_task(state), verdict, state.member, sync.plan, sync.proposal.commit.outer)
-    )
+
+
+def become_reducing(state: ReplicaState, effects: Effects, verdict: Verdict) -> None:
+    propose(state, verdict)
+    state.phase = "reducing"
+    outer = state.sync.proposal.commit.outer
+    effects.append(fx.Reduce(actions.new_task(state), verdict, state.member, state.sync.plan, outer))
 
 
 def become_confirming(state: ReplicaState, effects: Effects) -> None:
@@ -311,47 +347,52 @@ def step_reducing(
     """Wait for the all-reduce and then for the barrier. If either fails or cannot complete, vote again."""
     match event:
         case ev.ReplicaTick():
-            _watch_peers(state, effects)
+            if abandon_if_peer_is_lost(state, effects):
+                vote_again(state, effects)
+            else:
+                probe_now_and_then(state, effects)
             _train_on_if_commit_is_late(state, effects)
         case ev.Reduced():
             become_confirming(state, effects)
         case ev.Confirmed():
             become_committing(state, effects)
-        case ev.CollectiveFailed() if _keeps_failing_alone(state):
-            step = state.sync.proposal.commit.step
-            detail = f"The sync at step {step} keeps failing: {event.detail}"
-            shutdown.become_parked(state, effects, Failure(cause="exception", detail=detail, step=step))
         case ev.CollectiveFailed():
-            _retry(state, effects, event.detail, is_own_error=event.is_own)
+            retry_after(state, effects, event)
         case _:
             assert_never(event)
 
 
 def note_unreachable(state: ReplicaState, slots: tuple[int, ...]) -> None:
     """Take a probe's result. The roster hears of peers that have been unreachable for some time."""
-    if not state.sync.has_proposal or state.phase not in (*COLLECTIVE_PHASES, "voting"):
+    if not state.sync.peers or state.phase not in (*COLLECTIVE_PHASES, "voting", "training"):
         return
     group = state.group
     since = {slot: group.unreachable_since.get(slot, state.now) for slot in slots}
     lasting = tuple(slot for slot, first in since.items() if state.now - first >= _UNREACHABLE_SECONDS)
     group.unreachable_since = since
-    if lasting or group.trouble is not None:
+    if lasting or (group.trouble is not None and group.trouble.unreachable):
         group.trouble = replace(_trouble_so_far(state), unreachable=lasting)
 
 
-def _watch_peers(state: ReplicaState, effects: Effects) -> None:
-    """Retry at once if a peer will never enter the collective. Otherwise probe the links now and then."""
-    ballots = state.sync.proposal.verdict.group_ballots
-    withdrawn = state.orders.view.withdrawn
-    for ballot in ballots:
+def abandon_if_peer_is_lost(state: ReplicaState, effects: Effects, *, heeds_withdrawals: bool = True) -> bool:
+    """Give up this try if a peer will never enter its collectives, and return whether that is so."""
+    withdrawn = state.orders.view.withdrawn if heeds_withdrawals else {}
+    excused = state.roster.excused
+    for ballot in state.sync.peers:
         slot = ballot.member.slot
-        if state.is_excused(ballot.member):
-            _retry(state, effects, f"replica {slot} died or was excused")
+        if slot in excused and ballot.member <= excused[slot]:
+            abandon_try(state, effects, f"replica {slot} died or was excused")
             state.group.trouble = None  # The cause is known, and gone.
-            return
+            return True
         if slot in withdrawn and withdrawn[slot] >= (ballot.member, ballot.term):
-            _retry(state, effects, f"replica {slot} gave up on this try")
-            return
+            abandon_try(state, effects, f"replica {slot} gave up on this try")
+            return True
+    return False
+
+
+def probe_now_and_then(state: ReplicaState, effects: Effects) -> None:
+    """While the replica waits for its peers, find out whether its links to them are cut."""
+    ballots = state.sync.peers
     if len(ballots) == 1 or state.now - state.sync.probed_at < _PROBE_SECONDS:
         return
     place = next(number for number, ballot in enumerate(ballots) if ballot.member == state.member)
@@ -360,36 +401,52 @@ def _watch_peers(state: ReplicaState, effects: Effects) -> None:
     state.sync.probed_at = state.now
 
 
-def _retry(state: ReplicaState, effects: Effects, detail: str, *, is_own_error: bool = False) -> None:
-    """Abort the group and vote again, with the same update and with whatever is prepared."""
+def retry_after(state: ReplicaState, effects: Effects, failed: ev.CollectiveFailed) -> None:
+    """Vote again after an error in a collective, or park if the error can only be this replica's."""
+    if _keeps_failing_alone(state):
+        step = state.sync.plan.step
+        detail = f"The sync at step {step} keeps failing: {failed.detail}"
+        shutdown.become_parked(state, effects, Failure(cause="exception", detail=detail, step=step))
+        return
+    abandon_try(state, effects, failed.detail, is_own_error=failed.is_own)
+    vote_again(state, effects)
+
+
+def abandon_try(state: ReplicaState, effects: Effects, detail: str, *, is_own_error: bool = False) -> None:
+    """Abort the groups, and count the try as trouble."""
     before = _trouble_so_far(state)
     trouble = replace(before, tries=before.tries + 1)
     if is_own_error:
         trouble = replace(trouble, own_errors=before.own_errors + 1, detail=detail)
     elif not before.own_errors:  # The replica's own error says more than any that a peer has caused.
         trouble = replace(trouble, detail=detail)
-    step = state.sync.proposal.commit.step
-    effects.append(fx.LogEvent(events.SyncRetriedEvent(step=step, detail=detail)))
+    effects.append(fx.LogEvent(events.SyncRetriedEvent(step=state.sync.plan.step, detail=detail)))
     actions.withdraw(state, effects)
-    state.phase = "voting"
     state.group.trouble = trouble
     state.sync.num_retries += 1
-    delay_seconds = min(_RETRY_DELAY_SECONDS * before.tries, _MAX_RETRY_DELAY_SECONDS)
+
+
+def vote_again(state: ReplicaState, effects: Effects) -> None:
+    """Ask the Lighthouse, with whatever is prepared and with the same update unless that is void."""
+    state.phase = "voting"
+    earlier_tries = max(0, state.group.trouble.tries - 1) if state.group.trouble else 0
+    delay_seconds = min(_RETRY_DELAY_SECONDS * earlier_tries, _MAX_RETRY_DELAY_SECONDS)
     actions.request_quorum(state, effects, delay_seconds)
 
 
 def _trouble_so_far(state: ReplicaState) -> Trouble:
-    return state.group.trouble or Trouble(members=state.sync.proposal.verdict.member_set)
+    members = verdicts.member_set_of(ballot.member for ballot in state.sync.peers)
+    trouble = state.group.trouble
+    return trouble if trouble is not None and trouble.members == members else Trouble(members=members)
 
 
 def _is_alone(state: ReplicaState) -> bool:
-    return len(state.sync.proposal.verdict.group_ballots) == 1
+    return len(state.sync.peers) == 1
 
 
 def _keeps_failing_alone(state: ReplicaState) -> bool:
     """Return whether to give up after this failure, for which there is no peer to blame."""
-    trouble = state.group.trouble
-    return _is_alone(state) and trouble is not None and trouble.tries + 1 >= _MAX_TRIES_ALONE
+    return _is_alone(state) and _trouble_so_far(state).tries + 1 >= _MAX_TRIES_ALONE
 
 
 # Committing
@@ -404,7 +461,12 @@ def become_committing(state: ReplicaState, effects: Effects) -> None:
     actions.enter(state, "committing")
     state.past_syncs.reduce_seconds = state.now - sync.reducing_since
     state.shutdown.ends_job = sync.proposal.verdict.ends_job
-    effects.append(fx.Apply(state.task, sync.proposal.commit, _needs_digest(state), sync.num_retries))
+    commit = sync.proposal.commit
+    is_digest_due = commit.step % state.rules.digest_steps == 0
+    # The steps of a standing quorum never wait for the device. Their digests may come with the next offer.
+    needs_digest = _is_digest_needed(state) or (is_digest_due and not sync.is_standing)
+    wants_digest = is_digest_due and not needs_digest
+    effects.append(fx.Apply(state.task, commit, needs_digest, sync.num_retries, wants_digest))
 
 
 def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) -> None:
@@ -422,6 +484,7 @@ def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) ->
         effects.append(fx.RewindToCommit())  # A joiner starts from the commit, and at its assigned data.
     else:
         state.past_syncs.num_rejections = 0
+        state.past_syncs.rejection = None
         if update.new_tokens:
             state.past_syncs.progress_step = commit.step
     if verdict.writer == state.member:
@@ -442,7 +505,7 @@ def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) ->
         detail = f"it had notice, and left at step {commit.step} with its work committed"
         shutdown.become_parked(state, effects, Failure(cause="preempted", detail=detail))
         return
-    become_training(state, effects, overlap_divisor=verdict.divisor if _may_overlap(state) else None)
+    become_training(state, effects, after=verdict)
 
 
 def _is_save_due(state: ReplicaState) -> bool:
@@ -459,20 +522,11 @@ def _is_save_due(state: ReplicaState) -> bool:
     return crosses_multiple(parent_step, proposal.commit.step, interval)
 
 
-def _needs_digest(state: ReplicaState) -> bool:
-    """Return whether the proposed commit's digest is due, or a checkpoint or a joiner will need it."""
-    verdict = state.sync.proposal.verdict
-    commit = state.sync.proposal.commit
-    is_due = commit.step % state.rules.digest_steps == 0
-    will_be_saved = _is_save_due(state) or commit.stops or state.sync.plan.is_last
-    return is_due or will_be_saved or verdict.has_joiners
-
-
-def _may_overlap(state: ReplicaState) -> bool:
-    """Return whether the next quorum is likely to be the same, so that its reduce may begin early."""
-    verdict = state.sync.proposal.verdict
-    has_open_group = state.group.name is not None and len(verdict.members) > 1
-    return state.rules.is_per_step and has_open_group and not verdict.has_joiners
+def _is_digest_needed(state: ReplicaState) -> bool:
+    """Return whether a checkpoint or a joiner will need the proposed commit's digest."""
+    proposal = state.sync.proposal
+    will_be_saved = _is_save_due(state) or proposal.commit.stops or state.sync.plan.is_last
+    return will_be_saved or proposal.verdict.has_joiners
 
 
 # Uneven rounds

@@ -70,6 +70,8 @@ class Died(Struct, frozen=True):
     """One of a replica's processes is certainly dead. `Gone` follows when the cause is known."""
 
     name: str
+    crash: Failure | None = None
+    """Set if the process is known already to have crashed in a step, which the others will now compute."""
 
 
 class Gone(Struct, frozen=True):

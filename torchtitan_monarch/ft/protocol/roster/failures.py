@@ -251,7 +251,10 @@ def assign_blame(s: RosterState, entry: ReplicaEntry, failure: Failure, out: Eff
     if failure.cause == "config" and overlap(failure.data, s.errors.skips):  # The loader cannot skip it.
         return stop_job(s, JobResult(EXIT_FAILED, failure.detail), out)
 
-    first_crash = _find_first_crash(s, failure)
+    if s.rules.is_per_step and overlap(failure.data, s.errors.bad_data):
+        return s  # `bad_steps.py` has blamed the data already.
+
+    first_crash = _find_first_crash(s, _slot_of(entry), failure)
     is_shared = False
     if failure.cause in ("exception", "config") or failure.data:
         origin = first_crash.slot if first_crash else _slot_of(entry)
@@ -262,7 +265,7 @@ def assign_blame(s: RosterState, entry: ReplicaEntry, failure: Failure, out: Eff
             out.append(fx.BlameHost(entry.name))
         return s
 
-    if first_crash is not None and (_may_skip(s) or (s.seated and not is_shared)):
+    if first_crash is not None and (may_skip(s) or (s.seated and not is_shared)):
         out.append(fx.ClearHostFailure(entry.name))
         return _blame_batch(s, entry.member.slot, first_crash, failure, out)
     has_live_state = any(other.failed is None for other in s.seated)
@@ -295,13 +298,21 @@ class _FirstCrash(NamedTuple):
     """What both crashes were training on."""
 
 
-def _find_first_crash(s: RosterState, failure: Failure) -> _FirstCrash | None:
+def _find_first_crash(s: RosterState, own_slot: int, failure: Failure) -> _FirstCrash | None:
     """Find the same error on the same data. Data moves after a crash, so the first may be in any slot."""
     for number, slot in enumerate(s.slots):
         first = slot.failure
-        if first and overlap(first.data, failure.data) and _kind_of(first) == _kind_of(failure):
+        if first is None or not overlap(first.data, failure.data) or not are_alike(first, failure):
+            continue
+        # A slot that fails at every step meets the same rows whenever the job takes that step again.
+        is_same_share = s.rules.is_per_step and number == own_slot and first.step == failure.step
+        if not is_same_share or not s.seated:
             return _FirstCrash(number, overlap(failure.data, first.data))
     return None
+
+
+def are_alike(one: Failure, other: Failure) -> bool:
+    return _kind_of(one) == _kind_of(other)
 
 
 def _kind_of(failure: Failure) -> str:
@@ -314,7 +325,7 @@ def _num_skips(s: RosterState) -> int:
     return max(s.errors.num_skips, s.newest.num_skipped)
 
 
-def _may_skip(s: RosterState) -> bool:
+def may_skip(s: RosterState) -> bool:
     return _num_skips(s) < s.rules.max_skipped
 
 
@@ -348,17 +359,27 @@ def _blame_code(s: RosterState, failure: Failure, out: Effects) -> RosterState:
 def _blame_batch(
     s: RosterState, slot: int, first: _FirstCrash, failure: Failure, out: Effects
 ) -> RosterState:
-    """The same data has crashed a replica twice. Skip it, or stop the job if no skip is left."""
-    shard, batch, _ = first.data[0]
+    """The same data has crashed a replica twice, so neither crash counts against its slot."""
+    if may_skip(s):
+        s = s.with_slot(first.slot, failure=None)
+        s = s.with_slot(slot, failure=None, failures_in_a_row=1)
+    return blame_data(s, slot, first.data, failure, out)
+
+
+def blame_data(s: RosterState, slot: int, data: Spans, failure: Failure, out: Effects) -> RosterState:
+    """Skip data that has crashed a replica twice, or stop the job if no skip is left."""
+    shard, batch, _ = data[0]
     detail = f"The data at {batch} in shard {shard} has crashed a replica twice: {failure.headline}"
     out.append(fx.RecordEvent(events.BadBatchEvent(replica=slot, shard=shard, batch=batch, detail=detail)))
-    if not _may_skip(s):
-        budget = s.rules.max_skipped
-        fix = f"Mend the data, or raise fault_tolerance.max_skipped_batches above {budget} to skip it."
-        return stop_job(s, JobResult(EXIT_FAILED, f"{detail}\n{fix}"), out)
-    s = s.with_slot(first.slot, failure=None)
-    s = s.with_slot(slot, failure=None, failures_in_a_row=1)
-    return s.with_errors(skips=s.errors.skips + first.data, num_skips=_num_skips(s) + 1, shared_failure=None)
+    if may_skip(s):
+        return skip_data(s, data)
+    budget = s.rules.max_skipped
+    fix = f"Mend the data, or raise fault_tolerance.max_skipped_batches above {budget} to skip it."
+    return stop_job(s.with_errors(unskipped=data), JobResult(EXIT_FAILED, f"{detail}\n{fix}"), out)
+
+
+def skip_data(s: RosterState, data: Spans) -> RosterState:
+    return s.with_errors(skips=s.errors.skips + data, num_skips=_num_skips(s) + 1, shared_failure=None)
 
 
 def _spend_restart(s: RosterState, number: int, failure: Failure, out: Effects) -> RosterState:

@@ -29,6 +29,7 @@ _SYNCING_PHASES = ("voting", "reducing", "confirming")
 _WAITING_PHASES = (*_SYNCING_PHASES, "closing")
 _COMMITTING_PHASES = ("reducing", "confirming", "committing")
 _STUCK_STOP_SECONDS = 30.0
+_ALL_STUCK_SECONDS = 10.0
 
 _LIGHTHOUSE_SECONDS = 10.0
 _MAX_FAILED_FETCHES = 5
@@ -47,6 +48,8 @@ _MIN_DONOR_FAILING_SECONDS = 2.5
 
 def note_overdue_sync(s: RosterState, laggards: frozenset[str]) -> RosterState:
     """Declare the next sync overdue once it waits for nobody but replicas that are slow or have stalled."""
+    if s.rules.is_per_step:
+        return _note_stalled_step(s)
     if not laggards or s.progress.overdue == s.newest.commit_index:
         return s
     parent = s.newest.commit_index
@@ -55,6 +58,22 @@ def note_overdue_sync(s: RosterState, laggards: frozenset[str]) -> RosterState:
     have_offered = all(status.commit_index == parent and status.phase in _SYNCING_PHASES for status in others)
     if have_offered and 0 < len(others) < len(seated):
         return s.with_progress(overdue=parent)
+    return s
+
+
+def _note_stalled_step(s: RosterState) -> RosterState:
+    """Have the members abort their groups once all have stalled, since only one of them may be at fault.
+
+    A GPU that waits for a peer's gradients can hold up its own replica's step, until the framework's
+    watchdog ends that replica too.
+    """
+    stalls = [entry.stall for entry in s.seated]
+    stuck_seconds = [stall.seconds for stall in stalls if stall is not None and stall.kind == "stuck"]
+    if len(stalls) < 2 or None in stalls or not stuck_seconds:
+        return s
+    is_anyone_unreachable = len(stuck_seconds) < len(stalls)
+    if is_anyone_unreachable or min(stuck_seconds) > _ALL_STUCK_SECONDS:
+        return s.with_progress(overdue=s.newest.commit_index)
     return s
 
 
@@ -141,7 +160,8 @@ def _has_anyone_waited(s: RosterState, well: list[ReplicaEntry], stall: Stall) -
     """An excusal costs a replica its round, so it comes only when half a peer's spare steps are gone."""
     for status in (entry.status for entry in well if entry.status):
         patience = max(stall.grace_seconds / 4, status.spare_steps * s.observed.step_seconds / 2)
-        if status.phase in _WAITING_PHASES and status.waited_seconds > patience:
+        # A replica that shares its steps waits for its peers as it begins each.
+        if status.phase in (*_WAITING_PHASES, "training") and status.waited_seconds > patience:
             return True
     return False
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Donor, Orders, Status, View
-from torchtitan_monarch.ft.protocol.roster import commands, failures, health, lifecycle, membership
+from torchtitan_monarch.ft.protocol.roster import bad_steps, commands, failures, health, lifecycle, membership
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.actions import excuse, excuse_members, fail, require_new_reports
@@ -62,9 +62,9 @@ def step(s: RosterState, event: ev.RosterEvent, now: float) -> tuple[RosterState
         case ev.ChaosStruck(name):
             if name in s.entries:
                 s = s.with_health(name, has_injected_fault=True)
-        case ev.Died(name):
+        case ev.Died(name, crash):
             if name in s.entries:
-                s = excuse(s, name).with_entry(name, is_dying=True)
+                s = excuse(s, name).with_entry(name, is_dying=True, crash=crash)
         case ev.Gone(name, failure):
             if name in s.entries:
                 s = membership.on_gone(excuse(s, name), name, failure, out)
@@ -88,6 +88,7 @@ def tick(s: RosterState, event: ev.RosterTick, out: Effects) -> RosterState:
     if s.ending is None:
         s = membership.fill_slots(s, out)
         s = health.note_overdue_sync(s, event.laggards)
+        s = bad_steps.judge_data(s, out)
         s = failures.end_failed_replicas(s, out)
         s = health.watch_stalls(s, out)
         s = health.watch_links(s, out)
@@ -330,6 +331,8 @@ def _current_view(s: RosterState) -> View:
         size=s.size,
         saves_asked=s.saves.num_asked,
         overdue=s.progress.overdue,
+        has_joiners=s.rules.is_per_step and any(entry.is_joiner for entry in s.entries.values()),
+        deadly_step=bad_steps.find_deadly_step(s),
         stop=s.stop is not None,
         ending=lifecycle.ending_of(s.ending.result) if s.ending else None,
     )

@@ -109,6 +109,9 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
     is_dying: bool = False
     """The processes are dead, or are being killed."""
 
+    crash: Failure | None = None
+    """As in `Died`."""
+
     @property
     def label(self) -> str:
         return f"replica {self.member.slot}" if self.member else "a standby"
@@ -138,6 +141,11 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
     def has_seat(self) -> bool:
         status = self.status
         return status is not None and status.has_seat and status.member == self.member and not self.is_excused
+
+    @property
+    def is_joiner(self) -> bool:
+        """Say whether the replica is built, has a slot, and is on its way to a seat."""
+        return self.status is not None and self.is_admitted and self.is_well and not self.has_seat
 
     @property
     def is_well(self) -> bool:
@@ -323,6 +331,12 @@ class ErrorHistory(Struct, frozen=True, kw_only=True):
     """Data that has crashed a replica twice, and that nobody trains on."""
 
     num_skips: int = 0
+    unskipped: Spans = ()
+    """Such data for which no skip was left, so that the job stops."""
+
+    @property
+    def bad_data(self) -> Spans:
+        return self.skips + self.unskipped
 
 
 class Dispute(NamedTuple):
