@@ -1,11 +1,13 @@
 """The six rules. The world calls an `on_*` function at each moment at which a rule could be broken."""
 
+from collections import Counter
+from fractions import Fraction
 from itertools import pairwise
 
 from simulator.nodes import SEED_WEIGHTS
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_STOPPED
-from torchtitan_monarch.ft.protocol import spans
+from torchtitan_monarch.ft.protocol import sharing, spans
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.spans import Span
@@ -107,6 +109,31 @@ def _check_shared_step(world, parent, works):
         detail = f"replica {work.slot} shared the step among {work.workers}, and the sum is of {senders}"
         require(work.workers == senders, 4, detail)
         require(work.norm == 1, 1, f"the bad gradients of replica {work.slot} were applied")
+    if world.rules.data_spec.shares_steps:
+        _check_constant_batch(world, parent, works)
+
+
+def _check_constant_batch(world, parent, works):
+    """A step holds each row once of the batches that a single replica would have been dealt."""
+    data_spec = world.rules.data_spec
+    assignment = parent.commit.assignment
+    [planned] = sharing.deal(assignment, [0], parent.commit.step, data_spec).by_slot.values()
+    existing = spans.joined(sorted(spans.overlap(planned.spans, _all_data(world))))
+    held = spans.joined(sorted(span for work in works for span in work.data))
+    require(held == existing, 4, f"step {parent.commit.step + 1} holds {held}, and should hold {existing}")
+
+    rows = Counter()
+    for piece in (piece for work in works for piece in work.pieces):
+        for batch in range(piece.span.start, piece.span.end):
+            rows[piece.span.shard, batch] += Fraction(piece.end_part - piece.first_part, piece.num_parts)
+    is_each_whole = set(rows.values()) <= {1} and len(rows) == spans.size(planned.spans)
+    require(is_each_whole, 4, f"rows are left out or computed twice: {rows}")
+
+    # These two hold the plan itself to account.
+    is_in_order = all(span.start == 0 for span in spans.joined(sorted(parent.done + held)))
+    require(is_in_order, 4, f"step {parent.commit.step + 1} has passed data over: {held}")
+    wanted = assignment.pacing.shrunk_passes or data_spec.global_passes
+    require(spans.size(held) == wanted or world.settings.batches, 4, f"{held} is not {wanted} batches")
 
 
 def _all_data(world):

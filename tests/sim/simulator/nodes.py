@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from torchtitan_monarch.ft.protocol.assignments import AssignedRanges
+from torchtitan_monarch.ft.protocol.assignments import AssignedRanges, Piece
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Orders, Workers
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
@@ -57,6 +57,9 @@ class Work(NamedTuple):
     num_skipped: int = 0
     workers: tuple[int, ...] = ()
     """With a sync at every step, the slots by whose tokens the loss was divided."""
+
+    pieces: tuple[Piece, ...] = ()
+    """The rows that the replica has computed of a constant batch."""
 
     norm: float = 1.0
 

@@ -105,6 +105,9 @@ def _with_data(settings, span):
         batches=settings.batches * (size if is_indexed else 1),
         shards=rng.choice([0, 0, 1, 2 * size + 1]),
         tokens=rng.choice([0] * 19 + [span * size]),
-        keeps_batch=rng.random() < (0.8 if settings.sync_steps == 1 else 0.2),
+        keeps_batch=rng.choice([None, None, None, True, False]),
+        shrink_seconds=rng.choice([5.0, 300.0]),
+        passes=rng.choice([1, 1, 2]) if settings.sync_steps == 1 else 1,
+        parts=rng.choice([1, 4]),
         turn_steps=rng.choice([4, 100]),
     )

@@ -4,7 +4,9 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from torchtitan_monarch.ft.protocol import data_plan, pacing
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
@@ -39,7 +41,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     tokens: int = 0
     """The job ends once it has trained on this many batches."""
 
-    keeps_batch: bool = False
+    keeps_batch: bool | None = None
+    """As `enable_constant_global_batch`."""
+
+    shrink_seconds: float = pacing.SHRINK_SECONDS
+    passes: int = 1
+    """The batches in a replica's step."""
+
+    parts: int = 1
+    """The parts into which workers can cut a batch."""
+
     turn_steps: int = 100
     hang_seconds: float = 20.0
     outage_seconds: float = 900.0
@@ -59,22 +70,12 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         return self.batches + 3 * shard if self.batches else ENDLESS
 
     def rules(self):
-        return Rules(
+        rules = Rules(
             job="job",
             num_replicas=self.replicas,
             min_replicas=self.min_replicas,
             total_steps=self.steps,
             schedule=Schedule(self.sync_steps, self.fragments, self.delay),
-            data_spec=DataSpec(
-                num_shards=1 if self.indexed else self.shards or self.replicas,
-                is_indexed=self.indexed,
-                samples_per_epoch=self.batches,
-                epochs=1 if self.indexed and self.batches else None,
-                global_passes=self.replicas,
-                keeps_global_batch=self.keeps_batch,
-                turn_steps=self.turn_steps,
-                max_tokens=self.tokens or None,
-            ),
             may_adapt=self.grows,
             is_per_step=self.sync_steps == 1,
             has_uneven_rounds=self.sync_steps > 1,
@@ -87,6 +88,20 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             max_restarts=self.max_restarts,
             max_skipped=self.max_skipped,
         )
+        data_spec = DataSpec(
+            num_shards=1 if self.indexed else self.shards or self.replicas,
+            is_indexed=self.indexed,
+            samples_per_epoch=self.batches,
+            epochs=1 if self.indexed and self.batches else None,
+            passes=self.passes,
+            global_passes=self.replicas * self.passes,
+            turn_steps=self.turn_steps,
+            max_tokens=self.tokens or None,
+        )
+        rules = data_plan.with_data(rules, data_spec, self.keeps_batch)
+        if rules.data_spec.shrink_seconds is None:
+            return rules
+        return replace(rules, data_spec=replace(rules.data_spec, shrink_seconds=self.shrink_seconds))
 
 
 class Fault(Struct, frozen=True, forbid_unknown_fields=True):

@@ -9,6 +9,7 @@ from simulator.world import EFFECT_MODELS, carries_out
 
 from torchtitan_monarch.ft.protocol import data_plan, spans
 from torchtitan_monarch.ft.protocol.messages import Failure, Update
+from torchtitan_monarch.ft.protocol.pacing import WorkReport
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
@@ -105,7 +106,7 @@ def _train(world, process, effect):
     checks.require(is_clean, 1, "a step began with what was left of another")
     shared = data_plan.share_among(process.held.commit, effect.workers.slots, world.rules)
     process.ranges = shared.assignment.by_slot[process.slot]
-    process.work = process.work._replace(workers=effect.workers.slots)
+    process.work = process.work._replace(workers=effect.workers.slots, pieces=process.ranges.pieces or ())
     return then(world, process, seek_seconds, _count)
 
 
@@ -179,13 +180,24 @@ def _take_update(world, process):
         tokens=(tokens,) * size,
         norms=() if is_fast else (norm,) * size,
         lr_sums=(1.0,) * size,
-        usual_norms=(0.0,) * size,
+        usual_norms=(1.0 if world.rules.is_per_step else 0.0,) * size,
         new_tokens=tokens,
         num_steps=math.ceil(tokens / process.ranges.passes),
         num_skipped=process.work.num_skipped,
         data=process.work.data,
         missing=process.work.missing,
+        work_report=_report_work(world, process),
     )
+
+
+def _report_work(world, process):
+    """Report the time that the passes would have taken. A simulated step is as long with any share."""
+    pieces = process.ranges.pieces or ()
+    passes = sum(
+        spans.size([each.span]) * (each.end_part - each.first_part) / each.num_parts for each in pieces
+    )
+    seconds = passes * _step_seconds(world, process) / world.settings.passes
+    return WorkReport(world.settings.parts, passes, seconds, seconds)
 
 
 def _offer(world, process, update):

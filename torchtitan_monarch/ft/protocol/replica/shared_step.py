@@ -76,6 +76,7 @@ def _become_training(
         peers=ballots,
         probed_at=state.now,
         workers=workers,
+        skips=state.orders.skips,
         since_term=state.quorum.term,
         is_fast=is_fast,
         awaits_counts=not is_alone,

@@ -31,6 +31,7 @@ from torchtitan_monarch.ft.protocol.messages import (
 )
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Sync
+from torchtitan_monarch.ft.protocol.spans import Spans
 from torchtitan_monarch.ft.protocol.verdict import Verdict
 
 ROSTER_AWAY_SECONDS = 6.0
@@ -223,6 +224,7 @@ class SyncInProgress(Struct):
     workers: Workers | None = None
     """Those with whom the replica has begun to compute the step."""
 
+    skips: Spans = ()
     since_term: int = 0
     is_fast: bool = False
     awaits_counts: bool = False

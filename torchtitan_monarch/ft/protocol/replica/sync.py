@@ -16,7 +16,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.protocol import data_plan, outliers
+from torchtitan_monarch.ft.protocol import data_plan, outliers, spans
 from torchtitan_monarch.ft.protocol import verdict as verdicts
 from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Rejection, Trouble, Update
 from torchtitan_monarch.ft.protocol.replica import actions, heal, shared_step, shutdown
@@ -32,7 +32,6 @@ from torchtitan_monarch.ft.protocol.replica.state import (
     SyncInProgress,
 )
 from torchtitan_monarch.ft.protocol.schedule import crosses_multiple
-from torchtitan_monarch.ft.protocol.spans import overlap
 from torchtitan_monarch.ft.protocol.verdict import Exclusion, Verdict
 from torchtitan_monarch.store import events
 
@@ -243,14 +242,17 @@ def _act_on_exclusion(state: ReplicaState, verdict: Verdict, exclusion: Exclusio
 
 def _note_rejected_data(state: ReplicaState) -> None:
     """Tell the roster which rows gave the bad gradients. It skips them if they do so on another replica."""
-    update = state.sync.update
-    if update is None or state.sync.workers is None:
+    workers = state.sync.workers
+    if workers is None or state.sync.update is None:
         return
+    shared = data_plan.share_among(state.copy.commit, workers.slots, state.rules)
+    pieces = shared.assignment.by_slot[state.member.slot].pieces
+    data = state.sync.update.data if pieces is None else spans.joined(piece.span for piece in pieces)
+    data = spans.without(data, state.sync.skips)
     last = state.past_syncs.rejection
-    is_alone = len(state.sync.workers.members) == 1
-    repeated = overlap(last.data, update.data) if last is not None and is_alone else ()
+    repeated = spans.overlap(last.data, data) if last is not None and len(workers.members) == 1 else ()
     state.past_syncs.rejection = Rejection(
-        step=state.sync.plan.step, data=repeated or update.data, is_repeated=bool(repeated)
+        step=state.sync.plan.step, data=repeated or data, is_repeated=bool(repeated)
     )
 
 
