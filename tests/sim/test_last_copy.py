@@ -14,7 +14,7 @@ each_method = pytest.mark.parametrize("method", ["sync_steps=1 step_seconds=0.5"
 EXACT = "sync_steps=1 step_seconds=0.5 quiet_at=40 save_steps=500"
 BESIDE_A_DEAD_PEER = ("cut at=20 slot=1 peer=world", "crash at=20 slot=1", "raise at=21 slot=0")
 HIDDEN_FLIP_THEN_ERRORS = (
-    "corrupt_commit slot=0 phase=reducing step=32",
+    "corrupt_commit slot=0 phase=confirming step=32",
     "bug slot=all number=33 seconds=30",
 )
 STUCK_WITH_THE_LAST_COPY = (

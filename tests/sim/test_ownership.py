@@ -23,7 +23,10 @@ def test_a_bad_batch_is_skipped_after_two_crashes_whoever_is_assigned_it(play, s
     settings = f"replicas={replicas} indexed=true batches=200 max_skipped=1 quiet_at=300"
     job = play(shape, settings, "bad_batch slot=0 number=41")
     assert job.values("bad_batch", "shard", "batch") == [(0, 41)]
-    assert len(job.events("replica_failed")) == 2 and not job.events("job_restarted")
+    assert len(job.events("replica_failed")) == 2
+    # A shared step cannot be put off, so of two replicas both crash. The job goes on from the rescued copy.
+    restored_steps = set(job.values("restored", "step"))
+    assert restored_steps == ({0, 20} if (shape, replicas) == ("sync_steps=1", 2) else {0})
     assert job.result.exit_status == 0 and job.saved.commit.total_tokens == 199
 
 

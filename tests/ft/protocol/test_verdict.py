@@ -27,11 +27,9 @@ def ballot(slot, attempt=0, tokens=10, norm=1.0, awaits=(), **fields):
     return Ballot(member=Member(slot, attempt), **usual | fields)
 
 
-def verdict_of(*ballots, min_replicas=1):
-    rules = Rules(
-        job="j", num_replicas=6, min_replicas=min_replicas, total_steps=99, schedule=Schedule(4, 1, 0)
-    )
-    return decide(ballots, rules)
+def verdict_of(*ballots, **fields):
+    rules = Rules(job="j", num_replicas=6, min_replicas=1, total_steps=99, schedule=Schedule(4, 1, 0))
+    return decide(ballots, replace(rules, **fields))
 
 
 def slots(verdict):
@@ -135,6 +133,22 @@ def test_an_excused_stay_has_no_vote_although_it_has_no_successor():
 def test_the_ballots_of_a_thousand_replicas_fit_in_one_message():
     large = ballot(999, awaits=range(1000), addresses=Addresses(state=("192.168.100.100:65535",) * 8))
     assert 1000 * len(msgspec.json.encode(large)) < 4 << 20
+
+
+def test_a_shared_step_is_committed_only_with_the_gradients_of_all_its_workers():
+    def worker(slot, among, **fields):
+        plain = ballot(slot, **fields)
+        workers = member_set_of(Member(each, 0) for each in among).check
+        return replace(plain, update=replace(plain.update, workers=workers))
+
+    def action(*ballots):
+        return verdict_of(*ballots, is_per_step=True).action
+
+    joiner = ballot(2, tokens=None, has_seat=False)
+    assert action(worker(0, (0, 1)), worker(1, (0, 1)), joiner) == "reduce"
+    assert action(worker(0, (0, 1)), joiner) == "resume"
+    assert action(worker(0, (0, 1)), ballot(1, tokens=None)) == "resume"
+    assert action(worker(0, (0, 1), wants_stop=True)) == "close"
 
 
 def test_a_group_is_kept_only_while_all_members_have_it_open():

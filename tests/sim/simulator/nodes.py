@@ -156,6 +156,7 @@ class Process(Struct):
 
     # The Lighthouse
     lighthouse: str | None = None
+    num_sessions: int = 0
     heartbeat_id: str = ""
     beats_at: str | None = None
     """The name of the Lighthouse that the heartbeats really reach."""

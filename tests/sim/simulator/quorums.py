@@ -96,7 +96,7 @@ def refresh(world, process):
     if is_answered != process.is_answered:
         process.is_answered = is_answered
         channel = ("heartbeat", process.name)
-        world.soon(_tell_of_heartbeats, process, process.heartbeat_id, is_answered, channel=channel)
+        world.soon(_tell_of_heartbeats, process, process.num_sessions, is_answered, channel=channel)
     if is_answered and process.unsent_ask:
         _send(world, process, process.unsent_ask)
 
@@ -119,8 +119,8 @@ def time_out(world, lighthouse, id):
     _form_quorum(world, lighthouse)
 
 
-def _tell_of_heartbeats(world, process, id, is_answered):
-    if id == process.heartbeat_id:
+def _tell_of_heartbeats(world, process, session, is_answered):
+    if session == process.num_sessions:
         world.feed(process, ev.HeartbeatChanged(is_answered))
 
 
@@ -128,7 +128,8 @@ def _tell_of_heartbeats(world, process, id, is_answered):
 def _send_heartbeats(world, process, effect):
     stop_heartbeats(world, process)
     process.lighthouse = effect.lighthouse
-    process.heartbeat_id = world.new_name(f"{process.name}.")
+    process.num_sessions += 1
+    process.heartbeat_id = process.name if world.rules.is_per_step else world.new_name(f"{process.name}.")
     process.is_answered = True
     process.unsent_ask = None
     refresh(world, process)

@@ -34,10 +34,10 @@ class Found(AssertionError):
     """The search has broken a rule. The message has the order of events that led there."""
 
 
-def world_at(settings, phase):
-    """Return a job without faults, just as the first replica enters this phase of the second sync."""
+def world_at(settings, phase, index=1):
+    """Return a job without faults, just as the first replica enters this phase after that many commits."""
     world = runs.new_world(Scenario(replace(settings, quiet_at=0.0), ()))
-    while not any(_is_at(process.machine, phase) for process in world.processes.values()):
+    while not any(_is_at(process.machine, phase, index) for process in world.processes.values()):
         world.advance()
     world.is_timeless = True
     world.random = lambda: 0.5
@@ -45,8 +45,8 @@ def world_at(settings, phase):
     return world
 
 
-def _is_at(machine, phase):
-    return machine is not None and machine.copy.index.index == 1 and machine.phase == phase
+def _is_at(machine, phase, index):
+    return machine is not None and machine.copy.index.index == index and machine.phase == phase
 
 
 def search(start, depth, budget, finish_every=0):

@@ -93,6 +93,9 @@ class Driver:
         self._state: ReplicaState | None = None
         self._spare_lighthouse: Lighthouse | None = None
         self._session: LighthouseSession | None = None
+        # A standing quorum stops its heartbeats, and may soon need them again. Under a new id, it would
+        # then wait for the old id to time out.
+        self._lasting_id = _new_voter_id() if context.rules.is_per_step else None
         self._quorum_seconds = 0.0
         self._hurried_task = 0
 
@@ -179,7 +182,8 @@ class Driver:
                     self._session.leave()
                 self._session = None
                 if url:
-                    self._session = LighthouseSession(url, self._context.token, self._on_heartbeat)
+                    token = self._context.token
+                    self._session = LighthouseSession(url, token, self._on_heartbeat, self._lasting_id)
             case fx.RequestQuorum():
                 if self._session is not None:
                     background.start_vital("quorum", partial(self._request_quorum, self._session, effect))
@@ -217,13 +221,15 @@ class LighthouseSession:
     Its own `heartbeat` thread makes the client, `quorum` threads call `ask`, and any thread calls `leave`.
     """
 
-    def __init__(self, url: str, secret: str, on_heartbeat: Callable[[bool], None]) -> None:
+    def __init__(
+        self, url: str, secret: str, on_heartbeat: Callable[[bool], None], voter_id: str | None = None
+    ) -> None:
         """`on_heartbeat` is told each time that the Lighthouse stops answering, or answers again."""
         self._url = url
         self._secret = secret
         self._refusals = RefusalLog(f"A replica at the Lighthouse {url}")
         self._on_heartbeat = on_heartbeat
-        self._id = f"replica:{secrets.token_hex(8)}"
+        self._id = voter_id or _new_voter_id()
         self._client: LighthouseClient | None = None
         self._changed = threading.Condition()
         self._has_left = False
@@ -288,6 +294,10 @@ class LighthouseSession:
                 self._client = client
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._has_left, _HEARTBEAT_SECONDS)
+
+
+def _new_voter_id() -> str:
+    return f"replica:{secrets.token_hex(8)}"
 
 
 def _find_unreachable(peers: tuple[Donor, ...]) -> tuple[int, ...]:
