@@ -34,6 +34,9 @@ def test_a_joiner_follows_the_commits_while_it_fetches(new_job):
     commits = lineage(job.start().finish().events())
     (rejoined,) = job.events("replica_rejoined")
     regrouped = [commit[0]["step"] for commit in commits[4:] if commit[0]["regroup_seconds"]]
-    assert len(regrouped) == 1 and rejoined["step"] >= regrouped[0] + 2
+    follows_from, works_from = (
+        regrouped  # It joins the reduce first, and the workers' group once it is whole.
+    )
+    assert follows_from + 2 <= rejoined["step"] < works_from
     assert commits[-1].keys() == {0, 1} and commits[-1][1]["overlapped"] and commits[-1][1]["digest"]
     assert not any("read again" in log.read_text() for log in job.run_dir.rglob("*.log"))

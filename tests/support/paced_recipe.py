@@ -125,10 +125,10 @@ class PacedTrainer(Trainer):
             and self.step >= self.config.crash_step
         ):
 
-            def all_reduce(group, tensor):
+            def begin_all_reduce(group, tensor, op="sum"):
                 raise RuntimeError("unhandled system error")
 
-            ReplicaGroup.all_reduce = all_reduce
+            ReplicaGroup.begin_all_reduce = begin_all_reduce
 
     def _stall_transfers(self):
         fault_point, goal = self._rank_context.fault_point, []

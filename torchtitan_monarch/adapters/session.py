@@ -39,7 +39,7 @@ from torchtitan_monarch.ft.state.cursor import Position
 
 
 class StepDropped(Exception):
-    """Unwinds a framework's own step when `Session.reduce` has said that the optimizer must not step."""
+    """Unwinds a framework's own step when the session has said that the optimizer must not step."""
 
 
 class Session:
@@ -64,6 +64,7 @@ class Session:
                 num_passes = session.begin_step()
                 if num_passes is None:
                     continue
+                totals = session.job_totals(token_counts)    # Optional: the loss's denominators.
                 for number in range(num_passes):     # With 0, `reduce` brings the others' gradients.
                     loss = model(session.next_batch())
                     if number == num_passes - 1:
@@ -80,7 +81,7 @@ class Session:
         session.close()
 
     A profile shows the phases as `ft::step::wait`, `read`, `skip_if_idle`, `before_last_pass`, `reduce`,
-    `end` and `validate`. The spans of a sync, a save and a heal lie inside those.
+    `agree_on_norm`, `before_update`, `end` and `validate`. A sync, a save and a heal have spans inside those.
     """
 
     def __init__(
@@ -204,6 +205,46 @@ class Session:
         tokens = self._tokens_before_step + num_tokens
         self._feed.position = dataclasses.replace(self._feed.position, tokens=tokens)
 
+    def job_totals(self, counts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Return the denominators for the step's losses, given the whole replica's counts of tokens.
+
+        Call this before the passes, with the loss's own count first. In exact mode the result has the job's
+        totals, so the gradients need only be added up. A framework that does not call this must make its
+        loss the mean over its own tokens. It raises `StepDropped` if a peer is lost.
+        """
+        replica = self._replica
+        if replica is None or replica.step_sync is None:
+            return counts
+        if not replica.step_sync.has_peers:  # Reading the counts would only wait for the device.
+            replica.step_sync.count((), replica.num_passes)
+            return counts
+        flat = torch.cat([each.reshape(-1) for each in counts])
+        own = [0] * len(flat) if replica.is_idle else flat.tolist()
+        totals = replica.step_sync.count(own, replica.num_passes)
+        if totals is None:
+            replica.after_last_pass()
+            raise StepDropped
+        pieces = flat.new_tensor(totals).split([each.numel() for each in counts])
+        return [piece.view_as(each) for piece, each in zip(pieces, counts, strict=True)]
+
+    def before_pass(self) -> None:
+        """Say that the step's batches are read and counted, in a framework that does not call `job_totals`.
+
+        This is optional. The wait for the other replicas' counts then comes before the passes, not in them.
+        """
+        replica = self._replica
+        if replica is not None and replica.step_sync is not None:
+            replica.step_sync.count_for_own_mean(replica.num_passes)
+
+    def sum_over_workers(self, tensor: torch.Tensor) -> bool:
+        """Sum a small tensor in place over the replicas, in the middle of a pass. Return whether it was done.
+
+        That needs exact mode, `job_totals`, and the same number of passes on every replica. It must not run
+        inside a CUDA graph. If it fails, `reduce` drops the step.
+        """
+        step_sync = self._replica.step_sync if self._replica else None
+        return step_sync is not None and step_sync.sum_over_workers(tensor)
+
     def before_last_pass(self) -> None:
         """Say that the step's batches are read, and that the next backward pass completes its gradients."""
         if self._replica is None:
@@ -214,11 +255,15 @@ class Session:
             with profiler_span("ft::step::before_last_pass"):
                 self._replica.before_last_pass()
 
-    def reduce(self) -> bool:
-        """Average the gradients across replicas, if the sync method does. Return whether to update.
+    def reduce(self, *, defers: bool = False) -> bool:
+        """Sum the gradients across replicas, if the sync method does. Return whether to update.
 
         Call this after the last backward pass, before clipping, and outside any CUDA graph. If it returns
-        False, the sync did not admit the step: leave out the optimizer and `end_step`.
+        False, the sync did not admit the step: leave out the optimizer and `end_step`. The same step may
+        then come again.
+
+        With `defers` the sum is only queued on the device, and the host does not wait for it. The framework
+        then calls `agree_on_norm` as it clips, and `before_update` ahead of the optimizer and its hooks.
         """
         replica = self._replica
         if replica is None:
@@ -229,11 +274,25 @@ class Session:
         with profiler_span("ft::step::reduce"):
             if self._may_bypass_optimizer:
                 replica.state.notice_changes()
-            if replica.after_last_pass():
-                return True
-        for tally in self._adapter.tallies:  # Only the optimizer's step would clear them.
-            tally.clear()
-        return False
+            return replica.after_last_pass() and (defers or replica.before_update())
+
+    def agree_on_norm(self, norm: torch.Tensor) -> None:
+        """Take the norm of all the replica's gradients, and replace it in place with one that all clip by.
+
+        This spares the replica a pass over the gradients of its own. It may raise `StepDropped`.
+        """
+        if self._replica is not None:
+            with profiler_span("ft::step::agree_on_norm"):
+                if not self._replica.agree_on_norm(norm):
+                    raise StepDropped
+
+    def before_update(self) -> None:
+        """Wait until a deferred sum may be applied, or raise `StepDropped`. Later calls do nothing."""
+        replica = self._replica
+        if replica is not None and replica.step_sync is not None and replica.step_sync.has_queued_sum:
+            with profiler_span("ft::step::before_update"):
+                if not replica.before_update():
+                    raise StepDropped
 
     def optimizer_step(self, *, is_replayed: bool = False) -> contextlib.AbstractContextManager[None]:
         """Wrap the optimizers' step, if more state changes with it, or if a CUDA graph replays it."""

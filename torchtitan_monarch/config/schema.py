@@ -156,9 +156,9 @@ class FaultToleranceConfig:
     """Let a slow replica [cut its round short](sync-methods.md#uneven-rounds), and the others train
     on while a commit is late; true if unset. Turned off, all wait for the slowest."""
 
-    enable_sharded_overlap: bool = False
-    """With `none` and NCCL or RCCL, let a replica of several GPUs reduce its gradients during the
-    backward pass, as a replica of one does. This has not run on several GPUs."""
+    enable_sharded_overlap: bool = True
+    """In exact mode with NCCL or RCCL, a replica of several GPUs reduces its gradients during the backward
+    pass, as a replica of one does. With false it reduces them after the pass."""
 
     delta_dtype: DeltaDtype | None = None
     """What the deltas travel as; `bfloat16` if unset. The rounding error is fed back into the next round.

@@ -58,6 +58,10 @@ class Script:
         return [group["lr"] for group in self.optimizer.param_groups]
 
 
+def num_summed(state):
+    return sum(weight.numel() for bucket in state.method.buckets for weight in bucket)
+
+
 def num_anchored(state):
     return sum(piece.count for fragment in state.anchored for piece, _, _ in fragment.views())
 
@@ -68,9 +72,7 @@ def test_a_weight_costs_nothing_until_it_is_unfrozen(method):
     script.take_step()
     is_exact = method == "none"
     assert not script.sent_changes() and len(script.optimizer.state) == 2
-    assert (
-        len(script.state.method.gradients.new_total()) == 65 if is_exact else num_anchored(script.state) == 65
-    )
+    assert num_summed(script.state) == 65 if is_exact else num_anchored(script.state) == 65
 
     script.unfreeze()
     script.take_step()

@@ -64,7 +64,7 @@ class ScriptAdapter:
         self.checkpointing = checkpointing
         self.feed = feed
         self.known_model = known_model
-        self.full_tokens = self._data_spec.pass_tokens * self._data_spec.passes
+        self.has_static_gradients = False
         self.backward: Backward | None = None
         self.step = 0
 

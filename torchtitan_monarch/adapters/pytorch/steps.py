@@ -123,6 +123,7 @@ class ScriptSteps:
             known_model=known_model,
             random=self.random,
         )
+        self._adapter.has_static_gradients = self._uses_ddp  # They may be views of its buckets.
         self._warming_weights: list[torch.Tensor] = []
         self._scalers: list[GradScaler] = []
         """The scalers that the warm-up has shown the loop to use."""
@@ -216,6 +217,7 @@ class ScriptSteps:
 
     def begin_pass(self, numbers: range) -> None:
         """Call this between reading a pass's batch and computing on it."""
+        self._session.before_pass()
         self.random.seed_pass(numbers)
 
     def before_last_pass(self) -> None:

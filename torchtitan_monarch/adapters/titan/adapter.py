@@ -66,8 +66,7 @@ class TitanAdapter:
         self.is_purge_exempt = None if rule is None else rule.build()
         self.dp_degree = self._data.dp_degree
         self.dp_rank = self._data.dp_rank
-        num_passes = trainer.gradient_accumulation_steps * self.dp_degree
-        self.full_tokens: int = num_passes * queries.pass_tokens(engine.config)
+        self.has_static_gradients: bool = trainer.has_static_gradients
         self.backward: Backward | None = None
         self.tallies: Sequence[Tally] = tallies_in(self.model_parts)
 

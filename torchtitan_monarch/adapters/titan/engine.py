@@ -53,6 +53,7 @@ class HookedTrainer(FaultTolerantTrainer):
         self.num_warm_up_steps = NUM_CUDA_GRAPH_WARMUP_STEPS + 1 if has_graph else 1
         # A graph runs no hooks, and a replay for silent corruption runs each pass again.
         self.can_overlap = not has_graph and config.sdc_replayer is None
+        self.has_static_gradients = has_graph
 
     def _attach_replica(self) -> None:
         super()._attach_replica()
@@ -123,9 +124,17 @@ class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngi
         return super().state_dict() | {"step": self.step}
 
     def forward_backward(
-        self, *, microbatch_groups: list[list[TrainingMicrobatch]], **token_counts: torch.Tensor
+        self,
+        *,
+        microbatch_groups: list[list[TrainingMicrobatch]],
+        global_loss_token_counts: int | torch.Tensor,
+        global_routing_token_counts: torch.Tensor,
     ) -> ForwardBackwardResult:
         trainer = self._trainer
+        own_counts = torch.as_tensor(global_loss_token_counts, device=self.device)
+        loss_counts, routing_counts = trainer.job_totals(
+            own_counts, global_routing_token_counts.to(self.device)
+        )
         sees_each_pass = trainer.can_overlap and not (trainer.is_idle or self.parallelism_context.pp_enabled)
         if sees_each_pass:
             self._passes_left = len(microbatch_groups)
@@ -136,9 +145,15 @@ class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngi
         if trainer.is_idle:
             result = self._skip_passes()
         else:
-            result = super().forward_backward(microbatch_groups=microbatch_groups, **token_counts)
+            result = super().forward_backward(
+                microbatch_groups=microbatch_groups,
+                global_loss_token_counts=loss_counts,
+                global_routing_token_counts=routing_counts,
+            )
+            own_mean = trainer.as_own_mean(result.loss, own_counts, loss_counts)
+            result = ForwardBackwardResult(own_mean, result.loss_metrics)
 
-        trainer.after_last_pass()
+        trainer.after_last_pass(defers=self.optimizer_graph is None)
         self.is_in_step = trainer.has_replica  # The sync may have loaded a state, which clears the flag.
         return result
 

@@ -5,12 +5,14 @@
 | `engine.load_checkpoint` | `Session.join`, through `components.JoiningCheckpointer` |
 | `should_continue_training` | `Session.should_continue` |
 | `train_step` | `Session.begin_step`, the recipe's own step, and `Session.end_step` |
-| `engine.forward_backward`, in that step | `Session.before_last_pass` and `Session.reduce`, in `engine.py` |
+| `engine.forward_backward`, in that step | `Session.job_totals`, `before_last_pass` and `reduce` |
+| Its clipping, and then its optimizers | `Session.agree_on_norm`, and then `Session.before_update` |
 | `validator.validate` | `Session.validation`, through `validation.GlobalValidator` |
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
@@ -70,7 +72,7 @@ class FaultTolerantTrainer(Trainer):
     """Overrides the methods of TorchTitan's trainer at which a replica must act.
 
     The passes of a step are the engine's, so a subclass in `engine.py` hooks those. That subclass sets the
-    three attributes below, and calls `on_ranks_met`, `seed_pass`, `before_last_pass` and `after_last_pass`.
+    attributes below, and calls the methods from `on_ranks_met` to `after_last_pass`.
 
     The recipe's own trainer shares this object's attributes. So ours avoid the names that a recipe is likely
     to use, such as `_context`, `_session` and `_engine`.
@@ -87,6 +89,9 @@ class FaultTolerantTrainer(Trainer):
     """The model draws random numbers, and any replica may compute any pass. The warm-up finds this out."""
 
     _microbatch_cutter: cutting.MicrobatchCutter | None = None
+    has_static_gradients: bool
+    """Whether a CUDA graph holds the gradients' addresses."""
+
     validator: GlobalValidator
 
     def __init__(self, config: Trainer.Config, settings: FaultToleranceConfig, context: RankContext) -> None:
@@ -166,6 +171,7 @@ class FaultTolerantTrainer(Trainer):
         try:
             with self._metrics_reporter.step():
                 super().train_step(data_iterator if num_passes else data.repeat(self._sample))
+                session.before_update()  # A recipe may have left the optimizer out.
         except StepDropped:
             return
         finally:
@@ -178,16 +184,30 @@ class FaultTolerantTrainer(Trainer):
             shard, start, _ = self._replica_feed.places[number]
             self._generators.seed(stage, shard, start)
 
+    def job_totals(self, loss_counts: torch.Tensor, *others: torch.Tensor) -> list[torch.Tensor]:
+        """Return the step's denominators, given the replica's. It raises `StepDropped` to end the step."""
+        counts = [loss_counts, *others]
+        if self._has_replica_session:
+            counts = list(self._replica_session.job_totals(counts))
+        # If every label is masked the loss is 0, and must not become 0 / 0.
+        return [counts[0].clamp_min(1), *counts[1:]]
+
+    def as_own_mean(self, loss: torch.Tensor, own: torch.Tensor, totals: torch.Tensor) -> torch.Tensor:
+        """Turn a loss that is divided by the job's tokens into one that is divided by the replica's."""
+        if not self._hooked_engine.pp_has_last_stage:
+            return loss
+        return loss.detach() * (totals.reshape(-1)[0] / own.reshape(-1)[0].clamp_min(1))
+
     def before_last_pass(self) -> None:
         """Call this before the forward and backward pass that completes a step's gradients."""
         if self._has_replica_session:
             self._replica_session.before_last_pass()
 
-    def after_last_pass(self) -> None:
+    def after_last_pass(self, *, defers: bool = True) -> None:
         """Call this before clipping, and outside any CUDA graph. It raises `StepDropped` to end the step."""
         if self.seeds_each_pass:
             self._seed_step()  # An optimizer may round at random, and must do so alike in every replica.
-        if self._has_replica_session and not self._replica_session.reduce():
+        if self._has_replica_session and not self._replica_session.reduce(defers=defers):
             raise StepDropped
 
     @property
@@ -301,10 +321,26 @@ class FaultTolerantTrainer(Trainer):
         self._replica_feed = feed
         num_shards = self._rank_context.rules.data_spec.num_shards
         adapter = TitanAdapter(self, engine, self._checkpointing, feed, num_shards)
+        self._wait_for_sum_at_update()
         session.attach(adapter, list(engine.optim.lr_schedulers))
         engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, session)
         if queries.validator_of(self.config):
             self.validator = GlobalValidator(self.validator, session, queries.batches_per_pass(self.config))
+
+    def _wait_for_sum_at_update(self) -> None:
+        """Put off the step's one wait for the device until TorchTitan has queued its clipping norm."""
+        session = self._replica_session
+        engine = self._hooked_engine
+        num_weights = sum(len(list(part.parameters())) for part in engine.model_parts)
+        private.watch_clipping(num_weights, session.agree_on_norm)
+        private.around_optimizer_step(engine.optim.optimizers, self._around_optimizer_step)
+        for optimizer in engine.optim.optimizers:  # A recipe may step them one by one.
+            optimizer.register_step_pre_hook(lambda *_: session.before_update())
+
+    @contextlib.contextmanager
+    def _around_optimizer_step(self) -> Iterator[None]:
+        self._replica_session.before_update()
+        yield
 
     def _seed_step(self) -> None:
         """Where replicas have data of their own, the slot makes their dropout differ, also after a resume."""

@@ -103,7 +103,8 @@ def _checked_ledger(ctx: CheckpointContext, ranks: Ranks) -> Ledger:
     state = ctx.state
     with profiler_span("ft::save::check"):
         ledger = state.ledger
-        own = None if ledger is None or state.is_torn else (ledger.commit.commit_index, ledger.commit.id)
+        is_whole = ledger is not None and state.await_applied()
+        own = (ledger.commit.commit_index, ledger.commit.id) if ledger and is_whole else None
         held = ranks.gather(own)
         if ledger is None or None in held:
             raise UnfitError("it was caught half-way through a change")

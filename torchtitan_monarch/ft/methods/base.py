@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import torch
 
     from torchtitan_monarch.ft.methods.fragment import Fragment, WeightSlice
-    from torchtitan_monarch.ft.methods.gradients import Gradients
+    from torchtitan_monarch.ft.methods.gradients import Bucket
     from torchtitan_monarch.ft.methods.part import MemberShare, Part, PartAverage
     from torchtitan_monarch.ft.protocol.ledger import Commit
     from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torchtitan_monarch.ft.protocol.rules import Rules
     from torchtitan_monarch.ft.protocol.schedule import Schedule, Sync
     from torchtitan_monarch.ft.state.backward import Backward
+    from torchtitan_monarch.ft.state.digest import PendingDigest
     from torchtitan_monarch.ft.state.inner import InnerState
     from torchtitan_monarch.ft.state.ledger import Ledger
     from torchtitan_monarch.ft.state.tensors import ModelTensors
@@ -125,6 +126,15 @@ class SyncMethod(ABC):
         """A hash of the order in which the update is sent, if that could differ between members."""
         return None
 
+    @property
+    def buckets(self) -> Sequence[Bucket]:
+        """The weights whose gradients each step sums over the replicas. A method in rounds has none."""
+        return ()
+
+    def begin_digests(self) -> dict[str, PendingDigest]:
+        """Queue each part's digest on the device. Only a method whose digests may come late needs this."""
+        raise NotImplementedError
+
     def unsynced(self) -> dict[str, Fragment]:
         """Return, by weight, the parts of the weights that are unfrozen here and are in no commit yet."""
         return {}
@@ -172,11 +182,12 @@ class SyncMethod(ABC):
     def skip_idle_step(self, replica: ReplicaControl, *, wants_end: bool) -> bool:
         """Decide on a step that has no data. Return True if the trainer is to leave the step out."""
 
-    def before_last_pass(self, replica: ReplicaControl) -> None:  # noqa: B027
-        """Run when the step's batches are read, and the next backward pass will complete its gradients."""
-
     def after_last_pass(self, replica: ReplicaControl) -> bool:
         """Run before clipping. Return False if the optimizer must not apply this step's gradients."""
+        return True
+
+    def before_update(self, replica: ReplicaControl) -> bool:
+        """Run once or more between `after_last_pass` and the optimizer. Return False to skip the step."""
         return True
 
     def on_optimizer_stepped(self) -> None:  # noqa: B027
@@ -341,9 +352,6 @@ class ReplicaControl(Protocol):
     def may_train_on(self) -> bool:
         """Return whether the commit is late, and the replica may take another step meanwhile."""
 
-    def overlap_reduce(self, gradients: Gradients) -> None:
-        """Reduce the gradients as the next backward pass completes them, if the protocol allows that."""
-
     def offer_update(self, train: Train, *, wants_end: bool = False) -> None:
         """Take the update and ask for a quorum, without waiting for either."""
 
@@ -356,8 +364,11 @@ class ReplicaControl(Protocol):
     def report_no_data(self) -> None:
         """Tell the protocol that this replica will offer no update, because its data has ended."""
 
-    def sync_now(self) -> Commit | None:
-        """Offer the update, and wait until the average is applied. Return None if the update was dropped."""
+    def begin_sum(self) -> bool:
+        """Offer the gradients, and queue their sum on the device. Return False if the step was dropped."""
+
+    def await_sum(self) -> Commit | None:
+        """Wait until the sum may be applied, and return its commit. Return None if the step was dropped."""
 
     def skip_optimizer_step(self) -> None:
         """Complete a commit that waits for the optimizer, with the weights as they are."""

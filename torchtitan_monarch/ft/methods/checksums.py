@@ -27,9 +27,17 @@ class BitChecksums:
         self._stream = None if device.type == "cpu" else torch.cuda.Stream(device)
         self._step: int | None = None
         self._words: list[torch.Tensor] = []
+        self._pieces = torch.empty(0)
+        """On a GPU, the table from which one kernel sums all the tensors."""
+
         self._sums = torch.empty(0)
         self._edited: set[int] = set()
         """The addresses of the tensors that the recipe has been seen to change."""
+
+        if self._stream is not None:  # This compiles the kernel, which no peer should have to wait for.
+            self.cover([torch.zeros(2, device=device)])
+            self.record(0)
+            self.cover([])
 
     @property
     def is_empty(self) -> bool:
@@ -37,9 +45,16 @@ class BitChecksums:
 
     def cover(self, flats: Sequence[torch.Tensor]) -> None:
         """Name the flat tensors that `record` sums from now on."""
+        if self._stream is not None:  # The last tensors may be freed now.
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
         on_device = (flat for flat in flats if flat.device.type == self._device.type)
         self._words = [words for words in map(_as_words, on_device) if words is not None]
         self._step = None
+        if self._words and self._stream is not None:
+            from torchtitan_monarch.ft.methods import checksum_kernel
+
+            with self._on_stream():
+                self._pieces = checksum_kernel.pieces_of(self._words, self._device)
 
     def record(self, step: int) -> None:
         """Sum the tensors, and keep the sums as the record of `step`."""
@@ -75,11 +90,12 @@ class BitChecksums:
         return True
 
     def _add_up(self) -> torch.Tensor:
+        if self._stream is None:
+            return torch.stack([words.sum(dtype=torch.int32) for words in self._words])
+        from torchtitan_monarch.ft.methods import checksum_kernel
+
         with self._on_stream():
-            sums = torch.empty(len(self._words), dtype=torch.int32, device=self._device)
-            for words, total in zip(self._words, sums, strict=True):
-                torch.sum(words, dim=0, dtype=torch.int32, out=total)
-            return sums
+            return checksum_kernel.add_up(self._pieces, len(self._words))
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchtitan_monarch.ft.methods.base import SyncMethod, TakenUpdate
+from torchtitan_monarch.ft.methods.base import SyncMethod
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -18,11 +17,13 @@ if TYPE_CHECKING:
     from torchtitan_monarch.config.schema import FaultToleranceConfig
     from torchtitan_monarch.ft.methods.base import Average, LocalState, Reduction, ReplicaControl
     from torchtitan_monarch.ft.methods.fragment import Fragment
+    from torchtitan_monarch.ft.methods.gradients import Bucket
     from torchtitan_monarch.ft.methods.part import Part
     from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
     from torchtitan_monarch.ft.protocol.replica.effects import Train
     from torchtitan_monarch.ft.protocol.rules import Rules
     from torchtitan_monarch.ft.state.backward import Backward
+    from torchtitan_monarch.ft.state.digest import PendingDigest
     from torchtitan_monarch.ft.state.inner import InnerState
     from torchtitan_monarch.ft.state.ledger import Ledger
     from torchtitan_monarch.ft.state.trainable import Additions, Agreement, TrainingChanges
@@ -37,8 +38,8 @@ class ExactMode(SyncMethod):
     The update is the gradients. They are averaged before clipping, and the optimizer's step is the commit. So
     the weights and the optimizer are themselves the shared state, and a checkpoint needs no further keys.
 
-    Every step costs a quorum and an all-reduce of all gradients, and every replica waits for the slowest.
-    The sum is a float32 copy of the gradients, 4 bytes for each weight, so that a sync can be retried.
+    Every step costs an all-reduce of all gradients, and every replica waits for the slowest. The sum is made
+    in place and needs no memory, so after a failure the survivors compute the step again.
     """
 
     # 1. The schedule
@@ -83,6 +84,19 @@ class ExactMode(SyncMethod):
     def layout_id(self) -> str | None:
         return self.gradients.layout
 
+    @property
+    def buckets(self) -> Sequence[Bucket]:
+        return self.gradients.buckets
+
+    def begin_digests(self) -> dict[str, PendingDigest]:
+        from torchtitan_monarch.ft.state.digest import PendingDigest
+
+        digests = {self.gradients.name: self.gradients.begin_digest()}
+        for part in self.buffers:
+            anchors = [tensor for group in part.block().groups for tensor in group]
+            digests[part.name] = PendingDigest(anchors, self.local.device)
+        return digests
+
     def arrange(self, additions: Additions) -> None:
         super().arrange(additions)
         self._checksums.cover([])
@@ -109,8 +123,7 @@ class ExactMode(SyncMethod):
     ) -> Backward | None:
         from torchtitan_monarch.ft.state.backward import Backward
 
-        is_overlap_proven = num_ranks == 1 or backend != "nccl"
-        if is_overlap_proven or settings.enable_sharded_overlap:
+        if settings.enable_sharded_overlap or num_ranks == 1 or backend != "nccl":
             return Backward(weights)
         return None
 
@@ -129,14 +142,14 @@ class ExactMode(SyncMethod):
             replica.skip_to_commit()
         return wants_end
 
-    def before_last_pass(self, replica: ReplicaControl) -> None:
-        replica.overlap_reduce(self.gradients)
-
     def after_last_pass(self, replica: ReplicaControl) -> bool:
-        commit = replica.sync_now()
+        return replica.begin_sum()
+
+    def before_update(self, replica: ReplicaControl) -> bool:
+        commit = replica.await_sum()
         if commit is None:
             return False
-        if commit.total_tokens == replica.base.total_tokens:
+        if not any(commit.member_steps):
             # No member had data, and the optimizer's momentum would still move the weights.
             replica.skip_optimizer_step()
             replica.go_to_step(replica.step)
@@ -153,13 +166,6 @@ class ExactMode(SyncMethod):
         replica.finish_commit()
 
     # 4. The merge
-
-    def take_update(self, fragment: int) -> TakenUpdate:
-        update = super().take_update(fragment)
-        unfrozen_norm = self.local.trainable.unfrozen_gradient_norm()
-        if unfrozen_norm is None:
-            return update
-        return TakenUpdate(update.part_names, update.squared_norm + unfrozen_norm.square())
 
     def update_scale(self, lr_sum: float) -> float:
         """Gradients do not depend on the learning rate."""
@@ -178,15 +184,14 @@ class ExactMode(SyncMethod):
         weights = [trainable.weights[name] for name in unfrozen if name not in agreement.frozen]
         if weights:
             gradients = Gradients(weights, self.local.inner, self.local.device)
-            share = dataclasses.replace(reduction.shares[0], await_overlapped_sum=None)
-            average.parts.append(gradients.reduce(share, has_update=bool(reduction.taken)))
+            average.parts.append(gradients.reduce(reduction.shares[0], has_update=bool(reduction.taken)))
 
     def adopt_agreement(self, agreement: Agreement) -> None:
         """Also copy the rates of added groups, because every member's optimizer must take the same step."""
         self.local.trainable.adopt(agreement.changes, with_options=True)
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:
-        """Put the average into the gradients. The optimizer's step then completes the commit."""
+        """Put the averages into the buffers. The optimizer's step then completes the commit."""
         super().apply(average, sgd, keep_progress=keep_progress)
         if average.agreement is not None:
             # With a gradient of zeros, weight decay and momentum would go on moving a frozen weight.

@@ -1,6 +1,6 @@
 """The interface of a piece of shared state, through which it is synced, healed, digested and rescued."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,14 +20,8 @@ class MemberShare:
     weight: float
     num_members: int
     all_reduce: Callable[[torch.Tensor], None]
-    scale: float = 1.0
-    """Gradients may be sent before `weight` is known, so they are multiplied by this instead."""
-
-    correction: float = 1.0
-    """The factor from `scale` to `weight`, which is the same for all members."""
-
-    await_overlapped_sum: Callable[[], torch.Tensor] | None = None
-    """Waits for the sum of the gradients that left during the backward pass, if the quorum accepts it."""
+    sum_gradients: Callable[[Sequence[list[torch.Tensor]]], None] = lambda buckets: None
+    """Sums the gradients of these buckets of weights in place. They are weighted already."""
 
     sgd: OuterSGD | None = None
     """The outer optimizer's settings in the commit that this average is for."""
@@ -62,6 +56,8 @@ class Part(Protocol):
 
     def reduce(self, share: MemberShare, *, has_update: bool) -> PartAverage:
         """Average copies of the members' updates. Nothing else changes, so this can be retried.
+
+        Only gradients are summed in place, and the protocol then has the step computed again.
 
         A member that has taken no update, such as a joiner, sends zeros.
         """

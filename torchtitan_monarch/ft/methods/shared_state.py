@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -16,16 +17,21 @@ from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS, OuterSGD
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.digest import PendingDigest
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import Additions, TrainableWeights, TrainingChanges
+
+# An optimizer's step that has not run on the device after this long is taken to be stuck.
+_APPLY_SECONDS = 30.0
+_POLL_SECONDS = 0.001
 
 
 class SharedState:
     """The shared state owns the ledger, and keeps the ledger true to the sync method's tensors.
 
     A donor or a rescue may look at any moment, and must never take half of a change for a commit. So while
-    the tensors change, either `lock` is held, or there is no ledger, or `is_torn` is set.
+    the tensors change, either `lock` is held, or there is no ledger, or `await_applied` fails.
 
     Only the training thread changes the state. A rescue's thread reads it under `lock`. A donor's threads
     read it with no lock, and the joiner checks what it got against the ledger's digests.
@@ -60,6 +66,11 @@ class SharedState:
         """The ledger of a commit that the optimizer's next step will complete."""
 
         self._is_torn = False
+        """An optimizer's step that is part of a commit has begun, and the host has not queued all of it."""
+
+        self._applied: torch.cuda.Event | None = None
+        """Follows the kernels of the last commit's optimizer step, for which the trainer does not wait."""
+
         self.inner.watch_steps(before=self._before_optimizer_step, after=self._after_optimizer_step)
 
     def warm_up(self) -> None:
@@ -103,10 +114,15 @@ class SharedState:
         """The ledger, or None while the tensors are not a whole copy of some commit."""
         return self._ledger
 
-    @property
-    def is_torn(self) -> bool:
-        """Whether an optimizer's step that is part of a commit has begun and not ended."""
-        return self._is_torn
+    def await_applied(self) -> bool:
+        """Wait until the device has applied the ledger's commit. Return False if that is only half done."""
+        applied = self._applied
+        deadline = time.monotonic() + _APPLY_SECONDS
+        while applied is not None and not applied.query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return not self._is_torn
 
     def adopt_ledger(self, ledger: Ledger) -> None:
         """Declare that the tensors are a whole copy of this ledger's commit."""
@@ -132,6 +148,17 @@ class SharedState:
             return lambda: True
         return self.method.begin_check(parts, ledger)
 
+    def finish_digests(self, commit_id: str, pending: dict[str, PendingDigest], ranks: Ranks) -> str | None:
+        """Put digests that were queued at a commit into its ledger, and return the whole replica's."""
+        ledger = self._ledger
+        if ledger is None or ledger.commit.id != commit_id:
+            return None
+        if ledger.commit.digest is None:
+            digests = {name: each.result() for name, each in pending.items()}
+            ledger = with_digests(replace(ledger, digests=digests), [], ranks)
+            self.adopt_ledger(ledger)
+        return ledger.commit.digest
+
     # A commit
 
     def prepare_commit(self, average: Average) -> Additions:
@@ -152,7 +179,8 @@ class SharedState:
         with self.lock:
             try:
                 is_complete = self.method.apply(average, ledger.commit.outer, keep_progress=keep_progress)
-                tensors.synchronize(self.device)
+                if is_complete:
+                    tensors.synchronize(self.device)
             except BaseException:
                 self.drop_ledger()  # Some of the parts may have changed.
                 raise
@@ -182,6 +210,8 @@ class SharedState:
 
     def _after_optimizer_step(self) -> None:
         self.method.on_optimizer_stepped()
+        if self.method.buckets and self.device.type != "cpu":
+            self._applied = torch.cuda.current_stream(self.device).record_event()
         if self._next_ledger is not None:
             with self.lock:
                 self._is_torn = False

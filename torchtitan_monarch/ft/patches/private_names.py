@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+import torch
 from torch.autograd import profiler
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -35,3 +36,25 @@ def is_profiling() -> bool:
     Remove when torch has a public name for this flag.
     """
     return profiler._is_profiler_enabled
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that rises whenever the tensor is changed in place.
+
+    Why: a gradient that changes after its all-reduce has begun spoils the step, and comparing values would
+    cost a pass over all gradients.
+
+    Remove when torch has a public name for the counter.
+    """
+    return tensor._version
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Return whether another tensor refers to the same storage.
+
+    Why: a gradient may be summed in place during the backward pass only if nothing else reads its memory.
+
+    Remove when torch has a public way to count a storage's users.
+    """
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor, and the object just made.

@@ -1,23 +1,24 @@
-"""The all-reduces between replicas. They change no state, so they can run beside training, and be retried."""
+"""A rank's groups between replicas, and how their collectives are cancelled, timed out and blamed."""
 
 import hmac
 import re
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, sign
 from torchtitan_monarch.background import in_background
-from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.protocol.hashing import hash_of
+from torchtitan_monarch.ft.protocol.messages import Workers
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.group import PendingAllReduce, ReplicaGroup
+from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.interfaces import RankContext
+from torchtitan_monarch.ft.replica.workers_group import WorkersGroup
 from torchtitan_monarch.ft.state.tensors import SideStream
 from torchtitan_monarch.ft.threads import AbandonedError, result_unless
 
@@ -42,14 +43,17 @@ class CollectiveFailure(NamedTuple):
 class Collectives:
     """A rank's collectives between replicas run here, on a group that can be aborted at any time.
 
-    A collective cannot be interrupted, and a dead peer may leave it waiting for good. So each runs on a
-    thread of its own, which is left behind if the collective is cancelled or makes no progress.
+    A collective cannot be interrupted, and a dead peer may leave it waiting for good. So the caller either
+    polls it, with `raise_if_abandoned`, or runs it on a thread that is left behind.
 
     One thread, `collectives` or the training thread, calls `attempt` and `failure_of_replica`. The `signals`
-    thread calls `cancel`, the training thread begins an overlap, and any thread may abort the group.
+    thread calls `cancel`, and any thread may abort the groups.
     """
 
-    def __init__(self, context: RankContext, device: torch.device, timeout_seconds: float) -> None:
+    def __init__(
+        self, context: RankContext, device: torch.device, timeout_seconds: float, *, has_host_tensors: bool
+    ) -> None:
+        self._has_host_tensors = has_host_tensors
         self._context = context
         self._device = device
         self._timeout_seconds = timeout_seconds
@@ -59,23 +63,30 @@ class Collectives:
         self._last_cancelled_task = 0
         self._group_lock = threading.Lock()
         self._group: ReplicaGroup | None = None
-        self._overlap: OverlappedReduce | None = None
+        self._workers: WorkersGroup | None = None
 
-    # The group
+    # The groups
 
     @property
     def group(self) -> ReplicaGroup | None:
-        """The group of the latest reduce, unless it has been aborted."""
+        """The group of the latest reduce, until the protocol gives it up."""
         return self._group
 
-    def group_named(self, name: str) -> ReplicaGroup:
-        """Return the present group if it has this name. Otherwise abort it, and return a new group."""
-        group = self._group
-        if group is None or group.name != name:
-            self.abort_group()
-            group = ReplicaGroup(name, self._context.backend, self._timeout_seconds)
-            self._group = group
-        return group
+    def open_group(self, effect: fx.Reduce) -> ReplicaGroup:
+        """Return the verdict's group. A new one replaces the present group, and is not connected yet."""
+        with self._group_lock:
+            group = self._group
+            if group is not None and group.name == effect.verdict.group:
+                return group
+            if group is not None:
+                group.abort()
+            self._group = ReplicaGroup(
+                effect.verdict.group,
+                self._context.backend,
+                self._timeout_seconds,
+                has_host_tensors=self._has_host_tensors,
+            )
+            return self._group
 
     def connect(self, group: ReplicaGroup, effect: fx.Reduce) -> None:
         """Meet the same rank of each other member, at the first member's store."""
@@ -86,26 +97,39 @@ class Collectives:
             effect.task, "connect", lambda: group.connect(store, self._ranks.rank, place, len(members))
         )
 
-    def abort_group(self) -> None:
-        """Abort the present group, if there is one, and any overlapped reduce. This never blocks."""
+    def open_workers(self, workers: Workers, task: int) -> WorkersGroup:
+        """Return the group of these workers, and first connect it if it is new."""
+        member = self._context.link.member
+        assert member is not None
         with self._group_lock:
-            detached = self._detach_group()
-        _abort(*detached)
+            present = self._workers
+            if present is not None and present.group.name == workers.group:
+                return present
+            if present is not None:
+                present.group.abort()
+            new = WorkersGroup(workers, member, self._context.token, self._timeout_seconds)
+            self._workers = new
+        self.run_unless_abandoned(task, "connect", lambda: new.connect(self._ranks.rank))
+        return new
+
+    def abort_groups(self) -> None:
+        """Abort both groups, which stay in place and fail every call. This never blocks."""
+        with self._group_lock:
+            if self._group is not None:
+                self._group.abort()
+            if self._workers is not None:
+                self._workers.group.abort()
 
     def abort_group_named(self, name: str, before_abort: Callable[[], None]) -> None:
-        """Do as `abort_group` does, unless a later reduce has replaced that group already."""
+        """Abort and forget the group of this name, unless another has replaced it already."""
         with self._group_lock:
-            if self._group is None or self._group.name != name:
-                return
-            before_abort()
-            detached = self._detach_group()
-        _abort(*detached)
-
-    def _detach_group(self) -> tuple[ReplicaGroup | None, "OverlappedReduce | None"]:
-        detached = (self._group, self._overlap)
-        self._group = None
-        self._overlap = None
-        return detached
+            if self._group is not None and self._group.name == name:
+                before_abort()
+                self._group.abort()
+                self._group = None
+            if self._workers is not None and self._workers.group.name == name:
+                self._workers.group.abort()
+                self._workers = None
 
     # Running a collective
 
@@ -116,24 +140,37 @@ class Collectives:
     def is_cancelled(self, task: int) -> bool:
         return self._last_cancelled_task >= task
 
-    def attempt(self, collectives: Callable[[], None]) -> CollectiveFailure | None:
-        """Call the function. If one of its collectives fails, abort the group and return why."""
+    def note_progress(self) -> None:
         self._progress_at = time.monotonic()
+
+    def raise_if_abandoned(self, task: int) -> None:
+        if reason := self._reason_to_abandon(task):
+            raise AbandonedError(reason)
+
+    def _reason_to_abandon(self, task: int) -> str | None:
+        if self.is_cancelled(task):
+            return "it was cancelled"
+        if time.monotonic() - self._progress_at > self._timeout_seconds:
+            return f"no progress for {self._timeout_seconds:g} s (fault_tolerance.collective_timeout_seconds)"
+        return None
+
+    def attempt(self, collectives: Callable[[], None]) -> CollectiveFailure | None:
+        """Call the function. If one of its collectives fails, abort the groups and return why."""
+        self.note_progress()
         try:
             collectives()
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError) as error:  # TorchFT asserts that a group is not aborted.
-            self.abort_group()
+            self.abort_groups()
             detail = str(error).partition("\n")[0] or type(error).__name__
             is_own = not isinstance(error, AbandonedError) and not _POINTS_ELSEWHERE.search(detail)
             return CollectiveFailure(detail, is_own)
         return None
 
     def failure_of_replica(self, own: CollectiveFailure | None) -> CollectiveFailure | None:
-        """Gather the ranks' failures and return one, preferring a failure that is this replica's fault."""
-        failures = [failure for failure in self._ranks.gather(own) if failure is not None]
-        return max(failures, key=lambda failure: failure.is_own, default=None)
+        """Gather the ranks' failures, and return the worst."""
+        return worst_failure(self._ranks.gather(own))
 
     def run_unless_abandoned(self, task: int, name: str, call: Callable[[], T]) -> T:
         """Run `call` on a new thread. Raise `AbandonedError` if the task is cancelled, or if it stalls."""
@@ -142,21 +179,13 @@ class Collectives:
             with self._stream.use():
                 return call()
 
-        def reason_to_abandon() -> str | None:
-            if self.is_cancelled(task):
-                return "it was cancelled"
-            if time.monotonic() - self._progress_at > self._timeout_seconds:
-                key = "fault_tolerance.collective_timeout_seconds"
-                return f"no progress for {self._timeout_seconds:g} s ({key})"
-            return None
-
-        return result_unless(in_background(name, on_stream), reason_to_abandon)
+        return result_unless(in_background(name, on_stream), lambda: self._reason_to_abandon(task))
 
     def all_reduce(self, group: ReplicaGroup, num_members: int, tensor: torch.Tensor) -> None:
         """Sum the tensor in place, which counts as progress."""
         if num_members > 1:
             group.all_reduce(tensor)
-        self._progress_at = time.monotonic()
+        self.note_progress()
 
     def exchange_data_positions(
         self, effect: fx.Reduce, own: bytes, layout_id: str | None, all_reduce: Callable[[torch.Tensor], None]
@@ -189,104 +218,7 @@ class Collectives:
             positions[sender.slot] = position
         return positions
 
-    # The overlapped reduce
 
-    @property
-    def overlap(self) -> "OverlappedReduce | None":
-        """The overlapped reduce of the step under way, unless its group has been aborted."""
-        return self._overlap
-
-    def forget_overlap(self) -> None:
-        self._overlap = None
-
-    def begin_overlap(self, group: ReplicaGroup, gradients: Gradients, scale: float) -> "OverlappedReduce":
-        overlap = OverlappedReduce(group, gradients, scale)
-        self._overlap = overlap
-        return overlap
-
-    def await_overlapped_sum(self, group: ReplicaGroup) -> torch.Tensor:
-        """Wait for the all-reduces that began during the backward pass, and return their sum."""
-        overlap = self._overlap
-        self._overlap = None
-        if overlap is None or overlap.group is not group:
-            raise AbandonedError("its group was aborted during the step")
-        try:
-            while overlap.wait_for_next():
-                self._progress_at = time.monotonic()
-        finally:
-            overlap.drop()
-        return overlap.total
-
-
-class OverlappedReduce:
-    """An overlapped reduce sends each bucket of gradients as soon as the backward pass has completed it.
-
-    There is no quorum yet, so the reduce runs on the last commit's group, and changes no state. If the
-    quorum turns out to have other members, or anything else is not as expected, the group is aborted and the
-    gradients are reduced again.
-
-    The backward pass itself issues the collectives, so each rank has them in one order with FSDP's. The
-    `reduce` thread waits for them once the pass is over, and any thread may call `drop`.
-    """
-
-    def __init__(self, group: ReplicaGroup, gradients: Gradients, scale: float) -> None:
-        self.group = group
-        self.total = gradients.new_total()
-        self._gradients = gradients
-        self._scale = scale
-        self._complete: set[int] = set()
-        self._sent_norms: list[torch.Tensor] = []
-        self._pending: list[PendingAllReduce] = []
-        self._has_failed = False
-        self.was_too_early = False
-        """A gradient changed after its bucket had gone, as when a recipe adds to it after the pass."""
-
-    def on_gradient_complete(self, parameter: torch.Tensor) -> None:
-        """Send, in order, each bucket that now has all its gradients."""
-        self._complete.add(id(parameter))
-        for bucket in self._gradients.buckets[len(self._sent_norms) :]:
-            if not self._complete.issuperset(map(id, bucket.parameters)):
-                break
-            self._send_next()
-
-    def send_the_rest(self) -> None:
-        while len(self._sent_norms) < len(self._gradients.buckets):
-            self._send_next()
-
-    def is_sound(self) -> bool:
-        """Return whether the gradients that were sent are the final ones. Call this after `take_update`."""
-        sent = torch.stack(self._sent_norms)
-        final = torch.stack(self._gradients.norms)
-        self.was_too_early = bool(final.isfinite().all()) and not torch.equal(sent, final)
-        return not (self._has_failed or self.was_too_early)
-
-    def wait_for_next(self) -> bool:
-        """Wait for the oldest all-reduce. Return False if none was left."""
-        if not self._pending:
-            return False
-        self.group.finish([self._pending.pop(0)])
-        return True
-
-    def drop(self) -> None:
-        """Let go of the all-reduces, because Gloo closes its sockets only when the last handle goes."""
-        self._has_failed = True
-        self._pending = []
-
-    def _send_next(self) -> None:
-        bucket = self._gradients.buckets[len(self._sent_norms)]
-        with torch.no_grad():
-            self._sent_norms.append(bucket.norm())
-            if self._has_failed:
-                return
-            messages = bucket.messages(self.total, self._scale)
-        try:
-            self._pending += map(self.group.begin_all_reduce, messages)
-        except (RuntimeError, AssertionError):  # The group is aborted, and the ordinary reduce will say why.
-            self.drop()
-
-
-def _abort(group: ReplicaGroup | None, overlap: OverlappedReduce | None) -> None:
-    if overlap is not None:
-        overlap.drop()
-    if group is not None:
-        group.abort()
+def worst_failure(failures: Sequence[CollectiveFailure | None]) -> CollectiveFailure | None:
+    """Return one of the ranks' failures, preferring a failure that is this replica's fault."""
+    return max(filter(None, failures), key=lambda failure: failure.is_own, default=None)

@@ -96,6 +96,7 @@ class DonorState:
 
     def version(self) -> str:
         ledger = self._state.ledger
+        self._state.await_applied()  # The ledger moves when the optimizer's step is queued.
         return ledger.commit.id if ledger else ""
 
 

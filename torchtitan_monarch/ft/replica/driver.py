@@ -80,7 +80,7 @@ class Driver:
     is posted to them. Whichever thread has an event runs the machine, under a lock. No effect blocks it.
     """
 
-    def __init__(self, context: RankContext, device_type: str) -> None:
+    def __init__(self, context: RankContext, device_type: str, *, sums_gradients: bool) -> None:
         self.trainer_queue: BroadcastQueue[fx.TrainerEffect | fx.Reduce | fx.Confirm] = BroadcastQueue()
         self.collective_queue: BroadcastQueue[fx.CollectiveEffect] = BroadcastQueue()
         self.signal_queue: BroadcastQueue[fx.SignalEffect | fx.End] = BroadcastQueue()
@@ -88,7 +88,8 @@ class Driver:
         # Two communicators of one library can deadlock unless all ranks use them in one order. So the
         # thread that runs the replica's own collectives then runs those between replicas too.
         own_backend = "gloo" if device_type == "cpu" else "nccl"
-        self._reduces_between_steps = self.trainer_queue.ranks.size > 1 and context.backend == own_backend
+        shares_library = self.trainer_queue.ranks.size > 1 and context.backend == own_backend
+        self._reduces_between_steps = sums_gradients or shares_library
         self._lock = threading.Lock()
         self._state: ReplicaState | None = None
         self._spare_lighthouse: Lighthouse | None = None

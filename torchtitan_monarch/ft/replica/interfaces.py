@@ -52,8 +52,8 @@ class TrainerAdapter(CheckpointTrainer, Protocol):
     dp_degree: int
     """The number of this replica's ranks that read different data."""
 
-    full_tokens: int
-    """The tokens in one of this replica's steps, if no label is masked. It must not change."""
+    has_static_gradients: bool
+    """Whether a CUDA graph or DDP holds on to the gradients' memory, so that they must not move."""
 
     backward: Backward | None
     """The order in which gradients are completed, if a reduce may overlap a pass. The session sets it."""

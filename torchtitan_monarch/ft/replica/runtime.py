@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import assert_never
 
+import torch
 from msgspec.structs import replace
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -14,9 +15,9 @@ from torchtitan_monarch import background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.errors import ConfigError, FatalError
 from torchtitan_monarch.ft.checkpoint.checkpointer import Checkpointer
-from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.profiling import profiler_span
+from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ending
 from torchtitan_monarch.ft.protocol.replica import effects as fx
@@ -31,8 +32,8 @@ from torchtitan_monarch.ft.replica.healing import Healer
 from torchtitan_monarch.ft.replica.initial_fetch import InitialFetch
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
-from torchtitan_monarch.ft.replica.sync import BeginOverlap, FinishCommit, OfferUpdate, SyncRunner
-from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.replica.step_sync import StepSync
+from torchtitan_monarch.ft.replica.sync import FinishCommit, OfferUpdate, SyncRunner
 from torchtitan_monarch.ft.threads import vital_in_background
 from torchtitan_monarch.transport import open_server
 
@@ -53,8 +54,8 @@ class ReplicaRuntime:
                 if replica.skip_idle_step():
                     continue
                 ...  # The passes, with `before_last_pass()` before the last.
-                if replica.after_last_pass():
-                    ...  # Clipping, and the optimizer's step.
+                if replica.after_last_pass() and replica.before_update():
+                    ...  # Clipping, which may also come before `before_update`, and the optimizer's step.
                     replica.after_step()
         replica.leave()
 
@@ -77,8 +78,6 @@ class ReplicaRuntime:
         self._settings = settings
         self._context = context
         self._link = context.link
-        self._driver = Driver(context, trainer.device.type)
-        self._ranks = self._driver.trainer_queue.ranks
         self._busy = threading.Lock()
         """The training thread holds this, except while it waits for an effect or for its end."""
 
@@ -95,6 +94,8 @@ class ReplicaRuntime:
         )
         state = self.state
         self._method = state.method
+        self._driver = Driver(context, trainer.device.type, sums_gradients=bool(self._method.buckets))
+        self._ranks = self._driver.trainer_queue.ranks
         state.inner.clear()  # The warm-up's steps have left moments in the optimizer.
         state.warm_up()
         self._progress = Progress(trainer, state.inner, len(self._method.fragments), context.rules.data_spec)
@@ -105,10 +106,19 @@ class ReplicaRuntime:
             self._donor, host=context.host, token=context.token, device=state.device, settings=settings
         )
         self._healer = Healer(context, trainer, state, self._donor, self._ranks, settings)
-        self.collectives = Collectives(context, state.device, settings.collective_timeout_seconds)
-        self._sync = SyncRunner(
+        self.collectives = Collectives(
+            context,
+            state.device,
+            settings.collective_timeout_seconds,
+            has_host_tensors=bool(self._method.buckets) and state.model.device.type == "cpu",
+        )
+        runner = StepSync if self._method.buckets else SyncRunner
+        self._sync = runner(
             context, trainer, state, self._progress, self._driver, self.collectives, self._donor, self._healer
         )
+        self.step_sync = self._sync if isinstance(self._sync, StepSync) else None
+        """The same runner, if the method sums gradients at every step."""
+
         self._checkpointer = Checkpointer(
             context,
             trainer,
@@ -127,6 +137,7 @@ class ReplicaRuntime:
         self._last_spare_step = 0
         """How far the trainer may go past a commit that is late."""
 
+        self.num_passes = 0
         self.is_idle = False
         """The step under way has no data."""
 
@@ -219,17 +230,24 @@ class ReplicaRuntime:
         step = self._trainer.step
         ledger = self.state.ledger
         skips = self.train.skips
+        workers = self.train.workers
+        if ledger is not None and workers is not None:
+            commit = data_plan.share_among(ledger.commit, workers.slots, self._context.rules)
+            ledger = replace(ledger, commit=commit)
         self._progress.follow_bound(self.base, step - 1)
         takes_data = not self.is_joining and not wants_end
         data = self._feed.plan_step(ledger, skips) if ledger and takes_data else ()
         # A step with no data takes no time, and would make the others' steps look slow.
         self._link.report_activity("compute", step, is_timed=bool(data))
+        if self.step_sync is not None:
+            self.step_sync.begin_step(self.train)
         num_passes = 0
         if takes_data:
             self._report_step(data)
             num_passes = self._feed.read_step()
             if self._feed.at_stake != data:
                 self._report_step(self._feed.at_stake)
+        self.num_passes = num_passes
         self.is_idle = num_passes == 0
         if not self.is_idle:
             self._progress.count_step()
@@ -244,11 +262,25 @@ class ReplicaRuntime:
 
     def before_last_pass(self) -> None:
         """Call this when the step's batches are read, and the next backward pass completes its gradients."""
-        self._method.before_last_pass(self)
+        if self.step_sync is not None:
+            self.step_sync.begin_overlap(self.num_passes)
 
     def after_last_pass(self) -> bool:
-        """Call this before clipping. If it returns True, step the optimizer and call `after_step`."""
+        """Call this before clipping. If it returns True, call `before_update`."""
         return self._method.after_last_pass(self)
+
+    def agree_on_norm(self, norm: torch.Tensor) -> bool:
+        """Put the job's norm in place of the one that is about to clip. Return as `before_update` does."""
+        if self.step_sync is None or not self.step_sync.note_norm(norm):
+            return True
+        if not self.before_update():
+            return False
+        norm.fill_(self.step_sync.agreed_norm or 0.0)
+        return True
+
+    def before_update(self) -> bool:
+        """If this returns True, step the optimizer and call `after_step`. It may be called again."""
+        return self._method.before_update(self)
 
     def after_step(self) -> None:
         """Call this after the optimizer's step. It may offer an update, or wait for a commit."""
@@ -261,7 +293,7 @@ class ReplicaRuntime:
 
     def close(self) -> None:
         """Close the group and the servers. This also runs after an error, so it waits for nobody."""
-        self.collectives.abort_group()
+        self.collectives.abort_groups()
         self._server.close()
         self._driver.close()
 
@@ -300,9 +332,6 @@ class ReplicaRuntime:
     def may_train_on(self) -> bool:
         return self._trainer.step < self._last_spare_step and self._driver.trainer_queue.is_empty()
 
-    def overlap_reduce(self, gradients: Gradients) -> None:
-        self._sync.advance(BeginOverlap(self.train, gradients))
-
     def offer_update(self, train: fx.Train, *, wants_end: bool = False) -> None:
         self._sync.advance(OfferUpdate(train, wants_end))
 
@@ -317,11 +346,23 @@ class ReplicaRuntime:
     def report_no_data(self) -> None:
         self._driver.post(ev.DataRanOut(self.train.task))
 
-    def sync_now(self) -> Commit | None:
+    def begin_sum(self) -> bool:
+        assert self.step_sync is not None
         self._feed.at_stake = ()  # The step's passes are over, so a crash is no longer its data's fault.
         self.offer_update(self.train)
         self._serve()
+        if not self.step_sync.has_queued_sum:
+            self.step_sync.rewind()
+        return self.step_sync.has_queued_sum
+
+    def await_sum(self) -> Commit | None:
+        assert self.step_sync is not None
+        while self.step_sync.has_queued_sum:  # A joiner takes part in each try, with no step in between.
+            self.step_sync.settle()
+            self._serve()
         unfinished = self._sync.unfinished
+        if unfinished is None:
+            self.step_sync.rewind()
         return None if unfinished is None else unfinished.commit
 
     def skip_optimizer_step(self) -> None:
@@ -337,14 +378,15 @@ class ReplicaRuntime:
 
         With `until_commit`, also return after a commit, and while the trainer may train past a late one.
         """
-        tensors.synchronize(self.state.device)
-        self._link.report_activity("wait", self._trainer.step)
         with self._sync.blocking_trainer():
             interrupted = self._train
             self._train = None
             self._last_spare_step = 0
             while not self._has_work_for_trainer():
                 effect = self._await_effect()
+                if isinstance(effect, fx.Reduce) and self.step_sync is not None:
+                    self.step_sync.queue_sum(effect)
+                    continue
                 if isinstance(effect, fx.Reduce | fx.Confirm):
                     self._sync.advance(effect)
                     continue
@@ -360,6 +402,8 @@ class ReplicaRuntime:
 
     def _has_work_for_trainer(self) -> bool:
         """Return whether the trainer is to take a step, to step its optimizer, or to leave its loop."""
+        if self.step_sync is not None and self.step_sync.has_queued_sum:
+            return True
         return self._train is not None or self._sync.unfinished is not None or self.ending is not None
 
     def _await_effect(self) -> fx.TrainerEffect | fx.Reduce | fx.Confirm:
@@ -381,11 +425,18 @@ class ReplicaRuntime:
             case fx.OpenEpoch():
                 post(self._open_epoch(effect))
             case fx.FetchState():
+                self._drop_passes()
                 post(self._healer.heal(effect, lambda: self.collectives.is_cancelled(effect.task)))
             case fx.Train(is_joining=True):
                 self._method.join(self, effect)
             case fx.Train():
                 self.begin_training(effect)
+            case fx.GatherBallots():
+                assert self.step_sync is not None
+                self.step_sync.gather_ballots(effect)
+            case fx.ReduceAndConfirm():
+                assert self.step_sync is not None
+                self.step_sync.queue_sum(effect)
             case fx.TrainOn(last_step):
                 self._last_spare_step = last_step
             case fx.Apply():
@@ -422,8 +473,13 @@ class ReplicaRuntime:
                 self._link.emit(event)
         return opened
 
+    def _drop_passes(self) -> None:
+        if self.step_sync is not None:
+            self.step_sync.rewind()
+
     def _rewind(self, effect: fx.RewindToCommit) -> None:
         """Drop all work since the last commit, and go back in the data."""
+        self._drop_passes()
         ledger = self.state.ledger
         if ledger is None:
             return

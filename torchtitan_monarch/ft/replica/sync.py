@@ -7,13 +7,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple, assert_never
+from typing import Generic, NamedTuple, TypeVar, assert_never
 
 import torch
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.methods.base import Average, Reduction, TakenUpdate
-from torchtitan_monarch.ft.methods.gradients import Gradients
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.profiling import profiler_span
@@ -22,7 +21,7 @@ from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.schedule import Sync
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.collectives import CollectiveFailure, Collectives, OverlappedReduce
+from torchtitan_monarch.ft.replica.collectives import CollectiveFailure, Collectives
 from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.driver import Driver
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
@@ -31,21 +30,10 @@ from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import OfferedWork, Progress
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import DataPosition, Ledger, changes_in
-from torchtitan_monarch.ft.state.tallies import reduce_tallies
 from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, vital_in_background
 from torchtitan_monarch.store import events
 
-_NO_OVERLAP = (
-    "The recipe changes gradients after the backward pass has completed them, so from now on their "
-    "all-reduce begins only after the pass."
-)
-
-
-class BeginOverlap(NamedTuple):
-    """In this phase the gradients begin to leave, during the step's last backward pass."""
-
-    train: fx.Train
-    gradients: Gradients
+T = TypeVar("T")
 
 
 class OfferUpdate(NamedTuple):
@@ -59,8 +47,8 @@ class FinishCommit(NamedTuple):
     """In this phase the replica reports a commit that is complete."""
 
 
-SyncPhase = BeginOverlap | OfferUpdate | fx.Reduce | fx.Confirm | fx.AbortGroup | fx.Apply | FinishCommit
-"""The sync method begins three of the phases, from the trainer's step. The protocol orders the others."""
+SyncPhase = OfferUpdate | fx.Reduce | fx.Confirm | fx.AbortGroup | fx.Apply | FinishCommit
+"""The sync method begins two of the phases, from the trainer's step. The protocol orders the others."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +59,6 @@ class ReduceResult:
     average: Average
     data_positions: dict[int, bytes]
     """Each sender's encoded `DataPosition`, by slot."""
-
-    tallies: list[tuple[torch.Tensor, torch.Tensor]]
-    """Each of the trainer's tallies, with the job's value for it."""
 
 
 @dataclass
@@ -87,6 +72,9 @@ class Exchange:
     work: OfferedWork
     taken: frozenset[str] = frozenset()
     """The names of the parts that have taken an update. A joiner has none."""
+
+    has_gradient: bytes = b""
+    """As in `DataPosition`."""
 
     data_position: bytes = b""
     new_tokens: int = 0
@@ -102,7 +90,7 @@ class Exchange:
     reduce: Stopwatch = field(default_factory=Stopwatch)
 
 
-class _RankTotals(NamedTuple):
+class _RankTotals(NamedTuple, Generic[T]):
     """The ranks gather each other's totals, so that all describe the replica's update alike."""
 
     new_tokens: int
@@ -110,6 +98,7 @@ class _RankTotals(NamedTuple):
     data_position_bytes: int
     has_notice: bool
     relative_size: float
+    note: T
 
 
 class SyncRunner:
@@ -118,6 +107,8 @@ class SyncRunner:
     The training thread begins and ends a sync. The phases between run on the `collectives` thread, beside
     training, unless the driver sends them to the training thread too. A `check` thread finishes each offer.
     The protocol orders a phase only after the previous phase has answered, so the threads take turns.
+
+    This class syncs in rounds. `StepSync` builds on it for the gradients of every step.
     """
 
     def __init__(
@@ -146,7 +137,6 @@ class SyncRunner:
         self._check_thread: Future[None] | None = None
         own_sizes = [self._method.num_moved_weights(n) for n in range(len(self._method.fragments))]
         self._num_moved_weights = _sum_columns(self._ranks.gather(own_sizes))
-        self._may_overlap = True
         self._exchange: Exchange | None = None
         self._update_lock = threading.Lock()
         """Held while the update's buffers are in use, since a cancelled reduce may outlast its sync."""
@@ -156,35 +146,30 @@ class SyncRunner:
     def advance(self, phase: SyncPhase) -> None:
         """Carry out one phase of a sync. From top to bottom, this is a whole sync."""
         match phase:
-            # 1. A method that sends gradients may begin during the backward pass, before there is a quorum.
-            case BeginOverlap(train, gradients):
-                with profiler_span("ft::sync::begin_overlap"):
-                    self._begin_overlap(train, gradients)
-
-            # 2. Take the update, and answer `Offered`. The trainer may go on at once.
+            # 1. Take the update, and answer `Offered`. The trainer may go on at once.
             case OfferUpdate(train, wants_end):
                 with profiler_span("ft::sync::offer"):
                     self._offer(train, wants_end)
 
-            # 3. On rank 0, the driver takes a ballot to the Lighthouse. The quorum's verdict orders a reduce.
-            # 4. Average copies of the updates. Each member then holds the result, and has changed nothing.
+            # 2. On rank 0, the driver takes a ballot to the Lighthouse. The quorum's verdict orders a reduce.
+            # 3. Average copies of the updates. Each member then holds the result, and has changed nothing.
             case fx.Reduce(task):
                 self._donor.begin_commit()
                 with self._update_lock, profiler_span("ft::sync::reduce"):
                     failure = self._collectives.attempt(lambda: self._reduce(phase))
                 self._answer(task, failure, ev.Reduced(task))
 
-            # 5. Pass a barrier, so that a member goes on only if all hold the result.
+            # 4. Pass a barrier, so that a member goes on only if all hold the result.
             case fx.Confirm(task):
                 with profiler_span("ft::sync::confirm"):
                     failure = self._collectives.attempt(lambda: self._confirm(task))
                 self._answer(task, failure, ev.Confirmed(task))
 
-            # After an error in 4 or 5 the group is aborted, and the sync returns to 3 with the same update.
+            # After an error in 3 or 4 the group is aborted, and the sync returns to 2 with the same update.
             case fx.AbortGroup(name):
                 self._collectives.abort_group_named(name, before_abort=self._donor.end_commit)
 
-            # 6. At the sync's last step, the method applies the average. It may leave the rest of the commit
+            # 5. At the sync's last step, the method applies the average. It may leave the rest of the commit
             # to the optimizer's step, and then it begins the last phase itself.
             case fx.Apply():
                 if not self._method.may_apply(lambda: self._is_cancelled(phase)):
@@ -197,7 +182,7 @@ class SyncRunner:
                 if is_complete:
                     self.advance(FinishCommit())
 
-            # 7. Take the digests, retire the data, record the `commit` event, and answer `Applied`.
+            # 6. Take the digests, retire the data, record the `commit` event, and answer `Applied`.
             case FinishCommit():
                 with profiler_span("ft::sync::commit"):
                     self._finish_commit()
@@ -215,7 +200,9 @@ class SyncRunner:
 
     @contextlib.contextmanager
     def blocking_trainer(self) -> Iterator[None]:
-        """Count the time of this block as time for which the latest sync has held up the trainer."""
+        """Wrap a wait for the protocol, which counts as time that the latest sync has cost the trainer."""
+        tensors.synchronize(self._state.device)
+        self._context.link.report_activity("wait", self._trainer.step)
         with self._exchange.blocked if self._exchange else contextlib.nullcontext():
             yield
 
@@ -224,47 +211,13 @@ class SyncRunner:
         assert self._exchange is not None
         self._exchange.lr = self._state.inner.lr
 
-    # 1. The overlap
-
-    def _begin_overlap(self, train: fx.Train, gradients: Gradients) -> None:
-        group = self._collectives.group
-        self._collectives.forget_overlap()
-        if train.overlap_divisor is None:
-            return
-        tokens = self._replica_tokens(self._ranks.gather(self._progress.unsynced_tokens(0)))
-        if group is None:
-            return
-        overlap = self._collectives.begin_overlap(group, gradients, tokens / train.overlap_divisor)
-        if self._trainer.backward is not None and self._may_overlap:
-            self._trainer.backward.watch(overlap.on_gradient_complete)
-
-    def _end_overlap(self) -> OverlappedReduce | None:
-        """Stop watching the backward pass, and send the buckets that it has left."""
-        if self._trainer.backward is not None:
-            self._trainer.backward.stop()
-        overlap = self._collectives.overlap
-        if overlap is not None:
-            overlap.send_the_rest()
-        return overlap
-
-    def _is_overlap_sound(self, overlap: OverlappedReduce | None) -> bool:
-        """Return whether every rank has sent its final gradients."""
-        own = (False, False) if overlap is None else (overlap.is_sound(), overlap.was_too_early)
-        are_sound, were_too_early = zip(*self._ranks.gather(own), strict=True)
-        if any(were_too_early) and self._may_overlap:
-            self._may_overlap = False
-            if self._ranks.rank == 0:
-                self._context.link.emit(events.WarningEvent(detail=_NO_OVERLAP))
-        return all(are_sound)
-
-    # 2. The offer
+    # 1. The offer
 
     def _offer(self, train: fx.Train, wants_end: bool) -> None:
         state = self._state
         sync = train.sync
         state.notice_changes()
         exchange = Exchange(train.task, sync, self._progress.no_work())
-        overlap = self._end_overlap()
         is_intact = state.begin_check(state.parts if train.is_joining else state.parts_of(sync.fragments))
         # The trainer runs ahead of its GPU, and the queue of work between them takes long to fill again.
         trains_on = not train.is_joining and sync.start <= self._trainer.step < sync.step
@@ -284,17 +237,17 @@ class SyncRunner:
                         taken = [self._method.take_update(fragment) for fragment in sync.fragments]
                 exchange.taken = frozenset(name for each in taken for name in each.part_names)
                 if not train.is_joining:
-                    update = self._describe_update(exchange, wants_end)
-            if update is not None and train.overlap_divisor is not None:
-                divisor = train.overlap_divisor if self._is_overlap_sound(overlap) else 0
-                update = replace(update, overlap_divisor=divisor)
+                    update, _ = self._describe_update(exchange, wants_end, None)
             finish = functools.partial(
                 self._finish_offer, exchange, update, taken, is_intact, queued, trains_on=trains_on
             )
             self._check_thread = vital_in_background("check", finish)
 
-    def _describe_update(self, exchange: Exchange, wants_end: bool) -> Update:
-        """Describe the update for the ballot. The norms are left out, as the device is computing them."""
+    def _describe_update(self, exchange: Exchange, wants_end: bool, note: T) -> tuple[Update, list[T]]:
+        """Describe the update for the ballot. The norms are left out, as the device is computing them.
+
+        Also return each rank's `note`, which spares the ranks another agreement.
+        """
         trainable = self._state.trainable
         fragments = exchange.sync.fragments
         reading = self._trainer.feed.report()
@@ -302,7 +255,7 @@ class SyncRunner:
         work = self._progress.work_until(cursor.position, reading)
         exchange.work = work
         exchange.data_position = DataPosition(
-            cursor.encode(), reading.bookmarks, trainable.changes or None
+            cursor.encode(), reading.bookmarks, trainable.changes or None, exchange.has_gradient
         ).encode()
         own = _RankTotals(
             new_tokens=work.end.tokens - work.start.tokens,
@@ -310,6 +263,7 @@ class SyncRunner:
             data_position_bytes=len(exchange.data_position),
             has_notice=self._context.link.has_notice,
             relative_size=trainable.relative_size(),
+            note=note,
         )
         totals = self._ranks.gather(own)
         if any(each.has_notice for each in totals):
@@ -325,14 +279,13 @@ class SyncRunner:
             lr_sums.append(lr_sum)
             # With no history to go by: an optimizer such as Adam moves each weight by about its rate.
             usual_norms.append(lr_sum * math.sqrt(self._num_moved_weights[fragment]))
-        return Update(
+        update = Update(
             tokens=tuple(map(self._replica_tokens, tokens_by_rank)),
             norms=(),
             lr_sums=tuple(lr_sums),
             usual_norms=tuple(usual_norms),
             new_tokens=exchange.new_tokens,
             num_steps=work.num_steps,
-            full_tokens=self._trainer.full_tokens,
             num_skipped=len(reading.skipped),
             data_position_bytes=max(each.data_position_bytes for each in totals),
             data=reading.data,
@@ -340,6 +293,7 @@ class SyncRunner:
             work_report=reading.work_report,
             wants_end=wants_end,
         )
+        return update, [each.note for each in totals]
 
     def _finish_offer(
         self,
@@ -369,25 +323,27 @@ class SyncRunner:
         """Add up the ranks' tokens. Ranks that split a model between them have read the same ones."""
         return sum(by_rank) // (self._ranks.size // self._trainer.dp_degree)
 
-    # 4 and 5. The collectives
+    # 3 and 4. The collectives
 
     def _reduce(self, effect: fx.Reduce) -> None:
         exchange = self._exchange
-        verdict = effect.verdict
         if exchange is None or exchange.task > effect.task or self._collectives.is_cancelled(effect.task):
             raise AbandonedError("it was cancelled")
         exchange.result = None
-        exchange.was_overlapped = verdict.keeps_overlapped_reduce
-        group = self._collectives.group_named(verdict.group)
-        self._context.fault_point("configure", effect.sync.step)
-        if len(verdict.group_ballots) > 1 and not group.is_connected:
-            with exchange.regroup, profiler_span("ft::sync::connect"):
-                self._collectives.connect(group, effect)
+        group = self._open_group(effect, exchange)
         is_over = threading.Event()
         with exchange.reduce, contextlib.ExitStack() as stack:
             stack.callback(is_over.set)
             average = functools.partial(self._average, exchange, effect, group, is_over.is_set)
             exchange.result = self._collectives.run_unless_abandoned(effect.task, "reduce", average)
+
+    def _open_group(self, effect: fx.Reduce, exchange: Exchange) -> ReplicaGroup:
+        group = self._collectives.open_group(effect)
+        self._context.fault_point("configure", effect.sync.step)
+        if len(effect.verdict.group_ballots) > 1 and not group.is_connected:
+            with exchange.regroup, profiler_span("ft::sync::connect"):
+                self._collectives.connect(group, effect)
+        return group
 
     def _average(
         self, exchange: Exchange, effect: fx.Reduce, group: ReplicaGroup, is_abandoned: Callable[[], bool]
@@ -397,20 +353,9 @@ class SyncRunner:
         self._context.fault_point("reduce", effect.sync.step)
         num_members = len(verdict.group_ballots)
         all_reduce = functools.partial(self._collectives.all_reduce, group, num_members)
-        scale, correction = verdict.scale_and_correction(effect.member)
-        await_overlapped_sum = None
-        if verdict.keeps_overlapped_reduce:
-            await_overlapped_sum = functools.partial(self._collectives.await_overlapped_sum, group)
         shares = {
             fragment: MemberShare(
-                weight,
-                num_members,
-                all_reduce,
-                scale,
-                correction,
-                await_overlapped_sum,
-                effect.outer,
-                is_abandoned,
+                weight, num_members, all_reduce, sgd=effect.outer, is_abandoned=is_abandoned
             )
             for fragment, weight in zip(effect.sync.fragments, verdict.weights(effect.member), strict=True)
         }
@@ -422,10 +367,7 @@ class SyncRunner:
         changes = changes_in(positions)
         if any(changes.values()):
             self._method.reduce_unfrozen(reduction, changes, average)
-        tallies = []
-        if self._context.rules.is_per_step and num_members > 1:
-            tallies = reduce_tallies(self._trainer.tallies, group.all_reduce)
-        return ReduceResult(verdict.id, average, positions, tallies)
+        return ReduceResult(verdict.id, average, positions)
 
     def _confirm(self, task: int) -> None:
         group = self._collectives.group
@@ -449,7 +391,7 @@ class SyncRunner:
             self._donor.end_commit()
             self._driver.post(ev.CollectiveFailed(task, failure.detail, failure.is_own))
 
-    # 6 and 7. The commit
+    # 5 and 6. The commit
 
     def _is_cancelled(self, apply: fx.Apply) -> bool:
         return not self._ranks.all(not self._collectives.is_cancelled(apply.task))
@@ -460,8 +402,6 @@ class SyncRunner:
         exchange = self._exchange
         assert exchange is not None and exchange.result is not None
         result = exchange.result
-        for live, reduced in result.tallies:
-            live.copy_(reduced)
         if self._healer.followed is not None:
             return state.commit_to_partial_copy(result.average, apply.commit.outer)
         parent = state.ledger
@@ -473,9 +413,13 @@ class SyncRunner:
             apply.commit, self._method.digests_to_keep(parent.digests), result.data_positions
         )
         ledger = replace(ledger, additions=additions)
-        self._ranks.gather(None)  # No rank changes its shard unless all are here to change theirs.
+        self._await_ranks()
         with exchange.outer:
             return state.commit(ledger, result.average, keep_progress=keep_progress)
+
+    def _await_ranks(self) -> None:
+        """No rank changes its shard unless all are here to change theirs."""
+        self._ranks.gather(None)
 
     def _finish_commit(self) -> None:
         apply = self._unfinished
@@ -491,7 +435,10 @@ class SyncRunner:
         assert exchange is not None
         exchange.blocked.start()
         self._context.fault_point("commit", exchange.sync.step)
-        ledger = self._complete_ledger(exchange, needs_digest=apply.needs_digest)
+        self._take_digests(apply, exchange)
+        self._state.record_checksums()
+        ledger = self._state.ledger
+        assert ledger is not None
         if exchange.taken:
             self._progress.commit(exchange.work, exchange.sync.fragments, ledger)
         if self._ranks.rank == 0:
@@ -511,17 +458,15 @@ class SyncRunner:
             self._context.link.emit(self._commit_event(exchange, ledger, apply.num_retries))
         self._driver.post(ev.Applied(apply.task, ledger.commit.digest))
 
-    def _complete_ledger(self, exchange: Exchange, *, needs_digest: bool) -> Ledger:
+    def _take_digests(self, apply: fx.Apply, exchange: Exchange) -> None:
         state = self._state
-        ledger = state.ledger
-        assert ledger is not None
-        if needs_digest:
+        assert state.ledger is not None
+        if apply.needs_digest or apply.wants_digest:
             with exchange.outer:
                 parts = state.parts_of(exchange.sync.fragments)
-                ledger = with_digests(ledger, parts, self._ranks, self._method.merged_digests())
-                state.adopt_ledger(ledger)
-        state.record_checksums()
-        return ledger
+                state.adopt_ledger(
+                    with_digests(state.ledger, parts, self._ranks, self._method.merged_digests())
+                )
 
     def _commit_event(self, exchange: Exchange, ledger: Ledger, num_retries: int) -> events.CommitEvent:
         commit = ledger.commit

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import xxhash
 
+from torchtitan_monarch.ft.state.tensors import HostCopy
+
 DIGEST_VERSION = 2
 """Digests of different versions cannot be compared. Version 1 summed rows, and so missed a swap."""
 
@@ -22,22 +24,41 @@ def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
     It depends on every bit, on its position, and on where each tensor ends. Empty tensors do not count.
     On a CPU it takes the GIL again after each row, so it is slow beside a thread that runs only Python.
     """
-    raws = [tensor.detach().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
-    tables = [raw[: len(raw) - len(raw) % ROW_BYTES] for raw in raws if len(raw) >= ROW_BYTES]
-    tails = [raw[len(raw) - len(raw) % ROW_BYTES :] for raw in raws if len(raw) % ROW_BYTES]
+    return PendingDigest(tensors, device).result()
 
-    hasher = xxhash.xxh3_64(repr([len(raw) for raw in raws]).encode())
-    if device.type == "cpu":
-        hasher.update(hash_rows_on_host([table.cpu() for table in tables]))
-    else:
+
+class PendingDigest:
+    """A `digest` whose work on a GPU is only queued. Work that is queued later may change the tensors."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+        raws = [tensor.detach().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+        tables = [raw[: len(raw) - len(raw) % ROW_BYTES] for raw in raws if len(raw) >= ROW_BYTES]
+        self._tails = [raw[len(raw) - len(raw) % ROW_BYTES :] for raw in raws if len(raw) % ROW_BYTES]
+        self._hasher = xxhash.xxh3_64(repr([len(raw) for raw in raws]).encode())
+        self._from_gpu: HostCopy | None = None
+        if device.type == "cpu":
+            self._hasher.update(hash_rows_on_host([table.cpu() for table in tables]))
+            self._tails = _to_host(self._tails)
+            return
         from torchtitan_monarch.ft.state.digest_kernel import hash_rows
 
-        hasher.update(hash_rows(tables, device).cpu().numpy().data)
-        # A copy from the GPU into an offloaded tensor must end before the host reads its tail.
-        torch.cuda.current_stream(device).synchronize()
-    for tail in _to_host(tails):
-        hasher.update(tail.numpy().data)
-    return hasher.hexdigest()
+        row_hashes = hash_rows(tables, device).view(torch.uint8)
+        self._from_gpu = HostCopy(torch.cat([row_hashes, *(tail for tail in self._tails if not tail.is_cpu)]))
+
+    def result(self) -> str:
+        """Wait for the GPU's part. Tensors in host memory must not have changed before this call."""
+        hasher = self._hasher.copy()
+        tails = self._tails
+        if self._from_gpu is not None:
+            # This also waits for any copy from the GPU into an offloaded tensor, whose tail is read next.
+            copied = self._from_gpu.tensor()
+            sizes = [len(tail) for tail in tails if not tail.is_cpu]
+            pieces = iter(copied.split([len(copied) - sum(sizes), *sizes]))
+            hasher.update(next(pieces).numpy().data)
+            tails = [tail if tail.is_cpu else next(pieces) for tail in tails]
+        for tail in tails:
+            hasher.update(tail.numpy().data)
+        return hasher.hexdigest()
 
 
 class PiecewiseDigest:

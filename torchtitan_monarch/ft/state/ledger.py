@@ -20,6 +20,8 @@ class DataPosition(Struct, frozen=True, omit_defaults=True):
     cursor: bytes
     bookmarks: Bookmarks
     changes: TrainingChanges | None = None
+    has_gradient: bytes = b""
+    """With a sync at every step, a byte for each of the rank's weights, which is 1 if it was used."""
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -37,6 +39,18 @@ def changes_in(data_positions: Mapping[int, bytes]) -> dict[int, TrainingChanges
         slot: msgspec.msgpack.decode(data_positions[slot], type=_OnlyChanges).changes or TrainingChanges()
         for slot in sorted(data_positions)
     }
+
+
+class _OnlyGradients(Struct):
+    has_gradient: bytes = b""
+
+
+def has_gradient_anywhere(data_positions: Mapping[int, bytes], num_weights: int) -> bytes:
+    """Return a byte for each weight, which is 1 if any sender has a gradient for it."""
+    bits = 0
+    for encoded in data_positions.values():
+        bits |= int.from_bytes(msgspec.msgpack.decode(encoded, type=_OnlyGradients).has_gradient)
+    return bits.to_bytes(num_weights)
 
 
 class Ledger(Struct, frozen=True):

@@ -31,17 +31,13 @@ class Tally(NamedTuple):
             flat.fill_(-torch.inf if flat.is_floating_point() else torch.iinfo(flat.dtype).min)
 
 
-def reduce_tallies(
-    tallies: Sequence[Tally], all_reduce: Callable[[torch.Tensor, ReduceOp], None]
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Reduce copies, with one all-reduce for each kind. Return each live tensor with its result."""
+def reduce_tallies(tallies: Sequence[Tally], all_reduce: Callable[[torch.Tensor, ReduceOp], None]) -> None:
+    """Reduce a copy of each kind of tally in one all-reduce, and put the results into the live tensors."""
     by_kind: dict[tuple[ReduceOp, torch.dtype, torch.device], list[torch.Tensor]] = {}
     for tally in tallies:
         flat = tensors.local(tally.tensor)
         by_kind.setdefault((tally.op, flat.dtype, flat.device), []).append(flat)
-    results: list[tuple[torch.Tensor, torch.Tensor]] = []
     for (op, _, _), flats in by_kind.items():
         packed = torch.cat(flats)
         all_reduce(packed, op)
-        results += zip(flats, packed.split([len(flat) for flat in flats]), strict=True)
-    return results
+        torch.split_with_sizes_copy(packed, [len(flat) for flat in flats], out=flats)

@@ -38,13 +38,22 @@ class QueuedWork:
         count = 0 if device.type == "cpu" else 2
         self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(count)]
 
-    def __enter__(self) -> None:
+    def begin(self) -> None:
         if self._events:
             self._events[0].record()
 
-    def __exit__(self, *exception: object) -> None:
+    def end(self) -> None:
         if self._events:
             self._events[1].record()
+
+    def __enter__(self) -> None:
+        self.begin()
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
+
+    def is_done(self) -> bool:
+        return not self._events or self._events[1].query()
 
     def wait(self) -> float:
         """Wait for the work, and return the seconds that it took on a GPU."""
@@ -52,6 +61,22 @@ class QueuedWork:
             return 0.0
         self._events[1].synchronize()
         return self._events[0].elapsed_time(self._events[1]) / 1000
+
+
+class HostCopy:
+    """A copy of a tensor in host memory. Reading it waits for the copy, and not for work queued later."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
+        self._event = None if tensor.is_cpu else torch.cuda.current_stream(tensor.device).record_event()
+
+    def tensor(self) -> torch.Tensor:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy
+
+    def value(self) -> float:
+        return float(self.tensor())
 
 
 class SideStream:

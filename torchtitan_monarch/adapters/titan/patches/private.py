@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.adapters.titan.patches.tools import override_in
@@ -113,6 +114,56 @@ def queue_behind_offloaded_ema(ema: EMA) -> None:
     """
     if ema._pending_event is not None:
         ema._pending_event.wait()
+
+
+def watch_clipping(num_weights: int, on_norm: Callable[[torch.Tensor], None]) -> None:
+    """Call `on_norm` between the norm of all the model's gradients and their clipping. It may change it.
+
+    Why: replicas must clip by one norm, and that norm also tells whether a sum is sound. TorchTitan takes it
+    and uses it inside one function.
+
+    Remove when TorchTitan's clipper has a hook between the two.
+    """
+    from torchtitan.distributed import utils
+
+    clip = utils.clip_grad_norm_
+    scale = utils.torch.nn.utils.clip_grads_with_norm_
+    is_due = False
+
+    def watched_clip(parameters: object, *args: object, **kwargs: object) -> torch.Tensor:
+        nonlocal is_due
+        is_due = isinstance(parameters, list) and len(parameters) >= num_weights
+        return clip(parameters, *args, **kwargs)
+
+    def watched_scale(parameters: object, max_norm: float, norm: torch.Tensor, *args: object) -> None:
+        nonlocal is_due
+        if is_due:  # Weights on different meshes are scaled in several calls.
+            is_due = False
+            on_norm(norm)
+        scale(parameters, max_norm, norm, *args)
+
+    utils.clip_grad_norm_ = watched_clip
+    override_in(utils, "torch")
+    override_in(utils.torch, "nn")
+    override_in(utils.torch.nn, "utils", clip_grads_with_norm_=watched_scale)
+
+
+def around_optimizer_step(
+    optimizers: torch.optim.Optimizer, context: Callable[[], AbstractContextManager[object]]
+) -> None:
+    """Run each step of TorchTitan's container of optimizers, with the container's hooks, inside a context.
+
+    Why: a hook of ours would come after those that move the experts' biases.
+
+    Remove when an optimizer's hook can be put before the others.
+    """
+    step: Callable[..., object] = optimizers.step
+
+    def step_inside(*args: object, **kwargs: object) -> object:
+        with context():
+            return step(*args, **kwargs)
+
+    optimizers.step = step_inside  # type: ignore[method-assign, assignment]
 
 
 def skip_assertion_on_device() -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -73,6 +73,7 @@ class RankLink:
         self._orders: Orders | None = None
         self._doing = _CurrentActivity("startup", 0, time.monotonic())
         self._is_timed = True
+        self._is_queue_done: Callable[[], bool] | None = None
         self._compiled_at = 0.0
         self._step_seconds: deque[float] = deque()
         self._has_failed = False
@@ -117,17 +118,45 @@ class RankLink:
             event = replace(event, replica=member.slot, attempt=member.attempt)
         self._record(EventMessage(event=events.to_raw(event)))
 
-    def report_activity(self, activity: Activity, step: int, *, is_timed: bool = True) -> None:
-        """Say what the training thread does from now on. A timed `compute` counts as a step's duration."""
+    def report_activity(
+        self, activity: Activity, step: int, *, is_timed: bool = True, took_seconds: float | None = None
+    ) -> None:
+        """Say what the training thread does from now on. A timed `compute` counts as a step's duration.
+
+        After `report_queued` the host's clock does not give that duration, and only `took_seconds` can.
+        """
         now = time.monotonic()
         previous, _, since = self._doing
-        if previous == "compute" and self._is_timed and self._compiled_at < since:
-            self.last_step_seconds = now - since
-            self._step_seconds.append(now - since)
+        if self._is_queue_done is None:
+            took_seconds = now - since
+        if (
+            previous == "compute"
+            and self._is_timed
+            and self._compiled_at < since
+            and took_seconds is not None
+        ):
+            self.last_step_seconds = took_seconds
+            self._step_seconds.append(took_seconds)
+        self._is_queue_done = None
         self._doing = _CurrentActivity(activity, step, now)
         self._is_timed = is_timed
         if previous == "startup":
             self._pulse()  # Ends start-up's long allowance at once.
+
+    def report_queued(self, is_done: Callable[[], bool]) -> None:
+        """Say that the step is queued on a GPU. Once `is_done`, which any thread may call, the rank waits."""
+        self._is_queue_done = is_done
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Wrap a wait for peers in the middle of an activity, whose time then leaves the wait out."""
+        activity, step, since = self._doing
+        began = time.monotonic()
+        self._doing = _CurrentActivity("wait", step, began)
+        try:
+            yield
+        finally:
+            self._doing = _CurrentActivity(activity, step, since + time.monotonic() - began)
 
     def report_step(self, step: int, batch: int, data: Spans = ()) -> None:
         """Say what the next step trains on, so that a crash can be traced to its data."""
@@ -180,6 +209,10 @@ class RankLink:
         if is_compiling:
             self._compiled_at = now
         activity, step, since = self._doing
+        is_queue_done = self._is_queue_done
+        with contextlib.suppress(RuntimeError):  # A GPU's error is the training thread's to report.
+            if is_queue_done is not None and is_queue_done():
+                activity = "wait"
         finished = self._step_seconds
         self._step_seconds = deque()
         pulse = Pulse(activity, step, now - max(since, self._compiled_at), is_compiling, tuple(finished))

@@ -1,5 +1,6 @@
 """TorchTitan 0.3 has no engine. This module shows its trainer as one, and hooks the trainer's passes."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, cast
 
@@ -30,25 +31,36 @@ class EnginelessTrainer(FaultTolerantTrainer):
         # A CUDA graph is captured in its second step.
         is_eager = self.config.training.disable_cuda_graphs or self.device.type == "cpu"
         self.num_warm_up_steps = 1 if is_eager else 2
+        self.has_static_gradients = not is_eager
         super().train()
 
     def train_step(self, data_iterator: Iterator[Batch]) -> None:
         self._num_passes = 0
         super().train_step(data_iterator)
 
-    def forward_backward_step(self, **inputs: object) -> torch.Tensor:
+    def forward_backward_step(self, *, global_valid_tokens: torch.Tensor, **inputs: object) -> torch.Tensor:
         self.seed_pass(self._num_passes, "pass")
         self._num_passes += 1
+        own_tokens = torch.as_tensor(global_valid_tokens, device=self.device)
+        if self._num_passes == 1:
+            [self._job_tokens] = self.job_totals(own_tokens)
         is_last = not self.has_replica or self._num_passes == self.gradient_accumulation_steps
         if is_last:
             self.before_last_pass()
         if self.is_idle:
             loss = torch.zeros((), device=self.device)
         else:
-            loss = super().forward_backward_step(**inputs)
+            loss = super().forward_backward_step(global_valid_tokens=self._job_tokens, **inputs)
+            loss = self.as_own_mean(loss, own_tokens, self._job_tokens)
         if is_last:
             self.after_last_pass()
         return loss
+
+    @contextlib.contextmanager
+    def _around_optimizer_step(self) -> Iterator[None]:
+        """The container's hooks may move weights after the last optimizer, and are part of the commit."""
+        with super()._around_optimizer_step(), self._replica_session.optimizer_step():
+            yield
 
 
 TRAINER_HOOKS = EnginelessTrainer
