@@ -13,7 +13,7 @@ def wait_for_replacements():
     """Call this once in a step. It waits until each replacement is built, and then steps ever more slowly."""
     global _num_short_steps
     job = launched.current()
-    if job is None:
+    if job is None or job.context.link.member is None:  # In the warm-up there is no slot yet.
         return
     link = job.context.link
     while True:
