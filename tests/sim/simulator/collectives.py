@@ -142,12 +142,12 @@ def _is_inside(link, names):
 def succeed(world, process, collective, result):
     """The process learns that its collective is complete."""
     kind, effect = collective
+    if kind == "counts":
+        return trainer.begin_passes(world, process, effect)
     if effect.task != process.machine.task or process.answered == effect.task:
         return
     is_fast = isinstance(effect, fx.ReduceAndConfirm)
-    if kind == "counts":
-        trainer.begin_passes(world, process, effect)
-    elif kind == "ballots":
+    if kind == "ballots":
         _answer(world, process, ev.QuorumAnswered(effect.task, result))
     elif kind == "barrier":
         _answer(world, process, ev.Confirmed(effect.task, result if is_fast else 0.0))

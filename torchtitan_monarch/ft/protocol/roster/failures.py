@@ -104,7 +104,9 @@ def _end_beside_others(
         failed = replace(failed, is_announced=True)
         s = s.with_entry(entry.name, failed=failed)
     can_others_commit = len(well) >= s.rules.min_replicas
-    if can_others_commit and s.now - failed.failed_at < s.rules.outage_seconds:
+    # Peers that have only just come back have yet to check their copies.
+    waited_seconds = s.now - max(failed.failed_at, s.progress.troubled_at)
+    if can_others_commit and waited_seconds < s.rules.outage_seconds:
         return s
     if entry.is_unreachable or entry.cannot_save:
         return kill(s, entry.name, failure, out)  # The others cannot go on until its slot is filled again.
