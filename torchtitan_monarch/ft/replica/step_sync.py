@@ -339,7 +339,8 @@ class StepSync(SyncRunner):
         """Queue all that is left of the sum. `settle` must follow, even if this has failed."""
         step = self._try
         step.order = order
-        self._donor.begin_commit()
+        if isinstance(order, fx.Reduce):  # A fast step has no joiners, and may end with no commit.
+            self._donor.begin_commit()
         if step.train.is_joining:  # It takes part in each try, and an earlier try has left part of a sum.
             self._drop_gradients()
             step.failure = None
@@ -468,7 +469,6 @@ class StepSync(SyncRunner):
             step.is_confirmed = True
             self._driver.post(ev.Confirmed(order.task, step.agreed_norm))
         else:
-            self._donor.end_commit()
             self._post_failure(order.task, failure, held_norm=step.agreed_norm)
 
     def _pass_barrier(self, order: fx.ReduceAndConfirm, own_norm: float) -> CollectiveFailure | None:
