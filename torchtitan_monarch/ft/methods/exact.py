@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
     from torchtitan_monarch.ft.protocol.replica.effects import Train
     from torchtitan_monarch.ft.protocol.rules import Rules
+    from torchtitan_monarch.ft.protocol.schedule import Sync
     from torchtitan_monarch.ft.state.backward import Backward
     from torchtitan_monarch.ft.state.digest import PendingDigest
     from torchtitan_monarch.ft.state.inner import InnerState
@@ -189,6 +190,10 @@ class ExactMode(SyncMethod):
     def adopt_agreement(self, agreement: Agreement) -> None:
         """Also copy the rates of added groups, because every member's optimizer must take the same step."""
         self.local.trainable.adopt(agreement.changes, with_options=True)
+
+    def keeps_progress(self, sync: Sync, step: int) -> bool:
+        """Every replica's buffers must have the same bits, since the optimizer's step makes them anchors."""
+        return False
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:
         """Put the averages into the buffers. The optimizer's step then completes the commit."""

@@ -93,9 +93,13 @@ class Collectives:
         members = [ballot.member for ballot in effect.verdict.group_ballots]
         store = effect.verdict.members[0].addresses.store
         place = members.index(effect.member)
-        self.run_unless_abandoned(
-            effect.task, "connect", lambda: group.connect(store, self._ranks.rank, place, len(members))
-        )
+
+        def connect() -> None:
+            group.connect(store, self._ranks.rank, place, len(members))
+            # NCCL does most of its connecting inside the first collective, where it cannot be cancelled.
+            group.all_reduce(torch.zeros(1, device=self._device))
+
+        self.run_unless_abandoned(effect.task, "connect", connect)
 
     def open_workers(self, workers: Workers, task: int) -> WorkersGroup:
         """Return the group of these workers, and first connect it if it is new."""

@@ -22,6 +22,8 @@ from torchtitan_monarch.ft.state.tallies import ReduceOp
 _NCCL_POLL_SECONDS = 0.0001
 # Gloo wakes a waiter as soon as the work is complete, so this bounds only how late a cancel is noticed.
 _GLOO_POLL = timedelta(milliseconds=10)
+# Once NCCL is connected, a call only queues work. One that takes this long waits for a peer that is gone.
+_STUCK_CALL_SECONDS = 1.0
 # The newer NCCL backend times an all-reduce from its call, which may rightly queue behind many others.
 _SHORTEST_ALL_REDUCE_TIMEOUT = timedelta(minutes=10)
 
@@ -158,6 +160,7 @@ class _Communicator(ABC):
         self._timeout = timedelta(seconds=timeout_seconds)
         self._is_forbidden = False
         self._call_lock = threading.Lock()
+        self._longest_call_seconds = timeout_seconds
 
     @abstractmethod
     def connect(self, store: str, rank: int, size: int) -> None: ...
@@ -178,8 +181,8 @@ class _Communicator(ABC):
         self._is_forbidden = True
 
     def _await_call(self) -> None:
-        # A call that outlasts its own timeout is stuck, and only the abort can end it.
-        if self._call_lock.acquire(timeout=self._timeout.total_seconds()):
+        # A call that outlasts this is stuck, and only the abort can end it.
+        if self._call_lock.acquire(timeout=self._longest_call_seconds):
             self._call_lock.release()
 
     @contextlib.contextmanager
@@ -268,6 +271,7 @@ class _NcclCommunicator(_Communicator):
         with self._calling():
             if pending.work.is_completed():
                 pending.work.wait()
+                self._longest_call_seconds = _STUCK_CALL_SECONDS
                 return True
         time.sleep(_NCCL_POLL_SECONDS)
         return False
