@@ -32,7 +32,7 @@ def assert_healed(job, victim, survivor):
 @pytest.mark.cold
 def test_replica_0_heals_while_the_survivor_goes_on_committing(new_job):
     # The joiner's fetch is held until the survivor has committed three more times.
-    job = new_job(gates=[20], commits_during_fetch=3).start()
+    job = new_job(gates=[20], commits_during_fetch=3, fault_tolerance={"semi_sync_method": "diloco"}).start()
     job.wait_for("commit", step=20)
     listening = [
         c.laddr.ip for p in job.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN
