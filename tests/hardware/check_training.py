@@ -13,6 +13,7 @@ from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.adapters.versions import is_0_4
 
 EXACT_MODE = {"semi_sync_method": "none", "sync_steps": 4}  # Every fourth commit takes digests.
+NO_AUTOTUNING = {"deterministic": True, "deterministic_warn_only": True}  # Tuning takes a minute.
 ABORT_AND_KILL = [fault("comm_abort", 1, 8, "reduce"), fault("kill", 0, 20)]
 CASES = {
     "faults": {
@@ -41,11 +42,11 @@ OFFLOAD = {"training": {"enable_cpu_offload": True}}
 if is_0_4():
     OFFLOAD["debug"] = {"distinct_seed_mesh_axes": ["pp", "dp_shard"]}
     EMA = {"decays": [0.9]}
+    EMA_ON_HOST = {"optim": {"ema": EMA | {"offload_to_cpu": True}}}
     GRAPHS = {"base": {"config": "graphed_optimizer"}, "optim": {"ema": EMA}}
     CASES |= {
         "cuda_graphs_optimizer": GRAPHS | {"fault_tolerance": SHORT_ROUNDS},
-        "cuda_graphs_optimizer_per_step": GRAPHS | {"fault_tolerance": EXACT_MODE},
-        "ema_on_host": {"optim": {"ema": EMA | {"offload_to_cpu": True}}, "fault_tolerance": EXACT_MODE},
+        "cuda_graphs_optimizer_per_step": GRAPHS | EMA_ON_HOST | {"fault_tolerance": EXACT_MODE},
     }
 CASES |= {
     "cpu_offload": OFFLOAD | {"fault_tolerance": SHORT_ROUNDS},
@@ -59,6 +60,7 @@ def test_a_job_heals_on_the_gpu(new_job, case):
     tables = {"faults": ABORT_AND_KILL, "dp_degree": 1, "training": {}, **CASES[case]}
     faults, dp_degree = tables.pop("faults"), tables.pop("dp_degree")
     tables["training"] = {"seq_len": 128, **tables["training"]}
+    tables["debug"] = NO_AUTOTUNING | tables.get("debug", {})
     job = new_job(
         chaos={"enable": True, "faults": faults}, checkpoint={"enable": True, "interval": 40}, **tables
     )
@@ -87,6 +89,7 @@ def test_torchtitans_own_llama_recipe_trains_with_its_compiled_regions(new_job):
         hf_assets_path=".",
         dataloader={"type": "local_text"},
         training={"steps": 30, "seq_len": 256},
+        debug=NO_AUTOTUNING,
     )
     del job.environment["GPU_PLATFORM"]
     job.start().finish()
