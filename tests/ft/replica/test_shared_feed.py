@@ -10,6 +10,7 @@ from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Update
+from torchtitan_monarch.ft.protocol.pacing import WorkReport
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span
@@ -133,7 +134,7 @@ class Job:
             self.read_ahead()
         self.history.append(fed)
         updates = {
-            slot: replace(EMPTY, data=each.data, missing=each.missing, work_report=each.work_report)
+            slot: replace(EMPTY, data=each.data, missing=each.missing, work_report=WorkReport(ROWS))
             for slot, each in readings.items()
         }
         sync = self.rules.sync_after(parent)

@@ -53,7 +53,10 @@ class Pulse(Message, frozen=True):
     activity: Activity = "startup"
     step: int = 0
     seconds: float = 0.0
-    """Time in this activity and step, since any compiling ended."""
+    """Time in this activity and step, since any compiling ended.
+
+    Where a step has more work than usual, this and `step_seconds` are for a usual step's worth of it.
+    """
 
     is_compiling: bool = False
     step_seconds: tuple[float, ...] = ()

@@ -20,10 +20,9 @@ from msgspec.structs import replace
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import assignments, sharing, spans
 from torchtitan_monarch.ft.protocol.assignments import AssignedRanges, DataSpec, Piece
-from torchtitan_monarch.ft.protocol.pacing import Pacing, WorkReport
+from torchtitan_monarch.ft.protocol.pacing import Pacing
 from torchtitan_monarch.ft.protocol.spans import ENDLESS, Span, Spans
 from torchtitan_monarch.ft.ranks import Ranks
-from torchtitan_monarch.ft.replica.pass_clock import PassClock
 from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch, Cutter, LoaderCache, Reader
 from torchtitan_monarch.ft.state.cursor import Position
 from torchtitan_monarch.ft.state.ledger import Bookmarks, Ledger
@@ -43,7 +42,6 @@ class Reading:
     """What turned out not to exist, because a shard has ended."""
 
     bookmarks: Bookmarks = field(default_factory=dict)
-    work_report: WorkReport = field(default_factory=WorkReport)
     cut: Spans = ()
     """The batches of which the rank has computed only some rows. `data` has those that it is to report."""
 
@@ -93,7 +91,10 @@ class Feed:
         self.num_extra_batches = 0
         """How many more batches the step under way is fed than it reports, because some are cut."""
 
-        self.clock = PassClock(cutter.num_parts if cutter else 1)
+        self.work = 0.0
+        """The passes' worth that the step under way computes. A cut pass counts as less than one."""
+
+        self.num_parts = cutter.num_parts if cutter else 1
         self.seeking: Callable[[bool], AbstractContextManager[object]] = contextlib.nullcontext
         """Takes `is_in_step`, and returns the context in which a loader is built or moved, which is slow."""
 
@@ -134,6 +135,7 @@ class Feed:
         self._slot = slot
         self.position = position
         self._queue.clear()
+        self.work = 0.0
         self._used = used
         self._skipped = ()
         places = self._likely_places(ledger)
@@ -181,8 +183,7 @@ class Feed:
             self._read_pieces(assigned.pieces)
         self.read_seconds = time.perf_counter() - began_at
         self.places = [each.span for each in self._queue][::per_pass]
-        if self._data_spec.shares_steps:
-            self.clock.begin_step(sum(each.cut_size or 1 for each in self._queue) / per_pass)
+        self.work = sum(each.cut_size or 1 for each in self._queue) / per_pass
         return len(self.places)
 
     def __next__(self) -> Batch:
@@ -198,8 +199,6 @@ class Feed:
 
     def report(self) -> Reading:
         """Return what a sync is to commit. This is a collective, unless the data is endless."""
-        if self._data_spec.shares_steps:
-            self.clock.end_passes()
         for reader in self._moved:
             bookmark = reader.bookmark()
             if bookmark is not None:
@@ -210,7 +209,7 @@ class Feed:
         self._moved = []
         bookmarks = {shard: dict(by_place) for shard, by_place in self._bookmarks.items()}
         cut = tuple(piece.span for piece in self._assigned.pieces or () if not piece.is_whole)
-        return Reading(self._used, self._skipped, self._missing, bookmarks, self.clock.report, cut)
+        return Reading(self._used, self._skipped, self._missing, bookmarks, cut)
 
     def commit(self, reading: Reading, ledger: Ledger) -> None:
         """Forget a reading that is now committed, and close the shards that have gone to other slots."""

@@ -1,11 +1,13 @@
 """How far one replica has trained beyond the last commit of each fragment."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.pacing import WorkReport
 from torchtitan_monarch.ft.replica.feed import Reading
 from torchtitan_monarch.ft.replica.interfaces import TrainerAdapter
 from torchtitan_monarch.ft.state.cursor import Cursor, Position
@@ -36,6 +38,10 @@ class Progress:
         self, trainer: TrainerAdapter, inner: InnerState, num_fragments: int, data_spec: DataSpec
     ) -> None:
         self.slot = 0
+        self.work_report = WorkReport()
+        """Describes the step before the one under way, since nobody waits for a GPU to time a step."""
+
+        self._step_began_at = 0.0
         self._trainer = trainer
         self._feed = trainer.feed
         self._inner = inner
@@ -44,6 +50,23 @@ class Progress:
         self._num_uncommitted_steps = 0
         self._synced_tokens = [0] * num_fragments
         self._synced_lr_sums = [0.0] * num_fragments
+
+    def time_last_step(self, pass_seconds: float) -> None:
+        """Call this as a step begins, before its data is read. Only a shared step is reported."""
+        if not self._data_spec.shares_steps:
+            return
+        now = time.monotonic()
+        feed = self._feed
+        self.work_report = WorkReport(feed.num_parts)
+        if feed.work:
+            self.work_report = WorkReport(feed.num_parts, feed.work, pass_seconds, now - self._step_began_at)
+        self._step_began_at = now
+
+    @property
+    def load(self) -> float:
+        """The work of the step under way, where a replica's step in a whole job has 1."""
+        is_shared = self._data_spec.shares_steps and self._feed.work > 0
+        return self._feed.work / self._data_spec.passes if is_shared else 1.0
 
     def count_step(self) -> None:
         self._num_uncommitted_steps += 1

@@ -234,6 +234,7 @@ class ReplicaRuntime:
         if ledger is not None and workers is not None:
             commit = data_plan.share_among(ledger.commit, workers.slots, self._context.rules)
             ledger = replace(ledger, commit=commit)
+        self._progress.time_last_step(self._link.last_step_seconds)
         self._progress.follow_bound(self.base, step - 1)
         takes_data = not self.is_joining and not wants_end
         data = self._feed.plan_step(ledger, skips) if ledger and takes_data else ()
@@ -245,6 +246,7 @@ class ReplicaRuntime:
         if takes_data:
             self._report_step(data)
             num_passes = self._feed.read_step()
+            self._link.report_load(self._progress.load)
             if self._feed.at_stake != data:
                 self._report_step(self._feed.at_stake)
         self.num_passes = num_passes

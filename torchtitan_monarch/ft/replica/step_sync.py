@@ -177,7 +177,6 @@ class StepSync(SyncRunner):
             step.is_void = True
             return None
         self._driver.post(ev.CountsExchanged(train.task))
-        self._trainer.feed.clock.begin_passes()
         step.has_equal_passes = all(passes == num_passes for passes, _ in by_worker)
         totals = [sum(column) for column in zip(*(each for _, each in by_worker), strict=True)]
         if counts[0]:

@@ -290,7 +290,7 @@ class SyncRunner:
             data_position_bytes=max(each.data_position_bytes for each in totals),
             data=reading.data,
             missing=reading.missing,
-            work_report=reading.work_report,
+            work_report=self._progress.work_report,
             wants_end=wants_end,
         )
         return update, [each.note for each in totals]

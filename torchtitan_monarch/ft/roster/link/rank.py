@@ -73,6 +73,7 @@ class RankLink:
         self._orders: Orders | None = None
         self._doing = _CurrentActivity("startup", 0, time.monotonic())
         self._is_timed = True
+        self._load = 1.0
         self._is_queue_done: Callable[[], bool] | None = None
         self._compiled_at = 0.0
         self._step_seconds: deque[float] = deque()
@@ -136,12 +137,16 @@ class RankLink:
             and took_seconds is not None
         ):
             self.last_step_seconds = took_seconds
-            self._step_seconds.append(took_seconds)
+            self._step_seconds.append(took_seconds / self._load)
         self._is_queue_done = None
         self._doing = _CurrentActivity(activity, step, now)
         self._is_timed = is_timed
         if previous == "startup":
             self._pulse()  # Ends start-up's long allowance at once.
+
+    def report_load(self, load: float) -> None:
+        """Say how many usual steps' worth this step computes, so that a busy survivor is not found slow."""
+        self._load = load
 
     def report_queued(self, is_done: Callable[[], bool]) -> None:
         """Say that the step is queued on a GPU. Once `is_done`, which any thread may call, the rank waits."""
@@ -215,7 +220,10 @@ class RankLink:
                 activity = "wait"
         finished = self._step_seconds
         self._step_seconds = deque()
-        pulse = Pulse(activity, step, now - max(since, self._compiled_at), is_compiling, tuple(finished))
+        seconds = now - max(since, self._compiled_at)
+        if activity == "compute":
+            seconds /= max(1.0, self._load)
+        pulse = Pulse(activity, step, seconds, is_compiling, tuple(finished))
         if self._relay is not None:
             self.client.send(ReplicaPulses(pulse, self._relay.pulses()))
         elif self._to_relay.roster:
