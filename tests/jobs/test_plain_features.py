@@ -60,9 +60,9 @@ def test_every_scalar_the_ema_and_graphs_are_plains_through_a_kill_and_a_resume(
     plain_ema = read_ema(plain.checkpoint(STEPS))
     assert {LOSS, "validation_metrics/loss", "lr/AdamW", "recipe/twice", "recipe/apart"} <= expected.keys()
 
-    exact = new_job(**COMMON, gates=[14]).start().stop_at_gate(14)
+    exact = new_job(**COMMON, chaos=KILL, gates=[14]).start().stop_at_gate(14)
     exact.start("--chaos.no-enable").finish()
-    assert lineage(exact.events())[-1].keys() == {0, 1}
+    assert exact.events("replica_rejoined") and lineage(exact.events())[-1].keys() == {0, 1}
     assert_graphs_came_first(exact)
     assert_same_weights(exact.checkpoint(STEPS), plain.checkpoint(STEPS), tolerance=1e-4)
     torch.testing.assert_close(read_ema(exact.checkpoint(STEPS)), plain_ema, rtol=0, atol=1e-4)
@@ -72,13 +72,15 @@ def test_every_scalar_the_ema_and_graphs_are_plains_through_a_kill_and_a_resume(
         # A job that is stopping or has ended does not validate.
         assert board[tag].keys() <= points.keys() and points.keys() - board[tag].keys() <= {16}, tag
         if tag == MAX_LOSS:  # While a replica is away, the other's loss covers both shares.
-            assert all(board[tag][step] == pytest.approx(points[step], rel=1e-4) for step in (1, 2, STEPS))
+            assert all(board[tag][step] == pytest.approx(points[step], rel=1e-4) for step in (1, 2))
         elif any(part in tag for part in MEASURED):
             assert all(value >= 0 or "num_" in tag for value in board[tag].values()), tag
         else:
             assert board[tag] == pytest.approx({step: points[step] for step in board[tag]}, rel=1e-4), tag
     first, second = exact.events("step", step=1)
     assert first["loss_tokens"] != second["loss_tokens"]
+    for event in exact.events("step"):
+        assert event["loss"] == pytest.approx(expected[LOSS][event["step"]], rel=1e-4)
     speed = snapshot(summarize(exact.run_dir))["tokens_per_second"]
     assert speed == pytest.approx(2 * board["throughput(tps)"][STEPS]) and speed > 0
 

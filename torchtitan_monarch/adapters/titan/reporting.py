@@ -13,6 +13,7 @@ import torch
 from torchtitan_monarch.adapters.session import Session, StepDropped
 from torchtitan_monarch.adapters.titan.patches import private
 from torchtitan_monarch.adapters.titan.upstream import metrics
+from torchtitan_monarch.ft.state.tallies import Tally
 from torchtitan_monarch.observe.job_metrics import HELD_OUT_LOSS, LOSS, TOKENS_SEEN
 from torchtitan_monarch.store import events
 
@@ -25,6 +26,8 @@ class MetricsReporter(metrics.BaseLogger):
 
     TorchTitan times a step from its start, and the data from its own iterator. But a replica reads its data,
     and may wait for a commit, between two steps. Both would be left out, and the speed would look too good.
+
+    TorchTitan's loss is that of one replica. In exact mode the job's comes with the gradients, in its place.
     """
 
     def __init__(
@@ -39,9 +42,25 @@ class MetricsReporter(metrics.BaseLogger):
         """The time for which the replica has read data in the present window."""
 
         self._loss_tokens: int | None = None
+        self._knows_loss = knows_loss
+        self._loss_share: torch.Tensor | None = None
+        """This rank's part of the job's loss, which the step's sync sums over the replicas."""
+
+        self._num_copies = 1
         private.before_metrics_log(processor, self._correct)
         self._is_reporting = session.ranks.gather(knows_loss).index(True) == session.ranks.rank
         private.add_metrics_logger(processor, self)
+
+    def loss_tally(self, device: torch.device, num_copies: int) -> Tally:
+        """Log the job's loss from now on. `num_copies` ranks compute each part, as in tensor parallelism."""
+        self._loss_share = torch.zeros(1, device=device)
+        self._num_copies = num_copies
+        return Tally(self._loss_share)
+
+    def add_loss(self, share: torch.Tensor) -> None:
+        """Take the loss of some of the step's passes, divided by the job's tokens."""
+        if self._loss_share is not None and self._knows_loss:
+            self._loss_share += share.detach().sum()
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -51,6 +70,8 @@ class MetricsReporter(metrics.BaseLogger):
             self._read_seconds += session.read_seconds
             if self._window_began_at is None:
                 self._window_began_at = time.perf_counter() - session.read_seconds
+        if self._loss_share is not None:
+            self._loss_share.zero_()
         num_tokens = self._processor.ntokens_since_last_log
         try:
             yield
@@ -84,7 +105,9 @@ class MetricsReporter(metrics.BaseLogger):
         if processor.data_loading_times:
             processor.data_loading_times[-1] += self._read_seconds
         self._loss_tokens = self._session.count_step_tokens()
-        return loss
+        if self._loss_share is None:
+            return loss
+        return sum(self._session.ranks.gather(self._loss_share.item())) / self._num_copies
 
     def _step_event(self, scalars: dict[str, float], step: int) -> events.StepEvent:
         own_tokens = scalars.get(TOKENS_SEEN)

@@ -196,6 +196,8 @@ class FaultTolerantTrainer(Trainer):
         """Turn a loss that is divided by the job's tokens into one that is divided by the replica's."""
         if not self._hooked_engine.pp_has_last_stage:
             return loss
+        if self.has_replica:
+            self._metrics_reporter.add_loss(loss)
         return loss.detach() * (totals.reshape(-1)[0] / own.reshape(-1)[0].clamp_min(1))
 
     def before_last_pass(self) -> None:
@@ -321,6 +323,9 @@ class FaultTolerantTrainer(Trainer):
         self._replica_feed = feed
         num_shards = self._rank_context.rules.data_spec.num_shards
         adapter = TitanAdapter(self, engine, self._checkpointing, feed, num_shards)
+        if self._rank_context.rules.is_per_step:
+            num_copies = self.config.parallelism.tensor_parallel_degree
+            adapter.tallies = [*adapter.tallies, self._metrics_reporter.loss_tally(engine.device, num_copies)]
         self._wait_for_sum_at_update()
         session.attach(adapter, list(engine.optim.lr_schedulers))
         engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, session)

@@ -67,7 +67,7 @@ class ExactMode(SyncMethod):
         super().__init__(local, settings)
         weights = list(local.model.trained.values())
         self.gradients = Gradients(weights, local.inner, local.device, local.gradient_order)
-        self._checksums = BitChecksums(local.device)
+        self._checksums = BitChecksums(local.model.device)
 
     @property
     def fragments(self) -> Sequence[Sequence[Part]]:

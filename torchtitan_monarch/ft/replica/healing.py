@@ -440,7 +440,8 @@ class PartialCopy:
 
         self._additions = ledger.additions
         stale = [part for part in parts if not ledger.digests or part.digest() != ledger.digests[part.name]]
-        self._blocks = [(part.paired_block(), set[int]()) for part in stale]
+        # The buffers are the last part, and are read first: an EMA of them, in the first part, needs them.
+        self._blocks = [(part.paired_block(), set[int]()) for part in reversed(stale)]
 
     def is_of(self, ledger: Ledger) -> bool:
         """Say whether the copy can go on. A commit that has added weights has changed the blocks' layout."""

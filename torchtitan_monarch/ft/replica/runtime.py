@@ -110,7 +110,7 @@ class ReplicaRuntime:
             context,
             state.device,
             settings.collective_timeout_seconds,
-            has_host_tensors=bool(self._method.buckets) and state.model.device.type == "cpu",
+            has_host_tensors=state.model.device.type == "cpu",
         )
         runner = StepSync if self._method.buckets else SyncRunner
         self._sync = runner(
