@@ -95,7 +95,7 @@ def main() -> None:
     documents = source_documents(int(num_characters / _DOCUMENT_CHARACTERS), _DOCUMENT_CHARACTERS)
     flags = [f"--dataloader.dataset_path={write_documents(options.out / 'text.jsonl', documents)}"]
     flags += [*DILOCO_UNDER_WAY, *ISOLATED_FAILURES, f"--training.steps={options.steps}"]
-    flags += [f"--training.local_batch_size={_ROWS}", "--validator.enable", "--validator.steps=32"]
+    flags += [f"--training.local_batch_size={_ROWS}", "--validator.enable", "--validator.steps=-1"]
     flags += [f"--validator.freq={options.steps}", *extra]
 
     with ThreadPoolExecutor(options.jobs) as pool:

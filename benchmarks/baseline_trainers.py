@@ -98,6 +98,11 @@ def torchft_trainer(
     after(trainer.engine.ft_manager.manager._checkpoint_transport, "recv_checkpoint", report_fetch)
     if settings.method == "diloco":
         report_rounds(trainer, settings.rounds.sync_steps, emit)
+    if hasattr(trainer, "validator"):
+        # Each replica would report the loss of its own shard, and no replica that of the whole text.
+        trainer.validator.dp_world_size = 1
+        trainer.validator.dp_rank = 0
+        after(trainer.validator, "validate", lambda seconds, _: emit("validated_all", seconds=seconds))
     return trainer
 
 
@@ -138,9 +143,6 @@ def report_steps(trainer: "Trainer", emit: Emit) -> None:
 
     after(trainer, "train_step", report_step)
     trainer.metrics_processor.log_validation = lambda loss, step: emit("validation", step=step, loss=loss)
-    if hasattr(trainer, "validator"):  # Each process scores the same text as one of our replicas does.
-        trainer.validator.dp_world_size = 1
-        trainer.validator.dp_rank = 0
 
 
 def main(system: str, replica: int, attempt: int, config_path: str, flags: list[str]) -> None:

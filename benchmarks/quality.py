@@ -87,7 +87,7 @@ def settings(case: Case, batch: int, corpus: Path, seed: int) -> str:
         f"dataloader.dataset_path = {json.dumps(str(corpus))}",
         f"training = {{steps = {case.steps}, local_batch_size = {local_batch}}}",
         f"optim.optimizer.optimizers.0.lr = {case.rate}",
-        f"validator = {{enable = true, steps = {HELD_OUT_ROWS // local_batch}}}",
+        f"validator = {{enable = true, steps = {HELD_OUT_ROWS // (batch if is_ours else local_batch)}}}",
         f"debug.seed = {seed}",
         f"monarch.enable = {json.dumps(is_ours)}",
         # Replicas that share a GPU would spend its time in NCCL's waiting kernels.

@@ -33,7 +33,7 @@ def main() -> None:
         keys = ("num_fragments", "sync_delay_steps", "delta_dtype")
         flags = [f"--fault_tolerance.{key}={value}" for key, value in zip(keys, SETTINGS[name], strict=True)]
         flags += [f"--debug.seed={seed}", f"--training.steps={options.steps}", "--validator.enable"]
-        flags += [f"--validator.freq={options.steps}", "--validator.steps=64"]
+        flags += [f"--validator.freq={options.steps}", "--validator.steps=32"]
         with Run(options.out / "-".join(map(str, (*SETTINGS[name], seed))), ON_CPU) as run:
             run.train(CONFIGS / "small.toml", *CALM, *flags, *extra)
             run.finish()

@@ -100,8 +100,12 @@ def train(system: System, schedule: Iterator[tuple[float, int]], num_steps: int,
     seconds: dict[int, float] = {}
     for event in run.select("validation"):
         losses.setdefault(event["step"], float(event["loss"]))
+    # Every stock replica scores all the held-out text, which the other systems share out. That is not timed.
+    whole_scores = [event["seconds"] for event in run.select("validated_all")]
+    surplus = statistics.median(whole_scores or [0.0]) * (1 - 1 / system.num_replicas)
     for event in run.select("step"):
-        seconds.setdefault(event["step"], event["time"] - began)
+        num_validations = (event["step"] - 1) // _VALIDATION_STEPS
+        seconds.setdefault(event["step"], event["time"] - began - num_validations * surplus)
     has_all_reduce = isinstance(system, Plain) and num_steps in losses
     return Outcome(losses, seconds, struck, run.wait_for("all_reduce")["seconds"] if has_all_reduce else None)
 
@@ -150,7 +154,7 @@ def main() -> None:
     arguments = parser(__doc__, "time_to_loss")
     arguments.add_argument("--systems", nargs="+", choices=_SYSTEMS, default=list(_SYSTEMS))
     arguments.add_argument("--intervals", type=float, nargs="+", default=[0, 30, 15], help="0 is no kills")
-    arguments.add_argument("--replicas", type=int, default=4)
+    arguments.add_argument("--replicas", type=int, choices=[2, 3, 4, 6, 12], default=4)
     arguments.add_argument("--steps", type=int, default=640, help="a multiple of 80")
     arguments.add_argument("--loss", type=float, help="another loss to reach")
     arguments.add_argument("--checkpoint-steps", type=int, default=40, help="for plain and for ours")
@@ -163,13 +167,14 @@ def main() -> None:
     if options.loss is None and Case("plain", 0) not in cases:
         arguments.error("the loss to reach comes from plain with an interval of 0; run that, or give --loss")
 
+    # A document fills one row, so the rows are the same however a system shares them out.
     num_held_out = _HELD_OUT_BATCHES * _ROWS
-    documents = source_documents(num_held_out + options.steps * options.replicas * _ROWS, _SEQ_LEN)
+    documents = source_documents(num_held_out + options.steps * options.replicas * _ROWS, _SEQ_LEN - 1)
     held_out = write_documents(options.out / "held_out.jsonl", documents[:num_held_out])
     text = write_documents(options.out / "text.jsonl", documents[num_held_out:])
     flags = [f"--dataloader.dataset_path={text}", f"--validator.dataloader.dataset_path={held_out}"]
     flags += ["--validator.enable", f"--validator.freq={_VALIDATION_STEPS}"]
-    flags += [f"--validator.steps={_HELD_OUT_BATCHES}", f"--training.steps={options.steps}"]
+    flags += [f"--training.steps={options.steps}"]
     flags += ["--checkpoint.enable", f"--checkpoint.interval={options.checkpoint_steps}"]
     flags += ["--metrics.log_freq=1", *extra]
 
@@ -184,6 +189,8 @@ def main() -> None:
         own_cores = free_cores.get()
         os.sched_setaffinity(0, own_cores)  # This binds the calling thread, and what that thread starts.
         system_class, own_flags = _SYSTEMS[case.system]
+        num_shards = 1 if system_class is Stock else options.replicas
+        own_flags = [*own_flags, f"--validator.steps={_HELD_OUT_BATCHES // num_shards}"]
         try:
             with Run(options.out / f"{case.system}-{case.interval:g}", ON_CPU) as run:
                 system = system_class(run, CONFIGS / "small.toml", options.replicas, [*own_flags, *flags])
