@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -35,7 +36,7 @@ class TitanWorkload:
     recipes: tuple[tuple[str, str], ...]
     """The (module, function) pairs that a rank calls first, for their side effects."""
 
-    preloader = f"{__name__}:preload"
+    preloader: str = f"{__name__}:preload"
     has_epilogue = False
 
     @classmethod
@@ -48,7 +49,9 @@ class TitanWorkload:
             if isinstance(recipe, DeferredRecipe):
                 config = Rebuild.of(recipe, config, tables)
         recipes = tuple(recipe for recipe in recipes if not isinstance(recipe, DeferredRecipe))
-        return cls(cloudpickle.dumps(config), recipes)
+        # Some of TorchTitan's recipes import its chat templates, and so OpenAI's client, which is slow.
+        preloader = "preload_renderers" if "renderers" in sys.modules else "preload"
+        return cls(cloudpickle.dumps(config), recipes, f"{__name__}:{preloader}")
 
     def load_config(self) -> Trainer.Config:
         """Return the recipe's own config, in a rank."""
@@ -91,3 +94,8 @@ def preload() -> None:
     preload_torchtitan()
     importlib.import_module("torchtitan_monarch.adapters.titan.trainer")
     importlib.import_module("torchtitan_monarch.recipes.quickstart")
+
+
+def preload_renderers() -> None:
+    preload()
+    importlib.import_module("renderers")

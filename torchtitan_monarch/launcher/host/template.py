@@ -35,6 +35,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import proxy, rank_main
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder, make_private_folder
+from torchtitan_monarch.launcher.patches import compile_keys
 from torchtitan_monarch.launcher.patches.torch_gpus import assuming_gpus
 
 _NAME = "titan-template"
@@ -145,6 +146,8 @@ def _run_template(listener: socket.socket, lifeline: socket.socket) -> None:
         os.environ.setdefault("RUST_LOG", "WARN")  # TorchFT reads it as it is imported.
         try:
             import_for_ranks(pkgutil.resolve_name(preloader))
+            if rocm.count_devices():
+                import_for_ranks(compile_keys.compute_ahead)
         except Exception as error:  # A rank will meet it too, and report it in full.
             return _explain_absence(repr(error))
         if (obstacle := find_obstacle()) is not None:
