@@ -5,8 +5,8 @@ A random replica is struck at a random step of each round of 20.
 Targets: no full restart; with aborts, all but one replica in 95% of commits, and a loss within 1%.
 """
 
+import itertools
 import random
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -18,6 +18,7 @@ from runs import (
     Run,
     parser,
     print_table,
+    side_by_side,
     source_documents,
     with_faults,
     write_documents,
@@ -45,7 +46,6 @@ def train(folder: Path, num_replicas: int, num_steps: int, kind: str | None, fla
         run.train(config, f"--fault_tolerance.num_replicas={num_replicas}", *flags)
         run.favour_controller(num_replicas)
         run.finish()
-    print(f"{folder.name} has ended", flush=True)
     return summarize(folder)
 
 
@@ -98,15 +98,15 @@ def main() -> None:
     flags += [f"--training.local_batch_size={_ROWS}", "--validator.enable", "--validator.steps=-1"]
     flags += [f"--validator.freq={options.steps}", *extra]
 
-    with ThreadPoolExecutor(options.jobs) as pool:
-        futures = {
-            size: {
-                label: pool.submit(train, options.out / f"{size}-{kind}", size, options.steps, kind, flags)
-                for label, kind in _KINDS.items()
-            }
-            for size in options.replicas
-        }
-    runs = {size: {label: each.result() for label, each in jobs.items()} for size, jobs in futures.items()}
+    def measure(case: tuple[int, str]) -> RunSummary:
+        size, label = case
+        folder = options.out / f"{size}-{label.replace(' ', '-')}"
+        run = train(folder, size, options.steps, _KINDS[label], flags)
+        print(f"{size} replicas, {label}: held-out loss {run.held_out_losses[-1].loss:.4f}", flush=True)
+        return run
+
+    futures = side_by_side(measure, itertools.product(options.replicas, _KINDS), options.jobs)
+    runs = {size: {label: futures[size, label].result() for label in _KINDS} for size in options.replicas}
     for size, by_kind in runs.items():
         calm = by_kind["no faults"]
         print_table({f"{size} replicas, {label}": describe(run, calm) for label, run in by_kind.items()})

@@ -46,10 +46,7 @@ def plain_trainer(recipe: "Trainer.Config", emit: Emit) -> "Trainer":
     after(engine, "load_checkpoint", lambda seconds, _: emit("restored", seconds=seconds))
     after(engine, "save_checkpoint", lambda seconds, saved: saved and emit("checkpoint", seconds=seconds))
 
-    def time_all_reduce(*_: object) -> None:
-        emit("all_reduce", seconds=stopwatches.all_reduce_seconds(engine.model_param_count, engine.device))
-
-    after(engine, "close_profiler", time_all_reduce)  # The trainer calls this after its last step.
+    emit("all_reduce", seconds=stopwatches.all_reduce_seconds(engine.model_param_count, engine.device))
     return trainer
 
 

@@ -64,7 +64,7 @@ def in_exact_mode(run: Run, recovery: Recovery) -> dict[str, float]:
     window = since[: num_until_rejoin + SETTLING_STEPS]
     first_alone = next(step for step in window if step.is_alone)
     quiet = [step.seconds for step in window if first_alone.end <= step.start and step.end < recovery.ready]
-    usual_together = statistics.median(step.seconds for step in before[-10:])
+    usual_together = statistics.median(step.seconds for step in before[-6:])
     usual_alone = statistics.median(quiet)
 
     def lost(start: float, end: float) -> float:

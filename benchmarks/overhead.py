@@ -21,7 +21,7 @@ METHODS = {
 
 
 def measure(checkout: Path, folder: Path, config: Path, flags: list[str]) -> dict[str, float]:
-    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(checkout), str(HERE.absolute()), os.environ.get("PYTHONPATH")]))
     # Without PYTHONSAFEPATH, the package in the working directory would come first.
     with Run(folder, {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}) as run:
         run.train(config, *flags)

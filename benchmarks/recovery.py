@@ -21,7 +21,7 @@ from systems import Failure, Ours, Plain, Stock, System
 
 _ROUND_STEPS = 20
 _CHECKPOINT_STEPS = 40
-_CALM_STEPS = 10
+_CALM_STEPS = 6
 _SYSTEMS: dict[str, tuple[type[System], list[str]]] = {
     "exact": (Ours, EXACT),
     "diloco": (Ours, DILOCO_UNDER_WAY),
@@ -60,13 +60,15 @@ def await_moment(name: str, run: Run, victim: int, share: float, since: float) -
     time.sleep(share * (calm["time"] - settled["time"]) / _CALM_STEPS)
 
 
-def strike(system: System, fault: str, victim: int, patience_seconds: float | None) -> Failure:
+def strike(system: System, fault: str, victim: int, *, ends_hangs: bool) -> Failure:
     if fault == "kill":
         return system.kill(victim)
     assert isinstance(system, Ours)
     failure = system.send(victim, signal.SIGSTOP)
-    if patience_seconds is not None:
-        time.sleep(patience_seconds)
+    if ends_hangs:
+        system.run.wait_for(
+            "commit", lambda commit: commit["time"] > failure.time and victim not in commit["participants"]
+        )
         system.kill(victim)
     return failure
 
@@ -84,7 +86,7 @@ def await_recovery(run: Run, failure: Failure) -> Recovery:
 
 
 def measure_healing(
-    name: str, system: System, faults: list[str], times: int, patience_seconds: float | None
+    name: str, system: System, faults: list[str], times: int, *, ends_hangs: bool
 ) -> dict[str, list[Figures]]:
     """Return the figures of each failure, by its kind."""
     run = system.run
@@ -96,15 +98,15 @@ def measure_healing(
         turn = number // len(faults)
         victim = turn % 2
         await_moment(name, run, victim, (turn + 0.5) / times, since - 0.1)
-        recovery = await_recovery(run, strike(system, fault, victim, patience_seconds))
+        recovery = await_recovery(run, strike(system, fault, victim, ends_hangs=ends_hangs))
         rejoined = await_whole_commit(run, recovery.fetched, recovery.survivor)
         since = rejoined["time"]
         if name == "exact":
-            await_step(run, rejoined["step"] + lost_time.SETTLING_STEPS + 2, recovery.survivor, since)
+            await_step(run, rejoined["step"] + lost_time.SETTLING_STEPS + 1, recovery.survivor, since)
             figures = lost_time.in_exact_mode(run, recovery)
         else:
             figures = lost_time.in_rounds(run, recovery)
-        if fault == "kill" or patience_seconds is None:
+        if fault == "kill" or not ends_hangs:
             figures |= recovery.stages()
         results[fault].append(figures)
         print(name, fault, json.dumps({row: round(value, 3) for row, value in figures.items()}), flush=True)
@@ -141,7 +143,7 @@ def main() -> None:
     arguments.add_argument("--faults", nargs="+", choices=["kill", "hang"], default=["kill"])
     arguments.add_argument("--times", type=int, default=5, help="failures of each kind")
     arguments.add_argument(
-        "--patience", type=float, help="kill a hung replica after so many seconds, before the watchdog would"
+        "--end-hangs", action="store_true", help="once the survivor goes on, do not wait for the watchdog"
     )
     options, extra = arguments.parse_known_args()
     if "hang" in options.faults and {"stock", "restart"} & set(options.systems):
@@ -157,7 +159,9 @@ def main() -> None:
             if name == "restart":
                 results = {"kill": measure_restarts(system, options.times)}
             else:
-                results = measure_healing(name, system, options.faults, options.times, options.patience)
+                results = measure_healing(
+                    name, system, options.faults, options.times, ends_hangs=options.end_hangs
+                )
         shutil.rmtree(run.folder / "checkpoint", ignore_errors=True)
         columns |= {f"{name}, {fault}": describe(run, figures) for fault, figures in results.items()}
     print_table(columns)

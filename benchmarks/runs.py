@@ -12,13 +12,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import psutil
 import tomli_w
 
 Event = dict[str, Any]
+C = TypeVar("C")
+R = TypeVar("R")
 
 HERE = Path(__file__).parent
 CONFIGS = HERE / "configs"
@@ -133,6 +136,17 @@ class Run:
         if any([process.wait() for process in self.processes]):
             raise RuntimeError(f"The job failed; see {self.folder / 'output.log'}.")
         self.poll()
+
+
+def side_by_side(function: Callable[[C], R], cases: Iterable[C], num_jobs: int) -> dict[C, Future[R]]:
+    """Call the function on each case, that many at a time. An interrupt starts no further case."""
+    pool = ThreadPoolExecutor(num_jobs)
+    try:
+        futures = {case: pool.submit(function, case) for case in cases}
+        wait(futures.values())
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return futures
 
 
 def with_faults(config: Path, folder: Path, faults: Iterable[tuple[str, int, int]]) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import debug_recipe
 import stopwatches
 import torch
 
@@ -87,6 +88,4 @@ class TakingTurns(Trainer):
 
 
 def recipe() -> Trainer.Config:
-    from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
-
-    return derive(llama3_debugmodel(), TakingTurns.Config)
+    return derive(debug_recipe.recipe(), TakingTurns.Config)

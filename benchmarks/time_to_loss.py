@@ -5,18 +5,20 @@
 All have the same model, text, global batch and schedule, and a CPU core for each replica. The same replicas
 are killed at the same times. The clock starts at the first step.
 
-The loss to reach is the one that `plain` has halfway through the schedule when nothing fails.
+The loss to reach is the one that `plain` has after `--steps` when nothing fails. The learning rate is
+constant until then, and decays over as many steps again. A job ends once it has reached the loss.
 """
 
+import functools
 import itertools
-import json
 import os
 import queue
 import random
 import statistics
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
 from typing import NamedTuple
 
 from runs import (
@@ -28,7 +30,9 @@ from runs import (
     Run,
     parser,
     print_table,
+    side_by_side,
     source_documents,
+    spread,
     write_documents,
 )
 from systems import Ours, Plain, Stock, System
@@ -43,6 +47,7 @@ _SEQ_LEN = 128
 _ROWS = 6
 _HELD_OUT_BATCHES = 12
 _VALIDATION_STEPS = 40
+_CHECKPOINT_STEPS = 40
 
 
 class Case(NamedTuple):
@@ -59,7 +64,7 @@ class Outcome(NamedTuple):
     """When the job first got to each step."""
 
     kills: list[float]
-    all_reduce_seconds: float | None
+    all_reduce_seconds: list[float]
 
     def step_at(self, target: float) -> float | None:
         """Return the step at which the held-out loss first fell that far, between two validations."""
@@ -80,21 +85,24 @@ def kills(interval: float, num_replicas: int, seed: int) -> Iterator[tuple[float
         yield seconds, draw.randrange(num_replicas)
 
 
-def train(system: System, schedule: Iterator[tuple[float, int]], num_steps: int, limit: float) -> Outcome:
-    """Run a job through its kills, until its last validation or the time limit."""
+def train(system: System, schedule: Iterator[tuple[float, int]], is_over: Callable[[Run], bool]) -> Outcome:
+    """Run a job through its kills."""
     run = system.run
     system.start()
     began = run.wait_for("step")["time"]
     struck = []
     due, victim = next(schedule)
-    while not run.select("validation", step=num_steps) and time.time() < began + limit:
+    while True:
+        has_ended = all(process.poll() is not None for process in run.processes)
+        run.poll()
+        if is_over(run):
+            break
+        if has_ended:
+            raise RuntimeError(f"The job has failed; see {run.folder / 'output.log'}.")
         if time.time() >= began + due:
             struck.append(system.kill(victim).time - began)
             due, victim = next(schedule)
-        if all(process.poll() is not None for process in run.processes):
-            run.wait_for("validation", step=num_steps)  # This raises unless the job has just ended.
-        time.sleep(0.1)
-        run.poll()
+        time.sleep(0.2)
 
     losses: dict[int, float] = {}
     seconds: dict[int, float] = {}
@@ -106,77 +114,88 @@ def train(system: System, schedule: Iterator[tuple[float, int]], num_steps: int,
     for event in run.select("step"):
         num_validations = (event["step"] - 1) // _VALIDATION_STEPS
         seconds.setdefault(event["step"], event["time"] - began - num_validations * surplus)
-    has_all_reduce = isinstance(system, Plain) and num_steps in losses
-    return Outcome(losses, seconds, struck, run.wait_for("all_reduce")["seconds"] if has_all_reduce else None)
+    return Outcome(losses, seconds, struck, [event["seconds"] for event in run.select("all_reduce")])
 
 
 def describe_time(outcome: Outcome, target: float) -> str:
     step = outcome.step_at(target)
     if step is None:
-        return f"Not by step {max(outcome.seconds)}"
+        last = max(outcome.seconds)
+        return f"{min(outcome.losses.values()):.3f} after {outcome.seconds[last]:.0f} s, at step {last}"
     seconds = outcome.seconds_at(step)
     return f"{seconds:.1f} s, {step:.0f} steps, {sum(kill < seconds for kill in outcome.kills)} kills"
 
 
-def describe_end(outcome: Outcome) -> str:
-    step = max(outcome.losses)
-    return f"{outcome.losses[step]:.4f} at step {step}, {outcome.seconds_at(step):.1f} s"
-
-
 def describe_steps(outcome: Outcome) -> dict[str, str]:
-    """Time the spans between two validations, each of which holds whole rounds."""
-    spans = [
-        outcome.seconds_at(step + _VALIDATION_STEPS) - outcome.seconds_at(step + 1)
+    """Time the steps from one validation to the next, which hold whole rounds."""
+    steps = [
+        (outcome.seconds_at(step + _VALIDATION_STEPS) - outcome.seconds_at(step + 1))
+        / (_VALIDATION_STEPS - 1)
         for step in range(_VALIDATION_STEPS, max(outcome.losses), _VALIDATION_STEPS)
     ]
-    reduce = outcome.all_reduce_seconds
     return {
-        "A step, with no faults": f"{1000 * statistics.median(spans) / (_VALIDATION_STEPS - 1):.1f} ms",
-        "A bare all-reduce": "" if reduce is None else f"{1000 * reduce:.1f} ms",
+        "A step, with no faults": spread((1000 * seconds for seconds in steps), ".1f", "ms"),
+        "A bare all-reduce": spread((1000 * seconds for seconds in outcome.all_reduce_seconds), ".1f", "ms"),
     }
 
 
 def report(outcomes: dict[Case, Outcome], target: float) -> None:
     times: dict[str, dict[str, str]] = {}
-    ends: dict[str, dict[str, str]] = {}
     for case, outcome in outcomes.items():
         column = f"A kill every {case.interval:g} s" if case.interval else "No faults"
         times.setdefault(column, {})[case.system] = describe_time(outcome, target)
-        ends.setdefault(column, {})[case.system] = describe_end(outcome)
     print(f"\nTo a held-out loss of {target:.4f}:\n")
     print_table(times)
-    print("At the end:\n")
-    print_table(ends)
     print_table({case.system: describe_steps(each) for case, each in outcomes.items() if not case.interval})
+
+
+def common_flags(folder: Path, num_replicas: int, total_steps: int) -> list[str]:
+    # A document fills one row, so the rows are the same however a system shares them out.
+    num_held_out = _HELD_OUT_BATCHES * _ROWS
+    documents = source_documents(num_held_out + total_steps * num_replicas * _ROWS, _SEQ_LEN - 1)
+    held_out = write_documents(folder / "held_out.jsonl", documents[:num_held_out])
+    text = write_documents(folder / "text.jsonl", documents[num_held_out:])
+    return [
+        f"--dataloader.dataset_path={text}",
+        f"--training.steps={total_steps}",
+        "--validator.enable",
+        f"--validator.dataloader.dataset_path={held_out}",
+        f"--validator.freq={_VALIDATION_STEPS}",
+        "--checkpoint.enable",
+        f"--checkpoint.interval={_CHECKPOINT_STEPS}",
+        "--metrics.log_freq=1",
+    ]
 
 
 def main() -> None:
     arguments = parser(__doc__, "time_to_loss")
     arguments.add_argument("--systems", nargs="+", choices=_SYSTEMS, default=list(_SYSTEMS))
-    arguments.add_argument("--intervals", type=float, nargs="+", default=[0, 30, 15], help="0 is no kills")
+    arguments.add_argument("--intervals", type=float, nargs="+", default=[0, 40, 20], help="0 is no kills")
     arguments.add_argument("--replicas", type=int, choices=[2, 3, 4, 6, 12], default=4)
-    arguments.add_argument("--steps", type=int, default=640, help="a multiple of 80")
-    arguments.add_argument("--loss", type=float, help="another loss to reach")
-    arguments.add_argument("--checkpoint-steps", type=int, default=40, help="for plain and for ours")
+    arguments.add_argument("--steps", type=int, default=480, help="in which plain reaches the loss")
+    arguments.add_argument("--loss", type=float, help="another loss to reach, such as an earlier run's")
     arguments.add_argument("--limit", type=float, default=300.0, help="seconds for which a job may train")
     arguments.add_argument("--seed", type=int, default=0, help="of the kills")
     options, extra = arguments.parse_known_args()
+    if options.steps < 1 or options.steps % _VALIDATION_STEPS:
+        arguments.error(f"--steps is {options.steps}; give a multiple of {_VALIDATION_STEPS}")
+    flags = [*common_flags(options.out, options.replicas, 2 * options.steps), *extra]
     cases = [Case(system, interval) for interval in options.intervals for system in options.systems]
-    if options.steps % (2 * _VALIDATION_STEPS):
-        arguments.error(f"--steps is {options.steps}; give a multiple of {2 * _VALIDATION_STEPS}")
-    if options.loss is None and Case("plain", 0) not in cases:
-        arguments.error("the loss to reach comes from plain with an interval of 0; run that, or give --loss")
+    target: Future[float] = Future()
+    reference = None
+    if options.loss is None:
+        reference = Case("plain", 0)
+        cases = [reference, *(case for case in cases if case != reference)]
+    else:
+        target.set_result(options.loss)
 
-    # A document fills one row, so the rows are the same however a system shares them out.
-    num_held_out = _HELD_OUT_BATCHES * _ROWS
-    documents = source_documents(num_held_out + options.steps * options.replicas * _ROWS, _SEQ_LEN - 1)
-    held_out = write_documents(options.out / "held_out.jsonl", documents[:num_held_out])
-    text = write_documents(options.out / "text.jsonl", documents[num_held_out:])
-    flags = [f"--dataloader.dataset_path={text}", f"--validator.dataloader.dataset_path={held_out}"]
-    flags += ["--validator.enable", f"--validator.freq={_VALIDATION_STEPS}"]
-    flags += [f"--training.steps={options.steps}"]
-    flags += ["--checkpoint.enable", f"--checkpoint.interval={options.checkpoint_steps}"]
-    flags += ["--metrics.log_freq=1", *extra]
+    def is_over(case: Case, run: Run) -> bool:
+        validations = {event["step"]: float(event["loss"]) for event in run.select("validation")}
+        if case == reference:
+            return options.steps in validations
+        has_reached = target.done() and any(loss <= target.result() for loss in validations.values())
+        is_late = time.time() > run.select("step")[0]["time"] + options.limit
+        return has_reached or is_late or 2 * options.steps in validations
 
     # As many jobs run at a time as the cores allow. Each has its own, which its controller shares.
     cores = sorted(os.sched_getaffinity(0))
@@ -190,23 +209,27 @@ def main() -> None:
         os.sched_setaffinity(0, own_cores)  # This binds the calling thread, and what that thread starts.
         system_class, own_flags = _SYSTEMS[case.system]
         num_shards = 1 if system_class is Stock else options.replicas
-        own_flags = [*own_flags, f"--validator.steps={_HELD_OUT_BATCHES // num_shards}"]
+        own_flags = [*own_flags, f"--validator.steps={_HELD_OUT_BATCHES // num_shards}", *flags]
         try:
             with Run(options.out / f"{case.system}-{case.interval:g}", ON_CPU) as run:
-                system = system_class(run, CONFIGS / "small.toml", options.replicas, [*own_flags, *flags])
+                system = system_class(run, CONFIGS / "small.toml", options.replicas, own_flags)
                 schedule = kills(case.interval, options.replicas, options.seed)
-                outcome = train(system, schedule, options.steps, options.limit)
+                outcome = train(system, schedule, functools.partial(is_over, case))
+            if case == reference:
+                target.set_result(outcome.losses[options.steps])
         finally:
             free_cores.put(own_cores)
-        (run.folder / "outcome.json").write_text(json.dumps(outcome._asdict()))
-        print(f"{run.folder.name}: {describe_end(outcome)}", flush=True)
+            if case == reference:
+                target.cancel()  # If the reference has failed, nobody must wait for its loss.
+        result = describe_time(outcome, target.result())
+        steps = "" if case.interval else f"; {describe_steps(outcome)}"
+        print(f"{run.folder.name}, to {target.result():.4f}: {result}{steps}", flush=True)
         return outcome
 
-    with ThreadPoolExecutor(num_jobs) as pool:
-        futures = {case: pool.submit(measure, case) for case in cases}
+    futures = side_by_side(measure, cases, num_jobs)
     outcomes = {case: future.result() for case, future in futures.items() if future.exception() is None}
-    if options.loss or Case("plain", 0) in outcomes:
-        report(outcomes, options.loss or outcomes[Case("plain", 0)].losses[options.steps // 2])
+    if outcomes:
+        report(outcomes, target.result())
     for future in futures.values():
         future.result()  # A job that has failed is reported after the others' figures.
 
