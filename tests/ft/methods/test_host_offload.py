@@ -76,6 +76,23 @@ def test_an_early_check_finds_a_flipped_bit_and_serves_only_its_offer():
     assert part.has_digest(sound)
 
 
+def test_a_warm_up_on_the_stand_in_is_short_and_changes_no_later_sync(monkeypatch):
+    monkeypatch.setattr(offload, "_STAND_IN_ELEMENTS", 16)
+    results = []
+    for kind in (Fragment, OffloadedFragment):
+        part, weights = new_part(kind, CPU)
+        if kind is OffloadedFragment:
+            small = part.stand_in()
+            assert max(view.piece.count for view in small.views()) < 32
+            small.take_update()
+            average = small.reduce(share_among(1), has_update=True)
+            for keep_progress in (True, False):
+                average.apply(FIXED_DEFAULTS, keep_progress=keep_progress)
+        sync(part, weights, "usual", 0)
+        results.append((part.digest(), torch.cat(weights).tolist()))
+    assert results[0] == results[1]
+
+
 def test_by_default_only_a_large_model_with_a_delay_and_room_on_the_host_is_offloaded(monkeypatch):
     monkeypatch.setattr(offload.host_memory, "bytes_for_each_gpu", lambda: 128 << 30)
     assert offload.is_worthwhile(1_236_000_000, round_steps=20, delay_steps=2)

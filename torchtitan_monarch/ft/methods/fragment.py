@@ -231,6 +231,10 @@ class Fragment:
         for piece, anchor, _ in self.views():
             anchor.copy_(piece.weights)
 
+    def stand_in(self) -> "Fragment":
+        """Return the fragment on which a warm-up is to try a sync."""
+        return self
+
     # A sync
 
     def take_update(self) -> torch.Tensor:

@@ -37,6 +37,7 @@ _HOST_SHARE = 0.25
 _HOST_BYTES_PER_WEIGHT = 13
 _FEWEST_WEIGHTS = 2 * NUM_SPILLED_SPANS * SPAN_ELEMENTS
 _SHORTEST_ROUND_STEPS = 10
+_STAND_IN_ELEMENTS = 1 << 16
 
 
 def is_worthwhile(num_weights: int, round_steps: int, delay_steps: int) -> bool:
@@ -119,6 +120,9 @@ class OffloadedFragment(Fragment):
         super().__init__(
             name, slices, device, merge=merge, outer_state_names=outer_state_names, delta_dtype=delta_dtype
         )
+        self._same_kind = functools.partial(
+            OffloadedFragment, merge=merge, outer_state_names=outer_state_names, delta_dtype=delta_dtype
+        )
         self._buffers = self._new_buffers(self._spans[:num_spilled_spans], rounds_delta=delta_dtype == "int8")
 
     def _allocate(self, shapes: Sequence[tuple[int, torch.dtype]]) -> list[torch.Tensor]:
@@ -176,6 +180,17 @@ class OffloadedFragment(Fragment):
     def start_from(self, anchors: Sequence[torch.Tensor]) -> None:
         self.forget_copies()
         super().start_from(anchors)
+
+    def stand_in(self) -> Fragment:
+        """Return a fragment of the start of each slice, which runs the same kernels in far less time.
+
+        Triton compiles a kernel for whether a length is a multiple of 16, so each slice keeps its remainder.
+        """
+        pieces = (piece for span in self._spans for piece, _ in span.places)
+        starts = [
+            replace(each, count=min(each.count, _STAND_IN_ELEMENTS + each.count % 16)) for each in pieces
+        ]
+        return self._same_kind(self.name, starts, self._device)
 
     def forget_copies(self) -> None:
         """Drop all that was worked out ahead, because the state or the merge is about to change."""

@@ -76,7 +76,7 @@ class SharedState:
     def warm_up(self) -> None:
         """Commit a zero delta, so that the first sync has nothing more to compile or allocate."""
         alone = MemberShare(1.0, 1, lambda tensor: None, sgd=FIXED_DEFAULTS)
-        for fragment in self.anchored:
+        for fragment in (part.stand_in() for part in self.anchored):
             fragment.take_update()
             average = fragment.reduce(alone, has_update=True)
             for keep_progress in (True, False):
