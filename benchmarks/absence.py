@@ -6,6 +6,7 @@ each on a core of its own, so that the absent one's core helps nobody. It is sto
 Target: 78% with one of 8 replicas away, at 8 rows each. The busiest survivor then has 10 rows.
 """
 
+import contextlib
 import os
 import signal
 import time
@@ -22,7 +23,8 @@ def give_each_a_core(run: Run, num_replicas: int) -> None:
     for replica in range(num_replicas):
         process = psutil.Process(run.wait_for("replica_started", replica=replica)["pids"][0])
         for thread in process.threads():
-            os.sched_setaffinity(thread.id, [cores[replica % len(cores)]])
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, [cores[replica % len(cores)]])
 
 
 def step_seconds(run: Run, num_workers: int, num_steps: int) -> float:

@@ -46,10 +46,14 @@ class _Step(NamedTuple):
 
 
 def in_exact_mode(run: Run, recovery: Recovery) -> dict[str, float]:
-    """Lost time is what the survivor's steps took beyond usual ones, from the failure to after the rejoin.
+    """Lost time is what the survivor's steps took beyond usual ones, at the failure and at the rejoin.
 
-    While the survivor is alone it also trains on the other's rows. That work is no loss, so such a step is
-    held against the median of its kind, and what that kind costs is given apart.
+    The failure lasts through the survivor's second step alone. The rejoin lasts from when the replacement is
+    built until a few steps after its first commit.
+
+    A survivor that is alone also trains on the other's rows. That work is no loss, so such a step is held
+    against the fastest of its kind. What all those steps cost is given apart, and so is the rest of the time
+    beyond usual steps, which is what the replacement's start takes from a host and a GPU that the two share.
     """
     commits = run.select("commit", replica=recovery.survivor)
     steps = [
@@ -62,23 +66,25 @@ def in_exact_mode(run: Run, recovery: Recovery) -> dict[str, float]:
     since = [step for step in steps if step.end > failed_at]
     num_until_rejoin = sum(step.end <= recovery.committed for step in since)
     window = since[: num_until_rejoin + SETTLING_STEPS]
-    first_alone = next(step for step in window if step.is_alone)
-    quiet = [step.seconds for step in window if first_alone.end <= step.start and step.end < recovery.ready]
+    alone = [step for step in window if step.is_alone]
     usual_together = statistics.median(step.seconds for step in before[-6:])
-    usual_alone = statistics.median(quiet)
+    usual_alone = min(step.seconds for step in alone[1:] if step.end < recovery.ready)
 
-    def lost(start: float, end: float) -> float:
+    def beyond_usual(start: float, end: float) -> float:
         chosen = [step for step in window if start < step.end <= end]
         return sum(step.seconds - (usual_alone if step.is_alone else usual_together) for step in chosen)
 
+    failure = beyond_usual(failed_at, alone[1].end)
+    rejoin = beyond_usual(recovery.ready, window[-1].end)
     return {
-        "The survivor's lost time": lost(failed_at, window[-1].end),
-        "  at the failure": lost(failed_at, first_alone.end),
-        "  while the replacement starts": lost(first_alone.end, recovery.ready),
-        "  at the rejoin": lost(recovery.ready, window[-1].end),
+        "The survivor's lost time": failure + rejoin,
+        "  at the failure": failure,
+        "  at the rejoin": rejoin,
         "A usual step": usual_together,
-        "A usual step alone, with the other's rows": usual_alone,
-        "  what those steps add": sum(step.is_alone for step in window) * (usual_alone - usual_together),
+        "A step alone, with the other's rows": usual_alone,
+        "  what those steps add": len(alone) * (usual_alone - usual_together),
+        "Slower steps beside the replacement's start": beyond_usual(alone[1].end, recovery.ready),
+        "All the time beyond usual steps": sum(step.seconds - usual_together for step in window),
     }
 
 
