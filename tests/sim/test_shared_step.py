@@ -86,6 +86,17 @@ def test_members_that_have_all_stalled_abort_their_groups(play):
     assert job.events("sync_retried", replica=0)[0]["time"] < 15 and job.is_unharmed
 
 
+def test_with_the_roster_away_a_frozen_peer_is_not_waited_for_on_the_device(play):
+    job = play(EXACT, "quiet_at=120", "pause_roster at=9 seconds=100", "pause at=10.1 slot=1 seconds=100")
+    assert job.events("sync_retried", replica=0)[0]["time"] < 60 and job.is_unharmed
+
+
+def test_an_unreadable_line_stops_the_job_before_a_second_replica_reads_it(play):
+    job = play(EXACT, "replicas=3 indexed=true", "bad_line slot=0 number=60")
+    assert job.values("replica_failed", "cause") == ["data"] and job.world.struck["bad_line"] == 1
+    assert job.result.exit_status == 1 and job.saved.commit.step == 20
+
+
 @pytest.mark.parametrize("min_replicas", [1, 2])
 @pytest.mark.parametrize("budget", [0, 2])
 def test_a_replica_that_crashes_at_every_step_does_not_get_the_data_blamed(play, min_replicas, budget):

@@ -281,7 +281,7 @@ class StateCorruptEvent(RunEvent, tag="state_corrupt"):
 
 
 class BadBatchEvent(RunEvent, tag="bad_batch"):
-    """A place in the data has crashed a replica twice."""
+    """A place in the data has crashed a replica twice, or has twice given bad gradients."""
 
     replica: int
     shard: int

@@ -9,7 +9,7 @@ from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 
 _PENDING = ("break", "half_reduce", "half_commit", "nan_update", "huge_update", "corrupt_commit")
-_OF_STEPS = ("bug", "bad_host", "bad_batch", "deadly_batch", "nan_batch")
+_OF_STEPS = ("bug", "bad_host", "bad_batch", "bad_line", "deadly_batch", "nan_batch")
 _OF_MESSAGES = ("lose", "delay", "repeat")
 _OF_STORAGE = {"stall_storage": "stalled_until", "fill_storage": "full_until", "read_only": "read_only_until"}
 

@@ -11,7 +11,7 @@ _KINDS = {
     "crash": 8, "raise": 3, "pause": 10, "stick": 4, "seek": 1, "cut": 14, "break": 6, "break_always": 1,
     "half_reduce": 6, "half_commit": 10, "corrupt": 1.5, "corrupt_commit": 1, "nan_update": 2,
     "huge_update": 2, "bug": 0.5, "bad_batch": 0.5, "deadly_batch": 0.3, "nan_batch": 0.4,
-    "bad_host": 0.5, "preempt": 2, "lose": 7, "delay": 7, "repeat": 7,
+    "bad_host": 0.5, "bad_line": 0.1, "preempt": 2, "lose": 7, "delay": 7, "repeat": 7,
     "stall_storage": 1.5, "fill_storage": 1.5, "read_only": 0.5, "stop": 1, "pause_roster": 2,
     "kill_roster": 1, "kill_lighthouse": 4, "slow": 5, "refuse_joiners": 1.5,
 }  # fmt: skip
@@ -77,7 +77,7 @@ def scenario_for(seed):
             fields["way"] = rng.choice(["both", "both", "in", "out"])
         elif kind in ("lose", "delay", "repeat"):
             fields |= {"number": rng.randint(1, 8 * size), "seconds": min(fields["seconds"], 3.0)}
-        elif kind in ("bug", "bad_batch", "deadly_batch", "nan_batch"):
+        elif kind in ("bug", "bad_batch", "bad_line", "deadly_batch", "nan_batch"):
             fields |= {"number": rng.randint(1, int(2 * at) + 8), "seconds": 1e9}
             fields["slot"] = "all" if kind == "bug" else rng.randrange(size)
         faults.append(Fault(kind, at, **fields))

@@ -266,6 +266,8 @@ def _crash_on(world, process, bug, step, taken):
     if bug.kind == "deadly_batch":
         checks.on_copy_lost(world, process)
         hosts.die(world, process, replace(failure, cause="signal", detail="it was killed by SIGSEGV"))
+    elif bug.kind == "bad_line":
+        crash(world, process, replace(failure, cause="data"))
     else:
         crash(world, process, failure)
 

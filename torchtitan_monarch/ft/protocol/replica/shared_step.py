@@ -31,6 +31,10 @@ from torchtitan_monarch.ft.protocol.replica.state import ReplicaState, SyncInPro
 from torchtitan_monarch.ft.protocol.verdict import Verdict
 from torchtitan_monarch.store import events
 
+# With the roster away nobody is excused, and a GPU that waits for a peer must not be left to TorchTitan's
+# watchdog, which ends a replica after 100 s.
+_LONGEST_UNWATCHED_WAIT_SECONDS = 45.0
+
 # Beginning a step
 
 
@@ -39,8 +43,7 @@ def begin_next(state: ReplicaState, effects: Effects, verdict: Verdict) -> None:
     if state.sync.is_void:  # The replica has left its groups, and only a quorum can name new ones.
         vote_for_workers(state, effects)
         return
-    is_winding_up = state.copy.commit.is_winding_up
-    staying = tuple(ballot for ballot in verdict.members if is_winding_up or not ballot.is_leaving)
+    staying = tuple(ballot for ballot in verdict.members if not ballot.is_leaving)
     is_steady = len(staying) == len(verdict.members) and not verdict.excluded
     is_fast = is_steady and not any(ballot.sees_joiner for ballot in staying)
     _become_training(state, effects, verdict.workers(staying, may_reuse_group=True), staying, is_fast=is_fast)
@@ -180,10 +183,9 @@ def step_voting(
     """Wait for the workers' ballots. Any verdict but to commit this very sum is left to the Lighthouse."""
     match event:
         case ev.ReplicaTick():
-            if sync.abandon_if_peer_is_lost(state, effects):
+            _watch_fast_peers(state, effects)
+            if state.sync.is_void:
                 sync.vote_again(state, effects)
-            else:
-                sync.probe_now_and_then(state, effects)
         case ev.QuorumAnswered():
             verdict = sync.read_answer(state, event, effects)
             if verdict is None:
@@ -197,6 +199,16 @@ def step_voting(
             _vote_after_failure(state, effects, event)
         case _:
             assert_never(event)
+
+
+def _watch_fast_peers(state: ReplicaState, effects: Effects) -> None:
+    """Void the step if the peers that it waits for are lost, or may be."""
+    if state.sync.is_void or len(state.sync.peers) == 1 or sync.abandon_if_peer_is_lost(state, effects):
+        return
+    if state.is_roster_away and state.waited_seconds > _LONGEST_UNWATCHED_WAIT_SECONDS:
+        sync.abandon_try(state, effects, "a replica is late, and the roster is not there to say why")
+    else:
+        sync.probe_now_and_then(state, effects)
 
 
 # Confirming a fast step
@@ -219,8 +231,7 @@ def step_confirming(
     """
     match event:
         case ev.ReplicaTick():
-            if not state.sync.is_void and not sync.abandon_if_peer_is_lost(state, effects):
-                sync.probe_now_and_then(state, effects)
+            _watch_fast_peers(state, effects)
         case ev.Confirmed(norm=norm) if _is_usual(state, norm):
             _note_prepared(state, norm)
             sync.become_committing(state, effects)

@@ -35,6 +35,11 @@ def judge_data(s: RosterState, out: Effects) -> RosterState:
     """Skip the rows that have failed twice, or stop the job if no skip is left."""
     if not s.rules.is_per_step or s.stop is not None:
         return s
+    for entry in s.entries.values():
+        if entry.failure is not None and entry.failure.cause == "data" and s.seated:
+            # The loader has named a line that it cannot read, which needs no second opinion.
+            s = failures.announce_crashes(s, out)
+            return stop_job(s, JobResult(EXIT_FAILED, entry.failure.detail), out)
     may_skip = failures.may_skip(s)
     if not may_skip and not s.seated:
         return s  # An error that has taken every replica may be the code's, and gets a retry from disk.
@@ -89,6 +94,7 @@ def _blame_data(s: RosterState, sightings: tuple[_Sighting, ...], data: Spans, o
     if failure.cause != "rejected":
         for sighting in sightings:
             s = s.with_slot(sighting.slot, failure=None)
+        s = failures.announce_crashes(s, out)
         return failures.blame_data(s, slot, data, failure, out)
 
     shard, batch, _ = data[0]

@@ -278,6 +278,16 @@ def assign_blame(s: RosterState, entry: ReplicaEntry, failure: Failure, out: Eff
     return _spend_restart(s, entry.member.slot, failure, out)
 
 
+def announce_crashes(s: RosterState, out: Effects) -> RosterState:
+    """Record the errors of replicas that are still kept, since the job may end before they are gone."""
+    for entry in s.entries.values():
+        failed = entry.failed
+        if failed is not None and not failed.is_announced and failed.failure.cause in ("exception", "data"):
+            _announce_failure(entry, failed.failure, out)
+            s = s.with_entry(entry.name, failed=replace(failed, is_announced=True))
+    return s
+
+
 def _announce_failure(entry: ReplicaEntry, failure: Failure, out: Effects) -> None:
     event: events.StandbyFailedEvent | events.ReplicaFailedEvent
     if entry.member is None:

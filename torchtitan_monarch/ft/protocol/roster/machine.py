@@ -88,8 +88,8 @@ def tick(s: RosterState, event: ev.RosterTick, out: Effects) -> RosterState:
     if s.ending is None:
         s = membership.fill_slots(s, out)
         s = health.note_overdue_sync(s, event.laggards)
-        s = bad_steps.judge_data(s, out)
         s = failures.end_failed_replicas(s, out)
+        s = bad_steps.judge_data(s, out)
         s = health.watch_stalls(s, out)
         s = health.watch_links(s, out)
         s = membership.let_replicas_leave(s, out)
