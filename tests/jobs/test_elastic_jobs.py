@@ -3,7 +3,6 @@
 import itertools
 import json
 import time
-from collections import Counter
 
 import pytest
 from audit import lineage
@@ -14,7 +13,7 @@ from votes import is_in_next_quorum
 
 # A kill must find work that no commit has yet.
 KINDS = {
-    "indexed": {"semi_sync_method": "none", "max_epochs": 1, "enable_constant_global_batch": True},
+    "indexed": {"max_epochs": 1},
     "stream": SHORT_ROUNDS | {"shard_turn_steps": 8},
     "own_loader": SHORT_LOCAL_SGD_ROUNDS | {"shard_turn_steps": 8},
 }
@@ -118,10 +117,10 @@ def test_every_sample_is_trained_on_once_while_the_job_grows_shrinks_and_resumes
     assert len(job.events("replica_failed")) == 2 and not job.events("job_restarted")
     assert next(iter(commits[-1].values()))["total_tokens"] == num_samples * SEQ_LEN
     if is_per_step:
-        # Only a step in which a member dies or leaves, and the last, fall short of the global batch.
         totals = [0, *(next(iter(commit.values()))["total_tokens"] for commit in commits)]
-        batches = Counter((after - before) // SEQ_LEN for before, after in itertools.pairwise(totals))
-        assert max(batches) == 4 * ROWS and batches.total() - batches[4 * ROWS] <= 6
+        batches = [(after - before) // SEQ_LEN for before, after in itertools.pairwise(totals)]
+        assert batches == [4 * ROWS] * (num_samples // (4 * ROWS)) + [num_samples % (4 * ROWS)]
+        assert "only the speed changes" in job.events("job_resized")[0]["detail"]
     if kind == "own_loader":
         assert_no_loader_is_built_to_read_on(job, num_commits=len(commits))
 
@@ -176,7 +175,7 @@ def test_a_job_that_loses_a_replica_takes_more_steps_to_its_tokens_and_its_rate_
         new_job,
         "indexed",
         400,
-        fault_tolerance={"max_tokens": 20 * 2 * ROWS * SEQ_LEN},
+        fault_tolerance={"max_tokens": 20 * 2 * ROWS * SEQ_LEN, "enable_constant_global_batch": False},
         lr_scheduler={"warmup_steps": 2, "decay_ratio": 0.9, "min_lr_factor": 0.0},
         dataloader={"shuffle": False},
         metrics={"log_freq": 1},
