@@ -100,6 +100,9 @@ class Session:
         self._backward: Backward | None = None
         self._replica: ReplicaRuntime | None = None
         self._wants_end = False
+        self.is_step_unfinished = False
+        """A step has begun and has not come to `end_step`. Between two steps, the sync has dropped it."""
+
         self._has_begun_last_pass = False
         self._tokens_before_step = 0
 
@@ -188,6 +191,7 @@ class Session:
         With None there is no step to take: the replica has waited for the next commit instead.
         """
         replica = self._attached
+        self.is_step_unfinished = False
         with profiler_span("ft::step::read"):
             num_passes = replica.before_step(wants_end=self._wants_end)
         with profiler_span("ft::step::skip_if_idle"):
@@ -195,6 +199,7 @@ class Session:
                 return None
         self._tokens_before_step = self._feed.position.tokens
         self._has_begun_last_pass = False
+        self.is_step_unfinished = True
         return num_passes
 
     def next_batch(self) -> Batch:
@@ -301,6 +306,7 @@ class Session:
     def end_step(self) -> None:
         """Say that the optimizer has stepped. The replica offers an update or commits, if either is due."""
         replica = self._attached
+        self.is_step_unfinished = False
         with profiler_span("ft::step::end"):
             if self._may_bypass_optimizer:
                 replica.state.skip_optimizer_step()  # This does nothing if the optimizer has stepped.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
-
-from torchtitan_monarch.adapters.session import Session
 
 if TYPE_CHECKING:
     from torchtitan.components.checkpointer import CheckpointManager
@@ -13,16 +12,16 @@ if TYPE_CHECKING:
 class JoiningCheckpointer:
     """Stands in for the checkpointer. The job, not the trainer, decides what to load and when to save."""
 
-    def __init__(self, inner: CheckpointManager, session: Session) -> None:
+    def __init__(self, inner: CheckpointManager, join: Callable[[], None]) -> None:
         self._inner = inner
-        self._session = session
+        self._join = join
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._inner, name)
 
     def load(self, step: int = -1) -> bool:
         """Join the job, where TorchTitan would load a checkpoint."""
-        self._session.join()
+        self._join()
         return True
 
     def save(self, curr_step: int, last_step: bool = False) -> bool:

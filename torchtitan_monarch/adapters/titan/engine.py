@@ -16,7 +16,7 @@ from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 from torchtitan_monarch.adapters.session import Session
 from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.adapters.titan.optim import OptimizerGraph, TitanAverages
-from torchtitan_monarch.adapters.titan.patches import private
+from torchtitan_monarch.adapters.titan.patches import private, statistics
 from torchtitan_monarch.adapters.titan.switches import SwitchedCheckpointer
 from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer
 from torchtitan_monarch.config.schema import FaultToleranceConfig
@@ -109,6 +109,7 @@ class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngi
         self._passes_left = 0
         trainer.plan_graphs()
         super().__init__(*args, **kwargs)
+        statistics.allow_loss_mesh_of_one(self.parallelism_context)
         trainer.on_ranks_met(self.parallelism_context.dp_replicate * self.parallelism_context.dp_shard)
 
     @property

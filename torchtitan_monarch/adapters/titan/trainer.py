@@ -135,7 +135,7 @@ class FaultTolerantTrainer(Trainer):
         self._send_metrics_to_job()
         self._allow_overlap_if_possible()
         self._sample = self._plan_data()
-        tallies.prepare_model(self._hooked_engine.model_parts)
+        tallies.prepare_model(self._hooked_engine.model_parts, session, runs_hooks=self.can_overlap)
         self._warm_up()
         self._attach_replica()
         with session.guard():
@@ -275,8 +275,11 @@ class FaultTolerantTrainer(Trainer):
         engine = self._hooked_engine
         engine.optim.optimizers.state_dict()  # This creates state even for weights that get no gradient.
         engine_state = copy.deepcopy(engine.state_dict())
-        buffers = tensors.ModelTensors(engine.model_parts, canonical_fqn).averaged.values()
-        saved_buffers = [tensors.local(buffer).clone() for buffer in buffers]
+        model = tensors.ModelTensors(engine.model_parts, canonical_fqn)
+        changing = list(model.averaged.values())
+        if private.has_hooks_after_step(engine.optim.optimizers):  # QK-clip moves weights at any rate.
+            changing += model.trained.values()
+        saved_tensors = [tensors.local(tensor).to("cpu", copy=True) for tensor in changing]
         self._is_throwaway = True
         random_state = self._generators.state()
         for _ in range(self.num_warm_up_steps):
@@ -284,8 +287,8 @@ class FaultTolerantTrainer(Trainer):
         if self._rank_context.rules.data_spec.shares_steps:
             self._prepare_to_share_steps(draws_numbers=self._generators.state() != random_state)
         self._is_throwaway = False
-        for buffer, saved in zip(buffers, saved_buffers, strict=True):
-            tensors.local(buffer).copy_(saved)
+        for tensor, saved in zip(changing, saved_tensors, strict=True):
+            tensors.local(tensor).copy_(saved)
         engine.load_state_dict(engine_state)
         if engine.device.type != "cpu":
             torch.cuda.empty_cache()  # Or the outer state would settle in blocks that every step needs.
@@ -328,9 +331,22 @@ class FaultTolerantTrainer(Trainer):
             adapter.tallies = [*adapter.tallies, self._metrics_reporter.loss_tally(engine.device, num_copies)]
         self._wait_for_sum_at_update()
         session.attach(adapter, list(engine.optim.lr_schedulers))
-        engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, session)
+        engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, self._join_job)
         if queries.validator_of(self.config):
             self.validator = GlobalValidator(self.validator, session, queries.batches_per_pass(self.config))
+
+    def _join_job(self) -> None:
+        """Wait for a slot and a state. The first member of an epoch then gives the job's notes."""
+        session = self._replica_session
+        session.join()
+        link = self._rank_context.link
+        if (
+            session.ending is None
+            and session.ranks.rank == 0
+            and link.member in session.last_commit.members[:1]
+        ):
+            for note in tallies.notes_on(self.config, self._settings.num_replicas):
+                link.emit(events.NoteEvent(detail=note))
 
     def _wait_for_sum_at_update(self) -> None:
         """Put off the step's one wait for the device until TorchTitan has queued its clipping norm."""

@@ -55,6 +55,8 @@ class GlobalValidator:
         session = self._session
         if session.ending is not None or not session.has_whole_copy:
             return False
+        if session.is_step_unfinished:  # The loop asks after a dropped step too, whose weights do not exist.
+            return False
         # Where a bounded job ends is not known beforehand, so no `validator.freq` could name that step.
         return self._inner.should_validate(step) or session.is_at_bound
 

@@ -33,7 +33,7 @@ class _Claim(NamedTuple):
 
 
 @dataclass
-class _Tally:
+class _Sheet:
     """What is known of one validation."""
 
     scores: dict[int, Score] = field(default_factory=dict)
@@ -48,57 +48,57 @@ class Scoreboard:
     """The board answers each request for a share. It has no thread, and is given the time."""
 
     def __init__(self) -> None:
-        self._tallies: dict[ValidationId, _Tally] = {}
+        self._sheets: dict[ValidationId, _Sheet] = {}
 
     def answer(self, name: str, request: ShareRequest, now: float) -> ShareAnswer:
         """Take in a replica's scores, and tell it the total, or which share to score, or to ask again."""
-        tally = self._tally_of(request.validation)
-        tally.names.add(name)
+        sheet = self._sheet_of(request.validation)
+        sheet.names.add(name)
         for share, score in request.scores.items():
-            tally.scores.setdefault(share, score)
-            if claim := tally.claims.pop(share, None):
-                tally.longest_seconds = max(tally.longest_seconds, now - claim.since)
+            sheet.scores.setdefault(share, score)
+            if claim := sheet.claims.pop(share, None):
+                sheet.longest_seconds = max(sheet.longest_seconds, now - claim.since)
 
-        missing = [share for share in range(request.validation.num_shares) if share not in tally.scores]
+        missing = [share for share in range(request.validation.num_shares) if share not in sheet.scores]
         if not missing:
-            return ShareAnswer(number=request.number, total=total_of(tally.scores))
+            return ShareAnswer(number=request.number, total=total_of(sheet.scores))
         if self._is_outnumbered(request.validation):
             return ShareAnswer(number=request.number, is_called_off=True)
-        chosen = _choose(tally, missing, name, now)
+        chosen = _choose(sheet, missing, name, now)
         if chosen is not None:
-            tally.claims[chosen] = _Claim(now, name)
+            sheet.claims[chosen] = _Claim(now, name)
         return ShareAnswer(number=request.number, share=chosen)
 
     def release(self, name: str) -> None:
         """Free the shares of a replica that has ended."""
-        for tally in self._tallies.values():
-            tally.claims = {share: claim for share, claim in tally.claims.items() if claim.name != name}
+        for sheet in self._sheets.values():
+            sheet.claims = {share: claim for share, claim in sheet.claims.items() if claim.name != name}
 
-    def _tally_of(self, validation: ValidationId) -> _Tally:
-        if validation not in self._tallies:
-            if len(self._tallies) == _NUM_VALIDATIONS_KEPT:
-                del self._tallies[next(iter(self._tallies))]
-            self._tallies[validation] = _Tally()
-        return self._tallies[validation]
+    def _sheet_of(self, validation: ValidationId) -> _Sheet:
+        if validation not in self._sheets:
+            if len(self._sheets) == _NUM_VALIDATIONS_KEPT:
+                del self._sheets[next(iter(self._sheets))]
+            self._sheets[validation] = _Sheet()
+        return self._sheets[validation]
 
     def _is_outnumbered(self, validation: ValidationId) -> bool:
         """Return whether more replicas score another commit at this step, as they may while a commit is late.
 
         The few would otherwise score every share by themselves, while the many wait for them.
         """
-        num_names = len(self._tallies[validation].names)
+        num_names = len(self._sheets[validation].names)
         return any(
             other.step == validation.step and other.commit != validation.commit
-            for other, tally in self._tallies.items()
-            if len(tally.names) > num_names
+            for other, sheet in self._sheets.items()
+            if len(sheet.names) > num_names
         )
 
 
-def _choose(tally: _Tally, missing: list[int], name: str, now: float) -> int | None:
+def _choose(sheet: _Sheet, missing: list[int], name: str, now: float) -> int | None:
     """Return a share that nobody else has claimed, or else the most overdue, or None if none is due."""
     for share in missing:
-        if share not in tally.claims or tally.claims[share].name == name:
+        if share not in sheet.claims or sheet.claims[share].name == name:
             return share
-    oldest = min(missing, key=lambda share: tally.claims[share].since)
-    is_overdue = now - tally.claims[oldest].since > _OVERDUE_RATIO * tally.longest_seconds + _OVERDUE_SECONDS
+    oldest = min(missing, key=lambda share: sheet.claims[share].since)
+    is_overdue = now - sheet.claims[oldest].since > _OVERDUE_RATIO * sheet.longest_seconds + _OVERDUE_SECONDS
     return oldest if is_overdue else None

@@ -12,7 +12,7 @@ from torchtitan_monarch.adapters.titan.patches.tools import override_in
 
 if TYPE_CHECKING:
     import torch
-    from torchtitan.components.optim import EMA
+    from torchtitan.components.optim import EMA, OptimizersContainer
     from torchtitan.config import Configurable
     from torchtitan.observability.metrics import BaseLogger, MetricsProcessor
 
@@ -164,6 +164,16 @@ def around_optimizer_step(
             return step(*args, **kwargs)
 
     optimizers.step = step_inside  # type: ignore[method-assign, assignment]
+
+
+def has_hooks_after_step(optimizers: OptimizersContainer) -> bool:
+    """Return whether the container of optimizers, or any optimizer in it, has a hook after its step.
+
+    Why: such a hook may move weights in the warm-up, and only then is it worth copying them beforehand.
+
+    Remove when an optimizer has a public way to list its hooks.
+    """
+    return any(each._optimizer_step_post_hooks for each in (optimizers, *optimizers))
 
 
 def skip_assertion_on_device() -> None:

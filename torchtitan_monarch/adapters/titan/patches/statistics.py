@@ -7,7 +7,13 @@ Why: TorchTitan reduces each statistic over its own meshes, which end at the rep
 Remove when TorchTitan has one function for reductions over data parallelism, which a caller can extend.
 """
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 import torch
+
+if TYPE_CHECKING:
+    from torchtitan.distributed import ParallelismContext
 
 _SUMS = ("tokens_per_expert_E", "required_bias_histogram_EB", "instance_acc", "_cumulative_expert_counts_E")
 
@@ -43,3 +49,33 @@ class _RunningMaximum(list[torch.Tensor]):
     def clear(self) -> None:
         for maximum in self:
             maximum.fill_(-torch.inf)
+
+
+def sum_batch_counts_with(module: torch.nn.Module, sum_in_place: Callable[[torch.Tensor], object]) -> None:
+    """Wherever an auxiliary loss sums over data parallelism in the forward pass, sum the result further."""
+    reduce_in_replica = getattr(module, "_reduce_token_partials", None)
+    if reduce_in_replica is None:
+        return
+    import spmd_types
+
+    def reduce(partial: torch.Tensor, *, include_dp_axis: bool = False) -> torch.Tensor:
+        total: torch.Tensor = reduce_in_replica(partial, include_dp_axis=include_dp_axis)
+        if include_dp_axis:
+            total = total.clone()
+            with spmd_types.no_typecheck():
+                sum_in_place(total.detach())
+        return total
+
+    vars(module)["_reduce_token_partials"] = reduce
+
+
+def allow_loss_mesh_of_one(context: "ParallelismContext") -> None:
+    """QK-clip refuses to start without data parallelism, and all of a job's may lie between its replicas."""
+    get_mesh = context.get_mesh
+
+    def get_mesh_of_any_size(axes: str | list[str]) -> object:
+        if axes == "loss":
+            return context.get_optional_mesh(axes, include_singleton_axes=True)
+        return get_mesh(axes)
+
+    context.get_mesh = get_mesh_of_any_size
