@@ -30,6 +30,7 @@ from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.replica import held_out
 from torchtitan_monarch.ft.replica.feed import Feed
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
+from torchtitan_monarch.ft.replica.optimizer_gate import OptimizerGate
 from torchtitan_monarch.ft.replica.readers import Batch, Cutter, LoaderCache, StatefulLoader
 from torchtitan_monarch.ft.replica.runtime import ReplicaRuntime
 from torchtitan_monarch.ft.roster.link.wire import Score, ValidationId
@@ -99,6 +100,7 @@ class Session:
         self._may_bypass_optimizer = may_bypass_optimizer
         self._backward: Backward | None = None
         self._replica: ReplicaRuntime | None = None
+        self._gate: OptimizerGate | None = None
         self._wants_end = False
         self.is_step_unfinished = False
         """A step has begun and has not come to `end_step`. Between two steps, the sync has dropped it."""
@@ -293,11 +295,33 @@ class Session:
 
     def before_update(self) -> None:
         """Wait until a deferred sum may be applied, or raise `StepDropped`. Later calls do nothing."""
-        replica = self._replica
-        if replica is not None and replica.step_sync is not None and replica.step_sync.has_queued_sum:
-            with profiler_span("ft::step::before_update"):
-                if not replica.before_update():
-                    raise StepDropped
+        step_sync = self._replica.step_sync if self._replica else None
+        if step_sync is None or not step_sync.has_queued_sum or (self._gate and self._gate.is_queueing):
+            return
+        if not self._may_update():
+            raise StepDropped
+
+    def allow_gate(self) -> None:
+        """Let `step_optimizers` queue a fused Adam early. Call it after `attach`, if the gate `fits`."""
+        self._gate = OptimizerGate(self._attached.state, self._adapter.optimizers)
+
+    def step_optimizers(self, step: Callable[[], object], *, may_gate: bool) -> None:
+        """Call `before_update`, and then `step`. Do so inside `optimizer_step`.
+
+        With `may_gate`, `step` does nothing but step the optimizers, and may be called early, or twice.
+        """
+        step_sync = self._attached.step_sync
+        gate = self._gate
+        if may_gate and gate and step_sync and step_sync.is_ahead_of_device and gate.is_ready():
+            if not gate.step(step, self._may_update):
+                raise StepDropped
+        else:
+            self.before_update()
+            step()
+
+    def _may_update(self) -> bool:
+        with profiler_span("ft::step::before_update"):
+            return self._attached.before_update()
 
     def optimizer_step(self, *, is_replayed: bool = False) -> contextlib.AbstractContextManager[None]:
         """Wrap the optimizers' step, if more state changes with it, or if a CUDA graph replays it."""

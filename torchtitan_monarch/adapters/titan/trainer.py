@@ -12,11 +12,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -38,6 +37,7 @@ from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.replica.group import limit_waits
 from torchtitan_monarch.ft.replica.interfaces import RankContext
+from torchtitan_monarch.ft.replica.optimizer_gate import OptimizerGate
 from torchtitan_monarch.ft.replica.readers import Batch
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.store import events
@@ -326,11 +326,14 @@ class FaultTolerantTrainer(Trainer):
         self._replica_feed = feed
         num_shards = self._rank_context.rules.data_spec.num_shards
         adapter = TitanAdapter(self, engine, self._checkpointing, feed, num_shards)
-        if self._rank_context.rules.is_per_step:
+        if self._settings.is_exact:
             num_copies = self.config.parallelism.tensor_parallel_degree
             adapter.tallies = [*adapter.tallies, self._metrics_reporter.loss_tally(engine.device, num_copies)]
+        fits_gate = OptimizerGate.fits(adapter.optimizers)  # The hooks that come next are the replica's own.
         self._wait_for_sum_at_update()
         session.attach(adapter, list(engine.optim.lr_schedulers))
+        if fits_gate:
+            session.allow_gate()
         engine.checkpointer = components.JoiningCheckpointer(engine.checkpointer, self._join_job)
         if queries.validator_of(self.config):
             self.validator = GlobalValidator(self.validator, session, queries.batches_per_pass(self.config))
@@ -354,14 +357,12 @@ class FaultTolerantTrainer(Trainer):
         engine = self._hooked_engine
         num_weights = sum(len(list(part.parameters())) for part in engine.model_parts)
         private.watch_clipping(num_weights, session.agree_on_norm)
-        private.around_optimizer_step(engine.optim.optimizers, self._around_optimizer_step)
+        private.route_optimizer_step(engine.optim.optimizers, self._step_optimizers)
         for optimizer in engine.optim.optimizers:  # A recipe may step them one by one.
             optimizer.register_step_pre_hook(lambda *_: session.before_update())
 
-    @contextlib.contextmanager
-    def _around_optimizer_step(self) -> Iterator[None]:
-        self._replica_session.before_update()
-        yield
+    def _step_optimizers(self, step: Callable[[], object], may_gate: bool) -> None:
+        self._replica_session.step_optimizers(step, may_gate=may_gate)
 
     def _seed_step(self) -> None:
         """Where replicas have data of their own, the slot makes their dropout differ, also after a resume."""

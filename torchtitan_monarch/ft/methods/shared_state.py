@@ -71,6 +71,9 @@ class SharedState:
         self._applied: torch.cuda.Event | None = None
         """Follows the kernels of the last commit's optimizer step, for which the trainer does not wait."""
 
+        self._gated: torch.cuda.Event | None = None
+        """Follows an optimizer's step that was queued behind a gate. Even a closed one moves its counters."""
+
         self.inner.watch_steps(before=self._before_optimizer_step, after=self._after_optimizer_step)
 
     def warm_up(self) -> None:
@@ -116,13 +119,8 @@ class SharedState:
 
     def await_applied(self) -> bool:
         """Wait until the device has applied the ledger's commit. Return False if that is only half done."""
-        applied = self._applied
-        deadline = time.monotonic() + _APPLY_SECONDS
-        while applied is not None and not applied.query():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_POLL_SECONDS)
-        return not self._is_torn
+        _await_event(self._gated)  # If that step never runs, it changes nothing.
+        return _await_event(self._applied) and not self._is_torn
 
     def adopt_ledger(self, ledger: Ledger) -> None:
         """Declare that the tensors are a whole copy of this ledger's commit."""
@@ -197,6 +195,14 @@ class SharedState:
         is_complete = self.method.apply(average, sgd, keep_progress=False)
         self.arrange(additions)
         return is_complete
+
+    @contextlib.contextmanager
+    def gated_step(self) -> Iterator[None]:
+        """Wrap the queueing of an optimizer's step that can change nothing until the host allows it."""
+        with self.lock:
+            yield
+            if self.device.type != "cpu":
+                self._gated = torch.cuda.current_stream(self.device).record_event()
 
     def skip_optimizer_step(self) -> None:
         """Complete any commit that waits for the optimizer's step, with the weights as they are."""
@@ -279,6 +285,15 @@ class SharedState:
             tensors.reshard(self.model_parts)
             for piece, _ in differing:
                 piece.weights.copy_(local_weights[piece.name])
+
+
+def _await_event(event: torch.cuda.Event | None) -> bool:
+    deadline = time.monotonic() + _APPLY_SECONDS
+    while event is not None and not event.query():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
 def with_digests(

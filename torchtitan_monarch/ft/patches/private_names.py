@@ -58,3 +58,13 @@ def shares_memory(tensor: torch.Tensor) -> bool:
     """
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor, and the object just made.
+
+
+def num_step_hooks(optimizer: torch.optim.Optimizer) -> int:
+    """Return how many hooks run before and after the optimizer's step.
+
+    Why: a step may be queued behind a gate only if no hook acts outside it.
+
+    Remove when an optimizer can list its hooks.
+    """
+    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)

@@ -48,6 +48,11 @@ class Passes:
         else:
             self.wait()
 
+    @property
+    def are_running(self) -> bool:
+        """Whether the host is ahead of the GPU, which has not finished the passes."""
+        return self.are_queued and not self._work.is_done()
+
     def poll(self) -> None:
         if self.are_queued and self._work.is_done():
             self.wait()

@@ -403,6 +403,12 @@ class StepSync(SyncRunner):
     def has_queued_sum(self) -> bool:
         return self._try.order is not None
 
+    @property
+    def is_ahead_of_device(self) -> bool:
+        """Whether the norm is queued, and the host has time to spare before the device gets to it."""
+        step = self._try
+        return step.order is not None and step.norm is not None and step.passes.are_running
+
     def note_norm(self, norm: torch.Tensor) -> bool:
         """Take the framework's norm of the sum. Return whether replicas must agree on it before they clip."""
         step = self._try

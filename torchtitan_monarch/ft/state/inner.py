@@ -92,6 +92,7 @@ class InnerState:
         """Returns the rate that each group will use next."""
 
         self._is_in_framework_step = False
+        self._is_watched = True
         self.lr_sum = 0.0
         """The sum of the learning rates of all steps so far."""
 
@@ -118,13 +119,28 @@ class InnerState:
             self._may_have_bad_averages = False
             self.averages.restart_unless_finite()
         if is_replayed:
-            self._before_step(self._optimizers[0])
+            self.begin_step()
         self._is_in_framework_step = True
         try:
             yield
         finally:
             self._is_in_framework_step = False
         self._after_step(self._optimizers[-1])
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Inside a `framework_step`, take no note of the optimizers. The caller then calls `begin_step`."""
+        self._is_watched = False
+        try:
+            yield
+        finally:
+            self._is_watched = True
+
+    def begin_step(self) -> None:
+        """Note that the optimizers are about to change the state. Their hooks usually do this."""
+        self._before_step_hook()
+        self.lr_sum += max(self.rates())
+        self._write_count.add_(1)
 
     def include(self, weights: Sequence[torch.Tensor]) -> None:
         """Name all weights that began to be optimized later, and that a commit has told every replica of.
@@ -219,11 +235,8 @@ class InnerState:
         return [tensors.local(leaf) for state in states for leaf in tensors_in(state)]
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if is_dry_step(optimizer):
-            return
-        self._before_step_hook()
-        self.lr_sum += max(self.rates())
-        self._write_count.add_(1)
+        if self._is_watched and not is_dry_step(optimizer):
+            self.begin_step()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if is_dry_step(optimizer) or self._is_in_framework_step:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.adapters.titan.patches.tools import override_in
+from torchtitan_monarch.ft.patches.private_names import num_step_hooks
 
 if TYPE_CHECKING:
     import torch
@@ -148,22 +149,20 @@ def watch_clipping(num_weights: int, on_norm: Callable[[torch.Tensor], None]) ->
     override_in(utils.torch.nn, "utils", clip_grads_with_norm_=watched_scale)
 
 
-def around_optimizer_step(
-    optimizers: torch.optim.Optimizer, context: Callable[[], AbstractContextManager[object]]
+def route_optimizer_step(
+    optimizers: torch.optim.Optimizer, run: Callable[[Callable[[], object], bool], None]
 ) -> None:
-    """Run each step of TorchTitan's container of optimizers, with the container's hooks, inside a context.
+    """Have `run` take each step of TorchTitan's container of optimizers.
+
+    It gets the step, with the container's hooks, and whether that does nothing but step the optimizers.
 
     Why: a hook of ours would come after those that move the experts' biases.
 
     Remove when an optimizer's hook can be put before the others.
     """
-    step: Callable[..., object] = optimizers.step
-
-    def step_inside(*args: object, **kwargs: object) -> object:
-        with context():
-            return step(*args, **kwargs)
-
-    optimizers.step = step_inside  # type: ignore[method-assign, assignment]
+    step = optimizers.step
+    is_stock = inspect.unwrap(type(optimizers).step).__qualname__ == "OptimizersContainer.step"
+    vars(optimizers)["step"] = lambda closure=None: run(step, is_stock and not num_step_hooks(optimizers))
 
 
 def has_hooks_after_step(optimizers: OptimizersContainer) -> bool:

@@ -1,7 +1,6 @@
 """TorchTitan 0.3 has no engine. This module shows its trainer as one, and hooks the trainer's passes."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -56,11 +55,10 @@ class EnginelessTrainer(FaultTolerantTrainer):
             self.after_last_pass()
         return loss
 
-    @contextlib.contextmanager
-    def _around_optimizer_step(self) -> Iterator[None]:
+    def _step_optimizers(self, step: Callable[[], object], may_gate: bool) -> None:
         """The container's hooks may move weights after the last optimizer, and are part of the commit."""
-        with super()._around_optimizer_step(), self._replica_session.optimizer_step():
-            yield
+        with self._replica_session.optimizer_step():
+            super()._step_optimizers(step, may_gate)
 
 
 TRAINER_HOOKS = EnginelessTrainer
