@@ -5,12 +5,18 @@
 Its name keeps it out of the ordinary test run.
 """
 
+import copy
+
 import pytest
+import torch
 from audit import audit
 from jobs import SHORT_ROUNDS, assert_loss_fell, fault
 
 from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.adapters.versions import is_0_4
+from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.methods.shared_state import SharedState
+from torchtitan_monarch.ft.replica.optimizer_gate import OptimizerGate
 
 EXACT_MODE = {"semi_sync_method": "none", "sync_steps": 4}  # Every fourth commit takes digests.
 NO_AUTOTUNING = {"deterministic": True, "deterministic_warn_only": True}  # Tuning takes a minute.
@@ -116,3 +122,30 @@ def test_sharded_replicas_keep_one_order_of_collectives(new_job, method):
     job.start().finish()
     assert job.events("job_started")[0]["platform"] != "cpu"
     assert check_order(job) >= 6 and audit(job, dp_degree=2)[-1].keys() == {0, 1}
+
+
+def test_the_optimizer_runs_behind_its_gate_only_if_the_host_opens_it():
+    device = torch.device("cuda", 0)
+    model = torch.nn.Linear(64, 64, device=device)
+    plain_model = copy.deepcopy(model)
+    optimizer, plain = (torch.optim.AdamW(each.parameters(), fused=True) for each in (model, plain_model))
+    state = SharedState([model], [optimizer], device, FaultToleranceConfig())
+    gate = OptimizerGate(state, [optimizer])
+    launches = []
+
+    def step():
+        launches[-1] += 1
+        optimizer.step()
+
+    for number, is_allowed in enumerate([True, True, False, True]):
+        for each in (model, plain_model):
+            each.zero_grad()
+            each(torch.full((2, 64), number + 1.0, device=device)).square().sum().backward()
+        launches.append(0)
+        torch.cuda._sleep(2_000_000_000)  # About a second, so that the host is at the gate first.
+        with state.inner.framework_step(is_replayed=False):
+            gate.step(step, lambda is_allowed=is_allowed: is_allowed)
+        if is_allowed:
+            plain.step()
+        torch.testing.assert_close(model.state_dict(), plain_model.state_dict(), rtol=0, atol=0)
+    assert launches[1:] == [1, 1, 1]  # The first step waits for the GPU, as it loads kernels.
