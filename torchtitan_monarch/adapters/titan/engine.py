@@ -101,6 +101,7 @@ class HookedEngine(private.MicrobatchHook, private.PassSeedingHook, TrainingEngi
     is_in_step = False
     """Whether `step` has begun and the optimizer has yet to apply it."""
 
+    loss: torch.Tensor
     optimizer_graph: OptimizerGraph | None = None
     _replica_session: Session | None = None
 
