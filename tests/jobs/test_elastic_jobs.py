@@ -125,6 +125,17 @@ def test_every_sample_is_trained_on_once_while_the_job_grows_shrinks_and_resumes
         assert_no_loader_is_built_to_read_on(job, num_commits=len(commits))
 
 
+def test_a_finite_stream_in_exact_mode_resumes_with_another_batch_and_says_so(new_job):
+    job = new_tally_job(new_job, "stream", 72, training={"steps": 2})
+    job.start().finish()
+    job.start("--training.steps=1000", "--fault_tolerance.num_replicas=3").finish()
+
+    assert_each_sample_once(job)
+    totals = [next(iter(commit.values()))["total_tokens"] // SEQ_LEN for commit in lineage(job.events())]
+    assert totals[:5] == [8, 16, 28, 40, 52] and totals[-1] == 72
+    assert any("was that of 2 replica(s), and is now that of 3" in e["detail"] for e in job.events("note"))
+
+
 @pytest.mark.main
 def test_a_plain_run_of_a_stream_goes_on_in_replicas_and_a_stop_commits_every_fragment(new_job):
     rounds = {"semi_sync_method": "local_sgd", "sync_steps": 8, "num_fragments": 2, "sync_delay_steps": 1}

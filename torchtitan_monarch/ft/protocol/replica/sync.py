@@ -527,7 +527,9 @@ def _is_save_due(state: ReplicaState) -> bool:
 def _is_digest_needed(state: ReplicaState) -> bool:
     """Return whether a checkpoint or a joiner will need the proposed commit's digest."""
     proposal = state.sync.proposal
-    will_be_saved = _is_save_due(state) or proposal.commit.stops or state.sync.plan.is_last
+    # A finite stream's last commit is known only once its data has been read.
+    has_ended = proposal.commit.step >= proposal.commit.end_step(state.rules.total_steps)
+    will_be_saved = _is_save_due(state) or proposal.commit.stops or state.sync.plan.is_last or has_ended
     return will_be_saved or proposal.verdict.has_joiners
 
 
