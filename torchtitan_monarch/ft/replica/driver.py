@@ -96,7 +96,7 @@ class Driver:
         self._session: LighthouseSession | None = None
         # A standing quorum stops its heartbeats, and may soon need them again. Under a new id, it would
         # then wait for the old id to time out.
-        self._lasting_id = _new_voter_id() if context.rules.is_per_step else None
+        self._lasting_id = _new_voter_id() if sums_gradients else None
         self._quorum_seconds = 0.0
         self._hurried_task = 0
 

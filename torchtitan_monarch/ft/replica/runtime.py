@@ -353,6 +353,9 @@ class ReplicaRuntime:
         self._feed.at_stake = ()  # The step's passes are over, so a crash is no longer its data's fault.
         self.offer_update(self.train)
         self._serve()
+        while self.step_sync.has_queued_sum and self.step_sync.has_failed:
+            self.step_sync.settle()
+            self._serve()
         if not self.step_sync.has_queued_sum:
             self.step_sync.rewind()
         return self.step_sync.has_queued_sum

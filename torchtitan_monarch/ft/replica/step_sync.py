@@ -4,8 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -23,18 +22,16 @@ from torchtitan_monarch.ft.protocol.replica.state import NO_SYNC
 from torchtitan_monarch.ft.replica.collectives import CollectiveFailure, Collectives, worst_failure
 from torchtitan_monarch.ft.replica.donor import DonorState
 from torchtitan_monarch.ft.replica.driver import Driver
-from torchtitan_monarch.ft.replica.gradient_sum import GradientSum, SumStream
 from torchtitan_monarch.ft.replica.healing import Healer
 from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.passes import Passes
 from torchtitan_monarch.ft.replica.progress import Progress
+from torchtitan_monarch.ft.replica.step_try import StepTensors, StepTry
 from torchtitan_monarch.ft.replica.sync import Exchange, ReduceResult, SyncRunner
-from torchtitan_monarch.ft.replica.workers_group import WorkersGroup
-from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.digest import PendingDigest
-from torchtitan_monarch.ft.state.ledger import changes_in, has_gradient_anywhere
+from torchtitan_monarch.ft.state.ledger import changes_in
 from torchtitan_monarch.ft.state.tallies import ReduceOp, reduce_tallies
-from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch
+from torchtitan_monarch.ft.threads import Stopwatch
 from torchtitan_monarch.store import events
 
 _TOO_EARLY = "a gradient changed after it had been sent"
@@ -45,46 +42,6 @@ _NO_OVERLAP = (
 _COUNTS = msgspec.msgpack.Decoder(tuple[int, list[int]])
 _BALLOT_AND_POSITION = msgspec.msgpack.Decoder(tuple[Ballot | None, bytes])
 _NORM = msgspec.msgpack.Decoder(float)
-
-
-@dataclass
-class _Try:
-    """One try at a step, from its `Train` until it is applied or dropped."""
-
-    train: fx.Train
-    passes: Passes
-    counters: torch.Tensor | None = None
-    """The model's counters, such as BatchNorm's, as they were before the passes."""
-
-    workers: WorkersGroup | None = None
-    failure: CollectiveFailure | None = None
-    """This rank's first. It goes on through the same phases as its fellows, and tells them when they meet."""
-
-    has_counted: bool = False
-    is_void: bool = False
-    """The exchange of token counts has failed, and every rank knows it."""
-
-    has_equal_passes: bool = False
-    scale: float = 1.0
-    """The factor from this replica's gradients to its share of the job's."""
-
-    to_own_mean: float = 1.0
-    """The factor from this replica's gradients to the mean over its own tokens."""
-
-    gradient_sum: GradientSum | None = None
-    is_intact: Callable[[], bool] = lambda: True
-    buffers_norm: torch.Tensor | None = None
-    """Zero, or NaN if a buffer that the passes have changed is not finite."""
-
-    data_positions: dict[int, bytes] = field(default_factory=dict)
-    order: fx.Reduce | fx.ReduceAndConfirm | None = None
-    """The order for a sum that is queued, and has not been answered."""
-
-    norm: tensors.HostCopy | None = None
-    """The framework's own norm of the sum, over all the replica's ranks."""
-
-    agreed_norm: float | None = None
-    is_confirmed: bool = False
 
 
 class _RankResult(NamedTuple):
@@ -123,13 +80,11 @@ class StepSync(SyncRunner):
         healer: Healer,
     ) -> None:
         super().__init__(context, trainer, state, progress, driver, collectives, donor, healer)
-        self._stream = None if state.device.type == "cpu" else SumStream(state.device)
-        self._weights = list(state.trainable.weights.values())
-        self._counters = [each for each in state.model.copied.values() if each.dtype == torch.int64]
+        self._tensors = StepTensors(trainer, state.method)
         self._may_overlap = self._ranks.all(
             trainer.backward is not None and trainer.backward.are_gradients_final
         )
-        self._try = _Try(fx.Train(0, NO_SYNC, is_joining=True), Passes(context.link, state.device, 0))
+        self._try = self._new_try(fx.Train(0, NO_SYNC, is_joining=True))
         self._pending_digests: tuple[str, dict[str, PendingDigest]] | None = None
         self._is_sync_open = False
         """A try at the next commit has got as far as its peers. The two stopwatches cover all its tries."""
@@ -138,9 +93,11 @@ class StepSync(SyncRunner):
         self._blocked = Stopwatch()
 
     def begin_step(self, train: fx.Train) -> None:
-        self._try = _Try(train, Passes(self._context.link, self._state.device, self._trainer.step))
-        if self._counters:
-            self._try.counters = torch.cat([tensors.local(counter) for counter in self._counters])
+        self._try = self._new_try(train)
+
+    def _new_try(self, train: fx.Train) -> StepTry:
+        passes = Passes(self._context.link, self._state.device, self._trainer.step)
+        return StepTry(train, passes, self._tensors, self._collectives)
 
     @property
     def has_peers(self) -> bool:
@@ -168,10 +125,10 @@ class StepSync(SyncRunner):
             with contextlib.nullcontext() if train.is_fast else self._regroup:
                 step.workers = self._collectives.open_workers(train.workers, train.task)
             own = msgspec.msgpack.encode((num_passes, counts))
-            by_worker.extend(map(_COUNTS.decode, self._exchange_with_workers("counts", own, train.task)))
+            by_worker.extend(map(_COUNTS.decode, step.exchange("counts", own, train.task)))
 
         with profiler_span("ft::sync::count"), step.passes.paused(), self._blocked:
-            self._attempt(exchange)
+            step.attempt(exchange)
             step.failure = worst_failure(self._ranks.gather(step.failure))
         if step.failure is not None:
             step.is_void = True
@@ -202,16 +159,16 @@ class StepSync(SyncRunner):
 
         def on_device() -> None:
             total = own.clone()
-            self._all_reduce(step.train.task, total)
+            step.queue_all_reduce(step.train.task, total)
             own.copy_(total)
 
         def on_host() -> None:
             raw = own.cpu().view(torch.uint8).numpy().tobytes()
-            rows = b"".join(self._exchange_with_workers("sum", raw, step.train.task))
+            rows = b"".join(step.exchange("sum", raw, step.train.task))
             own.copy_(torch.frombuffer(bytearray(rows), dtype=own.dtype).view(-1, len(own)).sum(dim=0))
 
         with step.passes.paused():
-            self._attempt(on_device if step.train.is_fast else on_host)
+            step.attempt(on_device if step.train.is_fast else on_host)
         return True
 
     # 2. The overlap
@@ -222,38 +179,14 @@ class StepSync(SyncRunner):
         backward = self._trainer.backward
         if step.train.is_fast and self.has_peers and self._may_overlap and step.scale and backward:
             with profiler_span("ft::sync::begin_overlap"):
-                self._attempt(lambda: backward.watch(self._gradient_sum().on_gradient_complete))
-
-    def _gradient_sum(self) -> GradientSum:
-        step = self._try
-        if step.gradient_sum is None:
-            group = self._collectives.group
-            if group is None:
-                raise AbandonedError("its group was aborted during the step")
-            step.gradient_sum = GradientSum(
-                group,
-                self._method.buckets,
-                self._stream,
-                scale=step.scale,
-                is_static=self._trainer.has_static_gradients,
-            )
-        return step.gradient_sum
-
-    def _end_overlap(self) -> bool:
-        """Stop watching the backward pass. Return whether this rank has sent a gradient too early."""
-        backward = self._trainer.backward
-        gradient_sum = self._try.gradient_sum
-        if backward is None:
-            return False
-        backward.stop()
-        return gradient_sum is not None and gradient_sum.was_too_early(backward.completed_again())
+                step.attempt(lambda: backward.watch(step.open_sum().on_gradient_complete))
 
     # 3. The offer, and the ballots
 
     def _offer(self, train: fx.Train, wants_end: bool) -> None:
         state = self._state
         step = self._try
-        was_too_early = self._end_overlap()
+        was_too_early = step.end_overlap()
         step.passes.mark_end()
         self._is_sync_open = True
         self._donor.note_update_offered()
@@ -262,7 +195,7 @@ class StepSync(SyncRunner):
             self._post_failure(train.task, step.failure)
             return
         if not step.scale:  # A mean over no tokens is not a number.
-            self._discard_gradients()
+            self._tensors.discard_gradients()
         state.notice_changes()
         exchange = Exchange(train.task, train.sync, self._progress.no_work())
         exchange.regroup = self._regroup
@@ -273,9 +206,9 @@ class StepSync(SyncRunner):
             taken = self._method.take_update(0)
             exchange.taken = frozenset(taken.part_names)
             step.buffers_norm = taken.squared_norm if self._method.buffers else None
-            exchange.has_gradient = bytes(weight.grad is not None for weight in self._weights)
+            exchange.has_gradient = self._tensors.has_gradient()
             if train.is_fast and self.has_peers:
-                self._attempt(lambda: self._gradient_sum().send(self._method.buckets))
+                step.attempt(lambda: step.open_sum().send(self._method.buckets))
             update, were_too_early = self._describe_update(exchange, wants_end, was_too_early)
             if any(were_too_early):
                 self._stop_overlapping()
@@ -287,7 +220,7 @@ class StepSync(SyncRunner):
         is_intact = True
         if not train.is_fast:
             with profiler_span("ft::sync::check"):
-                norm = self._queue_own_norm()
+                norm = step.copy_norm(self._tensors.gradient_norm())
                 step.passes.wait()
                 own = (norm.value() ** 2, step.is_intact())
             squares, are_intact = zip(*self._ranks.gather(own), strict=True)
@@ -303,15 +236,6 @@ class StepSync(SyncRunner):
         if self._ranks.rank == 0:
             self._context.link.emit(events.WarningEvent(detail=_NO_OVERLAP))
 
-    def _queue_own_norm(self) -> tensors.HostCopy:
-        """Queue the norm of this rank's gradients, which is a pass over all of them."""
-        flats = [tensors.local(weight.grad) for weight in self._weights if weight.grad is not None]
-        return self._copy_norm(torch.nn.utils.get_total_norm([flat for flat in flats if len(flat)]))
-
-    def _copy_norm(self, norm: torch.Tensor) -> tensors.HostCopy:
-        buffers_norm = self._try.buffers_norm
-        return tensors.HostCopy(norm if buffers_norm is None else norm + buffers_norm.to(norm))
-
     def gather_ballots(self, effect: fx.GatherBallots) -> None:
         """Exchange the ballots, and with them each rank's place in the data. Rank 0 answers for all."""
         step = self._try
@@ -320,11 +244,11 @@ class StepSync(SyncRunner):
         received: list[tuple[Ballot | None, bytes]] = []
 
         def exchange() -> None:
-            messages = self._exchange_with_workers("ballots", msgspec.msgpack.encode(own), effect.task)
+            messages = step.exchange("ballots", msgspec.msgpack.encode(own), effect.task)
             received.extend(map(_BALLOT_AND_POSITION.decode, messages))
 
         with profiler_span("ft::sync::ballots"):
-            self._attempt(exchange)
+            step.attempt(exchange)
         if step.failure is not None:
             self._post_failure(effect.task, step.failure)
             return
@@ -341,18 +265,20 @@ class StepSync(SyncRunner):
         if isinstance(order, fx.Reduce):  # A fast step has no joiners, and may end with no commit.
             self._donor.begin_commit()
         if step.train.is_joining:  # It takes part in each try, and an earlier try has left part of a sum.
-            self._drop_gradients()
+            step.drop_gradients()
             step.failure = None
         with profiler_span("ft::sync::reduce"):
-            self._attempt(lambda: self._queue_sum(order))
+            step.attempt(lambda: self._queue_sum(order))
             gradient_sum = step.gradient_sum
             if gradient_sum is not None:
                 # A collective of the replica's own must not queue behind a dead peer, or its watchdog fires.
                 if gradient_sum.needs_host or self._ranks.size > 1:
                     self._await_sum(order.task)
                 gradient_sum.join_stream()
-        if step.failure is None and gradient_sum is not None:
-            self._forget_unused_gradients()
+        if gradient_sum is not None and step.failure is None:
+            self._tensors.forget_unused_gradients(step.data_positions)
+        # A rank that has failed may lack gradients, and would then take other collectives as it clips.
+        step.failure = worst_failure(self._ranks.gather(step.failure))
 
     def _queue_sum(self, order: fx.Reduce | fx.ReduceAndConfirm) -> None:
         step = self._try
@@ -369,17 +295,20 @@ class StepSync(SyncRunner):
 
         def all_reduce(tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
             if num_members > 1:
-                self._all_reduce(order.task, tensor, op)
+                step.queue_all_reduce(order.task, tensor, op)
 
         if num_members == 1:
             step.data_positions = {order.member.slot: exchange.data_position}
         elif isinstance(order, fx.Reduce):
             step.data_positions = self._collectives.exchange_data_positions(
-                order, exchange.data_position, self._method.layout_id, self._all_reduce_now(order.task)
+                order,
+                exchange.data_position,
+                self._method.layout_id,
+                functools.partial(step.all_reduce, order.task),
             )
 
         (weight,) = verdict.weights(order.member)
-        send = self._gradient_sum().send if num_members > 1 else lambda buckets: None
+        send = step.open_sum().send if num_members > 1 else lambda buckets: None
         share = MemberShare(weight, num_members, all_reduce, send)
         reduction = Reduction(order.sync, {0: share}, exchange.taken, order.member.slot)
         average = self._method.reduce(reduction)
@@ -390,18 +319,15 @@ class StepSync(SyncRunner):
             reduce_tallies(self._trainer.tallies, all_reduce)
         exchange.result = ReduceResult(verdict.id, average, step.data_positions)
 
-    def _forget_unused_gradients(self) -> None:
-        """Given zeros, weight decay and momentum would move a weight that no replica has used."""
-        is_used = has_gradient_anywhere(self._try.data_positions, len(self._weights))
-        for weight, used in zip(self._weights, is_used, strict=True):
-            if not used:
-                weight.grad = None
-
     # 5. The wait, and the barrier
 
     @property
     def has_queued_sum(self) -> bool:
         return self._try.order is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._try.failure is not None
 
     @property
     def is_ahead_of_device(self) -> bool:
@@ -414,7 +340,7 @@ class StepSync(SyncRunner):
         step = self._try
         if step.order is None:
             return False
-        step.norm = self._copy_norm(norm)
+        step.norm = step.copy_norm(norm)
         return len(step.order.verdict.group_ballots) > 1
 
     @property
@@ -442,15 +368,15 @@ class StepSync(SyncRunner):
         def agree_on_norm() -> None:
             norm = torch.tensor([step.norm.value() if step.norm else 0.0], device=self._state.device)
             if len(order.verdict.group_ballots) > 1:
-                self._all_reduce_now(order.task)(norm, "max")
+                step.all_reduce(order.task, norm, "max")
             step.agreed_norm = float(norm)
 
-        self._attempt(agree_on_norm)
+        step.attempt(agree_on_norm)
         self._answer(order.task, step.failure, ev.Reduced(order.task))
 
     def _settle_fast_step(self, order: fx.ReduceAndConfirm) -> None:
         step = self._try
-        own_norm = step.norm or self._queue_own_norm()
+        own_norm = step.norm or step.copy_norm(self._tensors.gradient_norm())
         is_intact = step.is_intact()
         self._await_sum(order.task)
         own_square = 0.0
@@ -486,30 +412,29 @@ class StepSync(SyncRunner):
 
         def exchange() -> None:
             own = msgspec.msgpack.encode(own_norm)
-            step.agreed_norm = max(map(_NORM.decode, self._exchange_with_workers("norm", own, order.task)))
+            step.agreed_norm = max(map(_NORM.decode, step.exchange("norm", own, order.task)))
             self._context.fault_point("confirm", order.sync.step)
-            self._exchange_with_workers("barrier", b"", order.task)
+            step.exchange("barrier", b"", order.task)
 
         with profiler_span("ft::sync::confirm"):
-            self._attempt(exchange)
+            step.attempt(exchange)
         failures, norms = zip(*self._ranks.gather((step.failure, step.agreed_norm)), strict=True)
         step.agreed_norm = next((norm for norm in norms if norm is not None), None)
         return worst_failure(failures)
 
     def _await_sum(self, task: int) -> None:
         """Wait until the all-reduces are complete, or have failed."""
-        gradient_sum = self._try.gradient_sum
+        step = self._try
         assert self._exchange is not None
-        if gradient_sum is not None:
-            began = time.monotonic()
-            check = functools.partial(self._check, task)
-            self._attempt(lambda: gradient_sum.finish(check, self._collectives.note_progress))
-            passes = self._try.passes
-            passes.poll()
-            if not passes.are_queued:
-                waited = time.monotonic() - max(began, passes.ended_at)
-                self._exchange.reduce.add(waited)
-                self._blocked.add(waited)
+        if step.gradient_sum is None:
+            return
+        began = time.monotonic()
+        step.finish_sum(task)
+        step.passes.poll()
+        if not step.passes.are_queued:
+            waited = time.monotonic() - max(began, step.passes.ended_at)
+            self._exchange.reduce.add(waited)
+            self._blocked.add(waited)
 
     # 6. The commit, or the next try
 
@@ -532,44 +457,14 @@ class StepSync(SyncRunner):
 
     def _finish_commit(self) -> None:
         super()._finish_commit()
-        self._try.gradient_sum = None
-        self._try.counters = None
+        self._try.note_committed()
         self._is_sync_open = False
         self._regroup = Stopwatch()
         self._blocked = Stopwatch()
 
     def rewind(self) -> None:
         """Undo all that the passes of a step that is not committed have left behind."""
-        step = self._try
-        self._end_overlap()
-        self._drop_gradients()
-        step.passes.wait()
-        if step.counters is not None:
-            saved = step.counters.split([tensors.local(counter).numel() for counter in self._counters])
-            for counter, value in zip(self._counters, saved, strict=True):
-                tensors.local(counter).copy_(value)
-            step.counters = None
-
-    def _drop_gradients(self) -> None:
-        """Leave nothing of this try on the device, and nothing that could still write to the gradients."""
-        gradient_sum = self._try.gradient_sum
-        self._try.gradient_sum = None
-        if gradient_sum is not None:
-            if not gradient_sum.is_finished:
-                gradient_sum.group.abort()
-            gradient_sum.drop()
-            gradient_sum.join_stream()
-            tensors.synchronize(self._state.device)
-        self._discard_gradients()
-        for tally in self._trainer.tallies:
-            tally.clear()
-
-    def _discard_gradients(self) -> None:
-        for weight in self._weights:
-            if not self._trainer.has_static_gradients:
-                weight.grad = None
-            elif weight.grad is not None:
-                tensors.local(weight.grad).zero_()
+        self._try.rewind()
 
     @contextlib.contextmanager
     def blocking_trainer(self) -> Iterator[None]:
@@ -581,46 +476,9 @@ class StepSync(SyncRunner):
         with self._blocked if self._is_sync_open else contextlib.nullcontext():
             yield
 
-    # Collectives
-
     def _post_failure(
         self, task: int, failure: CollectiveFailure | None, held_norm: float | None = None
     ) -> None:
         assert failure is not None
         self._collectives.abort_groups()  # Peers that wait for this rank then fail at once.
         self._driver.post(ev.CollectiveFailed(task, failure.detail, failure.is_own, held_norm))
-
-    def _attempt(self, collectives: Callable[[], None]) -> None:
-        """Call the function, unless this try has failed already."""
-        step = self._try
-        if step.failure is None:
-            step.failure = self._collectives.attempt(collectives)
-        if step.failure is not None and step.gradient_sum is not None:
-            step.gradient_sum.group.abort()
-            step.gradient_sum.drop()
-
-    def _check(self, task: int) -> None:
-        """Run now and then during a wait for peers, and raise to end it."""
-        step = self._try
-        if step.passes.are_queued:
-            self._collectives.note_progress()
-            step.passes.poll()
-        self._collectives.raise_if_abandoned(task)
-
-    def _exchange_with_workers(self, kind: str, own: bytes, task: int) -> list[bytes]:
-        about = f"{self._try.train.sync.step} {self._method.layout_id}"
-        check = functools.partial(self._check, task)
-        assert self._try.workers is not None
-        return self._try.workers.exchange(kind, own, check, about=about)
-
-    def _all_reduce(self, task: int, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
-        self._gradient_sum().all_reduce(tensor, op, functools.partial(self._check, task))
-
-    def _all_reduce_now(self, task: int) -> Callable[..., None]:
-        """Return an all-reduce whose result the host may read at once."""
-
-        def all_reduce(tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
-            group = self._gradient_sum().group
-            group.finish([group.begin_all_reduce(tensor, op)], functools.partial(self._check, task))
-
-        return all_reduce
