@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_run import ScriptedRun
 
+from torchtitan_monarch.ft.protocol.ledger import Commit, Member
+from torchtitan_monarch.ft.replica.sync import must_list_members
 from torchtitan_monarch.observe.incidents import IncidentTracker
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
@@ -24,6 +26,19 @@ def test_a_run_without_faults(tmp_path):
     assert summary.participants == [2, 2]
     assert [loss.loss for loss in summary.losses] == pytest.approx([100 / s + 0.5 for s in range(1, 21)])
     assert [summary.tokens_at(step) for step in (5, 10, 15, 21)] == [1000, 2000, 3000, None]
+
+
+def test_a_commit_whose_first_report_has_no_lists_keeps_the_members(tmp_path):
+    members = tuple(Member(slot, 0) for slot in range(9))
+    parent = Commit(members=members[:8], member_steps=(1,) * 8)
+    commit = Commit(members=members, member_steps=(1,) * 9)
+    assert all(must_list_members(commit, parent, slot) for slot in range(9))
+    assert [slot for slot in range(9) if must_list_members(commit, commit, slot)] == [0]
+
+    run = ScriptedRun(tmp_path).launch().round()
+    run.emit("commit", replica=1, step=run.step + 1)
+    run.emit("commit", replica=0, step=run.step + 1, participants=[0, 1])
+    assert summarize(tmp_path).participants == [2, 2]
 
 
 def test_a_recovery_has_four_phases_and_costs_goodput(tmp_path):

@@ -383,6 +383,8 @@ class JobState:
             self.status = "running"
             self.detail = ""
         participants = tuple(items(event, CommitEvent.participants))
+        if self.commit and "participants" not in event:  # Another member lists them, and they are as before.
+            participants = self.commit.participants
         if self.commit and participants:
             for slot in self.slots.values():
                 if slot.replica not in participants:

@@ -234,8 +234,6 @@ class CommitEvent(RunEvent, tag="commit"):
     epoch: int
     index: int
     id: str
-    participants: list[int]
-    participant_steps: list[int]
     digest: str | None
     parent: str | None
     fragments: list[int]
@@ -257,6 +255,9 @@ class CommitEvent(RunEvent, tag="commit"):
     lr: float | None
     blocked_seconds: float
     quorum_seconds: float
+    participants: list[int] | UnsetType = UNSET
+    participant_steps: list[int] | UnsetType = UNSET
+    """In a large job whose members stay the same, only the first participant writes these two lists."""
 
 
 class SyncRetriedEvent(RunEvent, tag="sync_retried"):

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, assert_never
 
 import torch
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.methods.base import Average, Reduction, TakenUpdate
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.profiling import profiler_span
+from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Update
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -34,6 +36,9 @@ from torchtitan_monarch.ft.threads import AbandonedError, Stopwatch, vital_in_ba
 from torchtitan_monarch.store import events
 
 T = TypeVar("T")
+
+# Up to this many members, the lists of a `commit` event are a small part of its line.
+_MAX_MEMBERS_THAT_ALL_LIST = 8
 
 
 class OfferUpdate(NamedTuple):
@@ -83,7 +88,7 @@ class Exchange:
 
     result: ReduceResult | None = None
     was_overlapped: bool = False
-    parent_digest: str | None = None
+    parent: Commit = field(default_factory=Commit)
     blocked: Stopwatch = field(default_factory=Stopwatch)
     outer: Stopwatch = field(default_factory=Stopwatch)
     regroup: Stopwatch = field(default_factory=Stopwatch)
@@ -406,7 +411,7 @@ class SyncRunner:
             return state.commit_to_partial_copy(result.average, apply.commit.outer)
         parent = state.ledger
         assert parent is not None and result.commit_id == apply.commit.id
-        exchange.parent_digest = parent.commit.digest
+        exchange.parent = parent.commit
         keep_progress = self._method.keeps_progress(exchange.sync, self._trainer.step)
         additions = state.prepare_commit(result.average)
         ledger = parent.after(
@@ -472,15 +477,16 @@ class SyncRunner:
         commit = ledger.commit
         work = exchange.work
         device = self._state.device
+        writes_lists = must_list_members(commit, exchange.parent, self._progress.slot)
         return events.CommitEvent(
             step=commit.step,
             epoch=commit.commit_index.epoch,
             index=commit.commit_index.index,
             id=commit.id,
-            participants=[member.slot for member in commit.members],
-            participant_steps=list(commit.member_steps),
+            participants=[member.slot for member in commit.members] if writes_lists else UNSET,
+            participant_steps=list(commit.member_steps) if writes_lists else UNSET,
             digest=commit.digest,
-            parent=exchange.parent_digest,
+            parent=exchange.parent.digest,
             fragments=list(exchange.sync.fragments),
             steps=work.num_steps,
             spare_steps=max(0, self._trainer.step - commit.step) if exchange.taken else 0,
@@ -501,6 +507,13 @@ class SyncRunner:
             blocked_seconds=exchange.blocked.seconds,
             quorum_seconds=self._driver.quorum_seconds,
         )
+
+
+def must_list_members(commit: Commit, parent: Commit, slot: int) -> bool:
+    """Return whether this slot's `commit` event lists the members. If all did, the log would grow as N²."""
+    is_as_before = commit.members == parent.members and len(set(commit.member_steps)) == 1
+    is_large = len(commit.members) > _MAX_MEMBERS_THAT_ALL_LIST
+    return not (is_large and is_as_before) or slot == commit.members[0].slot
 
 
 def _sum_columns(rows: Sequence[Sequence[float]]) -> list[float]:
