@@ -32,7 +32,9 @@ def assert_healed(job, victim, survivor):
 @pytest.mark.cold
 def test_replica_0_heals_while_the_survivor_goes_on_committing(new_job):
     # The joiner's fetch is held until the survivor has committed three more times.
-    job = new_job(gates=[20], commits_during_fetch=3, fault_tolerance={"semi_sync_method": "diloco"}).start()
+    # In DiLoCo's own rounds a lone replica commits every 20 steps, which would leave the joiner none.
+    job = new_job(gates=[20], commits_during_fetch=3, training={"steps": 100}, fault_tolerance=SHORT_ROUNDS)
+    job.start()
     job.wait_for("commit", step=20)
     listening = [
         c.laddr.ip for p in job.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN
@@ -49,7 +51,7 @@ def test_replica_0_heals_while_the_survivor_goes_on_committing(new_job):
     assert not (job.run_dir / "checkpoint").exists()
     assert "step: " in (job.run_dir / job.events("replica_started")[-1]["log"]).read_text()
     assert "replica 0" in job.output and "SIGKILL" in job.output
-    assert "completed at step 60" in job.output.splitlines()[-1]
+    assert "completed at step 100" in job.output.splitlines()[-1]
 
 
 def test_a_standby_takes_replica_1s_slot_under_torchtitans_own_entry_point(new_job):

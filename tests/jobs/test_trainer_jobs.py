@@ -133,7 +133,9 @@ def test_two_ranks_stop_early_where_one_process_with_their_batch_does(new_job, t
         "dataloader_drop_last": True,
         "save_steps": 7,
     }
-    job = new_job(fault_tolerance={"num_replicas": 1}, monarch={"procs_per_host": 2})
+    # Every commit has a digest, since the audit wants one of the last, and a callback chooses which that is.
+    digests = {"semi_sync_method": "none", "sync_steps": 1}
+    job = new_job(fault_tolerance={"num_replicas": 1, **digests}, monarch={"procs_per_host": 2})
     job.launch(own_trainer.__file__, json.dumps(arguments | {"dataloader_num_workers": 1}))
     own_trainer.train(Trainer, plain := tmp_path / "plain", **arguments, per_device_train_batch_size=8)
     job.finish()

@@ -8,6 +8,7 @@ import torch
 from torchtitan_monarch.adapters.pytorch.patches import private
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.tallies import Tally
 
 
 class ModelBuffers:
@@ -76,3 +77,33 @@ class ModelBuffers:
                     "Change it in place, as with copy_, or register it with persistent=False."
                 )
             tensors.local(buffer).copy_(values)
+
+
+class BatchCounts:
+    """Keeps batch norm's counts of its batches equal to those of a job with no faults, in exact mode.
+
+    A sync averages only buffers of floats. But a joiner takes steps with no batch, and with
+    `momentum=None` the count weighs the statistics. So each step ends with the count of the replicas that
+    had batches, which reaches the others as a tally.
+    """
+
+    def __init__(self, counters: list[torch.Tensor]) -> None:
+        self._counters = [tensors.local(counter) for counter in counters]
+        self.tally = Tally(torch.cat(self._counters), "max")
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "BatchCounts | None":
+        """Return None if the model counts no batches."""
+        counters = [each for name, each in model.named_buffers() if name.endswith("num_batches_tracked")]
+        return cls(counters) if counters else None
+
+    def offer(self, *, has_batches: bool) -> None:
+        if has_batches:
+            torch.cat(self._counters, out=self.tally.tensor)
+        else:
+            self.tally.clear()
+
+    def adopt(self) -> None:
+        """Take the job's counts, once the sync has admitted the step."""
+        sizes = [len(counter) for counter in self._counters]
+        torch.split_with_sizes_copy(self.tally.tensor, sizes, out=self._counters)

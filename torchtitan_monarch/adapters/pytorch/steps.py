@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchtitan_monarch.adapters.pytorch import checks
 from torchtitan_monarch.adapters.pytorch.adapter import ScriptAdapter
-from torchtitan_monarch.adapters.pytorch.buffers import ModelBuffers
+from torchtitan_monarch.adapters.pytorch.buffers import BatchCounts, ModelBuffers
 from torchtitan_monarch.adapters.pytorch.data import NumberLoader, SampleNumbers, numbers_in
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
 from torchtitan_monarch.adapters.pytorch.loss_scale import LossScale
@@ -124,6 +124,9 @@ class ScriptSteps:
             random=self.random,
         )
         self._adapter.has_static_gradients = self._uses_ddp  # They may be views of its buckets.
+        self._batch_counts = BatchCounts.of(self._model) if job.settings.is_exact else None
+        if self._batch_counts is not None:
+            self._adapter.tallies = [self._batch_counts.tally]
         self._warming_weights: list[torch.Tensor] = []
         self._scalers: list[GradScaler] = []
         """The scalers that the warm-up has shown the loop to use."""
@@ -255,7 +258,11 @@ class ScriptSteps:
             return True
         if self._loss_scale is not None:
             self._loss_scale.unscale()
+        if self._batch_counts is not None:
+            self._batch_counts.offer(has_batches=bool(self._passes))
         self._is_reduced = self._session.reduce()
+        if self._is_reduced and self._batch_counts is not None:
+            self._batch_counts.adopt()
         self.before_update()
         return self._is_reduced
 
