@@ -20,7 +20,7 @@ from torchtitan_monarch.observe.events import EventLog
 if TYPE_CHECKING:
     from torchtitan.trainer import Trainer
 
-Emit = Callable[..., None]
+Emit = Callable[..., object]
 _NCCL_TIMEOUT_MS = 60_000
 
 

@@ -74,7 +74,7 @@ def strike(system: System, fault: str, victim: int, *, ends_hangs: bool) -> Fail
 
 
 def await_recovery(run: Run, failure: Failure) -> Recovery:
-    successor = {"replica": failure.replica, "attempt": failure.attempt + 1}
+    successor: Event = {"replica": failure.replica, "attempt": failure.attempt + 1}
     fetched = run.wait_for("replica_rejoined", **successor)
     # The stock trainer fetches inside a sync, and ours may follow several commits while it fetches.
     committed = run.wait_for("commit", lambda event: event["time"] > fetched["time"], **successor)
@@ -150,7 +150,7 @@ def main() -> None:
         arguments.error("nothing would end a hung replica of stock or restart; give those only kills")
     flags = [long_documents(options.out), "--metrics.log_freq=1", *extra]
 
-    columns = {}
+    columns: dict[str, dict[str, str]] = {}
     for name in options.systems:
         system_class, own_flags = _SYSTEMS[name]
         with Run(options.out / name) as run:
