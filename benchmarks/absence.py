@@ -56,7 +56,7 @@ def main() -> None:
     with Run(options.out / "job", ON_CPU) as run:
         job = Ours(run, CONFIGS / "small.toml", size, flags)
         job.start()
-        run.wait_for("commit", lambda event: len(event["participants"]) == size)
+        run.wait_for("commit", lambda event: len(event["participants"]) == size, replica=0)
         give_each_a_core(run, size)
         for _ in range(options.turns):
             whole.append(step_seconds(run, size, options.steps))

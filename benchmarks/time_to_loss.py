@@ -146,7 +146,9 @@ def report(outcomes: dict[Case, Outcome], target: float) -> None:
         times.setdefault(column, {})[case.system] = describe_time(outcome, target)
     print(f"\nTo a held-out loss of {target:.4f}:\n")
     print_table(times)
-    print_table({case.system: describe_steps(each) for case, each in outcomes.items() if not case.interval})
+    calm = {case.system: describe_steps(each) for case, each in outcomes.items() if not case.interval}
+    if calm:
+        print_table(calm)
 
 
 def common_flags(folder: Path, num_replicas: int, total_steps: int) -> list[str]:
