@@ -40,3 +40,28 @@ def test_a_joiner_follows_the_commits_while_it_fetches(new_job):
     assert follows_from + 2 <= rejoined["step"] < works_from
     assert commits[-1].keys() == {0, 1} and commits[-1][1]["overlapped"] and commits[-1][1]["digest"]
     assert not any("read again" in log.read_text() for log in job.run_dir.rglob("*.log"))
+
+
+def test_a_sum_that_fails_in_any_phase_leaves_the_weights_of_a_run_with_no_fault(new_job):
+    common = {
+        "base": {"module": "exact_recipe", "config": "late_editor"},
+        "training": {"steps": 20},
+        "checkpoint": {"enable": True, "interval": 1000},
+    }
+    faults = [
+        fault("comm_abort", 0, 3),
+        fault("comm_abort", 1, 5, "reduce"),
+        fault("kill", 1, 7, "confirm"),
+    ]
+    job = new_job(**common, chaos={"enable": True, "faults": faults}).start().finish()
+    commits = {commit[0]["step"]: commit[0] for commit in lineage(job.events())}
+    # In step 7 the survivor applies the sum that it holds, or computes it again if it lacks the peer's norm.
+    assert all(commits[step]["retries"] for step in (3, 5, 7))
+    assert not job.events("state_corrupt") and len(job.events("replica_failed")) == 1
+
+    reference = new_job(**common).start().finish()
+    commits = lineage(reference.events())
+    assert [commit[0]["overlapped"] for commit in commits] == [False] + [True] * 14 + [False] * 5
+    assert [commit[0]["step"] for commit in commits if commit[0]["retries"]] == [16]
+    assert ["after the pass" in event["detail"] for event in reference.events("warning")] == [True, True]
+    assert_same_weights(job.checkpoint(20), reference.checkpoint(20), tolerance=1e-4)

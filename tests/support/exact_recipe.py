@@ -44,6 +44,30 @@ class SlowDonor(paced_recipe.PacedTrainer):
         super().__init__(config)
 
 
+class LateEditor(paced_recipe.PacedTrainer):
+    """From step 16 on it doubles a gradient after the backward pass, which the warm-up cannot show."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(paced_recipe.PacedTrainer.Config):
+        pass
+
+    def __init__(self, config):
+        super().__init__(config)
+        after_last_pass = self.after_last_pass
+
+        def edit_first(**options):
+            weight = self.model_parts[0].norm.weight
+            if self.step >= 16 and weight.grad is not None:
+                weight.grad.mul_(2)
+            after_last_pass(**options)
+
+        self.after_last_pass = edit_first
+
+
+def late_editor():
+    return derive(paced_recipe.tiny(), LateEditor.Config)
+
+
 def slow_donors():
     return derive(experts(), SlowDonor.Config)
 
