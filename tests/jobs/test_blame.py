@@ -76,3 +76,18 @@ def test_only_the_replica_whose_collectives_raise_is_replaced_and_a_bad_batch_is
     steps, last = committed_steps(commits), commits[-1][1]
     assert steps[1] == last["batches"][1] - 1
     assert last["total_tokens"] == steps.total() * 4 * 32
+
+
+def test_data_that_kills_or_poisons_whoever_computes_it_is_skipped_and_no_step_is_lost(new_job):
+    job = new_job(
+        deadly_batch=4, nan_batch=12, training={"steps": 18}, fault_tolerance={"max_skipped_batches": 2}
+    )
+    job.start().finish()
+
+    assert [(event["shard"], event["batch"]) for event in job.events("bad_batch")] == [(1, 4), (1, 12)]
+    assert all("SIGSEGV" in failure["detail"] for failure in job.events("replica_failed"))
+    # Checkpoints are off. The survivor has saved before it took the step that had killed its peer.
+    assert job.events("checkpoint")[0]["step"] == 4
+    assert {event["step"] for event in job.events("restored")} <= {0, 4}
+    assert {event["step"] for event in job.events("update_rejected")} == {13}
+    assert [event["batches"] for event in job.events("batch_skipped")] == [[4, 5], [12, 13]]

@@ -129,6 +129,12 @@ def test_a_lone_replica_skips_data_that_fails_twice(play, kind):
     assert job.values("bad_batch", "batch") == [20] and job.result.exit_status == 0
 
 
+def test_short_steps_wait_for_the_skip_of_data_that_gives_nan(play):
+    settings = "step_seconds=0.01 max_skipped=1 steps=120 quiet_at=300"
+    job = play(EXACT, settings, "nan_batch slot=1 number=99", "pause_roster phase=voting step=100 seconds=2")
+    assert job.values("update_rejected", "replica") == [1, 0] and job.is_unharmed
+
+
 @pytest.mark.parametrize("fault", ["nan_update", "huge_update"])
 def test_a_replica_with_bad_gradients_is_named_and_its_rows_are_not_lost(play, fault):
     faults = [f"{fault} at={at} slot=1" for at in (6, 12, 18, 24)]

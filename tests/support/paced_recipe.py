@@ -5,6 +5,8 @@ without a replica, it waits until the replacement is built and has voted. A heal
 it then steps ever more slowly until the replica is back. The protocol does none of this waiting.
 """
 
+import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +69,12 @@ class PacedTrainer(Trainer):
         bad_batch: int = -1
         """Slot 1 raises on this batch of its shard."""
 
+        deadly_batch: int = -1
+        """Whoever trains on this batch of shard 1 segfaults."""
+
+        nan_batch: int = -1
+        """Whoever trains on this batch of shard 1 gets gradients that are not finite."""
+
         broken_attempt: int = -1
         """Every all-reduce of this attempt at slot 1 raises, from `crash_step` on."""
 
@@ -83,6 +91,8 @@ class PacedTrainer(Trainer):
             self._wait_at_gate("replacement")
         if self.config.commits_during_fetch:
             self._stall_transfers()
+        if max(self.config.deadly_batch, self.config.nan_batch) >= 0:
+            self._poison_batches()
         if self.config.is_paced and hasattr(self, "run_dir"):  # A plain run has no votes.
             mark_first_vote(self.run_dir)
         super().train()
@@ -129,6 +139,21 @@ class PacedTrainer(Trainer):
                 raise RuntimeError("unhandled system error")
 
             ReplicaGroup.begin_all_reduce = begin_all_reduce
+
+    def _poison_batches(self):
+        def is_training_on(batch):
+            replica = getattr(self, "replica", None)
+            return replica and any(
+                span.shard == 1 and span.start <= batch < span.end for span in replica._feed.at_stake
+            )
+
+        def poison(module, inputs, output):
+            if is_training_on(self.config.deadly_batch):
+                os.kill(os.getpid(), signal.SIGSEGV)
+            if is_training_on(self.config.nan_batch):
+                output.register_hook(lambda gradient: gradient * float("nan"))
+
+        self.model_parts[0].tok_embeddings.register_forward_hook(poison)
 
     def _stall_transfers(self):
         fault_point, goal = self._rank_context.fault_point, []

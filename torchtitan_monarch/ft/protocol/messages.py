@@ -411,6 +411,9 @@ class Orders(Message, frozen=True):
     skips: Spans = ()
     """Data to leave out."""
 
+    judged: Rejection | None = None
+    """The replica's last rejection that the roster has heard of, and that `skips` takes into account."""
+
     suspects: Spans = ()
     """Data on which another slot has crashed, and which this replica should leave for later."""
 

@@ -27,7 +27,7 @@ from torchtitan_monarch.ft.protocol.replica import actions, heal, shutdown, sync
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import Effects
-from torchtitan_monarch.ft.protocol.replica.state import ReplicaState, SyncInProgress
+from torchtitan_monarch.ft.protocol.replica.state import ROSTER_AWAY_SECONDS, ReplicaState, SyncInProgress
 from torchtitan_monarch.ft.protocol.verdict import Verdict
 from torchtitan_monarch.store import events
 
@@ -58,6 +58,11 @@ def vote_for_workers(state: ReplicaState, effects: Effects) -> None:
 def begin_again(state: ReplicaState, effects: Effects, verdict: Verdict) -> None:
     """Compute the step among the seated members of a quorum that could not commit it."""
     seated = tuple(ballot for ballot in verdict.members if ballot.has_seat)
+    if len(seated) == 1 and _awaits_judgement(state):
+        state.sync.is_void = True
+        state.waits_for = "the roster's word on its data"
+        actions.request_quorum(state, effects, actions.ASK_AGAIN_SECONDS)
+        return
     if len(seated) == 1 and _must_save_first(state):
         _save_first(state, effects)
         return
@@ -86,6 +91,13 @@ def _become_training(
     )
     state.group.workers_group = None if is_alone else workers.group
     effects.append(fx.Train(state.task, state.sync.plan, False, state.orders.skips, workers, is_fast))
+
+
+def _awaits_judgement(state: ReplicaState) -> bool:
+    """Return whether the roster may be about to skip the data. Short steps would use up their tries first."""
+    past = state.past_syncs
+    is_unjudged = past.rejection is not None and past.rejection != state.orders.judged
+    return is_unjudged and state.now - past.rejected_at < ROSTER_AWAY_SECONDS
 
 
 def _must_save_first(state: ReplicaState) -> bool:

@@ -262,6 +262,7 @@ class PastSyncs(Struct):
     rejection: Rejection | None = None
     """The last of those, in a job that syncs at every step."""
 
+    rejected_at: float = 0.0
     last_norm: float = 0.0
     """The norm of the last fast step's sum of gradients."""
 

@@ -251,6 +251,7 @@ def _note_rejected_data(state: ReplicaState) -> None:
     data = spans.without(data, state.sync.skips)
     last = state.past_syncs.rejection
     repeated = spans.overlap(last.data, data) if last is not None and len(workers.members) == 1 else ()
+    state.past_syncs.rejected_at = state.now
     state.past_syncs.rejection = Rejection(
         step=state.sync.plan.step, data=repeated or data, is_repeated=bool(repeated)
     )

@@ -350,6 +350,7 @@ def _orders_for(
         member=entry.member,
         decided=doubt if doubt == s.progress.newest.commit_id else None,
         skips=s.errors.skips,
+        judged=entry.status.rejection if entry.status else None,
         suspects=suspect_data.for_replica(entry),
         leave=entry.is_leaving,
         examine=failed is not None and failed.examine_at is not None,
