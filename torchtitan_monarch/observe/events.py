@@ -207,7 +207,7 @@ def text(event: RawEvent, field: str | UnsetType | None) -> str:
     return "" if value is None else str(value)
 
 
-def items(event: RawEvent, field: list[T] | None) -> list[T]:
+def items(event: RawEvent, field: list[T] | UnsetType | None) -> list[T]:
     """Return a list whose items are not checked."""
     value = _value(event, field)
     return list(value) if isinstance(value, list | tuple) else []

@@ -37,6 +37,14 @@ class Passes:
         with self._pauses, self._link.waiting():
             yield
 
+    @contextlib.contextmanager
+    def draining(self) -> Iterator[None]:
+        """Wrap a wait for the device after an abort. If that never ends, this replica is the one to blame."""
+        self._link.report_activity("compute", self._step, is_timed=False)
+        yield
+        self.wait()
+        self._link.report_activity("wait", self._step)
+
     def mark_end(self) -> None:
         self._work.end()
 

@@ -200,7 +200,8 @@ class StepTry:
                 gradient_sum.group.abort()
             gradient_sum.drop()
             gradient_sum.join_stream()
-            tensors.synchronize(self._tensors.trainer.device)
+            with self.passes.draining():
+                tensors.synchronize(self._tensors.trainer.device)
         self._tensors.discard_gradients()
         for tally in self._tensors.trainer.tallies:
             tally.clear()

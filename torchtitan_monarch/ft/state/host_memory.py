@@ -37,7 +37,7 @@ def pinned_zeros(shapes: Sequence[tuple[int, torch.dtype]], device: torch.device
     if device.type == "cpu":
         return [torch.zeros(length, dtype=dtype) for length, dtype in shapes]
     with ThreadPoolExecutor(_NUM_THREADS, "pin") as pool:
-        return list(pool.map(lambda shape: _pinned(*shape, device), shapes))
+        return list(pool.map(lambda shape: _pinned(shape[0], shape[1], device), shapes))
 
 
 def _pinned(length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
