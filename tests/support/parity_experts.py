@@ -65,7 +65,6 @@ def deepseek():
     mtp = deepseek_flavors._build_mtp_layers(layers[0], dim=DIM, num_mtp_layers=MTP_DEPTH, enable_sp=True)
     config.model = _model(deepseek_flavors.DeepSeekV3Model, layers=layers, mtp_layers=mtp)
     config.loss = deepseek_flavors.MTPLoss.Config(global_vocab_size=models.VOCAB_SIZE)
-    config.validator.enable = False  # TorchTitan's validator cannot score a model with MTP layers.
     return config
 
 
