@@ -50,7 +50,7 @@ class TitanWorkload:
                 config = Rebuild.of(recipe, config, tables)
         recipes = tuple(recipe for recipe in recipes if not isinstance(recipe, DeferredRecipe))
         # Some of TorchTitan's recipes import its chat templates, and so OpenAI's client, which is slow.
-        preloader = "preload_renderers" if "renderers" in sys.modules else "preload"
+        preloader = "preload_renderers" if sys.modules.get("renderers") else "preload"
         return cls(cloudpickle.dumps(config), recipes, f"{__name__}:{preloader}")
 
     def load_config(self) -> Trainer.Config:
