@@ -43,12 +43,12 @@ def step_seconds(run: Run, num_workers: int, num_steps: int) -> float:
 def main() -> None:
     arguments = parser(__doc__, "absence")
     arguments.add_argument("--replicas", type=int, default=8)
-    arguments.add_argument("--rows", type=int, default=8, help="of 256 tokens, for each replica")
+    arguments.add_argument("--rows", type=int, default=8, help="of 128 tokens, for each replica")
     arguments.add_argument("--turns", type=int, default=5)
     arguments.add_argument("--steps", type=int, default=20, help="timed in a turn")
     options, extra = arguments.parse_known_args()
     size = options.replicas
-    flags = [*EXACT, long_documents(options.out), "--training.steps=1000000", "--training.seq_len=256"]
+    flags = [*EXACT, long_documents(options.out), "--training.steps=1000000"]
     flags += [f"--training.local_batch_size={options.rows}", *extra]
 
     whole = []

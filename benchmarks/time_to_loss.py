@@ -46,14 +46,14 @@ _SYSTEMS: dict[str, tuple[type[System], list[str]]] = {
 _SEQ_LEN = 128
 _ROWS = 6
 _HELD_OUT_BATCHES = 12
-_VALIDATION_STEPS = 40
-_CHECKPOINT_STEPS = 40
+_VALIDATION_STEPS = 20
+_CHECKPOINT_STEPS = 20
 
 
 class Case(NamedTuple):
     system: str
     interval: float
-    """The mean seconds between kills, or 0 for none."""
+    """The seconds between kills, or 0 for none."""
 
 
 class Outcome(NamedTuple):
@@ -78,10 +78,10 @@ class Outcome(NamedTuple):
 
 
 def kills(interval: float, num_replicas: int, seed: int) -> Iterator[tuple[float, int]]:
-    """Yield the time and the victim of each kill. One falls around the middle of each interval."""
+    """Yield the time and the victim of each kill. One falls in the middle of each interval."""
     draw = random.Random(seed)
     for number in itertools.count():
-        seconds = (number + draw.uniform(0.25, 0.75)) * interval if interval else float("inf")
+        seconds = (number + 0.5) * interval if interval else float("inf")
         yield seconds, draw.randrange(num_replicas)
 
 
@@ -127,12 +127,9 @@ def describe_time(outcome: Outcome, target: float) -> str:
 
 
 def describe_steps(outcome: Outcome) -> dict[str, str]:
-    """Time the steps from one validation to the next, which hold whole rounds."""
-    steps = [
-        (outcome.seconds_at(step + _VALIDATION_STEPS) - outcome.seconds_at(step + 1))
-        / (_VALIDATION_STEPS - 1)
-        for step in range(_VALIDATION_STEPS, max(outcome.losses), _VALIDATION_STEPS)
-    ]
+    """Time the steps from one validation to the next, with their share of the syncs, saves and validation."""
+    times = [outcome.seconds_at(step) for step in sorted(outcome.losses)[1:]]
+    steps = [(after - before) / _VALIDATION_STEPS for before, after in itertools.pairwise(times)]
     return {
         "A step, with no faults": spread((1000 * seconds for seconds in steps), ".1f", "ms"),
         "A bare all-reduce": spread((1000 * seconds for seconds in outcome.all_reduce_seconds), ".1f", "ms"),
@@ -172,12 +169,12 @@ def common_flags(folder: Path, num_replicas: int, total_steps: int) -> list[str]
 def main() -> None:
     arguments = parser(__doc__, "time_to_loss")
     arguments.add_argument("--systems", nargs="+", choices=_SYSTEMS, default=list(_SYSTEMS))
-    arguments.add_argument("--intervals", type=float, nargs="+", default=[0, 40, 20], help="0 is no kills")
+    arguments.add_argument("--intervals", type=float, nargs="+", default=[0, 60, 30], help="0 is no kills")
     arguments.add_argument("--replicas", type=int, choices=[2, 3, 4, 6, 12], default=4)
     arguments.add_argument("--steps", type=int, default=480, help="in which plain reaches the loss")
     arguments.add_argument("--loss", type=float, help="another loss to reach, such as an earlier run's")
     arguments.add_argument("--limit", type=float, default=300.0, help="seconds for which a job may train")
-    arguments.add_argument("--seed", type=int, default=0, help="of the kills")
+    arguments.add_argument("--seed", type=int, default=0, help="chooses the victims")
     options, extra = arguments.parse_known_args()
     if options.steps < 1 or options.steps % _VALIDATION_STEPS:
         arguments.error(f"--steps is {options.steps}; give a multiple of {_VALIDATION_STEPS}")
