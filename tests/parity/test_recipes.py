@@ -75,6 +75,7 @@ def assert_tensors_match(plain, job):
 
 
 def assert_healed_and_trained_on(job):
+    assert lineage(job.events())[-1].keys() == {0, 1}  # It also fails if replicas' digests differ.
     (failed,) = job.events("replica_failed")
     (rejoined,) = job.events("replica_rejoined")
     assert failed["replica"] == rejoined["replica"] == 1
@@ -92,7 +93,7 @@ def assert_hooks_have_acted(tensors):
 
 
 @pytest.mark.main
-def test_accumulation_masks_unused_weights_and_a_kill_in_a_validation(new_job):
+def test_accumulation_masks_unused_weights_one_norm_and_a_kill_in_a_validation(new_job):
     plain, job = train_both(new_job, "parity_recipe", "dense", passes=2)
     assert all(path.stat().st_size for path in job.run_dir.glob("replicas/*/structured_logs/*"))
     assert len(list(job.run_dir.glob("replicas/*/structured_logs/*"))) >= 2
@@ -136,9 +137,7 @@ def test_under_diloco_the_hooks_act_in_each_replica_and_their_state_is_healed(ne
         fault_tolerance=SHORT_ROUNDS,
         chaos={"enable": True, "faults": [fault("kill", 1, 6)]},
     )
-    commits = lineage(job.start().finish().events())  # It fails if replicas' digests differ.
-    assert_healed_and_trained_on(job)
-    assert commits[-1].keys() == {0, 1}
+    assert_healed_and_trained_on(job.start().finish())
     first, second = job.events("validation", step=STEPS)
     assert first["loss"] == second["loss"] < job.events("validation", step=1)[0]["loss"]
     assert_hooks_have_acted(read_weights(job.checkpoint(STEPS)))

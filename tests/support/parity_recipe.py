@@ -120,7 +120,8 @@ def common(config_class=RecordingTrainer.Config, **data):
 class SkippingTrainer(RecordingTrainer):
     """Leaves the feed-forward layer out of every third step, so that its weights get no gradient.
 
-    In a job, replica 1 is killed as it scores its share of step 4's validation.
+    In a job, replica 1 is killed as it scores its share of step 4's validation. Its norms are also a
+    little low, as they could be on other hardware.
     """
 
     @dataclass(kw_only=True, slots=True)
@@ -139,6 +140,13 @@ class SkippingTrainer(RecordingTrainer):
             return torch.zeros_like(x) if is_skipped else forward(x)
 
         layer.forward = forward_or_skip
+        total_norm = torch.nn.utils.get_total_norm
+
+        def norm_on_this_hardware(*args, **kwargs):
+            norm = total_norm(*args, **kwargs)
+            return norm * 0.999 if self.replica is not None and self.replica.slot == 1 else norm
+
+        torch.nn.utils.get_total_norm = norm_on_this_hardware
 
     def _kill_in_validation(self):
         if self.replica is None or self.step != 4:
