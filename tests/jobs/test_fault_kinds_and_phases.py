@@ -20,7 +20,7 @@ def test_faults_that_end_a_process(new_job):
     faults = [fault(kind, number % 2, 10 + 24 * number) for number, kind in enumerate(kinds)]
     # A joiner's fetch begins the moment that it is ready, so its last pulse is still from its start-up.
     faults.append(fault("freeze", 1, 130, "heal"))
-    job, commits = run(new_job, faults, 160, fault_tolerance={"hang_timeout_seconds": 6})
+    job, commits = run(new_job, faults, 172, fault_tolerance={"hang_timeout_seconds": 6})
 
     *failed, joiner = job.events("replica_failed")
     assert joiner["cause"] == "hang" and "for 6 s" in joiner["detail"]
