@@ -22,14 +22,15 @@ def test_a_slot_that_keeps_crashing_is_given_up_and_its_host_retired(new_job):
 
 
 def test_a_bug_that_every_replica_meets_gets_one_retry_and_a_save_and_blames_no_host(new_job):
-    job = new_job(crashing_slot=-2, crash_step=14, is_paced=False, monarch={"max_host_failures": 2})
+    # The audit wants a digest of the last commit, and every twentieth has one.
+    job = new_job(crashing_slot=-2, crash_step=21, is_paced=False, monarch={"max_host_failures": 2})
     job.start().finish(1)
 
     assert sorted(failure["attempt"] for failure in job.events("replica_failed")) == [0, 0, 1, 1]
     assert not job.events("host_retired")
     # Checkpoints are off, and the newest commit is on disk all the same.
-    assert [event["step"] for event in job.events("checkpoint")] == [13] == [audit(job)[-1][0]["step"]]
-    assert [event["step"] for event in job.events("restored")] == [0, 0, 13, 13]
+    assert [event["step"] for event in job.events("checkpoint")] == [20] == [audit(job)[-1][0]["step"]]
+    assert [event["step"] for event in job.events("restored")] == [0, 0, 20, 20]
     end = job.events()[-1]
     assert end["status"] == "failed" and "in train_step" in end["detail"]
     assert "the recipe's own bug" in end["detail"] and "the recipe's own bug" in job.output
