@@ -1,5 +1,6 @@
 """Measurements that the benchmarks take inside a trainer's process."""
 
+import itertools
 import statistics
 import time
 
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 _NUM_ALL_REDUCES = 3
+# An all-reduce of so many takes long enough to be timed once.
+_MANY_WEIGHTS = 10**8
 
 
 def now(device: torch.device) -> float:
@@ -23,7 +26,7 @@ def all_reduce_seconds(num_weights: int, device: torch.device) -> float:
     gradients = torch.zeros(num_weights, device=device)
     dist.all_reduce(gradients[:1])  # The ranks meet.
     times = [now(device)]
-    for _ in range(_NUM_ALL_REDUCES):
+    for _ in range(1 if num_weights > _MANY_WEIGHTS else _NUM_ALL_REDUCES):
         dist.all_reduce(gradients)
         times.append(now(device))
-    return statistics.median(times[number + 1] - times[number] for number in range(_NUM_ALL_REDUCES))
+    return statistics.median(after - before for before, after in itertools.pairwise(times))
