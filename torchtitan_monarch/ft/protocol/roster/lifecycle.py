@@ -144,7 +144,16 @@ def _may_have_gone_on(s: RosterState, entry: ReplicaEntry) -> bool:
     is_committing = entry.status is not None and entry.status.phase == "committing"
     if is_committing and entry.commit_index >= s.newest.commit_index:
         return entry.is_excused
+    if is_committing and _will_hold_only_copy(s, entry):
+        return True
     return entry.may_go_on and entry.stall is not None and not s.is_up_to_date(entry)
+
+
+def _will_hold_only_copy(s: RosterState, entry: ReplicaEntry) -> bool:
+    """Say whether the commit that the replica is applying is the newest, which nobody else still has."""
+    newest = s.newest.commit_index
+    is_next = entry.commit_index == newest._replace(index=newest.index - 1)
+    return is_next and newest > s.saves.saved and all(e.commit_index < newest for e in s.entries.values())
 
 
 # Opening an epoch.
