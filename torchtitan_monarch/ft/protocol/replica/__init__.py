@@ -8,6 +8,7 @@
 | `machine.py`     | `step`, and the rules that hold in every phase                            |
 | `sync.py`        | The phases training, joining, voting, reducing, confirming and committing |
 | `shared_step.py` | How those differ with a sync at every step, and the standing quorum       |
+| `retries.py`     | Watching peers, giving up a try at a sync, and voting again               |
 | `heal.py`        | The phases standby, restoring, announcing and fetching                    |
 | `shutdown.py`    | The phases closing, saving, parked, rescuing and ended                    |
 | `actions.py`     | Small steps that several phases share, such as asking for a quorum        |

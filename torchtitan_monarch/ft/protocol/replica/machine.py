@@ -4,7 +4,7 @@ from typing import assert_never
 
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Phase, Status
-from torchtitan_monarch.ft.protocol.replica import actions, heal, shared_step, shutdown, sync
+from torchtitan_monarch.ft.protocol.replica import actions, heal, retries, shared_step, shutdown, sync
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import Effects
@@ -75,7 +75,7 @@ def _take_event(state: ReplicaState, event: ev.ReplicaEvent, effects: Effects) -
         case ev.HeartbeatChanged(is_answered):
             _note_heartbeats(state, is_answered)
         case ev.Probed(unreachable):
-            sync.note_unreachable(state, unreachable)
+            retries.note_unreachable(state, unreachable)
         case ev.Published(commit_index, saved_step):
             if commit_index > state.save.saved:
                 state.save.saved = commit_index

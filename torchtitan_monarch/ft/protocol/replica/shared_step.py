@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from torchtitan_monarch.ft.protocol import outliers
 from torchtitan_monarch.ft.protocol import verdict as verdicts
 from torchtitan_monarch.ft.protocol.messages import Ballot, Update, Workers
-from torchtitan_monarch.ft.protocol.replica import actions, heal, shutdown, sync
+from torchtitan_monarch.ft.protocol.replica import actions, heal, retries, shutdown, sync
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import Effects
@@ -150,12 +150,12 @@ def _watch_workers(state: ReplicaState, effects: Effects) -> None:
         return
     # A careful step needs no group between the exchange of counts and its reduce, which can connect one.
     needs_groups = step.is_fast or step.awaits_counts
-    if sync.abandon_if_peer_is_lost(state, effects, heeds_withdrawals=needs_groups):
+    if retries.abandon_if_peer_is_lost(state, effects, heeds_withdrawals=needs_groups):
         return
-    if step.is_fast and len(step.peers) > 1 and state.orders.view.overdue == state.copy.index:
-        sync.abandon_try(state, effects, "every replica has stalled, perhaps because it waits for another")
+    if step.is_fast and not step.is_alone and state.orders.view.overdue == state.copy.index:
+        retries.abandon_try(state, effects, "every replica has stalled, perhaps because it waits for another")
     elif step.awaits_counts:
-        sync.probe_now_and_then(state, effects)
+        retries.probe_now_and_then(state, effects)
 
 
 def _take_offer(state: ReplicaState, effects: Effects, offered: ev.Offered) -> None:
@@ -175,7 +175,7 @@ def _take_offer(state: ReplicaState, effects: Effects, offered: ev.Offered) -> N
     step.probed_at = state.now
     step.update = _with_last_norm(state, update)
     ballot = actions.cast_ballot(state)
-    if len(step.peers) > 1:
+    if not step.is_alone:
         effects.append(fx.GatherBallots(state.task, ballot))
     else:
         step_voting(state, ev.QuorumAnswered(state.task, (ballot,)), effects)
@@ -197,7 +197,7 @@ def step_voting(
         case ev.ReplicaTick():
             _watch_fast_peers(state, effects)
             if state.sync.is_void:
-                sync.vote_again(state, effects)
+                retries.vote_again(state, effects)
         case ev.QuorumAnswered():
             verdict = sync.read_answer(state, event, effects)
             if verdict is None:
@@ -205,8 +205,8 @@ def step_voting(
             if verdict.action == "reduce" and len(verdict.members) == len(state.sync.peers):
                 _become_confirming(state, effects, verdict)
             else:
-                sync.abandon_try(state, effects, "the replicas differ on who is there, or on their state")
-                sync.vote_again(state, effects)
+                retries.abandon_try(state, effects, "the replicas differ on who is there, or on their state")
+                retries.vote_again(state, effects)
         case ev.CollectiveFailed():
             _vote_after_failure(state, effects, event)
         case _:
@@ -215,12 +215,12 @@ def step_voting(
 
 def _watch_fast_peers(state: ReplicaState, effects: Effects) -> None:
     """Void the step if the peers that it waits for are lost, or may be."""
-    if state.sync.is_void or len(state.sync.peers) == 1 or sync.abandon_if_peer_is_lost(state, effects):
+    if state.sync.is_void or state.sync.is_alone or retries.abandon_if_peer_is_lost(state, effects):
         return
     if state.is_roster_away and state.waited_seconds > _LONGEST_UNWATCHED_WAIT_SECONDS:
-        sync.abandon_try(state, effects, "a replica is late, and the roster is not there to say why")
+        retries.abandon_try(state, effects, "a replica is late, and the roster is not there to say why")
     else:
-        sync.probe_now_and_then(state, effects)
+        retries.probe_now_and_then(state, effects)
 
 
 # Confirming a fast step
@@ -253,7 +253,7 @@ def step_confirming(
             effects.append(fx.LogEvent(events.SyncRetriedEvent(step=state.sync.plan.step, detail=detail)))
             state.sync.num_retries += 1
             state.sync.is_void = True
-            sync.vote_again(state, effects)
+            retries.vote_again(state, effects)
         case ev.CollectiveFailed(held_norm=norm):
             # If its own norm is bad then so is the largest, and nobody has applied the sum.
             if norm is not None and _is_usual(state, norm):
@@ -279,6 +279,6 @@ def _note_prepared(state: ReplicaState, norm: float) -> None:
 
 def _vote_after_failure(state: ReplicaState, effects: Effects, failed: ev.CollectiveFailed) -> None:
     if state.sync.is_void:  # The replica gave the step up, so the error says nothing new.
-        sync.vote_again(state, effects)
+        retries.vote_again(state, effects)
     else:
-        sync.retry_after(state, effects, failed)
+        retries.retry_after(state, effects, failed)

@@ -239,6 +239,10 @@ class SyncInProgress(Struct):
         return self.is_fast and not self.is_void
 
     @property
+    def is_alone(self) -> bool:
+        return len(self.peers) == 1
+
+    @property
     def has_proposal(self) -> bool:
         return self.proposal is not NO_PROPOSAL
 

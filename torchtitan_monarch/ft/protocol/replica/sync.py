@@ -18,14 +18,13 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import data_plan, outliers, spans
 from torchtitan_monarch.ft.protocol import verdict as verdicts
-from torchtitan_monarch.ft.protocol.messages import Donor, Failure, Rejection, Trouble, Update
-from torchtitan_monarch.ft.protocol.replica import actions, heal, shared_step, shutdown
+from torchtitan_monarch.ft.protocol.messages import Failure, Rejection, Update
+from torchtitan_monarch.ft.protocol.replica import actions, heal, retries, shared_step, shutdown
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.actions import ASK_AGAIN_SECONDS
 from torchtitan_monarch.ft.protocol.replica.effects import Effects
 from torchtitan_monarch.ft.protocol.replica.state import (
-    COLLECTIVE_PHASES,
     HealInProgress,
     Proposal,
     ReplicaState,
@@ -38,13 +37,6 @@ from torchtitan_monarch.store import events
 _CHECK_AGAIN_SECONDS = 3.0
 _MAX_REJECTIONS_IN_A_ROW = 3
 _REJECTION = "its update is not finite, or far larger than usual"
-
-_MAX_TRIES_ALONE = 3
-_RETRY_DELAY_SECONDS = 0.1
-_MAX_RETRY_DELAY_SECONDS = 1.0
-_PROBE_SECONDS = 3.0
-_MAX_PROBED_PEERS = 8
-_UNREACHABLE_SECONDS = 5.0
 
 # A reduce is late once it has taken both this long, and this many times as long as the last one.
 _MIN_LATE_REDUCE_SECONDS = 2.0
@@ -336,7 +328,7 @@ def become_confirming(state: ReplicaState, effects: Effects) -> None:
     state.phase = "confirming"
     state.sync.proposal = replace(state.sync.proposal, is_prepared=True)
     task = actions.new_task(state)
-    if _is_alone(state):
+    if state.sync.is_alone:
         become_committing(state, effects)
     else:
         effects.append(fx.Confirm(task))
@@ -350,106 +342,19 @@ def step_reducing(
     """Wait for the all-reduce and then for the barrier. If either fails or cannot complete, vote again."""
     match event:
         case ev.ReplicaTick():
-            if abandon_if_peer_is_lost(state, effects):
-                vote_again(state, effects)
+            if retries.abandon_if_peer_is_lost(state, effects):
+                retries.vote_again(state, effects)
             else:
-                probe_now_and_then(state, effects)
+                retries.probe_now_and_then(state, effects)
             _train_on_if_commit_is_late(state, effects)
         case ev.Reduced():
             become_confirming(state, effects)
         case ev.Confirmed():
             become_committing(state, effects)
         case ev.CollectiveFailed():
-            retry_after(state, effects, event)
+            retries.retry_after(state, effects, event)
         case _:
             assert_never(event)
-
-
-def note_unreachable(state: ReplicaState, slots: tuple[int, ...]) -> None:
-    """Take a probe's result. The roster hears of peers that have been unreachable for some time."""
-    if not state.sync.peers or state.phase not in (*COLLECTIVE_PHASES, "voting", "training"):
-        return
-    group = state.group
-    since = {slot: group.unreachable_since.get(slot, state.now) for slot in slots}
-    lasting = tuple(slot for slot, first in since.items() if state.now - first >= _UNREACHABLE_SECONDS)
-    group.unreachable_since = since
-    if lasting or (group.trouble is not None and group.trouble.unreachable):
-        group.trouble = replace(_trouble_so_far(state), unreachable=lasting)
-
-
-def abandon_if_peer_is_lost(state: ReplicaState, effects: Effects, *, heeds_withdrawals: bool = True) -> bool:
-    """Give up this try if a peer will never enter its collectives, and return whether that is so."""
-    withdrawn = state.orders.view.withdrawn if heeds_withdrawals else {}
-    excused = state.roster.excused
-    for ballot in state.sync.peers:
-        slot = ballot.member.slot
-        if slot in excused and ballot.member <= excused[slot]:
-            abandon_try(state, effects, f"replica {slot} died or was excused")
-            state.group.trouble = None  # The cause is known, and gone.
-            return True
-        if slot in withdrawn and withdrawn[slot] >= (ballot.member, ballot.term):
-            abandon_try(state, effects, f"replica {slot} gave up on this try")
-            return True
-    return False
-
-
-def probe_now_and_then(state: ReplicaState, effects: Effects) -> None:
-    """While the replica waits for its peers, find out whether its links to them are cut."""
-    ballots = state.sync.peers
-    if len(ballots) == 1 or state.now - state.sync.probed_at < _PROBE_SECONDS:
-        return
-    place = next(number for number, ballot in enumerate(ballots) if ballot.member == state.member)
-    peers = (ballots[place + 1 :] + ballots[:place])[:_MAX_PROBED_PEERS]
-    effects.append(fx.Probe(tuple(Donor(ballot.member, ballot.addresses.state) for ballot in peers)))
-    state.sync.probed_at = state.now
-
-
-def retry_after(state: ReplicaState, effects: Effects, failed: ev.CollectiveFailed) -> None:
-    """Vote again after an error in a collective, or park if the error can only be this replica's."""
-    if _keeps_failing_alone(state):
-        step = state.sync.plan.step
-        detail = f"The sync at step {step} keeps failing: {failed.detail}"
-        shutdown.become_parked(state, effects, Failure(cause="exception", detail=detail, step=step))
-        return
-    abandon_try(state, effects, failed.detail, is_own_error=failed.is_own)
-    vote_again(state, effects)
-
-
-def abandon_try(state: ReplicaState, effects: Effects, detail: str, *, is_own_error: bool = False) -> None:
-    """Abort the groups, and count the try as trouble."""
-    before = _trouble_so_far(state)
-    trouble = replace(before, tries=before.tries + 1)
-    if is_own_error:
-        trouble = replace(trouble, own_errors=before.own_errors + 1, detail=detail)
-    elif not before.own_errors:  # The replica's own error says more than any that a peer has caused.
-        trouble = replace(trouble, detail=detail)
-    effects.append(fx.LogEvent(events.SyncRetriedEvent(step=state.sync.plan.step, detail=detail)))
-    actions.withdraw(state, effects)
-    state.group.trouble = trouble
-    state.sync.num_retries += 1
-
-
-def vote_again(state: ReplicaState, effects: Effects) -> None:
-    """Ask the Lighthouse, with whatever is prepared and with the same update unless that is void."""
-    state.phase = "voting"
-    earlier_tries = max(0, state.group.trouble.tries - 1) if state.group.trouble else 0
-    delay_seconds = min(_RETRY_DELAY_SECONDS * earlier_tries, _MAX_RETRY_DELAY_SECONDS)
-    actions.request_quorum(state, effects, delay_seconds)
-
-
-def _trouble_so_far(state: ReplicaState) -> Trouble:
-    members = verdicts.member_set_of(ballot.member for ballot in state.sync.peers)
-    trouble = state.group.trouble
-    return trouble if trouble is not None and trouble.members == members else Trouble(members=members)
-
-
-def _is_alone(state: ReplicaState) -> bool:
-    return len(state.sync.peers) == 1
-
-
-def _keeps_failing_alone(state: ReplicaState) -> bool:
-    """Return whether to give up after this failure, for which there is no peer to blame."""
-    return _is_alone(state) and _trouble_so_far(state).tries + 1 >= _MAX_TRIES_ALONE
 
 
 # Committing
@@ -459,7 +364,7 @@ def become_committing(state: ReplicaState, effects: Effects) -> None:
     """Have the trainer apply the prepared commit, which every member is now known to hold."""
     sync = state.sync
     is_adopted = state.phase != "confirming"
-    if is_adopted and not _is_alone(state):
+    if is_adopted and not state.sync.is_alone:
         actions.withdraw(state, effects)
     actions.enter(state, "committing")
     state.past_syncs.reduce_seconds = state.now - sync.reducing_since
