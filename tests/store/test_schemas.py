@@ -27,7 +27,7 @@ RECORD = """{
    "data_end_step": 30, "bound_step": 40, "is_winding_up": true, "stops": true,
    "deal": {"free": [[[0, 17, 99]]], "hands": {"1": [0, 2, [[0, 11, 17]]]}, "samples_per_epoch": 99},
    "pace": [11, 32.0], "total_tokens": 704, "num_skipped": 5, "yardsticks": {"0": [0.25, 0.5]},
-   "outer": [0.7, 0.9, true], "is_from_release_1": true, "lighthouse": "address"
+   "outer": [0.7, 0.9, true], "is_from_release_1": true, "outer_memory": [true, 0.25], "lighthouse": "address"
   },
   "digests": {"0": "part"}, "cursors": {"1": "AQ=="}, "bookmarks": {"0": {"11": "Ag=="}},
   "additions": {"synced": ["a"], "optimized": ["b"]}
@@ -73,7 +73,11 @@ PREPARED = """{
  "tally": {"num_documents": 3, "num_too_long": 2, "num_unanswered": 1, "skipped": [[4, "why"]]}
 }"""
 # Release 2 did not write these, so their absence means an older record.
-LATER_KEYS = {"manifest": {"run"}, "record": {"changes", "additions"}, "order": {"after_epoch"}}
+LATER_KEYS = {
+    "manifest": {"run"},
+    "record": {"changes", "additions", "outer_memory"},
+    "order": {"after_epoch"},
+}
 LATER_KEYS["fork"] = {"adopted", "after_epoch"}
 
 
@@ -219,6 +223,7 @@ def test_a_dropped_or_renamed_key_is_refused_by_name(tmp_path, read_and_write, t
         (manifest, MANIFEST, ["run"], '"run": ""'),
         (record, RECORD, ["changes"], '"changes": null'),
         (record, RECORD, ["ledger", "additions"], '"additions": {"synced": [], "optimized": []}'),
+        (record, RECORD, ["ledger", "commit", "outer_memory"], '"outer_memory": [true, null]'),
         (order, ORDER, ["after_epoch"], '"after_epoch": 0'),
         (fork, FORK, ["rollback", "after_epoch"], '"after_epoch": 0'),
         (fork, FORK, ["adopted"], '"adopted": []'),

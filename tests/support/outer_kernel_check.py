@@ -12,7 +12,12 @@ from torchtitan_monarch.ft.protocol.outer_rule import AVERAGE, OuterSGD
 def check(device):
     from torchtitan_monarch.ft.methods.outer_kernel import fused_outer_step
 
-    optimizers = [OuterSGD(0.7, 0.9, True), OuterSGD(0.5, 0.8, False), AVERAGE]
+    optimizers = [
+        OuterSGD(0.7, 0.9, True),
+        OuterSGD(0.5, 0.8, False),
+        OuterSGD(1.0, 0.95, True, 0.2),
+        AVERAGE,
+    ]
     for sgd, dtype, keeps_progress in itertools.product(
         optimizers, [torch.float32, torch.bfloat16], [True, False]
     ):

@@ -239,6 +239,13 @@ class StoredOuterStep(NamedTuple):
     nesterov: bool
 
 
+class StoredOuterMemory(NamedTuple):
+    """Whether the run keeps the adaptive rule with a short memory, and the commit's `OuterSGD.lookahead`."""
+
+    is_short: bool
+    lookahead: float | None
+
+
 class StoredCommit(Struct, frozen=True, kw_only=True):
     """What every member knew of the commit that was saved. `Commit` explains each field."""
 
@@ -261,6 +268,7 @@ class StoredCommit(Struct, frozen=True, kw_only=True):
     keeps_fixed_outer_rule: bool = field(name=upgrade.FIXED_OUTER_RULE_KEY)
     """The run goes on with a fixed outer rule, even if its config allows the adaptive rule."""
 
+    outer_memory: StoredOuterMemory
     lighthouse: str | None
 
 

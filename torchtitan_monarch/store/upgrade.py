@@ -35,6 +35,13 @@ _RELEASE_2_MANIFEST_KEYS = (
     "format", "step", "epoch", "form", "job", "load_step", "digest", "digest_version", "writer", "layout",
     "lr", "files", "settings",
 )  # fmt: skip
+_RELEASE_2_COMMIT_KEYS = (
+    "mark", "id", "step", "members", "member_steps", "digest", "data_end_step", "bound_step", "is_winding_up",
+    "stops", "deal", "pace", "total_tokens", "num_skipped", "yardsticks", "outer", FIXED_OUTER_RULE_KEY,
+    "lighthouse",
+)  # fmt: skip
+_SHORT_OUTER_MEMORY = (True, None)
+"""Release 2's adaptive rule had plain Nesterov momentum."""
 
 
 def _with_later_key(fields: object, release_2_keys: tuple[str, ...], key: str, value: object) -> Any:
@@ -138,7 +145,13 @@ def record(
         return fields
     ledger_keys = ("commit", "digests", "cursors", "bookmarks")
     no_additions: Fields = {"synced": [], "optimized": []}
-    return fields | {"ledger": _with_later_key(fields["ledger"], ledger_keys, "additions", no_additions)}
+    ledger = _with_later_key(fields["ledger"], ledger_keys, "additions", no_additions)
+    if isinstance(ledger, dict) and "commit" in ledger:
+        commit = _with_later_key(
+            ledger["commit"], _RELEASE_2_COMMIT_KEYS, "outer_memory", _SHORT_OUTER_MEMORY
+        )
+        ledger = ledger | {"commit": commit}
+    return fields | {"ledger": ledger}
 
 
 def _record_of_format_1(
@@ -168,6 +181,7 @@ def _record_of_format_1(
         "yardsticks": {},
         "outer": [1.0, 0.0, False],
         FIXED_OUTER_RULE_KEY: True,  # Release 1 had no adaptive rule.
+        "outer_memory": _SHORT_OUTER_MEMORY,
         "lighthouse": None,
     }
     ledger = {

@@ -88,6 +88,7 @@ def _store_commit(commit: Commit) -> schemas.StoredCommit:
         },
         outer=schemas.StoredOuterStep(commit.outer.lr, commit.outer.momentum, commit.outer.nesterov),
         keeps_fixed_outer_rule=commit.has_fixed_outer_rule,
+        outer_memory=schemas.StoredOuterMemory(commit.has_short_outer_memory, commit.outer.lookahead),
         lighthouse=commit.lighthouse,
     )
 
@@ -114,7 +115,13 @@ def _load_commit(stored: schemas.StoredCommit) -> Commit:
             fragment: ReferenceNorm(norm=each.norm, lr_sum=each.lr_sum)
             for fragment, each in stored.reference_norms.items()
         },
-        outer=OuterSGD(lr=stored.outer.lr, momentum=stored.outer.momentum, nesterov=stored.outer.nesterov),
+        outer=OuterSGD(
+            lr=stored.outer.lr,
+            momentum=stored.outer.momentum,
+            nesterov=stored.outer.nesterov,
+            lookahead=stored.outer_memory.lookahead,
+        ),
+        has_short_outer_memory=stored.outer_memory.is_short,
         has_fixed_outer_rule=stored.keeps_fixed_outer_rule,
         lighthouse=stored.lighthouse,
     )

@@ -52,10 +52,12 @@ class DiLoCo(LocalSGD):
         cls, settings: FaultToleranceConfig, rules: Rules, commit: Commit
     ) -> Iterator[NoteEvent | WarningEvent]:
         if rules.adapts_after(commit):
+            momentum = "a slow outer momentum follows the number of replicas and the step"
+            if commit.has_short_outer_memory:
+                momentum = "the run keeps the short outer momentum that it began with"
             yield NoteEvent(
                 detail=f"DiLoCo, adaptive: rounds grow to {settings.rounds.sync_steps} steps by step "
-                f"{rules.schedule.grown_at}, and the outer momentum follows the number of replicas and the "
-                "length of the round."
+                f"{rules.schedule.grown_at}, and {momentum}."
             )
         else:
             yield from _describe_fixed_rule(settings, rules, commit)
@@ -97,7 +99,7 @@ def outer_step(update: SliceUpdate, sgd: OuterSGD) -> None:
     step = update.average.float()
     if momentum is not None:
         momentum.mul_(sgd.momentum).add_(step)
-        step = step.add(momentum, alpha=sgd.momentum) if sgd.nesterov else momentum
+        step = step.add(momentum, alpha=sgd.buffer_weight) if sgd.nesterov else momentum
     update.move(step, sgd.lr)
 
 

@@ -11,7 +11,7 @@ _BLOCK = 2048
 
 @triton.jit
 def _kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types.
-    anchor_ptr, momentum_ptr, weights_ptr, average_ptr, sent_ptr, count, lr, beta,
+    anchor_ptr, momentum_ptr, weights_ptr, average_ptr, sent_ptr, count, lr, beta, lookahead,
     HAS_MOMENTUM: tl.constexpr, NESTEROV: tl.constexpr, HAS_SENT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -20,7 +20,7 @@ def _kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
     if HAS_MOMENTUM:
         momentum = beta * tl.load(momentum_ptr + at, mask=inside) + step
         tl.store(momentum_ptr + at, momentum, mask=inside)
-        step = step + beta * momentum if NESTEROV else momentum
+        step = step + lookahead * momentum if NESTEROV else momentum
     anchor = tl.load(anchor_ptr + at, mask=inside) - lr * step
     tl.store(anchor_ptr + at, anchor, mask=inside)
     weights = anchor
@@ -42,5 +42,5 @@ def fused_outer_step(
     count = anchor.numel()
     _kernel[(triton.cdiv(count, _BLOCK),)](
         anchor, momentum, weights, average, sent, count, float(sgd.lr), float(sgd.momentum),
-        momentum is not None, sgd.nesterov, sent is not None, _BLOCK,
+        float(sgd.buffer_weight), momentum is not None, sgd.nesterov, sent is not None, _BLOCK,
     )  # fmt: skip

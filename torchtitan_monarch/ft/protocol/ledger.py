@@ -93,6 +93,9 @@ class Commit(Struct, frozen=True, kw_only=True):
     has_fixed_outer_rule: bool = False
     """The stored run began with the fixed outer rule, and keeps it where a new run would adapt."""
 
+    has_short_outer_memory: bool = False
+    """The stored run began when the adaptive rule had plain Nesterov momentum, and keeps that."""
+
     lighthouse: str | None = None
     """One member's own Lighthouse, where the members meet while the roster is away."""
 

@@ -80,5 +80,7 @@ class Rules(Struct, frozen=True, kw_only=True):
         """Return the outer optimizer's settings for the commit that `sync` makes."""
         if not self.adapts_after(parent):
             return self.outer
-        progress = sync.step / parent.end_step(self.total_steps)
-        return outer_rule.adaptive(num_senders, sync.round_steps, progress)
+        end_step = parent.end_step(self.total_steps)
+        if parent.has_short_outer_memory:
+            return outer_rule.with_short_memory(num_senders, sync.round_steps, sync.step / end_step)
+        return outer_rule.adaptive(num_senders, sync.round_steps, sync.step, end_step)

@@ -174,6 +174,7 @@ class Verdict(Struct, frozen=True, dict=True):
             reference_norms=outliers.next_reference_norms(parent.reference_norms, sync.fragments, updates),
             outer=rules.outer_for(parent, sync, len(updates)),
             has_fixed_outer_rule=parent.has_fixed_outer_rule,
+            has_short_outer_memory=parent.has_short_outer_memory,
             lighthouse=self.members[0].addresses.lighthouse,
         )
         return data_plan.advance(commit, sync, by_slot, rules, self.suspects)
