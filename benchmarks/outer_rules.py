@@ -259,10 +259,11 @@ def muon_step(
     model: Model, weights: Tensor, first: Tensor, second: Tensor, gradients: Tensor, scalars: Tensor
 ) -> None:
     """Step the layers as TorchTitan's Muon does with `match_rms_adamw`, and the two ends with AdamW."""
-    tensors = weights, first, second, clipped(gradients, scalars)
+    gradients = clipped(gradients, scalars)
+    tensors = weights, first, second, gradients
     size = VOCABULARY * model.dim
     for end in slice(size), slice(-size, None):
-        adamw(*(tensor[..., end] for tensor in tensors), scalars)
+        adamw(weights[..., end], first[..., end], second[..., end], gradients[..., end], scalars)
     lr, _, _, _, weight_decay, _, _ = scalars[:, :, None, None, None, None].unbind(1)
     for matrices, momentum, _, gradient in zip(*map(model.layer_matrices, tensors), strict=True):
         momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
