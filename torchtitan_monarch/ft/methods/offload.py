@@ -222,29 +222,30 @@ class OffloadedFragment(Fragment):
         self._digest_for_offer = self._early_digest
         self._early_digest = None
         self._rehearsal = None
-        squared_norm = torch.zeros((), device=self._device)
-        parked: list[tuple[FlatSpan, torch.Tensor]] = []
+        squared_norms: list[torch.Tensor] = []
+        free: list[torch.Tensor] = []
+        parked: list[tuple[torch.Tensor, torch.Tensor]] = []
         queued = tensors.QueuedWork(self._device)
         with queued:
-            for span, buffers in zip(self._spans, self._buffers, strict=True):
-                scratch = buffers.scratch
-                is_at_hand = scratch is not None and self._has_anchors_in_scratch
-                anchor = buffers.moves if is_at_hand else self._on_device(span.anchor)
+            # The spilled spans come last, so that their deltas find room in the others' scratch buffers.
+            for span, buffers in reversed(list(zip(self._spans, self._buffers, strict=True))):
+                anchor = buffers.scratch if self._has_anchors_in_scratch else None
+                if anchor is None:
+                    anchor = self._on_device(span.anchor)
                 delta = torch.zeros_like(anchor, dtype=self._dtype)
-                squared_norm += span.take_delta(anchor, delta)
-                if scratch is None:
-                    span.delta.copy_(delta, non_blocking=True)
-                else:
-                    parked.append((span, scratch.view(self._dtype)[: len(delta)].copy_(delta)))
+                squared_norms.insert(0, span.take_delta(anchor, delta))
+                if buffers.scratch is not None:
+                    free.append(buffers.scratch.view(self._dtype))
+                parked += _park(delta, span.delta, free)
         self._has_anchors_in_scratch = False
 
         def store_deltas() -> None:
             queued.wait()
-            for span, delta in parked:
-                span.delta.copy_(delta, non_blocking=True)
+            for on_host, on_device in parked:
+                on_host.copy_(on_device, non_blocking=True)
 
         self._submit(store_deltas)
-        return squared_norm
+        return sum(squared_norms, torch.zeros((), device=self._device))
 
     # 3. The average, and the rehearsal
 
@@ -397,6 +398,26 @@ def _copy_stream(device: torch.device) -> tensors.SideStream:
 def _wait_for(job: Future[None] | None) -> None:
     if job is not None:
         job.result()
+
+
+def _park(
+    values: torch.Tensor, home: torch.Tensor, free: list[torch.Tensor]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Copy values into free device memory, and return each piece's place in `home`, with the piece.
+
+    The room that they take is removed from `free`. What does not fit is copied to `home` in this stream.
+    """
+    pieces = []
+    while len(values) and free:
+        room = free.pop()
+        count = min(len(room), len(values))
+        pieces.append((home[:count], room[:count].copy_(values[:count])))
+        if count < len(room):
+            free.append(room[count:])
+        values = values[count:]
+        home = home[count:]
+    home.copy_(values, non_blocking=True)
+    return pieces
 
 
 def _store(span: FlatSpan, buffers: _Buffers, chunk: slice, state: Sequence[torch.Tensor]) -> None:
