@@ -7,7 +7,7 @@ _SLOW_GAIN_FACTOR = 2.0
 _MEMORY_PART_OF_STEPS = 0.25
 _RISING_STEPS = 1000
 _FADING_PART_OF_RUN = 0.1
-# Nothing beyond these two has been measured.
+# No longer memory, and no more replicas, have been measured.
 _LONGEST_MEMORY_STEPS = 2000
 _MOST_REPLICAS = 16
 
