@@ -73,6 +73,8 @@ def torchft_trainer(
         replica_id=replica,
         group_size=settings.num_replicas,
         process_group=backend,
+        # With the quorum in the background, a donor can crash as it exports its state beside a forward pass.
+        use_async_quorum=False,
     )
     if backend == "nccl":
         fault_tolerance.process_group_timeout_ms = _NCCL_TIMEOUT_MS

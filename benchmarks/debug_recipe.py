@@ -22,5 +22,6 @@ def _compile_attention_quickly() -> None:
     flex = attention.FlexInnerAttention
     untuned = flex.inductor_configs | {"max_autotune": False, "coordinate_descent_tuning": False}
     flex._compiled_flex_attn = torch.compile(flex_attention, fullgraph=True, options=untuned)
-    unfused = {"triton.persistent_reductions": False}
-    attention._compiled_create_block_mask = torch.compile(create_block_mask, options=unfused)
+    attention._compiled_create_block_mask = torch.compile(
+        create_block_mask, options={"triton.persistent_reductions": False}
+    )

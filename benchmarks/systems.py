@@ -67,6 +67,10 @@ class System:
     def kill(self, replica: int) -> Failure:
         raise NotImplementedError
 
+    def has_crashed(self) -> bool:
+        """Return whether a process that nothing will restart has failed by itself."""
+        return False
+
 
 class Ours(System):
     def start(self) -> None:
@@ -102,6 +106,9 @@ class _Baseline(System):
         self.run.events.append({**failure._asdict(), "event": "replica_failed", "time": time.time()})
         self._spawn(replica)
         return failure
+
+    def has_crashed(self) -> bool:
+        return any(process.poll() for group in self._processes.values() for process in group)
 
     def _spawn(self, replica: int) -> None:
         raise NotImplementedError

@@ -85,6 +85,11 @@ def kills(interval: float, num_replicas: int, seed: int) -> Iterator[tuple[float
         yield seconds, draw.randrange(num_replicas)
 
 
+def losses_of(run: Run) -> dict[int, float]:
+    """Return the first held-out loss that was reported for each step."""
+    return {event["step"]: float(event["loss"]) for event in reversed(run.select("validation"))}
+
+
 def train(system: System, schedule: Iterator[tuple[float, int]], is_over: Callable[[Run], bool]) -> Outcome:
     """Run a job through its kills."""
     run = system.run
@@ -97,24 +102,21 @@ def train(system: System, schedule: Iterator[tuple[float, int]], is_over: Callab
         run.poll()
         if is_over(run):
             break
-        if has_ended:
+        if has_ended or system.has_crashed():
             raise RuntimeError(f"The job has failed; see {run.folder / 'output.log'}.")
         if time.time() >= began + due:
             struck.append(system.kill(victim).time - began)
             due, victim = next(schedule)
         time.sleep(0.2)
 
-    losses: dict[int, float] = {}
     seconds: dict[int, float] = {}
-    for event in run.select("validation"):
-        losses.setdefault(event["step"], float(event["loss"]))
     # Every stock replica scores all the held-out text, which the other systems share out. That is not timed.
     whole_scores = [event["seconds"] for event in run.select("validated_all")]
     surplus = statistics.median(whole_scores or [0.0]) * (1 - 1 / system.num_replicas)
     for event in run.select("step"):
         num_validations = (event["step"] - 1) // _VALIDATION_STEPS
         seconds.setdefault(event["step"], event["time"] - began - num_validations * surplus)
-    return Outcome(losses, seconds, struck, [event["seconds"] for event in run.select("all_reduce")])
+    return Outcome(losses_of(run), seconds, struck, [event["seconds"] for event in run.select("all_reduce")])
 
 
 def describe_time(outcome: Outcome, target: float) -> str:
@@ -189,7 +191,7 @@ def main() -> None:
         target.set_result(options.loss)
 
     def is_over(case: Case, run: Run) -> bool:
-        validations = {event["step"]: float(event["loss"]) for event in run.select("validation")}
+        validations = losses_of(run)
         if case == reference:
             return options.steps in validations
         has_reached = target.done() and any(loss <= target.result() for loss in validations.values())
