@@ -59,7 +59,10 @@ class Replica:
         self.model(self.inputs).backward()
 
     def begin(self, scale=1.0, is_static=False):
-        self.sum = GradientSum(self.group, self.buckets, None, scale=scale, is_static=is_static)
+        self.rider = torch.zeros(2)
+        self.sum = GradientSum(
+            self.group, self.buckets, None, scale=scale, is_static=is_static, riders=[self.rider]
+        )
         self.backward.watch(self.sum.on_gradient_complete)
 
     def was_too_early(self):
@@ -109,10 +112,12 @@ def test_buckets_leave_during_the_pass_and_the_sum_is_made_in_place(connected):
         replica.begin(scale)
         replica.run()
         assert not replica.was_too_early()
+        replica.rider += 3
         replica.sum.send(replica.buckets)
     for replica in replicas:
         replica.finish()
 
+    assert first.rider.tolist() == [6, 6]
     assert sent[0][1] and not sent[-1][1]
     assert first.model.layers[2].weight.grad.data_ptr() in dict(sent)
     for number, weight in enumerate(first.weights):

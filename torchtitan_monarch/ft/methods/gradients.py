@@ -14,6 +14,8 @@ from torchtitan_monarch.transport import Block
 
 # A bucket is full once it has this many elements.
 BUCKET_ELEMENTS = 1 << 23
+# No computation hides the last bucket's all-reduce, so even in a small model it is only this part of all.
+_LAST_BUCKET_SHARE = 1 / 3
 
 Bucket = list[torch.Tensor]
 """Weights whose gradients are complete at about the same time, and are sent together."""
@@ -76,12 +78,12 @@ class _SumInPlace:
 
 def _fill_buckets(parameters: list[torch.Tensor]) -> list[Bucket]:
     """Fill buckets by the weights' unsharded sizes, so that all ranks end a bucket at the same weight."""
-    buckets: list[Bucket] = []
-    room = 0
-    for parameter in parameters:
-        if room <= 0:
+    buckets: list[Bucket] = [[]]
+    room = min(BUCKET_ELEMENTS, _LAST_BUCKET_SHARE * sum(parameter.numel() for parameter in parameters))
+    for parameter in reversed(parameters):
+        if room <= 0 and buckets[-1]:
             buckets.append([])
             room = BUCKET_ELEMENTS
         buckets[-1].append(parameter)
         room -= parameter.numel()
-    return buckets
+    return [bucket[::-1] for bucket in reversed(buckets)]

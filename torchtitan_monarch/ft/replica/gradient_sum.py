@@ -68,8 +68,13 @@ class GradientSum:
         *,
         scale: float,
         is_static: bool,
+        riders: Sequence[torch.Tensor] = (),
     ) -> None:
-        """Each gradient is first multiplied by `scale`. With `is_static` a CUDA graph holds its address."""
+        """Each gradient is first multiplied by `scale`. With `is_static` a CUDA graph holds its address.
+
+        The `riders` are small flat tensors that are summed with the last bucket, and are not scaled.
+        """
+        self._riders = riders
         self.group = group
         self._buckets = buckets
         self._stream = stream
@@ -120,7 +125,7 @@ class GradientSum:
         )
 
     def _is_next_bucket_complete(self) -> bool:
-        if self._num_sent == len(self._buckets):
+        if self._num_sent >= len(self._buckets) - 1:  # The last waits for its riders, until the pass is over.
             return False
         return self._complete.issuperset(map(id, self._buckets[self._num_sent]))
 
@@ -134,7 +139,7 @@ class GradientSum:
             buckets = buckets[self._num_sent :]
             self._num_sent = len(self._buckets)
         for bucket in buckets:
-            self._send(bucket)
+            self._send(bucket, self._riders if bucket is self._buckets[-1] else ())
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp, check: Callable[[], None]) -> None:
         """Reduce a tensor that nothing else refers to. Later work on the current stream sees the result."""
@@ -175,7 +180,7 @@ class GradientSum:
     # One bucket
 
     @torch.no_grad()
-    def _send(self, bucket: Bucket) -> None:
+    def _send(self, bucket: Bucket, riders: Sequence[torch.Tensor] = ()) -> None:
         flats = [_flat_gradient(weight) for weight in bucket]
         with self._on_stream():
             small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
@@ -188,6 +193,8 @@ class GradientSum:
                 is_widened = self._dtype_to_send(flat) != flat.dtype
                 for piece in flat.split(_COPIED_ELEMENTS if is_widened else _MESSAGE_ELEMENTS):
                     self._send_message([piece])
+            if riders:
+                self._send_message(small.pop((riders[0].dtype, riders[0].device), []), riders)
             for each in small.values():
                 self._send_message(each)
 
@@ -216,12 +223,14 @@ class GradientSum:
         """A ring rounds its running sum at each member. With two, that is the one rounding of the result."""
         return torch.float32 if flat.dtype.itemsize < 4 and self.group.size > 2 else flat.dtype
 
-    def _send_message(self, flats: list[torch.Tensor]) -> None:
+    def _send_message(self, gradients: list[torch.Tensor], riders: Sequence[torch.Tensor] = ()) -> None:
+        flats = [*gradients, *riders]
         first = flats[0]
         dtype = self._dtype_to_send(first)
         is_on_stream = self.group.is_on_stream(first)
-        # A graph's gradients cannot be let go of, so Gloo must never have them.
-        is_in_place = len(flats) == 1 and dtype == first.dtype and (is_on_stream or not self._is_static)
+        # Riders and a graph's gradients cannot be let go of, so Gloo must never have them.
+        may_lend = is_on_stream or not (self._is_static or riders)
+        is_in_place = len(flats) == 1 and dtype == first.dtype and may_lend
         if is_in_place:
             packed = first
         elif is_on_stream:
@@ -232,7 +241,7 @@ class GradientSum:
             if packed.is_cuda:  # It is unpacked, and then freed, on the trainer's stream.
                 packed.record_stream(torch.cuda.default_stream())
         if self._scale != 1.0:
-            packed.mul_(self._scale)
+            packed[: sum(map(len, gradients))].mul_(self._scale)
         box = [self.group.begin_all_reduce(packed)]
         unpack_to = () if is_in_place else flats
         if is_on_stream:

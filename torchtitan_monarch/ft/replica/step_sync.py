@@ -316,7 +316,7 @@ class StepSync(SyncRunner):
         if any(changes.values()):
             self._method.reduce_unfrozen(reduction, changes, average)
         if num_members > 1:
-            reduce_tallies(self._trainer.tallies, all_reduce)
+            reduce_tallies(self._tensors.split_tallies()[1], all_reduce)
         exchange.result = ReduceResult(verdict.id, average, step.data_positions)
 
     # 5. The wait, and the barrier

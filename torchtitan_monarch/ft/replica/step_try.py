@@ -14,7 +14,7 @@ from torchtitan_monarch.ft.replica.passes import Passes
 from torchtitan_monarch.ft.replica.workers_group import WorkersGroup
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.ledger import has_gradient_anywhere
-from torchtitan_monarch.ft.state.tallies import ReduceOp
+from torchtitan_monarch.ft.state.tallies import ReduceOp, Tally
 from torchtitan_monarch.ft.threads import AbandonedError
 
 
@@ -28,6 +28,17 @@ class StepTensors:
         self.stream = None if local.device.type == "cpu" else SumStream(local.device)
         self._weights = list(local.trainable.weights.values())
         self._counters = [each for each in local.model.copied.values() if each.dtype == torch.int64]
+
+    def split_tallies(self) -> tuple[list[torch.Tensor], list[Tally]]:
+        """Return the tallies that ride with the last bucket, as flat tensors, and the other tallies."""
+        riders = []
+        others = []
+        for tally in self.trainer.tallies:
+            if tally.can_ride and tally.tensor.device == self.method.local.model.device:
+                riders.append(tensors.local(tally.tensor))
+            else:
+                others.append(tally)
+        return riders, others
 
     def has_gradient(self) -> bytes:
         return bytes(weight.grad is not None for weight in self._weights)
@@ -152,6 +163,7 @@ class StepTry:
                 self._tensors.stream,
                 scale=self.scale,
                 is_static=self._tensors.trainer.has_static_gradients,
+                riders=self._tensors.split_tallies()[0],
             )
         return self.gradient_sum
 

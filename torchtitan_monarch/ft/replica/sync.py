@@ -502,7 +502,7 @@ class SyncRunner:
             outer_seconds=exchange.outer.seconds,
             overlapped=exchange.was_overlapped,
             retries=num_retries,
-            peak_memory_bytes=None if device.type == "cpu" else torch.cuda.max_memory_reserved(device),
+            peak_memory_bytes=_peak_memory_bytes(device),
             lr=self._state.inner.lr if exchange.lr is None else exchange.lr,
             blocked_seconds=exchange.blocked.seconds,
             quorum_seconds=self._driver.quorum_seconds,
@@ -514,6 +514,13 @@ def must_list_members(commit: Commit, parent: Commit, slot: int) -> bool:
     is_as_before = commit.members == parent.members and len(set(commit.member_steps)) == 1
     is_large = len(commit.members) > _MAX_MEMBERS_THAT_ALL_LIST
     return not (is_large and is_as_before) or slot == commit.members[0].slot
+
+
+def _peak_memory_bytes(device: torch.device) -> int | None:
+    """`max_memory_reserved` would first flatten and sort all of the allocator's figures."""
+    if device.type == "cpu":
+        return None
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["peak"])
 
 
 def _sum_columns(rows: Sequence[Sequence[float]]) -> list[float]:

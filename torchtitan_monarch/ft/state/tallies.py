@@ -9,6 +9,8 @@ from torchtitan_monarch.ft.state import tensors
 
 ReduceOp = Literal["sum", "max"]
 
+_MAX_RIDER_ELEMENTS = 1 << 12
+
 
 class Tally(NamedTuple):
     """A tally is a live tensor, such as the loads of a layer's experts, that each step reduces over replicas.
@@ -21,6 +23,12 @@ class Tally(NamedTuple):
     """Its shape and dtype are free, but must be the same in every replica and step."""
 
     op: ReduceOp = "sum"
+
+    @property
+    def can_ride(self) -> bool:
+        """Whether the tally can be packed with gradients, and so needs no all-reduce of its own."""
+        is_small = self.tensor.numel() <= _MAX_RIDER_ELEMENTS
+        return self.op == "sum" and self.tensor.dtype == torch.float32 and is_small
 
     def clear(self) -> None:
         """Fill the tensor with the value that leaves a reduce unchanged."""
