@@ -21,7 +21,7 @@ def test_it_heals_and_resumes(new_job):
     step = job.events("job_finished", status="stopped")[0]["step"]
     assert b".momentum_buffer" in (job.checkpoint(step) / ".metadata").read_bytes()
 
-    job.start().finish()
+    job.start("--chaos.no-enable").finish()
     saved = job.events("commit", step=step)[0]["digest"]
     assert [event["digest"] for event in job.events("restored", step=step)] == [saved] * 2
     assert not job.events("state_corrupt") and not job.events("update_rejected")

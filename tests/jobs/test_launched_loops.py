@@ -36,6 +36,7 @@ def test_the_example_heals_from_a_kill_with_no_torchtitan_and_resumes(new_job, t
     os.kill(json.loads(command(job, "status", "--json"))["replicas"][1]["pids"][0], signal.SIGKILL)
     assert job.wait_for("replica_rejoined", replica=1)["attempt"] == 1
     wait_for_work(job, [0, 1])
+    job.wait_for("step", lambda event: event["step"] >= 20)  # The loss needs steps in which to fall.
     assert "/100000" in command(job, "status")
     command(job, "stop")
     job.finish(75)

@@ -66,20 +66,21 @@ def test_a_job_is_scaled_drained_stopped_and_rolled_back(new_job, tmp_path):
 
 def test_a_replica_that_stays_slow_is_swapped_and_its_host_stays_out(new_job):
     job = new_job(
-        **ENDLESS | {"step_seconds": 0.3},
+        **ENDLESS,
+        base={"module": "ailing_recipe", "config": "early_swaps"},
         monarch={"num_standbys": 1},
-        fault_tolerance={"hang_timeout_seconds": 5},
+        fault_tolerance={"hang_timeout_seconds": 40},
         chaos={"enable": True, "slow_seconds": 1000, "faults": [fault("slow", 1, 2)]},
     ).start()
     left = job.wait_for("replica_left", replica=1, attempt=0)
     assert left["reason"] == "slow"
-    # With so short a hang timeout, a slow step can get the replica excused. It then has no work in hand.
+    # On a busy host, a slow step can get the replica excused. It then has no work in hand.
     worked_at = max(
         commit["time"] for commit in job.events("commit", replica=1, attempt=0) if commit["tokens"]
     )
     if all(event["time"] < worked_at for event in job.events("replica_excused", replica=1, attempt=0)):
         assert_left_with_its_work(job, 1, 0, "slow")
-    assert left["time"] - job.events("straggler", replica=1)[0]["time"] > 14
+    assert left["time"] - job.events("straggler", replica=1)[0]["time"] > 9
     assert job.wait_for("replica_started", replica=1, attempt=1)["standby"]
     # The next standby is asked for when the drain begins, so it may be ready before the replica has left.
     drained_at = job.events("replica_draining")[0]["time"]

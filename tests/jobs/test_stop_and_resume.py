@@ -32,9 +32,9 @@ def test_ctrl_c_and_a_resume_change_no_bit_with_one_replica(new_job):
 
 
 def test_a_killed_controllers_replicas_save_and_end_and_damaged_checkpoints_are_passed_over(new_job):
-    job = new_job(
-        gates=[24], training={"steps": 48}, checkpoint={"enable": True, "interval": 20, "keep_latest_k": 0}
-    ).start()
+    # A standing quorum needs no controller, so a short job could end before it noticed.
+    saves = {"enable": True, "interval": 20, "keep_latest_k": 0}
+    job = new_job(gates=[24], training={"steps": 100_000}, checkpoint=saves).start()
     for replica in (0, 1):
         job.wait_for("commit", step=24, replica=replica)
     orphans = [process for process in job.processes() if process.pid != job.process.pid]
@@ -54,7 +54,7 @@ def test_a_killed_controllers_replicas_save_and_end_and_damaged_checkpoints_are_
     manifest = json.loads((flipped / "manifest.json").read_text())
     (flipped / "manifest.json").write_text(json.dumps(manifest | {"step": newest + 2}))
     flip_a_bit(flipped)
-    job.start().finish()
+    job.start(f"--training.steps={newest + 8}").finish()
 
     assert {event["path"] for event in job.events("checkpoint_skipped")} == {str(flipped), str(torn)}
     assert len(job.events("checkpoint_set_aside")) == 2

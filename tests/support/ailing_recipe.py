@@ -9,6 +9,7 @@ import paced_recipe
 
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.ft.protocol import restart_policy
+from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.replica import driver
 
 
@@ -27,6 +28,8 @@ class AilingTrainer(paced_recipe.PacedTrainer):
         if member and member.attempt == 0:
             if member.slot == 1 and self.step == 6:
                 driver._HEARTBEAT_SECONDS = "no number"
+                if group := self.replica.collectives.group:
+                    group.abort()  # A standing quorum sends no heartbeats until a step fails.
             elif member.slot == 0 and self.step == 2:
                 self._rank_context.link._is_compiling = self._raise_once
                 self.replica._donor._on_chunk = self._fail_joiner
@@ -47,4 +50,10 @@ def ailing():
 
 def short_retirements():
     restart_policy._FIRST_RETIREMENT_SECONDS = 1.0
+    return paced_recipe.tiny()
+
+
+def early_swaps():
+    """A hang timeout that gave so early a swap would have the slow replica excused at each step."""
+    membership._SLOW_IN_HANG_TIMEOUTS = 0.25
     return paced_recipe.tiny()

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import own_loop
 import torch
+from pacing import wait_for_replacements
 
 from torchtitan_monarch import loop
+from torchtitan_monarch.adapters.pytorch import launched
 
 NUM_STEPS = 40
 ROUND_STEPS = 4
@@ -28,7 +30,7 @@ def wait_for_the_save():
 def write_spans(profiler):
     spans = sorted(profiler.events(), key=lambda event: event.time_range.start)
     names = [span.name for span in spans if span.name.startswith("ft::")]
-    member = own_loop.launched.current().context.link.member
+    member = launched.current().context.link.member
     Path(f"spans-{member.slot}-{member.attempt}.json").write_text(json.dumps(names))
 
 
@@ -52,7 +54,7 @@ def main():
             optimizer.step()
         if run.step == 1:
             run.validate(lambda: 0.0)
-        own_loop.wait_for_the_replacement()
+        wait_for_replacements()
 
 
 if __name__ == "__main__":

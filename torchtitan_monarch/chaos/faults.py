@@ -39,6 +39,9 @@ class FaultInjector:
         self._replica: ReplicaRuntime | None = None
         self._slow_until = 0.0
         self._added_seconds = 0.0
+        self._last_step_seconds = 0.0
+        self._own_seconds = 0.0
+        """The time of the last timed step, without the sleep that was added to it."""
 
     def attach(self, replica: "ReplicaRuntime") -> None:
         self._replica = replica
@@ -46,9 +49,13 @@ class FaultInjector:
     def slow_down(self, last_step_seconds: float) -> None:
         """Sleep at the start of a step while a `slow` fault lasts.
 
-        `last_step_seconds` includes the sleep that was added to that step.
+        `last_step_seconds` includes the sleep that was added to that step. It stays the same after a step
+        that is not timed, such as a joiner's.
         """
-        wanted = (last_step_seconds - self._added_seconds) * (_SLOWDOWN - 1)
+        if last_step_seconds != self._last_step_seconds:
+            self._last_step_seconds = last_step_seconds
+            self._own_seconds = last_step_seconds - self._added_seconds
+        wanted = self._own_seconds * (_SLOWDOWN - 1)
         self._added_seconds = max(0.0, min(wanted, self._slow_until - time.monotonic()))
         if self._added_seconds:
             time.sleep(self._added_seconds)

@@ -128,12 +128,6 @@ class TrainableWeights:
         """Return the weights that were frozen at the start, and that these changes have ever unfrozen."""
         return sorted(changes.switches.keys() & self.frozen_at_start)
 
-    def unfrozen_gradient_norm(self) -> torch.Tensor | None:
-        """Return the norm of the gradients of the weights that have been unfrozen, if they have any."""
-        gradients = [self.weights[name].grad for name in self.unfrozen_in(self.changes)]
-        shards = [tensors.local(gradient) for gradient in gradients if gradient is not None]
-        return torch.nn.utils.get_total_norm(shards).float() if shards else None
-
     def agree(self, sent: Mapping[int, TrainingChanges], *, frozen_by: int | None) -> Agreement:
         """Merge the senders' changes, and find the weights that all of them have frozen by that step.
 
