@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_run import ScriptedRun
 
-from torchtitan_monarch.ft.protocol.ledger import Commit, Member
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, Member
 from torchtitan_monarch.ft.replica.sync import must_list_members
+from torchtitan_monarch.observe.events import read_events
 from torchtitan_monarch.observe.incidents import IncidentTracker
 from torchtitan_monarch.observe.notices import describe_event, describe_fact
 from torchtitan_monarch.observe.state import JobState
@@ -28,17 +29,25 @@ def test_a_run_without_faults(tmp_path):
     assert [summary.tokens_at(step) for step in (5, 10, 15, 21)] == [1000, 2000, 3000, None]
 
 
-def test_a_commit_whose_first_report_has_no_lists_keeps_the_members(tmp_path):
-    members = tuple(Member(slot, 0) for slot in range(9))
-    parent = Commit(members=members[:8], member_steps=(1,) * 8)
-    commit = Commit(members=members, member_steps=(1,) * 9)
-    assert all(must_list_members(commit, parent, slot) for slot in range(9))
-    assert [slot for slot in range(9) if must_list_members(commit, commit, slot)] == [0]
+def test_every_reader_has_the_members_of_a_large_job_whose_first_slot_reports_last(tmp_path):
+    run, live, reported, sizes = ScriptedRun(tmp_path), JobState(), {}, []
+    # A resume with fewer replicas, and then a return to a live copy, which leaves the members as they were.
+    for step, (epoch, size) in enumerate([(1, 66)] * 2 + [(2, 65)] * 2 + [(3, 65)] * 2, 1):
+        members = tuple(Member(slot, 0) for slot in range(size))
+        commit = Commit(commit_index=CommitIndex(epoch, step), members=members, member_steps=(1,) * size)
+        for slot in (2, 1, 0):
+            lists = {"participants": list(range(size)), "participant_steps": [1] * size}
+            is_listed = must_list_members(commit, reported.get(slot, Commit()), slot)
+            assert is_listed == (slot == 0 or step % 2 == 1)
+            run.emit("commit", replica=slot, step=step, epoch=epoch, index=step, **lists if is_listed else {})
+            live.apply(run.events[-1])
+            assert len(live.commit.participants) == size
+            reported[slot] = commit
+            sizes.append(size)
 
-    run = ScriptedRun(tmp_path).launch().round()
-    run.emit("commit", replica=1, step=run.step + 1)
-    run.emit("commit", replica=0, step=run.step + 1, participants=[0, 1])
-    assert summarize(tmp_path).participants == [2, 2]
+    assert summarize(tmp_path).participants == sizes[::3]
+    for key in ("participants", "participant_steps"):
+        assert [len(event[key]) for event in read_events(tmp_path)] == sizes
 
 
 def test_a_recovery_has_four_phases_and_costs_goodput(tmp_path):

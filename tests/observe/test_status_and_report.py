@@ -94,6 +94,19 @@ def test_status_as_text(tmp_path, capsys):
     assert {"step 20/100", "loss 5.0000", "goodput 70.0%", "1 ended 20 1 hang - node1"} <= set(lines)
 
 
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [("none", ["sync Exact mode"]), ("diloco", ["sync DiLoCo, in rounds of 10 steps"]), (None, [])],
+)
+def test_status_names_the_sync_method_if_the_record_has_it(tmp_path, capsys, status_of, method, expected):
+    settings = {"sync_settings": {"semi_sync_method": method}} if method else {}
+    run = ScriptedRun(tmp_path).launch(sync_steps=10, **settings).round()
+    assert status_of(run)["sync_method"] == method
+    status.main(tmp_path, as_json=False)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith("sync")] == expected
+
+
 def test_a_folder_without_a_run_is_bad_input(tmp_path):
     with pytest.raises(ConfigError, match="dump_folder"):
         status.main(tmp_path, as_json=False)

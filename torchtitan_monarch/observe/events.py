@@ -36,6 +36,7 @@ T = TypeVar("T")
 MAX_UNWRITTEN_BYTES = 256 * 2**20
 # When memory runs out, the events that come all the time go first.
 _PRIORITIES = {name_of(StepEvent): -2, name_of(ScalarsEvent): -2, name_of(CommitEvent): -1}
+_MEMBER_LISTS = ("participants", "participant_steps")
 _RECENT_BYTES = 16 * 2**20
 # An event's time is to the microsecond, and so tells it from all others.
 _TIME = re.compile(rb'^{"time": ([\d.]+),.*}$', re.MULTILINE)
@@ -91,8 +92,9 @@ def _describe_gap(number: int) -> bytes:
 
 
 def read_events(run_dir: str | os.PathLike[str]) -> Iterator[RawEvent]:
-    """Yield a run's events in file order, leaving out torn lines."""
+    """Yield a run's events in file order, leaving out torn lines. Each `commit` has its lists of members."""
     path = Path(run_dir) / EVENTS_FILE
+    last_lists: dict[int | None, RawEvent] = {}
     try:
         with path.open(encoding="utf-8", errors="replace") as lines:
             for line in lines:
@@ -103,9 +105,20 @@ def read_events(run_dir: str | os.PathLike[str]) -> Iterator[RawEvent]:
                         f"{path} has format {event['format']}, and this version reads format "
                         f"{EVENTS_FORMAT}; upgrade torchtitan-monarch."
                     )
+                if schema_of(event) is CommitEvent:
+                    _complete_lists(event, last_lists)
                 yield event
     except OSError as error:
         raise ConfigError(f"Cannot read {path} ({error.strerror}); give the dump_folder of a run.") from error
+
+
+def _complete_lists(commit: RawEvent, last_lists: dict[int | None, RawEvent]) -> None:
+    """In a large job, a replica leaves the lists out for as long as they are those that it wrote last."""
+    replica = integer(commit, RunEvent.replica)
+    if "participants" in commit:
+        last_lists[replica] = {key: commit[key] for key in _MEMBER_LISTS if key in commit}
+    else:
+        commit.update(last_lists.get(replica, {}))
 
 
 def _is_of_newer_format(event: RawEvent) -> bool:

@@ -9,8 +9,9 @@ from dataclasses import asdict
 from typing import TypedDict
 
 from torchtitan_monarch import background
+from torchtitan_monarch.config.sync_methods import EXACT_MODE, TITLES
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED
-from torchtitan_monarch.observe.events import to_json
+from torchtitan_monarch.observe.events import integer, to_json
 from torchtitan_monarch.observe.explanations import (
     Explanation,
     advice,
@@ -22,7 +23,7 @@ from torchtitan_monarch.observe.explanations import (
 from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.summary import NO_JOB, RunSummary, summarize
 from torchtitan_monarch.observe.wording import count, duration, one_line, percent, speed
-from torchtitan_monarch.store.events import EVENTS_FILE
+from torchtitan_monarch.store.events import EVENTS_FILE, JobStartedEvent, RawEvent
 
 MAX_LISTED = 5
 MAX_INCIDENTS = 200
@@ -56,6 +57,8 @@ class RunSnapshot(TypedDict):
     advice: str | None
     num_incidents: int
     incidents: list[Explanation]
+    sync_method: str | None
+    round_steps: int | None
     step: int
     committed_step: int
     checkpoint_step: int | None
@@ -121,6 +124,8 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
     if state.wait and summary.is_alive:
         waiting_seconds = max(time.time() - state.wait.since, 0.0)
     is_dead = summary.status in NO_JOB
+    sync_method = _sync_method_of(state.launch)
+    is_in_rounds = sync_method not in (None, EXACT_MODE)
     return {
         "status": summary.status,
         "detail": state.detail,
@@ -131,6 +136,8 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
         "advice": advice(summary),
         "num_incidents": len(summary.incidents),
         "incidents": [explain(incident, summary) for incident in summary.incidents[-MAX_INCIDENTS:]],
+        "sync_method": sync_method,
+        "round_steps": integer(state.launch, JobStartedEvent.sync_steps) if is_in_rounds else None,
         "step": state.step,
         "committed_step": state.committed_step,
         "checkpoint_step": state.checkpoint_step,
@@ -163,6 +170,13 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
             if replica < state.num_replicas or slot.state != "ended"
         ],
     }
+
+
+def _sync_method_of(launch: RawEvent) -> str | None:
+    """Return the launch's `semi_sync_method`, if its `job_started` has that."""
+    settings = launch.get("sync_settings")
+    method = settings.get("semi_sync_method") if isinstance(settings, dict) else None
+    return method if isinstance(method, str) else None
 
 
 def _snapshot_of_slot(slot: SlotTracker, summary: RunSummary) -> SlotSnapshot:
@@ -255,6 +269,9 @@ def _overview(status: RunSnapshot) -> list[list[str]]:
     ]
     if status["tokens_per_second"] is not None:
         rows.insert(3, ["speed", speed(status["tokens_per_second"], status["mfu"])])
+    if method := status["sync_method"]:
+        rounds = f", in rounds of {count(status['round_steps'], 'step')}" if status["round_steps"] else ""
+        rows.insert(1, ["sync", TITLES.get(method, method) + rounds])
     if status["waiting_for"]:
         since = (
             "" if status["waiting_seconds"] is None else f" ({duration(status['waiting_seconds'])} so far)"

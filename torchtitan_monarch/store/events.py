@@ -257,7 +257,7 @@ class CommitEvent(RunEvent, tag="commit"):
     quorum_seconds: float
     participants: list[int] | UnsetType = UNSET
     participant_steps: list[int] | UnsetType = UNSET
-    """In a large job whose members stay the same, only the first participant writes these two lists."""
+    """In a large job in exact mode, only the first participant repeats these two lists at every step."""
 
 
 class SyncRetriedEvent(RunEvent, tag="sync_retried"):

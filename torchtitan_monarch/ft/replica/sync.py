@@ -37,8 +37,8 @@ from torchtitan_monarch.store import events
 
 T = TypeVar("T")
 
-# Up to this many members, the lists of a `commit` event are a small part of its line.
-_MAX_MEMBERS_THAT_ALL_LIST = 8
+# Up to this many members, the lists of a `commit` event are under half of its line.
+_MAX_MEMBERS_THAT_ALL_LIST = 64
 
 
 class OfferUpdate(NamedTuple):
@@ -147,6 +147,8 @@ class SyncRunner:
         """Held while the update's buffers are in use, since a cancelled reduce may outlast its sync."""
 
         self._unfinished: fx.Apply | None = None
+        self._reported = Commit()
+        """The commit of this process's last `commit` event."""
 
     def advance(self, phase: SyncPhase) -> None:
         """Carry out one phase of a sync. From top to bottom, this is a whole sync."""
@@ -477,7 +479,9 @@ class SyncRunner:
         commit = ledger.commit
         work = exchange.work
         device = self._state.device
-        writes_lists = must_list_members(commit, exchange.parent, self._progress.slot)
+        is_in_rounds = not self._context.rules.is_per_step
+        writes_lists = is_in_rounds or must_list_members(commit, self._reported, self._progress.slot)
+        self._reported = commit
         return events.CommitEvent(
             step=commit.step,
             epoch=commit.commit_index.epoch,
@@ -509,9 +513,17 @@ class SyncRunner:
         )
 
 
-def must_list_members(commit: Commit, parent: Commit, slot: int) -> bool:
-    """Return whether this slot's `commit` event lists the members. If all did, the log would grow as N²."""
-    is_as_before = commit.members == parent.members and len(set(commit.member_steps)) == 1
+def must_list_members(commit: Commit, reported: Commit, slot: int) -> bool:
+    """Return whether this slot's `commit` event lists the members. If all did, the log would grow as N².
+
+    The lists are left out only if they are those of the commit that the slot has `reported` last, in the
+    same epoch. So a reader always has them, whichever replica's events come first.
+    """
+    is_as_before = (
+        commit.commit_index.epoch == reported.commit_index.epoch
+        and commit.members == reported.members
+        and commit.member_steps == reported.member_steps
+    )
     is_large = len(commit.members) > _MAX_MEMBERS_THAT_ALL_LIST
     return not (is_large and is_as_before) or slot == commit.members[0].slot
 
