@@ -224,7 +224,8 @@ class FaultToleranceConfig:
 
     max_skipped_batches: int = 0
     """Steps' worth of data that the job may skip over the whole run, each after it has crashed a replica
-    twice. With none left the job saves and exits with status 1, naming the batch."""
+    twice or, in exact mode, has twice given bad gradients. With none left the job saves and exits with
+    status 1, naming the batch."""
 
     fallback_checkpoint_folder: str | None = None
     """Where a checkpoint goes when the checkpoint folder is unusable. A resume looks in both."""
