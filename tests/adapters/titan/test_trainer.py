@@ -3,6 +3,7 @@
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from torchtitan_monarch.adapters.titan import data
 from torchtitan_monarch.adapters.titan.compat import as_0_4
@@ -11,6 +12,7 @@ from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer
 from torchtitan_monarch.adapters.titan.upstream import Trainer
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.config_registry import load
+from torchtitan_monarch.errors import ConfigError
 
 pytestmark = pytest.mark.main
 
@@ -52,3 +54,23 @@ def test_a_constructor_may_resize_the_batch_run_a_pass_and_use_common_names(monk
     assert as_0_4(config).training.num_tokens_per_train_step == JOB_PASSES // 2 * queries.pass_tokens(config)
     spec = data.data_spec_of(trainer, config.fault_tolerance, Mock(), trainer._job_passes_per_step)
     assert spec.global_passes == JOB_PASSES
+
+
+@pytest.mark.titan03
+def test_a_step_may_give_no_count_of_tokens_unless_it_must_take_a_peers_passes():
+    from torchtitan_monarch.adapters.titan.compat.titan_0_3.engine import EnginelessTrainer
+
+    class OwnMean(Trainer):
+        def forward_backward_step(self, *, labels, global_valid_tokens=None):
+            return labels.sum() / (global_valid_tokens or len(labels))
+
+    trainer = object.__new__(type("Both", (EnginelessTrainer, OwnMean), {}))
+    trainer.device = "cpu"
+    trainer._rank_context = Mock()
+    trainer._hooked_engine = Mock()
+    labels = torch.ones(4)
+    assert trainer.forward_backward_step(labels=labels, global_valid_tokens=8) == 0.5
+    with pytest.raises(ConfigError, match="enable_constant_global_batch = false"):
+        trainer.forward_backward_step(labels=labels)
+    trainer._rank_context.rules.data_spec.keeps_global_batch = False
+    assert trainer.forward_backward_step(labels=labels) == 1

@@ -8,6 +8,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.trainer import Trainer
 
 from torchtitan_monarch.adapters.titan.trainer import FaultTolerantTrainer
+from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.replica.readers import Batch
 
 if TYPE_CHECKING:
@@ -37,23 +38,38 @@ class EnginelessTrainer(FaultTolerantTrainer):
         self._num_passes = 0
         super().train_step(data_iterator)
 
-    def forward_backward_step(self, *, global_valid_tokens: torch.Tensor, **inputs: object) -> torch.Tensor:
+    def forward_backward_step(self, **inputs: object) -> torch.Tensor:
         self.seed_pass(self._num_passes, "pass")
         self._num_passes += 1
-        own_tokens = torch.as_tensor(global_valid_tokens, device=self.device)
-        if self._num_passes == 1:
-            [self._job_tokens] = self.job_totals(own_tokens)
+        own_tokens = self._count_tokens(inputs.get("global_valid_tokens"))
         is_last = not self.has_replica or self._num_passes == self.gradient_accumulation_steps
         if is_last:
             self.before_last_pass()
         if self.is_idle:
             loss = torch.zeros((), device=self.device)
+        elif own_tokens is None:
+            loss = super().forward_backward_step(**inputs)
         else:
-            loss = super().forward_backward_step(global_valid_tokens=self._job_tokens, **inputs)
+            loss = super().forward_backward_step(**inputs | {"global_valid_tokens": self._job_tokens})
             loss = self.as_own_mean(loss, own_tokens, self._job_tokens)
         if is_last:
             self.after_last_pass()
         return loss
+
+    def _count_tokens(self, given: object) -> torch.Tensor | None:
+        """Return the replica's count, or None if each pass makes its loss a mean by itself, as Flux's do."""
+        if given is None:
+            if self._rank_context.rules.data_spec.keeps_global_batch:
+                raise ConfigError(
+                    "The trainer gives forward_backward_step no global_valid_tokens, so it cannot add a "
+                    "missing replica's passes to its own. Set "
+                    "fault_tolerance.enable_constant_global_batch = false."
+                )
+            return None
+        own_tokens = torch.as_tensor(given, device=self.device)
+        if self._num_passes == 1:
+            [self._job_tokens] = self.job_totals(own_tokens)
+        return own_tokens
 
     def _step_optimizers(self, step: Callable[[], object], may_gate: bool) -> None:
         """The container's hooks may move weights after the last optimizer, and are part of the commit."""
