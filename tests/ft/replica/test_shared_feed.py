@@ -1,11 +1,13 @@
 """Feeds that share each step by rows, with the real ledger, in one process that plays every replica."""
 
+import contextlib
 import random
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
@@ -33,6 +35,9 @@ class RowCutter:
 
     def cut(self, batch, piece):
         return [({}, batch[1][piece.first_part : piece.end_part])]
+
+    def size_of(self, batch):
+        return len(batch[1]) / ROWS
 
 
 class Stream:
@@ -189,6 +194,53 @@ def test_a_loss_costs_each_survivor_one_loader_and_a_return_costs_them_none():
         job.step(reads_ahead=True)
     assert job.num_builds == 3 + 2 + 1
     assert [job.ledger.bookmark_before(shard, ENDLESS)[0] for shard in range(3)] == [12] * 3
+
+
+def test_ranks_wait_for_each_other_only_after_opening_a_stream_and_as_part_of_the_seek(monkeypatch):
+    job = Job(Stream, 2)
+    job.step()
+    job.lose(1)
+    feed = job.feeds[0]
+    calls = []
+
+    @contextlib.contextmanager
+    def seeking(is_in_step):
+        calls.append("seek")
+        yield
+        calls.append("found")
+
+    def plan_step():
+        calls.clear()
+        parent = data_plan.share_among(job.ledger.commit, job.feeds, job.rules)
+        feed.plan_step(replace(job.ledger, commit=parent), ())
+        return calls
+
+    feed.seeking = seeking
+    monkeypatch.setattr(OneRank, "gather", staticmethod(lambda value: calls.append("gather") or [value]))
+    assert plan_step() == ["seek", "found", "seek", "gather", "found"]
+    job.step()
+    assert plan_step() == []
+
+
+def test_a_step_that_reads_more_than_its_share_is_refused_and_not_fed_empty_batches():
+    job = Job(Stream, 2)
+    job.compute()
+    with pytest.raises(ConfigError, match="reads more microbatches"):
+        next(job.feeds[0])
+
+
+def test_batches_that_a_step_leaves_unread_come_once_in_a_later_step(monkeypatch):
+    job = Job(Stream, 2)
+    job.lose(1)
+    feed = job.feeds[0]
+    read_step = feed.read_step
+    with monkeypatch.context() as patch:
+        patch.setattr(feed, "read_step", lambda: read_step() - 1)
+        job.step()
+    assert feed.has_unfed_share
+    while not job.is_complete:
+        job.step()
+    assert sorted(sample for step in job.history for sample in step) == list(range(NUM_SAMPLES))
 
 
 def test_one_replica_keeps_every_shard_open():

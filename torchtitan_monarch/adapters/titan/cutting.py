@@ -57,6 +57,9 @@ class MicrobatchCutter:
         last = _nearest(bounds, self._whole * piece.end_part / piece.num_parts)
         return [self._part(batch, *each) for each in self._passes(bounds[first : last + 1])]
 
+    def size_of(self, batch: Batch) -> float:
+        return batch[1].numel() / self._whole
+
     def filler(self) -> Batch:
         return self._part(self._sample, 0, 0, self._sizes[0])
 

@@ -49,6 +49,10 @@ if TYPE_CHECKING:
 
 # All replicas must start from the same weights, so that the first sync moves no state.
 _DEFAULT_SEED = 0
+_LEFT_SHARE = (
+    "The recipe's train_step took fewer passes than gradient_accumulation_steps, which rises while a replica "
+    "is away. The rest are trained on later, so the model is not that of a run with no faults."
+)
 
 
 def build_trainer(
@@ -88,6 +92,7 @@ class FaultTolerantTrainer(Trainer):
     seeds_each_pass = False
     """The model draws random numbers, and any replica may compute any pass. The warm-up finds this out."""
 
+    _has_left_share = False
     _microbatch_cutter: cutting.MicrobatchCutter | None = None
     has_static_gradients: bool
     """Whether a CUDA graph holds the gradients' addresses."""
@@ -176,6 +181,9 @@ class FaultTolerantTrainer(Trainer):
             return
         finally:
             self._is_throwaway = False
+        if self._replica_feed.has_unfed_share and not self._has_left_share and session.ranks.rank == 0:
+            self._has_left_share = True
+            self._rank_context.link.emit(events.WarningEvent(detail=_LEFT_SHARE))
         session.end_step()
 
     def seed_pass(self, number: int, stage: str) -> None:

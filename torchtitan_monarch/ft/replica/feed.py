@@ -28,6 +28,11 @@ from torchtitan_monarch.ft.state.cursor import Position
 from torchtitan_monarch.ft.state.ledger import Bookmarks, Ledger
 
 _FORESEEN_STEPS = 1000
+_READS_TOO_MUCH = (
+    "The recipe's step reads more microbatches than its config gives a step, and exact mode has no others "
+    "for it. Read gradient_accumulation_steps passes in train_step, and none ahead, or set "
+    'fault_tolerance.semi_sync_method = "diloco".'
+)
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,12 @@ class Feed:
         self._kept: dict[Span, Batch | None] = {}
         """The latest step's batches. A stream cannot go back, and the step may have to be computed again."""
 
+        self._num_unfed = 0
+        """The batches that the step under way may still ask for."""
+
+        self._has_sought = False
+        """A loader has been built or moved since the ranks last waited for each other."""
+
         self._used: Spans = ()
         self._skipped: Spans = ()
         self._missing: Spans = ()
@@ -126,6 +137,11 @@ class Feed:
     def used(self) -> Spans:
         """What has been trained on or skipped, and is not committed yet."""
         return self._used
+
+    @property
+    def has_unfed_share(self) -> bool:
+        """Whether the framework has yet to ask for some of this slot's batches of a shared step."""
+        return self._data_spec.shares_steps and bool(self._queue)
 
     def return_to(self, ledger: Ledger, slot: int, position: Position, used: Spans = ()) -> None:
         """Forget what is not committed, except for `used`. Return once a batch is ready."""
@@ -150,6 +166,7 @@ class Feed:
         self._bookmarks = {}
         self._loader_cache.num_needed = len(places)
         self._loader_cache.close(but=[self._loader_cache.reader_at(place, ledger) for place in places])
+        self._has_sought = True
 
     def plan_step(self, ledger: Ledger, skips: Spans) -> Spans:
         """Find the place of the next step's data, and return that data."""
@@ -168,7 +185,13 @@ class Feed:
         self._loader_cache.num_needed = len({span.shard for span in data})
         for place in places:
             if self._batch_at(place) not in self._kept:
+                self._has_sought |= not self._loader_cache.is_at(place)
                 self._reader_at(place, is_in_step=False)
+        if self._has_sought:
+            # A rank that was quicker would wait in the framework's first collective, which has a timeout.
+            self._has_sought = False
+            with self.seeking(False):
+                self._ranks.gather(None)
         return data
 
     def read_step(self) -> int:
@@ -184,10 +207,14 @@ class Feed:
         self.read_seconds = time.perf_counter() - began_at
         self.places = [each.span for each in self._queue][::per_pass]
         self.work = sum(each.cut_size or 1 for each in self._queue) / per_pass
+        self._num_unfed = len(self.places) * per_pass
         return len(self.places)
 
     def __next__(self) -> Batch:
         """Return the next batch, or a batch with only ignored labels if this rank has no more."""
+        self._num_unfed -= 1
+        if self._num_unfed < 0 and self._data_spec.shares_steps:
+            raise ConfigError(_READS_TOO_MUCH)
         self._fill(1)  # A recipe's own step may read more batches than its config says.
         batch = None
         if self._queue:
@@ -309,6 +336,7 @@ class Feed:
 
     def _read_pieces(self, pieces: Iterable[Piece]) -> None:
         """Queue the slot's pieces of a shared step. Cut passes come first, as a reduce overlaps the last."""
+        self._queue.clear()  # What the last step left unfed was not committed, and has been dealt again.
         self.num_extra_batches = 0
         cut: list[_Queued] = []
         whole: list[_Queued] = []
@@ -337,8 +365,7 @@ class Feed:
         if piece.is_reported:
             self._use(whole.span)
         self.num_extra_batches += num_passes - piece.is_reported
-        whole_size = self._sample[1].numel()
-        return [_Queued(batch, whole.span, batch[1].numel() / whole_size) for batch in batches]
+        return [_Queued(batch, whole.span, cutter.size_of(batch)) for batch in batches]
 
     def _use(self, span: Span) -> None:
         self._used = spans.joined((*self._used, span))

@@ -56,6 +56,9 @@ class Cutter(Protocol):
     def cut(self, batch: Batch, piece: Piece) -> list[Batch]:
         """Return a batch for each pass that the piece needs. The pieces of a batch have each token once."""
 
+    def size_of(self, batch: Batch) -> float:
+        """Return the work in a batch that this has made, where a whole batch has 1."""
+
     def filler(self) -> Batch:
         """Return a small batch in which nothing counts, for a rank that needs fewer passes than another."""
 
