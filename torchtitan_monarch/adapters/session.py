@@ -395,6 +395,12 @@ class Session:
         return self._replica is not None and self._replica.is_idle
 
     @property
+    def is_step_shared(self) -> bool:
+        """Whether another replica takes the step under way, in exact mode. A joiner shows after `reduce`."""
+        step_sync = self._attached.step_sync
+        return step_sync is not None and step_sync.is_sum_shared
+
+    @property
     def has_whole_copy(self) -> bool:
         """Whether the weights can be scored, which they cannot be while the replica is still healing."""
         return not (self._attached.is_joining or self._attached.is_following)

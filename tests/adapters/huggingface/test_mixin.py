@@ -46,7 +46,7 @@ def test_any_step_has_the_batches_that_the_trainer_reads_there(tmp_path):
         batches = rows_of(loader)
         expected += [batches[start : start + 3] for start in range(0, len(batches), 3)]
     assert [rows_of(read[number].batches) for number in range(20)] == expected
-    assert sum(read[n].weight for n in range(5)) == sum(
+    assert sum(sum(read[n].weights) for n in range(5)) == sum(
         len(row["input_ids"]) for row in trainer.train_dataset
     )
 

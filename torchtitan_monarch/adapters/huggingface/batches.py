@@ -20,8 +20,8 @@ class StepData(NamedTuple):
     """Holds one rank's part of one optimizer step."""
 
     batches: list[object]
-    weight: int
-    """The labels that its loss counts, or its rows if it has no labels."""
+    weights: list[int]
+    """For each batch, the labels that its loss counts, or its rows if the step has no labels."""
 
 
 class _Order(NamedTuple):
@@ -43,7 +43,7 @@ def numbers_of(trainer: Trainer, steps: "StepDataset", first: StepData) -> Sampl
         "num_generations": getattr(args, "num_generations", None),
         "num_iterations": getattr(args, "num_iterations", None),
     }
-    tokens = first.weight * args.world_size
+    tokens = sum(first.weights) * args.world_size
     return SampleNumbers(per_epoch=len(steps), per_pass=1, identity=identity, tokens_per_pass=tokens)
 
 
@@ -76,8 +76,14 @@ class StepDataset(Dataset[StepData]):
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         batches = [self._read(rows[start:end].tolist()) for start, end in itertools.pairwise(bounds)]
-        counts = [count for count in map(self._count_labels, batches) if count is not None]
-        return StepData(batches, sum(counts) if counts else int(bounds[-1] - bounds[0]))
+        counts = [self._count_labels(batch) for batch in batches]
+        if all(count is None for count in counts):
+            return StepData(batches, np.diff(bounds).tolist())
+        return StepData(batches, [count or 0 for count in counts])
+
+    def count_batches(self, number: int) -> int:
+        """Return the batches that a step accumulates. An epoch's last step may have fewer than the rest."""
+        return min(self._per_step, self._num_batches - number % len(self) * self._per_step)
 
     def epoch_after(self, num_steps: int) -> float:
         """Return the epoch after that many steps, as the Trainer counts it, in batches."""

@@ -18,7 +18,7 @@ from torchtitan_monarch.adapters.huggingface.batches import StepData, StepDatase
 from torchtitan_monarch.adapters.huggingface.patches import trainer as patches
 from torchtitan_monarch.adapters.huggingface.state import ProgressValues, TrainerModel, TrainerProgress
 from torchtitan_monarch.adapters.pytorch import checks, launched
-from torchtitan_monarch.adapters.pytorch.data import ReadAhead
+from torchtitan_monarch.adapters.pytorch.data import NumberCutter, ReadAhead
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
 from torchtitan_monarch.adapters.pytorch.steps import ScriptSteps
 from torchtitan_monarch.adapters.session import StepDropped
@@ -94,6 +94,8 @@ class TrainerLoop:
         )
         args = trainer.args
         self._num_epochs = None if args.max_steps > 0 else args.num_train_epochs
+        # Replicas can share the batches that a step accumulates, unless one generation serves several.
+        cutter = NumberCutter(args.gradient_accumulation_steps, self._data.count_batches)
         self._steps = ScriptSteps(
             job,
             stepper.model,
@@ -104,6 +106,7 @@ class TrainerLoop:
             epochs=self._num_epochs,
             state=self._progress,
             known_model=TrainerModel(trainer),
+            cutter=None if refusals.generates(args) else cutter,
         )
         self._reader.seed_by(self._steps.random.reading_seed)
         self._dropped: tuple[int, ProgressValues] | None = None
@@ -164,15 +167,15 @@ class TrainerLoop:
         """Take one step. `data` has several steps' worth while this replica makes up for an absent peer."""
         trainer = self._trainer
         state = trainer.state
-        if data:
-            self._steps.count_tokens(sum(each.weight for each in data))
-        for batch in (batch for each in data for batch in each.batches):
-            self._steps.note_batch(batch)
+        shares = self._count_shares(passes, data)
+        for share in shares:
+            for part in share.parts:
+                self._steps.note_batch(share.batches[part])
         if refusals.generates(trainer.args):
             self._stepper.forget_generations()
         epoch = self._epoch
         state.max_steps = self._steps.last_step
-        shares = self._shares_of(data)
+        self._steps.random.seed_step(self._steps.step)
         hooks = _SessionHooks(self._steps, self._progress, passes, shares)
         self._stepper.take(self._steps.step, epoch, shares, hooks)
         self._log_and_evaluate()
@@ -191,13 +194,22 @@ class TrainerLoop:
             self._steps.finish()
         trainer.control.should_training_stop = False
 
-    def _shares_of(self, data: list[StepData]) -> list[patches.TrainerShare]:
-        if len(data) <= 1:
-            return [patches.TrainerShare(each.batches, 1.0) for each in data]
-        counts = self._steps.sum_over_ranks([each.weight for each in data])
-        total = max(sum(counts), 1)
-        pairs = zip(data, counts, strict=True)
-        return [patches.TrainerShare(each.batches, count / total) for each, count in pairs]
+    def _count_shares(self, passes: list[range], data: list[StepData]) -> list[patches.TrainerShare]:
+        """Tell the job how many labels this replica computes, and weigh each share by all that it has."""
+        shares = []
+        num_own = 0
+        for numbers, each in zip(passes, data, strict=True):
+            parts = self._steps.parts[numbers] or range(len(each.batches))
+            num_own += sum(each.weights[part] for part in parts)
+            shares.append(patches.TrainerShare(each.batches, parts, 1.0))
+        if not shares:
+            return shares
+        self._steps.count_tokens(num_own)
+        if list(self._steps.parts.values()) == [None]:
+            return shares
+        total, *counts = self._steps.sum_over_ranks([num_own, *(sum(each.weights) for each in data)])
+        pairs = zip(shares, counts, strict=True)
+        return [share._replace(weight=count / max(total, 1)) for share, count in pairs]
 
     @property
     def _epoch(self) -> float:
@@ -272,16 +284,15 @@ class _SessionHooks:
 
     def before_pass(self) -> None:
         numbers, share = self._shares_left[0]
-        if not self._num_begun:
-            self._steps.begin_pass(numbers)
+        self._steps.begin_pass(numbers, share.parts[self._num_begun])
         self._num_begun += 1
-        if len(self._shares_left) == 1 and self._num_begun == len(share.batches):
+        if len(self._shares_left) == 1 and self._num_begun == len(share.parts):
             self._steps.before_last_pass()
 
     def after_pass(self, loss: torch.Tensor) -> None:
         self._loss = self._loss + loss
         _, share = self._shares_left[0]
-        if self._num_begun < len(share.batches):
+        if self._num_begun < len(share.parts):
             return
         self._steps.end_pass(share.weight)
         self._shares_left.pop(0)

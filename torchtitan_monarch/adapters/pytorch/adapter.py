@@ -102,6 +102,8 @@ class ScriptAdapter:
         saved = cursor.trainer if cursor else {}
         member = self._link.member
         num_batches = cursor.position.batches if cursor else 0
+        if "random" in saved and saved["random"] is None:
+            self._random.follow_data()  # The run did so when it was saved.
         self._random.return_to(saved.get("random"), member.slot if member else 0, num_batches)
         if self._state is not None:
             self._state.load_state_dict(saved.get("own") or copy.deepcopy(self._initial_state or {}))

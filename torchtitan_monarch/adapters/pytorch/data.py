@@ -21,7 +21,7 @@ from torchtitan_monarch.adapters.pytorch.random_state import derive_seed, seed_h
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.data.order import SampleOrder, SplitRows
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.protocol.assignments import DataSpec
+from torchtitan_monarch.ft.protocol.assignments import DataSpec, Piece
 from torchtitan_monarch.ft.replica.readers import IGNORED_LABEL, Batch
 
 Sample = TypeVar("Sample")
@@ -109,6 +109,30 @@ def numbers_in(batch: Batch) -> range:
     labels = batch[1]
     first = int(labels[0])
     return range(first, first + int((labels != IGNORED_LABEL).sum()))
+
+
+class NumberCutter:
+    """Implements `Cutter` where a number stands for several batches, each of which is then a part."""
+
+    def __init__(self, num_parts: int, count_parts: Callable[[int], int]) -> None:
+        """`count_parts` gives the parts that a number really has, which may be fewer at an epoch's end."""
+        self.num_parts = num_parts
+        self._count_parts = count_parts
+
+    def cut(self, batch: Batch, piece: Piece) -> list[Batch]:
+        parts = range(piece.first_part, min(piece.end_part, self._count_parts(piece.span.start)))
+        return [({"parts": parts}, batch[1])] if parts else []
+
+    def size_of(self, batch: Batch) -> float:
+        return len(batch[0]["parts"]) / self.num_parts
+
+    def filler(self) -> Batch:
+        raise AssertionError("every rank is fed the same numbers, and so needs as many passes")
+
+
+def parts_in(batch: Batch) -> range | None:
+    """Return the parts that `NumberCutter` has left in a batch, or None if the batch is whole."""
+    return batch[0].get("parts")
 
 
 class LoaderBatches:

@@ -12,6 +12,7 @@ import xxhash
 _READING = -1
 _PASS = -2
 _UPDATE = -3
+_STEP = -4
 
 
 def seed_all(seed: int) -> None:
@@ -50,24 +51,37 @@ class RandomState:
 
     Where any replica may take any pass, the generators follow the data: they are seeded for each pass from
     the number of its first sample. Otherwise each slot has streams of its own, which a commit saves. Those
-    of slot 0 are the script's, so one replica draws what the script would draw by itself.
+    of slot 0 are the script's, so one replica draws what the script would draw by itself. In exact
+    mode that lasts until the run first has another replica, and `follow_data` is called.
     """
 
-    def __init__(self, device: torch.device, *, follows_data: bool) -> None:
+    def __init__(self, device: torch.device, *, is_exact: bool) -> None:
         self._device = device
         self._seed = torch.initial_seed()
         self._rank = dist.get_rank()
-        self.follows_data = follows_data
+        self._is_exact = is_exact
+        self.follows_data = False
         self._initial = self.state_dict()
         self._initial_python = random.getstate()
         self._initial_numpy = numpy.random.get_state()
+
+    def follow_data(self) -> None:
+        """Follow the data from now on, if the job is in exact mode."""
+        self.follows_data = self._is_exact
 
     def reading_seed(self, numbers: range) -> int | None:
         """Return the seed under which a pass's batch is read, in whichever process, if there is one."""
         return derive_seed(self._seed, _READING, numbers.start, self._rank) if self.follows_data else None
 
-    def seed_pass(self, numbers: range) -> None:
-        self._follow(_PASS, numbers.start, self._rank)
+    def seed_step(self, step: int) -> None:
+        """Give every replica the same numbers as a step begins, when a callback may choose what to train."""
+        self._follow(_STEP, step)
+
+    def seed_pass(self, numbers: range, part: int) -> None:
+        if part:
+            self._follow(_PASS, numbers.start, self._rank, part)
+        else:
+            self._follow(_PASS, numbers.start, self._rank)
 
     def seed_update(self, step: int) -> None:
         """Give every replica the same numbers for the update, which may add noise or round at random."""

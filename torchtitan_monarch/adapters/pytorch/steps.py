@@ -21,7 +21,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchtitan_monarch.adapters.pytorch import checks
 from torchtitan_monarch.adapters.pytorch.adapter import ScriptAdapter
 from torchtitan_monarch.adapters.pytorch.buffers import BatchCounts, ModelBuffers
-from torchtitan_monarch.adapters.pytorch.data import NumberLoader, SampleNumbers, numbers_in
+from torchtitan_monarch.adapters.pytorch.data import (
+    NumberCutter,
+    NumberLoader,
+    SampleNumbers,
+    numbers_in,
+    parts_in,
+)
 from torchtitan_monarch.adapters.pytorch.launched import LaunchedJob
 from torchtitan_monarch.adapters.pytorch.loss_scale import LossScale
 from torchtitan_monarch.adapters.pytorch.optimizers import SeekableSchedule, create_state, describe
@@ -75,8 +81,12 @@ class ScriptSteps:
         passes: int = 1,
         state: Stateful | None = None,
         known_model: KnownModel | None = None,
+        cutter: NumberCutter | None = None,
     ) -> None:
-        """`state` holds plain values. Each commit keeps them for the slot, for a heal or a resume."""
+        """`state` holds plain values. Each commit keeps them for the slot, for a heal or a resume.
+
+        With a `cutter`, a replica may get only some parts of a pass, which `parts` then names.
+        """
         if job.stage != "before":
             raise ConfigError(
                 "The script trains a second time, and a job has one loop; launch each by itself."
@@ -104,13 +114,18 @@ class ScriptSteps:
         data_spec = numbers.data_spec(job.settings, epochs, passes)
         self._session.plan(replace(data_spec, keeps_steps_whole=not self._buffers.is_empty), steps)
         sample = next(iter(NumberLoader(numbers)))
-        feed = self._session.open_feed(lambda shard, num_shards: NumberLoader(numbers), sample)
+        feed = self._session.open_feed(
+            lambda shard, num_shards: NumberLoader(numbers),
+            sample,
+            cutter=cutter if self._buffers.is_empty else None,
+        )
 
         own = {"steps": steps, "epochs": epochs, "batch": numbers.per_pass, "accumulation_steps": passes}
         recorded = job.checkpointing.settings | describe(optimizers) | dict(flatten("loop", own))
         device = next(weight.device for weight in model.parameters() if weight.requires_grad)
-        follows_data = job.settings.is_exact and job.settings.num_replicas > 1
-        self.random = RandomState(device, follows_data=follows_data)
+        self.random = RandomState(device, is_exact=job.settings.is_exact)
+        if job.settings.num_replicas > 1:
+            self.random.follow_data()
         self._adapter = ScriptAdapter(
             job.context,
             dataclasses.replace(job.checkpointing, settings=recorded),
@@ -136,6 +151,9 @@ class ScriptSteps:
         self._share_weight = 0.0
         self._speed = SpeedMeter()
         self._passes: list[range] = []
+        self.parts: dict[range, range | None] = {}
+        """For each pass of the step under way, the parts that this replica takes, or None for all."""
+
         self._is_reduced = False
 
     @property
@@ -194,7 +212,9 @@ class ScriptSteps:
             num_passes = session.begin_step()
             if num_passes is None:
                 continue
-            self._passes = [numbers_in(session.next_batch()) for _ in range(num_passes)]
+            batches = [session.next_batch() for _ in range(num_passes)]
+            self.parts = {numbers_in(batch): parts_in(batch) for batch in batches}
+            self._passes = sorted(self.parts, key=lambda numbers: numbers.start)  # As `upcoming` has them.
             self._begin_step()
             self._speed.begin_step()
             if self._passes or self.reduce():
@@ -218,10 +238,10 @@ class ScriptSteps:
         """Return the whole replica's counts, given this rank's."""
         return [sum(each) for each in zip(*self._session.ranks.gather(counts), strict=True)]
 
-    def begin_pass(self, numbers: range) -> None:
-        """Call this between reading a pass's batch and computing on it."""
+    def begin_pass(self, numbers: range, part: int = 0) -> None:
+        """Call this between reading a pass's batch and computing on it, and for each part that it has."""
         self._session.before_pass()
-        self.random.seed_pass(numbers)
+        self.random.seed_pass(numbers, part)
 
     def before_last_pass(self) -> None:
         """Let the reduce begin during the backward pass that follows."""
@@ -236,6 +256,8 @@ class ScriptSteps:
         is_last = self._num_ended_passes == len(self._passes)
         if not is_last:
             self._allow_repeated_groups()
+        elif self._job.settings.is_exact:
+            self._make_gradients_dense()
         if not self._has_several_shares:
             return
         self._share_weight += weight
@@ -263,6 +285,7 @@ class ScriptSteps:
         self._is_reduced = self._session.reduce()
         if self._is_reduced and self._batch_counts is not None:
             self._batch_counts.adopt()
+        self._notice_company()
         self.before_update()
         return self._is_reduced
 
@@ -328,7 +351,19 @@ class ScriptSteps:
         """Whether this replica takes more passes than it would in a whole job."""
         return self._job.settings.is_exact and len(self._passes) > self._passes_per_share
 
+    def _notice_company(self) -> None:
+        """A job that was launched with one replica may have been scaled up."""
+        if self._session.is_step_shared or self.slot != 0:
+            self.random.follow_data()
+
+    def _make_gradients_dense(self) -> None:
+        """An embedding's gradient may be sparse, and the replicas sum only dense ones."""
+        for weight in self._model.parameters():
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = weight.grad.to_dense()
+
     def _begin_step(self) -> None:
+        self._notice_company()
         self._num_ended_passes = 0
         self._share_weight = 0.0
         if self._loss_scale is not None:

@@ -92,6 +92,14 @@ def news_of_batch(parent: Commit, commit: Commit, data_spec: DataSpec) -> list[e
         speed = after.speed_of(slot)
         detail = f"Replica {slot} runs at {speed:.0%} of the others' speed, so it gets that much of a share."
         news.append(events.NoteEvent(detail=detail))
+    num_shares = data_spec.global_passes // data_spec.passes_together * after.num_parts
+    if data_spec.shares_steps and len(parent.members) <= num_shares < len(commit.members):
+        detail = (
+            f"A step's batch can be shared by {num_shares} replica(s) at most, so further ones are spares "
+            "and add no speed. For a batch that grows with the job, set "
+            "fault_tolerance.enable_constant_global_batch = false."
+        )
+        news.append(events.NoteEvent(detail=detail))
     if after.shrunk_passes == before.shrunk_passes:
         return news
     if after.shrunk_passes is None:

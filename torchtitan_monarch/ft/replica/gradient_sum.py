@@ -204,7 +204,9 @@ class GradientSum:
             gradient = weight.grad
             if gradient is None or self._is_static or isinstance(gradient, DTensor):
                 continue
-            if private_names.shares_memory(gradient):
+            if gradient.is_sparse:
+                weight.grad = gradient.to_dense()
+            elif private_names.shares_memory(gradient):
                 weight.grad = gradient.clone()
 
     @contextlib.contextmanager

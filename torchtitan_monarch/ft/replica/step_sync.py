@@ -105,6 +105,11 @@ class StepSync(SyncRunner):
         workers = self._try.train.workers
         return workers is not None and len(workers.members) > 1
 
+    @property
+    def is_sum_shared(self) -> bool:
+        """Whether another replica applies the step's sum, be it a worker or a joiner."""
+        return self.has_peers or self._try.gradient_sum is not None
+
     # 1. The token counts
 
     def count(self, counts: Sequence[int], num_passes: int) -> list[int] | None:

@@ -70,4 +70,4 @@ class Backward:
 
 
 def _norm_of(gradient: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(tensors.local(gradient))
+    return torch.linalg.vector_norm(tensors.local(gradient.to_dense() if gradient.is_sparse else gradient))

@@ -94,14 +94,18 @@ def shifts_labels(trainer: Trainer) -> bool:
 class TrainerShare(NamedTuple):
     """The batches of one step of the Trainer's dataloader, which one replica of a whole job would take.
 
-    Why: a survivor takes several in a step, and the Trainer would normalize their losses together.
+    Why: a survivor takes several in a step, or a part of one, and the Trainer would normalize its loss over
+    just the batches that it is given.
 
     Remove when `TrainerStepper` is removed.
     """
 
     batches: list[object]
+    parts: range
+    """The places of the batches that this replica computes."""
+
     weight: float
-    """The share's part of the replica's step."""
+    """The factor on the share's loss, which makes the replica's loss a mean over its own labels."""
 
 
 class StepHooks(Protocol):
@@ -168,14 +172,14 @@ class TrainerStepper:
         loss_before = trainer._tr_loss.clone()
         stop_requests: set[str] = set()
         losses: list[torch.Tensor] = []
-        batches = [batch for share in shares for batch in share.batches]
-        share_of_pass = (share for share in shares for _ in share.batches)
+        batches = [share.batches[part] for share in shares for part in share.parts]
+        share_of_pass = (share for share in shares for _ in share.parts)
 
         def take_pass(model: torch.nn.Module, inputs: object, num_items: object) -> torch.Tensor:
             if not batches:
                 return torch.zeros_like(loss_before)
             hooks.before_pass()
-            if len(shares) == 1:
+            if len(shares) == 1 and len(batches) == len(shares[0].batches):
                 losses.append(training_step(model, inputs, num_items))
             else:
                 losses.append(self._take_pass_of(next(share_of_pass), training_step, inputs))
