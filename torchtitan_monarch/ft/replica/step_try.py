@@ -86,7 +86,8 @@ class StepTry:
         self.passes = passes
         self._tensors = step_tensors
         self._collectives = collectives
-        self._counters = step_tensors.copy_counters()
+        # A replica that takes no passes changes no counter, and may be about to load them.
+        self._counters = () if train.is_joining else step_tensors.copy_counters()
         self.failure: CollectiveFailure | None = None
 
         # From the exchange of token counts.
