@@ -196,8 +196,15 @@ class ExactMode(SyncMethod):
         return False
 
     def apply(self, average: Average, sgd: OuterSGD, *, keep_progress: bool) -> bool:
-        """Put the averages into the buffers. The optimizer's step then completes the commit."""
+        """Put the averages into the buffers. The optimizer's step then completes the commit.
+
+        Until then the anchors stay the parent's, since that is the commit that a rescue would save.
+        """
+        anchors = [anchor for part in self.buffers for group in part.block().groups for anchor in group]
+        of_parent = [anchor.clone() for anchor in anchors]
         super().apply(average, sgd, keep_progress=keep_progress)
+        for anchor, values in zip(anchors, of_parent, strict=True):
+            anchor.copy_(values)
         if average.agreement is not None:
             # With a gradient of zeros, weight decay and momentum would go on moving a frozen weight.
             for name in average.agreement.frozen:
