@@ -134,7 +134,11 @@ def watch_clipping(num_weights: int, on_norm: Callable[[torch.Tensor], None]) ->
     def watched_clip(parameters: object, *args: object, **kwargs: object) -> torch.Tensor:
         nonlocal is_due
         is_due = isinstance(parameters, list) and len(parameters) >= num_weights
-        return clip(parameters, *args, **kwargs)
+        norm: torch.Tensor = clip(parameters, *args, **kwargs)
+        if is_due:  # A pipeline's stage with no gradients scales nothing, and the other stages wait for it.
+            is_due = False
+            on_norm(norm)
+        return norm
 
     def watched_scale(parameters: object, max_norm: float, norm: torch.Tensor, *args: object) -> None:
         nonlocal is_due
