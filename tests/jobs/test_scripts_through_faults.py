@@ -4,6 +4,7 @@ import json
 
 import everyday_loop
 import growing_loop
+import hanging_loop
 import own_trainer
 import torch
 from audit import audit_script
@@ -38,6 +39,20 @@ def test_a_loop_with_random_numbers_batch_norm_and_a_scaler(new_job):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert expected["1.2.num_batches_tracked"] == everyday_loop.STEPS * everyday_loop.ACCUMULATION
     assert max(event["loss"] for event in struck.events("step")) < 100, "the log has the scaled loss"
+
+
+def test_a_hang_after_the_optimizer_is_a_stall_and_a_resume_keeps_the_counters(new_job):
+    job = new_job(
+        fault_tolerance={"collective_timeout_seconds": 4, "hang_timeout_seconds": 6},
+        checkpoint={"enable": True, "interval": 1000},
+    )
+    job.launch(hanging_loop.__file__, 6).finish()
+    stalls = job.events("replica_excused", replica=1)
+    assert any(f"step {hanging_loop.HANGING_STEP} has not finished" in each["detail"] for each in stalls)
+
+    job.launch(hanging_loop.__file__, 8, flags=["--fault_tolerance.num_replicas=1"]).finish()
+    assert job.events("restored", step=6)
+    assert torch.load(job.folder / "weights.pt")["1.num_batches_tracked"] == 8
 
 
 def test_a_trainer_with_dropout_and_rows_of_uneven_length(new_job):

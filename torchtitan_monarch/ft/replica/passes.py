@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,7 +19,9 @@ class Passes:
     the device has passed the end of the passes, whatever the host does meanwhile.
     """
 
-    def __init__(self, link: RankLink, device: torch.device, step: int) -> None:
+    def __init__(self, link: RankLink, device: torch.device, step: int, on_over: Callable[[], None]) -> None:
+        """`on_over` is called once the passes have run without an error, which a GPU may report late."""
+        self._on_over = on_over
         self._link = link
         self._step = step
         self._is_on_gpu = device.type != "cpu"
@@ -47,6 +49,8 @@ class Passes:
 
     def mark_end(self) -> None:
         self._work.end()
+        if not self._is_on_gpu:
+            self._on_over()
 
     def hand_over(self) -> None:
         """Call this after `mark_end`, when the host has no work of its own left in the step."""
@@ -70,6 +74,7 @@ class Passes:
         if not self.are_queued:
             return
         seconds = max(0.0, self._work.wait() - self._pauses.seconds)
+        self._on_over()
         self.are_queued = False
         self.ended_at = time.monotonic()
         self._link.report_activity("wait", self._step, took_seconds=seconds if self._is_on_gpu else None)

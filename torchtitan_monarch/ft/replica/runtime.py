@@ -350,7 +350,6 @@ class ReplicaRuntime:
 
     def begin_sum(self) -> bool:
         assert self.step_sync is not None
-        self._feed.at_stake = ()  # The step's passes are over, so a crash is no longer its data's fault.
         self.offer_update(self.train)
         self._serve()
         while self.step_sync.has_queued_sum and self.step_sync.has_failed:
@@ -404,6 +403,9 @@ class ReplicaRuntime:
                 elif until_commit and interrupted is not None and self.may_train_on():
                     self._train = interrupted
                     self._sync.note_training_on()
+        if self.step_sync is not None and not self.step_sync.has_queued_sum and self.ending is None:
+            # The optimizer and the user's own code come next. They are in no step's time, but can hang.
+            self._link.report_untimed_work(self._trainer.step, self._settings.collective_timeout_seconds)
 
     def _has_work_for_trainer(self) -> bool:
         """Return whether the trainer is to take a step, to step its optimizer, or to leave its loop."""

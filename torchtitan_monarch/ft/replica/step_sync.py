@@ -96,8 +96,12 @@ class StepSync(SyncRunner):
         self._try = self._new_try(train)
 
     def _new_try(self, train: fx.Train) -> StepTry:
-        passes = Passes(self._context.link, self._state.device, self._trainer.step)
+        passes = Passes(self._context.link, self._state.device, self._trainer.step, self._acquit_data)
         return StepTry(train, passes, self._tensors, self._collectives)
+
+    def _acquit_data(self) -> None:
+        """The step's passes are over, so a crash is no longer its data's fault."""
+        self._trainer.feed.at_stake = ()
 
     @property
     def has_peers(self) -> bool:

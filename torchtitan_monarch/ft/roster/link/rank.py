@@ -144,6 +144,11 @@ class RankLink:
         if previous == "startup":
             self._pulse()  # Ends start-up's long allowance at once.
 
+    def report_untimed_work(self, step: int, allowed_seconds: float) -> None:
+        """Say that the rank works between two steps' passes, which counts as a step once it is overdue."""
+        self.report_activity("compute", step, is_timed=False)
+        self._doing = _CurrentActivity("compute", step, time.monotonic() + allowed_seconds)
+
     def report_load(self, load: float) -> None:
         """Say how many usual steps' worth this step computes, so that a busy survivor is not found slow."""
         self._load = load
@@ -220,7 +225,7 @@ class RankLink:
                 activity = "wait"
         finished = self._step_seconds
         self._step_seconds = deque()
-        seconds = now - max(since, self._compiled_at)
+        seconds = max(0.0, now - max(since, self._compiled_at))
         if activity == "compute":
             seconds /= max(1.0, self._load)
         pulse = Pulse(activity, step, seconds, is_compiling, tuple(finished))
