@@ -4,11 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from torchtitan_monarch.ft.methods import gradients as buckets
+from torchtitan_monarch.ft.patches import watched_gradients
+from torchtitan_monarch.ft.patches.private_names import version_of
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Workers
 from torchtitan_monarch.ft.replica import gradient_sum
+from torchtitan_monarch.ft.replica.collectives import describe_failure
 from torchtitan_monarch.ft.replica.gradient_sum import GradientSum
 from torchtitan_monarch.ft.replica.group import ReplicaGroup
 from torchtitan_monarch.ft.replica.rendezvous import open_store
@@ -146,7 +151,7 @@ def test_gloo_never_has_the_memory_of_static_gradients(connected):
     assert all(torch.equal(weight.grad, own) for weight, own in zip(first.weights, first.own, strict=True))
 
 
-@pytest.mark.parametrize("change", ["in place", "replaced", "another pass"])
+@pytest.mark.parametrize("change", ["in place", "replaced", "data in place", "data replaced", "another pass"])
 def test_a_gradient_that_changes_after_it_has_left_is_noticed(connected, change):
     [replica] = connected(1)
     replica.begin()
@@ -156,9 +161,62 @@ def test_a_gradient_that_changes_after_it_has_left_is_noticed(connected, change)
         weight.grad.add_(1e-3)
     elif change == "replaced":
         weight.grad = weight.grad + 1e-3
+    elif change == "data in place":
+        weight.grad.data.add_(1e-3)
+    elif change == "data replaced":
+        weight.grad.data = weight.grad + 1e-3
     else:
         weight.sum().backward()
     assert replica.was_too_early()
+    assert {type(each.grad) for each in replica.weights} == {torch.Tensor}
+
+
+@pytest.mark.parametrize(
+    ("use", "is_change"),
+    [
+        (lambda gradient: gradient.to_local().mul_(2), True),
+        (lambda gradient: gradient.data.mul_(2), True),
+        (lambda gradient: gradient.mul_(2), True),
+        (lambda gradient: gradient * 2, False),
+    ],
+)
+def test_a_change_of_a_sharded_gradient_is_counted(monkeypatch, use, is_change):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        gradient = DTensor.from_local(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+        before = version_of(gradient)
+        watched_gradients.watch(gradient)
+        use(gradient)
+        watched_gradients.unwatch(gradient)
+        assert (version_of(gradient) != before) == is_change and type(gradient) is DTensor
+        assert gradient.to_local().tolist() == [2 if is_change else 1] * 4
+    finally:
+        dist.destroy_process_group()
+
+
+def test_gradients_that_share_their_memory_are_each_summed_once(connected):
+    replicas = connected(2)
+    for replica in replicas:
+        replica.weights = [torch.zeros(64, requires_grad=True) for _ in range(2)]
+        first, second = replica.weights
+        ((first.view(8, 8) + second.view(8, 8)) * replica.inputs).sum().backward()
+        assert first.grad.data_ptr() == second.grad.data_ptr()
+        replica.buckets = [[first], [second]]
+        replica.sum = GradientSum(replica.group, replica.buckets, None, scale=0.5, is_static=False)
+        replica.sum.send(replica.buckets)
+    replicas[0].finish()
+    for weight in replicas[0].weights:
+        assert torch.equal(weight.grad, sum(0.5 * each.inputs for each in replicas).view(-1))
+
+
+def test_a_lost_peer_is_told_of_in_plain_words(connected):
+    replica, peer = connected(2)
+    peer.group.abort()
+    with pytest.raises(RuntimeError) as raised:
+        replica.group.all_reduce(torch.zeros(1))
+    assert describe_failure(raised.value) == ("another replica has closed its connection", False)
+    assert describe_failure(RuntimeError("[/src/gloo/x.cc:12] bad size\nframes")) == ("bad size", True)
 
 
 def test_the_warm_up_notices_a_change_that_torch_does_not_count():

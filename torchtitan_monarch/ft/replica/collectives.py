@@ -1,6 +1,7 @@
 """A rank's groups between replicas, and how their collectives are cancelled, timed out and blamed."""
 
 import hmac
+import logging
 import re
 import struct
 import threading
@@ -22,12 +23,17 @@ from torchtitan_monarch.ft.replica.workers_group import WorkersGroup
 from torchtitan_monarch.ft.state.tensors import SideStream
 from torchtitan_monarch.ft.threads import AbandonedError, result_unless
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 # How Gloo, NCCL and the rendezvous store word an error that another process or the network caused.
 _POINTS_ELSEWHERE = re.compile(
     r"peer|remote|timed out|timeout|socket|connect|pipe|recv|read error", re.IGNORECASE
 )
+_CLOSED = re.compile(r"(closed|reset) by (remote )?peer|broken pipe|was likely closed|exited", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_PLACE_IN_SOURCE = re.compile(r"^\[[^]]*:\d+\] ")
 # A signature, and the length of what follows.
 _ROW_HEADER = struct.Struct(f"!{SIGNATURE_BYTES}sQ")
 
@@ -167,9 +173,8 @@ class Collectives:
             raise
         except (RuntimeError, AssertionError) as error:  # TorchFT asserts that a group is not aborted.
             self.abort_groups()
-            detail = str(error).partition("\n")[0] or type(error).__name__
-            is_own = not isinstance(error, AbandonedError) and not _POINTS_ELSEWHERE.search(detail)
-            return CollectiveFailure(detail, is_own)
+            logger.info("A collective between replicas has failed: %s", str(error))
+            return describe_failure(error)
         return None
 
     def failure_of_replica(self, own: CollectiveFailure | None) -> CollectiveFailure | None:
@@ -221,6 +226,20 @@ class Collectives:
                 raise AbandonedError(f"replica {sender.slot} is in another sync, or computes another model")
             positions[sender.slot] = position
         return positions
+
+
+def describe_failure(error: Exception) -> CollectiveFailure:
+    """Put the usual errors of Gloo, NCCL and the store into plain words, and keep the text of any other."""
+    detail = _PLACE_IN_SOURCE.sub("", str(error).partition("\n")[0]) or type(error).__name__
+    if isinstance(error, AbandonedError):
+        return CollectiveFailure(detail, is_own=False)
+    if not _POINTS_ELSEWHERE.search(detail):
+        return CollectiveFailure(detail, is_own=True)
+    if _CLOSED.search(detail):
+        detail = "another replica has closed its connection"
+    elif _TIMED_OUT.search(detail):
+        detail = "another replica has not answered in time (fault_tolerance.collective_timeout_seconds)"
+    return CollectiveFailure(detail, is_own=False)
 
 
 def worst_failure(failures: Sequence[CollectiveFailure | None]) -> CollectiveFailure | None:

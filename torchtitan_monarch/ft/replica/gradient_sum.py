@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from torchtitan_monarch.ft.methods.gradients import Bucket
-from torchtitan_monarch.ft.patches import private_names
+from torchtitan_monarch.ft.patches import private_names, watched_gradients
 from torchtitan_monarch.ft.replica.group import PendingAllReduce, ReplicaGroup
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.tallies import ReduceOp
@@ -104,7 +104,6 @@ class GradientSum:
             bucket = self._buckets[self._num_sent]
             self._num_sent += 1
             try:
-                self._unshare(bucket)
                 self._send(bucket)
             except torch.OutOfMemoryError:
                 raise
@@ -113,10 +112,13 @@ class GradientSum:
             for each in bucket:
                 if each.grad is not None:
                     self._sent.append((each, each.grad, private_names.version_of(each.grad)))
+                    watched_gradients.watch(each.grad)
         self._complete.add(id(weight))
 
     def was_too_early(self, completed_again: set[int]) -> bool:
         """Return whether a gradient has changed since it left. Call this when the passes are over."""
+        for _, gradient, _ in self._sent:
+            watched_gradients.unwatch(gradient)
         return any(
             weight.grad is not gradient
             or private_names.version_of(gradient) != version
@@ -181,6 +183,7 @@ class GradientSum:
 
     @torch.no_grad()
     def _send(self, bucket: Bucket, riders: Sequence[torch.Tensor] = ()) -> None:
+        self._unshare(bucket)
         flats = [_flat_gradient(weight) for weight in bucket]
         with self._on_stream():
             small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
@@ -199,7 +202,7 @@ class GradientSum:
                 self._send_message(each)
 
     def _unshare(self, bucket: Bucket) -> None:
-        """Autograd may hand a weight a view of a gradient that the rest of the pass has yet to read."""
+        """Autograd may hand a weight memory that the pass has yet to read, or that another weight has too."""
         for weight in bucket:
             gradient = weight.grad
             if gradient is None or self._is_static or isinstance(gradient, DTensor):

@@ -36,8 +36,8 @@ from torchtitan_monarch.store import events
 
 _TOO_EARLY = "a gradient changed after it had been sent"
 _NO_OVERLAP = (
-    "The recipe changes gradients after the backward pass has completed them, so from now on their "
-    "all-reduce begins only after the pass."
+    "The recipe changes gradients, or takes their .data or to_local(), after the backward pass has completed "
+    "them. So from now on their all-reduce begins only after the pass."
 )
 _COUNTS = msgspec.msgpack.Decoder(tuple[int, list[int]])
 _BALLOT_AND_POSITION = msgspec.msgpack.Decoder(tuple[Ballot | None, bytes])
