@@ -1,4 +1,7 @@
-"""The private names and the patches that our hooks on TorchTitan's trainer and engine need."""
+"""The private names and the patches that our hooks on TorchTitan's trainer and engine need.
+
+Importing this module must not import torch, or `train` could not fork its template.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from torchtitan_monarch.adapters.titan.patches.tools import override_in
-from torchtitan_monarch.ft.patches.private_names import num_step_hooks
 
 if TYPE_CHECKING:
     import torch
@@ -164,6 +166,8 @@ def route_optimizer_step(
 
     Remove when an optimizer's hook can be put before the others.
     """
+    from torchtitan_monarch.ft.patches.private_names import num_step_hooks
+
     step = optimizers.step
     is_stock = inspect.unwrap(type(optimizers).step).__qualname__ == "OptimizersContainer.step"
     vars(optimizers)["step"] = lambda closure=None: run(step, is_stock and not num_step_hooks(optimizers))
