@@ -96,3 +96,16 @@ def test_status_and_the_report_show_the_speed(tmp_path, capsys):
     assert "2,000 tokens/s, MFU 40.0%" in capsys.readouterr().out
     page = report.render(summarize(tmp_path), summarize(tmp_path))
     assert all(text in page for text in (">2,000<", ">40.0%<", "baseline 2,000", "Tokens per second by step"))
+
+
+def test_a_first_step_waits_for_a_replica_that_still_loads_but_not_for_one_that_has_no_host(tmp_path):
+    run = ScriptedRun(tmp_path)
+    run.emit("job_started", format=1, step=0, num_replicas=3)
+    run.up = [0, 1]
+    for replica in run.up:
+        run.emit("restored", replica=replica, step=0)
+        log(run, replica, 1, loss=replica)
+    commit(run, 1, 0, 1)
+    for replica in run.up:
+        log(run, replica, 2, loss=replica)
+    assert {step: row[LOSS] for step, row in rows_with(LOSS, run).items()} == {1: 0.5, 2: 0.5}

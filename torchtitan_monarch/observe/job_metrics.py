@@ -26,6 +26,10 @@ _GREATEST = (
 # Replicas are never more than a round apart, so this bounds memory and changes no result.
 _MAX_OPEN_ROWS = 4096
 
+# In rounds, one replica may take its first steps while another still loads. The first commit needs them all.
+_AT_START = ("training", "starting")
+_AFTER_A_COMMIT = ("training",)
+
 
 class _RowKey(NamedTuple):
     """A row is all replicas' reports of one kind at one step."""
@@ -57,6 +61,7 @@ class JobMetrics:
         self._speeds: dict[int | None, _Speed] = {}
         """Each slot's latest speed. With uneven rounds, a slow replica does not report every step."""
 
+        self._awaited_states: tuple[str, ...] = _AT_START
         self.num_replicas = 0
         self.loss: Loss | None = None
         self.held_out_loss: Loss | None = None
@@ -82,6 +87,7 @@ class JobMetrics:
 
     def close_passed(self, committed_step: int, now: float) -> None:
         """Wait no longer for a replica that has gone past a committed step without a report."""
+        self._awaited_states = _AFTER_A_COMMIT
         passed = [
             key
             for key, reports in self._open.items()
@@ -91,11 +97,13 @@ class JobMetrics:
         self._close(passed, now)
 
     def close_all(self, now: float) -> None:
+        """Close every row, because the launch or the record ends, or the job goes back."""
         self._close(list(self._open), now)
+        self._awaited_states = _AT_START
 
     def _awaited(self, reports: Mapping[int | None, RawEvent]) -> list[SlotTracker]:
         slots = self._slots.values()
-        return [slot for slot in slots if slot.state == "training" and slot.replica not in reports]
+        return [slot for slot in slots if slot.state in self._awaited_states and slot.replica not in reports]
 
     def _close(self, keys: list[_RowKey], now: float) -> None:
         for key in sorted(keys, key=lambda key: key.step):
