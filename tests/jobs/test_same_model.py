@@ -1,14 +1,22 @@
 """In exact mode a job ends with its fault-free weights, to rounding, whoever was present at each step."""
 
+import json
+import random
 from collections import Counter
 
 import pytest
 from audit import lineage
 from jobs import assert_same_weights, fault
-from sharing_recipe import write_text
 
 STEPS = 16
 SAVED = {"enable": True, "interval": 1000}
+
+
+def write_text(folder):
+    """The documents have any length up to two rows, so their starts fall anywhere in a packed batch."""
+    r = random.Random(0)
+    texts = (" ".join(str(r.randrange(100)) for _ in range(r.randint(1, 20))) for _ in range(2000))
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def new_sharing_job(new_job, config, training=(), **tables):

@@ -1,4 +1,7 @@
-"""A model with experts, tied weights and labels of which a different number are masked in each batch."""
+"""A model with experts, tied weights and labels of which a different number are masked in each batch.
+
+Only a job may import this, since it patches torch for the whole process.
+"""
 
 from dataclasses import dataclass
 

@@ -12,9 +12,10 @@ _take_from_readers = InitialFetch.take_from_readers
 
 
 def _take_late(fetch, *arguments, **options):
-    """The reader has stepped by then, so its optimizer is no longer new."""
+    """In rounds the reader has stepped by then, so its optimizer is no longer new."""
     run_dir = fetch._progress._trainer.checkpointing.run_dir
-    while fetch._progress.slot and not paced_recipe.has_event(run_dir, "step"):
+    is_late = fetch._progress.slot and not fetch._settings.is_exact
+    while is_late and not paced_recipe.has_event(run_dir, "step"):
         time.sleep(0.05)
     return _take_from_readers(fetch, *arguments, **options)
 

@@ -1,8 +1,6 @@
 """Recipes for jobs whose replicas take over each other's rows."""
 
 import dataclasses
-import json
-import random
 
 import exact_recipe
 import paced_recipe
@@ -11,13 +9,6 @@ import torch
 from torchtitan_monarch.adapters.titan.upstream import derive
 from torchtitan_monarch.adapters.versions import is_0_4
 from torchtitan_monarch.recipes.indexed import IndexedLoader
-
-
-def write_text(folder):
-    """The documents have any length up to two rows, so their starts fall anywhere in a packed batch."""
-    r = random.Random(0)
-    texts = (" ".join(str(r.randrange(100)) for _ in range(r.randint(1, 20))) for _ in range(2000))
-    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def packed():

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import hf_models
+import pytest
 from hf_models import TEXT, tables_for
 from state_donors import joiner
 
@@ -65,9 +66,12 @@ def test_a_reader_is_waited_for_while_it_reads_and_no_longer(tmp_path):
         assert IDLE_SECONDS not in client.manifest()
 
 
-def test_a_pretrained_model_comes_from_the_readers_and_trains_as_if_all_had_read_it(new_job, tmp_path):
+@pytest.mark.parametrize("method", ["none", "diloco"])
+def test_a_pretrained_model_comes_from_the_readers_and_trains_as_if_all_had_read_it(
+    new_job, tmp_path, method
+):
     model = hf_models.make(tmp_path / "model", num_hidden_layers=1)
-    tables = tables_for(tmp_path, model, TEXT, 32, 8)
+    tables = tables_for(tmp_path, model, TEXT, 32, 8) | {"fault_tolerance": {"semi_sync_method": method}}
     control = new_job(**tables).start()
     job = new_job(**tables | {"base": tables["base"] | {"module": "one_reader_recipe", "config": "tiny"}})
     job.start().finish()

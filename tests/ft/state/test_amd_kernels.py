@@ -42,6 +42,7 @@ def assembly(kernel, architecture, types, constants, **options):
 def test_the_outer_step_compiles(architecture):
     for buffers, has_momentum, is_nesterov in OUTER_STEPS:
         types = {"anchor_ptr": "*fp32", "count": "i32", "lr": "fp32", "beta": "fp32", **buffers}
+        types |= {"lookahead": "fp32"}
         types |= {"momentum_ptr": "*fp32"} if has_momentum else {}
         constants = {"HAS_MOMENTUM": has_momentum, "NESTEROV": is_nesterov, "HAS_SENT": "sent_ptr" in types}
         text = assembly(outer_kernel._kernel, architecture, types, constants | {"BLOCK": outer_kernel._BLOCK})
