@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -425,8 +426,15 @@ class Feed:
             self.position = dataclasses.replace(self.position, batches=self.position.batches + 1)
         else:
             labels = batch[1]
-            num_tokens = int((labels != IGNORED_LABEL).sum()) if is_trained else 0
+            num_tokens = _count_labels(labels) if is_trained else 0
             self.position = self.position.after(labels, num_tokens)
+
+
+def _count_labels(labels: torch.Tensor) -> int:
+    """NumPy counts on this thread. Torch would wake its pool of threads, for which the GPU then waits."""
+    if labels.is_floating_point():
+        return int((labels != IGNORED_LABEL).sum())
+    return int(np.count_nonzero(labels.numpy(force=True) != IGNORED_LABEL))
 
 
 def _first_of_each_shard(data: Iterable[Span]) -> Spans:
