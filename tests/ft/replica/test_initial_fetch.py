@@ -81,4 +81,5 @@ def test_a_pretrained_model_comes_from_the_readers_and_trains_as_if_all_had_read
     assert other["is_from_peers"] and "is_from_peers" not in reader
     assert reader["path"] == other["path"] == control.events("restored")[0]["path"]
     assert not any("is_from_peers" in event for event in control.events("restored"))
-    assert job.events("commit", step=8)[0]["digest"] == control.events("commit", step=8)[0]["digest"]
+    digest = control.events("commit", step=8)[0]["digest"]
+    assert digest and job.events("commit", step=8)[0]["digest"] == digest
