@@ -109,3 +109,17 @@ def test_a_first_step_waits_for_a_replica_that_still_loads_but_not_for_one_that_
     for replica in run.up:
         log(run, replica, 2, loss=replica)
     assert {step: row[LOSS] for step, row in rows_with(LOSS, run).items()} == {1: 0.5, 2: 0.5}
+
+
+def test_the_first_step_after_every_replica_has_died_waits_for_one_that_still_loads(tmp_path):
+    run = ScriptedRun(tmp_path).launch().round().fail(0).fail(1)
+    run.emit("job_restarted", step=0)
+    for replica in (0, 1):
+        run.emit("replica_ready", replica=replica, attempt=1)
+    for replica in (0, 1):
+        run.emit("restored", replica=replica, attempt=1, step=0)
+        log(run, replica, 1, loss=replica)
+    state = JobState()
+    for event in run.events:
+        state.apply(event)
+    assert (state.loss.step, state.loss.loss) == (1, 0.5)

@@ -27,7 +27,7 @@ _GREATEST = (
 _MAX_OPEN_ROWS = 4096
 
 # In rounds, one replica may take its first steps while another still loads. The first commit needs them all.
-_AT_START = ("training", "starting")
+_AT_START = ("training", "starting", "fetching")
 _AFTER_A_COMMIT = ("training",)
 
 
