@@ -42,6 +42,12 @@ def committed_steps(commits):
     return steps
 
 
+def is_conviction(event):
+    """A replica finds its own state corrupt, or the roster does as it compares copies before a rescue."""
+    is_outvoted = event["event"] == "replica_failed" and "differs from the majority's" in event["detail"]
+    return is_outvoted or event["event"] == "state_corrupt" or event.get("cause") == "no_majority"
+
+
 def lineage(events):
     """Fails on a fork: two versions of one commit, or a step back that the job did not announce."""
     versions, wrong, last_commit = defaultdict(dict), [], {}
@@ -63,7 +69,7 @@ def lineage(events):
             flipped.discard(event["replica"])
         elif event["event"] == "fault_injected" and event["kind"] == "bit_flip":
             flipped.add(event["replica"])
-        elif event["event"] == "state_corrupt" or event.get("cause") == "no_majority":
+        elif is_conviction(event):
             # A replica whose state was found corrupt reported its last digest in good faith.
             wrong.append(last_commit.get(event["replica"]))
 
