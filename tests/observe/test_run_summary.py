@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scripted_run import ScriptedRun
 
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex, Member
-from torchtitan_monarch.ft.replica.sync import must_list_members
+from torchtitan_monarch.ft.replica.step_sync import must_list_members
 from torchtitan_monarch.observe.events import read_events
 from torchtitan_monarch.observe.incidents import IncidentTracker
 from torchtitan_monarch.observe.notices import describe_event, describe_fact

@@ -15,6 +15,7 @@ from torchtitan_monarch.ft.methods.base import Reduction
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.profiling import profiler_span
+from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.messages import Ballot
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -42,6 +43,8 @@ _NO_OVERLAP = (
 _COUNTS = msgspec.msgpack.Decoder(tuple[int, list[int]])
 _BALLOT_AND_POSITION = msgspec.msgpack.Decoder(tuple[Ballot | None, bytes])
 _NORM = msgspec.msgpack.Decoder(float)
+# Up to this many members, the lists of a `commit` event are under half of its line.
+_MAX_MEMBERS_THAT_ALL_LIST = 64
 
 
 class _RankResult(NamedTuple):
@@ -86,6 +89,9 @@ class StepSync(SyncRunner):
         )
         self._try = self._new_try(fx.Train(0, NO_SYNC, is_joining=True))
         self._pending_digests: tuple[str, dict[str, PendingDigest]] | None = None
+        self._reported = Commit()
+        """The commit of this process's last `commit` event."""
+
         self._is_sync_open = False
         """A try at the next commit has got as far as its peers. The two stopwatches cover all its tries."""
 
@@ -464,6 +470,11 @@ class StepSync(SyncRunner):
         self._pending_digests = None
         return None if pending is None else self._state.finish_digests(*pending, self._ranks)
 
+    def _lists_members(self, commit: Commit) -> bool:
+        reported = self._reported
+        self._reported = commit
+        return must_list_members(commit, reported, self._progress.slot)
+
     def _finish_commit(self) -> None:
         super()._finish_commit()
         self._try.note_committed()
@@ -491,3 +502,18 @@ class StepSync(SyncRunner):
         assert failure is not None
         self._collectives.abort_groups()  # Peers that wait for this rank then fail at once.
         self._driver.post(ev.CollectiveFailed(task, failure.detail, failure.is_own, held_norm))
+
+
+def must_list_members(commit: Commit, reported: Commit, slot: int) -> bool:
+    """Return whether this slot's `commit` event lists the members. If all did, the log would grow as N².
+
+    The lists are left out only if they are those of the commit that the slot has `reported` last, in the
+    same epoch. So a reader always has them, whichever replica's events come first.
+    """
+    is_as_before = (
+        commit.commit_index.epoch == reported.commit_index.epoch
+        and commit.members == reported.members
+        and commit.member_steps == reported.member_steps
+    )
+    is_large = len(commit.members) > _MAX_MEMBERS_THAT_ALL_LIST
+    return not (is_large and is_as_before) or slot == commit.members[0].slot

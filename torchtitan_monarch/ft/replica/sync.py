@@ -37,9 +37,6 @@ from torchtitan_monarch.store import events
 
 T = TypeVar("T")
 
-# Up to this many members, the lists of a `commit` event are under half of its line.
-_MAX_MEMBERS_THAT_ALL_LIST = 64
-
 
 class OfferUpdate(NamedTuple):
     """In this phase the replica takes its update. A joiner has none, and takes part with a weight of zero."""
@@ -147,8 +144,6 @@ class SyncRunner:
         """Held while the update's buffers are in use, since a cancelled reduce may outlast its sync."""
 
         self._unfinished: fx.Apply | None = None
-        self._reported = Commit()
-        """The commit of this process's last `commit` event."""
 
     def advance(self, phase: SyncPhase) -> None:
         """Carry out one phase of a sync. From top to bottom, this is a whole sync."""
@@ -475,13 +470,15 @@ class SyncRunner:
                     with_digests(state.ledger, parts, self._ranks, self._method.merged_digests())
                 )
 
+    def _lists_members(self, commit: Commit) -> bool:
+        """Return whether the `commit` event that is about to be sent names the members and their steps."""
+        return True
+
     def _commit_event(self, exchange: Exchange, ledger: Ledger, num_retries: int) -> events.CommitEvent:
         commit = ledger.commit
         work = exchange.work
         device = self._state.device
-        is_in_rounds = not self._context.rules.is_per_step
-        writes_lists = is_in_rounds or must_list_members(commit, self._reported, self._progress.slot)
-        self._reported = commit
+        writes_lists = self._lists_members(commit)
         return events.CommitEvent(
             step=commit.step,
             epoch=commit.commit_index.epoch,
@@ -511,21 +508,6 @@ class SyncRunner:
             blocked_seconds=exchange.blocked.seconds,
             quorum_seconds=self._driver.quorum_seconds,
         )
-
-
-def must_list_members(commit: Commit, reported: Commit, slot: int) -> bool:
-    """Return whether this slot's `commit` event lists the members. If all did, the log would grow as N².
-
-    The lists are left out only if they are those of the commit that the slot has `reported` last, in the
-    same epoch. So a reader always has them, whichever replica's events come first.
-    """
-    is_as_before = (
-        commit.commit_index.epoch == reported.commit_index.epoch
-        and commit.members == reported.members
-        and commit.member_steps == reported.member_steps
-    )
-    is_large = len(commit.members) > _MAX_MEMBERS_THAT_ALL_LIST
-    return not (is_large and is_as_before) or slot == commit.members[0].slot
 
 
 def _peak_memory_bytes(device: torch.device) -> int | None:
