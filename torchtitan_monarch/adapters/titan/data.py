@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, cast
 
 from torchtitan_monarch.adapters.titan import compat, installed
@@ -63,9 +63,7 @@ class AssignedDataLoader(BaseDataLoader):
 
     def build(self, shard: int, num_shards: int) -> ShardLoader:
         """Build the recipe's loader for this rank's part of a shard."""
-        arguments = dict(self._arguments)
-        arguments["dp_world_size"] = self.dp_degree * num_shards
-        arguments["dp_rank"] = self.dp_degree * shard + self.dp_rank
+        arguments = for_shard(self._arguments, shard, num_shards)
         if hasattr(self._config, "max_skipped_lines"):
             arguments["on_skip"] = self._on_skip
         loader = batches.build_loader(self._config, arguments)
@@ -112,6 +110,13 @@ class ShardLoader:
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         self.inner.load_state_dict(state_dict)
+
+
+def for_shard(arguments: Mapping[str, object], shard: int, num_shards: int) -> dict[str, object]:
+    """Return a loader's arguments as they would be in plain TorchTitan, with every replica's ranks."""
+    dp_degree = cast(int, arguments["dp_world_size"])
+    dp_rank = cast(int, arguments["dp_rank"])
+    return {**arguments, "dp_world_size": dp_degree * num_shards, "dp_rank": dp_degree * shard + dp_rank}
 
 
 def assigned(config: BaseDataLoader.Config, snapshot_batches: Callable[[], int]) -> BaseDataLoader.Config:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torchtitan.tools import utils
 
 from torchtitan_monarch.adapters.session import Session
 from torchtitan_monarch.adapters.titan import installed
+from torchtitan_monarch.adapters.titan.data import for_shard
 from torchtitan_monarch.adapters.titan.patches import validator as patches
 from torchtitan_monarch.adapters.titan.upstream import BaseDataLoader, Validator
 from torchtitan_monarch.errors import ConfigError
@@ -168,7 +169,7 @@ class _ShareLoaderConfig:
         """
         share = self._share
         if share.num_shares == 1 or (share.num_passes is not None and self._can_cut(arguments)):
-            return self._read(_for_share(arguments, share.number, share.num_shares), stack)
+            return self._read(for_shard(arguments, share.number, share.num_shares), stack)
         batches = enumerate(self._read(arguments, stack))
         return (each for n, each in batches if n // share.batches_per_pass % share.num_shares == share.number)
 
@@ -177,7 +178,7 @@ class _ShareLoaderConfig:
         num_shares = self._share.num_shares
         try:
             with contextlib.ExitStack() as stack:
-                batch = next(self._read(_for_share(arguments, num_shares - 1, num_shares), stack), None)
+                batch = next(self._read(for_shard(arguments, num_shares - 1, num_shares), stack), None)
         except ValueError:  # If the cut is not the cause, the error comes again when the data is read whole.
             batch = None
         return _count(batch).num_ranks == dist.get_world_size()
@@ -187,13 +188,6 @@ class _ShareLoaderConfig:
         if close := getattr(loader, "close", None):
             stack.callback(close)
         return map(installed.batches.to_pair, loader)
-
-
-def _for_share(arguments: Mapping[str, object], number: int, num_shares: int) -> dict[str, object]:
-    """Return a loader's arguments as they would be in plain TorchTitan, with every replica's ranks."""
-    dp_degree = cast(int, arguments["dp_world_size"])
-    dp_rank = cast(int, arguments["dp_rank"])
-    return {**arguments, "dp_world_size": dp_degree * num_shares, "dp_rank": dp_degree * number + dp_rank}
 
 
 class _Count(NamedTuple):
