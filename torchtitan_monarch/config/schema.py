@@ -68,6 +68,10 @@ class MonarchConfig:
     num_standbys: int = 0
     """Spare replicas, built and compiled ahead, that take the slot of a failed one."""
 
+    num_spare_hosts: int = 0
+    """Idle hosts that take a lost or drained host's place in any replica, and hold a lone replica's
+    memory copies."""
+
     max_restarts: int = 5
     """Restarts of one slot in a row, with no healthy stretch between them, before it is given up."""
 
@@ -101,7 +105,7 @@ class MonarchConfig:
     def __post_init__(self) -> None:
         require_at_least(
             "monarch", self, hosts_per_replica=1, procs_per_host=1, num_standbys=0, max_restarts=0,
-            restart_backoff_seconds=0, max_host_failures=1, startup_timeout_seconds=1,
+            num_spare_hosts=0, restart_backoff_seconds=0, max_host_failures=1, startup_timeout_seconds=1,
         )  # fmt: skip
         if self.scheduler == "local" and self.hosts_per_replica > 1:
             raise ConfigError(
@@ -178,6 +182,10 @@ class FaultToleranceConfig:
     enable_host_offload: bool | None = None
     """Keep anchors, outer momentum and deltas [in host memory](sync-methods.md#memory). Unset, a large model
     does, with up to 4 bytes a parameter on the GPU to hide the copies. True saves those, and is slower."""
+
+    enable_memory_copies: bool | None = None
+    """Keep copies of the committed state in host memory, to go on from when no replica holds it. Unset,
+    they are on wherever a host has the memory. With true, a job that has too little does not start."""
 
     outlier_factor: float = 10.0
     """An update is left out when its norm is this many times both the other replicas' and the last

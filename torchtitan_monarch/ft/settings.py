@@ -14,7 +14,7 @@ from torchtitan_monarch.store.settings import CheckpointSettings
 # Settings that say how one replica uses its hosts, and change no result.
 _OWN_TO_A_REPLICA = (
     "enable", "replica_id", "interface", "transport", "num_streams", "enable_host_offload",
-    "enable_sharded_overlap",
+    "enable_sharded_overlap", "enable_memory_copies",
     "collective_timeout_seconds", "hang_timeout_seconds", "outage_timeout_seconds",
     "fallback_checkpoint_folder", "sync_note",
 )  # fmt: skip

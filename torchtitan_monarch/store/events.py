@@ -369,6 +369,9 @@ class RestoredEvent(RunEvent, tag="restored"):
     path: str | None
     digest: str | None
     is_from_peers: bool = False
+    is_from_memory: bool = False
+    remote_bytes: int = 0
+    seconds: float | None = None
 
 
 class ReplicaRejoinedEvent(RunEvent, tag="replica_rejoined"):

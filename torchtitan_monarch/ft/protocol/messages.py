@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
+from torchtitan_monarch.ft.protocol.memory import CopyReadiness, MemorySource
 from torchtitan_monarch.ft.protocol.pacing import WorkReport
 from torchtitan_monarch.ft.protocol.spans import Spans
 
@@ -81,6 +82,8 @@ class Update(Message, frozen=True):
     work_report: WorkReport = WorkReport()
     job_size: int = 0
     """As in the sender's `View`."""
+
+    memory_copy: CopyReadiness = "unable"
 
 
 class MemberSet(NamedTuple):
@@ -342,6 +345,9 @@ class Start(Message, frozen=True):
     members: tuple[Member, ...]
     copy: CommitIndex | None = None
     """The commit that the members hold and go on from. With None they load a checkpoint, or the seed."""
+
+    memory: MemorySource | None = None
+    """With no `copy`, the members load this memory copy, and look at no checkpoint."""
 
     readers: tuple[Donor, ...] = ()
     """If there are any, only they read a checkpoint or a model, and the other members take it from them."""

@@ -222,6 +222,14 @@ class Check(Struct, frozen=True):
     task: int
 
 
+class TakeCopy(Struct, frozen=True):
+    """Begin a memory copy of the commit that was just applied. It has no answer: the stores report it."""
+
+    commit: Commit
+    is_urgent: bool = False
+    """A checkpoint or a successor needs this very commit, so an unfinished earlier copy gives way."""
+
+
 class Snapshot(Struct, frozen=True):
     """Begin a checkpoint in the background. After a `PublishDecision`, `Published` may follow."""
 
@@ -275,6 +283,7 @@ TrainerEffect = (
     | FetchState
     | Apply
     | Check
+    | TakeCopy
     | Snapshot
     | SaveLast
     | HelpSave

@@ -70,6 +70,12 @@ class EpochOpened(TaskResult, frozen=True):
     last_epoch: int = 0
     """With no commit: the newest epoch that is claimed in the run folder."""
 
+    problem: str = ""
+    """With no commit: why `Start.memory` could not be used."""
+
+    has_written: bool = False
+    """With a problem: the replica's tensors are no longer as the seed made them."""
+
 
 class Fetched(TaskResult, frozen=True):
     """`FetchState` is over, whether it succeeded, failed or was cancelled."""

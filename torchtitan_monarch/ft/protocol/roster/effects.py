@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from torchtitan_monarch.ft.protocol.memory import StoreOrders
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
 from torchtitan_monarch.store import events
@@ -12,6 +13,13 @@ class SendOrders(Struct, frozen=True):
 
     name: str
     orders: Orders
+
+
+class SendStoreOrders(Struct, frozen=True):
+    """Send these orders to a host's copy store. They may be lost, since the roster repeats them."""
+
+    name: str
+    orders: StoreOrders
 
 
 class RecordEvent(Struct, frozen=True):
@@ -67,4 +75,4 @@ class ReplaceLighthouse(Struct, frozen=True):
 LauncherEffect = Kill | BlameHost | ClearHostFailure | ReleaseHosts | BarHost | ReplaceLighthouse
 """The controller and torchrun's `lighthouse` command each carry these out in their own way."""
 
-RosterEffect = SendOrders | RecordEvent | Reply | LauncherEffect
+RosterEffect = SendOrders | SendStoreOrders | RecordEvent | Reply | LauncherEffect

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from torchtitan_monarch.ft.protocol.memory import StoreReport
 from torchtitan_monarch.ft.protocol.messages import Failure, Status
 from torchtitan_monarch.ft.protocol.roster.requests import Request
 from torchtitan_monarch.ft.protocol.watchdog import Activity, Stall
@@ -26,6 +27,15 @@ class RosterTick(Struct, frozen=True):
 
     unreachable: tuple[int, ...] = ()
     """As `absent`, for processes whose host does not answer. They may be dead, or training on."""
+
+    silent_hosts: frozenset[str] = frozenset()
+    """The hosts that have not been heard for `HOST_SILENCE_SECONDS`."""
+
+    leaving_hosts: frozenset[str] = frozenset()
+    """The hosts that the job still has, and gives up as soon as it can: they are retired or drained."""
+
+    noticed_hosts: frozenset[str] = frozenset()
+    """The hosts that their scheduler is about to take back, whatever the job needs."""
 
 
 class Arrived(Struct, frozen=True):
@@ -81,6 +91,19 @@ class Gone(Struct, frozen=True):
     failure: Failure
 
 
+class StoreReported(Struct, frozen=True):
+    """A host's copy store has said what it holds. Reports may be lost, repeated or late."""
+
+    name: str
+    report: StoreReport
+
+
+class StoreGone(Struct, frozen=True):
+    """A host is lost or released, and its memory copies with it. Later reports of that name do not count."""
+
+    name: str
+
+
 class LighthouseMoved(Struct, frozen=True):
     """The Lighthouse has a new URL. With None there is no Lighthouse for the moment."""
 
@@ -116,6 +139,8 @@ RosterEvent = (
     | ChaosStruck
     | Died
     | Gone
+    | StoreReported
+    | StoreGone
     | LighthouseMoved
     | StragglersFound
     | RequestReceived
