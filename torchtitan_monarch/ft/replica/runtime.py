@@ -452,6 +452,8 @@ class ReplicaRuntime:
                 self._rewind(effect)
             case fx.Check(task):
                 self._check_state(task)
+            case fx.TakeCopy():
+                pass  # This rank says that it is `unable`, so the order is for the other replicas.
             case fx.Snapshot():
                 with self._doing("save"):
                     self._checkpointer.snapshot(effect.commit)
