@@ -36,7 +36,9 @@ TEMPLATES: dict[type[RunEvent] | None, str] = {
     events.BadBatchEvent: "bad data",
     events.ConfigChangedEvent: "{key} changes from {old} to {new}",
     events.NoteEvent: "note",
+    events.FaultCostEvent: "note",
     events.HostsCheckedEvent: "the hosts train on",
+    events.HostLostEvent: "lost host {host}",
     events.HostRetiredEvent: "retired host {host}",
     events.HostReinstatedEvent: "host {host} may be checked and used again",
     events.DonorFailingEvent: "replica {replica} fails every joiner",
@@ -69,6 +71,11 @@ def _template_for(event: RawEvent) -> str | None:
     if schema is events.ReplicaRejoinedEvent:
         is_refetch = text(event, events.ReplicaRejoinedEvent.reason) not in ("", "restart")
         return "replica {replica} refetched its {reason} state from replica {donor}" if is_refetch else None
+    if schema is events.HostReplacedEvent:
+        kind = "spare host" if flag(event, events.HostReplacedEvent.was_spare) else "host"
+        return kind + " {replacement} takes the place of {host}"
+    if schema is events.CheckpointEvent and flag(event, events.CheckpointEvent.is_spill):
+        return "rescued step {step} from the hosts' memory to {path}"
     if schema is events.CheckpointEvent and flag(event, events.CheckpointEvent.is_rescue):
         return "rescued step {step}, the last copy of the model, to {path}"
     if schema is events.BatchSkippedEvent:

@@ -21,6 +21,9 @@ RawEvent = dict[str, Any]
 
 JobEnding = Literal["completed", "stopped", "failed"]
 
+Fallback = Literal["replica", "memory", "checkpoint", "nothing"]
+"""What a job goes on from after a fault, from the cheapest to the dearest."""
+
 
 class RunEvent(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
     """Something happened in a run. A subclass's tag is the event's name in the log."""
@@ -76,6 +79,15 @@ class JobStartedEvent(RunEvent, tag="job_started"):
     short_seconds: float | None = None
     sync_settings: dict[str, str | int | float | bool] | None = None
     sync_note: str | None = None
+
+
+class FaultCostEvent(RunEvent, tag="fault_cost"):
+    """The job says what it would go on from after each kind of fault, and what to change if that is dear."""
+
+    killed_rank: Fallback
+    lost_host: Fallback
+    all_replicas: Fallback
+    detail: str
 
 
 class JobResizedEvent(RunEvent, tag="job_resized"):
@@ -175,7 +187,7 @@ class EventsDroppedEvent(RunEvent, tag="events_dropped"):
 
 
 class JobRestartedEvent(RunEvent, tag="job_restarted"):
-    """All replicas go back: to a joiner's copy of `step`, or without `step` to the disk."""
+    """All replicas go back: to a joiner's copy or a memory copy of `step`, or without `step` to the disk."""
 
     detail: str
     step: int | None = None
@@ -303,12 +315,19 @@ class LineSkippedEvent(RunEvent, tag="line_skipped"):
     detail: str
 
 
+class MemoryCopyEvent(RunEvent, tag="memory_copy"):
+    """This is the newest memory copy that is whole. Only some copies get an event."""
+
+    step: int
+
+
 class CheckpointEvent(RunEvent, tag="checkpoint"):
-    """A checkpoint is complete."""
+    """A checkpoint is complete. With `is_spill`, the hosts wrote it from a memory copy."""
 
     step: int
     path: str
     is_rescue: bool
+    is_spill: bool = False
 
 
 class CheckpointFailedEvent(RunEvent, tag="checkpoint_failed"):
@@ -363,7 +382,7 @@ class ReplicaReadyEvent(RunEvent, tag="replica_ready"):
 
 
 class RestoredEvent(RunEvent, tag="restored"):
-    """A replica has loaded a checkpoint, or has started from the seed if `path` is None."""
+    """A replica has loaded the checkpoint at `path` or a memory copy, or else has started from the seed."""
 
     step: int
     path: str | None
@@ -487,6 +506,28 @@ class HostsCheckedEvent(RunEvent, tag="hosts_checked"):
     host: str
     platform: str
     detail: str
+
+
+class SpareHostsEvent(RunEvent, tag="spare_hosts"):
+    """The spare hosts that are ready have changed. `hosts` lists them all."""
+
+    hosts: list[str]
+    num_wanted: int
+
+
+class HostLostEvent(RunEvent, tag="host_lost"):
+    """A replica's host or a spare is gone, and its memory copies with it."""
+
+    host: str
+    detail: str
+
+
+class HostReplacedEvent(RunEvent, tag="host_replaced"):
+    """A replica keeps its other hosts, and `replacement` takes the place of `host`."""
+
+    host: str
+    replacement: str
+    was_spare: bool
 
 
 class HostRetiredEvent(RunEvent, tag="host_retired"):

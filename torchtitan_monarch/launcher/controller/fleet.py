@@ -330,7 +330,7 @@ class _SeedWatch:
 
     def on_event(self, event: events.RunEvent) -> str | None:
         """Say why the job must stop, if it must. Where there is a majority, the rest heal from it instead."""
-        if isinstance(event, events.RestoredEvent) and event.path is None:
+        if isinstance(event, events.RestoredEvent) and event.path is None and not event.is_from_memory:
             self._digests.add(event.digest)
         elif isinstance(event, events.CommitEvent):
             self._digests.clear()
