@@ -30,6 +30,9 @@ class RankCopy(NamedTuple):
     digest: str
     """Taken from the rank's live tensors, before they were copied. It covers the description too."""
 
+    shared_digest: str = ""
+    """Covers only the commit's shared state, so it is equal on every sound replica for this rank."""
+
 
 class CopyPlace(NamedTuple):
     """This says where one rank's part can be read."""
