@@ -149,6 +149,7 @@ NAMES = [
     "validation", "commit", "replica_failed", "standby_failed", "lighthouse_failed", "replica_rejoined",
     "replica_given_up", "fault_injected", "update_rejected", "waiting", "checkpoint", "from_the_future",
     "replica_excused", "replica_readmitted", "batch_skipped", "checkpoint_set_aside", "config_changed",
+    "fault_cost", "memory_copy", "spare_hosts", "host_lost", "host_replaced",
 ]  # fmt: skip
 FIELDS = [
     "time", "step", "loss", "num_replicas", "total_steps", "participants", "hosts", "seconds",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 from torchtitan_monarch import background
-from torchtitan_monarch.observe.events import integer, schema_of, text
+from torchtitan_monarch.observe.events import flag, integer, schema_of, text
 from torchtitan_monarch.observe.notices import describe_event, describe_fact, with_detail
 from torchtitan_monarch.observe.state import JobState
 from torchtitan_monarch.observe.wording import (
@@ -121,13 +121,17 @@ class Console:
             return f"{line} on {platform}" if platform else line
         if schema is events.JobFinishedEvent:
             return with_detail(self._outcome(), self._state.detail)
+        if schema is events.JobRestartedEvent:
+            self._restored = None
         # Every replica reports the events below, and one line says it for all.
         if schema is events.RestoredEvent:
             step = integer(event, events.RestoredEvent.step)
-            path = text(event, events.RestoredEvent.path)
-            if path and (step, path) != self._restored:
-                self._restored = (step, path)
-                return f"resuming at step {step} from {path}"
+            source = text(event, events.RestoredEvent.path)
+            if flag(event, events.RestoredEvent.is_from_memory):
+                source = "a memory copy"
+            if source and (step, source) != self._restored:
+                self._restored = (step, source)
+                return f"resuming at step {step} from {source}"
         notice = describe_event(event)
         if schema in (events.ConfigChangedEvent, events.NoteEvent, events.CheckpointSetAsideEvent):
             if notice in self._said_once:

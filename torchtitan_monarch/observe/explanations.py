@@ -46,7 +46,6 @@ _ADVICE = {
 }
 # Counted events that mean trouble even when the job goes on.
 _TROUBLE: dict[type[events.RunEvent], str] = {
-    events.JobRestartedEvent: "The job went back to a checkpoint or an older copy {times}.",
     events.DonorFailingEvent: (
         "A replica was found to fail every joiner {times}; the event donor_failing names it."
     ),
@@ -138,6 +137,9 @@ def _advise_on(incident: Incident) -> str:
     error = gist(first.detail).lower()
     if incident.is_injected:
         return "Nothing: [chaos] injected this fault."
+    if incident.lost_hosts:
+        hosts = " and ".join(sorted(incident.lost_hosts))
+        return f"Find out why the job lost {hosts}: a crash, a cut link or the scheduler."
     if incident.has_effect(events.BatchSkippedEvent):
         return "Look at the data that was skipped; the model has not trained on it."
     if incident.has_effect(events.BadBatchEvent):
@@ -196,6 +198,9 @@ def findings(summary: RunSummary) -> list[str]:
         found.append(f"The job gave up on {noun} {', '.join(given_up)}.")
     for host in sorted(state.retired_hosts):
         found.append(f"Host {host} was retired after {count(state.failures_by_host[host], 'failure')}.")
+    # Going on from a memory copy costs a few steps, and is as routine as a heal.
+    if times := state.counts[events.name_of(events.JobRestartedEvent)] - state.num_memory_restarts:
+        found.append(f"The job went back to a checkpoint or an older copy {count(times, 'time')}.")
     for schema, sentence in _TROUBLE.items():
         if times := state.counts[events.name_of(schema)]:
             found.append(sentence.format(times=count(times, "time")))

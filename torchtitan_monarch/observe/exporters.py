@@ -118,6 +118,7 @@ def _metrics(state: JobState) -> Iterator[Metric]:
     commit = state.commit
     loss = state.loss
     held_out = state.held_out_loss
+    copy = state.memory_copy
     spent = state.time_spent
     for name, about, value in (
         ("step", "Furthest step of any replica.", state.step),
@@ -132,11 +133,19 @@ def _metrics(state: JobState) -> Iterator[Metric]:
         ("committed_tokens", "Tokens behind the latest commit.", commit.total_tokens if commit else None),
         ("last_commit_timestamp_seconds", "Unix time of the latest commit.", commit.time if commit else None),
         ("checkpoint_step", "Step of the latest checkpoint.", state.checkpoint_step),
+        ("memory_copy_step", "Step of the latest memory copy.", copy.step if copy else None),
+        ("memory_copy_timestamp_seconds", "Unix time of that memory copy.", copy.time if copy else None),
+        ("spare_hosts", "Spare hosts that are ready.", len(state.spare_hosts)),
         ("goodput_ratio", "Share of slot time after start-up that went into kept steps.", spent.goodput),
     ):
         if value is not None:
             yield GaugeMetricFamily(PREFIX + name, about, value=value)
     yield CounterMetricFamily(f"{PREFIX}commits", "Commits of the job.", value=state.num_commits)
+    for name, about, value in (
+        ("memory_restarts", "Times that all replicas went back to a memory copy.", state.num_memory_restarts),
+        ("undone_steps", "Steps that the job took and then went back on.", state.num_undone_steps),
+    ):
+        yield CounterMetricFamily(PREFIX + name, about, value=value)
     up = {str(replica): slot.state == "training" for replica, slot in state.slots.items()}
     yield _labelled(GaugeMetricFamily, "replica_up", "1 while the slot is training.", "replica", up)
     yield _labelled(CounterMetricFamily, "failures", "Failures by cause.", "cause", state.failures_by_cause)

@@ -60,7 +60,17 @@ class CommitRecord:
 
 @dataclass(frozen=True, slots=True)
 class RewindRecord:
-    """The job went back to a checkpoint, so the steps after `step` no longer count."""
+    """The job went back to a checkpoint or a copy, so the steps after `step` no longer count."""
+
+    step: int
+    time: float
+    num_steps: int
+    """How many steps the job takes again."""
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryCopyRecord:
+    """The hosts held a whole memory copy of `step` at that time."""
 
     step: int
     time: float
@@ -120,6 +130,7 @@ class Recovery:
     fetched_at: float | None = None
     committed_at: float | None = None
     donor: int | None = None
+    is_from_memory: bool = False
 
     @property
     def phases(self) -> dict[str, float]:
@@ -154,7 +165,7 @@ class TimeSpent:
     """Blocked in a sync, which includes waiting for slower replicas and for a quorum."""
 
     lost: float = 0.0
-    """Steps that a failure, a rejected update or a return to a checkpoint threw away."""
+    """Steps that a failure, a rejected update or a return to an earlier step threw away."""
 
     recovery: float = 0.0
     """From a failure, a rejected update or the start of a refetch, to the slot's next commit."""

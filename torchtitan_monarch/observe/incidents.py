@@ -1,9 +1,10 @@
 """Groups the failures that belong together, so that a person reads one cause and not all its consequences."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 from torchtitan_monarch.observe.events import integer, schema_of, text
-from torchtitan_monarch.observe.facts import Fact, FailureRecord
+from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES, Fact, FailureRecord
 from torchtitan_monarch.observe.notices import describe_event
 from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.state import JobState
@@ -14,6 +15,8 @@ from torchtitan_monarch.store.events import RawEvent, RunEvent
 # Failures this close together, with no commit between them, have one cause.
 _TOGETHER_SECONDS = 10.0
 _MAX_OPEN = 64
+# A replica fails within this time of the loss of one of its hosts.
+_HOST_LOSS_SECONDS = 60.0
 # The job ends these processes because of something else.
 _SECONDARY_CAUSES = ("restart", "rescue", "replaced")
 # With these causes, the same words mean the same fault.
@@ -54,6 +57,7 @@ class Incident:
     """Whether the job has committed since the latest failure."""
     errors: dict[str, set[tuple[str, ...]]] = field(default_factory=dict)
     """The hosts, or else the replicas, that met each error."""
+    lost_hosts: set[str] = field(default_factory=set)
 
     def has_effect(self, schema: type[RunEvent]) -> bool:
         return events.name_of(schema) in self.effects
@@ -71,15 +75,21 @@ class Incident:
         return len(self.errors.get(gist(self.first.detail), ())) > 1
 
     @property
-    def failures_of_no_host(self) -> list[FailureRecord]:
-        """The failures that the data or the code explains."""
+    def blameless_hosts(self) -> list[str]:
+        """A host for each failure on it that the data, the code or the loss of another host explains."""
         causes: set[str] = set()
         if self.is_shared:
             causes |= {"exception", "config"}
         if self.has_effect(events.BadBatchEvent):
             causes |= {"exception", "signal"}
         error = gist(self.first.detail)
-        return [f for f in self.failures if f.cause in causes and gist(f.detail) == error]
+        hosts: list[str] = []
+        for failure in self.failures:
+            if failure.cause in causes and gist(failure.detail) == error:
+                hosts += failure.hosts
+            elif failure.cause not in BLAMELESS_CAUSES and not self.lost_hosts.isdisjoint(failure.hosts):
+                hosts += (host for host in failure.hosts if host not in self.lost_hosts)
+        return hosts
 
 
 class IncidentTracker:
@@ -89,6 +99,8 @@ class IncidentTracker:
         self.all: list[Incident] = []
         self._open: list[Incident] = []
         self._injected: set[int | None] = set()
+        self._host_news: deque[tuple[float, RawEvent]] = deque(maxlen=_MAX_OPEN)
+        """The recent losses and replacements of hosts that no failure has matched yet, with their times."""
 
     def apply(self, event: RawEvent, facts: list[Fact], state: JobState) -> None:
         """Take in an event that `state` has just taken in, with the facts that came of that."""
@@ -101,6 +113,9 @@ class IncidentTracker:
                 incident.is_current = False
             self._open.clear()
             self._injected.clear()
+            self._host_news.clear()
+        elif schema in (events.HostLostEvent, events.HostReplacedEvent):
+            self._host_news.append((state.time, event))
         elif schema in (events.JobResizedEvent, events.ReplicaLeftEvent):
             self._forget_slots_from(state.num_replicas)
         elif schema is events.FaultInjectedEvent:
@@ -113,6 +128,26 @@ class IncidentTracker:
         for fact in facts:
             if isinstance(fact, FailureRecord):
                 self._add(fact, state)
+        if self._host_news:
+            self._match_host_news(state.time)
+
+    def _match_host_news(self, now: float) -> None:
+        """News of a host may come before or after its replica's failure. A spare's belongs to no incident."""
+        for time, event in list(self._host_news):
+            host = text(event, events.HostLostEvent.host)
+            incident = self._open_incident_on(host)
+            if incident is not None:
+                incident.effects[f"{event['event']} {host}"] = describe_event(event) or ""
+                if schema_of(event) is events.HostLostEvent:
+                    incident.lost_hosts.add(host)
+            if incident is not None or now - time > _HOST_LOSS_SECONDS:
+                self._host_news.remove((time, event))
+
+    def _open_incident_on(self, host: str) -> Incident | None:
+        for incident in reversed(self._open):
+            if any(host in each.hosts and each.replica in incident.absent for each in incident.failures):
+                return incident
+        return None
 
     def _forget_slots_from(self, size: int) -> None:
         """Slots beyond the job's size will not come back, so the next commit ends their incidents."""

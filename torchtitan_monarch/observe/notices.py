@@ -2,7 +2,7 @@
 
 from torchtitan_monarch.observe.events import flag, items, schema_of, text
 from torchtitan_monarch.observe.facts import BLAMELESS_CAUSES, Fact, FailureRecord, Recovery, RewindRecord
-from torchtitan_monarch.observe.wording import brief, duration, gist, one_line
+from torchtitan_monarch.observe.wording import brief, count, duration, gist, one_line
 from torchtitan_monarch.store import events
 from torchtitan_monarch.store.events import RawEvent, RunEvent
 
@@ -99,7 +99,9 @@ def describe_fact(fact: Fact) -> str | None:
         return line + (f"; see {fact.log}" if fact.log else "")
     if isinstance(fact, Recovery) and fact.seconds is not None:
         source = "" if fact.donor is None else f", with state from replica {fact.donor}"
+        if fact.is_from_memory:
+            source = ", with state from a memory copy"
         return f"{fact.failure.who} is back after {duration(fact.seconds)}{source}"
     if isinstance(fact, RewindRecord):
-        return f"the job goes back to step {fact.step}"
+        return f"the job goes back to step {fact.step}, which undoes {count(fact.num_steps, 'step')}"
     return None

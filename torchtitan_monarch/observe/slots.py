@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from torchtitan_monarch.observe.events import finite, integer, items, number, schema_of, text
+from torchtitan_monarch.observe.events import finite, flag, integer, items, number, schema_of, text
 from torchtitan_monarch.observe.facts import (
     Fact,
     FailureRecord,
@@ -95,7 +95,7 @@ class SlotTracker:
                 self.recovery.ready_at = now
                 self.enter("fetching", now)
         elif schema is events.RestoredEvent:
-            self._on_restored(now)
+            self._on_restored(event, now)
         elif schema is events.ReplicaRejoinedEvent:
             self._on_rejoined(event, now)
         elif schema is events.ReplicaDrainingEvent:
@@ -171,10 +171,12 @@ class SlotTracker:
             self.given_up = False
             self.enter("restarting", now)
 
-    def _on_restored(self, now: float) -> None:
-        """With state from disk, the slot trains a whole round before it commits."""
+    def _on_restored(self, event: RawEvent, now: float) -> None:
+        """With state from disk or a memory copy, the slot trains a whole round before it commits."""
         if self.recovery and self.state != "starting":
             self.recovery.fetched_at = now
+            self.recovery.donor = None
+            self.recovery.is_from_memory = flag(event, events.RestoredEvent.is_from_memory)
         if self.recovery or self.state in ("starting", "restarting", "fetching", "excused"):
             self.enter("training", now)
 
@@ -182,6 +184,7 @@ class SlotTracker:
         if self.recovery:
             self.recovery.fetched_at = now
             self.recovery.donor = integer(event, events.ReplicaRejoinedEvent.donor)
+            self.recovery.is_from_memory = False
         if self.state != "fetching":
             self.enter("fetching", now - (finite(event, events.ReplicaRejoinedEvent.seconds) or 0.0))
         self.enter("regrouping", now)

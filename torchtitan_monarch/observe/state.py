@@ -15,6 +15,7 @@ from torchtitan_monarch.observe.facts import (
     Fact,
     FailureRecord,
     Loss,
+    MemoryCopyRecord,
     RewindRecord,
     TimeSpent,
     Wait,
@@ -63,6 +64,13 @@ class JobState:
         self.step = 0
         self.committed_step = 0
         self.checkpoint_step: int | None = None
+        self.memory_copy: MemoryCopyRecord | None = None
+        """The newest that an event has named in this launch. The hosts may have a later one."""
+        self.fault_cost = ""
+        """What this launch last said that a fault would cost."""
+        self.num_memory_restarts = 0
+        self.num_undone_steps = 0
+        """The steps that the job took and then went back on, over all launches."""
         self.unsaved: RawEvent | None = None
         """The `checkpoint_failed` event of this launch's last save, if that save has failed."""
         self.save_overdue_since: float | None = None
@@ -81,6 +89,8 @@ class JobState:
         self.failures_by_host: Counter[str] = Counter()
         self.retired_hosts: set[str] = set()
         self.drained_hosts: set[str] = set()
+        self.spare_hosts: tuple[str, ...] = ()
+        self.num_spares_wanted = 0
 
         self._spent = TimeSpent()
         self._facts: list[Fact] = []
@@ -250,6 +260,10 @@ class JobState:
 
     def _end_launch(self, *, kept: bool) -> None:
         self._metrics.close_all(self.time)
+        self.memory_copy = None
+        self.fault_cost = ""
+        self.spare_hosts = ()
+        self.num_spares_wanted = 0
         for slot in self.slots.values():
             slot.leave("ended", self.time, kept=kept)
 
@@ -258,13 +272,19 @@ class JobState:
     def _on_rollback(self, event: RawEvent) -> None:
         step = integer(event, events.RollbackEvent.step)
         self._restart(step)
+        self.memory_copy = None
         self.checkpoint_step = self._rollback_step = step
         self.unsaved = None
         for slot in self.slots.values():
             slot.step = slot.loss = None
 
     def _on_job_restarted(self, event: RawEvent) -> None:
-        self._restart(integer(event, events.JobRestartedEvent.step))
+        step = integer(event, events.JobRestartedEvent.step)
+        self._restart(step)
+        if flag(event, events.JobRestartedEvent.is_from_memory):
+            self.num_memory_restarts += 1
+        else:
+            self.memory_copy = None
 
     def _restart(self, step: int | None) -> None:
         """With no step, a later event says where the job goes on."""
@@ -296,9 +316,12 @@ class JobState:
             self._spent.discard(1 - kept / max(self.committed_step - self._first_step, 1))
             self._first_step = min(self._first_step, step)
         if step < self.step:
-            self._facts.append(RewindRecord(step, self.time))
+            self._facts.append(RewindRecord(step, self.time, self.step - step))
+            self.num_undone_steps += self.step - step
             self._metrics.loss = None
             self.commit = None
+        if self.memory_copy is not None and self.memory_copy.step > step:
+            self.memory_copy = None
         self.step = self.committed_step = step
         self._may_rewind = False
         self._restored_at = self.time
@@ -470,7 +493,20 @@ class JobState:
     def _on_host_drained(self, event: RawEvent) -> None:
         self.drained_hosts.add(text(event, events.HostDrainedEvent.host))
 
-    # Checkpoints
+    def _on_spare_hosts(self, event: RawEvent) -> None:
+        if not self.finished:
+            self.spare_hosts = hosts_of(event)
+            self.num_spares_wanted = integer(event, events.SpareHostsEvent.num_wanted) or 0
+
+    # Memory copies and checkpoints
+
+    def _on_fault_cost(self, event: RawEvent) -> None:
+        self.fault_cost = text(event, events.FaultCostEvent.detail)
+
+    def _on_memory_copy(self, event: RawEvent) -> None:
+        step = integer(event, events.MemoryCopyEvent.step)
+        if step is not None and not self.finished:
+            self.memory_copy = MemoryCopyRecord(step, self.time)
 
     def _on_checkpoint(self, event: RawEvent) -> None:
         self.checkpoint_step = integer(event, events.CheckpointEvent.step)
@@ -529,6 +565,9 @@ class JobState:
         events.HostRetiredEvent: _on_host_retired,
         events.HostReinstatedEvent: _on_host_reinstated,
         events.HostDrainedEvent: _on_host_drained,
+        events.SpareHostsEvent: _on_spare_hosts,
+        events.FaultCostEvent: _on_fault_cost,
+        events.MemoryCopyEvent: _on_memory_copy,
         events.CheckpointEvent: _on_checkpoint,
         events.ExportedEvent: _on_exported,
         events.CheckpointFailedEvent: _on_checkpoint_failed,

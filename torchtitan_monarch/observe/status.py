@@ -20,6 +20,7 @@ from torchtitan_monarch.observe.explanations import (
     findings,
     waiting_for,
 )
+from torchtitan_monarch.observe.notices import with_detail
 from torchtitan_monarch.observe.slots import SlotTracker
 from torchtitan_monarch.observe.summary import NO_JOB, RunSummary, summarize
 from torchtitan_monarch.observe.wording import count, duration, one_line, percent, speed
@@ -62,6 +63,9 @@ class RunSnapshot(TypedDict):
     step: int
     committed_step: int
     checkpoint_step: int | None
+    memory_copy_step: int | None
+    memory_copy_age_seconds: float | None
+    fault_cost: str | None
     total_steps: int | None
     tokens: int | None
     loss: float | None
@@ -82,6 +86,10 @@ class RunSnapshot(TypedDict):
     failures_by_host: dict[str, int]
     retired_hosts: list[str]
     drained_hosts: list[str]
+    spare_hosts: list[str]
+    num_spares_wanted: int
+    num_memory_restarts: int
+    num_undone_steps: int
     num_recoveries: int
     median_recovery_seconds: float | None
     max_recovery_seconds: float | None
@@ -125,6 +133,7 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
         waiting_seconds = max(time.time() - state.wait.since, 0.0)
     is_dead = summary.status in NO_JOB
     sync_method = _sync_method_of(state.launch)
+    memory_copy = state.memory_copy if summary.is_alive else None
     is_in_rounds = sync_method not in (None, EXACT_MODE)
     return {
         "status": summary.status,
@@ -141,6 +150,9 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
         "step": state.step,
         "committed_step": state.committed_step,
         "checkpoint_step": state.checkpoint_step,
+        "memory_copy_step": memory_copy.step if memory_copy else None,
+        "memory_copy_age_seconds": max(time.time() - memory_copy.time, 0.0) if memory_copy else None,
+        "fault_cost": (state.fault_cost or None) if summary.is_alive else None,
         "total_steps": state.total_steps,
         "tokens": state.commit.total_tokens if state.commit else None,
         "loss": state.loss.loss if state.loss else None,
@@ -161,6 +173,10 @@ def snapshot(summary: RunSummary) -> RunSnapshot:
         "failures_by_host": dict(state.failures_by_host.most_common()),
         "retired_hosts": sorted(state.retired_hosts),
         "drained_hosts": sorted(state.drained_hosts),
+        "spare_hosts": [] if is_dead else list(state.spare_hosts),
+        "num_spares_wanted": 0 if is_dead else state.num_spares_wanted,
+        "num_memory_restarts": state.num_memory_restarts,
+        "num_undone_steps": state.num_undone_steps,
         "num_recoveries": len(recoveries),
         "median_recovery_seconds": statistics.median(recoveries) if recoveries else None,
         "max_recovery_seconds": max(recoveries, default=None),
@@ -202,6 +218,8 @@ def _snapshot_of_slot(slot: SlotTracker, summary: RunSummary) -> SlotSnapshot:
 
 def _as_text(status: RunSnapshot) -> str:
     lines = _columns(_overview(status))
+    if status["fault_cost"]:
+        lines += ["", one_line(status["fault_cost"])]
     if status["findings"]:
         lines += ["", *(f"! {finding}" for finding in status["findings"])]
     if status["advice"]:
@@ -253,6 +271,9 @@ def _overview(status: RunSnapshot) -> list[list[str]]:
     step = f"{status['step']}" + (f"/{status['total_steps']}" if status["total_steps"] else "")
     if status["checkpoint_step"] is not None:
         step += f", last checkpoint at {status['checkpoint_step']}"
+    if status["memory_copy_step"] is not None:
+        copy_age = duration(status["memory_copy_age_seconds"] or 0.0)
+        step += f", memory copy at {status['memory_copy_step']} ({copy_age} old)"
     if status["seconds_left"] is not None:
         step += f", {duration(status['seconds_left'])} left"
     loss = "-" if status["loss"] is None else f"{status['loss']:.4f}"
@@ -277,6 +298,14 @@ def _overview(status: RunSnapshot) -> list[list[str]]:
             "" if status["waiting_seconds"] is None else f" ({duration(status['waiting_seconds'])} so far)"
         )
         rows.insert(1, ["waits for", status["waiting_for"] + since])
+    if status["num_undone_steps"] or status["num_memory_restarts"]:
+        undone = count(status["num_undone_steps"], "step")
+        if status["num_memory_restarts"]:
+            undone += f"; went on from a memory copy {count(status['num_memory_restarts'], 'time')}"
+        rows.append(["undone", undone])
+    if status["num_spares_wanted"]:
+        ready = f"{len(status['spare_hosts'])} of {status['num_spares_wanted']} ready"
+        rows.append(["spares", with_detail(ready, ", ".join(status["spare_hosts"]))])
     if status["drained_hosts"]:
         rows.append(["drained", ", ".join(status["drained_hosts"])])
     if status["failures_by_host"]:

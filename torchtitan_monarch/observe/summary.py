@@ -46,7 +46,7 @@ _LATE_SECONDS = 5.0
 class RunSummary:
     """A run's last state and its series in order of time, as `summarize` returns them.
 
-    Losses and commits that a return to a checkpoint undid are left out.
+    Losses and commits that a return to an earlier step undid are left out.
     """
 
     run_dir: Path
@@ -159,8 +159,7 @@ def _fold(run_dir: Path, record: Iterable[RawEvent]) -> RunSummary:
         _add_fact(summary, fact)
     if state.has_epochs:  # In a record with no epochs, each failure stays counted against its host.
         for incident in incidents.all:
-            blamed = (host for failure in incident.failures_of_no_host for host in failure.hosts)
-            state.failures_by_host -= Counter(blamed)
+            state.failures_by_host -= Counter(incident.blameless_hosts)
     summary.recoveries.sort(key=lambda recovery: recovery.failure.time)
     summary.status = status_of(state, time.time(), run_dir)
     return summary

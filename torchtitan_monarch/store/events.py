@@ -191,6 +191,7 @@ class JobRestartedEvent(RunEvent, tag="job_restarted"):
 
     detail: str
     step: int | None = None
+    is_from_memory: bool = False
 
 
 class StopRequestedEvent(RunEvent, tag="stop_requested"):
