@@ -18,7 +18,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -287,6 +287,16 @@ class Draft:
         self.contents.mkdir(parents=True, exist_ok=True)
         return self.contents
 
+    def publish_checkpoint(self, manifest: Manifest) -> Publication | None:
+        """Complete the contents with their manifest, and publish them, unless their step has one as good."""
+        wanted = self.folder.root / f"step-{self.step}"
+        rivals = [each for each in self.folder.checkpoints() if each.path == wanted and each.is_own]
+        for rival in (each.manifest for each in rivals):
+            if rival is not None and rival.epoch >= manifest.epoch and rival.form in ("dcp", manifest.form):
+                return None
+        files.write(self.contents / MANIFEST, manifest.encode())
+        return self.publish(wanted, replaces=bool(rivals))
+
     def publish(self, wanted: Path, *, replaces: bool) -> Publication:
         """Give the contents their name. Set `replaces` only if what has that name now is ours."""
         files.sync_folder(self.contents)
@@ -346,6 +356,19 @@ class Draft:
     def _check_place(self) -> None:
         if run_folder.locate(self.path) != self.path:
             raise OSError("the run folder has been moved or deleted")
+
+
+def write_blocks(
+    folder: Path, rank: int, data: Iterable[bytes | memoryview], index: bytes, record: str
+) -> dict[str, str]:
+    """Write one rank's files of a checkpoint of raw blocks, and return their checksums by name."""
+    blocks_file = schemas.blocks_file(rank)
+    with files.create(folder / blocks_file) as stream:
+        for stretch in data:
+            stream.write(stretch)
+    small_files = {schemas.block_index_file(rank): index, schemas.record_file(rank): record.encode()}
+    checksums = {name: files.write(folder / name, contents) for name, contents in small_files.items()}
+    return {blocks_file: stream.checksum} | checksums
 
 
 def try_storage(config: CheckpointSettings) -> list[str]:

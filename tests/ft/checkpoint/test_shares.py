@@ -5,7 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from torchtitan_monarch.ft.checkpoint import shares
-from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
+from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy, HostValue
 from torchtitan_monarch.store.folders import CheckpointFolder, Draft
 
 NAMES = [f"layers.{number}.weight" for number in range(6)]
@@ -26,7 +26,8 @@ def contents(slot):
 
 
 def write(folder, slot, place, num_writers, commit_id="c"):
-    copy, draft = DcpCopy(contents(slot), {}), Draft.name(folder, 10, 1, slot)
+    copy = DcpCopy(contents(slot), lambda key, shard: HostValue([shard], shard.dtype))
+    draft = Draft.name(folder, 10, 1, slot)
     copy.share_out(OneRank())
     written = shares.write_share(copy, draft, 0, shares.WriterShare(place, num_writers, commit_id, NAMES))
     return copy, draft, written

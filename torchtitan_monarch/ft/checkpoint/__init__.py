@@ -2,10 +2,12 @@
 
 A save is told by `Checkpointer.snapshot` in checkpointer.py:
 
-    staging.py          Checks the state, and copies it to host memory.
-    dcp_form.py         That copy, in the ordinary form. block_form.py has the form for a stuck trainer.
+    staging.py          Checks the state, and gets it into host memory, unless a memory copy has it there.
+    contents.py         Which values go under which key.
+    dcp_form.py         Those values, in the ordinary form. block_form.py has the form for a stuck trainer.
     record.py           What each rank stores besides tensors.
     writer.py           Writes the copy into a draft, publishes the draft, and prunes.
+    spill_plan.py       What a copy store needs to save a memory copy by itself.
 
 A restore is told by `_restore_from_disk` in restore.py:
 

@@ -20,7 +20,8 @@ from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.inner import InnerState
-from torchtitan_monarch.store import files, schemas
+from torchtitan_monarch.store import schemas
+from torchtitan_monarch.store.folders import write_blocks
 from torchtitan_monarch.store.schemas import Form, StoredExtent, StoredShard
 from torchtitan_monarch.transport import Block
 
@@ -40,29 +41,28 @@ class BlockCopy:
             self._tensors += _copy_private(private)
         self._index = _index_of_weights(state, first_offset=len(self._header))
 
+    def drop_redundant(self) -> None:
+        """Do nothing, since a resume needs every block."""
+
     def share_out(self, ranks: Ranks) -> None:
         """Do nothing, since each rank writes all that it holds."""
 
     def write(self, folder: Path) -> WrittenFiles:
-        blocks = schemas.blocks_file(self._rank)
-        with files.create(folder / blocks) as stream:
-            stream.write(self._header)
-            for tensor in self._tensors:
-                stream.write(_bytes_of(tensor))
-        index = schemas.block_index_file(self._rank)
-        record = schemas.record_file(self._rank)
-        checksums = {
-            blocks: stream.checksum,
-            index: files.write(folder / index, msgspec.json.encode(self._index)),
-            record: files.write(folder / record, self._record.encode().encode()),
-        }
-        return WrittenFiles(checksums, [])
+        data = [self._header, *map(_bytes_of, self._tensors)]
+        index = msgspec.json.encode(self._index)
+        return WrittenFiles(write_blocks(folder, self._rank, data, index, self._record.encode()), [])
 
     def finish(self, folder: Path, written: Sequence[WrittenFiles]) -> dict[str, str]:
         return {}
 
     def free(self) -> None:
         self._tensors = []
+
+
+def describe(state: SharedState) -> tuple[bytes, list[torch.Tensor], bytes]:
+    """Return the header of this rank's blocks, the live tensors that follow the header, and their index."""
+    header = _header(state)
+    return header, _live_tensors(state), msgspec.json.encode(_index_of_weights(state, len(header)))
 
 
 def fits(folder: Path, state: SharedState, rank: int) -> bool:

@@ -17,6 +17,7 @@ from torchtitan_monarch.ft.checkpoint import compatibility, restore, shares, sta
 from torchtitan_monarch.ft.checkpoint.context import CheckpointContext, SaveError, UnfitError
 from torchtitan_monarch.ft.checkpoint.interfaces import (
     CheckpointTrainer,
+    HeldCopy,
     JobAccess,
     KnownModel,
     ReplicaProgress,
@@ -41,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 # Training waits for a write that is younger than this, so that a fast job saves at every interval.
 _SHORT_WRITE_SECONDS = 2.0
+# A rank with more weights than this could not write its checkpoint in that time, and so does not wait.
+_SHORT_WRITE_WEIGHT_BYTES = 256 << 20
 _TRAINER_IDLE_SECONDS = 2.0
 
 
@@ -52,7 +55,7 @@ class Checkpointer:
 
     | Thread | Calls |
     |---|---|
-    | Training | `open_epoch`, `snapshot`, `save_last`, `help_save`, `close` |
+    | Training | `open_epoch`, `snapshot`, `plan_spill`, `save_last`, `help_save`, `close` |
     | `signals` | `decide` |
     | A thread for one signal, and never two at once | `rescue`, `examine` |
     | `checkpoint`, which `snapshot` starts | The writer. Every other save first waits for this thread |
@@ -101,56 +104,81 @@ class Checkpointer:
 
         self._write_began_at = 0.0
         self._last_failure: tuple[int, str] | None = None
+        self._check_stream = tensors.SideStream(state.device)
+        self._distrusts_copy = False
+        """The last snapshot's memory copy was unsound. Its cause may last, so the next snapshot uses none."""
 
     def open_epoch(self, order: fx.OpenEpoch) -> ev.EpochOpened:
         """Claim an epoch, and load the state that it starts from unless this replica holds that."""
         self._await_short_write()
         return restore.open_epoch(self._ctx, self._ranks, order, self._take_from_readers)
 
-    def snapshot(self, commit: Commit) -> None:
+    def snapshot(self, commit: Commit, hold_copy: Callable[[], HeldCopy | None]) -> None:
         """Save a commit while training goes on. This is the whole story of a save.
 
-        The writer's copy may be corrupt, which only the next quorum can tell. So the checkpoint is written
+        The writer's state may be corrupt, which only the next quorum can tell. So the checkpoint is written
         at once, but into a hidden draft, and gets its name only after `decide` has confirmed it.
+
+        `hold_copy` returns this rank's memory copy of the commit, if it has one.
         """
+        began_at = time.monotonic()
         decision = self._decisions.expect()
         if not self._ranks.all(self._await_short_write()):
             detail = "it is skipped, because the one before is still being written"
             self._ctx.emit(events.CheckpointFailedEvent(step=commit.step, detail=detail, is_skipped=True))
             return
 
-        # 1. Training stands still while the state is checked and copied to host memory.
+        # 1. Training stands still while the values are found in the memory copy, or else checked and copied.
+        held = self._hold_on_every_rank(hold_copy)
+        checks = None
         try:
-            staged = staging.stage_snapshot(self._ctx, self._ranks, commit)
+            if held is None:
+                staged = staging.stage_snapshot(self._ctx, self._ranks, commit)
+            else:
+                staged, checks = staging.stage_in_copy(self._ctx, self._ranks, commit, held)
         except SaveError as error:
+            _release(held)
             self._report_unsaved(commit, error, is_storage=False)
             return
+        staged = dataclasses.replace(staged, blocked_seconds=time.monotonic() - began_at)
 
         # The rest runs beside training: in a draft of the checkpoint folder, and if that fails, the fallback.
         ranks = self._write_ranks
 
         def save_in(draft: Draft) -> bool:
-            # 2. Each rank writes its files.
+            # 2. Each rank writes its files. The memory copy that they came from must still match its digest.
             written = self._writer.write(ranks, draft, staged, is_refused=decision.is_refused)
+            if written is not None and checks is not None:
+                checks.after_write(ranks)
             # 3. The next quorum agrees on the commit's digest, or does not.
             if written is None or not decision.wait():
                 return False
             # 4. The first rank writes the manifest, and gives the checkpoint its name in one rename.
             if self._writer.publish(ranks, draft, staged, written):
+                _release(held)
                 # 5. Older drafts go, and so do the checkpoints beyond `keep_latest_k`.
                 self._writer.tidy(ranks, draft, staged)
             return True
 
         def save_in_background() -> None:
             try:
+                if checks is not None:
+                    checks.before_write(ranks, self._check_stream)
                 if self._writer.save_with(ranks, staged, save_in):
                     self._post(ev.Published(commit.commit_index, commit.step))
             except SaveError as error:
+                self._distrusts_copy = held is not None and isinstance(error, UnfitError)
                 self._report_unsaved(commit, error, is_storage=not isinstance(error, UnfitError))
+            finally:
+                _release(held)
 
         self._writing = [vital_in_background("checkpoint", save_in_background)]
         self._write_began_at = time.monotonic()
         self._ctx.job.fault_point("save", commit.step)
+
+    def plan_spill(self, offset_of: Callable[[torch.Tensor], int]) -> bytes:
+        """Return the `SpillPlan` for memory copies that have each live tensor at that offset."""
+        return self._writer.plan_spill(offset_of).encode()
 
     def decide(self, is_confirmed: bool) -> None:
         """Publish or discard the oldest snapshot that has had no decision."""
@@ -208,6 +236,14 @@ class Checkpointer:
         self._writer.hurry()
         wait(self._writing)
 
+    def _hold_on_every_rank(self, hold_copy: Callable[[], HeldCopy | None]) -> HeldCopy | None:
+        held = None if self._distrusts_copy else hold_copy()
+        self._distrusts_copy = False
+        if self._ranks.all(held is not None):
+            return held
+        _release(held)
+        return None
+
     def _save_at_once(self, ranks: Ranks, staged: StagedCommit) -> None:
         """Take steps 2, 4 and 5 of `snapshot` on this thread. No quorum follows that could confirm them."""
 
@@ -263,16 +299,21 @@ class Checkpointer:
 
     def _share(self, commit: Commit, place: int, num_writers: int) -> shares.WriterShare | None:
         """Return None if one replica is to write the whole checkpoint."""
-        weights = self._ctx.state.model.trained
-        own_bytes = sum(tensors.local(weight).nbytes for weight in weights.values())
-        num_bytes = sum(self._ranks.gather(own_bytes))
+        num_bytes = sum(self._ranks.gather(self._weight_bytes()))
         if num_writers == 1 or num_bytes < shares.MIN_BYTES:
             return None
-        return shares.WriterShare(place, num_writers, hash_of(commit.id), weights.keys())
+        return shares.WriterShare(
+            place, num_writers, hash_of(commit.id), self._ctx.state.model.trained.keys()
+        )
+
+    def _weight_bytes(self) -> int:
+        return sum(tensors.local(weight).nbytes for weight in self._ctx.state.model.trained.values())
 
     def _await_short_write(self) -> bool:
-        """Wait for a write that has only just begun, and return whether no write is under way."""
+        """Wait for a small write that has only just begun, and return whether no write is under way."""
         seconds = max(0.0, self._write_began_at + _SHORT_WRITE_SECONDS - time.monotonic())
+        if seconds and self._weight_bytes() > _SHORT_WRITE_WEIGHT_BYTES:
+            seconds = 0.0
         return not wait(self._writing, seconds).not_done
 
     def _report_unsaved(self, commit: Commit, error: SaveError, *, is_storage: bool) -> None:
@@ -295,6 +336,11 @@ class Checkpointer:
             if self._ctx.rank == 0:
                 logger.error("Step %d could not be saved: %s\n%s", step, error, error.trace)
         self._last_failure = failure
+
+
+def _release(held: HeldCopy | None) -> None:
+    if held is not None:
+        held.release()
 
 
 class PendingDecision:

@@ -81,6 +81,25 @@ class ReplicaProgress(Protocol):
         """Go to the ledger's step and place in the data, or on to where `saved` was taken."""
 
 
+class HeldCopy(Protocol):
+    """This rank's part of a memory copy, which is not overwritten until it is released.
+
+    The copy may still be on its way to the host. Any thread may call any method.
+    """
+
+    def host_view(self, live: torch.Tensor) -> torch.Tensor | None:
+        """Return where the copy has a contiguous live tensor, or a view into one. This does not wait."""
+
+    def wait(self) -> str:
+        """Wait until the copy is on the host. Return what is wrong with it, or an empty string."""
+
+    def verify(self) -> bool:
+        """Return whether the bytes on the host have the digest that the live tensors had."""
+
+    def release(self) -> None:
+        """Let later copies overwrite this copy. A second call does nothing."""
+
+
 class _Link(Protocol):
     def emit(self, event: RunEvent, /) -> None: ...
 

@@ -1,4 +1,7 @@
-"""Checks that a commit is fit to save, and copies it to host memory. Nothing here touches storage.
+"""Checks that a commit is fit to save, and gets it into host memory. Nothing here touches storage.
+
+If a memory copy has the commit, a snapshot refers to that copy, and is checked there while training goes on.
+Otherwise training stands still for the checks and for a copy of the save's own.
 
 Every rank calls the same function, and all raise `SaveError` together.
 """
@@ -10,10 +13,11 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.checkpoint import contents
 from torchtitan_monarch.ft.checkpoint.block_form import BlockCopy, are_finite
 from torchtitan_monarch.ft.checkpoint.context import CheckpointContext, SaveError, UnfitError, on_each
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy
-from torchtitan_monarch.ft.checkpoint.interfaces import Contents
+from torchtitan_monarch.ft.checkpoint.interfaces import HeldCopy
 from torchtitan_monarch.ft.checkpoint.record import RankRecord
 from torchtitan_monarch.ft.checkpoint.shares import WriterShare
 from torchtitan_monarch.ft.methods.shared_state import with_digests
@@ -21,9 +25,8 @@ from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.cursor import Cursor, loader_state_in
+from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.ledger import Ledger
-from torchtitan_monarch.store.schemas import rank_key
 
 _LOCK_SECONDS = 10.0
 
@@ -41,6 +44,64 @@ class StagedCommit:
 
     sets_aside: bool = False
     """The commit is no part of the run's history, so it is written where no resume takes it."""
+
+    blocked_seconds: float | None = None
+    """How long a snapshot has kept the training thread."""
+
+
+@dataclass(frozen=True)
+class CopyChecks:
+    """The checks of a snapshot that refers to a memory copy. The writer's thread makes them."""
+
+    held: HeldCopy
+    shared: list[tuple[str, list[torch.Tensor]]]
+    """The digest that the ledger has of each anchored part, with the part's tensors in the copy."""
+
+    device: torch.device
+
+    def before_write(self, ranks: Ranks, stream: tensors.SideStream) -> None:
+        """Wait for the copy, and make sure that it has the commit as the replicas agreed on it."""
+
+        def is_intact() -> bool:
+            with stream.use():  # Hashing on the host would take the GIL from training for each row.
+                return all(digest(views, self.device) == expected for expected, views in self.shared)
+
+        with profiler_span("ft::save::verify"):
+            if problem := next(filter(None, ranks.gather(on_each(ranks, self.held.wait))), ""):
+                raise UnfitError(f"its memory copy cannot be used: {problem}")
+            if not ranks.all(on_each(ranks, is_intact)):
+                raise UnfitError("it does not match its digests")
+
+    def after_write(self, ranks: Ranks) -> None:
+        """A bit that has flipped before or during the write is still flipped now."""
+        with profiler_span("ft::save::verify"):
+            if not ranks.all(on_each(ranks, self.held.verify)):
+                raise UnfitError("its memory copy does not match its digest")
+
+
+def stage_in_copy(
+    ctx: CheckpointContext, ranks: Ranks, commit: Commit, held: HeldCopy
+) -> tuple[StagedCommit, CopyChecks]:
+    """Do as `stage_snapshot` does, given a memory copy of the commit. This need not wait for the device."""
+    state = ctx.state
+    ledger = replace(ctx.ledger, commit=commit)
+    with profiler_span("ft::save::check"):
+        # With no parts named, this is only the method's own check of what has no anchors.
+        if not ranks.all(on_each(ranks, lambda: state.is_intact([]))):
+            raise UnfitError("it does not match its digests")
+
+    def list_checks() -> CopyChecks:
+        host = contents.HostTensors(held)
+        shared = [
+            (ledger.digests[part.name], [host.of(buffer) for buffer in part.shared_buffers()])
+            for part in state.anchored
+            if part.name in ledger.digests
+        ]
+        return CopyChecks(held, shared, state.device)
+
+    with profiler_span("ft::save::stage"):
+        copy = contents.capture(ctx, ranks, ledger, held, with_own_work=True)
+        return StagedCommit(commit, copy, state.inner.lr), on_each(ranks, list_checks)
 
 
 def stage_snapshot(ctx: CheckpointContext, ranks: Ranks, commit: Commit) -> StagedCommit:
@@ -156,38 +217,14 @@ def _copy_as_blocks(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger) -> Blo
 
 
 def _copy_as_dcp(ctx: CheckpointContext, ranks: Ranks, ledger: Ledger, *, with_own_work: bool) -> DcpCopy:
-    """Copy what the framework would save, with the global weights in the model, and add our own keys.
-
-    With `with_own_work` the writer's slot can resume exactly where it is, and else from the commit.
-    """
     state = ctx.state
-    with profiler_span("ft::save::stage"), contextlib.ExitStack() as stack:
 
-        def prepare() -> tuple[Cursor | None, Contents]:
+    def mend_averages() -> None:
+        if not are_finite(state.inner.averages.flats()):
             tensors.reshard(state.model_parts)
-            state.notice_changes()
-            state.trainable.create_state()  # A resume expects optimizer state for every weight in the record.
-            own_weights = stack.enter_context(state.global_weights())
-            state.inner.averages.restart_unless_finite()
-            own_work = ctx.progress.uncommitted() if with_own_work else None
-            record = RankRecord(ledger, own_work, state.trainable.changes or None)
-            ours: Contents = {**state.method.checkpoint_tensors()}
-            ours[rank_key(ctx.rank, "record")] = record.encode()
-            if not with_own_work:
-                committed = ledger.cursors.get(ctx.progress.slot)
-                return Cursor.decode(committed) if committed else None, ours
-            for name, weight in own_weights.items():
-                ours[rank_key(ctx.rank, f"local.{name}")] = weight
-            return ctx.trainer.cursor(), ours
+            with state.global_weights():
+                state.inner.averages.restart_unless_finite()
 
-        # A model's `state_dict()` may be a collective, so no rank enters it unless all do.
-        cursor, ours = on_each(ranks, prepare)
-        assigned = ledger.commit.assignment.by_slot.get(ctx.progress.slot)
-        loader = loader_state_in(ledger.last_bookmark(assigned.shard if assigned else 0))
-        step = ledger.commit.step
-
-        def copy() -> DcpCopy:
-            contents = ctx.trainer.checkpoint_contents(cursor, loader, step)
-            return DcpCopy(contents | state.inner.averages.contents(), ours)
-
-        return on_each(ranks, copy)
+    with profiler_span("ft::save::stage"):
+        on_each(ranks, mend_averages)
+        return contents.capture(ctx, ranks, ledger, None, with_own_work=with_own_work)

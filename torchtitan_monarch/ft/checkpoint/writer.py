@@ -1,6 +1,7 @@
 """Takes a staged commit from host memory to a published folder, on storage that may fail or freeze."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -10,7 +11,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import torch
+from msgspec.structs import replace
 
+from torchtitan_monarch.ft.checkpoint import block_form
 from torchtitan_monarch.ft.checkpoint.context import (
     CheckpointContext,
     SaveError,
@@ -20,6 +24,7 @@ from torchtitan_monarch.ft.checkpoint.context import (
 )
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy, WrittenFiles
 from torchtitan_monarch.ft.checkpoint.shares import write_share
+from torchtitan_monarch.ft.checkpoint.spill_plan import SpillPlan
 from torchtitan_monarch.ft.checkpoint.staging import StagedCommit
 from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit
@@ -30,7 +35,6 @@ from torchtitan_monarch.store.control_folder import ControlFolder
 from torchtitan_monarch.store.files import STALL_SECONDS, StorageRunner
 from torchtitan_monarch.store.folders import (
     SET_ASIDE,
-    Checkpoint,
     CheckpointFolder,
     Draft,
     Publication,
@@ -76,6 +80,7 @@ class CheckpointWriter:
     def save_with(self, ranks: Ranks, staged: StagedCommit, save_in: Callable[[Draft], T]) -> T:
         """Call `save_in` with a draft in each folder in turn, until it succeeds. Then free the copy."""
         try:
+            on_each(ranks, staged.copy.drop_redundant)
             on_each(ranks, lambda: staged.copy.share_out(ranks))
             return self._in_a_draft(ranks, staged.commit, save_in)
         finally:
@@ -109,7 +114,11 @@ class CheckpointWriter:
             detail = f"it is replica {draft.slot}'s copy, which the job cannot go on from"
             self._ctx.emit(events.CheckpointSetAsideEvent(path=path, detail=detail))
             return False
-        self._ctx.emit(events.CheckpointEvent(step=draft.step, path=path, is_rescue=staged.is_rescue))
+        self._ctx.emit(
+            events.CheckpointEvent(
+                step=draft.step, path=path, is_rescue=staged.is_rescue, blocked_seconds=staged.blocked_seconds
+            )
+        )
         self._announce_replaced(publication)
         return True
 
@@ -136,38 +145,37 @@ class CheckpointWriter:
         checksums = staged.copy.finish(draft.contents, written)
         for each in written:
             checksums |= each.checksums
-        wanted = draft.folder.root / f"step-{draft.step}"
-        rivals = [each for each in draft.folder.checkpoints() if each.path == wanted and each.is_own]
+        manifest = replace(
+            self._blank_manifest(staged.copy.form),
+            step=draft.step,
+            epoch=draft.epoch,
+            digest=staged.commit.digest,
+            writer=draft.slot,
+            lr=staged.lr,
+            files=checksums,
+        )
+        if not staged.sets_aside:
+            return draft.publish_checkpoint(manifest)
+        files.write(draft.contents / MANIFEST, manifest.encode())
+        return Publication(draft.set_aside())
 
-        def is_as_good(rival: Checkpoint) -> bool:
-            manifest = rival.manifest
-            if manifest is None:
-                return False
-            return manifest.epoch >= draft.epoch and manifest.form in ("dcp", staged.copy.form)
-
-        if any(map(is_as_good, rivals)) and not staged.sets_aside:
-            return None
-        files.write(draft.contents / MANIFEST, self._manifest(draft, staged, checksums).encode())
-        if staged.sets_aside:
-            return Publication(draft.set_aside())
-        return draft.publish(wanted, replaces=bool(rivals))
-
-    def _manifest(self, draft: Draft, staged: StagedCommit, checksums: dict[str, str]) -> Manifest:
+    def _blank_manifest(self, form: Form) -> Manifest:
+        """Return a manifest that has all but what differs between commits."""
         config = self._ctx.config
         return Manifest(
             format=CHECKPOINT_FORMAT,
-            step=draft.step,
-            epoch=draft.epoch,
-            form=staged.copy.form,
+            step=0,
+            epoch=0,
+            form=form,
             job=self._ctx.rules.job,
             run=self._identity.id if self._identity else "",
             load_step=-1 if config.load_step is None else config.load_step,
-            digest=staged.commit.digest,
+            digest=None,
             digest_version=DIGEST_VERSION,
-            writer=draft.slot,
+            writer=0,
             layout=self._ctx.layout,
-            lr=staged.lr,
-            files=checksums,
+            lr=None,
+            files={},
             settings=config.settings,
         )
 
@@ -200,6 +208,24 @@ class CheckpointWriter:
         place = run_folder.locate(run_dir)
         if place != run_dir and descriptions.find(place, draft.epoch) is None:
             descriptions.keep(place, draft.epoch, self._ctx.model.describe)
+
+    # A save without this rank
+
+    def plan_spill(self, offset_of: Callable[[torch.Tensor], int]) -> SpillPlan:
+        """Return how a copy store writes this rank's blocks, given each live tensor's offset in a buffer."""
+        config = self._ctx.config
+        fallback = config.fallback_folder and os.path.abspath(config.fallback_folder)
+        header, live, index = block_form.describe(self._ctx.state)
+        return SpillPlan(
+            config=dataclasses.replace(
+                config, run_dir=os.path.abspath(config.run_dir), fallback_folder=fallback, settings={}
+            ),
+            hold=run_folder.describe_hold(Path(config.run_dir)),
+            manifest=self._blank_manifest("blocks"),
+            header=header,
+            extents=[(offset_of(tensor), tensor.nbytes) for tensor in live],
+            index=index,
+        )
 
     # The end of a job
 

@@ -260,18 +260,13 @@ class SyncMethod(ABC):
 
     # 5. The checkpoint keys
 
-    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
-        """Return host copies of the method's state, each shaped and sharded like its weight."""
-        whole = self._empty_checkpoint_tensors()
-        for key, piece, live in self.stored_slices():
-            piece.within(whole[key]).copy_(live)
-        return whole
-
     def load_checkpoint_tensors(
         self, stored: Collection[str], fill: Callable[[dict[str, object]], None]
     ) -> None:
         """Have `fill` load the `stored` keys. What a checkpoint of another method lacks stays as it is."""
-        whole = {key: tensor for key, tensor in self._empty_checkpoint_tensors().items() if key in stored}
+        # A rank has no key for a weight of which its shard is empty.
+        pieces = {key: piece for key, piece, _ in self.stored_slices() if key in stored}
+        whole = {key: piece.empty_weight_on_host() for key, piece in pieces.items()}
         fill(dict(whole))
         for key, piece, live in self.stored_slices():
             if key in whole:
@@ -284,7 +279,7 @@ class SyncMethod(ABC):
         an anchor needs `outer.anchor.WEIGHT` only where the weight's dtype would round it.
         """
         for fragment in self.anchored:
-            for piece, anchor, outer_state in fragment.views():
+            for piece, anchor, outer_state in fragment.slices():
                 for kind, live in outer_state.items():
                     yield f"outer.{kind}.{piece.weight_name}", piece, live
                 if piece.tensor.dtype != anchor.dtype:
@@ -296,11 +291,6 @@ class SyncMethod(ABC):
             return [(piece, piece.weights) for fragment in self.anchored for piece, _, _ in fragment.views()]
         prefix = f"outer.{kind}."
         return [(piece, live) for key, piece, live in self.stored_slices() if key.startswith(prefix)]
-
-    def _empty_checkpoint_tensors(self) -> dict[str, torch.Tensor]:
-        """Return a host tensor for each key. A rank has no key for a weight of which its shard is empty."""
-        pieces = {key: piece for key, piece, _ in self.stored_slices()}
-        return {key: piece.empty_weight_on_host() for key, piece in pieces.items()}
 
 
 @dataclass(frozen=True)

@@ -200,13 +200,13 @@ class Fragment:
     # The state
 
     def block(self) -> Block:
-        return Block(self.name, [[buffer] for buffer in self._shared_buffers()])
+        return Block(self.name, [[buffer] for buffer in self.shared_buffers()])
 
     def paired_block(self) -> Block:
         return Block(PAIRED + self.name, [span.shared for span in self._spans])
 
     def digest(self) -> str:
-        return digest(self._shared_buffers(), self._device)
+        return digest(self.shared_buffers(), self._device)
 
     def has_digest(self, expected: str) -> bool:
         """Return whether no bit of the state has flipped since it had this digest."""
@@ -214,6 +214,10 @@ class Fragment:
 
     def views(self) -> Iterator[SliceState]:
         """Yield each slice, with views of its anchor and its outer state."""
+        return self.slices()
+
+    def slices(self) -> Iterator[SliceState]:
+        """Yield the same as `views`, without waiting for a commit that is still being written to them."""
         for span in self._spans:
             for piece, place in span.places:
                 outer_state = {kind: buffer[place] for kind, buffer in span.outer_state.items()}
@@ -226,7 +230,7 @@ class Fragment:
 
     def reset_anchors(self) -> None:
         """Start afresh: set the anchors to the model's weights, and the outer state to zero."""
-        for buffer in self._shared_buffers():
+        for buffer in self.shared_buffers():
             buffer.zero_()
         for piece, anchor, _ in self.views():
             anchor.copy_(piece.weights)
@@ -288,7 +292,7 @@ class Fragment:
             for buffer in span.outer_state.values():
                 buffer.zero_()
 
-    def _shared_buffers(self) -> list[torch.Tensor]:
+    def shared_buffers(self) -> list[torch.Tensor]:
         return [buffer for span in self._spans for buffer in span.shared]
 
     def _allocate(self, shapes: Sequence[tuple[int, torch.dtype]]) -> list[torch.Tensor]:

@@ -383,7 +383,7 @@ class OffloadedFragment(Fragment):
         return job
 
     def _new_digest(self) -> PiecewiseDigest:
-        return PiecewiseDigest(self._shared_buffers(), self._device)
+        return PiecewiseDigest(self.shared_buffers(), self._device)
 
     def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True, copy=True)

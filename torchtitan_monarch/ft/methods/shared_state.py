@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -268,19 +268,20 @@ class SharedState:
             fragment.reset_anchors()
 
     @contextlib.contextmanager
-    def global_weights(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Put the anchors in the model for a while. Yield host copies of the local weights that differ."""
+    def global_weights(self, names: Collection[str] | None = None) -> Iterator[None]:
+        """Put the anchors in the model for a while: those of all weights, or of the named ones."""
         differing = [
             (piece, anchor)
             for fragment in self.anchored
             for piece, anchor, _ in fragment.views()
+            if names is None or piece.weight_name in names
             if not torch.equal(piece.weights, anchor.to(piece.weights))
         ]
         local_weights = {piece.name: piece.weights.to("cpu", copy=True) for piece, _ in differing}
         for piece, anchor in differing:
             piece.weights.copy_(anchor)
         try:
-            yield local_weights
+            yield
         finally:
             tensors.reshard(self.model_parts)
             for piece, _ in differing:

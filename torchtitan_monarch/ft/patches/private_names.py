@@ -68,3 +68,16 @@ def num_step_hooks(optimizer: torch.optim.Optimizer) -> int:
     Remove when an optimizer can list its hooks.
     """
     return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+
+
+def dcp_location(file_name: str, offset: int, length: int) -> object:
+    """Return the entry by which a DCP checkpoint's index finds one item in its files.
+
+    Why: torch's writer keeps each tensor until its file is complete, which would be a second copy of the
+    state in host memory. So we write the items ourselves, and the index must hold this very class.
+
+    Remove when `FileSystemWriter` lets go of each tensor that it has written.
+    """
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file_name, offset, length)

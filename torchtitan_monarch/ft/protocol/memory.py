@@ -67,6 +67,8 @@ class SpillResult(NamedTuple):
     epoch: int
     is_published: bool = False
     problem: str = ""
+    path: str = ""
+    """The published checkpoint. It is empty if an ordinary checkpoint, or a newer one, made it needless."""
 
 
 class StoreReport(NamedTuple):

@@ -456,7 +456,7 @@ class ReplicaRuntime:
                 pass  # This rank says that it is `unable`, so the order is for the other replicas.
             case fx.Snapshot():
                 with self._doing("save"):
-                    self._checkpointer.snapshot(effect.commit)
+                    self._checkpointer.snapshot(effect.commit, lambda: None)
             case fx.SaveLast():
                 with self._doing("save"):
                     post(self._checkpointer.save_last(effect))
