@@ -98,11 +98,11 @@ def test_a_host_with_another_home_works_once_the_file_is_copied(start_daemon, st
     assert str(theirs) in said
     _, scheduler = start_scheduler(scheduler="hosts", hosts={"addresses": [address]})
     with pytest.raises(ConfigError, match=f"{address}.*another secret") as refusal:
-        scheduler.acquire("hosts0")
+        scheduler.acquire("hosts0", 1)
 
     (ours,) = re.findall(r"Copy (\S+) to that host", str(refusal.value))
     theirs.write_bytes(Path(ours).read_bytes().replace(b"\n", b"\r\n"))
-    assert scheduler.acquire("hosts1").hosts == [address]
+    assert scheduler.acquire("hosts1", 1)[0].host == address
 
 
 def test_each_job_has_its_own_secret_in_the_run_folder(start_daemon, start_scheduler, tmp_path, monkeypatch):
@@ -117,7 +117,7 @@ def test_each_job_has_its_own_secret_in_the_run_folder(start_daemon, start_sched
     assert second.token not in scheduler.describe() + repr(second)
 
     killed.close()
-    assert scheduler.acquire("hosts0").hosts == [address]
+    assert scheduler.acquire("hosts0", 1)[0].host == address
     scheduler.close()
     assert not path.exists()
 
@@ -131,7 +131,7 @@ def test_a_host_of_another_release_is_refused(held, start_daemon, start_schedule
     ):
         _, scheduler = start_scheduler(scheduler="hosts", hosts={"addresses": [address]})
         with pytest.raises(ConfigError, match=message):
-            scheduler.acquire("hosts0")
+            scheduler.acquire("hosts0", 1)
 
     # A controller from before the handshake begins so, and takes `unfit` for bad input.
     answer = strangers.answer_to(new, b'{"identity": "x", "software": "torchtitan-monarch 0.1.0"}\n')

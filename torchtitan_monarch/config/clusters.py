@@ -54,8 +54,8 @@ class HostsConfig:
     """`[monarch.hosts]` lists hosts whose daemons the user has started."""
 
     addresses: list[str] = field(default_factory=list)
-    """Where the hosts' daemons listen, each `HOST` or `HOST:PORT`. Hosts beyond those that the
-    replicas and standbys need are spares."""
+    """Where the hosts' daemons listen, each `HOST` or `HOST:PORT`. Those beyond the replicas', the
+    standbys' and `monarch.num_spare_hosts` are leased only when the job needs another host."""
 
     def __post_init__(self) -> None:
         seen = set()
@@ -269,7 +269,7 @@ class SkyPilotConfig:
     """Variables for every node."""
 
     num_spare_nodes: int = 0
-    """Idle nodes that take over from lost or retired ones."""
+    """Another name for `monarch.num_spare_hosts`."""
 
     def __post_init__(self) -> None:
         _check_names("skypilot", self.name, self.environment)

@@ -107,6 +107,12 @@ class MonarchConfig:
             "monarch", self, hosts_per_replica=1, procs_per_host=1, num_standbys=0, max_restarts=0,
             num_spare_hosts=0, restart_backoff_seconds=0, max_host_failures=1, startup_timeout_seconds=1,
         )  # fmt: skip
+        num_spare_nodes = self.skypilot.num_spare_nodes if self.scheduler == "skypilot" else 0
+        if num_spare_nodes and self.num_spare_hosts not in (0, num_spare_nodes):
+            raise ConfigError(
+                f"monarch.num_spare_hosts is {self.num_spare_hosts} and monarch.skypilot.num_spare_nodes is "
+                f"{num_spare_nodes}, but they are the same setting; remove one."
+            )
         if self.scheduler == "local" and self.hosts_per_replica > 1:
             raise ConfigError(
                 "monarch.hosts_per_replica is above 1, but the local scheduler has one host; "

@@ -46,6 +46,19 @@ class Job:
         return self.fault_tolerance.num_replicas + self.monarch.num_standbys
 
     @property
+    def num_spare_hosts(self) -> int:
+        """How many idle hosts the job keeps. SkyPilot's table has a second name for the setting."""
+        monarch = self.monarch
+        if monarch.scheduler == "skypilot":
+            return monarch.num_spare_hosts or monarch.skypilot.num_spare_nodes
+        return monarch.num_spare_hosts
+
+    @property
+    def num_hosts(self) -> int:
+        """How many hosts the job begins with, spare hosts included."""
+        return self.num_allocations * self.monarch.hosts_per_replica + self.num_spare_hosts
+
+    @property
     def num_ranks(self) -> int:
         """How many ranks each replica has."""
         return self.monarch.hosts_per_replica * self.monarch.procs_per_host

@@ -61,17 +61,16 @@ def test_a_host_with_no_usable_gpu_is_set_aside_and_another_takes_its_place(on_h
     with contextlib.closing(scheduler):
         scheduler.start()
         # The bad host comes first, unless its daemon is slow to answer. Then it comes after the others.
-        allocations = []
+        leased = []
         with pytest.raises(UnfitHostError):
             for name in ("first", "second", "third"):
-                allocations.append(scheduler.acquire(name))
+                leased += scheduler.acquire(name, 1)
         assert events["host_retired"]["host"] == daemons["bad"].address and scheduler.capacity() == 2
         assert "GPU_PLATFORM=rocm, but" in events["host_retired"]["detail"]
         assert not daemons["bad"].children()
 
-        allocations += [scheduler.acquire(f"later{number}") for number in range(len(allocations), 2)]
-        hosts = {host for allocation in allocations for host in allocation.hosts}
-        assert hosts == {daemons["good"].address, daemons["other"].address}
+        leased += [scheduler.acquire(f"later{number}", 1)[0] for number in range(len(leased), 2)]
+        assert {each.host for each in leased} == {daemons["good"].address, daemons["other"].address}
         assert events["hosts_checked"]["platform"] == "cpu"
         (worker,) = [child for child in daemons["good"].children() if "--lifeline" in child.cmdline()]
         soft, hard = worker.rlimit(psutil.RLIMIT_MEMLOCK)

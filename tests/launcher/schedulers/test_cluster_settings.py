@@ -11,7 +11,7 @@ from torchtitan_monarch.adapters.titan.config import queries
 from torchtitan_monarch.config import files
 from torchtitan_monarch.config.clusters import limit_seconds
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.launcher.schedulers import open_scheduler, slurm, submit_if_outside
+from torchtitan_monarch.launcher.schedulers import open_scheduler, slurm_commands, submit_if_outside
 
 
 def volume(path, **source):
@@ -44,6 +44,8 @@ def on_kubernetes(*volumes):
         (on_kubernetes(volume("/shared"), {**volume("/shared/run"), "read_only": True}), "not on a volume"),
         ({"skypilot": {"environment": {"A B": "c"}}}, "letters, digits"),
         ({"skypilot": {"num_spare_nodes": -1}}, "0 or more"),
+        ({"scheduler": "skypilot", "num_spare_hosts": 2, "skypilot": {"num_spare_nodes": 1}}, "same setting"),
+        ({"scheduler": "hosts", "num_spare_hosts": 1, "hosts": {"addresses": ["a", "b"]}}, "need 3 hosts"),
     ],
 )
 def test_bad_settings(cluster_job, table, message):
@@ -76,9 +78,9 @@ def test_time_limits_are_read_as_sbatch_reads_them(text, seconds):
 
 
 def test_a_slurm_that_is_too_old_is_told_the_version_needed():
-    slurm.check_version("slurm-wlm 22.05.8\n")
+    slurm_commands.check_version("slurm-wlm 22.05.8\n")
     with pytest.raises(ConfigError, match=r"SLURM 19\.05, and 20\.02 or later"):
-        slurm.check_version("slurm 19.05.5\n")
+        slurm_commands.check_version("slurm 19.05.5\n")
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ settings = FaultToleranceConfig(outage_timeout_seconds=float(sys.argv[2]))
 job = Job(MonarchConfig(), settings, ChaosConfig(), Path(sys.argv[1]), TitanWorkload(b"", ()))
 scheduler = LocalScheduler(job)
 scheduler.start()
-scheduler.acquire("hosts0")
+scheduler.acquire("hosts0", 1)
 print(flush=True)
 sys.stdin.read()
 """

@@ -9,17 +9,19 @@ from pathlib import Path
 import pytest
 import yaml
 
+from torchtitan_monarch import rocm
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.schedulers import (
     kubernetes_manifests,
     open_scheduler,
     skypilot,
-    slurm,
+    slurm_commands,
     submit_if_outside,
 )
 from torchtitan_monarch.launcher.schedulers.submission import own_command, to_yaml
 
 AWKWARD = "a b'\"$(touch owned)`touch owned`;%j\\\n#SBATCH --nodes=9"
+ON_KUBERNETES = {"image": "i", "volumes": [{"mount_path": "/shared", "source": {"nfs": {}}}]}
 
 
 @pytest.fixture(autouse=True)
@@ -62,28 +64,53 @@ def test_sbatch_gets_each_setting_as_one_word(cluster_job, fake_program):
     words = json.loads(bash(open_scheduler(job).describe().partition("\n")[2]))
     assert {
         *(f"--partition={AWKWARD}", "--account=x", "--qos=y", "--time=2-00", "--gres=gpu:mi300x:8"),
-        *(f"--comment={AWKWARD}", "--nodes=2", "--no-requeue", "--signal=TERM@300", "--exclusive"),
+        *(f"--comment={AWKWARD}", "--nodes=2", "--no-requeue", "--no-kill", "--signal=TERM@300"),
+        "--exclusive",
     } <= set(words)
     assert [word for word in words if word.startswith("--mem")] == ["--mem=1T"]
 
 
 def test_retired_nodes_are_excluded_along_with_the_users_own(cluster_job):
     job = cluster_job(slurm={"extra_args": ["--exclude=a[1-2]"], "gpus_per_node": 0})
-    words = slurm.sbatch_words(job, {"c", "b"})
+    words = slurm_commands.sbatch_words(job, 1, {"c", "b"})
     assert [word for word in words if word.startswith(("--exclude", "--gres"))] == ["--exclude=a[1-2],b,c"]
 
 
-def test_the_batch_script_logs_to_any_folder(cluster_job, fake_program, tmp_path):
-    fake_program("srun")
+def test_the_batch_script_logs_to_any_folder_and_restarts_only_a_daemon_that_may_be_wanted(
+    cluster_job, fake_program, tmp_path
+):
+    fake_program("scontrol")
+    (tmp_path / "bin/scontrol").write_text("#!/bin/sh\necho killed broken\n")
+    is_first_try = "'--nodelist=killed' in sys.argv and not os.path.exists('ran')"
+    fake_program("srun", f"sys.exit(open('ran', 'w') and 137 if {is_first_try} else 2)")
     log = tmp_path / AWKWARD
-    bash(slurm.batch_script(cluster_job(), "10.0.0.1:5", "ticket", log))
-    assert json.loads(log.read_text())[-4:] == ["--call", "10.0.0.1:5", "--ticket", "ticket"]
+    bash(slurm_commands.batch_script(cluster_job(), "10.0.0.1:5", "ticket", log))
+    text = log.read_text()
+    assert (text.count("--nodelist=killed"), text.count("--nodelist=broken")) == (2, 1)
+    assert text.count('"--call", "10.0.0.1:5", "--ticket", "ticket"]') == 3
+    assert text.count(slurm_commands.NODE_ENDED) == 2
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ({}, "/3: the CPU, a spare host"),
+        ({"scheduler": "hosts", "hosts": {"addresses": list("abcde")}}, "2 spare host(s) and 1 in reserve"),
+        ({"scheduler": "slurm"}, "2 more with --nodes=1"),
+        ({"scheduler": "skypilot"}, "num_nodes: 5"),
+        ({"scheduler": "skypilot", "skypilot": {"num_spare_nodes": 2}}, "num_nodes: 5"),
+        ({"scheduler": "kubernetes", "kubernetes": ON_KUBERNETES}, "4 pod(s) like this, 2 of them spare"),
+    ],
+)
+def test_a_dry_run_counts_the_spare_hosts(cluster_job, monkeypatch, table, said):
+    monkeypatch.setattr(rocm, "count_devices", lambda: 0)
+    assert said in open_scheduler(cluster_job(Path("/shared/run"), num_spare_hosts=2, **table)).describe()
 
 
 def test_a_replicas_job_inherits_nothing_of_the_controllers_own(monkeypatch):
     for name in ("SLURM_CONF", "SLURM_MEM_PER_CPU", "SQUEUE_STATES", "ROCR_VISIBLE_DEVICES", "NCCL_DEBUG"):
         monkeypatch.setenv(name, "marked")
-    kept = {line for line in slurm.run_command("env").splitlines() if line.endswith("=marked")}
+    kept = {line for line in slurm_commands.run_command("env").splitlines() if line.endswith("=marked")}
     assert kept == {"SLURM_CONF=marked", "NCCL_DEBUG=marked"}
 
 

@@ -18,7 +18,7 @@ from torchtitan_monarch.launcher.controller.run_lock import LOCK_FILE, RunLock
 from torchtitan_monarch.launcher.host.checks import DiscardServer
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import open_scheduler, submit_if_outside
-from torchtitan_monarch.launcher.schedulers.base import Allocation
+from torchtitan_monarch.launcher.schedulers.base import LeasedHost
 from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseMessage
 from torchtitan_monarch.store import events
@@ -81,21 +81,24 @@ def _survey(job: Job, paths: dict[str, str]) -> list[ClusterFinding]:
     monarch_settings.apply()
     with contextlib.ExitStack() as stack:
         stack.callback(RunLock(job.run_dir, job.id).release)
-        pool = stack.enter_context(ThreadPoolExecutor(job.num_allocations))
+        counts = [job.monarch.hosts_per_replica] * job.num_allocations + [1] * job.num_spare_hosts
+        pool = stack.enter_context(ThreadPoolExecutor(len(counts)))
         scheduler = open_scheduler(job, _print_note)
         assert isinstance(scheduler, ClusterScheduler)
         stack.callback(scheduler.close)
         scheduler.survey = {"folder": str(job.run_dir), "lock": str(job.run_dir / LOCK_FILE), "paths": paths}
         address = scheduler.start()
         server = stack.enter_context(contextlib.closing(DiscardServer(address, scheduler.secret)))
-        asked = [pool.submit(scheduler.acquire, f"hosts{number}") for number in range(job.num_allocations)]
-        allocations, findings = _gather(asked, _GATHER_SECONDS)
-        leases = [lease for allocation in allocations for lease in scheduler.leases_of(allocation)]
+        asked = [pool.submit(scheduler.acquire, f"hosts{n}", count) for n, count in enumerate(counts)]
+        hosts, findings = _gather(asked, _GATHER_SECONDS)
+        leases = [scheduler.lease_of(host) for host in hosts]
         return [*findings, *_check_each_host(leases), *_check_between_hosts(leases, server.address)]
 
 
-def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Allocation], list[ClusterFinding]]:
-    """Wait in the cluster's queue for the first replica's hosts, and then `seconds` for the others."""
+def _gather(
+    asked: list[Future[list[LeasedHost]]], seconds: float
+) -> tuple[list[LeasedHost], list[ClusterFinding]]:
+    """Wait in the cluster's queue for the first request's hosts, and then `seconds` for the others."""
     deadline = float("inf")
     while not all(each.done() for each in asked) and time.monotonic() < deadline:
         if any(each.done() for each in asked):
@@ -105,11 +108,11 @@ def _gather(asked: list[Future[Allocation]], seconds: float) -> tuple[list[Alloc
     errors = [each.exception() for each in done]
     findings = [ClusterFinding("hosts", _CONTROLLER, "error", str(error)) for error in errors if error]
     if num_late := len(asked) - len(done):
-        late = f"{num_late} of {len(asked)} replicas had no hosts {seconds:.0f} s after the first"
+        late = f"{num_late} of {len(asked)} replicas and spares had no hosts {seconds:.0f} s after the first"
         findings.append(
             ClusterFinding("hosts", _CONTROLLER, "warning", f"{late}, and are unchecked; see the notes.")
         )
-    return [each.result() for each in done if not each.exception()], findings
+    return [host for each in done if not each.exception() for host in each.result()], findings
 
 
 def _check_each_host(leases: list[Lease]) -> Iterator[ClusterFinding]:

@@ -123,8 +123,10 @@ class Fleet:
     def ask(self, request: Request) -> Answer:
         """Pass an operator's request to the roster, from any thread but the loop's, and return its answer."""
         answer: Future[Answer] = Future()
-        capacity = self._context.scheduler.capacity
-        self._context.loop.post(lambda: answer.set_result(self.roster.ask(request, capacity())))
+        capacity = self._context.scheduler.capacity()
+        if capacity is not None:
+            capacity //= self._job.monarch.hosts_per_replica
+        self._context.loop.post(lambda: answer.set_result(self.roster.ask(request, capacity)))
         return answer.result()
 
     def tick(self) -> None:
@@ -213,7 +215,7 @@ class Fleet:
         context = self._context
         if is_slow and replica.agents:
             for host in replica.agents.allocation.hosts:
-                if not context.scheduler.retire(host, context.num_allocations):
+                if not context.scheduler.retire(host, context.num_allocations * len(replica.agents.heard_at)):
                     replica.rest_until(context.now + _SLOW_HOST_SECONDS)
                     return
                 self._slow_hosts[host] = context.now + _SLOW_HOST_SECONDS

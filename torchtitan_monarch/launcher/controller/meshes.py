@@ -10,7 +10,7 @@ from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.controller.spawners import Spawner, SpawnerPool
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
-from torchtitan_monarch.launcher.schedulers.base import Allocation
+from torchtitan_monarch.launcher.schedulers.base import LeasedHost
 from torchtitan_monarch.rocm import DeviceFault
 from torchtitan_monarch.store import run_folder
 
@@ -19,6 +19,17 @@ _TEMPLATE_SECONDS = 90
 _TEMPLATE_POLL_SECONDS = 10
 _AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
+
+
+class Allocation:
+    """Holds the hosts of one replica."""
+
+    def __init__(self, name: str, leased: list[LeasedHost]) -> None:
+        self.name = name
+        self.leased = leased
+        self.workers = [host.worker for host in leased]
+        self.hosts = [host.host for host in leased]
+        self.placement = leased[0].placement
 
 
 class AgentMesh:

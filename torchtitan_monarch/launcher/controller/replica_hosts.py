@@ -21,7 +21,7 @@ from torchtitan_monarch.ft.protocol.roster.state import ReplicaEntry
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.controller.context import ControllerContext
-from torchtitan_monarch.launcher.controller.meshes import AgentMesh, RankMesh
+from torchtitan_monarch.launcher.controller.meshes import AgentMesh, Allocation, RankMesh
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.rocm import DeviceFault, ReleaseWatch
 from torchtitan_monarch.store import events
@@ -132,11 +132,12 @@ class ReplicaHosts:
         if not are_others_heard:  # The controller's own link may be at fault.
             patience = max(patience, context.roster.state.rules.outage_seconds)
         is_training = entry is not None and entry.status is not None and entry.member is not None
-        if why := context.scheduler.why_lost(agents.allocation):
+        leased = agents.allocation.leased
+        if why := next(filter(None, map(context.scheduler.why_lost, leased)), None):
             self._lose_hosts(why)
         elif entry is None and silence > patience:  # Hosts that run a replica are the roster's to judge.
             self._lose_hosts(f"{agents.most_silent_host} has been silent for {silence:.0f} s")
-        elif agents.allocation.has_notice and not self._is_busy and not is_training:
+        elif any(host.has_notice for host in leased) and not self._is_busy and not is_training:
             # A replica that trains has had the notice too, and leaves after its next commit.
             self._lose_hosts("the scheduler is taking its hosts back", "preempted")
 
@@ -292,7 +293,7 @@ class ReplicaHosts:
 
     def _retire(self, host: str, why: str) -> None:
         context = self._context
-        if context.scheduler.retire(host, context.num_allocations):
+        if context.scheduler.retire(host, context.num_allocations * context.job.monarch.hosts_per_replica):
             self._is_lost = True
             seconds = context.host_failures.retire(host, context.now)
             context.emit(events.HostRetiredEvent(host=host, detail=why, seconds=seconds))
@@ -308,7 +309,8 @@ class ReplicaHosts:
         self._is_lost = False
         self._is_busy = True
         agents.stop()
-        agents.allocation.is_surplus = self.is_dismissed
+        for host in agents.allocation.leased:
+            host.is_surplus = self.is_dismissed
         context.roster.dismiss(agents.name)
 
         def on_released(released: Future[None]) -> None:
@@ -318,16 +320,22 @@ class ReplicaHosts:
                 names = ", ".join(agents.allocation.hosts)
                 context.emit(events.WarningEvent(detail=f"Could not give {names} back: {error!r}"))
 
-        context.loop.offload(lambda: context.scheduler.release(agents.allocation), on_released)
+        context.loop.offload(lambda: self._give_back(agents.allocation), on_released)
+
+    def _give_back(self, allocation: Allocation) -> None:
+        for host in allocation.leased:
+            self._context.scheduler.release(host)
 
     def _acquire(self) -> None:
         context = self._context
         name = f"hosts{next(context.numbers)}"
 
         def acquire() -> AgentMesh:
-            allocation = context.scheduler.acquire(name)
+            allocation = Allocation(
+                name, context.scheduler.acquire(name, context.job.monarch.hosts_per_replica)
+            )
             with contextlib.ExitStack() as on_error:
-                on_error.callback(context.scheduler.release, allocation)
+                on_error.callback(self._give_back, allocation)
                 agents = AgentMesh(context.spawners, allocation, context.job, context.address)
                 on_error.pop_all()
             return agents

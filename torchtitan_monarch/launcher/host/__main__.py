@@ -16,7 +16,7 @@ from torchtitan_monarch import background
 from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.chaos.faults import HOST_PID
 from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
-from torchtitan_monarch.errors import EXIT_BAD_INPUT, ConfigError
+from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_STOPPED, ConfigError
 from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
 from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--idle-seconds", type=float, help="with --listen: exit when dismissed, or unused for this long"
     )
-    parser.add_argument("--ticket", default="", help="with --call: the allocation that this host is for")
+    parser.add_argument("--ticket", default="", help="with --call: the request that this host is for")
+    parser.add_argument("--rack", help="this host's rack; its memory copies then go to another, if possible")
     parser.add_argument("--name", default=socket.gethostname(), help="with --call: this host's name")
     parser.add_argument(
         "--lifeline", action="store_true", help="as a worker: end every process when standard input closes"
@@ -86,11 +87,11 @@ def _run_worker(arguments: argparse.Namespace) -> None:
 def _run_daemon(arguments: argparse.Namespace) -> None:
     from torchtitan_monarch.launcher.host.daemon import HostDaemon
 
-    daemon = HostDaemon(arguments.secret_file)
+    daemon = HostDaemon(arguments.secret_file, arguments.rack)
     if arguments.listen is not None:
         daemon.listen(split_host(arguments.listen), arguments.idle_seconds)
-    else:
-        daemon.call(split_host(arguments.call), arguments.ticket, arguments.name)
+    elif not daemon.call(split_host(arguments.call), arguments.ticket, arguments.name):
+        sys.exit(EXIT_STOPPED)
 
 
 def main() -> None:

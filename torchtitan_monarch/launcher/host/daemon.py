@@ -54,12 +54,16 @@ class HostDaemon:
     All runs on the main thread, but for the gate's thread, which reads the secret and queues proved callers.
     """
 
-    def __init__(self, secret_file: Path | None) -> None:
+    def __init__(self, secret_file: Path | None, rack: str | None) -> None:
         """Without a job's `secret_file`, the daemon serves the controllers that hold the user's secret."""
         self._secret_file = secret_file
+        self._rack = rack
         self._secret = ""
         self._has_notice = False
         self._passed_notice_at = 0.0
+        self._is_abandoned = False
+        """A lease has ended with no word from its controller."""
+
         self._callers: queue.Queue[tuple[socket.socket, MessageSigner]] = queue.Queue()
         # Orphans then stay descendants of the daemon, which can kill them before they hold on to a GPU.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -99,8 +103,11 @@ class HostDaemon:
                 self._serve(connection, request)
             used_at = time.monotonic()
 
-    def call(self, address: tuple[str, int], ticket: str, name: str) -> None:
-        """Call a controller, and serve it once. `ticket` names the allocation that this host belongs to."""
+    def call(self, address: tuple[str, int], ticket: str, name: str) -> bool:
+        """Call a controller, and serve it once. `ticket` names the request that this host was started for.
+
+        Returns whether the controller may want this host again: it is still there, and no notice has come.
+        """
         deadline = time.monotonic() + _CALL_SECONDS
         while True:
             try:
@@ -122,9 +129,11 @@ class HostDaemon:
                 time.sleep(1)
         with contextlib.suppress(OSError), contextlib.closing(connection):
             connection.send(ticket=ticket, host=name)
-            while not self._has_notice:  # The allocation's other hosts may be slower to start.
+            while not self._has_notice:  # The request's other hosts may be slower to start.
                 if (request := connection.poll(_POLL_SECONDS)) is not None:
-                    return self._serve(connection, request)
+                    self._serve(connection, request)
+                    return not (self._has_notice or self._is_abandoned)
+        return False
 
     def _read_secret(self) -> str:
         """Read the file anew for each caller, so that a copied or replaced secret needs no restart."""
@@ -206,7 +215,7 @@ class HostDaemon:
         try:
             is_released = False
             if self._await_port(worker, (host, port)):
-                connection.send(worker=address, num_cores=len(os.sched_getaffinity(0)))
+                connection.send(worker=address, num_cores=len(os.sched_getaffinity(0)), rack=self._rack)
                 is_released = self._await_release(connection, worker, ranks)
             if is_released:
                 why = "the controller released this host"
@@ -215,6 +224,7 @@ class HostDaemon:
                 connection.send(ended=why)
         except OSError as error:
             why = error.strerror or str(error)
+            self._is_abandoned = True
             if isinstance(error, ConnectionError):  # After a timeout, the ranks have had their time.
                 self._let_ranks_save(worker, ranks, outage_seconds)
         finally:

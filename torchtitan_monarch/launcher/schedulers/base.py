@@ -10,7 +10,7 @@ from torchtitan_monarch.store import events
 
 @dataclass(frozen=True)
 class Placement:
-    """Says how a replica's processes use each of the replica's hosts."""
+    """Says how a replica's processes use one host."""
 
     devices: tuple[int, ...] | None = None
     """Indices among the GPUs that the host's worker sees. None is all of them."""
@@ -21,22 +21,32 @@ class Placement:
 
 
 @dataclass(eq=False)
-class Allocation:
-    """Holds the hosts of one replica, from `Scheduler.acquire` to `Scheduler.release`."""
+class LeasedHost:
+    """Holds one host, from `Scheduler.acquire` to `Scheduler.release`."""
 
     name: str
-    workers: list[str]
-    """The address of each host's Monarch worker."""
+    """The lease's name, which is unique in the job. See `lease_name`."""
 
-    hosts: list[str]
-    """The name of each host, as `status` shows it and `Scheduler.retire` takes it."""
+    worker: str
+    """The address of the host's Monarch worker."""
+
+    host: str
+    """The name that `status` shows and `Scheduler.retire` takes. Two pods on one node have the same."""
+
+    rack: str | None = None
+    """Hosts in one rack may fail together. None if the scheduler does not say."""
 
     placement: Placement = field(default_factory=Placement)
     has_notice: bool = False
-    """The hosts will soon be taken back, and their ranks have been told. `why_lost` keeps it current."""
+    """The host will soon be taken back, and its ranks have been told. `why_lost` keeps it current."""
 
     is_surplus: bool = False
     """Set before a release that no `acquire` will follow, so that the scheduler keeps nothing."""
+
+
+def lease_name(request: str, index: int) -> str:
+    """Name the lease of one of the hosts that `Scheduler.acquire` gets under the name `request`."""
+    return f"{request}n{index}"
 
 
 def ignore_event(event: events.RunEvent) -> None:
@@ -44,9 +54,10 @@ def ignore_event(event: events.RunEvent) -> None:
 
 
 class Scheduler(abc.ABC):
-    """Gets hosts for the controller, one replica's worth at a time, each with a Monarch worker running.
+    """Gets hosts for the controller, each with a Monarch worker running.
 
-    The controller calls `start` once, then `acquire` and `release` as replicas come and go, and last `close`.
+    Hosts are asked for in gangs, such as a whole replica's, and from then on each is held, lost and released
+    by itself. The controller calls `start` once, then `acquire` and `release` as it needs, and last `close`.
     It decides itself what runs on the hosts and when a host is at fault, so a scheduler needs no policy.
 
     `acquire` and `release` each run on a thread of their own, several at once, and may wait. The controller's
@@ -95,8 +106,8 @@ class Scheduler(abc.ABC):
         """Return the key under which Monarch speaks TLS, or None if Monarch stays on this machine."""
 
     @abc.abstractmethod
-    def acquire(self, name: str) -> Allocation:
-        """Get the hosts for one replica. This may wait in a queue for days.
+    def acquire(self, name: str, count: int) -> list[LeasedHost]:
+        """Get `count` hosts, all or none. This may wait in a queue for days.
 
         `name` is unique in the job. Raises `ConfigError` if asking again cannot help.
         """
@@ -107,24 +118,24 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def capacity(self) -> int | None:
-        """Return the most replicas that there are hosts for, if that is known."""
+        """Return the most hosts that the job could hold, not counting retired hosts, if that is known."""
 
     @abc.abstractmethod
-    def why_lost(self, allocation: Allocation) -> str | None:
-        """Say why the hosts are gone, or return None while they are not. It is called at every tick."""
+    def why_lost(self, host: LeasedHost) -> str | None:
+        """Say why the host is gone, or return None while it is not. It is called at every tick."""
 
     @abc.abstractmethod
-    def retire(self, host: str, num_allocations: int) -> bool:
-        """Allocate this host no more. Does nothing and returns False if that many replicas need the host."""
+    def retire(self, host: str, num_hosts_needed: int) -> bool:
+        """Lease this host no more. Does nothing and returns False if that would leave too few hosts."""
 
     @abc.abstractmethod
     def reinstate(self, host: str) -> None:
         """Undo `retire`."""
 
     @abc.abstractmethod
-    def release(self, allocation: Allocation) -> None:
-        """End everything that runs on the hosts, and give them back."""
+    def release(self, host: LeasedHost) -> None:
+        """End everything that runs on the host, and give it back. The other hosts of its gang go on."""
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Release all allocations, queued allocations too. A second call does no harm."""
+        """Release all hosts, and withdraw all requests. A second call does no harm."""

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from enum import Enum, auto
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -18,7 +19,7 @@ from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Scheduler
+from torchtitan_monarch.launcher.schedulers.base import LeasedHost, Placement, Scheduler, lease_name
 from torchtitan_monarch.launcher.schedulers.lease import (
     CompileCacheTerms,
     Lease,
@@ -42,6 +43,19 @@ def run_name(run_dir: Path) -> str:
     """Return a name that is the same for each controller of a run folder, and is valid on any cluster."""
     stem = re.sub("[^a-z0-9]+", "-", run_dir.name.lower())[:24].strip("-")
     return f"titan-{stem or 'run'}-{hashlib.sha256(bytes(run_dir)).hexdigest()[:8]}"
+
+
+class Parting(Enum):
+    """Says what is known of a host whose lease has ended."""
+
+    REUSABLE = auto()
+    """The host seems sound, and the job may soon want a host again."""
+
+    UNWANTED = auto()
+    """The host is retired or about to be taken back, or the job has no use for it."""
+
+    SILENT = auto()
+    """The host's daemon did not answer the release."""
 
 
 class SharedPoll(Generic[T]):
@@ -96,7 +110,12 @@ class ClusterScheduler(Scheduler):
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._is_started = False
-        self._leases: dict[str, list[Lease]] = {}
+        self._leases: dict[str, Lease] = {}
+        """The lease of each `LeasedHost`, by its name."""
+
+        self._gathered: dict[str, list[Lease]] = {}
+        """The leases that each `acquire` has so far, by the request's name."""
+
         self._retired: set[str] = set()
         self._unfit: set[str] = set()
         """The retired hosts that will be checked again."""
@@ -123,15 +142,15 @@ class ClusterScheduler(Scheduler):
         """Check the set-up and clear what a killed controller left. Returns this host's address."""
 
     @abc.abstractmethod
-    def _find_hosts(self, name: str, leases: list[Lease]) -> None:
-        """Wait for one replica's hosts, and append a lease for each."""
+    def _find_hosts(self, name: str, count: int, leases: list[Lease]) -> None:
+        """Wait for `count` hosts, and append a lease for each.
+
+        If it raises, it first gives back whatever it has asked for and not appended.
+        """
 
     @abc.abstractmethod
-    def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
-        """Give a replica's hosts back. Their leases have ended, the `silent` leases unanswered.
-
-        This also follows a `_find_hosts` that has failed.
-        """
+    def _give_back(self, lease: Lease, parting: Parting) -> None:
+        """Give back one host, whose lease has ended."""
 
     @abc.abstractmethod
     def _give_back_all(self) -> None:
@@ -153,37 +172,43 @@ class ClusterScheduler(Scheduler):
     def authority_key(self) -> bytes:
         return monarch_access.authority_key(self.secret, self._job.id)
 
-    def acquire(self, name: str) -> Allocation:
+    def acquire(self, name: str, count: int) -> list[LeasedHost]:
         leases: list[Lease] = []
-        allocation = Allocation(name, [], [])
         self._acquiring.name = name
         with self._lock:
-            self._leases[name] = leases
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.release, allocation)
-            self._find_hosts(name, leases)
+            self._gathered[name] = leases
+        try:
+            self._find_hosts(name, count, leases)
             self._pause(0)
-            on_error.pop_all()
-        allocation.workers = [lease.worker for lease in leases]
-        allocation.hosts = [lease.host for lease in leases]
-        allocation.placement = self._place(min(lease.num_cores for lease in leases))
-        return allocation
+        except BaseException:
+            with self._lock:
+                unused = self._gathered.pop(name, [])
+            self._end(unused, is_surplus=name in self._cancelled)
+            raise
+        by_name = {lease_name(name, index): lease for index, lease in enumerate(leases)}
+        with self._lock:
+            if self._gathered.pop(name, None) is None:
+                raise RuntimeError("the job has ended")
+            self._leases |= by_name
+        return [
+            LeasedHost(key, lease.worker, lease.host, lease.rack, self._place(lease.num_cores))
+            for key, lease in by_name.items()
+        ]
 
-    def leases_of(self, allocation: Allocation) -> list[Lease]:
-        return self._leases[allocation.name]
+    def lease_of(self, host: LeasedHost) -> Lease:
+        return self._leases[host.name]
 
     def cancel(self, name: str) -> None:
         self._cancelled.add(name)
 
     def capacity(self) -> int | None:
         hosts = self._known_hosts()
-        return None if hosts is None else len(hosts - self._retired) // self._job.monarch.hosts_per_replica
+        return None if hosts is None else len(hosts - self._retired)
 
-    def retire(self, host: str, num_allocations: int) -> bool:
+    def retire(self, host: str, num_hosts_needed: int) -> bool:
         hosts = self._known_hosts()
-        num_needed = num_allocations * self._job.monarch.hosts_per_replica
         with self._lock:
-            if hosts is not None and len(hosts - self._retired - {host}) < num_needed:
+            if hosts is not None and len(hosts - self._retired - {host}) < num_hosts_needed:
                 return False
             self._retired.add(host)
             self._unfit.discard(host)
@@ -193,29 +218,41 @@ class ClusterScheduler(Scheduler):
         with self._lock:
             self._retired.discard(host)
 
-    def why_lost(self, allocation: Allocation) -> str | None:
-        leases = self._leases.get(allocation.name, [])
-        reasons = [why for lease in leases if (why := lease.why_lost())]
-        allocation.has_notice = any(lease.has_notice for lease in leases)
-        return reasons[0] if reasons else None
+    def why_lost(self, host: LeasedHost) -> str | None:
+        if (lease := self._leases.get(host.name)) is None:
+            return None
+        why = lease.why_lost()
+        host.has_notice = lease.has_notice
+        return why
 
-    def release(self, allocation: Allocation) -> None:
+    def release(self, host: LeasedHost) -> None:
         with self._lock:
-            leases = self._leases.pop(allocation.name, None)
-        if leases is not None:
-            self._give_back(allocation.name, leases, end_leases(leases))
+            lease = self._leases.pop(host.name, None)
+        if lease is not None:
+            self._end([lease], is_surplus=host.is_surplus)
 
     def close(self) -> None:
         with self._lock:
             if self._closed.is_set() or not self._is_started:
                 return
             self._closed.set()
-            leases = [lease for held in self._leases.values() for lease in held]
+            leases = [*self._leases.values(), *(lease for held in self._gathered.values() for lease in held)]
             self._leases.clear()
+            self._gathered.clear()
         end_leases(leases)
         self._give_back_all()
         if self.starts_daemons:
             background.start("secret remover", self._remove_secret).join(_REMOVE_SECONDS)
+
+    def _end(self, leases: list[Lease], *, is_surplus: bool) -> None:
+        silent = end_leases(leases)
+        for lease in leases:
+            if lease in silent:
+                self._give_back(lease, Parting.SILENT)
+            elif is_surplus or lease.has_notice or lease.host in self._retired:
+                self._give_back(lease, Parting.UNWANTED)
+            else:
+                self._give_back(lease, Parting.REUSABLE)
 
     def _write_secret(self) -> None:
         """Write the job's secret, over a file that a killed job left or that came with a copied folder."""
@@ -307,7 +344,8 @@ class ClusterScheduler(Scheduler):
                 self._unfit.add(error.host)
             self._num_failed_checks += 1
             num_needed = job.fault_tolerance.min_replica_size * job.monarch.hosts_per_replica
-            has_tried_enough = self._num_failed_checks >= job.num_allocations + _EXTRA_TRIES
+            num_requests = job.num_allocations + job.num_spare_hosts
+            has_tried_enough = self._num_failed_checks >= num_requests + _EXTRA_TRIES
             are_too_few_left = hosts is not None and len(hosts - self._retired) < num_needed
             is_hopeless = self._platform is None and (has_tried_enough or are_too_few_left)
         if is_new:

@@ -8,7 +8,7 @@ from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.config.clusters import split_host
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
-from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler
+from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, Parting
 from torchtitan_monarch.launcher.schedulers.lease import HOST_MODULE, Lease, LeaseConnection, end_leases
 from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
@@ -26,20 +26,23 @@ class HostsScheduler(ClusterScheduler):
         if addresses is None:
             addresses = job.monarch.hosts.addresses
         self._addresses = addresses
-        self._num_needed = job.num_allocations * job.monarch.hosts_per_replica
-        if len(addresses) < self._num_needed:
+        if len(addresses) < job.num_hosts:
             raise ConfigError(
-                f"{job.num_allocations} replicas and standbys of {job.monarch.hosts_per_replica} host(s) "
-                f"need {self._num_needed} hosts, but monarch.{job.monarch.scheduler} has {len(addresses)}; "
-                "add hosts, or lower fault_tolerance.num_replicas or monarch.num_standbys."
+                f"{job.num_allocations} replicas and standbys of {job.monarch.hosts_per_replica} host(s), "
+                f"and {job.num_spare_hosts} spare host(s), need {job.num_hosts} hosts, but "
+                f"monarch.{job.monarch.scheduler} has {len(addresses)}; add hosts, or lower "
+                "fault_tolerance.num_replicas, monarch.num_standbys or monarch.num_spare_hosts."
             )
         # When each free host may be tried. A host that has just failed comes last.
         self._free = dict.fromkeys(addresses, 0.0)
         self._have_refused: set[str] = set()
 
     def describe(self) -> str:
-        num_spares = len(self._addresses) - self._num_needed
-        lines = [f"{self._num_needed} host(s) and {num_spares} spare(s). On each, start its daemon:"]
+        job = self._job
+        lines = [
+            f"{job.num_hosts - job.num_spare_hosts} host(s), {job.num_spare_hosts} spare host(s) and "
+            f"{len(self._addresses) - job.num_hosts} in reserve. On each, start its daemon:"
+        ]
         lines += [f"  python -m {HOST_MODULE} --listen {shlex.quote(host)}" for host in self._addresses]
         lines.append(f"First copy {user_secret_path()} to each that has another home folder.")
         return "\n".join(lines)
@@ -53,9 +56,10 @@ class HostsScheduler(ClusterScheduler):
     def _prepare(self) -> str:
         return self._own_address([split_host(address)[0] for address in self._addresses])
 
-    def _find_hosts(self, name: str, leases: list[Lease]) -> None:
+    def _find_hosts(self, name: str, count: int, leases: list[Lease]) -> None:
         while not leases:
-            if not (hosts := self._take()):
+            self._pause(0)
+            if not (hosts := self._take(count)):
                 self._pause(0.2)
                 continue
             try:
@@ -90,16 +94,15 @@ class HostsScheduler(ClusterScheduler):
             raise ConfigError(problem)
         self._say_waiting(problem)
 
-    def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
-        failed = [lease.host for lease in leases if lease in silent or lease.has_notice]
-        self._put_back([lease.host for lease in leases], failed)
+    def _give_back(self, lease: Lease, parting: Parting) -> None:
+        has_failed = parting is Parting.SILENT or lease.has_notice
+        self._put_back([lease.host], [lease.host] if has_failed else [])
 
     def _give_back_all(self) -> None:
         """Do nothing. The daemons stay, for the next controller."""
 
-    def _take(self) -> list[str]:
-        """Take all of a replica's hosts or none, so that two replicas never hold half each."""
-        count = self._job.monarch.hosts_per_replica
+    def _take(self, count: int) -> list[str]:
+        """Take that many hosts or none, so that two requests never hold half each."""
         now = time.monotonic()
         with self._lock:
             usable = [

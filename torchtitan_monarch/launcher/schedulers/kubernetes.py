@@ -21,8 +21,7 @@ from torchtitan_monarch.config.clusters import DAEMON_PORT
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers import kubernetes_manifests as manifests
-from torchtitan_monarch.launcher.schedulers.base import Allocation
-from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, SharedPoll
+from torchtitan_monarch.launcher.schedulers.cluster import ClusterScheduler, Parting, SharedPoll
 from torchtitan_monarch.launcher.schedulers.kubernetes_manifests import KubernetesObject, explain
 from torchtitan_monarch.launcher.schedulers.kubernetes_submit import KubernetesSubmission
 from torchtitan_monarch.launcher.schedulers.lease import Lease, LeaseConnection
@@ -59,7 +58,7 @@ class KubernetesScheduler(ClusterScheduler):
         )
         self._numbers = itertools.count()
         self._creating = threading.Lock()
-        self._pods: dict[str, list[str]] = {}
+        self._pods: dict[Lease, str] = {}
         self._idle_pods: list[str] = []
         self._seen: set[str] = set()
         """The nodes that have granted a lease."""
@@ -78,17 +77,12 @@ class KubernetesScheduler(ClusterScheduler):
     def describe(self) -> str:
         job = self._job
         pod = to_yaml(self._manifest(self._pod_name())).splitlines()[1:]
-        num_pods = job.num_allocations * job.monarch.hosts_per_replica
+        spares = f", {job.num_spare_hosts} of them spare" if job.num_spare_hosts else ""
         lines = [
             to_yaml(*manifests.controller_objects(job)),
-            f"# The controller then makes {num_pods} pod(s) like this:",
+            f"# The controller then makes {job.num_hosts} pod(s) like this{spares}:",
         ]
         return "\n".join([*lines, *(f"# {line}" for line in pod)])
-
-    def release(self, allocation: Allocation) -> None:
-        if allocation.is_surplus:
-            self._cancelled.add(allocation.name)
-        super().release(allocation)
 
     def _write_secret(self) -> None:
         """Write the secret. If this process is root, give the file to the user of the replicas' pods."""
@@ -127,36 +121,35 @@ class KubernetesScheduler(ClusterScheduler):
             return None if is_contended or "exceeded quota" in str(error) else error
         return None
 
-    def _find_hosts(self, name: str, leases: list[Lease]) -> None:
-        pods = self._pods[name] = []
-        # Pods are placed one by one, oldest first. Interleaved, every replica could get only some of its own.
-        with self._creating:
-            for _ in range(self._job.monarch.hosts_per_replica):
-                self._add_pod(pods)
-        while len(leases) < self._job.monarch.hosts_per_replica:
-            if (lease := self._await_lease(pods[len(leases)])) is not None:
-                leases.append(lease)
-            else:
-                self._delete(pods.pop(len(leases)))
-                self._add_pod(pods)
-
-    def _give_back(self, name: str, leases: list[Lease], silent: list[Lease]) -> None:
-        pods = self._pods.pop(name, [])
-        with self._lock:
-            self._suspect |= {lease.host for lease in silent}
-            sound = [
-                pod
-                for pod, lease in zip(pods, leases, strict=False)
-                if not (lease in silent or lease.has_notice or lease.host in self._retired)
-                and name not in self._cancelled
-            ]
-            self._idle_pods += sound
-        for pod in set(pods) - set(sound):
+    def _find_hosts(self, name: str, count: int, leases: list[Lease]) -> None:
+        pods: list[str] = []
+        try:
+            # Pods are placed one by one, oldest first. Interleaved, each gang could get only some of its own.
+            with self._creating:
+                for _ in range(count):
+                    self._add_pod(pods)
+            while pods:
+                if (lease := self._await_lease(pods[0])) is not None:
+                    self._pods[lease] = pods.pop(0)
+                    leases.append(lease)
+                else:
+                    self._delete(pods.pop(0))
+                    self._add_pod(pods)
+        finally:
             # A pod that was never leased has nothing to save, and its daemon may still be starting. A
             # container's first process loses a SIGTERM that comes before its handler, so the pod would hold
             # its GPUs for the whole grace period.
-            was_leased = pod in pods[: len(leases)]
-            self._delete(pod, grace_seconds=None if was_leased else 1)
+            for pod in pods:
+                self._delete(pod, grace_seconds=1)
+
+    def _give_back(self, lease: Lease, parting: Parting) -> None:
+        pod = self._pods.pop(lease)
+        with self._lock:
+            if parting is Parting.REUSABLE:
+                return self._idle_pods.append(pod)
+            if parting is Parting.SILENT:
+                self._suspect.add(lease.host)
+        self._delete(pod)
 
     def _give_back_all(self) -> None:
         with contextlib.suppress(OSError):  # Whatever is missed goes with the controller's pod, its owner.
@@ -185,7 +178,8 @@ class KubernetesScheduler(ClusterScheduler):
     def _await_lease(self, name: str) -> Lease | None:
         """Lease a pod once it runs.
 
-        Returns None if the pod has been taken away, and raises if it does not work.
+        Returns None if the pod has been taken away, or if it has no node and an idle pod can stand in for it.
+        Raises if the pod does not work.
         """
         running_since = None
         why_not = "no route"
@@ -201,12 +195,15 @@ class KubernetesScheduler(ClusterScheduler):
             status = pod["status"]
             node = pod["spec"].get("nodeName", "")
             if status["phase"] == "Pending":
+                if not node and self._idle_pods:  # The idle pod may hold the very GPUs that it waits for.
+                    return None
                 if why := explain(status):
                     self._say_waiting(f"a replica's pod is pending: {why}")
                 continue
             running_since = running_since or time.monotonic()
             try:
                 lease = self._lease(LeaseConnection.dial((status["podIP"], DAEMON_PORT), self.secret), node)
+                lease.rack = manifests.rack_of(pod)
                 with self._lock:
                     self._seen.add(node)
                     self._suspect.discard(node)

@@ -131,6 +131,17 @@ def explain(status: KubernetesObject) -> str:
     return "; ".join(f"{state.get('reason')}: {state['message']}" for state in states if state.get("message"))
 
 
+def rack_of(pod: KubernetesObject) -> str:
+    """Return the rack that a running pod's labels or node selector name, or else the pod's node.
+
+    Kubernetes has no standard label for racks, and the controller may not read nodes. Pods on one node
+    fail together as those in one rack do.
+    """
+    labels = pod["metadata"].get("labels", {}) | pod["spec"].get("nodeSelector", {})
+    racks = (value for key, value in sorted(labels.items()) if re.search(r"(^|[/.-])rack$", key))
+    return next(racks, pod["spec"]["nodeName"])
+
+
 def user_of(pod: KubernetesObject) -> int | None:
     """Return the user that a pod's daemon runs as, unless that is left to its image."""
     spec = pod["spec"]

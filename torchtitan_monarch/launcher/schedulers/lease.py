@@ -96,6 +96,7 @@ class LeaseMessage(LeaseTerms, total=False):
     # The daemon grants the lease.
     worker: str
     num_cores: int
+    rack: str | None
 
     # In a survey, the controller names two addresses to try, and the daemon answers by trial.
     controller: str
@@ -218,6 +219,7 @@ class Lease:
         self.connection = connection
         self.has_notice = False
         self.fitness: Fitness | None = None
+        self.rack: str | None = None
         self._why_lost: str | None = None
         with contextlib.ExitStack() as on_error:
             on_error.callback(connection.close)
@@ -231,6 +233,7 @@ class Lease:
                 case {"worker": str(worker), "num_cores": int(num_cores)}:
                     self.worker: str = worker
                     self.num_cores: int = num_cores
+                    self.rack = reply.get("rack")
                     connection.outlast(outage_seconds + SAVE_SECONDS)
                     on_error.pop_all()
                 case {"unfit": why}:

@@ -1,6 +1,6 @@
 """The local scheduler runs replicas on this machine.
 
-Each replica gets a share of the GPUs and cores, and a Monarch worker that stands for its host.
+A host is here a share of the GPUs and cores, with a Monarch worker of its own.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_monarch import net, rocm
+from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host.pid_folder import (
     FOLDER_PREFIX,
@@ -28,24 +29,18 @@ from torchtitan_monarch.launcher.log_pipe import LogPipe
 from torchtitan_monarch.launcher.monarch_settings import SPAWN_SECONDS
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers import local_record
-from torchtitan_monarch.launcher.schedulers.base import Allocation, Placement, Scheduler, ignore_event
+from torchtitan_monarch.launcher.schedulers.base import (
+    LeasedHost,
+    Placement,
+    Scheduler,
+    ignore_event,
+    lease_name,
+)
 from torchtitan_monarch.store import events
 
 _MAX_SHARES_PER_CORE = 8
 _LISTENING_SECONDS = 0.2
 _POLL_SECONDS = 0.2
-
-
-def place(share: int, num_shares: int, procs: int, num_gpus: int, num_cores: int) -> Placement:
-    """Return a share's GPUs and threads.
-
-    Shares take the GPUs in order, and go round again if there are too few.
-    """
-    environment = {"OMP_NUM_THREADS": str(max(1, num_cores // (num_shares * procs)))}
-    if num_gpus == 0:
-        return Placement(environment=environment)
-    devices = tuple(dict.fromkeys((share * procs + rank) % num_gpus for rank in range(procs)))
-    return Placement(devices, num_shares * procs > num_gpus, environment)
 
 
 class _Worker(NamedTuple):
@@ -65,6 +60,7 @@ class LocalScheduler(Scheduler):
     def __init__(self, job: Job, report: events.EventSink = ignore_event) -> None:
         super().__init__(job, report)
         self._num_gpus = rocm.count_devices()
+        self._check_room_for_spares()
         self._socket_folder = ""
         self._template: Template | None = None
         self._log: LogPipe | None = None
@@ -75,12 +71,16 @@ class LocalScheduler(Scheduler):
         self._is_closed = False
 
     def describe(self) -> str:
-        procs = self._job.monarch.procs_per_host
-        lines = [f"On this machine, {self._job.num_allocations} process mesh(es) of {procs} rank(s):"]
-        for share in range(self._job.num_allocations):
+        job = self._job
+        lines = [f"On this machine, {job.num_allocations} process mesh(es) of {job.num_ranks} rank(s):"]
+        for share in range(job.num_hosts):
             placement = self._place(share)
-            where = f"GPUs {list(placement.devices)}" if placement.devices else "the CPU"
-            lines.append(f"  {self._name(share)}: {where}{', shared' if placement.shares_devices else ''}")
+            remarks = [f"GPUs {list(placement.devices)}" if placement.devices else "the CPU"]
+            if placement.shares_devices:
+                remarks.append("shared")
+            if share >= self._num_working_shares:
+                remarks.append("a spare host")
+            lines.append(f"  {self._name(share)}: {', '.join(remarks)}")
         return "\n".join(lines)
 
     def start(self) -> str:
@@ -100,17 +100,18 @@ class LocalScheduler(Scheduler):
     def authority_key(self) -> None:
         """Return None, because Monarch uses only Unix sockets here."""
 
-    def acquire(self, name: str) -> Allocation:
-        while (allocation := self._try_to_acquire(name)) is None:
+    def acquire(self, name: str, count: int) -> list[LeasedHost]:
+        while (hosts := self._try_to_acquire(name, count)) is None:
             time.sleep(_POLL_SECONDS)
         # Monarch's worker listens a moment before it can answer, and an attach that comes between the
         # two is lost for a minute. It gives no sign of being ready.
-        socket_path = os.path.join(self._socket_folder, name)
         deadline = time.monotonic() + SPAWN_SECONDS
-        while not (os.path.exists(socket_path) or self.why_lost(allocation) or time.monotonic() > deadline):
-            time.sleep(_LISTENING_SECONDS / 4)
+        for host in hosts:
+            socket_path = os.path.join(self._socket_folder, host.name)
+            while not (os.path.exists(socket_path) or self.why_lost(host) or time.monotonic() > deadline):
+                time.sleep(_LISTENING_SECONDS / 4)
         time.sleep(_LISTENING_SECONDS)
-        return allocation
+        return hosts
 
     def cancel(self, name: str) -> None:
         self._cancelled.add(name)
@@ -122,44 +123,47 @@ class LocalScheduler(Scheduler):
         """
         job = self._job
         num_shares = self._num_gpus // job.monarch.procs_per_host
-        if num_shares >= job.num_allocations:
-            return num_shares - len(self._retired)
-        return max(job.num_allocations, _MAX_SHARES_PER_CORE * len(os.sched_getaffinity(0)))
+        if num_shares >= job.num_hosts:
+            return sum(self._name(share) not in self._retired for share in range(num_shares))
+        return max(job.num_hosts, _MAX_SHARES_PER_CORE * len(os.sched_getaffinity(0)))
 
-    def _try_to_acquire(self, name: str) -> Allocation | None:
-        address = f"ipc://{self._socket_folder}/{name}"
+    def _try_to_acquire(self, name: str, count: int) -> list[LeasedHost] | None:
         with self._lock:
             if self._is_closed or self._log is None or name in self._cancelled:
                 raise RuntimeError("the job no longer wants a host")
             taken = {worker.share for worker in self._workers.values()}
-            if sum(self._name(share) not in self._retired for share in taken) >= self.capacity():
+            # A retired share may still be held for its memory copies. `capacity` has left it out already.
+            if sum(self._name(share) not in self._retired for share in taken) + count > self.capacity():
                 return None
-            share = next(
-                n for n in itertools.count() if n not in taken and self._name(n) not in self._retired
-            )
-            template = self._template.environment if self._template else {}
-            grace = f"--grace-seconds={self._job.fault_tolerance.outage_timeout_seconds}"
-            # A new session keeps Ctrl-C from the worker, which exits when the controller's pipe closes.
-            host = subprocess.Popen(
-                [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline", grace],
-                env=os.environ | self._pid_folder(name).environment | template,
-                stdin=subprocess.PIPE,
-                stdout=self._log.fileno(),
-                stderr=self._log.fileno(),
-                start_new_session=True,
-            )
-            self._workers[name] = _Worker(share, host, processes.identify(host.pid))
-            self._pid_folder(name).add("worker", host.pid)
-        return Allocation(name, [address], [self._name(share)], self._place(share))
+            free = (n for n in itertools.count() if n not in taken and self._name(n) not in self._retired)
+            return [self._start_worker(lease_name(name, n), next(free), self._log) for n in range(count)]
 
-    def why_lost(self, allocation: Allocation) -> str | None:
-        status = self._workers[allocation.name].popen.poll()
+    def _start_worker(self, name: str, share: int, log: LogPipe) -> LeasedHost:
+        address = f"ipc://{self._socket_folder}/{name}"
+        template = self._template.environment if self._template else {}
+        grace = f"--grace-seconds={self._job.fault_tolerance.outage_timeout_seconds}"
+        # A new session keeps Ctrl-C from the worker, which exits when the controller's pipe closes.
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline", grace],
+            env=os.environ | self._pid_folder(name).environment | template,
+            stdin=subprocess.PIPE,
+            stdout=log.fileno(),
+            stderr=log.fileno(),
+            start_new_session=True,
+        )
+        self._workers[name] = _Worker(share, worker, processes.identify(worker.pid))
+        self._pid_folder(name).add("worker", worker.pid)
+        return LeasedHost(name, address, self._name(share), placement=self._place(share))
+
+    def why_lost(self, host: LeasedHost) -> str | None:
+        worker = self._workers.get(host.name)
+        status = None if worker is None else worker.popen.poll()
         return None if status is None else f"its Monarch worker ended with status {status}"
 
-    def retire(self, host: str, num_allocations: int) -> bool:
+    def retire(self, host: str, num_hosts_needed: int) -> bool:
         procs = self._job.monarch.procs_per_host
-        num_left = self._num_gpus // procs - len(self._retired) - 1
-        leaves_too_few = num_allocations > 0 and num_left < num_allocations
+        num_left = self._num_gpus // procs - len(self._retired | {host})
+        leaves_too_few = num_hosts_needed > 0 and num_left < num_hosts_needed
         if self._num_gpus and leaves_too_few:
             return False
         self._retired.add(host)
@@ -168,14 +172,15 @@ class LocalScheduler(Scheduler):
     def reinstate(self, host: str) -> None:
         self._retired.discard(host)
 
-    def release(self, allocation: Allocation) -> None:
-        with self._lock:
-            worker = self._workers.pop(allocation.name, None)
-        if worker is not None:
-            ranks = self._pid_folder(allocation.name)
-            processes.wait_for_exit([*processes.kill_tree(worker.process), *ranks.kill()])
-            shutil.rmtree(ranks.folder, ignore_errors=True)
-            worker.popen.communicate()
+    def release(self, host: LeasedHost) -> None:
+        if (worker := self._workers.get(host.name)) is None:
+            return
+        ranks = self._pid_folder(host.name)
+        processes.wait_for_exit([*processes.kill_tree(worker.process), *ranks.kill()])
+        shutil.rmtree(ranks.folder, ignore_errors=True)
+        with self._lock:  # The share's GPUs are free only now.
+            if self._workers.pop(host.name, None) is not None:
+                worker.popen.communicate()
 
     def close(self) -> None:
         with self._lock:
@@ -183,6 +188,7 @@ class LocalScheduler(Scheduler):
             _kill_all_in(self._socket_folder, [worker.process for worker in self._workers.values()])
             for worker in self._workers.values():
                 worker.popen.communicate()
+            self._workers.clear()
             if self._template is not None:
                 self._template.close()
                 self._template = None
@@ -209,15 +215,30 @@ class LocalScheduler(Scheduler):
     def _name(self, share: int) -> str:
         return f"{socket.gethostname()}/{share}"
 
-    def _place(self, share: int) -> Placement:
+    @property
+    def _num_working_shares(self) -> int:
+        return self._job.num_hosts - self._job.num_spare_hosts
+
+    def _check_room_for_spares(self) -> None:
+        """Refuse spare hosts that would make ranks share GPUs, which sends NCCL's traffic through sockets."""
         job = self._job
-        return place(
-            share,
-            job.num_allocations,
-            job.monarch.procs_per_host,
-            self._num_gpus,
-            len(os.sched_getaffinity(0)),
-        )
+        procs = job.monarch.procs_per_host
+        num_ranks = self._num_working_shares * procs
+        if 1 < num_ranks <= self._num_gpus < job.num_hosts * procs:
+            raise ConfigError(
+                f"The job's ranks take {num_ranks} of this machine's {self._num_gpus} GPUs, which leaves too "
+                f"few for {job.num_spare_hosts} spare host(s) of {procs}; lower monarch.num_spare_hosts."
+            )
+
+    def _place(self, share: int) -> Placement:
+        """Return a share's GPUs and threads. Shares take the GPUs in order, and go round if there are few."""
+        procs = self._job.monarch.procs_per_host
+        num_threads = len(os.sched_getaffinity(0)) // (self._num_working_shares * procs)
+        environment = {"OMP_NUM_THREADS": str(max(1, num_threads))}
+        if self._num_gpus == 0:
+            return Placement(environment=environment)
+        devices = tuple(dict.fromkeys((share * procs + rank) % self._num_gpus for rank in range(procs)))
+        return Placement(devices, self._job.num_hosts * procs > self._num_gpus, environment)
 
 
 def _kill_all_in(sockets: str, workers: list[ProcessId]) -> None:

@@ -62,7 +62,7 @@ class SkyPilotScheduler(HostsScheduler):
         return LeaseConnection.dial(split_host(address), self.secret)
 
     def _keep_spares(self) -> None:
-        """Connect to each spare's daemon now and then, which restarts the daemon's idle time."""
+        """Connect to each daemon that has no lease now and then, which restarts its idle time."""
         while not self._closed.wait(_VISIT_SECONDS):
             with self._lock:
                 spares = self._free.keys() - self._retired
@@ -151,4 +151,4 @@ def _name(job: Job) -> str:
 
 
 def _count_nodes(job: Job) -> int:
-    return 1 + job.num_allocations * job.monarch.hosts_per_replica + job.monarch.skypilot.num_spare_nodes
+    return 1 + job.num_hosts
