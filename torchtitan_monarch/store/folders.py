@@ -266,9 +266,12 @@ class Draft:
     slot: int
 
     @classmethod
-    def name(cls, folder: CheckpointFolder, step: int, epoch: int, slot: int) -> "Draft":
-        """Choose a new draft's name. This makes no storage call."""
-        path = folder.root / f".partial-{step}-{epoch}-{slot}-{secrets.token_hex(4)}"
+    def name(cls, folder: CheckpointFolder, step: int, epoch: int, slot: int, token: str = "") -> "Draft":
+        """Choose a draft's name, with no storage call. Writers that give one `token` share the draft.
+
+        A token is 8 hexadecimal digits.
+        """
+        path = folder.root / f".partial-{step}-{epoch}-{slot}-{token or secrets.token_hex(4)}"
         return cls(folder, path, step, epoch, slot)
 
     @property

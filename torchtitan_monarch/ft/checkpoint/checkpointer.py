@@ -104,7 +104,6 @@ class Checkpointer:
 
         self._write_began_at = 0.0
         self._last_failure: tuple[int, str] | None = None
-        self._check_stream = tensors.SideStream(state.device)
         self._distrusts_copy = False
         """The last snapshot's memory copy was unsound. Its cause may last, so the next snapshot uses none."""
 
@@ -130,12 +129,11 @@ class Checkpointer:
 
         # 1. Training stands still while the values are found in the memory copy, or else checked and copied.
         held = self._hold_on_every_rank(hold_copy)
-        checks = None
         try:
             if held is None:
                 staged = staging.stage_snapshot(self._ctx, self._ranks, commit)
             else:
-                staged, checks = staging.stage_in_copy(self._ctx, self._ranks, commit, held)
+                staged = staging.stage_in_copy(self._ctx, self._ranks, commit, held)
         except SaveError as error:
             _release(held)
             self._report_unsaved(commit, error, is_storage=False)
@@ -148,8 +146,8 @@ class Checkpointer:
         def save_in(draft: Draft) -> bool:
             # 2. Each rank writes its files. The memory copy that they came from must still match its digest.
             written = self._writer.write(ranks, draft, staged, is_refused=decision.is_refused)
-            if written is not None and checks is not None:
-                checks.after_write(ranks)
+            if written is not None and held is not None:
+                staging.verify_copy(ranks, held)
             # 3. The next quorum agrees on the commit's digest, or does not.
             if written is None or not decision.wait():
                 return False
@@ -162,8 +160,8 @@ class Checkpointer:
 
         def save_in_background() -> None:
             try:
-                if checks is not None:
-                    checks.before_write(ranks, self._check_stream)
+                if held is not None:
+                    staging.await_copy(ranks, held)
                 if self._writer.save_with(ranks, staged, save_in):
                     self._post(ev.Published(commit.commit_index, commit.step))
             except SaveError as error:

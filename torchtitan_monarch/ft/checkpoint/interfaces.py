@@ -91,7 +91,10 @@ class HeldCopy(Protocol):
         """Return where the copy has a contiguous live tensor, or a view into one. This does not wait."""
 
     def wait(self) -> str:
-        """Wait until the copy is on the host. Return what is wrong with it, or an empty string."""
+        """Wait until the copy is on the host. Return what is wrong with it, or an empty string.
+
+        A sound copy is finite, and its anchored parts match the ledger's digests.
+        """
 
     def verify(self) -> bool:
         """Return whether the bytes on the host have the digest that the live tensors had."""

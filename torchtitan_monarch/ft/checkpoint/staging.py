@@ -25,7 +25,6 @@ from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.digest import digest
 from torchtitan_monarch.ft.state.ledger import Ledger
 
 _LOCK_SECONDS = 10.0
@@ -49,59 +48,31 @@ class StagedCommit:
     """How long a snapshot has kept the training thread."""
 
 
-@dataclass(frozen=True)
-class CopyChecks:
-    """The checks of a snapshot that refers to a memory copy. The writer's thread makes them."""
-
-    held: HeldCopy
-    shared: list[tuple[str, list[torch.Tensor]]]
-    """The digest that the ledger has of each anchored part, with the part's tensors in the copy."""
-
-    device: torch.device
-
-    def before_write(self, ranks: Ranks, stream: tensors.SideStream) -> None:
-        """Wait for the copy, and make sure that it has the commit as the replicas agreed on it."""
-
-        def is_intact() -> bool:
-            with stream.use():  # Hashing on the host would take the GIL from training for each row.
-                return all(digest(views, self.device) == expected for expected, views in self.shared)
-
-        with profiler_span("ft::save::verify"):
-            if problem := next(filter(None, ranks.gather(on_each(ranks, self.held.wait))), ""):
-                raise UnfitError(f"its memory copy cannot be used: {problem}")
-            if not ranks.all(on_each(ranks, is_intact)):
-                raise UnfitError("it does not match its digests")
-
-    def after_write(self, ranks: Ranks) -> None:
-        """A bit that has flipped before or during the write is still flipped now."""
-        with profiler_span("ft::save::verify"):
-            if not ranks.all(on_each(ranks, self.held.verify)):
-                raise UnfitError("its memory copy does not match its digest")
-
-
-def stage_in_copy(
-    ctx: CheckpointContext, ranks: Ranks, commit: Commit, held: HeldCopy
-) -> tuple[StagedCommit, CopyChecks]:
-    """Do as `stage_snapshot` does, given a memory copy of the commit. This need not wait for the device."""
-    state = ctx.state
+def stage_in_copy(ctx: CheckpointContext, ranks: Ranks, commit: Commit, held: HeldCopy) -> StagedCommit:
+    """Do as `stage_snapshot` does, given a memory copy of the commit. `await_copy` completes the checks."""
     ledger = replace(ctx.ledger, commit=commit)
     with profiler_span("ft::save::check"):
-        # With no parts named, this is only the method's own check of what has no anchors.
-        if not ranks.all(on_each(ranks, lambda: state.is_intact([]))):
+        # The copy compares the anchors with their digests. This is the method's own check of all else.
+        if not ranks.all(on_each(ranks, lambda: ctx.state.is_intact([]))):
             raise UnfitError("it does not match its digests")
-
-    def list_checks() -> CopyChecks:
-        host = contents.HostTensors(held)
-        shared = [
-            (ledger.digests[part.name], [host.of(buffer) for buffer in part.shared_buffers()])
-            for part in state.anchored
-            if part.name in ledger.digests
-        ]
-        return CopyChecks(held, shared, state.device)
-
     with profiler_span("ft::save::stage"):
         copy = contents.capture(ctx, ranks, ledger, held, with_own_work=True)
-        return StagedCommit(commit, copy, state.inner.lr), on_each(ranks, list_checks)
+    return StagedCommit(commit, copy, ctx.state.inner.lr)
+
+
+def await_copy(ranks: Ranks, held: HeldCopy) -> None:
+    """Wait until the memory copy is on the host. Raises `UnfitError` unless it is sound on every rank."""
+    with profiler_span("ft::save::await_copy"):
+        problems = ranks.gather(on_each(ranks, held.wait))
+    for problem in filter(None, problems):
+        raise UnfitError(f"its memory copy cannot be used: {problem}")
+
+
+def verify_copy(ranks: Ranks, held: HeldCopy) -> None:
+    """Call this after the write, since a bit that has flipped before or during it is still flipped then."""
+    with profiler_span("ft::save::verify"):
+        if not ranks.all(on_each(ranks, held.verify)):
+            raise UnfitError("its memory copy does not match its digest")
 
 
 def stage_snapshot(ctx: CheckpointContext, ranks: Ranks, commit: Commit) -> StagedCommit:
