@@ -31,3 +31,10 @@ def test_chaos_draws_among_the_slots_of_a_resized_job(size):
     for now in range(100):
         plan.tick(now, size)
     assert [slot for slot in range(8) if plan.armed_for(slot)] == list(range(size))
+
+
+def test_a_job_that_has_restarted_trains_for_a_whole_interval():
+    plan = FaultPlan(ChaosConfig(enable=True, interval_seconds=3), 1)
+    plan.tick(0)
+    plan.pause()
+    assert [now for now in range(10, 17) if plan.tick(now)] == [13, 16]

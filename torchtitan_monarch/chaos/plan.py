@@ -39,6 +39,10 @@ class FaultPlan:
             self._armed[next(self._ids)] = self.draw()
         return is_due
 
+    def pause(self) -> None:
+        """Begin the interval afresh at the next tick, so that a job that has restarted trains for a while."""
+        self._next_at = None
+
     def draw(self) -> Fault:
         """Draw a random fault. The same seed gives the same sequence, whatever becomes of the replicas."""
         replica = self._random.randrange(self._num_replicas)

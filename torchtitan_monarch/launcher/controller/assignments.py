@@ -39,9 +39,11 @@ class AssignmentSender:
         """Arm the faults that are due, and send what has changed. `runs_epilogue` names a replica."""
         state = self._context.roster.state
         sent = {}
-        is_training = state.progress.furthest_step and state.seated and state.stop is None
-        if is_training:  # Otherwise the faults would pile up, and strike together.
+        is_training = state.progress.furthest_step and state.seated_and_well and state.stop is None
+        if is_training:
             self._faults.tick(state.now, state.size)
+        else:  # Otherwise the faults would pile up, and strike together.
+            self._faults.pause()
         for name, entry in state.entries.items():
             faults = self._faults.armed_for(entry.member.slot) if entry.member else {}
             job_step = state.newest.step if faults else 0
