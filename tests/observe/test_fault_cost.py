@@ -59,7 +59,8 @@ TO_DISK = "costs the steps since the last checkpoint (one every 500 steps)."
             SEVERAL._replace(copies="off", is_exact=False),
             "replica replica checkpoint",
             "A killed rank or a lost host costs only that replica's round. "
-            f"A kill in every replica at once {TO_DISK} To lose less, unset fault_tolerance.enable_memory_copies.",
+            f"A kill in every replica at once {TO_DISK} "
+            "To lose less, unset fault_tolerance.enable_memory_copies.",
         ),
         (
             SEVERAL._replace(launcher="local", save_steps=0),

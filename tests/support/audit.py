@@ -65,7 +65,7 @@ def lineage(events):
             by_replica[event["replica"]] = last_commit[event["replica"]] = event
             if event["replica"] in flipped and event["digest"] not in parents:
                 wrong.append(event)  # It ended before the next vote, and nothing was built on its copy.
-        elif event["event"] == "replica_rejoined":
+        elif event["event"] in ("replica_rejoined", "restored"):
             flipped.discard(event["replica"])
         elif event["event"] == "fault_injected" and event["kind"] == "bit_flip":
             flipped.add(event["replica"])
@@ -87,8 +87,24 @@ def lineage(events):
 
     commits = [commit for _, commit in history.values()]
     assert commits, "nothing was committed"
+    check_memory_copies(events)
     assert all(event["digest"] for event in commits[-1].values()), "the last commit has no digest"
     return commits
+
+
+def check_memory_copies(events):
+    """A state that came from memory is one that was committed, on the branch that the job was on."""
+    digests = defaultdict(set)
+    for event in events:
+        if event["event"] == "commit":
+            digests[event["step"]].add(event["digest"])
+        elif event["event"] == "restored":
+            step = event["step"]
+            known = digests[step] - {None}
+            if event.get("is_from_memory") and known and event["digest"]:
+                assert event["digest"] in known, f"a memory copy is of no commit of this history: {event}"
+            for later in [other for other in digests if other > step]:
+                del digests[later]
 
 
 def check_samples(commits, labels_of):

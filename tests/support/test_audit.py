@@ -31,3 +31,10 @@ def test_a_flipped_copy_is_passed_over_only_if_nothing_is_built_on_it():
     assert len(lineage([*events, commit(0, 3, "c", participants=[0]) | {"parent": "good"}])) == 3
     with pytest.raises(AssertionError, match="digests differ"):
         lineage([*events, commit(1, 3, "c", participants=[1]) | {"parent": "bad"}])
+
+
+def test_a_memory_copy_must_be_of_a_commit_that_was_made():
+    restored = {"event": "restored", "replica": 0, "step": 4, "is_from_memory": True}
+    assert lineage([*SHARED, restored | {"digest": "a"}])
+    with pytest.raises(AssertionError, match="of no commit"):
+        lineage([*SHARED, restored | {"digest": "z"}])
