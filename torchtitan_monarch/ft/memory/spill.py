@@ -62,7 +62,8 @@ class SpillError(Exception):
 
 def write_ordered(order: Spill, roster: str, parts: Sequence[SealedPart]) -> SpillResult:
     """Write these parts of the roster's order, and return once any store has published it, or cannot."""
-    name = order.source.places[0][0].part.name
+    # With a sync at every step the parts may be different replicas', and the stores must name one draft.
+    name = CopyName(order.source.commit_index, order.source.step, slot=0)
     try:
         with _spill_of(name, parts, order.epoch, roster) as spill:
             path = spill.run(awaits_others=True)
@@ -204,7 +205,8 @@ class _Spill:
 
     def _save_in(self, folder: CheckpointFolder, awaits_others: bool) -> Path | None:
         name = self._name
-        draft = Draft.name(folder, name.step, self._epoch, name.slot, token=hash_of(name.commit_index)[:8])
+        token = hash_of((name.commit_index, awaits_others))[:8]
+        draft = Draft.name(folder, name.step, self._epoch, name.slot, token)
         try:
             for rank_files in self._ranks:
                 self._add_rank(draft, rank_files)
@@ -264,7 +266,7 @@ class _Spill:
             step=self._name.step,
             epoch=self._name.commit_index.epoch,
             digest=self._digest,
-            writer=self._name.slot,
+            writer=self._ranks[0].sealed.part.name.slot,
             lr=self._ranks[0].lr,
             files=checksums,
         )
