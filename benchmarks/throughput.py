@@ -1,10 +1,12 @@
 """Tokens per second and device memory with no faults, of our methods against plain TorchTitan.
 
 All jobs stay loaded and train in turns, so that a change in the machine's speed falls on each alike. With
-one replica the baseline is one process. With more it is replicated data parallelism.
+one replica the baseline is one process. With more it is replicated data parallelism. `no_copies` is exact
+mode without memory copies. Those come seconds apart, so to see their cost give a turn 100 steps or more.
 
 Targets with one replica: exact mode has 99% of plain's speed, and DiLoCo 98% with 4 more bytes a parameter.
-With two replicas, exact mode has 98% of plain's speed and 2% more memory.
+Memory copies leave 99% of the speed. With two replicas, exact mode has 98% of plain's speed and 2% more
+memory.
 """
 
 import contextlib
@@ -13,13 +15,14 @@ import statistics
 import time
 from pathlib import Path
 
-from runs import CONFIGS, METHODS, TRAIN, Run, long_documents, parser, print_table, spread
+from runs import CONFIGS, EXACT, METHODS, TRAIN, Run, long_documents, parser, print_table, spread
 from systems import RankGroup
 
 from torchtitan_monarch import rocm
 
 _PATIENCE_SECONDS = 600.0
 _GIB = 2**30
+_OURS = {**METHODS, "no_copies": [*EXACT, "--fault_tolerance.no-enable_memory_copies"]}
 
 Report = dict[str, float]
 """What `throughput_recipe.py` has measured in one turn."""
@@ -37,7 +40,7 @@ class Contender:
         size = self.num_processes
         command = [*TRAIN, config, "--dump_folder", self.run.folder, "--turn_folder", self.run.folder]
         if name != "plain":
-            self.run.spawn([*command, f"--fault_tolerance.num_replicas={size}", *METHODS[name], *flags])
+            self.run.spawn([*command, f"--fault_tolerance.num_replicas={size}", *_OURS[name], *flags])
             return
         own_flags = ["--monarch.no-enable", f"--parallelism.data_parallel_replicate_degree={size}"]
         self._ranks = RankGroup(self.run, [*command, *own_flags, "--times_all_reduce", *flags], size)
@@ -59,6 +62,11 @@ class Contender:
         return [report[key] for report in self.reports if key in report]
 
 
+def relative_speed(contender: Contender, baseline: Contender) -> str:
+    pairs = zip(baseline.column("seconds"), contender.column("seconds"), strict=True)
+    return spread((theirs / ours for theirs, ours in pairs), ".1%")
+
+
 def describe_speed(contender: Contender, plain: Contender, num_steps: int) -> dict[str, str]:
     steps = [seconds / num_steps for seconds in contender.column("seconds")]
     tokens = contender.num_processes * contender.reports[0]["tokens_per_step"]
@@ -70,8 +78,7 @@ def describe_speed(contender: Contender, plain: Contender, num_steps: int) -> di
         num_gpus = min(contender.num_processes, rocm.count_devices())
         rows["MFU"] = f"{tokens / statistics.median(steps) / num_gpus * factors[0]:.1%}"
     if contender is not plain:
-        pairs = zip(plain.column("seconds"), contender.column("seconds"), strict=True)
-        rows["Of plain's speed, turn by turn"] = spread((theirs / ours for theirs, ours in pairs), ".1%")
+        rows["Of plain's speed, turn by turn"] = relative_speed(contender, plain)
     elif plain.num_processes > 1:
         reduces = plain.column("all_reduce_seconds")
         rows["A bare all-reduce"] = spread((1000 * seconds for seconds in reduces), ".1f", "ms")
@@ -97,7 +104,7 @@ def describe_memory(contender: Contender, plain: Contender) -> dict[str, str]:
 
 def main() -> None:
     arguments = parser(__doc__, "throughput")
-    arguments.add_argument("methods", nargs="+", choices=METHODS)
+    arguments.add_argument("methods", nargs="+", choices=_OURS)
     arguments.add_argument("--replicas", type=int, default=1)
     arguments.add_argument("--model", default="llama3_1b_fast", help="a file of benchmarks/configs")
     arguments.add_argument("--turns", type=int, default=5)
@@ -123,12 +130,15 @@ def main() -> None:
                 contender.run.end()
 
     plain = contenders["plain"]
-    print_table(
-        {
-            name: describe_speed(contender, plain, options.steps) | describe_memory(contender, plain)
-            for name, contender in contenders.items()
-        }
-    )
+    columns = {
+        name: describe_speed(contender, plain, options.steps) | describe_memory(contender, plain)
+        for name, contender in contenders.items()
+    }
+    if "exact" in contenders and "no_copies" in contenders:
+        columns["exact"]["Of the speed without copies"] = relative_speed(
+            contenders["exact"], contenders["no_copies"]
+        )
+    print_table(columns)
 
 
 if __name__ == "__main__":
