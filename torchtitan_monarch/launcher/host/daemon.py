@@ -227,6 +227,7 @@ class HostDaemon:
             self._is_abandoned = True
             if isinstance(error, ConnectionError):  # After a timeout, the ranks have had their time.
                 self._let_ranks_save(worker, ranks, outage_seconds)
+            self._let_worker_spill(worker, ranks)
         finally:
             self._kill_all(worker, ranks)
             shutil.rmtree(ranks.folder, ignore_errors=True)
@@ -263,6 +264,15 @@ class HostDaemon:
             _log(f"The controller is gone; waiting up to {seconds:.0f} s for its ranks to save and end")
         busy = "the ranks of a dead controller are still saving"
         ranks.wait_for_ranks(seconds, lambda: self._do_upkeep(worker, ranks, busy))
+
+    def _let_worker_spill(self, worker: subprocess.Popen[bytes], ranks: PidFolder) -> None:
+        """Close the worker's lifeline, and wait while it writes any memory copy that is not on disk."""
+        assert worker.stdin is not None
+        worker.stdin.close()
+        deadline = time.monotonic() + SAVE_SECONDS
+        while worker.poll() is None and time.monotonic() < deadline:
+            self._do_upkeep(worker, ranks, "the memory copies of a dead controller are still being saved")
+            time.sleep(_POLL_SECONDS)
 
     def _do_upkeep(self, worker: subprocess.Popen[bytes], ranks: PidFolder, busy: str) -> None:
         """Turn another controller away, pass a notice on, and reap an orphan."""

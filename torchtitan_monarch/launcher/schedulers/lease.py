@@ -2,8 +2,8 @@
 
 The daemon runs a Monarch worker for as long as the connection is open. So a controller that ends in any way
 frees its hosts, and a host that ends in any way is known to be lost. A live controller sends "release" first.
-Without that message the daemon takes the controller for dead, and gives the ranks time to save. After the
-handshake, each message is a line with a signature and JSON.
+Without that message the daemon takes the controller for dead, and gives the ranks and the copy store time
+to save. After the handshake, each message is a line with a signature and JSON.
 """
 
 import base64

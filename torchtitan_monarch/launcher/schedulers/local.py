@@ -36,11 +36,13 @@ from torchtitan_monarch.launcher.schedulers.base import (
     ignore_event,
     lease_name,
 )
+from torchtitan_monarch.launcher.schedulers.lease import SAVE_SECONDS
 from torchtitan_monarch.store import events
 
 _MAX_SHARES_PER_CORE = 8
 _LISTENING_SECONDS = 0.2
 _POLL_SECONDS = 0.2
+_SILENT_WAIT_SECONDS = 3.0
 
 
 class _Worker(NamedTuple):
@@ -208,6 +210,11 @@ class LocalScheduler(Scheduler):
             )
         for ranks in folders:
             ranks.wait_for_ranks(deadline - time.monotonic())
+        # A worker ends after its ranks, once it has written any memory copy that is not on disk.
+        workers = [worker for folder in folders for worker in folder.alive("worker")]
+        if not processes.wait_for_exit(workers, _SILENT_WAIT_SECONDS):
+            print("note: the hosts of a dead controller are still saving", file=sys.stderr, flush=True)
+            processes.wait_for_exit(workers, SAVE_SECONDS)
 
     def _pid_folder(self, name: str) -> PidFolder:
         return PidFolder(Path(self._socket_folder, f"{name}.pids"))

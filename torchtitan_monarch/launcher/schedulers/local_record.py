@@ -39,9 +39,10 @@ def sockets_left_behind(run_dir: Path) -> str | None:
 
 
 def has_orphans(run_dir: Path) -> bool:
-    """Return whether ranks have outlived their controller. Such ranks save the newest commit, and end."""
+    """Return whether ranks or hosts have outlived their controller. They save the newest commit, and end."""
     sockets = sockets_left_behind(run_dir)
-    return sockets is not None and any(folder.alive() for folder in pid_folders(sockets))
+    folders = [] if sockets is None else pid_folders(sockets)
+    return any(folder.alive("rank") or folder.alive("worker") for folder in folders)
 
 
 def pid_folders(sockets: str) -> list[PidFolder]:
