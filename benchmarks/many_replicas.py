@@ -158,7 +158,7 @@ def measure(folder: Path, count: int, num_deaths: int) -> dict[str, str]:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             loop.run_for(host.rest_seconds)
-            host.decide(lambda name, rank: 0.0)
+            host.decide(lambda name, rank: 0.0, ev.RosterTick())
             host.send_orders()
 
     while len(host.state.seated) < count:

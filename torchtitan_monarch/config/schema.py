@@ -113,11 +113,6 @@ class MonarchConfig:
                 f"monarch.num_spare_hosts is {self.num_spare_hosts} and monarch.skypilot.num_spare_nodes is "
                 f"{num_spare_nodes}, but they are the same setting; remove one."
             )
-        if self.scheduler == "local" and self.hosts_per_replica > 1:
-            raise ConfigError(
-                "monarch.hosts_per_replica is above 1, but the local scheduler has one host; "
-                "set monarch.procs_per_host instead."
-            )
 
 
 class Rounds(NamedTuple):

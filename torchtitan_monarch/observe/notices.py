@@ -29,6 +29,7 @@ TEMPLATES: dict[type[RunEvent] | None, str] = {
     events.ReplicaDrainingEvent: "draining replica {replica}",
     events.ReplicaLeftEvent: "replica {replica} has left ({reason})",
     events.HostDrainedEvent: "draining host {host}",
+    events.HostReleasedEvent: "host {host} is free",
     events.SaveRequestedEvent: "saving the next commit, as asked",
     events.AlertEvent: "alert",
     events.RollbackEvent: "rolling back to step {step}",

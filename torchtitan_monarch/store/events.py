@@ -552,6 +552,12 @@ class HostDrainedEvent(RunEvent, tag="host_drained"):
     host: str
 
 
+class HostReleasedEvent(RunEvent, tag="host_released"):
+    """The job has given back a drained host, or a host of a drained replica."""
+
+    host: str
+
+
 class FaultInjectedEvent(RunEvent, tag="fault_injected"):
     """A fault of the `[chaos]` table strikes."""
 

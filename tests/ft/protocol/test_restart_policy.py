@@ -1,6 +1,6 @@
 """When a slot is filled again, and when a host is retired."""
 
-from torchtitan_monarch.ft.protocol.restart_policy import HostFailures, restart_delay
+from torchtitan_monarch.ft.protocol.restart_policy import HostRecord, restart_delay
 
 
 def test_restarts_back_off_and_a_slot_that_was_given_up_rests_for_up_to_an_hour():
@@ -8,16 +8,14 @@ def test_restarts_back_off_and_a_slot_that_was_given_up_rests_for_up_to_an_hour(
     assert delays == [0, 20, 40, 60, 1200, 2400, 3600, 3600]
 
 
-def test_a_host_is_retired_for_failures_within_an_hour():
-    record = HostFailures(3)
-    times = [("a", 0), ("a", 3000), ("b", 3001), ("a", 3700), ("a", 3800)]
-    assert [record.record_failure(host, now) for host, now in times] == [False] * 4 + [True]
-    record.record_failure("b", 3900), record.clear_last_failure("b")
-    assert not record.record_failure("b", 3901)
+def test_only_the_failures_within_an_hour_count_against_a_host():
+    record = HostRecord().after_failure(0).after_failure(3000).after_failure(3700)
+    assert record.failures == (3000, 3700)
 
 
-def test_a_retirement_ends_and_each_is_longer_than_the_last():
-    record = HostFailures(3)
-    assert record.retire("a", 100) == 600
-    assert [record.take_rested(now) for now in (699, 700, 701)] == [[], ["a"], []]
-    assert [record.retire("a", 1000) for _ in range(7)] == [1200, 2400, 4800, 9600, 19200, 21600, 21600]
+def test_each_retirement_is_longer_than_the_last():
+    record, ends = HostRecord(), []
+    for _ in range(8):
+        record = record.after_retirement(100)
+        ends.append(record.retired_until - 100)
+    assert ends == [600, 1200, 2400, 4800, 9600, 19200, 21600, 21600]

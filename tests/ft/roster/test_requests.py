@@ -51,7 +51,15 @@ def short_waits(monkeypatch):
 def launch(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def start(run_dir=tmp_path, capacity=None, has_roster=lambda: True, is_load_only=False, **keys):
+        def start(
+            run_dir=tmp_path,
+            capacity=None,
+            hosts_per_replica=1,
+            spares=(),
+            has_roster=lambda: True,
+            is_load_only=False,
+            **keys,
+        ):
             folder, settings = ControlFolder(run_dir), FaultToleranceConfig(**keys)
             config = dataclasses.replace(folder.checkpointing(), is_load_only=is_load_only)
             rules = rules_of("job", settings, config, total_steps=100, monarch=MonarchConfig())
@@ -65,13 +73,15 @@ def launch(tmp_path):
                 folder.size(settings),
             )
             for slot in range(host.state.size):
-                host.add(ev.Arrived(f"worker{slot}", {"hosts": [f"node{slot}"]}), 1)
+                hosts = [f"node{slot * hosts_per_replica + n}" for n in range(hosts_per_replica)]
+                host.add(ev.Arrived(f"worker{slot}", {"hosts": hosts}), 1)
             host.feed(ev.RosterTick())
             asked = []
 
             def ask(request):
                 asked.append(request)
-                return host.ask(request, capacity)
+                num_left = capacity and capacity - len(host.state.drained_hosts)
+                return host.ask(request, ev.HostSupply(num_left, hosts_per_replica, frozenset(spares)))
 
             opened = RequestServer(name, settings, config, ask, has_roster)
             stack.callback(opened.close)
@@ -122,6 +132,15 @@ def test_a_drain_can_be_repeated_and_needs_a_host_to_spare(launch):
     assert "already on its way out" in command(job, "drain", "--replica", 1)
     assert "no host to spare" in command(job, "drain", "--host", "node0", status=1)
     assert job.effects == [fx.BarHost("node1")]
+
+
+def test_one_other_host_is_enough_to_drain_a_host_but_not_a_replica(launch):
+    job = launch(capacity=4, hosts_per_replica=2, spares=["spare0", "spare1"], num_replicas=1)
+    assert "No replica trains on spare1" in command(job, "drain", "--host", "spare1")
+    assert "can have 3 host(s), and needs 4" in command(job, "drain", "--replica", 0, status=1)
+    assert "that host in place of node1" in command(job, "drain", "--host", "node1")
+    assert "no host to spare" in command(job, "drain", "--host", "spare0", status=1)
+    assert job.effects == [fx.BarHost("spare1"), fx.BarHost("node1")]
 
 
 def test_a_command_that_only_queues_its_work_says_so(launch):

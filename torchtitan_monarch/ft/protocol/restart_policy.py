@@ -1,6 +1,6 @@
 """Repeated failures delay the refilling of a slot, and retire a host. The caller passes in the time."""
 
-from collections import defaultdict
+from typing import NamedTuple
 
 _MAX_BACKOFF_SECONDS = 60.0
 _MAX_REST_SECONDS = 3600.0
@@ -24,40 +24,23 @@ def restart_delay(failures_in_a_row: int, max_restarts: int, backoff_seconds: fl
     return min(backoff_seconds * 2 ** min(failures_in_a_row - 2, 32), _MAX_BACKOFF_SECONDS)
 
 
-class HostFailures:
+class HostRecord(NamedTuple):
     """A host that fails too often is retired for a while. Each retirement is longer than the last."""
 
-    def __init__(self, max_failures: int) -> None:
-        self._max_failures = max_failures
-        self._failures: defaultdict[str, list[float]] = defaultdict(list)
-        self._num_retirements: defaultdict[str, int] = defaultdict(int)
-        self._retired_until: dict[str, float] = {}
+    failures: tuple[float, ...] = ()
+    """The times of the failures within an hour of the last."""
 
-    def record_failure(self, host: str, now: float) -> bool:
-        """Say whether the host has now failed too often. Its count then starts again."""
-        recent = [time for time in self._failures[host] if now - time < _HOST_WINDOW_SECONDS] + [now]
-        is_bad = len(recent) >= self._max_failures
-        self._failures[host] = [] if is_bad else recent
-        return is_bad
+    num_retirements: int = 0
+    retired_until: float | None = None
 
-    def clear_last_failure(self, host: str) -> None:
-        """Take back a failure that has turned out not to be the host's fault."""
-        del self._failures[host][-1:]
+    @property
+    def next_retirement_seconds(self) -> float:
+        doubled = _FIRST_RETIREMENT_SECONDS * 2 ** min(self.num_retirements, 32)
+        return min(doubled, _LONGEST_RETIREMENT_SECONDS)
 
-    def retire(self, host: str, now: float) -> float:
-        """Return the seconds until the host may be checked again. They double with each retirement."""
-        doubled = _FIRST_RETIREMENT_SECONDS * 2 ** min(self._num_retirements[host], 32)
-        seconds = min(doubled, _LONGEST_RETIREMENT_SECONDS)
-        self._num_retirements[host] += 1
-        self._retired_until[host] = now + seconds
-        return seconds
+    def after_failure(self, now: float) -> "HostRecord":
+        recent = [time for time in self.failures if now - time < _HOST_WINDOW_SECONDS]
+        return self._replace(failures=(*recent, now))
 
-    def was_retired(self, host: str) -> bool:
-        return host in self._num_retirements
-
-    def take_rested(self, now: float) -> list[str]:
-        """Return the hosts whose retirement is over, each once."""
-        rested = [host for host, until in self._retired_until.items() if until <= now]
-        for host in rested:
-            del self._retired_until[host]
-        return rested
+    def after_retirement(self, now: float) -> "HostRecord":
+        return HostRecord(self.failures, self.num_retirements + 1, now + self.next_retirement_seconds)

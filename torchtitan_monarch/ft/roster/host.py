@@ -138,9 +138,9 @@ class RosterHost:
                 case _:
                     assert_never(effect)
 
-    def ask(self, request: Request, capacity: int | None = None) -> Answer:
-        """Answer an operator's request. `capacity` is the most replicas that there are hosts for."""
-        self.feed(ev.RequestReceived(request, capacity))
+    def ask(self, request: Request, supply: ev.HostSupply | None = None) -> Answer:
+        """Answer an operator's request."""
+        self.feed(ev.RequestReceived(request, supply or ev.HostSupply()))
         return self._answers.pop()
 
     def add(self, arrived: ev.Arrived, num_ranks: int) -> None:
@@ -210,10 +210,8 @@ class RosterHost:
             case EventMessage():
                 self._emit(events.from_raw(message.event))
 
-    def decide(
-        self, host_silence: HostSilence, absent: tuple[int, ...] = (), unreachable: tuple[int, ...] = ()
-    ) -> None:
-        """Run the watchdog, and give the machine a tick. `RosterTick` explains the last two arguments."""
+    def decide(self, host_silence: HostSilence, facts: ev.RosterTick) -> None:
+        """Run the watchdog, and give the machine a tick. `facts` has what only the launcher knows."""
         began = time.thread_time()
         now = self._now()
         timeout = self._step_times.timeout_seconds
@@ -233,13 +231,12 @@ class RosterHost:
                 long_activities[name] = activity
             if not stall and not activity and name not in laggards:
                 replica.trust_for(min(2 * interval, timeout))
-        tick = ev.RosterTick(
+        tick = replace(
+            facts,
             stalls=stalls,
-            absent=absent,
             long_activities=long_activities,
             laggards=frozenset(laggards),
             step_seconds=self._step_seconds,
-            unreachable=unreachable,
         )
         self.feed(tick)
         if now - self._times_judged_at > interval / 2:

@@ -10,7 +10,7 @@ from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import FaultStriking, SlotAssignment
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.lighthouse import LighthouseSupervisor
-from torchtitan_monarch.launcher.controller.meshes import RankMesh
+from torchtitan_monarch.launcher.controller.meshes import ReplicaRanks
 from torchtitan_monarch.store import events
 
 _MAY_END_THE_PROCESS = (
@@ -88,7 +88,7 @@ class Epilogue:
 
         self.result: JobResult | None = None
 
-    def tick(self, meshes: dict[str, RankMesh]) -> None:
+    def tick(self, meshes: dict[str, ReplicaRanks]) -> None:
         """Choose a runner or set the result. Call this once training is complete, with the live meshes."""
         state = self._context.roster.state
         able = [entry for name, entry in state.entries.items() if name in meshes and self._is_able(entry)]

@@ -1,5 +1,6 @@
 """Keeps a Lighthouse running. It holds no state, so a replacement costs the replicas only a retried sync."""
 
+import itertools
 from concurrent.futures import Future
 
 from torchtitan_monarch import net
@@ -19,6 +20,7 @@ class LighthouseSupervisor:
 
     def __init__(self, context: ControllerContext) -> None:
         self._context = context
+        self._numbers = itertools.count()
         self._failed_starts = 0
         self._current: LighthouseMesh | None = None
 
@@ -49,7 +51,7 @@ class LighthouseSupervisor:
 
     def _spawn(self) -> None:
         context = self._context
-        lighthouse = self._current = LighthouseMesh(context.spawners, f"lighthouse{next(context.numbers)}")
+        lighthouse = self._current = LighthouseMesh(context.spawners, f"lighthouse{next(self._numbers)}")
 
         def on_spawned(started: Future[tuple[ProcessId, str]]) -> None:
             error = started.exception()

@@ -1,11 +1,17 @@
-"""Defines the controller's handles on Monarch's meshes. The methods that wait are called off its loop."""
+"""Defines the controller's handles on Monarch's meshes. The methods that wait are called off its loop.
+
+No mesh spans two hosts. So a call to one host never waits for another, and a worker that outlives its
+replica's other hosts need not be attached again.
+"""
 
 import contextlib
-from dataclasses import dataclass, field
-from typing import cast
+import itertools
+import threading
+from typing import NamedTuple, cast
 
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
+from torchtitan_monarch.ft.roster.link.wire import Hello
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.controller.spawners import Spawner, SpawnerPool
 from torchtitan_monarch.launcher.job import Job
@@ -21,138 +27,155 @@ _AGENT_TIMEOUT_SECONDS = 10.0
 _CHECK_TIMEOUT_SECONDS = 90.0
 
 
-class Allocation:
-    """Holds the hosts of one replica."""
+class _Mesh(NamedTuple):
+    name: str
+    spawner: Spawner
 
-    def __init__(self, name: str, leased: list[LeasedHost]) -> None:
-        self.name = name
+    def call(self, endpoint: str, *arguments: object, seconds: float) -> list[object]:
+        return cast(list[object], self.spawner.ask("call", self.name, endpoint, *arguments, seconds=seconds))
+
+
+class HostAgent:
+    """Holds a leased host, and the agent there. The agent's link has the lease's name."""
+
+    def __init__(self, leased: LeasedHost, spawners: SpawnerPool, job: Job, controller: str) -> None:
         self.leased = leased
-        self.workers = [host.worker for host in leased]
-        self.hosts = [host.host for host in leased]
-        self.placement = leased[0].placement
+        self.heard_at: float | None = None
+        """When the agent was last heard, by the roster's clock. None until it has started."""
 
-
-class AgentMesh:
-    """Holds an allocation, with an agent on each of its hosts. Making it waits until ranks can start."""
-
-    def __init__(self, spawners: SpawnerPool, allocation: Allocation, job: Job, controller: str) -> None:
-        self.allocation = allocation
-        self.name = allocation.name
-        self.spawners = spawners
-        self.heard_at: list[float] = []
-        """When each agent was last heard, by the roster's clock."""
-
+        self._spawners = spawners
         self._job = job
         self._controller = controller
-        self.spawner = spawners.take(self.name)
-        self._has_agents = False
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.stop)
-            self.spawn_agents()
-            self.await_agents()
-            self._await_templates()
-            on_error.pop_all()
-
-    @property
-    def most_silent_host(self) -> str:
-        return self.allocation.hosts[self.heard_at.index(min(self.heard_at))]
-
-    def reset_silence(self, now: float) -> None:
-        self.heard_at = [now] * len(self.allocation.hosts)
-
-    def leave_old_spawner(self) -> bool:
-        """Move to the newest spawner, while no ranks run here.
-
-        Returns True if that stopped the agents, which the next spawn of ranks replaces.
-        """
-        if self.spawners.is_newest(self.spawner):
-            return False
-        self.stop()
-        self.spawner = self.spawners.take(self.name)
-        self._has_agents = False
-        return True
-
-    def spawn_agents(self) -> None:
-        if not self._has_agents:
-            self._has_agents = True
-            arguments = (self.name, self.allocation.workers, self._job.id, self._job.token, self._controller)
-            self.spawner.ask("spawn_agents", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
-
-    def await_agents(self) -> None:
-        self.spawner.ask("await_actors", self.name, seconds=_SPAWN_TIMEOUT_SECONDS)
-
-    def _await_templates(self) -> None:
-        """A rank's own wait for its host's template must be short, for the reason that `proxy.py` gives.
-
-        The agents answer at intervals, so that a host that is lost meanwhile is soon noticed.
-        """
-        arguments = (self.name, "await_template", _TEMPLATE_POLL_SECONDS)
-        timeout = _TEMPLATE_POLL_SECONDS + HOST_SILENCE_SECONDS
-        for _ in range(_TEMPLATE_SECONDS // _TEMPLATE_POLL_SECONDS):
-            if all(cast(list[bool], self.spawner.ask("call", *arguments, seconds=timeout))):
-                return
-
-    def watch(self, name: str, ranks: list[ProcessId]) -> None:
-        """Have the agents report the first death among the ranks of the mesh `name`."""
-        self.spawner.tell("broadcast", self.name, "watch", name, self._by_host(ranks))
-
-    def kill(self, ranks: list[ProcessId], *, dump_stacks: bool) -> list[str]:
-        """Kill the ranks, and return each rank's stacks. Raises if a host does not answer."""
-        replies = self.spawner.ask(
-            "call", self.name, "kill", self._by_host(ranks), dump_stacks, seconds=_AGENT_TIMEOUT_SECONDS
-        )
-        return [stack for stacks in cast(list[list[str]], replies) for stack in stacks]
-
-    def check(self) -> dict[str, DeviceFault]:
-        """Return the hosts that are unfit for a restart, with the fault of each."""
-        replies = self.spawner.ask(
-            "call", self.name, "check", self.allocation.placement, seconds=_CHECK_TIMEOUT_SECONDS
-        )
-        faults = cast(list[DeviceFault | None], replies)
-        return {host: fault for host, fault in zip(self.allocation.hosts, faults, strict=True) if fault}
-
-    def stop(self) -> None:
-        self.spawners.stop(self.name, self.spawner)
-
-    def _by_host(self, ranks: list[ProcessId]) -> list[list[ProcessId]]:
-        num_hosts = len(self.allocation.hosts)
-        per_host = len(ranks) // num_hosts
-        return [ranks[host * per_host : (host + 1) * per_host] for host in range(num_hosts)]
-
-
-@dataclass(eq=False)
-class RankMesh:
-    """Holds the processes of one replica or standby."""
-
-    name: str
-    agents: AgentMesh
-    started_at: float
-    ranks: list[ProcessId] = field(default_factory=list)
-    done_ranks: set[int] = field(default_factory=set)
-    _rendezvous: str = ""
-
-    def __post_init__(self) -> None:
-        self._spawner = self.agents.spawners.take(self.name, self.agents.spawner)
-
-    def spawn(self, job: Job, rules: Rules, controller: str) -> list[ProcessId]:
-        """Spawn the ranks, and return their processes once each is ready for `start`."""
-        self.agents.spawn_agents()
-        arguments = (self.name, self.agents.name, job, rules, self.agents.allocation.placement, controller)
-        self._spawner.ask("spawn_ranks", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
-        prepared = self._spawner.ask("call", self.name, "prepare", seconds=_SPAWN_TIMEOUT_SECONDS)
-        replies = cast(list[tuple[ProcessId, str]], prepared)
-        self.agents.await_agents()
-        self._rendezvous = replies[0][1]
-        return [process for process, _ in replies]
+        self._mesh: _Mesh | None = None
+        self._generations = itertools.count()
+        self._replacing = threading.Lock()
+        """Held while the agent is replaced, and by a check, which that would cut short."""
 
     def start(self) -> None:
-        self._spawner.tell("broadcast", self.name, "start", self._rendezvous)
+        """Wait until ranks can start. Their own wait for the template must be short: `proxy.py` says why."""
+        mesh = self.on_newest_spawner()
+        seconds = _TEMPLATE_POLL_SECONDS + HOST_SILENCE_SECONDS
+        for _ in range(_TEMPLATE_SECONDS // _TEMPLATE_POLL_SECONDS):
+            if all(mesh.call("await_template", _TEMPLATE_POLL_SECONDS, seconds=seconds)):
+                return
 
-    def host_index(self, rank: int) -> int:
-        return rank * len(self.agents.allocation.hosts) // max(1, len(self.ranks))
+    def on_newest_spawner(self) -> _Mesh:
+        """Return the agent's mesh. An agent of an older spawner is replaced, so no ranks may run here."""
+        mesh = self._mesh
+        if mesh is not None and self._spawners.is_newest(mesh.spawner):
+            return mesh
+        with self._replacing:
+            if self._mesh is mesh or self._mesh is None:
+                new = self._spawn()
+                self.stop()
+                self._mesh = new
+            return self._mesh
+
+    def _spawn(self) -> _Mesh:
+        generation = next(self._generations)
+        name = f"{self.leased.name}a{generation}"
+        # The link's server numbers messages by name and rank, and each agent counts from the start.
+        hello = Hello(job=self._job.id, name=self.leased.name, rank=generation)
+        spawner = self._spawners.take(name)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self._spawners.stop, name, spawner)
+            arguments = (name, self.leased.worker, hello, self._job.token, self._controller)
+            spawner.ask("spawn_agent", *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
+            on_error.pop_all()
+        return _Mesh(name, spawner)
+
+    def check(self) -> DeviceFault | None:
+        """Return what would keep ranks from starting here. Raises if the host does not answer."""
+        with self._replacing:
+            assert self._mesh is not None
+            (fault,) = self._mesh.call("check", self.leased.placement, seconds=_CHECK_TIMEOUT_SECONDS)
+        return cast(DeviceFault | None, fault)
 
     def stop(self) -> None:
-        self.agents.spawners.stop(self.name, self._spawner)
+        if self._mesh is not None:
+            self._spawners.stop(*self._mesh)
+
+
+class HostRanks:
+    """Holds one host's ranks of the replica `name`."""
+
+    def __init__(self, name: str, first_rank: int, agent: HostAgent, spawners: SpawnerPool) -> None:
+        self.agent = agent
+        self.processes: list[ProcessId] = []
+        self.rendezvous = ""
+        """An address of this host's first rank, at which the replica's ranks can meet."""
+
+        self._name = name
+        self.first_rank = first_rank
+        self._spawners = spawners
+        self._mesh: _Mesh | None = None
+        self._agent_mesh: _Mesh | None = None
+
+    @staticmethod
+    def replica_of(mesh_name: str) -> str:
+        """Return the name of the replica whose mesh Monarch reports under that name."""
+        return mesh_name.partition("from")[0]
+
+    def spawn(self, job: Job, rules: Rules, controller: str) -> None:
+        """Spawn the ranks, and wait until each is ready for `start`."""
+        agent = self._agent_mesh = self.agent.on_newest_spawner()
+        name = f"{self._name}from{self.first_rank}"
+        mesh = self._mesh = _Mesh(name, self._spawners.take(name, agent.spawner))
+        arguments = (job, rules, self._name, self.first_rank, self.agent.leased.placement, controller)
+        mesh.spawner.ask("spawn_ranks", name, agent.name, *arguments, seconds=_SPAWN_TIMEOUT_SECONDS)
+        replies = cast(list[tuple[ProcessId, str]], mesh.call("prepare", seconds=_SPAWN_TIMEOUT_SECONDS))
+        self.rendezvous = replies[0][1]
+        self.processes = [process for process, _ in replies]
+
+    def start(self, rendezvous: str) -> None:
+        """Have the agent report the first death among the ranks, and let them run. This does not wait."""
+        assert self._mesh is not None and self._agent_mesh is not None
+        spawner = self._mesh.spawner
+        watched = (self._name, self.first_rank, self.processes)
+        spawner.tell("broadcast", self._agent_mesh.name, "watch", *watched)
+        spawner.tell("broadcast", self._mesh.name, "start", rendezvous)
+
+    def kill(self, *, dumps_stacks: bool) -> dict[int, str]:
+        """Kill the ranks, and return the stacks of each by its rank. Raises if the host does not answer."""
+        assert self._agent_mesh is not None
+        (stacks,) = self._agent_mesh.call(
+            "kill", self.processes, dumps_stacks, seconds=_AGENT_TIMEOUT_SECONDS
+        )
+        return dict(enumerate(cast(list[str], stacks), self.first_rank))
+
+    def stop(self) -> None:
+        if self._mesh is not None:
+            self._spawners.stop(*self._mesh)
+
+
+class ReplicaRanks:
+    """Holds the processes of one replica or standby."""
+
+    def __init__(
+        self, name: str, agents: list[HostAgent], spawners: SpawnerPool, procs_per_host: int
+    ) -> None:
+        self.name = name
+        self.by_lease = {
+            agent.leased.name: HostRanks(name, position * procs_per_host, agent, spawners)
+            for position, agent in enumerate(agents)
+        }
+        self.agents = agents
+        self.num_ranks = len(agents) * procs_per_host
+        self.is_dying = False
+        self.done_ranks: set[int] = set()
+        self.stacks: dict[int, str] = {}
+
+    @property
+    def processes(self) -> list[ProcessId]:
+        return [process for ranks in self.by_lease.values() for process in ranks.processes]
+
+    def agent_of(self, rank: int) -> HostAgent:
+        return self.agents[rank * len(self.agents) // self.num_ranks]
+
+    def start(self) -> None:
+        hosts = list(self.by_lease.values())
+        for ranks in hosts:
+            ranks.start(hosts[0].rendezvous)
 
 
 class LighthouseMesh:

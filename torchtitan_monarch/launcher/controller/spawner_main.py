@@ -24,6 +24,7 @@ from torchtitan_monarch import background
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.protocol.rules import Rules
+from torchtitan_monarch.ft.roster.link.wire import Hello
 from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.host import rank_main
 from torchtitan_monarch.launcher.host.agent import AgentActor
@@ -59,27 +60,33 @@ class MeshServer:
         self._stopping: queue.Queue[_Mesh] = queue.Queue()
         background.keep_running("mesh-stopper", self._keep_stopping)
 
-    def spawn_agents(self, name: str, workers: list[str], job: str, secret: str, controller: str) -> None:
-        """Attach to the Monarch workers of an allocation, and spawn an agent on each."""
+    def spawn_agent(self, name: str, worker: str, hello: Hello, secret: str, controller: str) -> None:
+        """Attach to a host's Monarch worker, and spawn an agent there."""
         # Monarch takes no other `ca`. With a tls:// address it checks the certificates all the same.
-        hosts = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[*workers])
+        hosts = monarch.actor.attach_to_workers(name=name, ca="trust_all_connections", workers=[worker])
         procs = hosts.spawn_procs(name=name)
-        self._meshes[name] = _Mesh(hosts, procs, procs.spawn(name, AgentActor, job, secret, name, controller))
-
-    def await_actors(self, name: str) -> None:
+        self._meshes[name] = _Mesh(hosts, procs, procs.spawn(name, AgentActor, hello, secret, controller))
         self._meshes[name].actors.initialized.get()
 
     def spawn_ranks(
-        self, name: str, agents: str, job: Job, rules: Rules, placement: Placement, controller: str
+        self,
+        name: str,
+        agent: str,
+        job: Job,
+        rules: Rules,
+        replica: str,
+        first_rank: int,
+        placement: Placement,
+        controller: str,
     ) -> None:
-        """Spawn a replica's ranks on the hosts of the mesh `agents`."""
-        hosts = self._meshes[agents].hosts
+        """Spawn one host's ranks of a replica, beside the agent of the mesh `agent`."""
+        hosts = self._meshes[agent].hosts
         procs = hosts.spawn_procs(
             {"ranks": job.monarch.procs_per_host},
             name=name,
             bootstrap_command=monarch_internals.bootstrap_command(rank_main.SHELL_LINE),
         )
-        actors = procs.spawn(name, RankActor, job, rules, name, placement, controller)
+        actors = procs.spawn(name, RankActor, job, rules, replica, first_rank, placement, controller)
         self._meshes[name] = _Mesh(hosts, procs, actors)
 
     def spawn_lighthouse(self, name: str, log: Path, hold: str, host: str) -> tuple[ProcessId, str]:

@@ -21,10 +21,11 @@ from multiprocessing.connection import Connection
 from torchtitan_monarch import background
 from torchtitan_monarch.launcher import monarch_access, processes
 from torchtitan_monarch.launcher.host.pid_folder import make_private_folder
+from torchtitan_monarch.launcher.job import Job
 
 MODULE = "torchtitan_monarch.launcher.controller.spawner_main"
 MESHES_PER_SPAWNER = 32
-"""A spawner takes this many meshes beyond the two that each replica and standby needs to begin with."""
+"""A spawner takes this many meshes for each of a replica's hosts, beyond each host's first two."""
 
 _FINISH_SECONDS = 600.0
 
@@ -136,12 +137,12 @@ class SpawnerPool:
         self,
         host: str,
         authority_key: bytes | None,
-        num_allocations: int,
+        job: Job,
         on_mesh_failure: Callable[[str, str], None],
     ) -> None:
         """Workers reach a spawner at `host` over TLS, or with no `authority_key` through a Unix socket."""
         self._start = lambda: Spawner(host, authority_key, on_mesh_failure)
-        self._limit = 2 * num_allocations + MESHES_PER_SPAWNER
+        self._limit = 2 * job.num_hosts + MESHES_PER_SPAWNER * job.monarch.hosts_per_replica
         self._lock = threading.Lock()
         self._is_closed = False
         self._owned: dict[Spawner, set[str]] = {}

@@ -2,7 +2,7 @@
 
 import time
 
-from monarch.actor import Actor, current_rank, endpoint
+from monarch.actor import Actor, endpoint
 
 from torchtitan_monarch import background, rocm
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
@@ -25,8 +25,7 @@ class AgentActor(Actor):
     end.
     """
 
-    def __init__(self, job: str, secret: str, name: str, controller: str) -> None:
-        hello = Hello(job=job, name=name, rank=current_rank().rank)
+    def __init__(self, hello: Hello, secret: str, controller: str) -> None:
         self._client = LinkClient(lambda message: None, lambda: None)
         self._client.open(controller, secret, lambda: hello)
         background.keep_running("pulse", self._keep_pulsing)
@@ -39,29 +38,26 @@ class AgentActor(Actor):
         return proxy.await_template(seconds)
 
     @endpoint
-    def watch(self, mesh_name: str, ranks_by_host: list[list[ProcessId]]) -> None:
+    def watch(self, name: str, first_rank: int, ranks: list[ProcessId]) -> None:
         """Report the first of this host's ranks to die. Monarch would take minutes."""
-        host = current_rank().rank
-        ranks = ranks_by_host[host]
-        self._watched = mesh_name
+        self._watched = name
         self._stacks = [stacks.StackReader(process) for process in ranks]
 
         def keep_watching() -> None:
             while True:
-                ended = {rank: processes.how_ended(p) for rank, p in enumerate(ranks, host * len(ranks))}
-                if self._watched != mesh_name:
+                ended = {rank: processes.how_ended(p) for rank, p in enumerate(ranks, first_rank)}
+                if self._watched != name:
                     return
                 for rank, detail in ended.items():
                     if detail is not None:
-                        return self._client.deliver(RankDied(name=mesh_name, rank=rank, detail=detail))
+                        return self._client.deliver(RankDied(name=name, rank=rank, detail=detail))
                 time.sleep(_WATCH_SECONDS)
 
         background.keep_running("watch", keep_watching)
 
     @endpoint
-    def kill(self, ranks_by_host: list[list[ProcessId]], dump_stacks: bool) -> list[str]:
+    def kill(self, ranks: list[ProcessId], dump_stacks: bool) -> list[str]:
         """Kill this host's ranks, and return the stacks of each, from its crash or from just now."""
-        ranks = ranks_by_host[current_rank().rank]
         self._watched = ""
         readers, self._stacks = self._stacks, []
         if dump_stacks:

@@ -26,13 +26,16 @@ from torchtitan_monarch.store import run_folder
 class RankActor(Actor):
     """Runs one rank. The controller calls `prepare` on all of a replica's ranks, and then `start`."""
 
-    def __init__(self, job: Job, rules: Rules, name: str, placement: Placement, controller: str) -> None:
+    def __init__(
+        self, job: Job, rules: Rules, name: str, first_rank: int, placement: Placement, controller: str
+    ) -> None:
+        """Each host's ranks are a mesh of their own, which begins at the replica's rank `first_rank`."""
         self._job = job
         self._rules = rules
         self._name = name
         self._placement = placement
         self._controller = controller
-        self._rank = current_rank().rank
+        self._rank = first_rank + current_rank().rank
         assert job.run is not None
         run_folder.hold(job.run_dir, job.run, job.id)
         self._log = redirect_output(job.run_dir / job.log_path(name, None, self._rank))

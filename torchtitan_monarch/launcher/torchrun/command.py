@@ -280,7 +280,8 @@ class _Job:
                 absent.append(process.peer.slot)
             elif not process.peer.has_ended:
                 unreachable.append(process.peer.slot)
-        self.roster.decide(lambda name, rank: None, tuple(absent), tuple(unreachable))
+        facts = ev.RosterTick(absent=tuple(absent), unreachable=tuple(unreachable))
+        self.roster.decide(lambda name, rank: None, facts)
         self._alert_monitor.watch(self.roster.state)
         self._announce_start_and_end()
         told_to_quit = {name for name, orders in before.outbox.sent.items() if orders.quit}

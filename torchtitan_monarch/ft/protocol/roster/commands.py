@@ -14,6 +14,7 @@ from torchtitan_monarch.ft.protocol.messages import Failure, Status, Unsaved
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.actions import begin_stopping, fail, kill
+from torchtitan_monarch.ft.protocol.roster.events import HostSupply
 from torchtitan_monarch.ft.protocol.roster.requests import (
     MAX_REPLICAS,
     AbandonRequest,
@@ -30,6 +31,7 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     not_yet,
 )
 from torchtitan_monarch.ft.protocol.roster.state import (
+    Draining,
     Effects,
     JobResult,
     PendingSave,
@@ -45,8 +47,8 @@ _ENDING = "The job is ending."
 _LOADING = "The job is loading a checkpoint."
 
 
-def on_request(s: RosterState, request: Request, capacity: int | None, out: Effects) -> RosterState:
-    """Answer a request with one `Reply`. `capacity` is the most replicas that there are hosts for."""
+def on_request(s: RosterState, request: Request, supply: HostSupply, out: Effects) -> RosterState:
+    """Answer a request with one `Reply`."""
     match request:
         case SaveRequest():
             s, answer = on_save(s, request, out)
@@ -61,9 +63,9 @@ def on_request(s: RosterState, request: Request, capacity: int | None, out: Effe
         case _ if s.stop is not None:
             answer = cannot(f"The job is saving and stopping ({s.stop.result.detail}).")
         case ScaleRequest():
-            s, answer = _on_scale(s, request.size, capacity, out)
+            s, answer = _on_scale(s, request.size, supply, out)
         case DrainRequest():
-            s, answer = _on_drain(s, request, capacity, out)
+            s, answer = _on_drain(s, request, supply, out)
         case _:
             assert_never(request)
     out.append(fx.Reply(answer))
@@ -97,7 +99,7 @@ def _on_abandon(s: RosterState, request: AbandonRequest, out: Effects) -> tuple[
 # Scale and drain.
 
 
-def _on_scale(s: RosterState, size: int, capacity: int | None, out: Effects) -> tuple[RosterState, Answer]:
+def _on_scale(s: RosterState, size: int, supply: HostSupply, out: Effects) -> tuple[RosterState, Answer]:
     old = s.size
     least = s.rules.min_replicas
     if not least <= size <= MAX_REPLICAS:
@@ -106,6 +108,7 @@ def _on_scale(s: RosterState, size: int, capacity: int | None, out: Effects) -> 
         )
     if size == old:
         return s, Answer(detail=f"The job's size is already {size}.")
+    capacity = None if supply.capacity is None else supply.capacity // supply.hosts_per_replica
     if capacity is not None and size > max(old, capacity):
         return s, cannot(f"The job has hosts for {capacity} replica(s) at most, so its size stays {old}.")
     if s.rules.data_spec.keeps_global_batch:
@@ -128,44 +131,60 @@ def _on_scale(s: RosterState, size: int, capacity: int | None, out: Effects) -> 
 
 
 def _on_drain(
-    s: RosterState, request: DrainRequest, capacity: int | None, out: Effects
+    s: RosterState, request: DrainRequest, supply: HostSupply, out: Effects
 ) -> tuple[RosterState, Answer]:
     live = [entry for entry in s.entries.values() if not entry.is_dying]
+    hosts = supply.held.union(*(entry.hosts for entry in live))
     if request.host is not None:
-        found = [entry for entry in live if request.host in entry.hosts]
+        members = [entry for entry in live if entry.member and request.host in entry.hosts]
     else:
-        found = [entry for entry in live if entry.member and entry.member.slot == request.replica]
-    if not found:
-        return s, _explain_nothing_to_drain(s, request, live)
+        members = [entry for entry in live if entry.member and entry.member.slot == request.replica]
+    if not members and request.host not in hosts:
+        return s, _explain_nothing_to_drain(s, request, hosts)
 
-    members = [entry for entry in found if entry.member]
-    to_drain = [entry for entry in members if not membership.is_going(s, entry)]
-    needed = s.size
-    if to_drain:  # A replica and its replacement both have hosts for a while.
-        needed += len(to_drain) + len([entry for entry in live if entry.drain is not None])
-    elif request.host is not None:
-        needed += 1
-    if capacity is not None and capacity < needed:
+    effects: Effects = []
+    after = _begin_drain(s, request, members, effects)
+    needed = _count_hosts_needed(after, supply) + len(after.drained_hosts - s.drained_hosts)
+    if after is not s and supply.capacity is not None and supply.capacity < needed:
         return s, cannot(
-            f"There is no host to spare: the job has hosts for {capacity} replica(s), and its size is "
-            f"{s.size}. Scale it down first."
+            f"There is no host to spare: the job can have {supply.capacity} host(s), and needs {needed} for "
+            f"its {s.size} replica(s) and this drain. Scale it down first."
         )
+    out += effects
+    is_new = any(after.entries[entry.name].drain != entry.drain for entry in members)
+    return after, Answer(detail=_describe_drain(after, request, members, is_new=is_new))
 
+
+def _begin_drain(
+    s: RosterState, request: DrainRequest, members: list[ReplicaEntry], out: Effects
+) -> RosterState:
     if request.host is not None and request.host not in s.drained_hosts:
         s = replace(s, drained_hosts=s.drained_hosts | {request.host})
         out.append(fx.BarHost(request.host))
         out.append(fx.RecordEvent(events.HostDrainedEvent(host=request.host)))
-    for entry in to_drain:
-        s = membership.drain(s, entry, "drain", "an operator asked for it", out)
-    return s, Answer(detail=_describe_drain(s, request, members, is_new=bool(to_drain)))
+    draining = Draining("drain", s.now, is_for_host=request.host is not None)
+    for entry in members:
+        takes_other_hosts_too = request.host is None and membership.keeps_a_host(s, entry)
+        if not membership.is_going(s, entry) or takes_other_hosts_too:
+            s = membership.drain(s, entry, draining, "an operator asked for it", out)
+    return s
 
 
-def _explain_nothing_to_drain(s: RosterState, request: DrainRequest, live: list[ReplicaEntry]) -> Answer:
+def _count_hosts_needed(s: RosterState, supply: HostSupply) -> int:
+    """Count the hosts that are not drained, and are needed at once. Standbys and spares give theirs up."""
+    count = s.size * supply.hosts_per_replica
+    for entry in s.entries.values():
+        if entry.drain is not None and not entry.drain.is_for_host and not entry.is_dying:
+            # The replica and its replacement both have hosts for a while.
+            count += supply.hosts_per_replica - len(s.drained_hosts.intersection(entry.hosts))
+    return count
+
+
+def _explain_nothing_to_drain(s: RosterState, request: DrainRequest, hosts: frozenset[str]) -> Answer:
     if request.host in s.drained_hosts:
         return Answer(detail=f"{request.host} is already drained.")
     if request.host is not None:
-        hosts = sorted({host for entry in live for host in entry.hosts})
-        return bad_input(f"The job has nothing on {request.host}; its hosts are {hosts}.")
+        return bad_input(f"The job has nothing on {request.host}; its hosts are {sorted(hosts)}.")
     if request.replica in range(s.size):
         return cannot(f"Replica {request.replica} has no process at present, so there is none to drain.")
     return bad_input(f"The job has no replica {request.replica}; give 0 to {s.size - 1}.")
@@ -180,13 +199,18 @@ def _describe_drain(
         return f"No replica trains on {request.host}.{host}"
     if not is_new:
         return f"{who.capitalize()} is already on its way out.{host}"
-    if s.rules.can_restart:
-        return f"Queued: {who} will leave, with its work committed, once a replacement is ready.{host}"
-    return (
-        f"Queued: {who} will leave, with its work committed, once a process with the same replica_id is "
-        f"ready. If none comes in {membership.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others can "
-        "do without it."
-    )
+    if not s.rules.can_restart:
+        return (
+            f"Queued: {who} will leave, with its work committed, once a process with the same replica_id is "
+            f"ready. If none comes in {membership.REPLACEMENT_SECONDS:g} s, it leaves as soon as the others "
+            "can do without it."
+        )
+    if all(membership.keeps_a_host(s, s.entries[entry.name]) for entry in members):
+        return (
+            f"Queued: once another host is ready, {who} will commit its work and start again with that host "
+            f"in place of {request.host}.{host}"
+        )
+    return f"Queued: {who} will leave, with its work committed, once a replacement is ready.{host}"
 
 
 # Save.

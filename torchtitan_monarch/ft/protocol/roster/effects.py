@@ -54,7 +54,7 @@ class ClearHostFailure(Struct, frozen=True):
 
 
 class ReleaseHosts(Struct, frozen=True):
-    """Give up the hosts of the replica that `Gone` has just reported, because it was drained."""
+    """Give up all the hosts of the replica that `Gone` has just reported, because it was drained."""
 
     name: str
     is_slow: bool

@@ -37,6 +37,9 @@ class RosterTick(Struct, frozen=True):
     noticed_hosts: frozenset[str] = frozenset()
     """The hosts that their scheduler is about to take back, whatever the job needs."""
 
+    replaceable: frozenset[str] = frozenset()
+    """The names of the replicas on a drained host for which another host is ready."""
+
 
 class Arrived(Struct, frozen=True):
     """A replica's processes have started."""
@@ -116,12 +119,22 @@ class StragglersFound(Struct, frozen=True):
     slots: tuple[int, ...]
 
 
+class HostSupply(Struct, frozen=True):
+    """The controller knows this of the job's hosts. Under torchrun nothing is known."""
+
+    capacity: int | None = None
+    """The most hosts that the job could hold, not counting retired or drained hosts, if that is known."""
+
+    hosts_per_replica: int = 1
+    held: frozenset[str] = frozenset()
+    """The hosts that the job has in use, with the spares and others that have no replica just now."""
+
+
 class RequestReceived(Struct, frozen=True):
     """An operator has made a request. The machine answers at once, with one `Reply`."""
 
     request: Request
-    capacity: int | None = None
-    """The most replicas that there are hosts for, if that is known."""
+    supply: HostSupply = HostSupply()
 
 
 class StopAsked(Struct, frozen=True):

@@ -72,8 +72,8 @@ def step(s: RosterState, event: ev.RosterEvent, now: float) -> tuple[RosterState
             s = replace(s, lighthouse=None if url is None else LighthouseAddress(url, s.now))
         case ev.StragglersFound(slots):
             s = membership.on_stragglers(s, slots)
-        case ev.RequestReceived(request, capacity):
-            s = commands.on_request(s, request, capacity, out)
+        case ev.RequestReceived(request, supply):
+            s = commands.on_request(s, request, supply, out)
         case ev.StopAsked(exit_status, detail):
             s = lifecycle.on_stop_asked(s, JobResult(exit_status, detail), out)
         case _:
@@ -92,7 +92,7 @@ def tick(s: RosterState, event: ev.RosterTick, out: Effects) -> RosterState:
         s = bad_steps.judge_data(s, out)
         s = health.watch_stalls(s, out)
         s = health.watch_links(s, out)
-        s = membership.let_replicas_leave(s, out)
+        s = membership.let_replicas_leave(s, event.replaceable, out)
         s = commands.follow_up_rollback(s)
         s = commands.follow_up_save(s)
         s = lifecycle.keep_an_epoch_open(s, out)

@@ -13,7 +13,6 @@ from torchtitan_monarch.ft.protocol.roster import failures
 from torchtitan_monarch.ft.protocol.roster.actions import excuse, fail, kill
 from torchtitan_monarch.ft.protocol.roster.state import (
     Draining,
-    DrainReason,
     Effects,
     ReplicaEntry,
     RosterState,
@@ -160,19 +159,25 @@ def is_going(s: RosterState, entry: ReplicaEntry) -> bool:
     return entry.drain is not None or is_surplus(s, entry)
 
 
+def keeps_a_host(s: RosterState, entry: ReplicaEntry) -> bool:
+    """Say whether the replica is to leave only so that some of its hosts are replaced."""
+    is_for_host = entry.drain is not None and entry.drain.is_for_host
+    return is_for_host and not is_surplus(s, entry) and not s.drained_hosts.issuperset(entry.hosts)
+
+
 def is_unwanted(s: RosterState, entry: ReplicaEntry) -> bool:
     """Say whether the replica should not be started again where it runs."""
     is_replaced = entry.drain is not None and bool(_rivals(s, entry))
     return is_surplus(s, entry) or is_replaced or not s.drained_hosts.isdisjoint(entry.hosts)
 
 
-def drain(s: RosterState, entry: ReplicaEntry, reason: DrainReason, detail: str, out: Effects) -> RosterState:
+def drain(s: RosterState, entry: ReplicaEntry, draining: Draining, detail: str, out: Effects) -> RosterState:
     """Have a replica replaced. It trains on until `let_replicas_leave` finds its replacement ready."""
     if entry.member is None:  # A standby has no slot to leave.
         return s
-    draining = events.ReplicaDrainingEvent(**member_fields(entry.member), reason=reason, detail=detail)
-    out.append(fx.RecordEvent(draining))
-    return s.with_entry(entry.name, drain=Draining(reason, s.now))
+    who = member_fields(entry.member)
+    out.append(fx.RecordEvent(events.ReplicaDrainingEvent(**who, reason=draining.reason, detail=detail)))
+    return s.with_entry(entry.name, drain=draining)
 
 
 def on_stragglers(s: RosterState, slots: tuple[int, ...]) -> RosterState:
@@ -188,7 +193,7 @@ def on_stragglers(s: RosterState, slots: tuple[int, ...]) -> RosterState:
 def on_gone(s: RosterState, name: str, failure: Failure, out: Effects) -> RosterState:
     """Forget a replica whose processes have ended. Unless it left by plan, `failures.py` finds the blame."""
     entry = s.entries[name]
-    if entry.drain is not None:
+    if entry.drain is not None and not entry.drain.is_for_host:
         out.append(fx.ReleaseHosts(name, is_slow=entry.drain.reason == "slow"))
     is_planned = failure.cause == "surplus" or (entry.is_leaving and failure.cause == "preempted")
     if not is_planned:
@@ -204,8 +209,8 @@ def on_gone(s: RosterState, name: str, failure: Failure, out: Effects) -> Roster
     return s.without_entry(name)
 
 
-def let_replicas_leave(s: RosterState, out: Effects) -> RosterState:
-    """Decide who leaves at the next commit.
+def let_replicas_leave(s: RosterState, replaceable: frozenset[str], out: Effects) -> RosterState:
+    """Decide who leaves at the next commit. A drained replica needs a standby, unless it is `replaceable`.
 
     Each tick decides afresh, so an order to leave is taken back if those who were to stay fail.
     """
@@ -229,8 +234,10 @@ def let_replicas_leave(s: RosterState, out: Effects) -> RosterState:
         if may_anyone_leave and is_surplus(s, entry):
             leaves = not entry.has_seat or num_others >= s.rules.min_replicas
         elif may_anyone_leave and entry.drain is not None:
-            leaves = _may_leave_for_replacement(s, entry, entry.drain, num_others, has_spare=num_spares > 0)
-            if leaves:
+            has_hosts = entry.name in replaceable
+            has_spare = has_hosts or num_spares > 0
+            leaves = _may_leave_for_replacement(s, entry, entry.drain, num_others, has_spare=has_spare)
+            if leaves and not has_hosts:
                 num_spares -= 1
 
         if leaves and entry.has_seat:
@@ -263,7 +270,7 @@ def _may_leave_for_replacement(
         return is_overdue and num_others >= s.rules.min_replicas
     if not entry.has_seat:
         return True
-    if num_others == 0:  # Its state then passes through a checkpoint, so wait if a peer could carry it.
+    if num_others == 0:  # Training then stops while its state is handed over, so wait for any peer.
         return s.size - s.num_given_up == 1
     return num_others + 1 >= s.rules.min_replicas
 
@@ -301,5 +308,6 @@ def _swap_a_slow_replica(s: RosterState, out: Effects) -> RosterState:
         if s.now > max(slow_since + patience, slot.swap_not_before):
             rest = _FIRST_SWAP_REST_SECONDS * 2**slot.num_swaps
             s = s.with_slot(entry.member.slot, num_swaps=slot.num_swaps + 1, swap_not_before=s.now + rest)
-            return drain(s, entry, "slow", f"it has been slow for {s.now - slow_since:.0f} s", out)
+            detail = f"it has been slow for {s.now - slow_since:.0f} s"
+            return drain(s, entry, Draining("slow", s.now), detail, out)
     return s

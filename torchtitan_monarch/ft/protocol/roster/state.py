@@ -78,6 +78,8 @@ class Draining(NamedTuple):
 
     reason: DrainReason
     began_at: float
+    is_for_host: bool = False
+    """Only the replica's drained hosts are to be replaced."""
 
 
 class ReplicaEntry(Struct, frozen=True, kw_only=True):
