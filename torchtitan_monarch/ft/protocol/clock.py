@@ -1,4 +1,4 @@
-"""Both machines count only the time for which their own process was running."""
+"""The machines count only the time for which their own process was running."""
 
 from typing import NamedTuple
 

@@ -14,7 +14,7 @@ ROUND_STEPS_PER_SPARE_STEP = 4
 
 
 class Rules(Struct, frozen=True, kw_only=True):
-    """The rules are all that the two machines know of the job's config and of its sync method."""
+    """The rules are all that a replica and the roster know of the job's config and of its sync method."""
 
     job: str
     """The job's identity. A ballot of another job at the same Lighthouse does not count."""

@@ -166,7 +166,8 @@ def _choose(s: HostsState, ready: list[HeldHost], count: int) -> list[HeldHost]:
     """Prefer hosts that hold needed memory copies, then a request of just that size, and then the oldest."""
     sizes = Counter(held.request for held in ready)
     needed = s.roster.needed_hosts
-    return sorted(ready, key=lambda held: (held.host not in needed, sizes[held.request] != count))[:count]
+    best = sorted(ready, key=lambda held: (held.host not in needed, sizes[held.request] != count))[:count]
+    return [held for held in ready if held in best]
 
 
 def _place(s: HostsState, group: HostGroup, chosen: list[HeldHost], out: Effects) -> HostsState:
