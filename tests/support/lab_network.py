@@ -23,12 +23,12 @@ def address(host, interface="eth0"):
     return f"{SUBNETS[interface]}.{10 + HOSTS.index(host)}"
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, interval=0.2):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.2)
+        time.sleep(interval)
     return value
 
 

@@ -87,7 +87,10 @@ class StoreReport(NamedTuple):
     """The memory that the store could use for a partner's parts, with what those take already."""
 
     part_bytes: int = 0
-    """What a partner needs for one copy of this host's ranks. 0 while the host has taken none."""
+    """The size of one copy of this host's ranks. 0 until they have reserved their buffers."""
+
+    shortage: str = ""
+    """While the host has no room for its own ranks' copies, this is what the user was told."""
 
     roster: str = ""
     serial: int = -1

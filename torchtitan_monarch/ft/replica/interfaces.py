@@ -10,6 +10,7 @@ import torch
 
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.ft.checkpoint.interfaces import CheckpointTrainer
+from torchtitan_monarch.ft.memory.client import CopyStoreClient
 from torchtitan_monarch.ft.protocol.ledger import Commit
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -98,6 +99,12 @@ class RankContext(Protocol):
 
     def on_ranks_met(self) -> None:
         """The replica's ranks can now talk to each other. The adapter calls it."""
+
+    def open_copy_store(self) -> CopyStoreClient | None:
+        """Return this rank's one client of its host's store, once the ranks have met.
+
+        It is None if memory copies are turned off, or if nothing here outlives the rank.
+        """
 
     def on_ready(self, replica: "ReplicaRuntime") -> None:
         """The trainer is built and compiled."""

@@ -22,7 +22,15 @@ from torchtitan_monarch.ft.protocol.roster.state import JobResult, RosterState, 
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.watchdog import LastPulse, Pulse
 from torchtitan_monarch.ft.roster.link.server import LinkServer
-from torchtitan_monarch.ft.roster.link.wire import EventMessage, ReplicaPulses, ShareRequest, StepStarted
+from torchtitan_monarch.ft.roster.link.wire import (
+    EventMessage,
+    OrdersToStore,
+    ReplicaPulses,
+    ReportOfStore,
+    ShareRequest,
+    StepStarted,
+    WarningOfStore,
+)
 from torchtitan_monarch.ft.roster.scoreboard import Scoreboard
 from torchtitan_monarch.store import events
 
@@ -129,6 +137,8 @@ class RosterHost:
             match effect:
                 case fx.SendOrders():
                     self._unsent.append(effect)
+                case fx.SendStoreOrders():
+                    self._server.send(effect.name, 0, OrdersToStore(effect.orders))
                 case fx.RecordEvent():
                     self._emit(effect.event)
                 case fx.Reply():
@@ -163,6 +173,11 @@ class RosterHost:
         self.dismiss(name)
         self.feed(ev.Gone(name, failure))
 
+    def remove_store(self, name: str) -> None:
+        """Forget a copy store that has ended for good, with all that it held."""
+        self.dismiss(name)
+        self.feed(ev.StoreGone(name))
+
     def _trace_to_step(self, name: str, failure: Failure) -> Failure:
         """Add to a crash the step that the replica was in, and that step's data."""
         replica = self._replicas.get(name)
@@ -177,7 +192,11 @@ class RosterHost:
         self._server.dismiss(name, "The roster has written this process off.")
 
     def on_message(self, name: str, rank: int, message: Message) -> None:
-        """Take a message from a rank's link. Those that only a launcher understands are ignored."""
+        """Take a message from a rank or a store. Those that only a launcher understands are ignored."""
+        if isinstance(message, ReportOfStore) and message.job == self.rules.job:
+            self.feed(ev.StoreReported(name, message.report))
+        elif isinstance(message, WarningOfStore) and message.job == self.rules.job:
+            self._emit(events.WarningEvent(detail=message.detail))
         replica = self._replicas.get(name)
         if replica is None:
             return

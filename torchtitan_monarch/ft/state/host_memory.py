@@ -5,27 +5,22 @@ import mmap
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import psutil
 import torch
 
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.state.memory_limits import memory_limits
 from torchtitan_monarch.rocm import topology
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _NUM_THREADS = 8
 
 
 def bytes_for_each_gpu() -> int:
     """Return the host's or the container's memory divided among its GPUs, but at most what is free."""
-    memory = psutil.virtual_memory()
-    total = int(memory.total)
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # The file says `max` where there is no limit.
-            total = min(total, int(Path(path).read_text()))
+    limits = memory_limits()
+    total = min(limit.total_bytes for limit in limits)
     num_gpus = len(topology.usable_gpus("rocm" if torch.version.hip else "cuda"))
-    return min(total // max(1, num_gpus), int(memory.available))
+    return min(total // max(1, num_gpus), limits[0].free_bytes)
 
 
 def pinned_zeros(shapes: Sequence[tuple[int, torch.dtype]], device: torch.device) -> list[torch.Tensor]:

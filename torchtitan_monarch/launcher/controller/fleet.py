@@ -127,13 +127,13 @@ class Fleet:
         self._context.spawners.close()
 
     def _greet(self, hello: Hello) -> list[Message]:
-        """Return the first messages for an agent or a rank that has connected."""
-        is_agent = self._hosts.is_agent(hello.name)
-        is_known = is_agent or hello.name in self.roster.state.entries
+        """Return the first messages for an agent, a copy store or a rank that has connected."""
+        is_host = hello.is_store or self._hosts.is_agent(hello.name)
+        is_known = is_host or hello.name in self.roster.state.entries
         if hello.job != self._job.id or not is_known:
             return [LinkRefusal(detail="The controller has written this replica off.")]
         welcome = Welcome(roster=self.roster.state.id)
-        return [welcome] if is_agent else [welcome, *self._assignments.last_sent(hello.name)]
+        return [welcome] if is_host else [welcome, *self._assignments.last_sent(hello.name)]
 
     def _on_message(self, name: str, rank: int, message: Message) -> None:
         """Handle what concerns the launcher, and pass the rest to the roster."""

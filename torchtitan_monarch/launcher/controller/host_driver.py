@@ -20,6 +20,7 @@ from torchtitan_monarch.ft.roster.link.wire import RankDied
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.meshes import HostAgent, HostRanks, ReplicaRanks
+from torchtitan_monarch.launcher.host.copy_store import store_name
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import LeasedHost
 from torchtitan_monarch.rocm import DeviceFault, ReleaseWatch
@@ -208,6 +209,7 @@ class HostDriver:
         leased.is_surplus = is_surplus
         agent.stop()
         context.roster.dismiss(leased.name)
+        context.roster.remove_store(store_name(leased.name))
 
         def on_released(released: Future[None]) -> None:
             error = released.exception()

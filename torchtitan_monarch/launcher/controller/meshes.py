@@ -14,6 +14,7 @@ from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.ft.roster.link.wire import Hello
 from torchtitan_monarch.launcher import monarch_settings, processes
 from torchtitan_monarch.launcher.controller.spawners import Spawner, SpawnerPool
+from torchtitan_monarch.launcher.host import copy_store
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import LeasedHost
@@ -54,6 +55,9 @@ class HostAgent:
     def start(self) -> None:
         """Wait until ranks can start. Their own wait for the template must be short: `proxy.py` says why."""
         mesh = self.on_newest_spawner()
+        if self._job.fault_tolerance.enable_memory_copies is not False:
+            terms = copy_store.terms_of(self._job, self.leased, self._controller)
+            mesh.call("introduce_store", terms, seconds=_SPAWN_TIMEOUT_SECONDS)
         seconds = _TEMPLATE_POLL_SECONDS + HOST_SILENCE_SECONDS
         for _ in range(_TEMPLATE_SECONDS // _TEMPLATE_POLL_SECONDS):
             if all(mesh.call("await_template", _TEMPLATE_POLL_SECONDS, seconds=seconds)):

@@ -10,6 +10,7 @@ import re
 import signal
 import socket
 import sys
+import traceback
 from pathlib import Path
 
 from torchtitan_monarch import background
@@ -17,19 +18,25 @@ from torchtitan_monarch.access.secret_files import user_secret_path
 from torchtitan_monarch.chaos.faults import HOST_PID
 from torchtitan_monarch.config.clusters import DAEMON_PORT, split_host
 from torchtitan_monarch.errors import EXIT_BAD_INPUT, EXIT_STOPPED, ConfigError
+from torchtitan_monarch.ft.memory.server import CopyStoreServer
 from torchtitan_monarch.launcher import monarch_access, monarch_settings, processes
-from torchtitan_monarch.launcher.host import rank_main
+from torchtitan_monarch.launcher.host import copy_store, rank_main
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
 from torchtitan_monarch.launcher.patches import monarch_sockets
 
 
-def _die_with_stdin(grace_seconds: float) -> None:
-    """End this worker and its processes once its parent is gone, after the ranks have had time to save."""
+def _die_with_stdin(grace_seconds: float, copies: CopyStoreServer | None) -> None:
+    """End this worker and its processes once its parent is gone, after the ranks and the store have saved."""
     sys.stdin.buffer.read()
     if grace_seconds:
         ranks = PidFolder.of(os.environ)
         ranks.wait_for_ranks(grace_seconds)
         ranks.kill()
+    try:
+        if copies is not None and copies.store is not None:
+            copies.store.save_if_roster_is_dead()
+    except Exception:
+        traceback.print_exc()
     processes.kill_tree(processes.identify(os.getpid()))
 
 
@@ -73,14 +80,16 @@ def _run_worker(arguments: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Its processes inherit this.
     monarch_settings.apply()
     os.environ.update(rank_main.worker_environment(), **{HOST_PID: str(os.getpid())})
+    copies = None
     if (ranks := PidFolder.find(os.environ)) is not None:
         ranks.folder.mkdir(mode=0o700, exist_ok=True)
         monarch_access.keep_sockets_in(ranks.folder)
+        copies = copy_store.serve()
     monarch_sockets.admit_only_this_user()
     from monarch.actor import run_worker_loop_forever
 
     if arguments.lifeline:
-        background.keep_running("lifeline", lambda: _die_with_stdin(arguments.grace_seconds))
+        background.keep_running("lifeline", lambda: _die_with_stdin(arguments.grace_seconds, copies))
     run_worker_loop_forever(address=arguments.address, ca="trust_all_connections")
 
 

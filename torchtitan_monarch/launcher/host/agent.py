@@ -5,11 +5,12 @@ import time
 from monarch.actor import Actor, endpoint
 
 from torchtitan_monarch import background, rocm
+from torchtitan_monarch.ft.memory.wire import StoreTerms
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.roster.link.client import LinkClient
 from torchtitan_monarch.ft.roster.link.wire import Hello, RankDied
 from torchtitan_monarch.launcher import processes, stacks
-from torchtitan_monarch.launcher.host import proxy
+from torchtitan_monarch.launcher.host import copy_store, proxy
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.schedulers.base import Placement
 
@@ -32,6 +33,10 @@ class AgentActor(Actor):
         self._dying: list[ProcessId] = []
         self._stacks: list[stacks.StackReader] = []
         self._watched = ""
+
+    @endpoint
+    def introduce_store(self, terms: StoreTerms) -> None:
+        copy_store.introduce(terms)
 
     @endpoint
     def await_template(self, seconds: float) -> bool:

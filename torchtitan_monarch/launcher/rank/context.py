@@ -12,13 +12,14 @@ from torchtitan_monarch import background
 from torchtitan_monarch.chaos.faults import FaultInjector
 from torchtitan_monarch.config.schema import FaultPhase
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.memory.client import CopyStoreClient
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.replica.effects import End
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.roster.link.rank import RankLink
 from torchtitan_monarch.ft.roster.link.wire import Downward, FaultStriking, LinkRefusal, SlotAssignment
-from torchtitan_monarch.launcher.host import frozen_ranks
+from torchtitan_monarch.launcher.host import copy_store, frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.stacks import StackWriter
 from torchtitan_monarch.observe.events import EventLog
@@ -103,6 +104,7 @@ class ControllerRankContext:
         self._assignment: SlotAssignment | None = None
         self._assigned = threading.Condition()
         self._struck: set[int] = set()
+        self._copy_store: CopyStoreClient | None = None
 
     def await_assignment(self) -> None:
         """Wait for the first assignment, without which a fault meant for start-up would come too late."""
@@ -115,6 +117,11 @@ class ControllerRankContext:
 
     def on_ranks_met(self) -> None:
         """Do nothing, since the controller knew the ranks before they knew each other."""
+
+    def open_copy_store(self) -> CopyStoreClient | None:
+        if self._copy_store is None and self._job.fault_tolerance.enable_memory_copies is not False:
+            self._copy_store = copy_store.attach(self._job, self._rank)
+        return self._copy_store
 
     def on_ready(self, replica: "ReplicaRuntime") -> None:
         self._injector.attach(replica)
@@ -147,6 +154,8 @@ class ControllerRankContext:
             self.link.end_replica()
             if not self.link.is_roster_dead:  # It may have died since the machine decided to end.
                 return
+        if self._copy_store is not None:
+            self._copy_store.leave(is_saved=end.ending != "failed")
         log = EventLog(self._job.run_dir)
         log.emit_missing([each.event for each in self.link.client.recent_events()])
         if end.speaks_for_job and self._rank == 0:

@@ -42,9 +42,10 @@ from torchtitan_monarch.ft.roster.link.wire import (
     Peer,
     RelayedAnswer,
     RelayedRequest,
+    ReportOfStore,
     Welcome,
 )
-from torchtitan_monarch.launcher.torchrun.peers import ProbeResult, probe
+from torchtitan_monarch.launcher.torchrun.peers import ProbeResult, StoreWatch, probe
 from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.store import events
 from torchtitan_monarch.version import __version__
@@ -143,13 +144,15 @@ class _Service:
 
     def _greet(self, hello: Hello) -> list[Message]:
         request = hello.join_request
-        if request is None:  # A rank other than 0 follows whatever its rank 0 was told.
+        if request is None:  # This is a copy store, or a rank that follows whatever its rank 0 was told.
             return [Welcome(roster=self._job.roster.state.id if self._job else "")]
         if request.version != __version__:
             versions = f"torchtitan-monarch {request.version}, and the lighthouse has {__version__}"
             return [LinkRefusal(detail=f"This replica has {versions}; install the same on every host.")]
         if self._job is None or self._job.is_replaced_by(hello.name, request):
-            self._job = _Job(request, self._server, self._alerts, self._notifier, self._replace_lighthouse)
+            self._job = _Job(
+                request, self._loop, self._server, self._alerts, self._notifier, self._replace_lighthouse
+            )
             self._job.roster.feed(ev.LighthouseMoved(self._new_url()))
         return self._job.greet(hello.name, request)
 
@@ -192,6 +195,7 @@ class _Job:
     def __init__(
         self,
         first: JoinRequest,
+        loop: EventLoop,
         server: LinkServer,
         alerts: AlertsConfig,
         notifier: Notifier,
@@ -206,6 +210,7 @@ class _Job:
         self.roster = RosterHost(first.rules, server, self._emit, self._carry_out, first.saved_step, size)
         self._alert_monitor = AlertMonitor(alerts, notifier, first.run_dir, self._emit)
         self._processes: dict[str, _KnownProcess] = {}
+        self._stores = StoreWatch(loop, server, self.roster.remove_store)
 
         self._unwritten: deque[EventMessage] = deque()
         self._recorded_starts: set[tuple[int, int]] = set()
@@ -262,6 +267,8 @@ class _Job:
     # Running the roster.
 
     def on_message(self, name: str, rank: int, message: Message) -> None:
+        if isinstance(message, ReportOfStore) and message.job == self._first.rules.job:
+            self._stores.hear(name, message.report, self.roster.state.now)
         if not isinstance(message, RelayedRequest):
             self.roster.on_message(name, rank, message)
         elif name in self.roster.state.entries:
@@ -280,7 +287,9 @@ class _Job:
                 absent.append(process.peer.slot)
             elif not process.peer.has_ended:
                 unreachable.append(process.peer.slot)
-        facts = ev.RosterTick(absent=tuple(absent), unreachable=tuple(unreachable))
+        self._stores.probe_the_absent(before.now)
+        silent_hosts = self._stores.silent_hosts(before.now)
+        facts = ev.RosterTick(absent=tuple(absent), unreachable=tuple(unreachable), silent_hosts=silent_hosts)
         self.roster.decide(lambda name, rank: None, facts)
         self._alert_monitor.watch(self.roster.state)
         self._announce_start_and_end()

@@ -22,6 +22,7 @@ from torchtitan_monarch.access.secret_files import user_secret, user_secret_path
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.config.schema import FaultPhase, FaultToleranceConfig
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED, ConfigError
+from torchtitan_monarch.ft.memory.client import CopyStoreClient
 from torchtitan_monarch.ft.patches import signed_pickles
 from torchtitan_monarch.ft.protocol.ledger import Commit, Member
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders
@@ -44,6 +45,7 @@ from torchtitan_monarch.ft.roster.link.wire import (
 from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
 from torchtitan_monarch.launcher.start_event import job_started_event
+from torchtitan_monarch.launcher.torchrun import copy_store
 from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
 from torchtitan_monarch.observe.background_file import BackgroundFile
 from torchtitan_monarch.observe.events import EventLog
@@ -167,6 +169,13 @@ class TorchrunRankContext:
         self._attempt = 0
         self._request_server: RequestServer | None = None
         self._log_copy: _LogCopy | None = None
+        self._copy_store: CopyStoreClient | None = None
+        self._agent = copy_store.find_agent()
+        if self._agent is None and settings.enable_memory_copies:
+            raise ConfigError(
+                "fault_tolerance.enable_memory_copies is true, but no agent of torchrun's has started this "
+                "process, so nothing here would outlive it. Start it with torchrun, or unset the key."
+            )
         run_dir = Path(checkpointing.run_dir)
         if run_folder.has_controller(run_dir):
             raise ConfigError(f"A controller is running in {run_dir}; stop it or choose another dump_folder.")
@@ -190,11 +199,16 @@ class TorchrunRankContext:
         """Join before the model is built, so that the others wait and a refusal comes early."""
         ranks = Ranks()
         name = ranks.from_first(lambda: f"{self.name}-{secrets.token_hex(4)}")
+        store = None
+        if self._agent is not None and self._settings.enable_memory_copies is not False:
+            store = copy_store.AgentsStore(self._agent, self.rules.job, self.token)
         processes = ranks.gather((os.getpid(), socket.gethostname()))
         problem = ranks.from_first(lambda: self._join(name, processes))
         if problem:
             self._log.close()
             raise ConfigError(problem)
+        if store is not None:
+            self._copy_store = store.attach(self._address, self._user_secret, self._settings)
         if ranks.rank == 0:
             link = self.link
             self._request_server = RequestServer(
@@ -203,6 +217,9 @@ class TorchrunRankContext:
         else:
             hello = Hello(job=self.rules.job, name=name, rank=ranks.rank)
             self.link.open(self._address, self._user_secret, lambda: hello, self.rules.pulse_seconds)
+
+    def open_copy_store(self) -> CopyStoreClient | None:
+        return self._copy_store
 
     def on_ready(self, replica: object) -> None:
         for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -221,6 +238,9 @@ class TorchrunRankContext:
             if end.speaks_for_job and not has_roster:
                 self._log.emit(events.JobFinishedEvent(status=end.ending, step=step))
             self._record_end(end)
+        if self._copy_store is not None:
+            is_saved = end.ending != "failed"
+            self._copy_store.leave(is_saved=is_saved, is_last_start=is_saved or copy_store.is_last_start())
         if self._request_server is not None:
             self._request_server.close()
         if self._log_copy is not None:

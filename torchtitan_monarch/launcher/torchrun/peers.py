@@ -7,10 +7,13 @@ refuses connections once the process is dead, and answers or stays silent while 
 import contextlib
 import functools
 import itertools
+import math
 import os
 import re
 import socket
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,11 +25,16 @@ from torchtitan_monarch.access.gate import Gate
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, HandshakeError, MessageSigner
 from torchtitan_monarch.access.secret_files import create_private_file, new_secret, read_secret, user_secret
 from torchtitan_monarch.background import in_background
+from torchtitan_monarch.ft.protocol.memory import StoreReport
+from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
+from torchtitan_monarch.ft.roster.event_loop import EventLoop
+from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import Peer
 from torchtitan_monarch.store import run_folder
 from torchtitan_monarch.store.schemas import StoredPeer
 
 _PROBE_SECONDS = 2.0
+_PROBE_STORE_AGAIN_SECONDS = 0.25
 _ATTEMPTS_KEPT = 3
 
 
@@ -82,6 +90,61 @@ def has_live_replicas(run_dir: Path) -> bool:
     peers = ProcessRegistry(str(run_dir), identity.id).peers()
     probes = [in_background("probe", functools.partial(probe, peer)) for peer in peers]
     return any(each.result().state == "alive" for each in probes)
+
+
+def is_refused(address: str) -> bool:
+    """Say whether the host at that address answers that nothing listens there."""
+    try:
+        socket.create_connection(net.split_address(address), _PROBE_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+@dataclass
+class _WatchedStore:
+    report: StoreReport
+    heard_at: float
+    probed_at: float = -math.inf
+    """Infinite while a probe is under way."""
+
+
+class StoreWatch:
+    """No lease tells this roster that a copy store is gone. So it probes each store that has hung up.
+
+    Only the event loop's thread calls it. Times are by the roster's clock.
+    """
+
+    def __init__(self, loop: EventLoop, server: LinkServer, on_gone: Callable[[str], None]) -> None:
+        self._loop = loop
+        self._server = server
+        self._on_gone = on_gone
+        self._stores: dict[str, _WatchedStore] = {}
+
+    def hear(self, name: str, report: StoreReport, now: float) -> None:
+        store = self._stores.setdefault(name, _WatchedStore(report, now))
+        store.heard_at = now
+
+    def silent_hosts(self, now: float) -> frozenset[str]:
+        """Return the hosts on which no store is heard. A host has a store for each agent."""
+        stores = self._stores.values()
+        heard = {store.report.host for store in stores if now - store.heard_at < HOST_SILENCE_SECONDS}
+        return frozenset(store.report.host for store in stores) - heard
+
+    def probe_the_absent(self, now: float) -> None:
+        for name, store in self._stores.items():
+            # The longer that a store has been away, the less often it is probed.
+            interval = max(_PROBE_STORE_AGAIN_SECONDS, (now - store.heard_at) / 4)
+            if not self._server.is_connected(name) and now - store.probed_at > interval:
+                store.probed_at = math.inf
+                probing = functools.partial(is_refused, store.report.address)
+                self._loop.offload(probing, functools.partial(self._on_probed, name, now))
+
+    def _on_probed(self, name: str, began_at: float, outcome: Future[bool]) -> None:
+        self._stores[name].probed_at = began_at
+        if outcome.result() and not self._server.is_connected(name):
+            del self._stores[name]
+            self._on_gone(name)
 
 
 class ProcessRegistry:

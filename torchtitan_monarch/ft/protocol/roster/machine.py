@@ -68,6 +68,8 @@ def step(s: RosterState, event: ev.RosterEvent, now: float) -> tuple[RosterState
         case ev.Gone(name, failure):
             if name in s.entries:
                 s = membership.on_gone(excuse(s, name), name, failure, out)
+        case ev.StoreReported() | ev.StoreGone():
+            pass
         case ev.LighthouseMoved(url):
             s = replace(s, lighthouse=None if url is None else LighthouseAddress(url, s.now))
         case ev.StragglersFound(slots):

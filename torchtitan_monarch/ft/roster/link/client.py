@@ -1,4 +1,4 @@
-"""A rank, or a host's agent, connects to the roster's host with a `LinkClient`."""
+"""A rank, a host's agent or its copy store connects to the roster's host with a `LinkClient`."""
 
 import itertools
 import select
@@ -54,6 +54,7 @@ class LinkClient:
         self._numbers = itertools.count(1)
         self._unacknowledged: deque[Numbered] = deque()
         self._acknowledged: deque[Numbered] = deque(maxlen=_NUM_REMEMBERED)
+        self._is_closed = False
         self.roster: str | None = None
         """The id of the roster that the client is connected to."""
 
@@ -64,6 +65,10 @@ class LinkClient:
         """Start connecting. Each new connection begins with what `hello` returns at that time."""
         background.keep_running("link", lambda: self._run(address, secret, hello))
 
+    def close(self) -> None:
+        """Hang up, and connect no more."""
+        self._is_closed = True
+
     def send(
         self,
         message: Pulse
@@ -71,7 +76,8 @@ class LinkClient:
         | Status
         | wire.StepStarted
         | wire.RelayedRequest
-        | wire.ShareRequest,
+        | wire.ShareRequest
+        | wire.ReportOfStore,
     ) -> None:
         """Send a message that is of no use if it comes late. It may be lost."""
         with self._lock:
@@ -79,7 +85,13 @@ class LinkClient:
                 self._connection.send(message)
 
     def deliver(
-        self, message: wire.EventMessage | Failure | wire.FaultStriking | wire.RankDone | wire.RankDied
+        self,
+        message: wire.EventMessage
+        | Failure
+        | wire.FaultStriking
+        | wire.RankDone
+        | wire.RankDied
+        | wire.WarningOfStore,
     ) -> None:
         """Send a message that must arrive once and in order, however long the link is down."""
         with self._lock:
@@ -96,7 +108,7 @@ class LinkClient:
 
     def _run(self, address: str, secret: str, hello: Callable[[], Hello]) -> None:
         was_cut_off = False
-        while True:
+        while not self._is_closed:
             try:
                 greeting = hello()
                 with socket.create_connection(net.split_address(address), _CONNECT_SECONDS) as sock:
@@ -121,7 +133,7 @@ class LinkClient:
         connection.send(hello)
         poller = select.poll()
         poller.register(connection.socket, select.POLLIN)
-        while True:
+        while not self._is_closed:
             is_readable = poller.poll(_FLUSH_SECONDS * 1000)
             with self._lock:
                 connection.flush()

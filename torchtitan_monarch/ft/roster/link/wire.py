@@ -1,7 +1,7 @@
 """The two ends of a link exchange these messages, over a socket that never blocks.
 
-`Upward` lists what a rank or an agent sends to the roster's host, and `Downward` what comes back. A message's
-tag is its class's name. No message is stored, so a class can be renamed, provided that `VERSION` rises.
+`Upward` lists what a rank, an agent or a copy store sends to the roster's host, and `Downward` the answers.
+A message's tag is its class's name. No message is stored, so a class can be renamed if `VERSION` rises.
 """
 
 import socket
@@ -13,6 +13,7 @@ import msgspec
 from torchtitan_monarch.access.handshake import SIGNATURE_BYTES, MessageSigner
 from torchtitan_monarch.config.schema import Fault
 from torchtitan_monarch.ft.protocol.ledger import Member
+from torchtitan_monarch.ft.protocol.memory import StoreOrders, StoreReport
 from torchtitan_monarch.ft.protocol.messages import VERSION, Failure, Message, Orders, Status
 from torchtitan_monarch.ft.protocol.roster.requests import Answer, Request
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -86,6 +87,9 @@ class Hello(Message, frozen=True):
     join_request: JoinRequest | None = None
     """Only rank 0 under torchrun sends a request."""
 
+    is_store: bool = False
+    """The client is a host's copy store."""
+
 
 class EventMessage(Message, frozen=True):
     """An event for the run's log travels unchecked, so that an odd metric cannot break the link."""
@@ -127,11 +131,31 @@ class RankDied(Message, frozen=True):
     detail: str
 
 
+class ReportOfStore(Message, frozen=True):
+    """A copy store says what it holds. It names its job, since a `lighthouse` command outlives jobs."""
+
+    job: str
+    report: StoreReport
+
+
+class WarningOfStore(Message, frozen=True):
+    """A copy store has something to say to the user."""
+
+    job: str
+    detail: str
+
+
+class OrdersToStore(Message, frozen=True):
+    """The roster's orders to a copy store travel in this message."""
+
+    orders: StoreOrders
+
+
 class Numbered(Message, frozen=True):
     """A message that must not be lost gets a number, and is sent on each new connection until its `Ack`."""
 
     number: int
-    message: EventMessage | Failure | FaultStriking | RankDone | RankDied
+    message: EventMessage | Failure | FaultStriking | RankDone | RankDied | WarningOfStore
 
 
 class Welcome(Message, frozen=True):
@@ -215,7 +239,17 @@ class ShareAnswer(Message, frozen=True):
     """Other replicas report this step's validation."""
 
 
-Upward = Hello | Numbered | Pulse | ReplicaPulses | Status | StepStarted | RelayedRequest | ShareRequest
+Upward = (
+    Hello
+    | Numbered
+    | Pulse
+    | ReplicaPulses
+    | Status
+    | StepStarted
+    | RelayedRequest
+    | ShareRequest
+    | ReportOfStore
+)
 Downward = (
     Welcome
     | LinkRefusal
@@ -226,6 +260,7 @@ Downward = (
     | RelayedAnswer
     | DoNotRestart
     | ShareAnswer
+    | OrdersToStore
 )
 UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
 DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)

@@ -1,0 +1,347 @@
+"""A host's copy store, with real sockets and real shared memory. The roster and the limits are fakes."""
+
+import contextlib
+import gc
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import strangers
+from copy_stores import MB, FakeRoster, StoreHost, contents_of, holders_of, name_of, wait_until
+
+from torchtitan_monarch import net
+from torchtitan_monarch.ft.memory import client, partners, spill, transfer
+from torchtitan_monarch.ft.memory.parts import CopyStoreError, NoRoomError
+from torchtitan_monarch.ft.memory.wire import TransferTerms
+from torchtitan_monarch.ft.protocol.memory import MemorySource, Spill, SpillResult
+
+
+@pytest.fixture
+def roster():
+    with contextlib.closing(FakeRoster()) as roster:
+        yield roster
+
+
+@pytest.fixture
+def new_host(roster, monkeypatch):
+    """This process's own peak is no rank's. Nothing here is to time out because the machine is busy."""
+    monkeypatch.setattr(client, "_bytes_below_peak", lambda: 0)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 60.0)
+    monkeypatch.setattr(partners, "STALL_SECONDS", 60.0)
+    hosts = []
+
+    def make(*arguments, **keywords):
+        hosts.append(StoreHost(roster, f"host{len(hosts)}", *arguments, **keywords))
+        return hosts[-1]
+
+    yield make
+    for host in hosts:
+        host.server.close()
+
+
+def steps(parts):
+    return sorted(part.name.step for part in parts)
+
+
+def test_two_generations_are_kept_and_a_torn_copy_is_never_offered(roster, new_host):
+    host = new_host()
+    rank = host.attach().reserve()
+    assert roster.order(host).part_bytes == MB
+    rank.take_and_settle(1)
+    second = rank.take_and_settle(2, keep=1)
+    assert steps(roster.order(host).own) == [1, 2]
+
+    # While a checkpoint is written from step 2, later copies take turns in the other buffer.
+    for step in (3, 4):
+        rank.take_and_settle(step, keep=2)
+        assert steps(roster.order(host).own) == [2, step]
+    torn = rank.take(5, keep=2, is_torn=True)
+    assert not rank.client.is_settled(torn.name)
+    assert roster.order(host).own == (second,) and host.held_bytes == 2 * MB
+
+    # The successor's state has grown. It finds the old part whole, and its predecessor can write no more.
+    successor = host.attach().reserve(3 * MB)
+    held = successor.client.open(host.place_of(second))
+    assert (held.description, held.memory) == (b"step 2", contents_of(second, MB))
+    with pytest.raises(CopyStoreError, match="no longer holds rank 0's part of step 5"):
+        successor.client.open(host.place_of(torn))
+    with pytest.raises(CopyStoreError, match="Another process"):
+        rank.take(6, keep=4)
+    third = successor.take_and_settle(3, keep=2)
+    assert steps(roster.order(host).own) == [2, 3] and host.held_bytes == 6 * MB
+
+    successor.client.discard(host.place_of(third))
+    assert roster.order(host).own == (second,)
+    assert roster.order(host, void=(second.name,)).own == ()
+
+
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+def test_a_partner_holds_the_same_generations_and_any_rank_can_read_them(
+    roster, new_host, monkeypatch, transport
+):
+    """With "auto" the hosts are told that they have RDMA. `transport/` finds none, and falls back."""
+    monkeypatch.setattr(transfer, "tries_rdma", lambda transport: transport == "auto")
+    size = 40 * MB + 1
+    host, partner, spare = (new_host(transport=transport) for _ in range(3))
+    rank = host.attach().reserve(size)
+    first = rank.take_and_settle(1)
+    roster.order(host, partner=partner.address)
+    wait_until(lambda: roster.reports[partner.name].for_partner == (first,))
+    for step, keep, expected in ((2, 1, [1, 2]), (3, 2, [2, 3]), (4, 2, [2, 4])):
+        part = rank.take_and_settle(step, keep)
+        assert steps(roster.order(partner).for_partner) == expected
+    assert partner.held_bytes == 2 * size
+
+    host.server.close()
+    reader = spare.attach().reserve(size)
+    place = partner.place_of(part)
+    assert not reader.client.is_local(place) and reader.client.describe(place) == (b"step 4", size)
+    reader.client.fetch(place, reader.buffers[0])
+    assert bytes(reader.buffers[0]) == contents_of(part, size)
+    window = memoryview(bytearray(1000))
+    reader.client.fetch(place, window, offset=size - 1000)
+    assert window == contents_of(part, size)[-1000:]
+    with pytest.raises(CopyStoreError):
+        reader.client.fetch(place, window, offset=size - 999)
+    with pytest.raises(CopyStoreError):
+        reader.client.fetch(host.place_of(part), window)
+
+    reader.client.discard(place)
+    assert steps(roster.order(partner).for_partner) == [2]
+
+
+def test_a_spare_that_takes_its_partners_place_needs_no_more_memory(roster, new_host):
+    host, spare = new_host(), new_host()
+    roster.order(host, partner=spare.address)
+    rank = host.attach().reserve()
+    rank.take_and_settle(1)
+    part = rank.take_and_settle(2, keep=1)
+    successor = spare.attach().reserve()
+    assert successor.client.is_local(spare.place_of(part))
+    assert successor.client.open(spare.place_of(part)).memory == contents_of(part, MB)
+    successor.take_and_settle(3, keep=2)
+    assert steps(roster.order(spare).own) == [2, 3] and spare.held_bytes == 2 * MB
+
+
+def test_a_new_sender_does_not_displace_the_last_copy_of_a_lost_host(roster, new_host):
+    lost, other, partner = new_host(), new_host(), new_host()
+    roster.order(lost, partner=partner.address)
+    ranks = [lost.attach(rank=0).reserve(), other.attach(rank=1).reserve()]
+    for step in (1, 2):
+        last, _ = (rank.take_and_settle(step, keep=step - 1) for rank in ranks)
+    roster.order(other, partner=partner.address)
+    newer = ranks[1].take_and_settle(3, keep=2)
+    wait_until(lambda: set(roster.reports[partner.name].for_partner) == {last, newer})
+
+
+def test_a_part_that_is_overwritten_on_its_way_is_not_sealed(roster, new_host, monkeypatch):
+    host, partner = new_host(), new_host()
+    roster.order(host, partner=partner.address)
+    rank = host.attach().reserve()
+    first = rank.take_and_settle(1)
+    has_arrived, is_overwritten = threading.Event(), threading.Event()
+    fetch = transfer.fetch
+
+    def fetch_and_linger(*arguments):
+        fetch(*arguments)
+        has_arrived.set()
+        is_overwritten.wait()
+
+    monkeypatch.setattr(transfer, "fetch", fetch_and_linger)
+    second = rank.take(2, keep=1)
+    has_arrived.wait()
+    assert not rank.client.is_settled(second.name)
+    rank.take(3, keep=1, is_torn=True)
+    is_overwritten.set()
+    with partner.server.store._receiver._turns[0]:
+        assert roster.order(partner).for_partner == (first,)
+    rank.take_and_settle(4, keep=1)
+    assert steps(roster.order(partner).for_partner) == [1, 4]
+
+
+@pytest.mark.parametrize("trouble", ["dead", "silent", "stalled", "full"])
+def test_a_partner_in_trouble_holds_no_copy_up_and_the_next_gets_the_newest(
+    roster, new_host, monkeypatch, trouble
+):
+    host, replacement = new_host(), new_host()
+    partner = new_host(limit_bytes=MB) if trouble == "full" else new_host()
+    address = partner.address
+    with contextlib.ExitStack() as stack:
+        if trouble == "dead":
+            partner.server.close()
+        elif trouble == "silent":
+            address = "{}:{}".format(*stack.enter_context(net.listen(net.LOOPBACK)).getsockname())
+        elif trouble == "stalled":
+            stack.enter_context(partner.server.store._receiver._turns.setdefault(0, threading.Lock()))
+        if trouble in ("silent", "stalled"):
+            monkeypatch.setattr(partners, "STALL_SECONDS", 0.2)
+        roster.order(host, partner=address)
+        rank = host.attach().reserve()
+        rank.take_and_settle(1)
+
+        # Once it is known to fail, it is not waited for again, however long the store's patience.
+        monkeypatch.setattr(partners, "STALL_SECONDS", 3600.0 if trouble != "silent" else 1.0)
+        newest = rank.take_and_settle(2, keep=1)
+        if trouble == "full":
+            wait_until(lambda: roster.warnings)
+            assert "host2 has too little memory for another host's" in roster.warnings[0]
+            assert partner.held_bytes == 0
+        roster.order(host, partner=replacement.address)
+        wait_until(lambda: roster.reports[replacement.name].for_partner == (newest,))
+
+
+def test_too_little_memory_is_refused_with_the_figures_and_nothing_is_kept(roster, new_host):
+    host = new_host(limit_bytes=1000 * MB)
+    host.used_bytes = 850 * MB
+    with pytest.raises(NoRoomError) as refusal:
+        host.attach(num_positions=2).reserve(20 * MB, headroom_bytes=5 * MB)
+    assert str(refusal.value) == (
+        "host0 has too little memory for its memory copies: they take 80 MB, and 110 MB must stay free for "
+        "training. Of the 1.0 GB that the cgroup /fake allows, 850 MB is in use, 0 MB of it as shared "
+        "memory. Give the job at least 40 MB more memory on each host (the pod's limit, or SLURM's --mem), "
+        "or set fault_tolerance.enable_memory_copies = false."
+    )
+    report = roster.order(host)
+    assert (report.shortage, report.part_bytes, host.held_bytes) == (str(refusal.value), 0, 0)
+
+    rank = host.attach(num_positions=2).reserve(10 * MB, headroom_bytes=5 * MB)
+    report = roster.order(host)
+    assert (report.shortage, report.part_bytes) == ("", 10 * MB)
+    rank.client.release()
+    wait_until(lambda: host.held_bytes == 0)
+
+
+def test_own_copies_come_before_a_partners_and_training_before_both(roster, new_host):
+    host, other = new_host(limit_bytes=100 * MB), new_host()
+    roster.order(other, partner=host.address)
+    sender = other.attach(rank=1).reserve(10 * MB)
+    sender.take_and_settle(1)
+    host.used_bytes = 65 * MB
+    rank = host.attach().reserve(10 * MB)
+    assert roster.order(host).for_partner == () and host.held_bytes == 20 * MB
+
+    host.used_bytes = 0
+    part = rank.take_and_settle(2)
+    sender.take_and_settle(2, keep=1)
+    roster.order(host, needed=part.name.commit_index)
+    host.used_bytes = 99 * MB
+    wait_until(lambda: roster.reports[host.name].room_bytes == 0)
+    assert host.held_bytes == 30 * MB, "the job's last copy is kept at any price"
+
+    roster.order(host)
+    wait_until(lambda: rank.client.problem and roster.warnings)
+    assert "gives up another host's memory copies, 10 MB" in roster.warnings[0]
+    assert "gives up its memory copies, 20 MB" in rank.client.problem and host.held_bytes == 0
+    assert contents_of(part, 10 * MB) in map(bytes, rank.buffers), "a checkpoint may be reading them"
+
+
+def test_a_store_that_dies_or_freezes_only_makes_calls_fail(roster, new_host, monkeypatch):
+    host = new_host()
+    rank = host.attach().reserve()
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 0.2)
+    with host.server.store.buffers._lock:
+        with pytest.raises(CopyStoreError, match="does not answer"):
+            rank.take(1)
+        monkeypatch.setattr(client, "_result", None)  # It does not wait a second time.
+        with pytest.raises(CopyStoreError, match="does not answer"):
+            rank.take(2)
+    monkeypatch.undo()
+    assert rank.client.problem is None
+
+    host.server.close()
+    wait_until(lambda: rank.client.problem)
+    for late in (rank, host.attach()):
+        with pytest.raises(CopyStoreError, match="copy store is gone"):
+            late.reserve()
+    new_host().attach().reserve()
+
+
+def test_a_fork_keeps_no_memory_alive_and_the_last_user_frees_it(roster, new_host):
+    host = new_host()
+    rank = host.attach().reserve()
+    held = rank.client.open(host.place_of(rank.take_and_settle(1)))
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        ours.close()
+        theirs.send(b".")
+        theirs.recv(1)
+        os._exit(0)
+    with ours, theirs:
+        ours.recv(1)
+        holders = holders_of(roster.job)
+    os.waitpid(pid, 0)
+    assert holders == [psutil.Process()]
+
+    assert roster.order(host, void=(held.part.name,)).own == ()
+    rank.client.release()
+    del rank, held
+    wait_until(lambda: gc.collect() is not None and not holders_of(roster.job, [psutil.Process()]))
+
+
+def test_a_stranger_can_read_and_write_nothing(roster, new_host):
+    host = new_host()
+    part = host.attach().reserve().take_and_settle(1)
+    wrong = TransferTerms("6" * 64, "tcp", num_streams=1)
+    window = memoryview(bytearray(100))
+    with pytest.raises(CopyStoreError, match="another secret"):
+        transfer.fetch(host.address, part, window, 0, wrong, lambda: False)
+    with pytest.raises(CopyStoreError, match="another secret"):
+        transfer.discard(host.address, part, wrong)
+    if os.geteuid() == 0:
+        name = host.path.replace("\0", "@")
+        assert strangers.try_as_another_user([name]) == {name: "refused"}
+    wait_until(lambda: roster.warnings)
+    assert f"The copy store at {host.address} refused" in roster.warnings[0]
+    assert window == bytes(100) and roster.order(host).own == (part,)
+
+
+def test_a_store_spills_on_an_order_and_else_only_what_no_roster_or_rank_will_save(
+    roster, new_host, monkeypatch
+):
+    """The writing itself is a fake here."""
+    written = []
+
+    def fake_write_ordered(order, roster, parts):
+        written.append([each.part for each in parts])
+        return SpillResult(order.epoch, is_published=order.epoch == 2, problem="bad" * (order.epoch == 3))
+
+    monkeypatch.setattr(spill, "write_ordered", fake_write_ordered)
+    monkeypatch.setattr(
+        spill, "write_unsaved", lambda parts, *_: written.append(steps(p.part for p in parts))
+    )
+    host, orderly, spare, needed = (new_host() for _ in range(4))
+    rank = host.attach().reserve()
+    for partner in (spare, needed):
+        roster.order(host, partner=partner.address)
+        rank.take_and_settle(1 + (partner is needed))
+    part = rank.take_and_settle(3, keep=2)
+    source = MemorySource(part.name.commit_index, 3, ((host.place_of(part),), ()))
+    for epoch in (2, 3):
+        roster.order(host, spill=Spill(epoch, source))
+        wait_until(lambda: roster.reports[host.name].spill)
+        assert roster.reports[host.name].spill.is_published == (epoch == 2)
+    assert written == [[part], [part]]
+    assert steps(roster.order(host).own) == [2], "a part that fails its digest is dropped"
+
+    leaver = orderly.attach().reserve()
+    leaver.take_and_settle(1)
+    leaver.client.leave(is_saved=True)
+    roster.order(needed, needed=name_of(3).commit_index)
+    written.clear()
+    host.server.store.save_if_roster_is_dead()
+    assert written == []
+    roster.close()
+    for each in (host, orderly, spare, needed):
+        each.server.store.save_if_roster_is_dead()
+    assert written == [[2], [2, 3]]
+
+
+def test_a_store_imports_no_torch():
+    modules = "torchtitan_monarch.launcher.torchrun.copy_store, torchtitan_monarch.ft.memory.spill"
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
+    )
