@@ -9,10 +9,12 @@
 | `world.py`       | The clock, the queue of what happens next, and the network          |
 | `nodes.py`       | The state of processes, of the roster's host and of the run folder  |
 | `checks.py`      | The six rules                                                       |
+| `memory_checks.py` | The same rules, for memory copies                                 |
 | `faults.py`      | What each kind of fault does                                        |
 | `operations.py`  | An operator's commands                                              |
 
 The other files are models of the runtime, and carry out the machines' effects: `hosts.py` of the launcher,
 `trainer.py` of the training thread, `quorums.py` of the Lighthouse, `collectives.py` of the process groups,
-`healing.py` of the state transport, and `storage.py` of the checkpoints.
+`healing.py` of the state transport, `storage.py` of the checkpoints, `leases.py` of the hosts, `placement.py`
+of their use, and `stores.py` of their copy stores.
 """

@@ -180,8 +180,9 @@ def on_epoch_claimed(world, base):
         host.has_declared_loss = False
 
 
-def on_epoch_opened(world, first, is_first_founder):
-    """A member has loaded `first`, the first commit of an epoch."""
+def on_epoch_opened(world, first, parent, is_first_founder):
+    """A member has loaded `first`, the first commit of an epoch. With no `parent` it came from disk."""
+    world.forks.setdefault(first.index.epoch, parent)
     require(first.branch == world.storage.branch, 6, "an epoch goes on from a branch that was rolled back")
     if not first.is_sound:
         world.unsound_epochs |= {first.index.epoch}
@@ -231,9 +232,19 @@ def on_copy_lost(world, process):
         world.lost_copy_at = (world.host.name, world.host.machine.now)
 
 
-def on_destroyed(world, process, how):
-    """The protocol itself has decided to end or overwrite this replica's copy."""
+def on_host_lost(world, host):
+    if world.host:
+        world.lost_hosts += ((host, world.host.name, world.host.machine.now),)
+
+
+def on_destroyed(world, process, how, can_replace=None):
+    """The protocol itself has decided to end or overwrite this replica's copy.
+
+    `can_replace` says whether a memory copy may take its place.
+    """
     is_only_holder = _holders(world) == [process]
+    if is_only_holder and can_replace is not None and can_replace(world, process):
+        return world.note_mishap()
     if is_only_holder and not any(_will_adopt(world, other) for other in world.processes.values()):
         detail = f"{process.name} had the only copy of {world.newest.index} {how}"
         require(_may_lose(world, process), 2, detail)

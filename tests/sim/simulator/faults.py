@@ -1,6 +1,8 @@
 """The kinds of fault. A fault counts only if it strikes something, so its function returns False if not."""
 
-from simulator import checks, hosts, operations, quorums, trainer
+import itertools
+
+from simulator import checks, hosts, leases, operations, quorums, trainer
 
 from torchtitan_monarch.errors import EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.messages import Failure
@@ -8,7 +10,15 @@ from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 
-_PENDING = ("break", "half_reduce", "half_commit", "nan_update", "huge_update", "corrupt_commit")
+_PENDING = (
+    "break",
+    "half_reduce",
+    "half_commit",
+    "nan_update",
+    "huge_update",
+    "corrupt_commit",
+    "nan_commit",
+)
 _OF_STEPS = ("bug", "bad_host", "bad_batch", "bad_line", "deadly_batch", "nan_batch")
 _OF_MESSAGES = ("lose", "delay", "repeat")
 _OF_STORAGE = {"stall_storage": "stalled_until", "fill_storage": "full_until", "read_only": "read_only_until"}
@@ -54,6 +64,10 @@ def inflict(world, _, fault, name):
         if world.host:
             world.soon(operations.begin, world.host, fault, channel="operator")
             world.strike(kind)
+    elif kind in _OF_LEASED_HOST:
+        host = _find_leased_host(world, fault, name)
+        if host is not None and _OF_LEASED_HOST[kind](world, host, fault, until) is not False:
+            world.strike(kind, host.name)
     elif kind in _OF_HOST:
         if world.host and _OF_HOST[kind](world, world.host, until) is not False:
             world.strike(kind)
@@ -130,12 +144,19 @@ def _cut(world, process, fault, until):
         peers = [peer.name for peer in _victims(world, fault.peer, None) if peer is not process]
     else:
         peers = {"controller": ["roster", "lighthouse"], "world": ["*"]}.get(fault.peer, [fault.peer])
-    for peer in peers:
-        for link, way in (((process.name, peer), "out"), ((peer, process.name), "in")):
-            if fault.way in (way, "both"):
-                world.cuts[link] = max(until, world.cuts.get(link, 0.0))
+    _cut_links(world, [process.name], peers, fault.way, until)
+    if world.settings.copies:
+        far_ends = [end for peer in peers for end in getattr(world.processes.get(peer), "hosts", [peer])]
+        _cut_links(world, process.hosts, far_ends, fault.way, until)
     _mend_at(world, until)
     return bool(peers)
+
+
+def _cut_links(world, names, peers, ways, until):
+    for name, peer in itertools.product(names, peers):
+        for link, way in (((name, peer), "out"), ((peer, name), "in")):
+            if ways in (way, "both"):
+                world.cuts[link] = max(until, world.cuts.get(link, 0.0))
 
 
 def _break_always(world, process, fault, until):
@@ -161,6 +182,90 @@ def _preempt(world, process, fault, until):
     world.is_stop_asked = True
     world.soon(hosts.tell_replica, process, ev.PreemptionNoticed(), channel=("notice", process.name))
     world.later(until - world.now, crash, process, None, None, "preempted")
+
+
+def _find_leased_host(world, fault, name):
+    """Return the slot's host with the fault's `number`, or for any slot one of all, spares included."""
+    if name is None and fault.slot in ("any", "all"):
+        alive = [host for host in world.leased.values() if not host.is_dead]
+        return alive[int(world.random() * len(alive))] if alive else None
+    for process in _victims(world, fault.slot, name):
+        if process.hosts:
+            return world.nodes.get(process.hosts[(fault.number - 1) % len(process.hosts)])
+    return None
+
+
+def _lose_host(world, host, fault=None, until=None, cause="host_lost"):
+    """The host dies, and under the controller its scheduler says so in a moment."""
+    leases.power_off(world, host)
+    if process := world.processes.get(host.process):
+        crash(world, process, cause=cause)
+    if world.rules.can_restart:
+        world.later(0.3 if until is None else min(0.3, until - world.now), _learn_of_loss, None, host.name)
+
+
+def _learn_of_loss(world, _, name):
+    if name in world.leased:
+        leases.forget(world, world.leased[name])
+
+
+def _lose_partner(world, host, fault, until):
+    partner = world.nodes.get(host.orders.partner)
+    return False if partner is None else _lose_host(world, partner)
+
+
+def _lose_pair(world, host, fault, until):
+    if _lose_partner(world, host, fault, until) is False:
+        return False
+    _lose_host(world, host)
+
+
+def _power_cut(world, host, fault, until):
+    """The host dies with no sign of it, and its replica falls silent, until `seconds` have passed."""
+    leases.power_off(world, host)
+    if process := world.processes.get(host.process):
+        _cut_links(world, [process.name], ["*"], "both", until)
+        _mend_at(world, until)
+        crash(world, process, cause="host_lost")
+    if world.rules.can_restart:
+        world.later(until - world.now, _learn_of_loss, None, host.name)
+
+
+def _notice_host(world, host, fault, until):
+    host.has_notice = True
+    process = world.processes.get(host.process)
+    if process is not None and process.machine is not None:
+        world.is_stop_asked = True
+        world.soon(hosts.tell_replica, process, ev.PreemptionNoticed(), channel=("notice", process.name))
+    world.later(until - world.now, _lose_host, host, None, None, "preempted")
+
+
+def _cut_store(world, host, fault, until):
+    _cut_links(world, [host.name], ["roster" if fault.peer == "roster" else "*"], fault.way, until)
+    _mend_at(world, until)
+
+
+def _rot(world, host, fault, until):
+    """A bit flips in the newest part that the host has."""
+    parts = host.own or host.for_partner
+    return bool(parts) and _rot_part([host], max(parts, key=lambda part: part.index).identity)
+
+
+def _rot_everywhere(world, host, fault, until):
+    """The same part is corrupt wherever it is."""
+    if not host.own:
+        return False
+    return _rot_part(world.leased.values(), max(host.own, key=lambda part: part.index).identity)
+
+
+def _rot_part(struck_hosts, identity):
+    def rot(parts):
+        return tuple(part._replace(is_rotten=True) if part.identity == identity else part for part in parts)
+
+    for host in struck_hosts:
+        host.own = rot(host.own)
+        host.for_partner = rot(host.for_partner)
+    return True
 
 
 def _stop(world, host, until):
@@ -198,6 +303,16 @@ _OF_PROCESS = {
     "corrupt": _corrupt,
     "preempt": _preempt,
 }
+_OF_LEASED_HOST = {
+    "lose_host": _lose_host,
+    "lose_partner": _lose_partner,
+    "lose_pair": _lose_pair,
+    "power_cut": _power_cut,
+    "notice_host": _notice_host,
+    "cut_store": _cut_store,
+    "rot": _rot,
+    "rot_everywhere": _rot_everywhere,
+}
 _OF_HOST = {
     "stop": _stop,
     "pause_roster": _pause_roster,
@@ -210,6 +325,7 @@ KINDS = (
     *_OF_STEPS,
     *_OF_MESSAGES,
     *_OF_STORAGE,
+    *_OF_LEASED_HOST,
     *_OF_HOST,
     *operations.KINDS,
 )

@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from msgspec.structs import replace
-from simulator import checks, collectives, quorums
+from simulator import checks, collectives, leases, memory_checks, placement, quorums, stores
 from simulator.nodes import Host, Process
 from simulator.world import carries_out
 
@@ -18,7 +18,7 @@ from torchtitan_monarch.ft.protocol.roster import events as roster_ev
 from torchtitan_monarch.ft.protocol.roster import machine as roster
 from torchtitan_monarch.ft.protocol.roster import membership
 from torchtitan_monarch.ft.protocol.roster.state import new_roster
-from torchtitan_monarch.store.events import JobRestartedEvent
+from torchtitan_monarch.store.events import JobRestartedEvent, RollbackEvent
 
 _TICK_SECONDS = 0.05
 _BUILD_SECONDS = 1.0
@@ -47,7 +47,8 @@ def _is_wanted(world, slot):
         return slot < world.size and slot not in taken
     state = world.host.machine
     going = [entry for entry in state.entries.values() if membership.is_going(state, entry)]
-    return len(world.processes) < state.size + world.settings.standbys + len(going)
+    placed = [process for process in world.processes.values() if process.hosts]
+    return len(placed) < state.size + world.settings.standbys + len(going)
 
 
 def start_roster(world, _=None):
@@ -115,6 +116,7 @@ def spawn(world, _, slot, job, is_replacement=False):
         process.slot = slot
         process.wanted = (slot, world.names[slot])
         world.names[slot] += 1
+    placement.place(world, process)
     quorums.start(world, process.name, process.name)
     _connect(world, process)
     world.later(_BUILD_SECONDS * (1 + world.random()), _build, process)
@@ -126,7 +128,7 @@ def _connect(world, process):
         world.pulses[process.name] = (_pulse(world, process), world.now, world.now)
         was_admitted = process.machine is not None and process.machine.member != UNASSIGNED
         application = (*process.wanted, world.storage.epoch, was_admitted) if process.wanted else ()
-        arrived = roster_ev.Arrived(process.name, {}, *application)
+        arrived = roster_ev.Arrived(process.name, {"hosts": list(process.hosts)}, *application)
         world.soon(tell, world.host, arrived, channel=("status", process.name))
 
 
@@ -145,6 +147,7 @@ def die(world, process, failure):
     collectives.leave_groups(world, process)
     quorums.stop_heartbeats(world, process)
     del world.nodes[process.name], world.processes[process.name]
+    placement.vacate(world, process)
     quorums.stop(world, process.name)
     if world.host and process.roster == world.host.name:
         world.soon(_notice_death, world.host, process.name, failure, channel=("status", process.name))
@@ -194,6 +197,7 @@ def _end_job(world, result):
         del world.nodes[name]
     world.processes = {}
     world.lighthouses = {}
+    leases.forget_all(world)
     if world.host:
         stop_roster(world)
     world.newest = world.storage.checkpoint
@@ -236,6 +240,15 @@ def hear(world, host, event):
     is_behind = has_moved_on and any(each.slow_until > world.now for each in world.processes.values())
     is_news = not old or old.phase == "standby" or is_behind or _gist(old) != _gist(new)
     tell(world, host, event, is_news)
+    entry = host.machine.entries.get(event.name)
+    if entry and entry.status is new and new.outvoted.epoch:
+        host.outvoted |= {(new.member.slot, new.outvoted)}
+
+
+@carries_out(roster_ev.StoreReported)
+def _hear_store(world, host, event):
+    """While a replica is training, no store's report needs an early tick."""
+    tell(world, host, event, is_news=not host.machine.seated)
 
 
 def _gist(status):
@@ -247,6 +260,8 @@ def _gist(status):
         status.failure,
         status.ending,
         status.rejection,
+        status.refusal,
+        status.offers_hand_over,
     )
 
 
@@ -262,6 +277,7 @@ def tell(world, host, event, is_news=True):
     if host.machine.epochs.start is not before.epochs.start:
         host.newest_at_start = host.machine.newest.commit_id
         checks.on_epoch_ordered(world, host.machine.epoch)
+        memory_checks.on_epoch_ordered(world, host.machine.epochs.start)
     if world.trace is not None:
         world.note(host.name, event, *effects)
     for effect in effects:
@@ -269,6 +285,7 @@ def tell(world, host, event, is_news=True):
     result = host.machine.result
     if result is not None:
         checks.on_job_ended(world, result, host.num_signals)
+        memory_checks.on_job_ended(world, host.num_signals)
         _end_job(world, result)
     elif is_news and not host.is_tick_due:
         host.is_tick_due = True
@@ -281,15 +298,21 @@ def _carry_out(world, host, effect):
         case roster_fx.SendOrders():
             if process and not world.is_cut("roster", process.name):
                 world.send(obey, process, effect.orders, channel=("orders", process.name))
+        case roster_fx.SendStoreOrders():
+            stores.send_orders(world, effect)
         case roster_fx.RecordEvent(event):
             world.log(event)
             if isinstance(event, JobRestartedEvent):
                 host.has_declared_loss = True
-            if isinstance(event, JobRestartedEvent) and event.step is None:
+            if isinstance(event, JobRestartedEvent) and (event.step is None or event.is_from_memory):
                 checks.on_restart_declared(world)
-        case roster_fx.Kill(_, failure):
+            if isinstance(event, RollbackEvent):
+                memory_checks.on_rolled_back(world)
+        case roster_fx.Kill(name, failure):
             if process:
                 _doom(world, process, failure)
+            if failure.cause == "host_lost" and world.settings.copies and world.rules.can_restart:
+                world.later(0.01, _give_up, host, name, failure, channel=("kill", name))
         case roster_fx.Reply(answer):
             world.emit("answer", {"detail": answer.detail, "exit_status": answer.exit_status})
             world.size = host.machine.size
@@ -299,18 +322,33 @@ def _carry_out(world, host, effect):
         case roster_fx.ReplaceLighthouse():
             world.emit("lighthouse_replaced", {})
             replace_lighthouse(world, host)
-        case roster_fx.ClearHostFailure() | roster_fx.ReleaseHosts() | roster_fx.BarHost():
-            pass  # The world has no model of the hosts under the processes.
+        case roster_fx.ReleaseHosts(name):
+            placement.let_go(
+                world, [host for each in world.vacated if each.name == name for host in each.hosts]
+            )
+        case roster_fx.BarHost(name):
+            placement.let_go(world, [name])
+        case roster_fx.ClearHostFailure():
+            pass
         case _:
             assert_never(effect)
 
 
 def _doom(world, process, failure):
     """Under torchrun nothing can kill the process, which ends itself when it gets its orders."""
-    checks.on_destroyed(world, process, f"and was killed ({failure.cause}: {failure.headline})")
+    checks.on_destroyed(
+        world, process, f"and was killed ({failure.cause}: {failure.headline})", memory_checks.can_replace
+    )
     process.is_doomed = True
     if world.rules.can_restart:
         world.later(0.05, _kill, None, process.name, failure, channel=("kill", process.name))
+
+
+def _give_up(world, host, name, failure):
+    """The controller forgets a replica whose host is lost at once, though its process may live on."""
+    if process := world.processes.get(name):
+        placement.give_up_unreachable(world, process)
+    _notice_gone(world, host, name, failure)
 
 
 def tick(world, host):
@@ -337,7 +375,13 @@ def tick(world, host):
     if slow or any(entry.health.slow_since is not None for entry in host.machine.entries.values()):
         tell(world, host, roster_ev.StragglersFound(slow), is_news=False)
     event = roster_ev.RosterTick(
-        stalls, reachable, long_activities, frozenset(laggards), world.settings.step_seconds, unreachable
+        stalls,
+        reachable,
+        long_activities,
+        frozenset(laggards),
+        world.settings.step_seconds,
+        unreachable,
+        **placement.observations(world),
     )
     tell(world, host, event, is_news=False)
     checks.on_roster_tick(world, host)
@@ -382,6 +426,8 @@ def beat(world, _):
     host = world.host
     now = world.now
     is_listening = host is not None and host.paused_until <= now
+    leases.beat(world)
+    placement.tick(world)
     for process in list(world.processes.values()):
         is_running = process.paused_until <= now
         if is_running and host and process.roster != host.name:

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.assignments import AssignedRanges, Piece
-from torchtitan_monarch.ft.protocol.ledger import Commit
+from torchtitan_monarch.ft.protocol.hashing import NOT_FINITE
+from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
+from torchtitan_monarch.ft.protocol.memory import CopyName, RankCopy, SpillResult, StoreOrders
 from torchtitan_monarch.ft.protocol.messages import Orders, Workers
 from torchtitan_monarch.ft.protocol.replica.state import ReplicaState
 from torchtitan_monarch.ft.protocol.roster.requests import Answer
@@ -33,17 +35,33 @@ class Copy(NamedTuple):
     is_intact: bool = True
     """No bit has flipped since the commit was applied. The replica's own checks tell it of such a flip."""
 
+    is_finite: bool = True
+
     @property
     def index(self):
         return self.commit.commit_index
 
     @property
     def digest(self):
-        return f"{self.weights:x}"
+        return f"{'' if self.is_finite else NOT_FINITE}{self.weights:x}"
 
     @property
     def is_sound(self):
         return self.weights == self.true_weights
+
+
+class Part(NamedTuple):
+    """A store holds this part of a memory copy, sealed."""
+
+    identity: RankCopy
+    copy: Copy
+    sealed_at: float = 0.0
+    is_rotten: bool = False
+    """A bit has flipped in the buffer, so that it no longer matches its digest."""
+
+    @property
+    def index(self):
+        return self.identity.name.commit_index
 
 
 class Work(NamedTuple):
@@ -83,6 +101,9 @@ class Process(Struct):
     """The slot and attempt that torchrun has given the process."""
 
     slot: int | None = None
+    hosts: tuple[str, ...] = ()
+    """In the order of the ranks. A process that the controller has given up has none."""
+
     machine: ReplicaState | None = None
     """None until the model is built."""
 
@@ -170,6 +191,12 @@ class Process(Struct):
     is_writing: bool = False
     cannot_save_since: float | None = None
 
+    # Memory copies
+    last_copy: CopyName | None = None
+    num_unsealed: int = 0
+    keep: CommitIndex | None = None
+    """The newest copy that has settled, which the next one must not overwrite."""
+
     # Faults
     paused_until: float = 0.0
     stuck_since: float = 0.0
@@ -194,6 +221,40 @@ class Process(Struct):
         return self.machine is not None and self.machine.phase == "ended"
 
 
+class LeasedHost(Struct):
+    """This is a host that the job's ranks can run on, with its copy store."""
+
+    name: str
+    rack: str
+    process: str | None = None
+    is_leaving: bool = False
+    has_notice: bool = False
+    is_dead: bool = False
+    paused_until: float = 0.0
+    heard_at: float = 0.0
+    impaired_at: float = float("-inf")
+    """The last time that its link to the roster was cut, or lost a message."""
+
+    # The copy store
+    own: tuple[Part, ...] = ()
+    for_partner: tuple[Part, ...] = ()
+    keep: CommitIndex | None = None
+    is_sending: bool = False
+    orders: StoreOrders = StoreOrders()
+    spill_result: SpillResult | None = None
+    reported_at: float = 0.0
+    is_report_due: bool = False
+
+
+class Vacancy(NamedTuple):
+    """The process of this name has ended, and the next can start on its hosts."""
+
+    name: str
+    slot: int | None
+    hosts: tuple[str, ...]
+    since: float
+
+
 class Host(Struct):
     """The roster's host is the controller, or under torchrun the `lighthouse` command."""
 
@@ -208,6 +269,9 @@ class Host(Struct):
     """The newest commit that the roster knew of when it last opened an epoch."""
 
     has_declared_loss: bool = False
+    outvoted: frozenset[tuple[int, CommitIndex]] = frozenset()
+    """Each slot that has told this roster that it was found corrupt, with the commit."""
+
     wait_began_at: float = 0.0
     answer: Answer | None = None
     """The roster's answer to the last request."""
@@ -226,6 +290,12 @@ class Storage(Struct):
 
     epoch: int = 0
     claimed_by: str = ""
+    claims: tuple[tuple[int, str], ...] = ()
+    """Each epoch that has been claimed, and for which roster."""
+
+    draft: frozenset[tuple[int, int]] = frozenset()
+    """The epoch and the rank of each part that a spill has written."""
+
     history: tuple[Copy, ...] = ()
     """The checkpoints that a resume or a rollback can take, oldest first."""
 
@@ -238,6 +308,14 @@ class Storage(Struct):
     stalled_until: float = 0.0
     full_until: float = 0.0
     read_only_until: float = 0.0
+
+    def claim(self, epoch, by):
+        """Return whether the epoch is now, or was already, the newest and that roster's."""
+        if epoch > self.epoch:
+            self.epoch = epoch
+            self.claimed_by = by
+            self.claims += ((epoch, by),)
+        return (epoch, by) == (self.epoch, self.claimed_by)
 
     def keep_only_first(self, count):
         """Set all later checkpoints aside."""

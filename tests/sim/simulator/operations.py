@@ -19,7 +19,7 @@ from torchtitan_monarch.ft.protocol.roster.requests import (
     StopRequest,
 )
 
-KINDS = ("scale", "drain", "save", "stop_command", "rollback")
+KINDS = ("scale", "drain", "drain_host", "save", "stop_command", "rollback")
 
 _REPEAT_SECONDS = 0.5
 _NOT_YET_SECONDS = 120.0
@@ -49,6 +49,8 @@ def begin(world, host, fault):
         _save(world, None, command._replace(order=Order(world.new_name("order"), target.commit.step)))
     elif fault.kind == "stop_command":
         _ask(world, StopRequest())
+    elif fault.kind == "drain_host":
+        _drain_host(world, host, fault)
     elif fault.kind in ("scale", "drain"):
         _resize(world, host, fault)
 
@@ -70,6 +72,16 @@ def _resize(world, host, fault):
     is_drain_new = fault.kind == "drain" and host.machine.entries is not before.entries
     if is_drain_new and (world.rules.can_restart or fault.number % 2):
         world.later(0.2, hosts.spawn, None, slot, job, not world.rules.can_restart)
+
+
+def _drain_host(world, host, fault):
+    """Drain the slot's host with this `number`. Only the controller can replace a host."""
+    entries = [entry for entry in host.machine.entries.values() if entry.member]
+    entries = [entry for entry in entries if fault.slot in ("any", "all", entry.member.slot)]
+    if entries and world.rules.can_restart:
+        names = entries[0].hosts
+        _ask(world, DrainRequest(host=names[(fault.number - 1) % len(names)]))
+        world.later(0.2, hosts.spawn, None, None, len(world.results))
 
 
 def _has_no_job(world):

@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 from simulator.scenario import Fault, Scenario, Settings
 
-_SIZES = {2: 400, 3: 350, 4: 130, 5: 60, 8: 35, 16: 15, 32: 6, 64: 4}
+_SIZES = {1: 600, 2: 400, 3: 350, 4: 130, 5: 60, 8: 35, 16: 15, 32: 6, 64: 4}
 _ROUNDS = [(4, 1, 0), (4, 1, 1), (8, 2, 2), (12, 3, 1)]
 _KINDS = {
     "crash": 8, "raise": 3, "pause": 10, "stick": 4, "seek": 1, "cut": 14, "break": 6, "break_always": 1,
@@ -15,6 +15,11 @@ _KINDS = {
     "stall_storage": 1.5, "fill_storage": 1.5, "read_only": 0.5, "stop": 1, "pause_roster": 2,
     "kill_roster": 1, "kill_lighthouse": 4, "slow": 5, "refuse_joiners": 1.5,
 }  # fmt: skip
+_OF_HOSTS = {
+    "lose_host": 5, "lose_partner": 2, "lose_pair": 1, "power_cut": 2, "notice_host": 3, "cut_store": 3,
+    "rot": 3, "rot_everywhere": 2, "crash": 6, "drain_host": 1.5, "nan_commit": 0.3,
+}  # fmt: skip
+_PHASES_FOR_HOSTS = {"": 12, "copying": 5, "restoring": 5, "standby": 1, "closing": 2, "parked": 1}
 _COMMANDS = {"scale": 3, "drain": 3, "save": 2, "rollback": 1.5, "stop_command": 0.3}
 _PHASES = {
     "": 30, "voting": 8, "reducing": 10, "confirming": 14, "committing": 14, "training": 5, "fetching": 4,
@@ -38,7 +43,7 @@ def scenario_for(seed):
     has_outages = rng.random() < 0.1
     settings = Settings(
         replicas=size,
-        min_replicas=rng.choice([1, 1, 1, 2, max(2, size // 2)]),
+        min_replicas=min(size, rng.choice([1, 1, 1, 2, max(2, size // 2)])),
         standbys=rng.choice([0, 0, 1]),
         host=rng.choice(["controller", "torchrun"]),
         steps=rng.choice([1_000_000] * 5 + [span]),
@@ -82,7 +87,49 @@ def scenario_for(seed):
             fields["slot"] = "all" if kind == "bug" else rng.randrange(size)
         faults.append(Fault(kind, at, **fields))
     faults += _operations(seed, size, span)
+    if rng.random() < (0.9 if size == 1 else 0.6):
+        settings = _with_hosts(settings)
+        faults += _faults_of_hosts(settings, span, longest)
     return Scenario(_with_data(settings, span), tuple(sorted(faults, key=lambda fault: fault.at)))
+
+
+def _with_hosts(settings):
+    """Give the job memory copies, and replicas of several ranks."""
+    rng = random.Random(f"hosts {settings.seed}")
+    is_small = settings.replicas < 5
+    return replace(
+        settings,
+        copies=True,
+        hosts_per_replica=rng.choice([1, 2, 2, 3]) if is_small else 1,
+        ranks_per_host=rng.choice([1, 1, 2]),
+        spares=rng.choice([0, 1, 1, 2]),
+        racks=rng.choice([0, 0, 2]),
+        copy_steps=rng.choice([1, 3, 3, 12]),
+        partners=rng.random() < 0.9,
+    )
+
+
+def _faults_of_hosts(settings, span, longest):
+    """Some of these come in bursts that strike every replica, so that the job must go on from memory."""
+    rng = random.Random(f"faults of hosts {settings.seed}")
+    kinds = {kind: weight for kind, weight in _OF_HOSTS.items() if rng.random() < 0.7 or kind == "crash"}
+    faults = []
+    for _ in range(int(span * rng.choice([0.07, 0.2, 0.5]))):
+        [kind] = rng.choices(list(kinds), list(kinds.values()))
+        [phase] = rng.choices(list(_PHASES_FOR_HOSTS), list(_PHASES_FOR_HOSTS.values()))
+        fault = Fault(
+            kind,
+            at=round(2 + span * rng.random(), 2),
+            slot="all" if kind == "crash" else rng.choice(["any", rng.randrange(settings.replicas)]),
+            phase=phase,
+            after=round(0.3 * rng.random() ** 2, 3) if phase else 0.0,
+            seconds=round(0.05 + max(longest, 30) * rng.random() ** 2, 2),
+            number=rng.randint(1, settings.hosts_per_replica),
+        )
+        faults.append(fault)
+        if kind != "crash" and not phase and rng.random() < 0.3:
+            faults.append(Fault("crash", round(fault.at + 0.5 * rng.random() ** 3, 2), slot="all"))
+    return faults
 
 
 def _operations(seed, size, span):

@@ -145,6 +145,8 @@ def _word(thing):
             | fx.ReportStatus()
             | roster_fx.SendOrders()
             | ev.OrdersReceived()
+            | roster_ev.StoreReported()
+            | roster_fx.SendStoreOrders()
         ):
             return ""
         case ev.QuorumAnswered(_, ballots) if ballots:

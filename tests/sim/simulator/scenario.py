@@ -20,6 +20,19 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     min_replicas: int = 1
     standbys: int = 0
     host: Literal["controller", "torchrun"] = "controller"
+    hosts_per_replica: int = 1
+    ranks_per_host: int = 1
+    spares: int = 0
+    """Under the controller, the spare hosts."""
+
+    racks: int = 0
+    copies: bool = False
+    """The replicas take memory copies, one in `copy_steps` steps at most."""
+
+    copy_steps: int = 3
+    partners: bool = True
+    """The stores have room for a partner's copies."""
+
     steps: int = 1_000_000
     sync_steps: int = 4
     """With 1 the job syncs at every step."""
@@ -64,6 +77,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     """A job that stops or fails is started again."""
 
     seed: int = 0
+
+    @property
+    def num_ranks(self):
+        return self.hosts_per_replica * self.ranks_per_host
 
     def end_of(self, shard):
         """Return where a shard really ends. The shards of a stream differ in length."""

@@ -1,13 +1,14 @@
 """The run folder: the last epoch that was claimed, the checkpoints, and a rollback's order."""
 
 from msgspec.structs import replace
-from simulator import checks
+from simulator import checks, memory_checks, stores
 from simulator.nodes import SEED_WEIGHTS, Copy
 from simulator.trainer import finish, rewind, then, trainer_carries_out, with_digest
 from simulator.world import carries_out
 
 from torchtitan_monarch.ft.protocol import data_plan
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
+from torchtitan_monarch.ft.protocol.memory import Spill, SpillResult
 from torchtitan_monarch.ft.protocol.messages import Unsaved
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -31,7 +32,7 @@ def _open_epoch(world, process, effect):
 
 
 def _claim(world, process):
-    """Claim the epoch, obey a rollback's order, and load the commit that the epoch begins at."""
+    """Claim the epoch, and load the commit that it begins at."""
     storage = world.storage
     task = process.running_effect.task
     start = process.running_effect.start
@@ -39,20 +40,67 @@ def _claim(world, process):
     # A full disk still takes an empty file.
     if max(storage.stalled_until, storage.read_only_until) > world.now:
         return then(world, process, 1.0, _claim)
-    is_new = start.epoch > storage.epoch
-    if not is_new and (start.epoch, roster) != (storage.epoch, storage.claimed_by):
+    if not storage.claim(start.epoch, roster):
         return finish(world, process, ev.EpochOpened(task, None, storage.epoch))
-    storage.epoch = start.epoch
-    storage.claimed_by = roster
+    if start.memory is not None:
+        return then(world, process, _WRITE_SECONDS * world.random(), _load_from_memory)
+    _begin_epoch(world, process, process.held if start.copy else None)
+
+
+def _load_from_memory(world, process):
+    """Read each rank's part from the first place that has it sound, beginning with the rank's own host."""
+    storage = world.storage
+    task = process.running_effect.task
+    start = process.running_effect.start
+    if start.epoch < storage.epoch or not process.hosts:
+        return finish(world, process, ev.EpochOpened(task, None, storage.epoch))
+    if storage.order is not None and storage.order.after_epoch < start.epoch:
+        return _refuse(world, process, "a rollback is pending", has_written=False)
+    parts = []
+    remote_ranks = []
+    for rank, places in enumerate(start.memory.places):
+        reader = process.hosts[rank // world.settings.ranks_per_host]
+        for place in sorted(places, key=lambda place: place.store != reader):
+            if part := stores.read(world, reader, place):
+                parts.append(part)
+                remote_ranks += [rank] if place.store != reader else []
+                break
+        else:
+            return _refuse(world, process, f"no place has rank {rank}", has_written=world.random() < 0.7)
+    if start.epoch not in world.forks:
+        memory_checks.on_restored(world, parts)
+    process.keep = start.memory.commit_index
+    _begin_epoch(world, process, _put_together(parts), is_from_memory=True, remote_ranks=remote_ranks)
+
+
+def _put_together(parts):
+    """One part with a flip inside its digest makes the whole unsound."""
+    return min((part.copy for part in parts), key=lambda copy: copy.is_sound)
+
+
+def _refuse(world, process, problem, has_written):
+    effect = process.running_effect
+    world.failed_loads |= {effect.start.memory.commit_index}
+    world.emit("restore_failed", {"replica": process.slot, "detail": problem})
+    finish(world, process, ev.EpochOpened(effect.task, None, problem=problem, has_written=has_written))
+
+
+def _begin_epoch(world, process, base, is_from_memory=False, remote_ranks=()):
+    """Make `base` the first commit of the epoch. With None, load it from disk."""
+    storage = world.storage
+    start = process.running_effect.start
+    is_new = start.epoch not in world.forks
+    parent = base and base.index
     seed = Copy(Commit(commit_index=CommitIndex(0, 0)), SEED_WEIGHTS, SEED_WEIGHTS)
     if is_new:
-        checks.on_epoch_claimed(world, process.held if start.copy else storage.next_start or seed)
-    if storage.order is not None and storage.order.after_epoch < start.epoch and not start.copy:
-        _obey_order(world)
-    if is_new and start.copy and storage.order is None:
-        _set_later_ones_aside(storage, process.held.commit)
-    earlier = [copy for copy in storage.history if copy.index.epoch < start.epoch] or [seed]
-    base = process.held if start.copy else earlier[-1]._replace(branch=storage.branch)
+        checks.on_epoch_claimed(world, base or storage.next_start or seed)
+    if base is None:
+        if storage.order is not None and storage.order.after_epoch < start.epoch:
+            _obey_order(world)
+        earlier = [copy for copy in storage.history if copy.index.epoch < start.epoch] or [seed]
+        base = earlier[-1]._replace(branch=storage.branch)
+    elif is_new and storage.order is None:
+        _set_later_ones_aside(storage, base.commit)
     commit = replace(
         base.commit,
         commit_index=CommitIndex(start.epoch, base.index.index),
@@ -62,11 +110,12 @@ def _claim(world, process):
         lighthouse=None,
     )
     process.held = with_digest(base._replace(commit=data_plan.open_epoch(commit, world.rules)))
-    checks.on_epoch_opened(world, process.held, is_new)
+    checks.on_epoch_opened(world, process.held, parent, is_new)
     if not start.copy:
         rewind(world, process)
-        world.emit("restored", {"replica": process.slot, "step": commit.step})
-    finish(world, process, ev.EpochOpened(task, process.held.commit))
+        how = {"is_from_memory": is_from_memory, "remote_ranks": remote_ranks}
+        world.emit("restored", {"replica": process.slot, "step": commit.step, **how})
+    finish(world, process, ev.EpochOpened(process.running_effect.task, process.held.commit))
 
 
 def _set_later_ones_aside(storage, commit):
@@ -88,8 +137,7 @@ def _obey_order(world):
 
 def roll_back_stopped_run(world):
     """The command claims an epoch itself, although replicas that have lost their controller may live on."""
-    world.storage.epoch = world.storage.epoch + 1
-    world.storage.claimed_by = checks.OPERATOR
+    world.storage.claim(world.storage.epoch + 1, checks.OPERATOR)
     _obey_order(world)
 
 
@@ -100,7 +148,7 @@ def _publish(world, process, copy, is_rescue=False):
     is_already_saved = storage.checkpoint is not None and storage.checkpoint.index >= commit_index
     if is_already_saved and storage.stalled_until <= world.now:
         return ""
-    if problem := find_problem(world):
+    if problem := _try_to_write(world):
         return problem
     if commit_index.epoch < storage.epoch:
         return _SUPERSEDED
@@ -109,6 +157,56 @@ def _publish(world, process, copy, is_rescue=False):
     world.emit("checkpoint", {"replica": process.slot, "step": copy.commit.step, "is_sound": copy.is_sound})
     world.soon(tell, process, ev.Published(commit_index, copy.commit.step), channel=("storage", process.name))
     return ""
+
+
+def _try_to_write(world):
+    problem = find_problem(world)
+    if not problem:
+        world.cannot_save_since = None
+    elif world.cannot_save_since is None:
+        world.cannot_save_since = world.now
+    return problem
+
+
+@carries_out(Spill)
+def _spill(world, host, spill):
+    is_stalled = world.storage.stalled_until > world.now + _STALLED_SAVE_SECONDS
+    world.later(
+        _STALLED_SAVE_SECONDS if is_stalled else _WRITE_SECONDS * (1 + world.random()), _spilled, host, spill
+    )
+
+
+def _spilled(world, host, spill):
+    if host.orders.spill != spill:
+        return
+    result = _write_parts(world, host, spill)
+    if result.problem:
+        world.note_mishap()
+        world.failed_spills |= {spill.source.commit_index}
+    host.spill_result = result
+    stores.report(world, host)
+
+
+def _write_parts(world, host, spill):
+    """Add the store's ranks to the draft. The store that completes the draft publishes it."""
+    storage = world.storage
+    source = spill.source
+    if problem := _try_to_write(world):
+        return SpillResult(spill.epoch, problem=problem)
+    if storage.checkpoint is not None and storage.checkpoint.index >= source.commit_index:
+        return SpillResult(spill.epoch, is_published=True)
+    if not storage.claim(spill.epoch, host.orders.roster):
+        return SpillResult(spill.epoch, problem=_SUPERSEDED)
+    parts = [stores.read(world, host.name, places[0]) for places in source.places if places]
+    if None in parts:
+        return SpillResult(spill.epoch, problem="a part fails its digest check")
+    storage.draft |= {(spill.epoch, part.identity.rank) for part in parts}
+    if any((spill.epoch, rank) not in storage.draft for rank in range(len(source.places))):
+        return SpillResult(spill.epoch)
+    copy = with_digest(parts[0].copy)
+    checks.on_published(world, None, copy, is_rescue=False)
+    storage.history += (copy,)
+    return SpillResult(spill.epoch, is_published=True, path=f"step-{source.step}")
 
 
 def tell(world, process, event):

@@ -3,7 +3,7 @@
 import math
 
 from msgspec.structs import replace
-from simulator import checks, collectives, hosts
+from simulator import checks, collectives, hosts, stores
 from simulator.nodes import Copy, Work
 from simulator.world import EFFECT_MODELS, carries_out
 
@@ -187,6 +187,7 @@ def _take_update(world, process):
         data=process.work.data,
         missing=process.work.missing,
         work_report=_report_work(world, process),
+        memory_copy=stores.readiness(world, process),
     )
 
 
@@ -345,12 +346,15 @@ def _applied(world, process):
     num_skipped = parent.num_skipped + sum(each.num_skipped for each in works)
     weights = hash((parent.weights, change))
     true_weights = hash((parent.true_weights, change))
-    new = Copy(effect.commit, weights, true_weights, done, num_skipped, parent.branch)
-    if "corrupt_commit" in process.pending:
-        process.pending -= {"corrupt_commit"}
-        world.strike("corrupt_commit", process.name)
-        checks.on_copy_lost(world, process)
-        new = flip(world, new)._replace(is_intact=True)
+    new = Copy(
+        effect.commit, weights, true_weights, done, num_skipped, parent.branch, is_finite=parent.is_finite
+    )
+    for kind in ("corrupt_commit", "nan_commit"):
+        if kind in process.pending:
+            process.pending -= {kind}
+            world.strike(kind, process.name)
+            checks.on_copy_lost(world, process)
+            new = flip(world, new)._replace(is_intact=True, is_finite=new.is_finite and kind != "nan_commit")
     if effect.needs_digest:
         new = with_digest(new)
     elif effect.wants_digest:
@@ -378,6 +382,12 @@ def _applied(world, process):
         }
         world.emit("commit", fields)
     finish(world, process, ev.Applied(effect.task, commit.digest))
+
+
+@trainer_carries_out(fx.TakeCopy)
+def _take_copy(world, process, effect):
+    checks.require(process.held.index == effect.commit.commit_index, 1, "a memory copy is of another commit")
+    stores.take_copy(world, process, effect)
 
 
 def with_digest(copy):

@@ -52,6 +52,10 @@ class World:
         self.names = Counter()
         self.processes = {}
         self.host = None
+        self.leased = {}
+        """The hosts that the job has, or believes that it has."""
+
+        self.vacated = ()
         self.lighthouses = {}
         self.storage = Storage()
         self.size = settings.replicas
@@ -81,6 +85,9 @@ class World:
         self.made_at = {}
         """The time of each commit, by its index."""
 
+        self.forks = {}
+        """For each epoch that was opened, the commit that it began at, or None for the disk."""
+
         self.newest = None
         self.full_commits = 0
         """The commits since the last fault that have work of every slot."""
@@ -104,6 +111,17 @@ class World:
         self.written_off = {}
         """For each slot, the latest member that any roster of this launch has excused."""
 
+        self.lost_hosts = ()
+        """Each host that has died with memory copies, and the roster's name and time by its clock then."""
+
+        self.given_up_copies = frozenset()
+        """The memory copies that the job has gone back beyond, as it was allowed to at the time."""
+
+        self.failed_loads = frozenset()
+        self.failed_spills = frozenset()
+        self.cannot_save_since = None
+        """Since when every write of a checkpoint has failed."""
+
         # What a run leaves for its reader
         self.results = []
         self.events = []
@@ -119,6 +137,7 @@ class World:
                 setattr(other, name, copy.copy(value))
         other.nodes = nodes = {name: copy.copy(node) for name, node in self.nodes.items()}
         other.processes = {name: nodes[name] for name in self.processes}
+        other.leased = {name: nodes.get(name, host) for name, host in self.leased.items()}
         other.lighthouses = {url: nodes[node.name] for url, node in self.lighthouses.items()}
         other.host = self.host and nodes[self.host.name]
         return other

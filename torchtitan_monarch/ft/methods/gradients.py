@@ -8,7 +8,7 @@ from torchtitan_monarch.ft.methods.part import PAIRED, MemberShare, PartAverage
 from torchtitan_monarch.ft.protocol.hashing import hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import OuterSGD
 from torchtitan_monarch.ft.state import tensors
-from torchtitan_monarch.ft.state.digest import PendingDigest
+from torchtitan_monarch.ft.state.digest import PendingDigest, PendingMarkedDigest
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.transport import Block
 
@@ -60,7 +60,7 @@ class Gradients:
     def begin_digest(self) -> PendingDigest:
         """Hash all but the counters, such as BatchNorm's, because each replica counts its own passes."""
         held = [tensor for group in self.block().groups for tensor in group if tensor.dtype != torch.int64]
-        return PendingDigest(held, self._device)
+        return PendingMarkedDigest(held, self._device, map(tensors.local, self._parameters))
 
     def take_update(self) -> torch.Tensor:
         """The gradients stay where they are. Their norm costs a pass, so it is taken only when needed."""

@@ -13,7 +13,7 @@ from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.methods.base import Average, LocalState, method_of
 from torchtitan_monarch.ft.methods.fragment import Fragment
 from torchtitan_monarch.ft.methods.part import MemberShare, Part
-from torchtitan_monarch.ft.protocol.hashing import hash_of
+from torchtitan_monarch.ft.protocol.hashing import NOT_FINITE, hash_of
 from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS, OuterSGD
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
@@ -303,5 +303,8 @@ def with_digests(
     """Return the ledger with new digests of these parts, and of the whole replica. Every rank calls this."""
     known = known or {}
     digests = ledger.digests | {part.name: known.get(part.name) or part.digest() for part in changed}
-    whole = hash_of(ranks.gather(sorted(digests.items())))
+    by_rank = ranks.gather(sorted(digests.items()))
+    whole = hash_of(by_rank)
+    if any(digest.startswith(NOT_FINITE) for each in by_rank for _, digest in each):
+        whole = NOT_FINITE + whole
     return replace(ledger, digests=digests, commit=replace(ledger.commit, digest=whole))

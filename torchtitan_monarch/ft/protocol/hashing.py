@@ -2,6 +2,9 @@
 
 import xxhash
 
+NOT_FINITE = "nan-"
+"""Begins the digest of a state that is not finite, which needs no second opinion to be known as corrupt."""
+
 
 def hash_of(value: object) -> str:
     """Hash the value's `repr`. A hash that is stored must cover only built-in types, whose names stay."""

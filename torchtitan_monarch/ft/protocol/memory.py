@@ -48,7 +48,7 @@ class MemorySource(NamedTuple):
     commit_index: CommitIndex
     step: int
     places: tuple[tuple[CopyPlace, ...], ...]
-    """For each rank, every place that has its part. A reader prefers its own host's store."""
+    """For each rank, places that have its part. A reader prefers its own host's store."""
 
 
 class Spill(NamedTuple):
@@ -58,7 +58,7 @@ class Spill(NamedTuple):
     """The checkpoint is published in this epoch, which no replica opens. The writers claim it first."""
 
     source: MemorySource
-    """The first place of each rank writes that rank's files."""
+    """It has one place for each rank whose files this store writes, and none for the other ranks."""
 
 
 class SpillResult(NamedTuple):
@@ -112,7 +112,7 @@ class StoreOrders(NamedTuple):
     """Copies in the store's last report that the job will never go on from. The store drops them."""
 
     epoch: int = 0
-    """The roster's epoch, which descends from every copy that is not void."""
+    """The last epoch that the roster has used, which descends from every copy that is not void."""
 
     needed: CommitIndex = NO_COMMIT
     """No replica and no checkpoint has a commit as new as this one, which only the stores hold.

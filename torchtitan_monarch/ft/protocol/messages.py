@@ -261,6 +261,17 @@ class FetchReport(NamedTuple):
     tries: tuple[DonorTry, ...]
 
 
+class Refusal(NamedTuple):
+    """A founder could not open this epoch, because it was taken or because of a problem."""
+
+    epoch: int
+    claimed_epoch: int = 0
+    """The newest epoch that was claimed in the run folder."""
+
+    problem: str = ""
+    """Why `Start.memory` could not be loaded."""
+
+
 class Status(Message, frozen=True):
     """A replica repeats its whole status to the roster, from the time that it is built and compiled."""
 
@@ -290,6 +301,9 @@ class Status(Message, frozen=True):
     is_disputed: bool = False
     """Copies of that commit differ, and no digest has a majority."""
 
+    outvoted: CommitIndex = NO_COMMIT
+    """The last commit at which a quorum found that the replica's digest was not the majority's."""
+
     step: int = 0
     has_seat: bool = False
     is_used: bool = False
@@ -315,6 +329,10 @@ class Status(Message, frozen=True):
 
     last_epoch: int = 0
     """The highest epoch that the replica knows to have been opened."""
+
+    refusal: Refusal | None = None
+    offers_hand_over: bool = False
+    """The replica leaves as the last one, and waits to hear whether its memory copy will do."""
 
     waited_seconds: float = 0.0
     waits_for: str = ""
@@ -347,7 +365,7 @@ class Start(Message, frozen=True):
     """The commit that the members hold and go on from. With None they load a checkpoint, or the seed."""
 
     memory: MemorySource | None = None
-    """With no `copy`, the members load this memory copy, and look at no checkpoint."""
+    """With no `copy`, the members load this memory copy, and read no checkpoint. Each gets its own places."""
 
     readers: tuple[Donor, ...] = ()
     """If there are any, only they read a checkpoint or a model, and the other members take it from them."""
@@ -425,6 +443,9 @@ class Orders(Message, frozen=True):
 
     leave: bool = False
     """Give up the slot once the work under way is committed."""
+
+    must_save: bool = False
+    """The replica's offer to hand over in memory is refused, so it writes a checkpoint before it leaves."""
 
     examine: bool = False
     """Stop training and report a digest, so that the copies can be compared before one is saved."""

@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol import data_plan, outliers
-from torchtitan_monarch.ft.protocol.hashing import hash_of
+from torchtitan_monarch.ft.protocol.hashing import NOT_FINITE, hash_of
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, Commit, CommitIndex, Member
 from torchtitan_monarch.ft.protocol.messages import Ballot, Donor, MemberSet, Update, Workers
 from torchtitan_monarch.ft.protocol.rules import Rules
@@ -90,12 +90,18 @@ class Verdict(Struct, frozen=True, dict=True):
         return max(ballot.wants_save for ballot in self.members)
 
     @property
-    def ends_job(self) -> bool:
-        """Whether the members want the job to stop. If they all leave on the roster's orders, they do not."""
-        return self._wants_stop or all(ballot.has_notice for ballot in self.members)
+    def is_copy_due(self) -> bool:
+        """Whether the members take a memory copy. All copy the same commit, so that their stalls coincide."""
+        readiness = {update.memory_copy for update in self.updates.values()}
+        return "due" in readiness and "later" not in readiness
 
     @property
-    def _wants_stop(self) -> bool:
+    def ends_job(self) -> bool:
+        """Whether the members want the job to stop. If they all leave on the roster's orders, they do not."""
+        return self.wants_stop or all(ballot.has_notice for ballot in self.members)
+
+    @property
+    def wants_stop(self) -> bool:
         return any(ballot.wants_stop for ballot in self.members)
 
     @property
@@ -154,7 +160,7 @@ class Verdict(Struct, frozen=True, dict=True):
         if rules.is_per_step:
             parent = data_plan.share_among(parent, by_slot, rules)
             num_skipped = min(num_skipped, 1)  # One skip can fall in the rows of several workers.
-        stops = self._wants_stop or all(ballot.is_leaving for ballot in self.members)
+        stops = self.wants_stop or all(ballot.is_leaving for ballot in self.members)
         # What a member has learned in the other fragments would go with it, and its data counts as done.
         is_partial = len(sync.fragments) < rules.schedule.num_fragments and len(self.members) > 1
         is_winding_up = is_partial and (stops or any(ballot.is_leaving for ballot in self.members))
@@ -300,8 +306,10 @@ def find_majority(opinions: Sequence[tuple[str, bool]]) -> str | None:
     """Return the digest that most copies of one commit have, if there is one.
 
     Each opinion is a digest, and whether its holder made the commit itself. A copy of a donor's state is no
-    second opinion, so it counts only in place of a donor that is gone.
+    second opinion, so it counts only in place of a donor that is gone. A copy that is not finite has no
+    vote against one that is.
     """
+    opinions = [each for each in opinions if not each[0].startswith(NOT_FINITE)] or opinions
     votes = Counter(digest for digest, is_original_copy in opinions if is_original_copy)
     for digest, _ in opinions:
         votes.setdefault(digest, 1)

@@ -1,11 +1,13 @@
 """A digest of tensors' bits that is the same on every device, and runs at the speed of its memory."""
 
+import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import xxhash
 
+from torchtitan_monarch.ft.protocol.hashing import NOT_FINITE
 from torchtitan_monarch.ft.state.tensors import HostCopy
 
 DIGEST_VERSION = 2
@@ -59,6 +61,21 @@ class PendingDigest:
         for tail in tails:
             hasher.update(tail.numpy().data)
         return hasher.hexdigest()
+
+
+class PendingMarkedDigest(PendingDigest):
+    """This digest begins with `NOT_FINITE` if any of `weights` is not finite."""
+
+    def __init__(
+        self, tensors: Iterable[torch.Tensor], device: torch.device, weights: Iterable[torch.Tensor]
+    ) -> None:
+        super().__init__(tensors, device)
+        floats = [weight.detach() for weight in weights if weight.numel() and weight.is_floating_point()]
+        self._largest = HostCopy(torch.nn.utils.get_total_norm(floats, math.inf))
+
+    def result(self) -> str:
+        mark = "" if math.isfinite(self._largest.value()) else NOT_FINITE
+        return mark + super().result()
 
 
 class PiecewiseDigest:

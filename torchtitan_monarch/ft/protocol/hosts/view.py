@@ -2,7 +2,7 @@
 
 from torchtitan_monarch.ft.protocol.hosts.events import RosterView
 from torchtitan_monarch.ft.protocol.hosts.state import HostsState
-from torchtitan_monarch.ft.protocol.roster import membership
+from torchtitan_monarch.ft.protocol.roster import membership, memory_copies
 from torchtitan_monarch.ft.protocol.roster.events import HostSupply, RosterTick
 from torchtitan_monarch.ft.protocol.roster.state import RosterState
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
@@ -21,6 +21,7 @@ def view_of_roster(roster: RosterState) -> RosterView:
         built=frozenset(entry.name for entry in entries if entry.status is not None),
         going=frozenset(entry.name for entry in leaving) - partly_drained,
         partly_drained=partly_drained,
+        needed_hosts=memory_copies.needed_hosts(roster),
     )
 
 

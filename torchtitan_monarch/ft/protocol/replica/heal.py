@@ -11,7 +11,7 @@ or an outlier. A joiner gets its seat by taking part in the next sync with no up
 from typing import assert_never
 
 from torchtitan_monarch.ft.protocol.ledger import CommitIndex
-from torchtitan_monarch.ft.protocol.messages import Donor, FetchReport, Start
+from torchtitan_monarch.ft.protocol.messages import Donor, FetchReport, Refusal, Start
 from torchtitan_monarch.ft.protocol.replica import actions, sync
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -101,7 +101,7 @@ def epoch_to_open(state: ReplicaState) -> Start | None:
 
 
 def _can_open(state: ReplicaState, start: Start) -> bool:
-    """An epoch begins either at a copy that its members hold, or from disk into tensors that are unused."""
+    """An epoch begins either at a copy that its members hold, or is loaded into tensors that are unused."""
     if start.copy is None:
         return not state.copy.is_used
     return start.copy == state.copy.index
@@ -116,6 +116,9 @@ def _unexcused(state: ReplicaState, donors: tuple[Donor, ...]) -> tuple[Donor, .
 
 def become_restoring(state: ReplicaState, effects: Effects, start: Start) -> None:
     actions.enter(state, "restoring")
+    state.heal.is_from_disk = start.copy is None and start.memory is None
+    if start.memory is not None:
+        state.waits_for = "a memory copy to load"
     effects.append(fx.OpenEpoch(state.task, start, state.orders.roster))
 
 
@@ -124,11 +127,13 @@ def step_restoring(state: ReplicaState, event: ev.EpochOpened, effects: Effects)
     commit = event.commit
     if commit is None:
         state.roster.claimed_epoch = max(state.roster.claimed_epoch, event.last_epoch)
+        state.roster.refusal = Refusal(state.roster.tried_epoch, event.last_epoch, event.problem)
+        state.copy.is_used = state.copy.is_used or event.has_written
         become_standby(state)
         return
     if state.copy.is_whole:
         effects.append(fx.RewindToCommit())  # It goes on from its own copy, and may have trained past that.
-    else:
+    elif state.heal.is_from_disk:
         state.save.note_on_disk(commit)
     state.copy.replace_with(commit)
     state.copy.is_used = True

@@ -4,7 +4,8 @@
     parked -> rescuing -> parked -> ended      alone, after an error or a notice
 
 Closing replicas vote as in a sync (`sync.step_voting`), so their copies are compared once more. One of them
-then writes the last checkpoint, and all end when its ballot says that it has.
+then writes the last checkpoint, and all end when its ballot says that it has. A lone replica that only makes
+way for another first offers the roster a memory copy instead.
 
 A parked replica trains no more, but keeps its state until that is known not to be the last copy.
 """
@@ -13,6 +14,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
 from torchtitan_monarch.ft.protocol.messages import Ending, Failure, Unsaved
 from torchtitan_monarch.ft.protocol.replica import actions, shared_step
 from torchtitan_monarch.ft.protocol.replica import effects as fx
@@ -36,6 +38,18 @@ def end_job_at_commit(state: ReplicaState) -> None:
     """Note that the commit that the replica holds is the job's last, because the data has run out."""
     commit = state.copy.commit
     state.copy.commit = replace(commit, data_end_step=commit.step)
+
+
+def prepare_hand_over(state: ReplicaState, verdict: Verdict, effects: Effects, *, is_save_due: bool) -> None:
+    """Copy the last commit to memory, if the members leave and the job goes on without them."""
+    is_job_over = verdict.wants_stop or state.is_complete
+    if is_job_over or (verdict.ends_job and not state.rules.can_restart):
+        return
+    commit = state.copy.commit
+    effects.append(fx.TakeCopy(commit, is_urgent=True))
+    owes_checkpoint = is_save_due or state.save.may_be_writing
+    if len(commit.members) == 1 and not owes_checkpoint:
+        state.shutdown.hand_over = commit.commit_index
 
 
 def become_closing(state: ReplicaState, effects: Effects) -> None:
@@ -64,6 +78,11 @@ def act_on_close_verdict(state: ReplicaState, verdict: Verdict, effects: Effects
         become_ended(state, effects, ending, has_written=shutdown.has_saved_last, ends_job=ends_job)
         return
 
+    if state.offers_hand_over and not state.orders.must_save and not state.is_roster_away:
+        state.waits_for = "its memory copy to reach the hosts that stay"
+        actions.request_quorum(state, effects, ASK_AGAIN_SECONDS)
+        return
+
     writers = [ballot.member for ballot in verdict.members if ballot.is_closing][:_MAX_WRITERS]
     if verdict.writer == state.member:
         become_saving(state, effects, len(writers))
@@ -80,6 +99,7 @@ def act_on_close_verdict(state: ReplicaState, verdict: Verdict, effects: Effects
 
 def become_saving(state: ReplicaState, effects: Effects, num_writers: int) -> None:
     actions.enter(state, "saving")
+    state.shutdown.hand_over = NO_COMMIT
     state.shutdown.is_precaution = False
     effects.append(fx.SaveLast(state.task, state.copy.commit, state.is_complete, num_writers=num_writers))
 

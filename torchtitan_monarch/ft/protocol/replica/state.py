@@ -23,6 +23,7 @@ from torchtitan_monarch.ft.protocol.messages import (
     Orders,
     Phase,
     Prepared,
+    Refusal,
     Rejection,
     Trouble,
     Unsaved,
@@ -77,6 +78,9 @@ class RosterContact(Struct):
     claimed_epoch: int = 0
     """The newest epoch that this replica has found claimed by another roster, in the run folder."""
 
+    refusal: Refusal | None = None
+    """The last epoch that this replica has failed to open."""
+
     reported: tuple[object, ...] = ()
     """The parts of the last status whose change the roster must hear of at once."""
 
@@ -117,6 +121,9 @@ class LocalCopy(Struct):
 
     is_disputed: bool = False
     """The replicas' copies differ, and no digest has a majority."""
+
+    outvoted: CommitIndex = NO_COMMIT
+    """The last commit at which a quorum found the tensors corrupt. The memory copies up to it are void."""
 
     @property
     def index(self) -> CommitIndex:
@@ -295,6 +302,8 @@ class HealInProgress(Struct):
     """The earliest time for the next fetch."""
 
     last_fetch: FetchReport | None = None
+    is_from_disk: bool = False
+    """The epoch that the replica is opening begins at a checkpoint, or at the seed."""
 
 
 class KnownSaves(Struct):
@@ -302,6 +311,9 @@ class KnownSaves(Struct):
 
     pending: CommitIndex | None = None
     """The commit whose checkpoint is being written, and waits for the next quorum to confirm its digest."""
+
+    begun: CommitIndex = NO_COMMIT
+    """The last commit whose checkpoint the replica has begun to write in the background."""
 
     saved: CommitIndex = NO_COMMIT
     saved_step: int = 0
@@ -312,6 +324,11 @@ class KnownSaves(Struct):
 
     requests_met: int = 0
     """The number of the last of this roster's requests for a save that a commit has met."""
+
+    @property
+    def may_be_writing(self) -> bool:
+        failed = NO_COMMIT if self.unsaved is None else self.unsaved.commit_index
+        return self.begun > max(self.saved, self.discarded, failed)
 
     def note_on_disk(self, commit: Commit) -> None:
         self.saved = commit.commit_index
@@ -329,6 +346,9 @@ class ShutdownState(Struct):
 
     ends_job: bool = False
     """A quorum with this replica in it wanted the job to stop. The roster that asked for that may be gone."""
+
+    hand_over: CommitIndex = NO_COMMIT
+    """The commit that the replica, leaving as the last one, has put in a memory copy for its successor."""
 
     has_saved_last: bool = False
     """This replica has written the job's last checkpoint."""
@@ -457,6 +477,11 @@ class ReplicaState(Struct, kw_only=True):
     @property
     def is_leaving(self) -> bool:
         return self.shutdown.has_notice or self.orders.leave
+
+    @property
+    def offers_hand_over(self) -> bool:
+        """Whether the replica's memory copy may spare it a last checkpoint. The roster decides that."""
+        return self.phase == "closing" and self.shutdown.hand_over == self.copy.index and not self.wants_stop
 
     @property
     def is_complete(self) -> bool:

@@ -215,6 +215,7 @@ def _wait_and_vote_again(state: ReplicaState, verdict: Verdict, effects: Effects
 def _act_on_exclusion(state: ReplicaState, verdict: Verdict, exclusion: Exclusion, effects: Effects) -> None:
     """Give up the seat and heal. If every update was rejected, all replicas repeat the round instead."""
     if exclusion == "corrupt":
+        state.copy.outvoted = verdict.parent
         heal.drop_corrupt_copy(state, effects)
         return
     if exclusion == "rejected" and verdict.action == "resume":
@@ -386,7 +387,7 @@ def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) ->
         return
 
     commit = replace(state.sync.proposal.commit, digest=event.digest)
-    writes_checkpoint = _is_save_due(state) and verdict.writer == state.member
+    is_save_due = _is_save_due(state)
     update = state.sync.update
     if update is None:
         effects.append(fx.RewindToCommit())  # A joiner starts from the commit, and at its assigned data.
@@ -401,12 +402,18 @@ def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) ->
     state.heal = HealInProgress(is_needed=False)
     state.save.requests_met = max(state.save.requests_met, verdict.wants_save)
 
+    may_copy = _may_take_copy(verdict, update)
     if commit.stops or state.is_complete:
+        if may_copy:
+            shutdown.prepare_hand_over(state, verdict, effects, is_save_due=is_save_due)
         shutdown.become_closing(state, effects)
         return
-    if writes_checkpoint:
+    if may_copy and (is_save_due or verdict.is_copy_due):
+        effects.append(fx.TakeCopy(commit, is_urgent=is_save_due))
+    if is_save_due and verdict.writer == state.member:
         effects.append(fx.Snapshot(commit))
         state.save.pending = commit.commit_index
+        state.save.begun = commit.commit_index
     has_said_it_leaves = any(each.is_leaving and each.member == state.member for each in verdict.members)
     if has_said_it_leaves and not commit.is_winding_up:
         actions.decide_on_checkpoint(state, effects, is_confirmed=True)
@@ -414,6 +421,12 @@ def step_committing(state: ReplicaState, event: ev.Applied, effects: Effects) ->
         shutdown.become_parked(state, effects, Failure(cause="preempted", detail=detail))
         return
     become_training(state, effects, after=verdict)
+
+
+def _may_take_copy(verdict: Verdict, own: Update | None) -> bool:
+    """A joiner has not said whether it can take a memory copy, and tries to if any other member can."""
+    updates = verdict.updates.values() if own is None else [own]
+    return any(update.memory_copy != "unable" for update in updates)
 
 
 def _is_save_due(state: ReplicaState) -> bool:

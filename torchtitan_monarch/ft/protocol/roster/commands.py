@@ -12,7 +12,7 @@ from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure, Status, Unsaved
 from torchtitan_monarch.ft.protocol.roster import effects as fx
-from torchtitan_monarch.ft.protocol.roster import membership
+from torchtitan_monarch.ft.protocol.roster import membership, memory_copies
 from torchtitan_monarch.ft.protocol.roster.actions import begin_stopping, fail, kill
 from torchtitan_monarch.ft.protocol.roster.events import HostSupply
 from torchtitan_monarch.ft.protocol.roster.requests import (
@@ -287,7 +287,7 @@ def _need_not_wait_for_save(s: RosterState, after: SaveBaseline | None) -> bool:
 
 
 def _is_loading(s: RosterState) -> bool:
-    """Say whether a start from disk is under way. Such a start may or may not find a new order."""
+    """Say whether a start from memory or disk is under way. It may or may not find a new order."""
     start = s.epochs.start
     if start is None or start.copy is not None or s.newest.commit_index.epoch >= start.epoch:
         return False
@@ -355,7 +355,7 @@ def go_back(s: RosterState, rollback: RollingBack, out: Effects) -> RosterState:
     out.append(fx.RecordEvent(restarted))
     s = s.with_progress(newest=Status(), furthest_step=request.step)
     s = s.with_saves(saved=NO_COMMIT, saved_step=request.step, unsaved=None, pending=None)
-    s = s.with_epochs(is_started=False)
+    s = memory_copies.void_all(s.with_epochs(is_started=False, announced_copy=None))
     slots = tuple(replace(slot, step_to_pass=-1) for slot in s.slots)
     return replace(s, slots=slots, rollback=rollback._replace(is_saving=False))
 

@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.restart_policy import restart_delay
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster import memory_copies
 from torchtitan_monarch.ft.protocol.roster.actions import fail, kill, stop_job
 from torchtitan_monarch.ft.protocol.roster.state import (
     Dispute,
@@ -190,6 +191,8 @@ def _compare_copies(s: RosterState, out: Effects) -> RosterState:
         return _open_dispute(s, Dispute(s.newest.commit_index, Failure(cause="no_majority", detail=detail)))
     for entry in holders:
         if entry.digest and entry.digest != majority:
+            if entry.member is not None:
+                s = memory_copies.note_outvoted(s, entry.member.slot, entry.commit_index)
             s = kill(s, entry.name, entry.failure or _OUTVOTED, out)
     return s
 
@@ -364,7 +367,7 @@ def _blame_code(s: RosterState, failure: Failure, out: Effects) -> RosterState:
         return s.with_errors(shared_failure=SharedFailure(s.progress.furthest_step, s.epoch))
     if last.epoch == s.epoch:
         return s
-    detail = f"Every replica fails with the same error, also after a restart from disk:\n{failure.detail}"
+    detail = f"Every replica fails with the same error, also after a restart:\n{failure.detail}"
     return stop_job(s, JobResult(EXIT_FAILED, detail), out)
 
 

@@ -1,16 +1,18 @@
 """These rules start a job, start it again after a total loss, and end it.
 
 When no replica has a seat, nobody can commit, and only the roster can open a new epoch. It does so from the
-newest state there is: a replica's copy, a checkpoint, or the seed. Most of the care here goes into waiting,
-because an epoch that opens while some replica may still commit in the old one would fork the history.
+newest state there is: a replica's copy, a memory copy, a checkpoint, or the seed. Most of the care here goes
+into waiting, because an epoch that opens while some replica may still commit in the old one would fork the
+history.
 """
 
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_COMPLETED, EXIT_FAILED, EXIT_STOPPED
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
+from torchtitan_monarch.ft.protocol.memory import MemorySource
 from torchtitan_monarch.ft.protocol.messages import Donor, Ending, Failure, Start, Status
-from torchtitan_monarch.ft.protocol.roster import commands
+from torchtitan_monarch.ft.protocol.roster import commands, memory_copies, memory_sources, spills
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster.actions import (
     begin_stopping,
@@ -160,7 +162,7 @@ def _will_hold_only_copy(s: RosterState, entry: ReplicaEntry) -> bool:
 
 
 def _go_on_from_newest_state(s: RosterState, built: list[ReplicaEntry], out: Effects) -> RosterState:
-    """Go on from the best copy in memory. With none, carry out a rollback or a stop, or start from disk."""
+    """Go on from the best replica's copy. With none, carry out a rollback or a stop, or load a state."""
     best = max((entry.commit_index for entry in built), default=NO_COMMIT)
     if best != NO_COMMIT and best >= s.saves.saved:
         holders = [
@@ -172,18 +174,39 @@ def _go_on_from_newest_state(s: RosterState, built: list[ReplicaEntry], out: Eff
             return s  # The run folder would take nothing more from the rescue's epoch.
         founders = seated or holders
         if founders and founders[0].status is not None:
-            return _start_from_copy(s, founders, founders[0].status, out)
-        if _is_best_copy_awaited(s, built, best):
+            copy = founders[0].status
+            if not seated:
+                s = memory_copies.survey(s)
+                if not s.memory.survey.is_complete:
+                    return s
+            if seated or not _is_memory_newer(s, copy):
+                return _start_from_copy(s, founders, copy, out)
+        elif _is_best_copy_awaited(s, built, best):
             return s
     if any(_awaits_judgement(entry) for entry in s.entries.values()):
         return s  # A failure is judged once its replica is gone, and may end the job instead.
-    if s.rollback is not None and s.rollback.is_saving:
-        return commands.go_back(s, s.rollback, out)
+    rollback = s.rollback if s.rollback is not None and s.rollback.is_saving else None
+    is_stopping = s.stop is not None and rollback is None
+    if is_stopping and any(e.has_rescue_order and e.commit_index >= s.saves.saved for e in built):
+        return s  # That replica is unreachable, and may have committed since its last report.
+
+    s = memory_copies.survey(s)
+    if not s.memory.survey.is_complete:
+        return s
+    s, must_wait = spills.secure_last_copy(s, out)
+    if must_wait:
+        return s
+    if rollback is not None:
+        return commands.go_back(s, rollback, out)
     if s.stop is not None:
-        if any(entry.has_rescue_order and entry.commit_index >= s.saves.saved for entry in built):
-            return s  # That replica is unreachable, and may have committed since its last report.
         return _finish(s, _result_with_what_is_saved(s, s.stop, "lost its last replica while stopping"))
-    return _start_from_disk(s, built, out)
+    usable = memory_copies.usable_copies(s)
+    return _start_from_memory(s, built, usable[0], out) if usable else _start_from_disk(s, built, out)
+
+
+def _is_memory_newer(s: RosterState, copy: Status) -> bool:
+    usable = memory_copies.usable_copies(s)
+    return bool(usable) and usable[0].commit_index > copy.commit_index and usable[0].step > copy.step
 
 
 def _is_being_rescued(entry: ReplicaEntry, commit_index: CommitIndex) -> bool:
@@ -220,27 +243,49 @@ def _start_from_copy(s: RosterState, founders: list[ReplicaEntry], copy: Status,
         holder = founders[0].label
         detail = f"No replica holds the last commit; all go back to {holder}'s copy of step {copy.step}."
         out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail, step=copy.step)))
-    return _open_epoch(s, founders, copy.commit_index)
+    return _open_epoch(s, founders, copy=copy.commit_index)
+
+
+def _start_from_memory(
+    s: RosterState, built: list[ReplicaEntry], source: MemorySource, out: Effects
+) -> RosterState:
+    """Open an epoch from a memory copy, once enough fresh processes are ready."""
+    if s.epochs.is_started or s.epochs.announced_copy != source.commit_index:
+        detail = f"No replica holds the model any more; all go on from the memory copy of step {source.step}."
+        restarted = events.JobRestartedEvent(detail=detail, step=source.step, is_from_memory=True)
+        out.append(fx.RecordEvent(restarted))
+        s = s.with_epochs(is_started=False, announced_copy=source.commit_index)
+    s, founders = _gather_fresh_founders(s, built, out)
+    return _open_epoch(s, founders, memory=source) if founders else s
 
 
 def _start_from_disk(s: RosterState, built: list[ReplicaEntry], out: Effects) -> RosterState:
     """Open an epoch from a checkpoint or the seed, once enough fresh processes are ready."""
-    if s.epochs.is_started:
-        if s.progress.furthest_step and not s.saves.saved_step and not s.rules.save_steps:
+    if s.epochs.is_started or s.epochs.announced_copy is not None:
+        has_trained = bool(s.progress.furthest_step) or s.epochs.announced_copy is not None
+        if has_trained and not s.saves.saved_step and not s.rules.save_steps:
             detail = "No replica holds the model any more, and checkpoint.enable is off."
             return _finish(s, JobResult(EXIT_FAILED, detail))
         detail = "No replica holds the model any more; all start again from disk."
         out.append(fx.RecordEvent(events.JobRestartedEvent(detail=detail)))
-        s = s.with_epochs(is_started=False)
+        s = s.with_epochs(is_started=False, announced_copy=None)
+    s, founders = _gather_fresh_founders(s, built, out)
+    return _open_epoch(s, founders) if founders else s
+
+
+def _gather_fresh_founders(
+    s: RosterState, built: list[ReplicaEntry], out: Effects
+) -> tuple[RosterState, list[ReplicaEntry]]:
+    """Replace the replicas whose tensors are used. Return the founders once it is time, and else none."""
     for entry in built:
         if entry.is_used and entry.failed is None:
-            failure = Failure(cause="restart", detail="starting again from disk needs a fresh process")
+            failure = Failure(cause="restart", detail="starting again needs a fresh process")
             s = kill(s, entry.name, failure, out)
 
     admitted = [entry for entry in s.entries.values() if entry.is_admitted]
     ready = [entry for entry in admitted if entry.status is not None and entry.is_well]
     if len(ready) < s.rules.min_replicas or s.lighthouse is None:
-        return s.with_epochs(ready_at=None)
+        return s.with_epochs(ready_at=None), []
     patience = 0.0
     if len(ready) < len(admitted):
         patience = _BUILDING_SECONDS
@@ -248,17 +293,33 @@ def _start_from_disk(s: RosterState, built: list[ReplicaEntry], out: Effects) ->
         patience = _BUILDING_SECONDS if len(s.entries) > len(ready) else _VACANT_SECONDS
     ready_at = s.now if s.epochs.ready_at is None else s.epochs.ready_at
     s = s.with_epochs(ready_at=ready_at)
-    return _open_epoch(s, ready, None) if s.now - ready_at >= patience else s
+    return s, ready if s.now - ready_at >= patience else []
 
 
-def _open_epoch(s: RosterState, founders: list[ReplicaEntry], copy: CommitIndex | None) -> RosterState:
+def _open_epoch(
+    s: RosterState,
+    founders: list[ReplicaEntry],
+    *,
+    copy: CommitIndex | None = None,
+    memory: MemorySource | None = None,
+) -> RosterState:
+    """Order an epoch that begins at the founders' `copy`, at a `memory` copy, or else at the disk."""
+    parent = copy if memory is None else memory.commit_index
     epoch = max(s.epoch, s.epochs.highest_known) + 1
     donors = sorted(Donor(e.member, e.status.addresses.state) for e in founders if e.member and e.status)
     # In a large job only a few replicas read the checkpoint, and the rest take it from them.
     num_readers = max(_MIN_READERS, len(donors) // _REPLICAS_PER_READER)
-    readers = tuple(donors[:num_readers]) if copy is None and num_readers < len(donors) else ()
+    readers = tuple(donors[:num_readers]) if parent is None and num_readers < len(donors) else ()
     start = Start(epoch=epoch, members=tuple(donor.member for donor in donors), copy=copy, readers=readers)
-    s = s.with_epochs(current=epoch, start=start)
+    sources = {}
+    if memory is not None:
+        host_of = memory_copies.hosts_of_stores(s)
+        sources = memory_sources.sources_by_founder(
+            memory, founders, host_of, may_combine=s.rules.is_per_step
+        )
+        start = replace(start, memory=memory._replace(places=()))
+    s = s.with_epochs(current=epoch, start=start, sources=sources)
+    s = memory_copies.on_epoch_ordered(s, epoch, parent)
     s = s.with_progress(committed_at=s.now)
     return require_new_reports(s)
 

@@ -7,7 +7,18 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.ledger import Member
 from torchtitan_monarch.ft.protocol.messages import Donor, Orders, Status, View
-from torchtitan_monarch.ft.protocol.roster import bad_steps, commands, failures, health, lifecycle, membership
+from torchtitan_monarch.ft.protocol.roster import (
+    bad_steps,
+    commands,
+    failures,
+    hand_over,
+    health,
+    lifecycle,
+    membership,
+    memory_copies,
+    partners,
+    spills,
+)
 from torchtitan_monarch.ft.protocol.roster import effects as fx
 from torchtitan_monarch.ft.protocol.roster import events as ev
 from torchtitan_monarch.ft.protocol.roster.actions import excuse, excuse_members, fail, require_new_reports
@@ -68,8 +79,12 @@ def step(s: RosterState, event: ev.RosterEvent, now: float) -> tuple[RosterState
         case ev.Gone(name, failure):
             if name in s.entries:
                 s = membership.on_gone(excuse(s, name), name, failure, out)
-        case ev.StoreReported() | ev.StoreGone():
-            pass
+        case ev.StoreReported(name, report):
+            if report.spill is not None:
+                s = spills.on_result(s, report.spill, out)
+            s = memory_copies.on_report(s, name, report, out)
+        case ev.StoreGone(name):
+            s = memory_copies.on_store_gone(s, name)
         case ev.LighthouseMoved(url):
             s = replace(s, lighthouse=None if url is None else LighthouseAddress(url, s.now))
         case ev.StragglersFound(slots):
@@ -86,6 +101,7 @@ def step(s: RosterState, event: ev.RosterEvent, now: float) -> tuple[RosterState
 def tick(s: RosterState, event: ev.RosterTick, out: Effects) -> RosterState:
     """Run every rule once. The order matters: an epoch opens only after the tick's excusals and kills."""
     s = _note_observations(s, event)
+    s = memory_copies.watch_stores(s)
     s = lifecycle.watch_for_end(s)
     if s.ending is None:
         s = membership.fill_slots(s, out)
@@ -95,10 +111,14 @@ def tick(s: RosterState, event: ev.RosterTick, out: Effects) -> RosterState:
         s = health.watch_stalls(s, out)
         s = health.watch_links(s, out)
         s = membership.let_replicas_leave(s, event.replaceable, out)
+        s = partners.choose_partners(s)
+        s = hand_over.take_hand_over(s, out)
+        s = hand_over.write_off_silent_replica(s, out)
         s = commands.follow_up_rollback(s)
         s = commands.follow_up_save(s)
         s = lifecycle.keep_an_epoch_open(s, out)
         s = _announce_wait(s, event.long_activities, out)
+    s = memory_copies.send_store_orders(s, out)
     return _send_orders(s, out)
 
 
@@ -122,7 +142,14 @@ def _note_observations(s: RosterState, event: ev.RosterTick) -> RosterState:
         if stall != entry.stall:
             record = replace(entry.health, reached_at=s.now) if entry.is_unreachable else entry.health
             changed[name] = replace(entry, stall=stall, health=record)
-    observed = Observations(event.absent, event.unreachable, event.step_seconds)
+    observed = Observations(
+        event.absent,
+        event.unreachable,
+        event.step_seconds,
+        event.silent_hosts,
+        event.leaving_hosts,
+        event.noticed_hosts,
+    )
     return replace(s, entries=s.entries | changed if changed else s.entries, observed=observed)
 
 
@@ -140,6 +167,10 @@ def _on_status(s: RosterState, entry: ReplicaEntry, status: Status, out: Effects
         s = require_new_reports(s)
     s = _note_saves(s, status)
     s = _note_excusals(s, status)
+    if status.member is not None:
+        s = memory_copies.note_outvoted(s, status.member.slot, status.outvoted)
+    if status.refusal is not None and (last is None or status.refusal != last.refusal):
+        s = memory_copies.on_refusal(s, status.refusal)
     if last is not None and status.member is not None and status.progress_step > last.progress_step:
         s = _note_own_progress(s, entry, status.member.slot, status.progress_step)
     if status.last_fetch is not None and (last is None or status.last_fetch != last.last_fetch):
@@ -249,13 +280,21 @@ def _describe_wait(s: RosterState, long_activities: dict[str, Activity]) -> str:
 def _describe_outage(s: RosterState) -> str:
     """Return what the job is waiting for while no seated replica is well."""
     timeout = f"{s.rules.outage_seconds:g} s (fault_tolerance.outage_timeout_seconds)"
+    with_save = (
+        f"{s.rules.outage_seconds + failures.SAVE_SECONDS:g} s (fault_tolerance.outage_timeout_seconds, and "
+        f"{failures.SAVE_SECONDS:g} s to save)"
+    )
     for entry in s.entries.values():
         if entry.has_rescue_order and not entry.is_dying:
-            return f"waiting for {entry.label} to save the last copy of the model, for up to {timeout}"
+            return f"waiting for {entry.label} to save the last copy of the model, for up to {with_save}"
     for entry in s.seated:
         if entry.stall is not None:
             what = _STALL_WORDS[entry.stall.kind]
-            return f"every replica that holds the model is {what}; waiting for up to {timeout}"
+            limit = with_save if entry.stall.kind == "silent" else timeout
+            return f"every replica that holds the model is {what}; waiting for up to {limit}"
+    if s.memory.spilling is not None:
+        step = s.memory.spilling.source.step
+        return f"waiting for the hosts to write their memory copy of step {step}, for up to {with_save}"
     if not s.epoch and s.unheard:
         return f"waiting to hear from replica {s.unheard[0]}, which is alive, for up to {timeout}"
     if not s.epoch and s.observed.unreachable:
@@ -266,8 +305,12 @@ def _describe_outage(s: RosterState) -> str:
     if not s.progress.was_ever_ready:
         return ""
     statuses = [entry.status for entry in s.entries.values() if entry.status and entry.is_admitted]
-    if any(status.phase == "restoring" for status in statuses):
-        return "waiting for a checkpoint to load"
+    for status in statuses:
+        if status.phase == "restoring":
+            return f"waiting for {status.waits_for}"
+    survey = s.memory.survey
+    if survey.asked_for == s.outbox.settled_serial and not survey.is_complete:
+        return f"waiting to hear which memory copies the hosts have, for up to {timeout}"
     return "waiting for replicas to start" if s.lighthouse else "waiting for the Lighthouse"
 
 
@@ -295,6 +338,8 @@ def _send_orders(s: RosterState, out: Effects) -> RosterState:
             own_view = view_without_donors
         elif entry.commit_index.epoch >= s.epochs.current:
             own_view = view_without_start  # A start names every founder, so it goes only where it is needed.
+        elif view.start is not None and name in s.epochs.sources:
+            own_view = replace(view, start=replace(view.start, memory=s.epochs.sources[name]))
         else:
             own_view = view
 
@@ -355,6 +400,7 @@ def _orders_for(
         judged=entry.status.rejection if entry.status else None,
         suspects=suspect_data.for_replica(entry),
         leave=entry.is_leaving,
+        must_save=entry.must_save,
         examine=failed is not None and failed.examine_at is not None,
         rescue=failed is not None and failed.rescue_at is not None,
         is_disputed=s.is_disputed(entry),

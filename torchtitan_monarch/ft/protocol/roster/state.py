@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.clock import Clock
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex, Member
+from torchtitan_monarch.ft.protocol.memory import MemorySource
 from torchtitan_monarch.ft.protocol.messages import Failure, Orders, Start, Status, Unsaved, View
 from torchtitan_monarch.ft.protocol.roster import effects as fx
+from torchtitan_monarch.ft.protocol.roster.memory_state import MemoryState
 from torchtitan_monarch.ft.protocol.roster.requests import RollbackRequest
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.spans import Spans
@@ -107,6 +109,9 @@ class ReplicaEntry(Struct, frozen=True, kw_only=True):
     is_leaving: bool = False
     """The replica has orders to leave at its next commit."""
 
+    must_save: bool = False
+    """As in `Orders`."""
+
     failed: FailedReplica | None = None
     is_dying: bool = False
     """The processes are dead, or are being killed."""
@@ -202,6 +207,9 @@ class Observations(NamedTuple):
     absent: tuple[int, ...] = ()
     unreachable: tuple[int, ...] = ()
     step_seconds: float = 0.0
+    silent_hosts: frozenset[str] = frozenset()
+    leaving_hosts: frozenset[str] = frozenset()
+    noticed_hosts: frozenset[str] = frozenset()
 
 
 class LighthouseAddress(NamedTuple):
@@ -223,11 +231,17 @@ class EpochState(Struct, frozen=True, kw_only=True):
     start: Start | None = None
     """The order with which this roster last opened an epoch."""
 
+    sources: dict[str, MemorySource] = {}
+    """For a start from memory, the places that each founder reads, by its name. `start` lists none."""
+
     is_started: bool = False
-    """A replica has reported a commit since the job last announced that it starts again from disk."""
+    """A replica has reported a commit since the job last announced that it starts again."""
+
+    announced_copy: CommitIndex | None = None
+    """The memory copy that the job then said it starts from. None is the disk."""
 
     ready_at: float | None = None
-    """Since when enough replicas have been ready for a start from disk."""
+    """Since when enough replicas have been ready for a start from memory or from disk."""
 
 
 class Excusals(Struct, frozen=True, kw_only=True):
@@ -427,6 +441,7 @@ class RosterState(Struct, frozen=True, kw_only=True):
     progress: JobProgress = JobProgress()
     saves: SaveProgress = SaveProgress()
     errors: ErrorHistory = ErrorHistory()
+    memory: MemoryState = MemoryState()
 
     dispute: Dispute | None = None
     rollback: RollingBack | None = None
@@ -535,6 +550,12 @@ class RosterState(Struct, frozen=True, kw_only=True):
 
     def with_errors(self, **fields: object) -> "RosterState":
         return replace(self, errors=replace(self.errors, **fields))
+
+    def with_memory(self, **fields: object) -> "RosterState":
+        return replace(self, memory=replace(self.memory, **fields))
+
+    def with_trust(self, **fields: object) -> "RosterState":
+        return self.with_memory(trust=replace(self.memory.trust, **fields))
 
 
 def new_roster(rules: Rules, id: str, saved_step: int | None = None) -> RosterState:
