@@ -5,6 +5,7 @@ import os
 
 import pytest
 import warm_start
+from copy_stores import assert_no_memory_is_left
 from jobs import Job, new_environment, offline_hub
 
 from torchtitan_monarch import net
@@ -61,7 +62,10 @@ def warm_server(job_variables):
 
 @pytest.fixture
 def new_job(tmp_path, job_variables, warm_server, request):
-    """Makes jobs from tables of settings, and ends whatever a failed test leaves running."""
+    """Makes jobs from tables of settings, and ends whatever a failed test leaves running.
+
+    A job that has ended must have left no shared memory.
+    """
     jobs = []
     is_lab, is_cold = map(request.node.get_closest_marker, ("lab", "cold"))
 
@@ -72,6 +76,10 @@ def new_job(tmp_path, job_variables, warm_server, request):
         jobs.append(job)
         return job
 
+    shared_files = set(os.listdir("/dev/shm"))
     yield make
-    for job in jobs:
-        job.close()
+    with contextlib.ExitStack() as stack:
+        for job in jobs:
+            stack.callback(job.close)
+        for job in jobs:
+            assert_no_memory_is_left(job, shared_files)

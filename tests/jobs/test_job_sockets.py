@@ -49,6 +49,8 @@ def check_sockets(job):
         job.wait_for("commit", replica=replica, step=GATE)
     tcp, unix = strangers.listeners(job.processes())
     assert all(name.startswith("@") or strangers.is_in_private_folder(name) for name in unix)
+    stores = [name for name in unix if name.endswith("/copies")]
+    assert len(stores) == (0 if job.process is None else 2), "without torchrun's agent there is no store"
     if os.geteuid() == 0:
         assert set(strangers.try_as_another_user(sorted(unix)).values()) <= {"refused"}
 
@@ -101,7 +103,7 @@ def words_of(process):
 def test_a_local_job(new_job):
     job = start_telltale(new_job, monarch={"procs_per_host": 2}).start()
     kinds = check_sockets(job)
-    assert list(kinds.values()).count("gate") == 7, "the roster, two relays and four state servers"
+    assert list(kinds.values()).count("gate") == 9, "the roster, two relays, two stores, four state servers"
     train_among_strangers(job, kinds, [(job.folder / "told").read_text()], job.finish, dp_degree=2)
 
 

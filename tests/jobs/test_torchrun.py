@@ -139,6 +139,7 @@ def test_a_replica_under_torchtitan_0_4s_own_entry_point_heals_its_peer(new_job)
     job.open_gate(8)
     second = start_replica(job, url, 1, f"--dump_folder={job.run_dir}")
     assert [first.wait(), second.wait()] == [0, 0], job.output
+    assert "titan-copies" not in [process.name() for process in job.processes()]
     assert job.events("replica_rejoined", replica=1, attempt=1, donor=0)
     assert audit(job)[-1].keys() == {0, 1}
 

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import os
+import re
 import socket
 import threading
 import uuid
 
 import lab_network
-import psutil
 
 from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.memory import client
@@ -38,11 +38,11 @@ def contents_of(part, num_bytes):
     return (pattern * (num_bytes // len(pattern) + 1))[:num_bytes]
 
 
-def holders_of(job, processes=None):
+def holders_of(job, processes):
     """The processes that keep memory of that job's copies alive, by a descriptor or by a mapping."""
     name = f"/memfd:{FILE_PREFIX}{job}"
     found = []
-    for process in psutil.process_iter() if processes is None else processes:
+    for process in processes:
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", errors="replace") as maps:
             if name in maps.read() or any(target.startswith(name) for target in open_files_of(process)):
                 found.append(process)
@@ -53,6 +53,23 @@ def open_files_of(process):
     for number in os.listdir(f"/proc/{process.pid}/fd"):
         with contextlib.suppress(OSError):
             yield os.readlink(f"/proc/{process.pid}/fd/{number}")
+
+
+def assert_no_memory_is_left(job, earlier_shared_files):
+    """Other tests run alongside, so this looks only at what bears the job's mark, its id or a rank's pid."""
+    if job.processes() and has_ended(job):
+        wait_until(lambda: not holders_of("", job.processes()))
+    if new_files := set(os.listdir("/dev/shm")) - earlier_shared_files:
+        marks = {event.get("job") for event in job.events("job_started")}
+        marks |= {str(pid) for event in job.events("replica_started") for pid in event["pids"]}
+        assert [name for name in new_files if marks & set(re.split("[-_.]", name))] == []
+
+
+def has_ended(job):
+    """The ranks of a controller that was killed may still be held at a gate."""
+    if job.process is not None and (job.process.poll() is None or job.process.returncode < 0):
+        return False
+    return [event["event"] for event in job.events()[-1:]] == ["job_finished"]
 
 
 class FakeRoster:

@@ -272,7 +272,7 @@ def test_a_fork_keeps_no_memory_alive_and_the_last_user_frees_it(roster, new_hos
         os._exit(0)
     with ours, theirs:
         ours.recv(1)
-        holders = holders_of(roster.job)
+        holders = holders_of(roster.job, [psutil.Process(), psutil.Process(pid)])
     os.waitpid(pid, 0)
     assert holders == [psutil.Process()]
 

@@ -203,13 +203,14 @@ class CopyStore:
             if orders.void:
                 self.buffers.drop(lambda part: part.name in orders.void)
             self._orders = orders
-            for sender in self._senders.values():
-                sender.set_partner(orders.partner)
+            senders = list(self._senders.values())
             if (orders.roster, orders.spill) != (last.roster, last.spill):
                 self._spill_result = None
                 if (spill := orders.spill) is not None:
                     background.start("spill", lambda: self._spill(spill, orders.roster))
             self._lock.notify_all()
+        for sender in senders:  # This may write to a rank's socket.
+            sender.set_partner(orders.partner)
 
     def _report(self) -> None:
         with self._lock:  # A report that names some orders must not be older than they are.

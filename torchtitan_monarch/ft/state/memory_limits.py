@@ -37,7 +37,8 @@ _V2 = _CgroupFiles(("memory.max", "memory.high"), "memory.current", "")
 def memory_limits(proc: Path = PROC) -> list[MemoryLimit]:
     """Return the host's memory first, and then each cgroup's that has a lower limit."""
     info = _read_table(proc / "meminfo")
-    host = MemoryLimit("the host", info["MemTotal"] << 10, info["MemAvailable"] << 10, info["Shmem"] << 10)
+    kibibytes = (info["MemTotal"], info["MemAvailable"], info.get("Shmem", 0))
+    host = MemoryLimit("the host", *(each << 10 for each in kibibytes))
     limits = [host]
     for name, folder, files in _cgroups(proc):
         with contextlib.suppress(OSError, ValueError):  # The root has no such files.

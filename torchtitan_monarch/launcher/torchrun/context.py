@@ -199,14 +199,15 @@ class TorchrunRankContext:
         """Join before the model is built, so that the others wait and a refusal comes early."""
         ranks = Ranks()
         name = ranks.from_first(lambda: f"{self.name}-{secrets.token_hex(4)}")
-        store = None
-        if self._agent is not None and self._settings.enable_memory_copies is not False:
-            store = copy_store.AgentsStore(self._agent, self.rules.job, self.token)
         processes = ranks.gather((os.getpid(), socket.gethostname()))
         problem = ranks.from_first(lambda: self._join(name, processes))
         if problem:
             self._log.close()
             raise ConfigError(problem)
+        store = None
+        if self._agent is not None and self._settings.enable_memory_copies is not False:
+            store = copy_store.AgentsStore(self._agent, self.rules.job, self.token)
+        ranks.gather(None)
         if store is not None:
             self._copy_store = store.attach(self._address, self._user_secret, self._settings)
         if ranks.rank == 0:

@@ -25,19 +25,20 @@ from torchtitan_monarch.ft.memory.server import CopyStoreServer
 from torchtitan_monarch.ft.memory.wire import RankPlace, StoreTerms, TransferTerms
 from torchtitan_monarch.launcher import processes
 
-_RUN_VARIABLE = "TORCHELASTIC_RUN_ID"
-_POLL_SECONDS = 0.02
+_SET_BY_AGENT = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT")
+_POLL_SECONDS = 0.05
 # The roster finds a dead replica, asks the stores what they hold, and tells them whether that is needed.
 _ROSTER_SECONDS = 3.0
 
 
 def find_agent() -> int | None:
     """Return the pid of the agent that has started this rank, maybe through a shell script."""
-    if _RUN_VARIABLE not in os.environ:
+    if _SET_BY_AGENT[0] not in os.environ:
         return None
     with contextlib.suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
-            if _RUN_VARIABLE not in ancestor.environ():
+            theirs = ancestor.environ()
+            if any(theirs.get(name) != os.environ.get(name) for name in _SET_BY_AGENT):
                 return ancestor.pid
     return None
 
@@ -78,7 +79,7 @@ class AgentsStore:
                     print(f"warning: this node's copy store cannot start: {error}", file=sys.stderr)
 
     def attach(self, roster: str, roster_secret: str, settings: FaultToleranceConfig) -> CopyStoreClient:
-        """Call this once the replica's ranks have met, since any of them may be starting the store."""
+        """Call this once every rank has made its `AgentsStore`, since any of them may listen."""
         transfers = TransferTerms.of(self._secret, settings)
         terms = StoreTerms(
             job=self._job,
