@@ -10,13 +10,21 @@ import copy
 import pytest
 import torch
 from audit import audit
-from jobs import SHORT_ROUNDS, assert_loss_fell, fault
+from jobs import SHORT_ROUNDS, assert_loss_fell, assert_same_weights, fault
 
 from torchtitan_monarch.adapters.titan import patches
 from torchtitan_monarch.adapters.versions import is_0_4
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.config.schema import FaultToleranceConfig
+from torchtitan_monarch.ft.memory.buffers import CHUNK_BYTES, CopyBuffer
+from torchtitan_monarch.ft.memory.contents import CopyPlan, list_tensors
+from torchtitan_monarch.ft.memory.copying import NOT_FINITE, TORN, DeviceCopy, DeviceRoute
+from torchtitan_monarch.ft.memory.lanes import CopyLanes
+from torchtitan_monarch.ft.memory.layout import digests_in
+from torchtitan_monarch.ft.memory.parts import MemoryFile
 from torchtitan_monarch.ft.methods.shared_state import SharedState
 from torchtitan_monarch.ft.replica.optimizer_gate import OptimizerGate
+from torchtitan_monarch.ft.state.tensors import QueuedWork, SideStream
 
 EXACT_MODE = {"semi_sync_method": "none", "sync_steps": 4}  # Every fourth commit takes digests.
 NO_AUTOTUNING = {"deterministic": True, "deterministic_warn_only": True}  # Tuning takes a minute.
@@ -122,6 +130,97 @@ def test_sharded_replicas_keep_one_order_of_collectives(new_job, method):
     job.start().finish()
     assert job.events("job_started")[0]["platform"] != "cpu"
     assert check_order(job) >= 6 and audit(job, dp_degree=2)[-1].keys() == {0, 1}
+
+
+ALONE = {"num_replicas": 1}
+COPY_CASES = {
+    "exact": {"fault_tolerance": ALONE},
+    "diloco_offload": {"fault_tolerance": ALONE | SHORT_ROUNDS | {"enable_host_offload": True}},
+    "fsdp": {"fault_tolerance": ALONE, "monarch": {"procs_per_host": 2}},
+    "cuda_graphs": {"fault_tolerance": ALONE, "base": {"config": "graphed"}},
+    "cpu_offload": OFFLOAD | {"fault_tolerance": ALONE},
+}
+if is_0_4():
+    COPY_CASES["cuda_graphs_optimizer"] = GRAPHS | EMA_ON_HOST | {"fault_tolerance": ALONE}
+
+
+@pytest.mark.parametrize("case", COPY_CASES)
+def test_a_lone_replica_goes_on_from_memory_to_the_weights_of_a_run_with_no_kill(new_job, case):
+    """Each checkpoint has an urgent copy, and is written from it while the steps go on."""
+    tables = {**COPY_CASES[case], "training": {"steps": 120, "seq_len": 128}}
+    tables["debug"] = NO_AUTOTUNING | tables.get("debug", {})
+    kills = [fault("kill", 0, 35), fault("kill", 0, 80, "copy")]
+    calm = new_job(checkpoint={"enable": True, "interval": 100}, **tables)
+    struck = new_job(
+        checkpoint={"enable": True, "interval": 100}, chaos={"enable": True, "faults": kills}, **tables
+    )
+    for job in (calm, struck):
+        del job.environment["GPU_PLATFORM"]
+        job.start()
+    for job in (calm, struck):
+        job.finish()
+        assert job.events("job_started")[0]["platform"] != "cpu" and not job.events("warning")
+
+    audit(struck, dp_degree=2 if case == "fsdp" else 1)
+    assert [event.get("is_from_memory") for event in struck.events("restored")[1:]] == [True, True]
+    for step in (100, 120):
+        assert_same_weights(struck.checkpoint(step), calm.checkpoint(step))
+
+
+@pytest.mark.parametrize("settings", [{}, {"semi_sync_method": "diloco", "enable_host_offload": True}])
+def test_a_copy_beside_a_step_has_the_state_from_before_it_or_says_why_not(settings):
+    device = torch.device("cuda", 0)
+    model = torch.nn.Sequential(torch.nn.Linear(8191, 8193), torch.nn.BatchNorm1d(8193)).to(device)
+    model.register_buffer("queue", torch.zeros(100_001, device=device))
+    optimizer = torch.optim.AdamW(model.parameters())  # It counts its steps on the host.
+
+    def step():
+        model.queue += 1
+        model(torch.randn(4, 8191, device=device)).square().sum().backward()
+        optimizer.step()
+
+    step()
+    state = SharedState([model], [optimizer], device, FaultToleranceConfig(**settings))
+    live = list_tensors(state)
+    plan = CopyPlan.of(state, live)
+    file = MemoryFile.create("test")
+    file.allocate(0, plan.layout.num_bytes)
+    buffer = CopyBuffer(file.map(plan.layout.num_bytes))
+    buffer.map_pages()
+    assert plan.layout.num_bytes > CHUNK_BYTES and buffer.pin(device) == 0
+    route = DeviceRoute(live.flats, plan, buffer)
+
+    lanes = CopyLanes(device)
+
+    def copy_beside(work, at_once=()):
+        for stream in lanes._streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(500_000_000)  # So that the work comes first, unless it waits.
+        queued = QueuedWork(device)
+        queued.begin()
+        moving = DeviceCopy(live.flats, route, lanes, queued, at_once)
+        state.before_change = moving.before_change
+        finishing = in_background("copy", lambda: moving.finish(lambda: None, SideStream(device)))
+        work()
+        return finishing.result()
+
+    def clamp():
+        model[0].weight.data.mul_(0.5)
+
+    before = [flat.to("cpu", copy=True) for flat in live.flats]
+    digests = {part.name: part.digest() for part in state.parts}
+    result = copy_beside(step)
+    assert not result.problem and digests.items() <= result.digests.items()
+    assert digests_in(buffer.memory, plan.layout) == result.digests
+    for flat, (offset, num_bytes, _) in zip(before, plan.layout.extents, strict=True):
+        assert torch.equal(buffer.bytes[offset : offset + num_bytes], flat.view(torch.uint8))
+
+    assert copy_beside(clamp).problem == TORN
+    assert not copy_beside(clamp, at_once=["weight"]).problem
+    lanes.learn(stall_seconds=1.0, bytes_per_second=400e6)  # The weights now go by way of the stash.
+    assert not copy_beside(clamp).problem and not copy_beside(step).problem
+    optimizer.state[model[0].weight]["exp_avg"][4000, 7] = torch.nan
+    assert copy_beside(lambda: None).problem == NOT_FINITE
 
 
 def test_the_optimizer_runs_behind_its_gate_only_if_the_host_opens_it():

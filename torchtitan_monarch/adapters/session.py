@@ -281,6 +281,7 @@ class Session:
         with profiler_span("ft::step::reduce"):
             if self._may_bypass_optimizer:
                 replica.state.notice_changes()
+                replica.state.before_change(False)
             return replica.after_last_pass() and (defers or replica.before_update())
 
     def agree_on_norm(self, norm: torch.Tensor) -> None:

@@ -23,8 +23,9 @@ FaultKind = Literal[
     "pause", "partition", "storage_stall", "full_disk", "controller_loss",
 ]  # fmt: skip
 FaultPhase = Literal[
-    "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save"
-]
+    "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save",
+    "copy", "restore",
+]  # fmt: skip
 DeltaDtype = Literal["float32", "bfloat16", "int8"]
 
 KINDS_NEEDING_A_MODEL = ("comm_abort", "nan", "bit_flip")
@@ -352,7 +353,7 @@ class Fault:
 
     phase: FaultPhase = "compute"
     """Where in the protocol it strikes. `confirm` is the barrier that ends a sync, `heal` is a joiner's
-    fetch and `donate` the donor's side."""
+    fetch and `donate` the donor's side. `copy` and `restore` are the taking and loading of a memory copy."""
 
     def __post_init__(self) -> None:
         if self.phase == "startup" and self.kind in KINDS_NEEDING_A_MODEL:

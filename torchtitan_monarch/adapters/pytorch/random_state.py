@@ -1,7 +1,8 @@
 """A script's global random generators, which follow either the data or the slot."""
 
+import array
 import random
-from typing import TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import numpy
 import torch
@@ -13,6 +14,8 @@ _READING = -1
 _PASS = -2
 _UPDATE = -3
 _STEP = -4
+
+_NumpyState = tuple[str, numpy.ndarray, int, int, float]
 
 
 def seed_all(seed: int) -> None:
@@ -37,13 +40,15 @@ def _seed_others(seed: int) -> None:
 
 
 class SavedRandomState(TypedDict):
-    """Holds torch's generators as a commit keeps them. Stored runs have these keys."""
+    """Holds the generators as a commit keeps them. Stored runs have these keys."""
 
     of: list[int | str]
     """The script's seed and the type of its device."""
 
     cpu: torch.Tensor
     device: torch.Tensor | None
+    python: NotRequired[tuple[int, bytes, float | None]]
+    numpy: NotRequired[tuple[str, bytes, int, int, float]]
 
 
 class RandomState:
@@ -62,8 +67,6 @@ class RandomState:
         self._is_exact = is_exact
         self.follows_data = False
         self._initial = self.state_dict()
-        self._initial_python = random.getstate()
-        self._initial_numpy = numpy.random.get_state()
 
     def follow_data(self) -> None:
         """Follow the data from now on, if the job is in exact mode."""
@@ -96,9 +99,17 @@ class RandomState:
             torch.cuda.default_generators[self._device.index or 0].manual_seed(seed)
 
     def state_dict(self) -> SavedRandomState:
-        """Return torch's state. It travels with each commit, so Python's and NumPy's states are left out."""
+        """Return the state. It travels with each commit, so words are packed into bytes."""
+        version, words, gauss = random.getstate()
+        kind, keys, position, has_gauss, cached_gauss = cast(_NumpyState, numpy.random.get_state())
         on_device = None if self._device.type == "cpu" else torch.cuda.get_rng_state(self._device)
-        return {"of": [self._seed, self._device.type], "cpu": torch.get_rng_state(), "device": on_device}
+        return {
+            "of": [self._seed, self._device.type],
+            "cpu": torch.get_rng_state(),
+            "device": on_device,
+            "python": (version, array.array("I", words).tobytes(), gauss),
+            "numpy": (kind, keys.tobytes(), position, has_gauss, cached_gauss),
+        }
 
     def return_to(self, state: SavedRandomState | None, slot: int, num_batches: int) -> None:
         """Go on from a state, or with None start afresh. Slot 0 starts with the script's own streams."""
@@ -106,12 +117,17 @@ class RandomState:
         _seed_others(seed)
         if state is None and slot == 0:
             state = self._initial
-            random.setstate(self._initial_python)
-            numpy.random.set_state(self._initial_numpy)
         # After a resume with other ranks, the state may be that of a rank that the script seeds otherwise.
         if state is None or state["of"] != self._initial["of"]:
             torch.manual_seed(seed)
             return
+        if "python" in state:
+            version, words, gauss = state["python"]
+            random.setstate((version, tuple(array.array("I", words)), gauss))
+            kind, keys, position, has_gauss, cached_gauss = state["numpy"]
+            numpy.random.set_state(
+                (kind, numpy.frombuffer(keys, numpy.uint32), position, has_gauss, cached_gauss)
+            )
         torch.set_rng_state(state["cpu"])
         if state["device"] is not None:
             torch.cuda.set_rng_state(state["device"], self._device)

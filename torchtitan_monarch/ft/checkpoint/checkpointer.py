@@ -20,6 +20,7 @@ from torchtitan_monarch.ft.checkpoint.interfaces import (
     HeldCopy,
     JobAccess,
     KnownModel,
+    LoadCopy,
     ReplicaProgress,
     TakeFromReaders,
 )
@@ -107,10 +108,10 @@ class Checkpointer:
         self._distrusts_copy = False
         """The last snapshot's memory copy was unsound. Its cause may last, so the next snapshot uses none."""
 
-    def open_epoch(self, order: fx.OpenEpoch) -> ev.EpochOpened:
+    def open_epoch(self, order: fx.OpenEpoch, load_copy: LoadCopy) -> ev.EpochOpened:
         """Claim an epoch, and load the state that it starts from unless this replica holds that."""
         self._await_short_write()
-        return restore.open_epoch(self._ctx, self._ranks, order, self._take_from_readers)
+        return restore.open_epoch(self._ctx, self._ranks, order, self._take_from_readers, load_copy)
 
     def snapshot(self, commit: Commit, hold_copy: Callable[[], HeldCopy | None]) -> None:
         """Save a commit while training goes on. This is the whole story of a save.

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from torchtitan_monarch.config.schema import FaultPhase
+from torchtitan_monarch.ft.protocol.memory import MemorySource
 from torchtitan_monarch.ft.protocol.messages import Start
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.ranks import Ranks
@@ -124,6 +125,20 @@ class TakeFromReaders(Protocol):
 
     def __call__(self, ranks: Ranks, start: Start, *, with_optimizer: bool) -> bool:
         """Return False if this replica has to load the state itself."""
+
+
+class CopyLoad(NamedTuple):
+    """This is how the load of a memory copy has ended. It is the same on every rank."""
+
+    problem: str = ""
+    has_written: bool = False
+    """With a problem: the replica's tensors are no longer what they were."""
+
+    remote_bytes: int = 0
+
+
+LoadCopy = Callable[[MemorySource], CopyLoad]
+"""Makes the replica's state that of a memory copy. Every rank calls it."""
 
 
 @dataclass(frozen=True)

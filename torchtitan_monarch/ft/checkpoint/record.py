@@ -37,7 +37,10 @@ class RankRecord(Struct, frozen=True):
 
     @classmethod
     def decode(cls, checkpoint: Path, manifest: schemas.Manifest, text: str) -> "RankRecord":
-        stored = cursors.decode_record(checkpoint, manifest, text)
+        return cls.of_stored(cursors.decode_record(checkpoint, manifest, text))
+
+    @classmethod
+    def of_stored(cls, stored: schemas.StoredRecord) -> "RankRecord":
         return cls(
             ledger=_load_ledger(stored.ledger),
             progress=None if stored.progress is None else _load_progress(stored.progress),

@@ -5,8 +5,8 @@ at the folders, so that all ranks act on the same view of them.
 """
 
 import contextlib
+import time
 from collections.abc import Callable
-from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,11 +16,12 @@ from torchtitan_monarch import background
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.checkpoint import compatibility, loading
 from torchtitan_monarch.ft.checkpoint.context import CheckpointContext
-from torchtitan_monarch.ft.checkpoint.interfaces import TakeFromReaders
+from torchtitan_monarch.ft.checkpoint.interfaces import CopyLoad, LoadCopy, TakeFromReaders
 from torchtitan_monarch.ft.checkpoint.record import load_ranges
 from torchtitan_monarch.ft.profiling import profiler_span
 from torchtitan_monarch.ft.protocol import data_plan
-from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
+from torchtitan_monarch.ft.protocol.memory import MemorySource
 from torchtitan_monarch.ft.protocol.messages import Start
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -35,14 +36,26 @@ T = TypeVar("T")
 
 
 def open_epoch(
-    ctx: CheckpointContext, ranks: Ranks, order: fx.OpenEpoch, take_from_readers: TakeFromReaders
+    ctx: CheckpointContext,
+    ranks: Ranks,
+    order: fx.OpenEpoch,
+    take_from_readers: TakeFromReaders,
+    load_copy: LoadCopy,
 ) -> ev.EpochOpened:
     """Make this replica's state the first commit of a new epoch, unless that epoch is taken."""
     start = order.start
-    if start.copy is None:
-        last_claimed = _restore_from_disk(ctx, ranks, order, take_from_readers)
+    if start.copy is not None:
+        last_claimed = _claim_unless_stalled(ctx, ranks, order)
+        if not last_claimed:
+            _fork_unless_stalled(ctx, ranks, start.epoch)
+    elif start.memory is not None:
+        last_claimed = _claim_unless_stalled(ctx, ranks, order)
+        if not last_claimed:
+            load = _restore_from_memory(ctx, ranks, start.epoch, start.memory, load_copy)
+            if load.problem:
+                return ev.EpochOpened(order.task, None, problem=load.problem, has_written=load.has_written)
     else:
-        last_claimed = _go_on_from_copy(ctx, ranks, order, ctx.ledger.commit)
+        last_claimed = _restore_from_disk(ctx, ranks, order, take_from_readers)
     if last_claimed:
         return ev.EpochOpened(order.task, None, last_claimed)
     ledger = ctx.ledger
@@ -120,34 +133,70 @@ def _restore_from_disk(
     return None
 
 
-def _go_on_from_copy(ctx: CheckpointContext, ranks: Ranks, order: fx.OpenEpoch, copy: Commit) -> int | None:
-    """Begin an epoch at the commit that this replica holds. If it is taken, return the last claimed epoch.
+def _restore_from_memory(
+    ctx: CheckpointContext, ranks: Ranks, epoch: int, source: MemorySource, load_copy: LoadCopy
+) -> CopyLoad:
+    """Load a memory copy, unless the run is to be rolled back. This opens no checkpoint's data."""
+    began_at = time.monotonic()
 
-    The state is here already, so storage that is down must not hold the job up.
-    """
-    epoch = order.start.epoch
+    def ordered_step() -> int | None:
+        return Lineage(folders_of(ctx.config), ctx.config, epoch).ordered_step
 
-    def record_fork() -> None:
-        with contextlib.suppress(OSError):
-            found = Lineage(folders_of(ctx.config), ctx.config)
-            _follow(ctx, found, found.fork_at(epoch, copy.step, copy.commit_index.epoch), {})
+    rollback_step = _from_first(ranks, lambda: _unless_stalled("rollback", ordered_step))
+    if rollback_step is None:
+        with profiler_span("ft::restore::load"):
+            load = load_copy(source)
+    else:
+        load = CopyLoad(f"the run is to be rolled back to step {rollback_step}")
+    if load.problem:
+        detail = f"The memory copy of step {source.step} is not used, because {load.problem}."
+        ctx.emit(events.WarningEvent(detail=detail))
+        return load
+    _fork_unless_stalled(ctx, ranks, epoch)
+    commit = ctx.ledger.commit
+    ctx.emit(
+        events.RestoredEvent(
+            step=commit.step,
+            path=None,
+            digest=commit.digest,
+            is_from_memory=True,
+            remote_bytes=load.remote_bytes,
+            seconds=time.monotonic() - began_at,
+        )
+    )
+    return load
+
+
+def _claim_unless_stalled(ctx: CheckpointContext, ranks: Ranks, order: fx.OpenEpoch) -> int | None:
+    """Claim an epoch that needs nothing from disk. If it is taken, return the last claimed epoch."""
 
     def claim() -> int | None:
-        last_claimed = None
-        with contextlib.suppress(OSError):
-            last_claimed = folders.open_epoch(folders_of(ctx.config), epoch, order.roster)
-        if last_claimed is None:
-            background.start("fork", record_fork).join(STALL_SECONDS)
-        return last_claimed
+        return folders.open_epoch(folders_of(ctx.config), order.start.epoch, order.roster)
 
-    def claim_in_time() -> int | None:
-        # Only under torchrun can another roster have claimed the epoch, so only there is the answer needed.
-        claiming = background.in_background("claim", claim)
-        is_done = wait([claiming], STALL_SECONDS if ctx.rules.can_restart else None).done
-        return claiming.result() if is_done else None
-
+    # Only under torchrun can another roster have claimed the epoch, so only there is the answer needed.
+    seconds = STALL_SECONDS if ctx.rules.can_restart else None
     with profiler_span("ft::restore::claim"):
-        return _from_first(ranks, claim_in_time)
+        return _from_first(ranks, lambda: _unless_stalled("claim", claim, seconds))
+
+
+def _fork_unless_stalled(ctx: CheckpointContext, ranks: Ranks, epoch: int) -> None:
+    """Record that the epoch begins at the commit that this replica holds."""
+    held = ctx.ledger.commit
+
+    def fork() -> None:
+        found = Lineage(folders_of(ctx.config), ctx.config)
+        _follow(ctx, found, found.fork_at(epoch, held.step, held.commit_index.epoch), {})
+
+    with profiler_span("ft::restore::fork"):
+        _from_first(ranks, lambda: _unless_stalled("fork", fork))
+
+
+def _unless_stalled(name: str, work: Callable[[], T], seconds: float | None = STALL_SECONDS) -> T | None:
+    """Storage that is down must not hold up a job whose state is in memory, so go on without its answer."""
+    working = background.in_background(name, work)
+    with contextlib.suppress(OSError):  # A `TimeoutError` is one too.
+        return working.result(seconds)
+    return None
 
 
 def _claim(ctx: CheckpointContext, order: fx.OpenEpoch) -> int | None:

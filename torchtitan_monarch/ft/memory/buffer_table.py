@@ -1,7 +1,6 @@
 """A copy store's memory: two buffers for each of its host's ranks, and two for each rank of one partner."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
@@ -279,7 +278,7 @@ class BufferTable:
                     require_room()
                     size = min(_PIECE_BYTES, num_bytes - buffer.allocated_bytes)
                     buffer.file = buffer.file or MemoryFile.create(self._job)
-                    os.posix_fallocate(buffer.file.fd, buffer.allocated_bytes, size)
+                    buffer.file.allocate(buffer.allocated_bytes, size)
                     buffer.allocated_bytes += size
                     on_progress(size)
             except CopyStoreError:

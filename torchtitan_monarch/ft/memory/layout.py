@@ -42,7 +42,7 @@ class CopyDescription(Struct, frozen=True, kw_only=True):
 
     layout: CopyLayout
     digests: dict[str, str]
-    """The digest of each section, by its name."""
+    """The digest of each section, by its name. A part may have no tensor on this rank, and has one too."""
 
     shared: tuple[str, ...]
     """The sections that are the commit's parts. Their digests are the ones that a ledger has."""
@@ -95,22 +95,25 @@ def verify(memory: memoryview, description: bytes, digest: str) -> bool:
     if part_digest(description) != digest:
         return False
     decoded = decode_description(description)
-    return len(memory) >= decoded.layout.num_bytes and digests_in(memory, decoded.layout) == decoded.digests
+    if len(memory) < decoded.layout.num_bytes:
+        return False
+    return digests_in(memory, decoded.layout).items() <= decoded.digests.items()
 
 
 def digests_in(memory: memoryview, layout: CopyLayout, row_hashes: bytes | None = None) -> dict[str, str]:
     """Return each section's digest. `row_hashes` are those of the buffer's rows, if a GPU has taken them."""
-
-    def known_hashes(extent: Extent) -> bytes:
-        assert row_hashes is not None
-        start = extent.offset // ROW_BYTES * _HASH_BYTES
-        return row_hashes[start : start + extent.num_bytes // ROW_BYTES * _HASH_BYTES]
-
     digests = {}
     for section, extents in by_section(layout.extents, layout.extents).items():
         views = [memory[each.offset : each.offset + each.num_bytes] for each in extents]
-        digests[section] = digest_of(views, None if row_hashes is None else map(known_hashes, extents))
+        known = None if row_hashes is None else [row_hashes_of(each, row_hashes) for each in extents]
+        digests[section] = digest_of(views, known)
     return digests
+
+
+def row_hashes_of(extent: Extent, row_hashes: bytes) -> bytes:
+    """Return the hashes of a tensor's whole rows, given those of the buffer's."""
+    start = extent.offset // ROW_BYTES * _HASH_BYTES
+    return row_hashes[start : start + extent.num_bytes // ROW_BYTES * _HASH_BYTES]
 
 
 def by_section(extents: Sequence[Extent], items: Sequence[T]) -> dict[str, list[T]]:

@@ -235,6 +235,9 @@ class Fragment:
         for piece, anchor, _ in self.views():
             anchor.copy_(piece.weights)
 
+    def forget_copies(self) -> None:
+        """Drop all that was worked out ahead, because the state or the merge is about to change."""
+
     def stand_in(self) -> "Fragment":
         """Return the fragment on which a warm-up is to try a sync."""
         return self

@@ -193,7 +193,6 @@ class OffloadedFragment(Fragment):
         return self._same_kind(self.name, starts, self._device)
 
     def forget_copies(self) -> None:
-        """Drop all that was worked out ahead, because the state or the merge is about to change."""
         _wait_for(self._last_job)
         self._has_anchors_in_scratch = False
         self._rehearsal = None

@@ -74,6 +74,9 @@ class SharedState:
         self._gated: torch.cuda.Event | None = None
         """Follows an optimizer's step that was queued behind a gate. Even a closed one moves its counters."""
 
+        self.before_change: Callable[[bool], None] = lambda changes_anchors: None
+        """A memory copy that is under way sets this, to hold back whatever would change the tensors."""
+
         self.inner.watch_steps(before=self._before_optimizer_step, after=self._after_optimizer_step)
 
     def warm_up(self) -> None:
@@ -174,6 +177,7 @@ class SharedState:
 
         Return True if the commit is complete. Otherwise the optimizer's next step completes it.
         """
+        self.before_change(True)
         with self.lock:
             try:
                 is_complete = self.method.apply(average, ledger.commit.outer, keep_progress=keep_progress)
@@ -199,6 +203,7 @@ class SharedState:
     @contextlib.contextmanager
     def gated_step(self) -> Iterator[None]:
         """Wrap the queueing of an optimizer's step that can change nothing until the host allows it."""
+        self.before_change(False)
         with self.lock:
             yield
             if self.device.type != "cpu":
@@ -209,6 +214,7 @@ class SharedState:
         self._after_optimizer_step()
 
     def _before_optimizer_step(self) -> None:
+        self.before_change(False)
         self.notice_changes()
         if self._next_ledger is not None:
             with self.lock:
@@ -258,9 +264,18 @@ class SharedState:
 
     def restore_committed_weights(self) -> None:
         """Drop the replica's own work: set the model's weights to the committed ones."""
+        self.before_change(True)
         tensors.reshard(self.model_parts)
         for fragment in self.anchored:
             fragment.restore_committed_weights()
+
+    def prepare_overwrite(self) -> None:
+        """Call this before all the tensors are written from outside, as from a memory copy."""
+        self.drop_ledger()
+        tensors.reshard(self.model_parts)
+        for fragment in self.anchored:
+            fragment.forget_copies()
+        tensors.synchronize(self.device)
 
     def reset_anchors(self) -> None:
         """Take the model's weights for the committed ones, as after a load, and clear the outer state."""
@@ -278,6 +293,8 @@ class SharedState:
             if not torch.equal(piece.weights, anchor.to(piece.weights))
         ]
         local_weights = {piece.name: piece.weights.to("cpu", copy=True) for piece, _ in differing}
+        if differing:
+            self.before_change(False)
         for piece, anchor in differing:
             piece.weights.copy_(anchor)
         try:

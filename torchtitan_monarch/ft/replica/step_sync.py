@@ -11,6 +11,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.memory.taking import CopyTaker
 from torchtitan_monarch.ft.methods.base import Reduction
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState
@@ -81,8 +82,9 @@ class StepSync(SyncRunner):
         collectives: Collectives,
         donor: DonorState,
         healer: Healer,
+        copies: CopyTaker,
     ) -> None:
-        super().__init__(context, trainer, state, progress, driver, collectives, donor, healer)
+        super().__init__(context, trainer, state, progress, driver, collectives, donor, healer, copies)
         self._tensors = StepTensors(trainer, state.method)
         self._may_overlap = self._ranks.all(
             trainer.backward is not None and trainer.backward.are_gradients_final

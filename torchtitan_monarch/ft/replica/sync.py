@@ -13,6 +13,7 @@ import torch
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from torchtitan_monarch.ft.memory.taking import CopyStatus, CopyTaker
 from torchtitan_monarch.ft.methods.base import Average, Reduction, TakenUpdate
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
@@ -100,6 +101,7 @@ class _RankTotals(NamedTuple, Generic[T]):
     data_position_bytes: int
     has_notice: bool
     relative_size: float
+    memory_copy: CopyStatus
     note: T
 
 
@@ -123,6 +125,7 @@ class SyncRunner:
         collectives: Collectives,
         donor: DonorState,
         healer: Healer,
+        copies: CopyTaker,
     ) -> None:
         self._context = context
         self._trainer = trainer
@@ -133,6 +136,7 @@ class SyncRunner:
         self._collectives = collectives
         self._donor = donor
         self._healer = healer
+        self._copies = copies
         self._ranks = driver.trainer_queue.ranks
         self._check_ranks = Ranks()
         self._check_stream = tensors.SideStream(state.device)
@@ -265,6 +269,7 @@ class SyncRunner:
             data_position_bytes=len(exchange.data_position),
             has_notice=self._context.link.has_notice,
             relative_size=trainable.relative_size(),
+            memory_copy=self._copies.status(exchange.sync.step),
             note=note,
         )
         totals = self._ranks.gather(own)
@@ -294,6 +299,7 @@ class SyncRunner:
             missing=reading.missing,
             work_report=self._progress.work_report,
             wants_end=wants_end,
+            memory_copy=self._copies.agree([each.memory_copy for each in totals]),
         )
         return update, [each.note for each in totals]
 

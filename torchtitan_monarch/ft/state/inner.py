@@ -224,13 +224,13 @@ class InnerState:
         return [float(group["lr"]) for each in self._optimizers for group in each.param_groups]
 
     def _moments(self) -> list[list[torch.Tensor]]:
-        return [self._moments_of(weight) for each in self._optimizers for weight in _weights_in(each)]
+        return [self.moments_of(weight) for each in self._optimizers for weight in _weights_in(each)]
 
     def _moments_in_blocks(self) -> dict[int, list[torch.Tensor]]:
         """Return the moments by the `id` of their weight."""
-        return {id(weight): self._moments_of(weight) for weight in (*self._at_start, *self._added)}
+        return {id(weight): self.moments_of(weight) for weight in (*self._at_start, *self._added)}
 
-    def _moments_of(self, weight: torch.Tensor) -> list[torch.Tensor]:
+    def moments_of(self, weight: torch.Tensor) -> list[torch.Tensor]:
         states = (optimizer.state.get(weight) for optimizer in self._optimizers)
         return [tensors.local(leaf) for state in states for leaf in tensors_in(state)]
 

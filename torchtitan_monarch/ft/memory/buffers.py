@@ -1,0 +1,103 @@
+"""A store's buffers as a rank uses them: as tensors, and on a GPU as pinned memory."""
+
+import ctypes
+import mmap
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from torchtitan_monarch import background
+from torchtitan_monarch.ft.memory.client import CopyStoreClient
+from torchtitan_monarch.ft.memory.layout import ROW_BYTES, CopyLayout, digests_in
+from torchtitan_monarch.ft.state.digest import hash_rows_on_host
+
+CHUNK_BYTES = 1 << 28
+"""A buffer is pinned in chunks, as a GPU's driver does little else meanwhile. No copy may span two."""
+
+_NUM_THREADS = 4
+_MADV_POPULATE_WRITE = 23
+
+
+class CopyBuffer:
+    """This is one of the two buffers that the host's store keeps for this rank."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+
+    def map_pages(self) -> None:
+        """Fill the page tables, which is most of the work of pinning, and needs no driver."""
+        madvise = ctypes.CDLL(None).madvise
+        madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+        def map_chunk(chunk: torch.Tensor) -> None:
+            if madvise(chunk.data_ptr(), chunk.nbytes, _MADV_POPULATE_WRITE):  # It needs Linux 5.14.
+                chunk.numpy()[:: mmap.PAGESIZE].max()
+
+        with ThreadPoolExecutor(_NUM_THREADS, "map") as pool:
+            list(pool.map(map_chunk, self.bytes.split(CHUNK_BYTES)))
+
+    def pin(self, device: torch.device) -> int:
+        """Let the GPU copy to the buffer beside its kernels. Return the driver's error, or 0.
+
+        ROCm's torch has the same calls. Pages that are not pinned still work, but training waits for them.
+        """
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        with torch.cuda.device(device):
+            for chunk in self.bytes.split(CHUNK_BYTES):
+                if error := int(runtime.cudaHostRegister(chunk.data_ptr(), chunk.nbytes, 0)):
+                    return error
+                weakref.finalize(self, _unpin, chunk).atexit = False
+        return 0
+
+    def hash_rows(self, layout: CopyLayout, device: torch.device) -> bytes:
+        """Return the hash of each row that the layout uses. A GPU reads them back, which spares the GIL."""
+        rows = self.bytes[: layout.num_bytes - layout.num_bytes % ROW_BYTES]
+        if device.type == "cpu" or not len(rows):
+            return hash_rows_on_host([rows])
+        from torchtitan_monarch.ft.state.digest_kernel import hash_rows
+
+        hashes = hash_rows([rows], device).view(torch.uint8)
+        torch.cuda.current_stream(device).synchronize()
+        return hashes.cpu().numpy().tobytes()
+
+    def digests(self, layout: CopyLayout, device: torch.device) -> dict[str, str]:
+        return digests_in(self.memory, layout, self.hash_rows(layout, device))
+
+
+def _unpin(chunk: torch.Tensor) -> None:
+    """The finalizer holds the chunk, so the pages stay mapped until now."""
+    torch.cuda.cudart().cudaHostUnregister(chunk.data_ptr())  # type: ignore[no-untyped-call]
+
+
+class BufferPair:
+    """A pair gets a rank's two buffers ready in the background, which takes seconds for a large model.
+
+    The training thread makes all calls.
+    """
+
+    def __init__(self, store: CopyStoreClient, num_bytes: int) -> None:
+        def reserve() -> list[CopyBuffer]:
+            return [CopyBuffer(memory) for memory in store.reserve(num_bytes)]
+
+        self.num_bytes = num_bytes
+        self.reserved = background.in_background("reserve", reserve)
+        """Its error, if any, is a `CopyStoreError` that says why the rank has no buffers."""
+
+        self.pinned: list[Future[int]] = []
+        """Once pinning has begun, each buffer's result of `CopyBuffer.pin`."""
+
+    def pin(self, device: torch.device, first: int) -> None:
+        """Begin to pin the buffers, which must be reserved: the one of that index, and then the other."""
+        buffers = self.reserved.result()
+
+        def pin(buffer: CopyBuffer, after: Future[int] | None) -> int:
+            if after is not None:
+                after.result()
+            buffer.map_pages()
+            return buffer.pin(device)
+
+        sooner = background.in_background("pin", lambda: pin(buffers[first], None))
+        later = background.in_background("pin", lambda: pin(buffers[1 - first], sooner))
+        self.pinned = [later, sooner] if first else [sooner, later]

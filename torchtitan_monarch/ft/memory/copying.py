@@ -1,0 +1,240 @@
+"""Moves one memory copy's bytes from the live tensors into a buffer, and takes their digests."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchtitan_monarch.ft.memory.buffers import CopyBuffer
+from torchtitan_monarch.ft.memory.contents import CopyPlan, Role
+from torchtitan_monarch.ft.memory.lanes import PIECE_BYTES, CopyLanes
+from torchtitan_monarch.ft.memory.layout import (
+    ROW_BYTES,
+    by_section,
+    digest_of,
+    digests_in,
+    row_hashes_of,
+)
+from torchtitan_monarch.ft.state import tensors
+from torchtitan_monarch.ft.state.digest import hash_rows_on_host
+
+NOT_FINITE = "the state is not finite"
+TORN = "the recipe changed its weights or its optimizer while they were being copied"
+
+# Kernels run at most this much slower beside a copy.
+_SLOWDOWN = 0.01
+
+
+class CopyResult(NamedTuple):
+    """This is what is known of a copy once all its bytes are in the buffer."""
+
+    digests: dict[str, str]
+    problem: str = ""
+    """Why the copy must not be sealed."""
+
+
+def copy_on_host(flats: Sequence[torch.Tensor], plan: CopyPlan, buffer: CopyBuffer) -> CopyResult:
+    """Copy a state whose weights are in host memory. Training waits, as the CPU's cores are all it has."""
+    flats = [flat if flat.is_cpu else flat.cpu() for flat in flats]
+    for flat, must_be_finite in zip(flats, plan.must_be_finite, strict=True):
+        # A sum is by far the quickest test, but it can overflow.
+        if must_be_finite and not math.isfinite(flat.sum()) and not flat.isfinite().all():
+            return CopyResult({}, NOT_FINITE)
+    raws = [flat.view(torch.uint8) for flat in flats]
+    digests = {}
+    for section, own in by_section(plan.layout.extents, raws).items():
+        row_hashes = hash_rows_on_host(_whole_rows(own))
+        digests[section] = digest_of([raw.numpy().data for raw in own], [row_hashes])
+    for raw, (offset, num_bytes, _) in zip(raws, plan.layout.extents, strict=True):
+        buffer.bytes[offset : offset + num_bytes].copy_(raw)
+    return CopyResult(digests)
+
+
+class _Piece(NamedTuple):
+    """A piece is some elements of one tensor, which lie in one chunk of the buffer."""
+
+    tensor: int
+    elements: slice | None
+    """None for all."""
+
+    home: torch.Tensor
+    is_tail: bool
+    """The elements are in none of their tensor's whole rows."""
+
+
+class DeviceRoute:
+    """A route cuts a plan's tensors into the pieces in which a GPU copies them to one buffer."""
+
+    def __init__(self, flats: Sequence[torch.Tensor], plan: CopyPlan, buffer: CopyBuffer) -> None:
+        self.plan = plan
+        self.buffer = buffer
+        self.from_device: list[_Piece] = []
+        self.host_moments: list[_Piece] = []
+        """Such as an optimizer's counts of its steps, or an offloaded EMA."""
+
+        self.host_anchors: list[_Piece] = []
+        for number, (flat, extent) in enumerate(zip(flats, plan.layout.extents, strict=True)):
+            end = extent.offset + extent.num_bytes
+            tail = end - extent.num_bytes % ROW_BYTES
+            pieces = self.from_device
+            if flat.is_cpu:
+                pieces = self.host_anchors if plan.roles[number] == "anchor" else self.host_moments
+            for start, stop in _cut(extent.offset, end, tail):
+                first = (start - extent.offset) // flat.element_size()
+                home = buffer.bytes[start:stop].view(flat.dtype)
+                elements = None if stop - start == extent.num_bytes else slice(first, first + len(home))
+                pieces.append(_Piece(number, elements, home, start >= tail))
+
+
+def _cut(start: int, end: int, tail: int) -> Iterator[tuple[int, int]]:
+    while start < end:
+        stop = min(tail if start < tail else end, start - start % PIECE_BYTES + PIECE_BYTES)
+        yield start, stop
+        start = stop
+
+
+class DeviceCopy:
+    """A copy from a GPU, which runs beside the next step's passes.
+
+    1. The trainer's stream copies what a pass may change, and all tails. Then the lanes copy the rest.
+    2. The trainer's stream hashes the rows, and checks that all is finite. That takes a few milliseconds.
+    3. The next change of the state waits, on the device, until the lanes have read the live tensors.
+    4. On a thread of its own, `finish` copies the tensors that are in host memory, and reads the buffer back.
+       Its rows must have the hashes of 2, or the recipe has changed them under the copy.
+
+    The training thread makes the object, which queues 1 and 2. Whichever thread changes the state calls
+    `before_change`.
+    """
+
+    def __init__(
+        self,
+        flats: Sequence[torch.Tensor],
+        route: DeviceRoute,
+        lanes: CopyLanes,
+        queued: tensors.QueuedWork,
+        at_once: Collection[Role],
+    ) -> None:
+        """`queued` has begun, and times the trainer's part. The passes wait for the roles `at_once` too."""
+        from torchtitan_monarch.ft.state.digest_kernel import hash_rows
+
+        self._flats = flats
+        self._route = route
+        self._lanes = lanes
+        self._queued = queued
+        self._first_wait: torch.cuda.Event | None = None
+        self._waited_seconds = 0.0
+        self._has_host_moments = threading.Event()
+        self._has_host_anchors = threading.Event()
+        plan = route.plan
+        device = lanes.device
+        movable = [
+            each for each in route.from_device if not each.is_tail and plan.roles[each.tensor] != "buffer"
+        ]
+        movable.sort(key=lambda piece: plan.roles[piece.tensor] != "weight")
+        sources = [self._source(piece) for piece in movable]
+        self._stash = lanes.new_stash(sources)
+        num_stashed = len(self._stash)
+        for piece in route.from_device:
+            if piece.is_tail or plan.roles[piece.tensor] == "buffer":
+                piece.home.copy_(self._source(piece), non_blocking=True)
+        direct = []
+        for piece, values in zip(movable[num_stashed:], sources[num_stashed:], strict=True):
+            if plan.roles[piece.tensor] in at_once:
+                piece.home.copy_(values, non_blocking=True)
+            else:
+                direct.append((piece.home, values))
+        self._direct_bytes = sum(home.nbytes for home, _ in direct)
+        self._began = torch.cuda.Event(enable_timing=True, blocking=True)
+        self._began.record(torch.cuda.current_stream(device))
+        self._read = lanes.send(direct)
+        for room, values in zip(self._stash, sources, strict=False):
+            room.copy_(values)
+        self._copied = lanes.send(
+            [(piece.home, room) for piece, room in zip(movable, self._stash, strict=False)]
+        )
+
+        self._hashed = [n for n, flat in enumerate(flats) if not flat.is_cpu and flat.nbytes >= ROW_BYTES]
+        self._row_hashes = hash_rows(_whole_rows([flats[n].view(torch.uint8) for n in self._hashed]), device)
+        checked = [flat for flat, must in zip(flats, plan.must_be_finite, strict=True) if must]
+        on_device = [flat for flat in checked if not flat.is_cpu]
+        self._norms = [torch.nn.utils.get_total_norm(on_device, math.inf)]
+        queued.end()
+
+    def before_change(self, changes_anchors: bool) -> None:
+        """Have this thread's stream wait for the device's part, and this thread for the host's."""
+        began_at = time.monotonic()
+        if self._route.host_moments:
+            self._has_host_moments.wait()
+        if self._route.host_anchors and changes_anchors:
+            self._has_host_anchors.wait()
+        self._waited_seconds += time.monotonic() - began_at
+        if self._read.query():
+            return
+        current = torch.cuda.current_stream(self._lanes.device)
+        if self._first_wait is None:
+            self._first_wait = current.record_event(torch.cuda.Event(enable_timing=True))
+        current.wait_event(self._read)
+
+    def finish(self, await_anchors: Callable[[], object], stream: tensors.SideStream) -> CopyResult:
+        """`await_anchors` returns once the commit is written to the anchors that are in host memory."""
+        route = self._route
+        layout = route.plan.layout
+        try:
+            self._began.synchronize()  # The device may still have been writing to an offloaded EMA.
+            self._copy_from_host(route.host_moments, stream)
+            self._has_host_moments.set()
+            self._read.synchronize()  # The optimizer waits for these bytes, so they get the bus first.
+            self._queued.wait()
+            await_anchors()
+            self._copy_from_host(route.host_anchors, stream)
+        finally:
+            self._has_host_moments.set()
+            self._has_host_anchors.set()
+            self._copied.synchronize()
+            self._flats = ()
+            self._stash = []
+        with stream.use():
+            if not all(math.isfinite(norm) for norm in self._norms):
+                return CopyResult({}, NOT_FINITE)
+            of_live = self._row_hashes.view(torch.uint8).cpu().numpy().tobytes()
+            of_buffer = route.buffer.hash_rows(layout, self._lanes.device)
+        if b"".join(row_hashes_of(layout.extents[n], of_buffer) for n in self._hashed) != of_live:
+            return CopyResult({}, TORN)
+        return CopyResult(digests_in(route.buffer.memory, layout, of_buffer))
+
+    def learn_cost(self) -> float:
+        """After `finish`, size the stash, and return the seconds that a next copy will take from training."""
+        stall_seconds = 0.0
+        if self._first_wait is not None and self._first_wait.query():
+            stall_seconds = max(0.0, self._first_wait.elapsed_time(self._read) / 1000)
+        reading_seconds = self._began.elapsed_time(self._read) / 1000
+        stall_seconds = self._lanes.learn(stall_seconds, self._direct_bytes / max(reading_seconds, 1e-6))
+        beside_seconds = _SLOWDOWN * self._began.elapsed_time(self._copied) / 1000
+        return self._queued.wait() + self._waited_seconds + stall_seconds + beside_seconds
+
+    def _copy_from_host(self, pieces: Sequence[_Piece], stream: tensors.SideStream) -> None:
+        """Large pieces go by way of the GPU, which checks them, and is quicker than a core."""
+        plan = self._route.plan
+        norms = []
+        with stream.use():
+            for piece in pieces:
+                values = self._source(piece)
+                if not piece.is_tail:
+                    values = values.to(self._lanes.device, non_blocking=True)
+                piece.home.copy_(values, non_blocking=True)
+                if plan.must_be_finite[piece.tensor]:
+                    norms.append(torch.linalg.vector_norm(values, math.inf))
+            if norms:
+                self._norms.append(torch.nn.utils.get_total_norm(norms, math.inf))
+
+    def _source(self, piece: _Piece) -> torch.Tensor:
+        flat = self._flats[piece.tensor]
+        return flat if piece.elements is None else flat[piece.elements]
+
+
+def _whole_rows(raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    sized = ((raw, raw.nbytes) for raw in raws)
+    return [raw[: size - size % ROW_BYTES] for raw, size in sized if size >= ROW_BYTES]

@@ -1,0 +1,50 @@
+"""When a rank's next memory copy is due."""
+
+import statistics
+from collections import deque
+
+# Copies take at most this share of the time. They take half of it if they are frequent enough even so.
+_MAX_SHARE = 0.01
+_FREQUENT_ENOUGH_SECONDS = 8.0
+_NUM_COSTS = 3
+
+CPU_STEPS = 3
+"""A job on CPUs is a trial or a test, whose steps may be so short that no share of them would do."""
+
+
+class CopyPacer:
+    """The pacer spaces copies by what they have cost the trainer. Any thread may call `note_cost`."""
+
+    def __init__(self, *, max_steps: int | None) -> None:
+        """With `max_steps`, a copy is due after so many steps, whatever it costs."""
+        self._max_steps = max_steps
+        self._last: tuple[int, float] | None = None
+        self._costs: deque[float] = deque(maxlen=_NUM_COSTS)
+
+    def is_due(self, step: int, now: float) -> bool:
+        """Return whether to copy the commit at that step."""
+        if self._last is None:
+            return True
+        last_step, last_at = self._last
+        if self._max_steps is not None:
+            return step - last_step >= self._max_steps
+        return now - last_at >= self.interval_seconds
+
+    @property
+    def interval_seconds(self) -> float:
+        costs = list(self._costs)
+        cost = statistics.median_low(costs) if costs else 0.0
+        relaxed = min(2 * cost / _MAX_SHARE, _FREQUENT_ENOUGH_SECONDS)
+        if len(costs) < 2:  # The first copy also loads kernels and maps pages, so its cost says little.
+            return relaxed
+        return max(cost / _MAX_SHARE, relaxed)
+
+    def note_copy(self, step: int, now: float) -> None:
+        self._last = (step, now)
+
+    def note_cost(self, seconds: float) -> None:
+        self._costs.append(seconds)
+
+    def reset(self) -> None:
+        """Make a copy due at once, because the replica's state is of a new epoch or has come from a peer."""
+        self._last = None
