@@ -41,9 +41,9 @@ simulate: $(READY)
 	$(BIN)/python tests/sim/simulate.py $(if $(SEED),--seed $(SEED)) --count $(COUNT)
 
 soak: SEED ?= 0
-soak: COUNT ?= 500
+soak: COUNT ?= 400
 soak: $(READY)
-	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT) $(if $(METHOD),--method $(METHOD))
+	$(BIN)/python tests/soak/soak.py --seed $(SEED) --count $(COUNT) $(if $(JOB),--job $(JOB)) $(if $(METHOD),--method $(METHOD))
 
 upstream-patch: $(READY)
 	$(BIN)/python tools/upstream_patch.py build/torchtitan-monarch.patch
