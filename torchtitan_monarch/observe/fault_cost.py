@@ -14,6 +14,9 @@ CopyState = Literal["taken", "off", "no_room", "unable"]
 PartnerState = Literal["found", "no_room", "awaited", "no_host"]
 """Whether another host holds each host's memory copies, and if not, why."""
 
+Launcher = Literal["local", "cluster", "torchrun"]
+"""The hosts of a local job are shares of one machine, and are lost together."""
+
 
 class Safeguards(NamedTuple):
     """These are the facts that decide what a job goes on from after a fault."""
@@ -26,8 +29,7 @@ class Safeguards(NamedTuple):
     partner: PartnerState
     save_steps: int
     is_exact: bool
-    launcher: Literal["local", "cluster", "torchrun"]
-    """The hosts of a local job are shares of one machine, and are lost together."""
+    launcher: Launcher
 
 
 def fault_cost(job: Safeguards) -> FaultCostEvent:
