@@ -93,7 +93,7 @@ def validate(config: JobConfig, *, sees_cluster_data: bool = False) -> None:
         logger.warning("Only a controller reads [monarch.alerts]; give the lighthouse its --alert-* flags.")
     if config.chaos.enable and not monarch.enable:
         raise ConfigError("chaos.enable needs the controller; set monarch.enable = true.")
-    config.chaos.check_replicas(num_replicas)
+    config.chaos.check_targets(num_replicas, monarch)
     num_shards = 1
     if monarch.enable or config.fault_tolerance.enable:
         ranks = monarch.hosts_per_replica * monarch.procs_per_host if monarch.enable else world_size

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_monarch.chaos.plan import FaultPlan
-from torchtitan_monarch.config.schema import ChaosConfig
+from torchtitan_monarch.config.schema import ChaosConfig, MonarchConfig
+from torchtitan_monarch.errors import ConfigError
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 
@@ -38,3 +39,10 @@ def test_a_job_that_has_restarted_trains_for_a_whole_interval():
     plan.tick(0)
     plan.pause()
     assert [now for now in range(10, 17) if plan.tick(now)] == [13, 16]
+
+
+def test_the_loss_of_a_spare_is_refused_in_a_job_with_none():
+    config = ChaosConfig(enable=True, kinds=["spare_loss"])
+    config.check_targets(1, MonarchConfig(num_spare_hosts=1))
+    with pytest.raises(ConfigError, match="num_spare_hosts"):
+        config.check_targets(1, MonarchConfig())

@@ -9,7 +9,7 @@ from jobs import assert_same_weights
 MAX_LOST_STEPS = 5
 # A partner may lack the newest copy, and a corrupt copy gives way to the one before.
 MAX_LOST_STEPS_WITH_A_COPY = 2 * MAX_LOST_STEPS
-DESTROY_A_COPY = ("host_loss", "corrupt_copy")
+DESTROY_A_COPY = ("host_loss", "spare_loss", "corrupt_copy")
 
 
 class Restart(NamedTuple):

@@ -35,6 +35,7 @@ HARMLESS = (
     "storage_stall",
     "full_disk",
     "controller_loss",
+    "spare_loss",
 )
 """They cost no replica its state, so they explain no restart."""
 
@@ -77,7 +78,7 @@ def scenarios(method):
             kinds=ALL_KINDS,
             phases=("compute", "compute", "quorum", "configure", "reduce", "confirm", "commit"),
             fault_tolerance={"num_replicas": 4, **METHODS[method]},
-            monarch={},
+            monarch={"num_spare_hosts": 1},
         ),
         "sharded": Scenario(
             weight=1,

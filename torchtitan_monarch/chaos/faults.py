@@ -61,7 +61,7 @@ class FaultInjector:
             time.sleep(self._added_seconds)
 
     def inject(self, kind: FaultKind) -> None:
-        """Carry out a fault, except `lighthouse` and `controller_loss`, which the controller carries out."""
+        """Carry out a fault. The controller carries out `lighthouse`, `controller_loss` and `spare_loss`."""
         replica = self._replica
         match kind:
             case "kill":
@@ -88,9 +88,7 @@ class FaultInjector:
             case "full_disk":
                 outages.fill_disk(self._config.outage_seconds)
             case "host_loss":
-                # All the host's processes end with its Monarch worker.
-                os.kill(int(os.environ[HOST_PID]), signal.SIGKILL)
-                os.kill(os.getpid(), signal.SIGKILL)
+                lose_host()
             case "comm_abort" if replica and replica.collectives.group:
                 replica.collectives.group.abort()
             case "nan" if replica:
@@ -102,6 +100,12 @@ class FaultInjector:
                     group[0] for part in replica.state.parts for group in part.block().groups
                 )
                 shared.view(torch.uint8)[1] ^= _FLIPPED_BIT
+
+
+def lose_host() -> None:
+    """Kill the Monarch worker of this process's host. The host's processes and memory copies end with it."""
+    os.kill(int(os.environ[HOST_PID]), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _first_shard(tensors: Iterable["torch.Tensor"]) -> "torch.Tensor":

@@ -74,7 +74,7 @@ class LaunchConfig:
         for key, folder in (("dump_folder", self.dump_folder), ("checkpoint.folder", self.checkpoint.folder)):
             if not folder.strip() or "://" in folder:
                 raise ConfigError(f'{key} is "{folder}"; name a folder that is local or mounted.')
-        self.chaos.check_replicas(self.fault_tolerance.num_replicas)
+        self.chaos.check_targets(self.fault_tolerance.num_replicas, self.monarch)
 
 
 def script_index(words: Sequence[str]) -> int:

@@ -21,6 +21,7 @@ FaultKind = Literal[
     "kill", "segfault", "exception", "oom", "comm_abort", "hang",
     "freeze", "slow", "nan", "bit_flip", "host_loss", "lighthouse",
     "pause", "partition", "storage_stall", "full_disk", "controller_loss",
+    "spare_loss",
 ]  # fmt: skip
 FaultPhase = Literal[
     "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save",
@@ -399,10 +400,13 @@ class ChaosConfig:
             if not getattr(self, key):
                 raise ConfigError(f"chaos.{key} is empty; name at least one, or leave it out.")
 
-    def check_replicas(self, num_replicas: int) -> None:
-        """Refuse a listed fault whose replica the job does not have."""
+    def check_targets(self, num_replicas: int, monarch: MonarchConfig) -> None:
+        """Refuse a fault whose replica or spare host the job does not have."""
         if not self.enable:
             return
+        has_spares = monarch.num_spare_hosts or monarch.skypilot.num_spare_nodes
+        if "spare_loss" in (*self.kinds, *(fault.kind for fault in self.faults)) and not has_spares:
+            raise ConfigError("A spare_loss fault has nothing to strike; set monarch.num_spare_hosts.")
         for fault in self.faults:
             if not 0 <= fault.replica < num_replicas:
                 raise ConfigError(f"chaos.faults names replica {fault.replica}; use 0 to {num_replicas - 1}.")

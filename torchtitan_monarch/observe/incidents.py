@@ -119,8 +119,9 @@ class IncidentTracker:
         elif schema in (events.JobResizedEvent, events.ReplicaLeftEvent):
             self._forget_slots_from(state.num_replicas)
         elif schema is events.FaultInjectedEvent:
-            strikes_lighthouse = text(event, events.FaultInjectedEvent.kind) == "lighthouse"
-            self._injected.add(None if strikes_lighthouse else replica)
+            kind = text(event, events.FaultInjectedEvent.kind)
+            if kind != "spare_loss":
+                self._injected.add(None if kind == "lighthouse" else replica)
         elif schema in _SETBACKS and replica is not None:
             self._add(_setback(event, state.slots[replica], state), state)
         elif schema in _EFFECTS:

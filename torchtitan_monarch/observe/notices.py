@@ -72,6 +72,8 @@ def _template_for(event: RawEvent) -> str | None:
     if schema is events.ReplicaRejoinedEvent:
         is_refetch = text(event, events.ReplicaRejoinedEvent.reason) not in ("", "restart")
         return "replica {replica} refetched its {reason} state from replica {donor}" if is_refetch else None
+    if schema is events.FaultInjectedEvent and text(event, events.FaultInjectedEvent.kind) == "spare_loss":
+        return "injecting spare_loss at step {step}"
     if schema is events.HostReplacedEvent:
         kind = "spare host" if flag(event, events.HostReplacedEvent.was_spare) else "host"
         return kind + " {replacement} takes the place of {host}"

@@ -9,6 +9,7 @@ from torchtitan_monarch.ft.protocol.roster.state import JobResult, ReplicaEntry
 from torchtitan_monarch.ft.roster.link.server import LinkServer
 from torchtitan_monarch.ft.roster.link.wire import FaultStriking, SlotAssignment
 from torchtitan_monarch.launcher.controller.context import ControllerContext
+from torchtitan_monarch.launcher.controller.host_driver import HostDriver
 from torchtitan_monarch.launcher.controller.lighthouse import LighthouseSupervisor
 from torchtitan_monarch.launcher.controller.meshes import ReplicaRanks
 from torchtitan_monarch.store import events
@@ -23,11 +24,16 @@ class AssignmentSender:
     """Sends each replica's `SlotAssignment` to its ranks whenever the assignment changes."""
 
     def __init__(
-        self, context: ControllerContext, server: LinkServer, lighthouse: LighthouseSupervisor
+        self,
+        context: ControllerContext,
+        server: LinkServer,
+        lighthouse: LighthouseSupervisor,
+        hosts: HostDriver,
     ) -> None:
         self._context = context
         self._server = server
         self._lighthouse = lighthouse
+        self._hosts = hosts
         self._faults = FaultPlan(context.job.chaos, context.job.fault_tolerance.num_replicas)
         self._sent: dict[str, SlotAssignment] = {}
 
@@ -69,6 +75,8 @@ class AssignmentSender:
         )
         if fault.kind == "lighthouse":
             self._lighthouse.kill()
+        elif fault.kind == "spare_loss":
+            self._hosts.lose_a_spare()
         elif fault.kind == "controller_loss":
             self.tick()  # The rank is waiting to hear that the fault has been noted.
             seconds = self._context.job.chaos.outage_seconds

@@ -82,9 +82,9 @@ class Fleet:
             emit=emit,
         )
         self._lighthouse = LighthouseSupervisor(self._context)
-        self._assignments = AssignmentSender(self._context, server, self._lighthouse)
-        self._epilogue = Epilogue(self._context)
         self._hosts = HostDriver(self._context)
+        self._assignments = AssignmentSender(self._context, server, self._lighthouse, self._hosts)
+        self._epilogue = Epilogue(self._context)
 
     @property
     def result(self) -> JobResult | None:

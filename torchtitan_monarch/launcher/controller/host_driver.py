@@ -136,6 +136,12 @@ class HostDriver:
         heard_at = ranks.agent_of(rank).heard_at if ranks and not ranks.is_dying else None
         return None if heard_at is None else self._context.now - heard_at
 
+    def lose_a_spare(self) -> None:
+        """Carry out the [chaos] fault `spare_loss`, if a spare host is ready."""
+        spares = [lease for lease in self._state.spares or () if lease in self._agents]
+        if spares:
+            self._agents[spares[0]].lose_host()
+
     def is_agent(self, name: str) -> bool:
         return name in self._agents
 

@@ -95,6 +95,10 @@ class HostAgent:
             (fault,) = self._mesh.call("check", self.leased.placement, seconds=_CHECK_TIMEOUT_SECONDS)
         return cast(DeviceFault | None, fault)
 
+    def lose_host(self) -> None:
+        if self._mesh is not None:
+            self._mesh.spawner.tell("broadcast", self._mesh.name, "lose_host")
+
     def stop(self) -> None:
         if self._mesh is not None:
             self._spawners.stop(*self._mesh)

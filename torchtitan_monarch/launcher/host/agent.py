@@ -5,6 +5,7 @@ import time
 from monarch.actor import Actor, endpoint
 
 from torchtitan_monarch import background, rocm
+from torchtitan_monarch.chaos import faults
 from torchtitan_monarch.ft.memory.wire import StoreTerms
 from torchtitan_monarch.ft.protocol.watchdog import Pulse
 from torchtitan_monarch.ft.roster.link.client import LinkClient
@@ -78,6 +79,11 @@ class AgentActor(Actor):
         if fault is None and not has_exited:
             return rocm.DeviceFault("a killed process does not exit", held_bytes=0)
         return fault
+
+    @endpoint
+    def lose_host(self) -> None:
+        """Carry out a [chaos] fault on a host that has no rank to do it."""
+        faults.lose_host()
 
     def _keep_pulsing(self) -> None:
         while True:
