@@ -40,6 +40,7 @@ def rules_of(
         outlier_factor=settings.outlier_factor,
         save_steps=checkpointing.interval if checkpointing.saves else 0,
         saves_first_commit=checkpointing.saves_first_commit,
+        takes_memory_copies=settings.enable_memory_copies is not False,
         outage_seconds=settings.outage_timeout_seconds,
         pulse_seconds=pulse_seconds(
             settings.num_replicas + restarts.num_standbys, settings.hang_timeout_seconds

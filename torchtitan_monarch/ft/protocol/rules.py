@@ -46,6 +46,9 @@ class Rules(Struct, frozen=True, kw_only=True):
     """Steps between checkpoints. With 0, only the last copy is saved."""
 
     saves_first_commit: bool = False
+    takes_memory_copies: bool = True
+    """The settings allow them. The machines go by what the ranks and the stores report."""
+
     outage_seconds: float = 900.0
     pulse_seconds: float = 0.5
     hang_seconds: float | None = None

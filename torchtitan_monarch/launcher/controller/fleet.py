@@ -28,6 +28,7 @@ from torchtitan_monarch.ft.roster.link.wire import (
     RankDone,
     Welcome,
 )
+from torchtitan_monarch.ft.roster.safeguards import SafeguardMonitor
 from torchtitan_monarch.launcher.controller.assignments import AssignmentSender, Epilogue
 from torchtitan_monarch.launcher.controller.context import ControllerContext
 from torchtitan_monarch.launcher.controller.host_driver import HostDriver
@@ -85,6 +86,11 @@ class Fleet:
         self._hosts = HostDriver(self._context)
         self._assignments = AssignmentSender(self._context, server, self._lighthouse, self._hosts)
         self._epilogue = Epilogue(self._context)
+        self._safeguards = SafeguardMonitor(
+            "local" if job.monarch.scheduler == "local" else "cluster",
+            emit,
+            has_idle_hosts=bool(job.num_spare_hosts or job.monarch.num_standbys),
+        )
 
     @property
     def result(self) -> JobResult | None:
@@ -116,6 +122,7 @@ class Fleet:
         self._hosts.tick()
         self._lighthouse.tick()
         self.roster.decide(self._hosts.host_silence, self._hosts.facts_for_roster())
+        self._safeguards.watch(self.roster.state)
         if self._is_in_epilogue:
             self._epilogue.tick(self._hosts.live_ranks())
         self._assignments.tick(self._epilogue.runner)

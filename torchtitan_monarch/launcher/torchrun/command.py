@@ -45,6 +45,7 @@ from torchtitan_monarch.ft.roster.link.wire import (
     ReportOfStore,
     Welcome,
 )
+from torchtitan_monarch.ft.roster.safeguards import SafeguardMonitor
 from torchtitan_monarch.launcher.torchrun.peers import ProbeResult, StoreWatch, probe
 from torchtitan_monarch.observe.alerts import Notifier
 from torchtitan_monarch.store import events
@@ -209,6 +210,7 @@ class _Job:
         size = first.size or first.rules.num_replicas
         self.roster = RosterHost(first.rules, server, self._emit, self._carry_out, first.saved_step, size)
         self._alert_monitor = AlertMonitor(alerts, notifier, first.run_dir, self._emit)
+        self._safeguards = SafeguardMonitor("torchrun", self._emit)
         self._processes: dict[str, _KnownProcess] = {}
         self._stores = StoreWatch(loop, server, self.roster.remove_store)
 
@@ -292,6 +294,7 @@ class _Job:
         facts = ev.RosterTick(absent=tuple(absent), unreachable=tuple(unreachable), silent_hosts=silent_hosts)
         self.roster.decide(lambda name, rank: None, facts)
         self._alert_monitor.watch(self.roster.state)
+        self._safeguards.watch(self.roster.state)
         self._announce_start_and_end()
         told_to_quit = {name for name, orders in before.outbox.sent.items() if orders.quit}
         self._send_events(told_to_quit)
@@ -346,6 +349,8 @@ class _Job:
         is_start = isinstance(event, events.ReplicaStartedEvent)
         if is_start and (event.replica, event.attempt) in self._recorded_starts:
             return
+        if isinstance(event, events.FaultCostEvent):
+            print(f"note: {event.detail}", file=sys.stderr, flush=True)
         self._unwritten.append(EventMessage(event={"time": time.time(), **events.to_raw(event)}))
 
     def _announce_start_and_end(self) -> None:

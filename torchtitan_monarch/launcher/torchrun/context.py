@@ -48,7 +48,7 @@ from torchtitan_monarch.launcher.start_event import job_started_event
 from torchtitan_monarch.launcher.torchrun import copy_store
 from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
 from torchtitan_monarch.observe.background_file import BackgroundFile
-from torchtitan_monarch.observe.events import EventLog
+from torchtitan_monarch.observe.events import EventLog, schema_of, text
 from torchtitan_monarch.observe.wording import closing_line
 from torchtitan_monarch.store import events, run_folder
 from torchtitan_monarch.store.control_folder import ControlFolder
@@ -128,6 +128,8 @@ class _Link(RankLink):
 
     def _record(self, record: EventMessage) -> None:
         self._log.append(record.event)
+        if schema_of(record.event) is events.FaultCostEvent:
+            logger.info("%s", text(record.event, events.FaultCostEvent.detail))
 
     def _on_message(self, message: Downward) -> None:
         if isinstance(message, EventMessage):
