@@ -70,7 +70,7 @@ class Scenario(typing.NamedTuple):
 
 
 def scenarios(method):
-    lone_phases = ("compute", "compute", "quorum", "reduce", "commit", "save")
+    lone_phases = ("compute", "compute", "quorum", "reduce", "commit", "save", "copy")
     return {
         "four": Scenario(
             weight=6,

@@ -91,6 +91,10 @@ class FaultInjector:
                 lose_host()
             case "comm_abort" if replica and replica.collectives.group:
                 replica.collectives.group.abort()
+            case "corrupt_copy" if replica:
+                if (buffer := replica.copies.newest_buffer()) is not None:
+                    buffer.bytes[1] ^= _FLIPPED_BIT
+                os.kill(os.getpid(), signal.SIGKILL)  # Or later copies would replace this one unread.
             case "nan" if replica:
                 _first_shard(replica.state.model.trained.values()).fill_(float("nan"))
             case "bit_flip" if replica:

@@ -21,7 +21,7 @@ FaultKind = Literal[
     "kill", "segfault", "exception", "oom", "comm_abort", "hang",
     "freeze", "slow", "nan", "bit_flip", "host_loss", "lighthouse",
     "pause", "partition", "storage_stall", "full_disk", "controller_loss",
-    "spare_loss",
+    "spare_loss", "corrupt_copy",
 ]  # fmt: skip
 FaultPhase = Literal[
     "startup", "compute", "quorum", "configure", "reduce", "confirm", "commit", "heal", "donate", "save",
@@ -29,7 +29,7 @@ FaultPhase = Literal[
 ]  # fmt: skip
 DeltaDtype = Literal["float32", "bfloat16", "int8"]
 
-KINDS_NEEDING_A_MODEL = ("comm_abort", "nan", "bit_flip")
+KINDS_NEEDING_A_MODEL = ("comm_abort", "nan", "bit_flip", "corrupt_copy")
 
 # Deltas are summed as 8-bit integers, so each replica gets a share of 127 levels.
 MAX_INT8_REPLICAS = 32

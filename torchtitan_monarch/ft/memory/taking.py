@@ -226,6 +226,15 @@ class CopyTaker:
         self._is_held_on_any_rank = True
         return copy
 
+    def newest_buffer(self) -> CopyBuffer | None:
+        """Return the buffer with this rank's newest part, if the rank has buffers, for [chaos] to corrupt."""
+        if self._store is None or self._buffers is None:
+            return None
+        reserved = self._buffers.reserved
+        if not reserved.done() or reserved.exception():
+            return None
+        return reserved.result()[1 - self._store.next_buffer(None)]
+
     def _queue(
         self,
         live: LiveTensors,

@@ -115,7 +115,7 @@ class ReplicaRuntime:
             has_host_tensors=state.model.device.type == "cpu",
         )
         store = context.open_copy_store()
-        self._copies = CopyTaker(context, store, state, self._progress, self._ranks)
+        self.copies = CopyTaker(context, store, state, self._progress, self._ranks)
         self._copy_loader = CopyLoader(context, store, state, self._progress, self._ranks)
         runner = StepSync if self._method.buckets else SyncRunner
         self._sync = runner(
@@ -127,7 +127,7 @@ class ReplicaRuntime:
             self.collectives,
             self._donor,
             self._healer,
-            self._copies,
+            self.copies,
         )
         self.step_sync = self._sync if isinstance(self._sync, StepSync) else None
         """The same runner, if the method sums gradients at every step."""
@@ -216,7 +216,7 @@ class ReplicaRuntime:
         """Join the job. Return once the replica has a slot and a state, or has ended."""
         context = self._context
         is_required = bool(self._settings.enable_memory_copies)
-        self._copies.start(self._checkpointer.plan_spill, is_required=is_required)
+        self.copies.start(self._checkpointer.plan_spill, is_required=is_required)
         context.on_ready(self)
         self._link.report_activity("wait", 0)
         if self._ranks.size > 1:
@@ -303,7 +303,7 @@ class ReplicaRuntime:
         """Call this after the optimizer's step. It may offer an update, or wait for a commit."""
         self._feed.at_stake = ()
         self._method.after_step(self)
-        self._copies.after_step()
+        self.copies.after_step()
 
     def leave(self) -> None:
         """Call this after the training loop, which may still validate and log once the replica has ended."""
@@ -449,7 +449,7 @@ class ReplicaRuntime:
                 post(self._open_epoch(effect))
             case fx.FetchState():
                 self._drop_passes()
-                self._copies.start_afresh()
+                self.copies.start_afresh()
                 post(self._healer.heal(effect, lambda: self.collectives.is_cancelled(effect.task)))
             case fx.Train(is_joining=True):
                 self._method.join(self, effect)
@@ -471,10 +471,10 @@ class ReplicaRuntime:
                 self._check_state(task)
             case fx.TakeCopy():
                 with self._doing("save"):
-                    self._copies.take(effect.commit, is_urgent=effect.is_urgent)
+                    self.copies.take(effect.commit, is_urgent=effect.is_urgent)
             case fx.Snapshot():
                 with self._doing("save"):
-                    self._checkpointer.snapshot(effect.commit, self._copies.hold)
+                    self._checkpointer.snapshot(effect.commit, self.copies.hold)
             case fx.SaveLast():
                 with self._doing("save"):
                     post(self._checkpointer.save_last(effect))
@@ -488,11 +488,11 @@ class ReplicaRuntime:
                 assert_never(effect)
 
     def _open_epoch(self, effect: fx.OpenEpoch) -> ev.EpochOpened:
-        self._copies.start_afresh()
+        self.copies.start_afresh()
         with self._doing("seek"):
             opened = self._checkpointer.open_epoch(effect, self._copy_loader.load)
         if opened.commit and effect.start.memory:
-            self._copies.keep(effect.start.memory)
+            self.copies.keep(effect.start.memory)
         if effect.start.copy is None:
             self.state.record_checksums()
         self._donor.offer_if_whole()

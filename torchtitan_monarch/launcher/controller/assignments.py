@@ -16,6 +16,7 @@ from torchtitan_monarch.store import events
 
 _MAY_END_THE_PROCESS = (
     "kill", "segfault", "exception", "oom", "hang", "freeze", "host_loss", "nan", "pause", "partition",
+    "corrupt_copy",
 )  # fmt: skip
 _RERUN_ADVICE = "Training is complete, and the same command runs the code after the loop again."
 
