@@ -39,6 +39,26 @@ def read_tensors(checkpoint):
     return tensors
 
 
+def read_everything(checkpoint):
+    """Every key as torch's own loader reads it. A tensor is its dtype, its shape and its bytes."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    values = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype) if hasattr(entry, "size") else None
+        for key, entry in stored.items()
+    }
+    dcp.load(values, checkpoint_id=checkpoint, no_dist=True)
+    return {key: bits_of(value) if torch.is_tensor(value) else value for key, value in values.items()}
+
+
+def bits_of(tensor):
+    import torch
+
+    return tensor.dtype, tensor.shape, tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
 def layout_with(**fields):
     usual = {
         "num_ranks": 1, "num_replicas": 1, "semi_sync_method": "diloco", "sync_steps": 4, "num_fragments": 1,

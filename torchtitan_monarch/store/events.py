@@ -329,6 +329,7 @@ class CheckpointEvent(RunEvent, tag="checkpoint"):
     path: str
     is_rescue: bool
     is_spill: bool = False
+    is_from_memory: bool = False
     blocked_seconds: float | None = None
 
 

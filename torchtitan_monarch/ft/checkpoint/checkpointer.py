@@ -139,6 +139,8 @@ class Checkpointer:
             _release(held)
             self._report_unsaved(commit, error, is_storage=False)
             return
+        if held is not None:  # The copy was taken for this save, just before.
+            began_at = held.began_at
         staged = dataclasses.replace(staged, blocked_seconds=time.monotonic() - began_at)
 
         # The rest runs beside training: in a draft of the checkpoint folder, and if that fails, the fallback.

@@ -88,6 +88,9 @@ class HeldCopy(Protocol):
     The copy may still be on its way to the host. Any thread may call any method.
     """
 
+    began_at: float
+    """When the training thread began the copy, by `time.monotonic`."""
+
     def host_view(self, live: torch.Tensor) -> torch.Tensor | None:
         """Return where the copy has a contiguous live tensor, or a view into one. This does not wait."""
 

@@ -44,6 +44,9 @@ class StagedCommit:
     sets_aside: bool = False
     """The commit is no part of the run's history, so it is written where no resume takes it."""
 
+    is_from_memory: bool = False
+    """The values lie in a memory copy."""
+
     blocked_seconds: float | None = None
     """How long a snapshot has kept the training thread."""
 
@@ -57,7 +60,7 @@ def stage_in_copy(ctx: CheckpointContext, ranks: Ranks, commit: Commit, held: He
             raise UnfitError("it does not match its digests")
     with profiler_span("ft::save::stage"):
         copy = contents.capture(ctx, ranks, ledger, held, with_own_work=True)
-    return StagedCommit(commit, copy, ctx.state.inner.lr)
+    return StagedCommit(commit, copy, ctx.state.inner.lr, is_from_memory=True)
 
 
 def await_copy(ranks: Ranks, held: HeldCopy) -> None:

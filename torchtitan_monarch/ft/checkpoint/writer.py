@@ -116,7 +116,11 @@ class CheckpointWriter:
             return False
         self._ctx.emit(
             events.CheckpointEvent(
-                step=draft.step, path=path, is_rescue=staged.is_rescue, blocked_seconds=staged.blocked_seconds
+                step=draft.step,
+                path=path,
+                is_rescue=staged.is_rescue,
+                is_from_memory=staged.is_from_memory,
+                blocked_seconds=staged.blocked_seconds,
             )
         )
         self._announce_replaced(publication)
