@@ -102,6 +102,22 @@ def test_a_child_that_hangs_or_crashes_is_an_error():
         child.call(signal.raise_signal, 9, environ=os.environ, seconds=600)
 
 
+def test_a_child_starts_beside_the_callers_wait_and_goes_ahead_only_after_it(tmp_path):
+    os.mkfifo(tmp_path / "started")
+    gone = tmp_path / "gone"
+
+    def await_exit():
+        (tmp_path / "started").read_text()
+        gone.touch()
+
+    script = (
+        f"open({str(tmp_path / 'started')!r}, 'w').close() or "
+        f"__import__('importlib').import_module({child.__name__!r}).await_go_ahead() or "
+        f"__import__('os').path.exists({str(gone)!r})"
+    )
+    assert child.call(eval, script, {}, environ=os.environ, seconds=600, meanwhile=await_exit) is True
+
+
 def test_what_a_child_prints_does_not_spoil_its_answer():
     assert child.call(os.system, "echo noise", environ=os.environ, seconds=600) == 0
 

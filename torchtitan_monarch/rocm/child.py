@@ -32,24 +32,37 @@ class ChildError(RuntimeError):
     """The child hung or crashed."""
 
 
-def call(function: Callable[..., T], *arguments: object, environ: Mapping[str, str], seconds: float) -> T:
+def await_go_ahead() -> None:
+    """In the child, wait until the caller's `meanwhile` has returned."""
+    sys.stdin.read()
+
+
+def call(
+    function: Callable[..., T],
+    *arguments: object,
+    environ: Mapping[str, str],
+    seconds: float,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> T:
     """Call a function that needs only this package and the standard library, and return its result.
 
-    The arguments and the result travel as JSON, so a tuple arrives as a list.
+    The arguments and the result travel as JSON, so a tuple arrives as a list. `meanwhile` is called while
+    the child starts, and `seconds` count from its return.
     """
     root = Path(__file__).parents[__name__.count(".")]
     target = [str(root), function.__module__, function.__name__, json.dumps(arguments)]
     child = subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _MAIN, *target],
         env=environ,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
     )
     try:
-        answer, errors = child.communicate(timeout=seconds)
+        meanwhile()
+        answer, errors = child.communicate(timeout=seconds)  # This closes its input first.
     except subprocess.TimeoutExpired:
         child.kill()
         # A process that is stuck in the kernel driver does not die when killed.

@@ -3,10 +3,11 @@
 `probe_devices` is the entry point. The functions that load a driver run in a child process (`child.call`).
 """
 
+import contextlib
 import ctypes
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t
 from typing import NamedTuple
@@ -86,6 +87,9 @@ def first_problem(platform: str, library: str, indices: list[int], shared: bool)
         driver = GpuDriver(platform, library)
     except DriverError as error:
         return DeviceFault(str(error))
+    with contextlib.suppress(DriverError):  # Each GPU's check meets the error again.
+        driver.cuInit(0)
+    child.await_go_ahead()
     with ThreadPoolExecutor(len(indices)) as pool:
         faults = list(pool.map(lambda local: check_device(driver, local, shared), range(len(indices))))
     return combine(dict(zip(indices, faults, strict=True)))
@@ -122,10 +126,13 @@ def library_versions(
     return versions
 
 
-def probe_devices(indices: Sequence[int] | None, shared: bool = False) -> DeviceFault | None:
+def probe_devices(
+    indices: Sequence[int] | None, shared: bool = False, await_exit: Callable[[], object] = lambda: None
+) -> DeviceFault | None:
     """Return what is wrong with these of the visible GPUs (None: all), or None if nothing is.
 
     Each GPU must give a context and return a copy intact. Unless `shared`, its memory must be free.
+    The driver loads while `await_exit` waits for the GPUs' last users, and no GPU is tried before it returns.
     """
     platform = devices.detect_platform()
     indices = list(range(devices.count_devices()) if indices is None else indices)
@@ -139,7 +146,14 @@ def probe_devices(indices: Sequence[int] | None, shared: bool = False) -> Device
     library = libraries.find_library(table.SONAMES[platform])
     try:
         found = child.call(
-            first_problem, platform, library, indices, shared, environ=environ, seconds=TIMEOUT_SECONDS
+            first_problem,
+            platform,
+            library,
+            indices,
+            shared,
+            environ=environ,
+            seconds=TIMEOUT_SECONDS,
+            meanwhile=await_exit,
         )
     except child.ChildError as error:
         return DeviceFault(f"the probe of GPUs {indices} failed: {error}")

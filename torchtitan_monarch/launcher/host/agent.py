@@ -1,5 +1,6 @@
 """The agent is the actor that runs on each host beside the host's ranks."""
 
+import functools
 import time
 
 from monarch.actor import Actor, endpoint
@@ -74,9 +75,9 @@ class AgentActor(Actor):
     @endpoint
     def check(self, placement: Placement) -> rocm.DeviceFault | None:
         """Return what would keep a replica from starting here again, if anything."""
-        has_exited = processes.wait_for_exit(self._dying, _EXIT_SECONDS)
-        fault = rocm.probe_devices(placement.devices, placement.shares_devices)
-        if fault is None and not has_exited:
+        await_exit = functools.cache(lambda: processes.wait_for_exit(self._dying, _EXIT_SECONDS))
+        fault = rocm.probe_devices(placement.devices, placement.shares_devices, await_exit)
+        if fault is None and not await_exit():
             return rocm.DeviceFault("a killed process does not exit", held_bytes=0)
         return fault
 
