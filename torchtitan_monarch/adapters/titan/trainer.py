@@ -26,7 +26,13 @@ from torchtitan_monarch.adapters.titan import components, cutting, data, install
 from torchtitan_monarch.adapters.titan.adapter import TitanAdapter
 from torchtitan_monarch.adapters.titan.compat import as_0_4
 from torchtitan_monarch.adapters.titan.config import queries
-from torchtitan_monarch.adapters.titan.patches import background_writes, compiled_shapes, private
+from torchtitan_monarch.adapters.titan.patches import (
+    background_writes,
+    compiled_shapes,
+    cpu,
+    private,
+    warm_compiles,
+)
 from torchtitan_monarch.adapters.titan.random_numbers import Generators
 from torchtitan_monarch.adapters.titan.reporting import MetricsReporter
 from torchtitan_monarch.adapters.titan.settings import checkpointing_of, refuse_changed_checkpointer
@@ -62,6 +68,8 @@ def build_trainer(
     folder = _own_folder(config.dump_folder, context)
     background_writes.open_structured_log(folder, is_enabled=config.debug.enable_structured_logging)
     background_writes.install()
+    if not cpu.is_selected():
+        warm_compiles.install()
     recipes_class = private.owner_of(config)
     bases = (installed.engine.TRAINER_HOOKS, recipes_class)
     trainer_class = type(f"FaultTolerant{recipes_class.__name__}", bases, {})

@@ -16,6 +16,7 @@ from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.host import frozen_ranks
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.log_pipe import redirect_output
+from torchtitan_monarch.launcher.patches import frame_stack
 from torchtitan_monarch.launcher.processes import ProcessId
 from torchtitan_monarch.launcher.rank.context import ControllerRankContext
 from torchtitan_monarch.launcher.schedulers.base import Placement
@@ -73,7 +74,7 @@ class RankActor(Actor):
         hello = Hello(job=job.id, name=self._name, rank=self._rank)
         context.link.open(self._controller, job.token, lambda: hello, self._rules.pulse_seconds)
         try:
-            self._train(context, rendezvous)
+            frame_stack.call_with_room(lambda: self._train(context, rendezvous))
         except BaseException as error:
             traceback.print_exc()
             sys.stderr.flush()
