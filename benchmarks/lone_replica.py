@@ -28,6 +28,8 @@ _CALM_STEPS = range(4, 4 + 3 * _ROUND_STEPS)
 _PLAIN_INTERVAL = _CALM_STEPS.stop + 1
 # The step that is saved, the delay of DiLoCo's commit, and the steps in which a stall behind that would show.
 _STEPS_AT_A_SAVE = 5
+# Work that a restart has put off, such as pinning the memory copies, shows in these.
+_STEPS_AFTER_A_RESTART = 10
 _SETTLING_SECONDS = 3.0
 _GB = 1e9
 
@@ -134,6 +136,11 @@ def measure_kill(system: System, failure: Failure, step_seconds: float) -> Figur
         for stage, event in marks.items():
             figures[f"  {stage}"] = event["time"] - since
             since = event["time"]
+    later = await_step(run, first["step"] + _STEPS_AFTER_A_RESTART, successor)
+    usual_seconds = _STEPS_AFTER_A_RESTART * step_seconds
+    figures[f"Lost in the next {_STEPS_AFTER_A_RESTART} steps"] = (
+        later["time"] - first["time"] - usual_seconds
+    )
     return figures
 
 
