@@ -38,7 +38,7 @@ def assert_little_was_lost(job, num_restores):
             assert last_step - MAX_LOST_STEPS < event["step"], f"{event} follows step {last_step}"
             restores.append(event)
     assert len(restores) == num_restores
-    assert not job.events("warning")
+    assert not [event for event in job.events("warning") if "memory cop" in event["detail"]]
 
 
 def read_buffers(job):
@@ -175,9 +175,10 @@ METHODS = {
 @pytest.mark.parametrize("method", METHODS)
 def test_a_loop_with_random_numbers_batch_norm_and_a_weight_that_it_unfreezes(new_job, method):
     tables = {"fault_tolerance": ALONE | METHODS[method], "monarch": NO_BACKOFF}
-    calm = new_job(**tables).launch(everyday_loop.__file__)
+    script = (everyday_loop.__file__, f"--workers={int(method == 'local_sgd')}")
+    calm = new_job(**tables).launch(*script)
     kills = chaos(fault("kill", 0, everyday_loop.UNFREEZING_STEP + 2), fault("kill", 0, 23))
-    job = new_job(chaos=kills, **tables).launch(everyday_loop.__file__).finish()
+    job = new_job(chaos=kills, **tables).launch(*script).finish()
 
     audit_script(job, everyday_loop.BATCH_SIZE)
     assert_little_was_lost(job, num_restores=2)

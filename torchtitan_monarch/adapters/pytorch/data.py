@@ -231,9 +231,13 @@ class ReadAhead(Generic[Sample, Collated]):
         self._loader: DataLoader[Sample] | None = None
         self._batches: Iterator[Collated] = iter(())
 
-    def seed_by(self, seed_of: Callable[[range], int | None]) -> None:
-        """Read each pass under the seed that this gives, so that a random augmentation follows the data."""
-        self._sampler.seed_of = seed_of
+    def seed_by(self, seed_of: Callable[[range, bool], int | None]) -> None:
+        """Read each pass under the seed that this gives, so that a random augmentation follows the data.
+
+        `seed_of` is also told whether a worker reads the pass.
+        """
+        has_workers = self._options["num_workers"] > 0
+        self._sampler.seed_of = lambda numbers: seed_of(numbers, has_workers)
 
     def read(self, numbers: range, upcoming: Callable[[], list[range]]) -> Collated:
         """Return the batch of a pass. If another pass was expected, `upcoming` gives the new plan."""

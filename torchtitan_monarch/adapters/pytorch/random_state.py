@@ -72,9 +72,14 @@ class RandomState:
         """Follow the data from now on, if the job is in exact mode."""
         self.follows_data = self._is_exact
 
-    def reading_seed(self, numbers: range) -> int | None:
-        """Return the seed under which a pass's batch is read, in whichever process, if there is one."""
-        return derive_seed(self._seed, _READING, numbers.start, self._rank) if self.follows_data else None
+    def reading_seed(self, numbers: range, is_in_worker: bool) -> int | None:
+        """Return the seed under which a pass's batch is read, if there is one.
+
+        No commit can save the generators of a loader's workers, so those always follow the data.
+        """
+        if self.follows_data or is_in_worker:
+            return derive_seed(self._seed, _READING, numbers.start, self._rank)
+        return None
 
     def seed_step(self, step: int) -> None:
         """Give every replica the same numbers as a step begins, when a callback may choose what to train."""

@@ -47,6 +47,12 @@ class Progress:
         self._inner = inner
         self._data_spec = data_spec
         self._committed = Position()
+        self._cursor_after_step: dict[bytes | None, bytes] = {}
+        """For a ledger's cursor, the one that was saved after the same step, if the replica was restored.
+
+        A ledger's is taken as the update is offered, and a script may draw numbers or validate after that.
+        """
+
         self._num_uncommitted_steps = 0
         self._synced_tokens = [0] * num_fragments
         self._synced_lr_sums = [0.0] * num_fragments
@@ -105,7 +111,10 @@ class Progress:
         encoded = ledger.cursors.get(self.slot)
         committed = Cursor.decode(encoded) if encoded else None
         self._committed = committed.position if committed else Position()
-        cursor = Cursor.decode(saved.cursor) if saved else committed
+        if saved and not saved.num_steps and not saved.data:
+            self._cursor_after_step = {encoded: saved.cursor}
+        later = saved.cursor if saved else self._cursor_after_step.get(encoded)
+        cursor = Cursor.decode(later) if later else committed
         self._trainer.return_to(cursor)
         position = cursor.position if cursor else Position()
         self._feed.return_to(ledger, self.slot, position, saved.data if saved else ())
