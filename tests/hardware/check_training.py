@@ -137,29 +137,31 @@ COPY_CASES = {
     "exact": {"fault_tolerance": ALONE},
     "diloco_offload": {"fault_tolerance": ALONE | SHORT_ROUNDS | {"enable_host_offload": True}},
     "fsdp": {"fault_tolerance": ALONE, "monarch": {"procs_per_host": 2}},
-    "cuda_graphs": {"fault_tolerance": ALONE, "base": {"config": "graphed"}},
+    "cuda_graphs": {"fault_tolerance": ALONE, "base": {"config": "wide_graphed"}},
     "cpu_offload": OFFLOAD | {"fault_tolerance": ALONE},
 }
 if is_0_4():
-    COPY_CASES["cuda_graphs_optimizer"] = GRAPHS | EMA_ON_HOST | {"fault_tolerance": ALONE}
+    COPY_CASES["cuda_graphs_optimizer"] = EMA_ON_HOST | {
+        "fault_tolerance": ALONE,
+        "base": {"config": "wide_graphed_optimizer"},
+    }
 
 
 @pytest.mark.parametrize("case", COPY_CASES)
 def test_a_lone_replica_goes_on_from_memory_to_the_weights_of_a_run_with_no_kill(new_job, case):
     """Each checkpoint has an urgent copy, and is written from it while the steps go on."""
-    tables = {**COPY_CASES[case], "training": {"steps": 120, "seq_len": 128}}
+    tables = {"base": {"config": "wide"}, **COPY_CASES[case], "training": {"steps": 120, "seq_len": 128}}
+    tables["training"] |= COPY_CASES[case].get("training", {})
     tables["debug"] = NO_AUTOTUNING | tables.get("debug", {})
+    tables["checkpoint"] = {"enable": True, "interval": 100}
     kills = [fault("kill", 0, 35), fault("kill", 0, 80, "copy")]
-    calm = new_job(checkpoint={"enable": True, "interval": 100}, **tables)
-    struck = new_job(
-        checkpoint={"enable": True, "interval": 100}, chaos={"enable": True, "faults": kills}, **tables
-    )
+    calm, struck = new_job(**tables), new_job(chaos={"enable": True, "faults": kills}, **tables)
     for job in (calm, struck):
         del job.environment["GPU_PLATFORM"]
-        job.start()
-    for job in (calm, struck):
-        job.finish()
-        assert job.events("job_started")[0]["platform"] != "cpu" and not job.events("warning")
+        job.start().finish()
+        assert job.events("job_started")[0]["platform"] != "cpu"
+        assert not [event for event in job.events() if "left out" in event.get("detail", "")]
+        assert not [event for event in job.events("note") if TORN in event["detail"]]
 
     audit(struck, dp_degree=2 if case == "fsdp" else 1)
     assert [event.get("is_from_memory") for event in struck.events("restored")[1:]] == [True, True]

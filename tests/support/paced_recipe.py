@@ -220,6 +220,11 @@ def _one_layer(flavor):
     return config
 
 
+def wide():
+    """Its weights are large enough for a memory copy to run beside a step."""
+    return _one_layer("small")
+
+
 def two_layers():
     return _paced("tiny")
 
@@ -266,3 +271,11 @@ def graphed():
 
 def graphed_optimizer():
     return derive(two_layers(), GraphedTrainer.Config, graphs_optimizer=True)
+
+
+def wide_graphed():
+    return derive(wide(), GraphedTrainer.Config)
+
+
+def wide_graphed_optimizer():
+    return derive(wide(), GraphedTrainer.Config, graphs_optimizer=True)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -88,15 +89,18 @@ class BufferPair:
         self.pinned: list[Future[int]] = []
         """Once pinning has begun, each buffer's result of `CopyBuffer.pin`."""
 
-    def pin(self, device: torch.device, first: int) -> None:
+    def pin(self, device: torch.device, first: int, on_error: Callable[[int], None]) -> None:
         """Begin to pin the buffers, which must be reserved: the one of that index, and then the other."""
         buffers = self.reserved.result()
 
         def pin(buffer: CopyBuffer, after: Future[int] | None) -> int:
-            if after is not None:
-                after.result()
+            error = after.result() if after else 0
             buffer.map_pages()
-            return buffer.pin(device)
+            if not error:
+                error = buffer.pin(device)
+                if error:
+                    on_error(error)
+            return error
 
         sooner = background.in_background("pin", lambda: pin(buffers[first], None))
         later = background.in_background("pin", lambda: pin(buffers[1 - first], sooner))

@@ -36,6 +36,15 @@ class CopyResult(NamedTuple):
     """Why the copy must not be sealed."""
 
 
+class CopyCost(NamedTuple):
+    """This is the time that a copy from a GPU has taken from training."""
+
+    seconds: float
+    stash_bytes: int
+    next_seconds: float
+    """What the next copy is likely to take, with the stash that it will have."""
+
+
 def copy_on_host(flats: Sequence[torch.Tensor], plan: CopyPlan, buffer: CopyBuffer) -> CopyResult:
     """Copy a state whose weights are in host memory. Training waits, as the CPU's cores are all it has."""
     flats = [flat if flat.is_cpu else flat.cpu() for flat in flats]
@@ -136,6 +145,7 @@ class DeviceCopy:
         movable.sort(key=lambda piece: plan.roles[piece.tensor] != "weight")
         sources = [self._source(piece) for piece in movable]
         self._stash = lanes.new_stash(sources)
+        self._stash_bytes = sum(room.nbytes for room in self._stash)
         num_stashed = len(self._stash)
         for piece in route.from_device:
             if piece.is_tail or plan.roles[piece.tensor] == "buffer":
@@ -205,15 +215,16 @@ class DeviceCopy:
             return CopyResult({}, TORN)
         return CopyResult(digests_in(route.buffer.memory, layout, of_buffer))
 
-    def learn_cost(self) -> float:
-        """After `finish`, size the stash, and return the seconds that a next copy will take from training."""
+    def learn_cost(self) -> CopyCost:
+        """Call this after `finish`. It sizes the next copy's stash."""
         stall_seconds = 0.0
         if self._first_wait is not None and self._first_wait.query():
             stall_seconds = max(0.0, self._first_wait.elapsed_time(self._read) / 1000)
         reading_seconds = self._began.elapsed_time(self._read) / 1000
-        stall_seconds = self._lanes.learn(stall_seconds, self._direct_bytes / max(reading_seconds, 1e-6))
-        beside_seconds = _SLOWDOWN * self._began.elapsed_time(self._copied) / 1000
-        return self._queued.wait() + self._waited_seconds + stall_seconds + beside_seconds
+        next_stall_seconds = self._lanes.learn(stall_seconds, self._direct_bytes / max(reading_seconds, 1e-6))
+        seconds = self._queued.wait() + self._waited_seconds
+        seconds += _SLOWDOWN * self._began.elapsed_time(self._copied) / 1000
+        return CopyCost(seconds + stall_seconds, self._stash_bytes, seconds + next_stall_seconds)
 
     def _copy_from_host(self, pieces: Sequence[_Piece], stream: tensors.SideStream) -> None:
         """Large pieces go by way of the GPU, which checks them, and is quicker than a core."""

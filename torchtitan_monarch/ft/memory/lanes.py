@@ -1,5 +1,6 @@
 """The streams on which a GPU copies to the host beside training, and the spare memory that hides the copy."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -34,6 +35,7 @@ class CopyLanes:
         self._ticks = [torch.zeros(1, device=device).add_(1) for _ in self._streams]
         self._wanted_bytes = 0
         self._stash_bytes = 0
+        self._most_bytes = math.inf
 
     def send(self, moves: Sequence[Move]) -> torch.cuda.Event:
         """Queue the moves behind what this thread's stream has queued. Return an event that follows them."""
@@ -73,7 +75,11 @@ class CopyLanes:
                 room_bytes -= values.nbytes
                 if room_bytes < 0:
                     break
-                stash.append(torch.empty_like(values))
+                try:
+                    stash.append(torch.empty_like(values))
+                except torch.OutOfMemoryError:  # The process may have a limit of its own.
+                    self._most_bytes = sum(each.nbytes for each in stash)
+                    break
         self._stash_bytes = sum(each.nbytes for each in stash)
         return stash
 
@@ -88,4 +94,4 @@ class CopyLanes:
     def _spare_bytes(self) -> int:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.device)
         free_bytes += self._stash_bytes
-        return max(0, int(min(free_bytes / 2, free_bytes - _FREE_SHARE * total_bytes)))
+        return max(0, int(min(self._most_bytes, free_bytes / 2, free_bytes - _FREE_SHARE * total_bytes)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -32,6 +33,8 @@ from torchtitan_monarch.ft.protocol.memory import CopyName, CopyReadiness, Memor
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.store import events
+
+logger = logging.getLogger(__name__)
 
 PlanSpill = Callable[[Callable[[torch.Tensor], int]], bytes]
 
@@ -103,6 +106,7 @@ class CopyTaker:
         self._is_held_on_any_rank = False
         self._has_been_torn = False
         self._num_failures = 0
+        self._num_timed = 0
 
     def start(self, plan_spill: PlanSpill, *, is_required: bool) -> None:
         """Ask for the buffers, once the state has all its tensors. Every rank calls this."""
@@ -268,7 +272,7 @@ class CopyTaker:
         try:
             seal(moving.finish(await_anchors, self._check_stream))
             if not is_urgent:
-                self._pacer.note_cost(moving.learn_cost())
+                self._note_cost(copy, moving)
         except Exception as error:
             self._note_failure(copy, repr(error))
 
@@ -314,6 +318,22 @@ class CopyTaker:
                 self._note_failure(copy, str(error))
 
         return seal
+
+    def _note_cost(self, copy: TakenCopy, moving: DeviceCopy) -> None:
+        """Pace the copies by this one's cost, and log the first, the second, the fourth and so on."""
+        cost = moving.learn_cost()
+        self._pacer.note_cost(cost.next_seconds)
+        self._num_timed += 1
+        if self._num_timed.bit_count() == 1:
+            logger.info(
+                "The memory copy of step %d took %.2f s, and %.3f s of training's time, with %.1f GB of "
+                "spare device memory. The next is due after %.1f s.",
+                copy.name.step,
+                time.monotonic() - copy.began_at,
+                cost.seconds,
+                cost.stash_bytes / 1e9,
+                self._pacer.interval_seconds,
+            )
 
     def _note_failure(self, copy: TakenCopy, problem: str) -> None:
         if not copy.give_up(problem):
@@ -368,8 +388,15 @@ class CopyTaker:
         if not buffers.pinned:
             if not (self._may_pin or seconds):
                 return False
-            buffers.pin(self._state.device, index)
+            buffers.pin(self._state.device, index, self._warn_of_pinning)
         return bool(wait([buffers.pinned[index]], seconds).done)
+
+    def _warn_of_pinning(self, error: int) -> None:
+        detail = (
+            f"The GPU's driver cannot pin the memory for copies (error {error}), so they are slower and "
+            "rarer. Raise the limit on locked memory (ulimit -l)."
+        )
+        self._job.link.emit(events.WarningEvent(detail=detail))
 
     def _open_buffer(
         self, store: CopyStoreClient, plan: CopyPlan, *, is_urgent: bool
