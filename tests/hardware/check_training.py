@@ -192,12 +192,18 @@ def test_a_copy_beside_a_step_has_the_state_from_before_it_or_says_why_not(setti
     assert plan.layout.num_bytes > CHUNK_BYTES and buffer.pin(device) == 0
     route = DeviceRoute(live.flats, plan, buffer)
 
-    lanes = CopyLanes(device)
+    class SlowLanes(CopyLanes):
+        """They begin so late that the step's work comes first, unless it waits."""
+
+        def send(self, moves):
+            for stream in self._streams:
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(500_000_000)
+            return super().send(moves)
+
+    lanes = SlowLanes(device)
 
     def copy_beside(work, at_once=()):
-        for stream in lanes._streams:
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(500_000_000)  # So that the work comes first, unless it waits.
         queued = QueuedWork(device)
         queued.begin()
         moving = DeviceCopy(live.flats, route, lanes, queued, at_once)

@@ -144,7 +144,7 @@ class DeviceCopy:
         ]
         movable.sort(key=lambda piece: plan.roles[piece.tensor] != "weight")
         sources = [self._source(piece) for piece in movable]
-        self._stash = lanes.new_stash(sources)
+        self._stash = lanes.begin(sources)
         self._stash_bytes = sum(room.nbytes for room in self._stash)
         num_stashed = len(self._stash)
         for piece in route.from_device:
@@ -196,7 +196,8 @@ class DeviceCopy:
             self._began.synchronize()  # The device may still have been writing to an offloaded EMA.
             self._copy_from_host(route.host_moments, stream)
             self._has_host_moments.set()
-            self._read.synchronize()  # The optimizer waits for these bytes, so they get the bus first.
+            self._copied.synchronize()  # The optimizer waits for these bytes, so they get the bus first.
+            self._stash = []
             self._queued.wait()
             await_anchors()
             self._copy_from_host(route.host_anchors, stream)

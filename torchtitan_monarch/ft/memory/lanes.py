@@ -60,11 +60,14 @@ class CopyLanes:
         first.wait_stream(second)
         return first.record_event(torch.cuda.Event(enable_timing=True, blocking=True))
 
-    def new_stash(self, candidates: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Return room for as many of the first candidates as the stash takes.
+    def begin(self, candidates: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Begin a copy, and return room for as many of the first candidates as the stash takes.
 
-        The caller keeps it until the moves out of it are over.
+        The caller keeps that room until the moves out of it are over.
         """
+        if not self._streams[0].query():  # An urgent copy follows one whose stash may go to the same buffer.
+            torch.cuda.current_stream(self.device).wait_stream(self._streams[0])
+            return []
         if not self._wanted_bytes:
             return []
         room_bytes = min(self._wanted_bytes, self._spare_bytes())
