@@ -12,7 +12,7 @@ from audit import audit, audit_script
 from jobs import DILOCO, SHORT_LOCAL_SGD_ROUNDS, SHORT_ROUNDS, fault
 from safetensors.torch import load_file
 
-from torchtitan_monarch.ft.memory.parts import FILE_PREFIX
+from torchtitan_monarch.ft.state.memory_limits import COPY_FILE_PREFIX
 
 ALONE = {"num_replicas": 1}
 NO_BACKOFF = {"restart_backoff_seconds": 0.0}
@@ -48,7 +48,7 @@ def read_buffers(job):
     for process in job.processes():
         for path in Path(f"/proc/{process.pid}/fd").iterdir() if process.pid not in ranks else ():
             try:
-                if FILE_PREFIX in os.readlink(path):
+                if COPY_FILE_PREFIX in os.readlink(path):
                     buffers[path] = path.read_bytes()
             except FileNotFoundError:  # The process has closed another file meanwhile.
                 continue

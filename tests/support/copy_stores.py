@@ -13,7 +13,6 @@ import lab_network
 from torchtitan_monarch import background, net
 from torchtitan_monarch.ft.memory import client
 from torchtitan_monarch.ft.memory.budget import MemoryBudget
-from torchtitan_monarch.ft.memory.parts import FILE_PREFIX
 from torchtitan_monarch.ft.memory.server import CopyStoreServer
 from torchtitan_monarch.ft.memory.wire import RankPlace, StoreTerms, TransferTerms
 from torchtitan_monarch.ft.protocol.ledger import CommitIndex
@@ -21,7 +20,7 @@ from torchtitan_monarch.ft.protocol.memory import CopyName, CopyPlace, RankCopy,
 from torchtitan_monarch.ft.roster.event_loop import EventLoop
 from torchtitan_monarch.ft.roster.link import wire
 from torchtitan_monarch.ft.roster.link.server import LinkServer
-from torchtitan_monarch.ft.state.memory_limits import MemoryLimit
+from torchtitan_monarch.ft.state.memory_limits import COPY_FILE_PREFIX, MemoryLimit
 
 SECRET = "5" * 64
 MB = 1_000_000
@@ -40,7 +39,7 @@ def contents_of(part, num_bytes):
 
 def holders_of(job, processes):
     """The processes that keep memory of that job's copies alive, by a descriptor or by a mapping."""
-    name = f"/memfd:{FILE_PREFIX}{job}"
+    name = f"/memfd:{COPY_FILE_PREFIX}{job}"
     found = []
     for process in processes:
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", errors="replace") as maps:
@@ -165,8 +164,8 @@ class Rank:
         self.rank = place.rank
         self.buffers = None
 
-    def reserve(self, num_bytes=MB, headroom_bytes=0):
-        self.buffers = self.client.reserve(num_bytes, headroom_bytes)
+    def reserve(self, num_bytes=MB):
+        self.buffers = self.client.reserve(num_bytes)
         return self
 
     def take(self, step, keep=None, is_torn=False):

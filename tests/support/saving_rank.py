@@ -16,6 +16,7 @@ from torchtitan_monarch.ft.checkpoint.checkpointer import Checkpointer
 from torchtitan_monarch.ft.memory import client
 from torchtitan_monarch.ft.memory.spill import SealedPart
 from torchtitan_monarch.ft.memory.taking import CopyTaker
+from torchtitan_monarch.ft.memory.wire import Footprint
 from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
@@ -142,7 +143,8 @@ def saving_ranks(tmp_path):
     with contextlib.ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
         # This process's own peak is no rank's. Nothing is to time out because the machine is busy.
-        stack.enter_context(mock.patch.multiple(client, _bytes_below_peak=int, ANSWER_SECONDS=60.0))
+        stack.enter_context(mock.patch.object(client, "ANSWER_SECONDS", 60.0))
+        stack.enter_context(mock.patch.object(client, "_measure_footprint", lambda: Footprint(0, 0)))
         roster = stack.enter_context(contextlib.closing(FakeRoster()))
 
         def make(*arguments, **keywords):

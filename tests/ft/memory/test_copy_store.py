@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import socket
 import subprocess
@@ -16,8 +17,9 @@ from copy_stores import MB, FakeRoster, StoreHost, contents_of, holders_of, name
 from torchtitan_monarch import net
 from torchtitan_monarch.ft.memory import client, partners, spill, transfer
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, NoRoomError
-from torchtitan_monarch.ft.memory.wire import TransferTerms
+from torchtitan_monarch.ft.memory.wire import Footprint, HoldProgress, TransferTerms
 from torchtitan_monarch.ft.protocol.memory import MemorySource, Spill, SpillResult
+from torchtitan_monarch.ft.state.memory_limits import bytes_in_memory_copies
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def roster():
 @pytest.fixture
 def new_host(roster, monkeypatch):
     """This process's own peak is no rank's. Nothing here is to time out because the machine is busy."""
-    monkeypatch.setattr(client, "_bytes_below_peak", lambda: 0)
+    monkeypatch.setattr(client, "_measure_footprint", lambda: Footprint(0, 0))
     monkeypatch.setattr(client, "ANSWER_SECONDS", 60.0)
     monkeypatch.setattr(partners, "STALL_SECONDS", 60.0)
     hosts = []
@@ -163,7 +165,14 @@ def test_a_part_that_is_overwritten_on_its_way_is_not_sealed(roster, new_host, m
     assert steps(roster.order(partner).for_partner) == [1, 4]
 
 
-@pytest.mark.parametrize("trouble", ["dead", "silent", "stalled", "full"])
+def fake_fetch_that_trickles(channel, request):
+    for num_bytes in itertools.count():
+        channel.send(HoldProgress(num_bytes))
+        if channel.is_readable(0.01):
+            raise CopyStoreError("the sender has hung up")
+
+
+@pytest.mark.parametrize("trouble", ["dead", "silent", "stalled", "slow", "full"])
 def test_a_partner_in_trouble_holds_no_copy_up_and_the_next_gets_the_newest(
     roster, new_host, monkeypatch, trouble
 ):
@@ -177,7 +186,9 @@ def test_a_partner_in_trouble_holds_no_copy_up_and_the_next_gets_the_newest(
             address = "{}:{}".format(*stack.enter_context(net.listen(net.LOOPBACK)).getsockname())
         elif trouble == "stalled":
             stack.enter_context(partner.server.store._receiver._turns.setdefault(0, threading.Lock()))
-        if trouble in ("silent", "stalled"):
+        elif trouble == "slow":
+            monkeypatch.setattr(partner.server.store._receiver, "_fetch", fake_fetch_that_trickles)
+        if trouble in ("silent", "stalled", "slow"):
             monkeypatch.setattr(partners, "STALL_SECONDS", 0.2)
         roster.order(host, partner=address)
         rank = host.attach().reserve()
@@ -194,11 +205,12 @@ def test_a_partner_in_trouble_holds_no_copy_up_and_the_next_gets_the_newest(
         wait_until(lambda: roster.reports[replacement.name].for_partner == (newest,))
 
 
-def test_too_little_memory_is_refused_with_the_figures_and_nothing_is_kept(roster, new_host):
+def test_too_little_memory_is_refused_with_the_figures_and_nothing_is_kept(roster, new_host, monkeypatch):
+    monkeypatch.setattr(client, "_measure_footprint", lambda: Footprint(15 * MB, 20 * MB))
     host = new_host(limit_bytes=1000 * MB)
     host.used_bytes = 850 * MB
     with pytest.raises(NoRoomError) as refusal:
-        host.attach(num_positions=2).reserve(20 * MB, headroom_bytes=5 * MB)
+        host.attach(num_positions=2).reserve(20 * MB)
     assert str(refusal.value) == (
         "host0 has too little memory for its memory copies: they take 80 MB, and 110 MB must stay free for "
         "training. Of the 1.0 GB that the cgroup /fake allows, 850 MB is in use, 0 MB of it as shared "
@@ -208,10 +220,18 @@ def test_too_little_memory_is_refused_with_the_figures_and_nothing_is_kept(roste
     report = roster.order(host)
     assert (report.shortage, report.part_bytes, host.held_bytes) == (str(refusal.value), 0, 0)
 
-    rank = host.attach(num_positions=2).reserve(10 * MB, headroom_bytes=5 * MB)
+    host.attach(num_positions=2).reserve(10 * MB)
     report = roster.order(host)
     assert (report.shortage, report.part_bytes) == ("", 10 * MB)
-    rank.client.release()
+    assert bytes_in_memory_copies() >= 20 * MB
+
+    # A partner gets neither what the rank has needed at its peak, nor what it frees by dying.
+    wait_until(lambda: roster.reports[host.name].room_bytes == 25 * MB)
+    host.used_bytes -= 15 * MB
+    wait_until(lambda: roster.reports[host.name].room_bytes == 40 * MB)
+    successor = host.attach(num_positions=2)
+    wait_until(lambda: roster.reports[host.name].room_bytes == 25 * MB)
+    successor.client.release()
     wait_until(lambda: host.held_bytes == 0)
 
 

@@ -15,7 +15,7 @@ from torchtitan_monarch.ft.memory.parts import (
     NoRoomError,
     buffer_to_overwrite,
 )
-from torchtitan_monarch.ft.memory.wire import HoldPart, RankPlace
+from torchtitan_monarch.ft.memory.wire import Footprint, HoldPart, RankPlace
 from torchtitan_monarch.ft.protocol.memory import RankCopy
 
 OWN_COPIES = "its memory copies"
@@ -25,7 +25,7 @@ _PIECE_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
-class CopyBuffer:
+class StoreBuffer:
     """A buffer holds one part while it is sealed. It has a file from its first allocation on."""
 
     file: MemoryFile | None = None
@@ -48,7 +48,7 @@ class CopyBuffer:
 
 @dataclass(eq=False)
 class _Pair:
-    buffers: list[CopyBuffer] = field(default_factory=lambda: [CopyBuffer(), CopyBuffer()])
+    buffers: list[StoreBuffer] = field(default_factory=lambda: [StoreBuffer(), StoreBuffer()])
     part_bytes: int = 0
     """For a rank's own pair, the size that the rank has reserved."""
 
@@ -56,10 +56,10 @@ class _Pair:
     def parts(self) -> list[RankCopy | None]:
         return [buffer.part for buffer in self.buffers]
 
-    def free(self, is_unwanted: Callable[[CopyBuffer], bool]) -> int:
+    def free(self, is_unwanted: Callable[[StoreBuffer], bool]) -> int:
         """Drop those buffers, and return their size. The memory goes when the last reader has let go."""
         unwanted = [each for each in self.buffers if is_unwanted(each) and not each.is_being_received]
-        self.buffers = [CopyBuffer() if each in unwanted else each for each in self.buffers]
+        self.buffers = [StoreBuffer() if each in unwanted else each for each in self.buffers]
         return sum(each.allocated_bytes for each in unwanted)
 
 
@@ -78,6 +78,7 @@ class BufferTable:
         self._lock = threading.RLock()
         self._own: dict[int, _Pair] = {}
         self._for_partner: dict[int, _Pair] = {}
+        self._footprints: dict[int, Footprint] = {}
 
     # What the store holds.
 
@@ -109,15 +110,26 @@ class BufferTable:
 
     def room_for_partner(self, room: Room) -> int:
         with self._lock:
-            return max(0, room.num_bytes - _promised(self._own))
+            return max(0, room.num_bytes - _promised(self._own) - self._training_bytes)
+
+    @property
+    def _training_bytes(self) -> int:
+        """How much more memory this host's ranks will need, now or as they start again."""
+        return sum(each.peak_bytes - each.resident_bytes for each in self._footprints.values())
+
+    def note_rank_gone(self, position: int) -> None:
+        """The memory that a dead rank has freed is its successor's."""
+        with self._lock:
+            if footprint := self._footprints.get(position):
+                self._footprints[position] = Footprint(resident_bytes=0, peak_bytes=footprint.peak_bytes)
 
     # The parts of this host's ranks.
 
     def reserve(
-        self, place: RankPlace, num_bytes: int, headroom_bytes: int, *, may_drop_partners: bool
-    ) -> list[CopyBuffer]:
+        self, place: RankPlace, num_bytes: int, footprint: Footprint, *, may_drop_partners: bool
+    ) -> list[StoreBuffer]:
         """Grow a rank's buffers to that size, with their contents, and return them. Raises `NoRoomError`."""
-        training_bytes = headroom_bytes * place.num_on_machine
+        training_bytes = (footprint.peak_bytes - footprint.resident_bytes) * place.num_on_machine
 
         def require_room() -> None:
             room = self.room()
@@ -131,6 +143,7 @@ class BufferTable:
                 raise NoRoomError(describe_shortage(self._host, OWN_COPIES, wanted, training_bytes, room))
 
         with self._lock:
+            self._footprints[place.position] = footprint
             self._adopt_partners_pair(place)
             pair = self._own.setdefault(place.position, _Pair())
             buffers = list(pair.buffers)
@@ -175,7 +188,7 @@ class BufferTable:
             buffer.sealed = HeldPart(part, description, buffer.file, self._own[position].part_bytes)
         self._on_change()
 
-    def _own_buffer(self, position: int, index: int) -> CopyBuffer:
+    def _own_buffer(self, position: int, index: int) -> StoreBuffer:
         pair = self._own.get(position)
         if pair is None or not 0 < pair.part_bytes <= pair.buffers[index].allocated_bytes:
             raise CopyStoreError("This rank has no buffers for memory copies.")
@@ -203,7 +216,7 @@ class BufferTable:
 
     def begin_receiving(
         self, request: HoldPart, num_bytes: int, on_progress: Callable[[int], None]
-    ) -> CopyBuffer:
+    ) -> StoreBuffer:
         """Unseal a buffer for a partner's part, and map it. One thread at a time receives for a position."""
         part = request.part
 
@@ -211,9 +224,10 @@ class BufferTable:
             room = self.room()
             with self._lock:
                 wanted = _promised(self._own) + _expected(self._for_partner, request.num_positions, num_bytes)
-            if wanted > room.num_bytes:
+                training_bytes = self._training_bytes
+            if wanted + training_bytes > room.num_bytes:
                 purpose = f"{PARTNERS_COPIES} beside its own"
-                raise NoRoomError(describe_shortage(self._host, purpose, wanted, 0, room))
+                raise NoRoomError(describe_shortage(self._host, purpose, wanted, training_bytes, room))
 
         with self._lock:
             pair = self._for_partner.setdefault(request.position, _Pair())
@@ -236,7 +250,7 @@ class BufferTable:
             raise
         return buffer
 
-    def end_receiving(self, buffer: CopyBuffer, whole: HeldPart | None) -> None:
+    def end_receiving(self, buffer: StoreBuffer, whole: HeldPart | None) -> None:
         with self._lock:
             buffer.sealed = whole
             buffer.is_being_received = False
@@ -262,7 +276,7 @@ class BufferTable:
 
     def _allocate(
         self,
-        buffer: CopyBuffer,
+        buffer: StoreBuffer,
         num_bytes: int,
         require_room: Callable[[], None],
         on_progress: Callable[[int], None] = lambda num_bytes: None,
@@ -289,7 +303,7 @@ class BufferTable:
                 buffer.promised_bytes = buffer.allocated_bytes
 
 
-def _buffers_of(pairs: dict[int, _Pair]) -> Iterator[CopyBuffer]:
+def _buffers_of(pairs: dict[int, _Pair]) -> Iterator[StoreBuffer]:
     return (buffer for pair in pairs.values() for buffer in pair.buffers)
 
 

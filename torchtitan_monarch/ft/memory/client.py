@@ -85,7 +85,7 @@ class CopyStoreClient:
         """The last request that a sound store answers at once."""
 
         self._has_left = False
-        self._has_reserved = False
+        self._footprint: wire.Footprint | None = None
         try:
             self._channel = channel = _connect(path)
             background.start("copy store", lambda: self._keep_receiving(channel))
@@ -95,14 +95,13 @@ class CopyStoreClient:
 
     # Taking copies.
 
-    def reserve(self, num_bytes: int, headroom_bytes: int = 0) -> tuple[memoryview, memoryview]:
+    def reserve(self, num_bytes: int) -> tuple[memoryview, memoryview]:
         """Return the rank's two buffers, with all that they hold. That takes seconds for a large state.
 
-        `headroom_bytes` is the host memory that this rank has yet to allocate. Raises `NoRoomError`.
+        Call it after the warm-up, when training has taken the memory that it needs. Raises `NoRoomError`.
         """
-        if not self._has_reserved:  # The copies outlive this rank, and its successor will have the same peak.
-            headroom_bytes += _bytes_below_peak()
-        request = self._send(wire.Reserve(num_bytes, headroom_bytes))
+        self._footprint = self._footprint or _measure_footprint()
+        request = self._send(wire.Reserve(num_bytes, self._footprint))
         while not wait([request.answer], _PROBE_SECONDS).done:
             if self._silent_seconds() > _START_SECONDS:
                 raise CopyStoreError("This host's copy store does not answer.")
@@ -110,7 +109,6 @@ class CopyStoreClient:
         assert isinstance(reserved, wire.Reserved)
         if len(files) != len(reserved.held):
             raise CopyStoreError("This rank has too many open files to take the buffers for memory copies.")
-        self._has_reserved = True
         self._held = list(reserved.held)
         return files[0].map(num_bytes), files[1].map(num_bytes)
 
@@ -252,9 +250,7 @@ def _result(future: Future[_Answer], seconds: float) -> _Answer:
     return answer
 
 
-def _bytes_below_peak() -> int:
-    """Return how much more memory this process has had at its peak than it has now."""
+def _measure_footprint() -> wire.Footprint:
     with open("/proc/self/status", errors="replace") as lines:
-        rows = [line.split() for line in lines if line.startswith(("VmHWM:", "VmRSS:"))]
-    kibibytes = [int(row[1]) for row in rows]
-    return (max(kibibytes, default=0) - min(kibibytes, default=0)) << 10
+        sizes = [int(line.split()[1]) << 10 for line in lines if line.startswith(("VmHWM:", "VmRSS:"))]
+    return wire.Footprint(resident_bytes=min(sizes, default=0), peak_bytes=max(sizes, default=0))

@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from torchtitan_monarch.ft.protocol.memory import CopyName, RankCopy
-
-FILE_PREFIX = "torchtitan-monarch-copy-"
-"""With the job's id, this is a buffer's name in `/proc/PID/fd` and `/proc/PID/maps`."""
+from torchtitan_monarch.ft.state.memory_limits import COPY_FILE_PREFIX
 
 _HUGE_PAGE_BYTES = 2 << 20
 _MADV_COLLAPSE = 25
@@ -57,7 +55,7 @@ class MemoryFile:
     @classmethod
     def create(cls, job: str) -> "MemoryFile":
         with no_forks:
-            file = cls(os.memfd_create(FILE_PREFIX + job, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+            file = cls(os.memfd_create(COPY_FILE_PREFIX + job, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
         fcntl.fcntl(file.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         return file
 

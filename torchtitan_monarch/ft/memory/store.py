@@ -12,7 +12,7 @@ from torchtitan_monarch.access import handshake
 from torchtitan_monarch.access.gate import Gate, on_own_thread
 from torchtitan_monarch.ft.memory import transfer, wire
 from torchtitan_monarch.ft.memory.budget import MemoryBudget, describe_pressure
-from torchtitan_monarch.ft.memory.buffer_table import OWN_COPIES, PARTNERS_COPIES, BufferTable, CopyBuffer
+from torchtitan_monarch.ft.memory.buffer_table import OWN_COPIES, PARTNERS_COPIES, BufferTable, StoreBuffer
 from torchtitan_monarch.ft.memory.partners import PartReceiver, PartSender
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, HeldPart, NoRoomError
 from torchtitan_monarch.ft.memory.wire import RankPlace, StoreChannel, StoreMessage, StoreTerms
@@ -107,10 +107,10 @@ class CopyStore:
 
     # For this host's ranks.
 
-    def reserve(self, place: RankPlace, request: wire.Reserve) -> list[CopyBuffer]:
+    def reserve(self, place: RankPlace, request: wire.Reserve) -> list[StoreBuffer]:
         try:
             buffers = self.buffers.reserve(
-                place, request.num_bytes, request.headroom_bytes, may_drop_partners=not self._is_needed
+                place, request.num_bytes, request.footprint, may_drop_partners=not self._is_needed
             )
         except NoRoomError as error:
             with self._lock:
@@ -138,6 +138,7 @@ class CopyStore:
         sender.offer(hold, on_settled)
 
     def on_rank_gone(self, place: RankPlace, *, is_orderly: bool) -> None:
+        self.buffers.note_rank_gone(place.position)
         with self._lock:
             self._training.discard(place.position)
             if is_orderly:

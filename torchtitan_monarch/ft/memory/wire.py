@@ -69,6 +69,14 @@ class RankPlace(Struct, frozen=True):
     """The ranks that share the machine's memory. The local scheduler has several stores on one machine."""
 
 
+class Footprint(Struct, frozen=True):
+    """This is the host memory of a rank that has been built and has warmed up, without its copies."""
+
+    resident_bytes: int
+    peak_bytes: int
+    """The copies outlive the rank, and its successor will need as much beside them."""
+
+
 class StoreMessage(Struct, frozen=True, kw_only=True, tag=True):
     """An answer has the number of its request."""
 
@@ -97,7 +105,7 @@ class Reserve(StoreMessage, frozen=True):
     """Ask for the rank's two buffers. `Reserved` comes with their files."""
 
     num_bytes: int
-    headroom_bytes: int
+    footprint: Footprint
 
 
 class ReleaseEmpty(StoreMessage, frozen=True):

@@ -9,18 +9,22 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from torchtitan_monarch.errors import ConfigError
-from torchtitan_monarch.ft.state.memory_limits import memory_limits
+from torchtitan_monarch.ft.state.memory_limits import bytes_in_memory_copies, memory_limits
 from torchtitan_monarch.rocm import topology
 
 _NUM_THREADS = 8
 
 
 def bytes_for_each_gpu() -> int:
-    """Return the host's or the container's memory divided among its GPUs, but at most what is free."""
+    """Return the host's or the container's memory divided among its GPUs, but at most what is free.
+
+    Memory copies count as free. They were taken after the first rank here had asked this, and its successor
+    must get the same answer.
+    """
     limits = memory_limits()
     total = min(limit.total_bytes for limit in limits)
     num_gpus = len(topology.usable_gpus("rocm" if torch.version.hip else "cuda"))
-    return min(total // max(1, num_gpus), limits[0].free_bytes)
+    return min(total // max(1, num_gpus), limits[0].free_bytes + bytes_in_memory_copies())
 
 
 def pinned_zeros(shapes: Sequence[tuple[int, torch.dtype]], device: torch.device) -> list[torch.Tensor]:

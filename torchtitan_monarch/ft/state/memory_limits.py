@@ -5,10 +5,13 @@ A pod or a SLURM job is killed at its cgroup's limit, however much the host has 
 
 import contextlib
 import functools
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 PROC = Path("/proc")
+COPY_FILE_PREFIX = "torchtitan-monarch-copy-"
+"""With the job's id, this is the name of a memory copy's file in `/proc/PID/fd` and `/proc/PID/maps`."""
 
 
 class MemoryLimit(NamedTuple):
@@ -46,6 +49,19 @@ def memory_limits(proc: Path = PROC) -> list[MemoryLimit]:
             if limit is not None:
                 limits.append(limit)
     return limits
+
+
+def bytes_in_memory_copies() -> int:
+    """Return the memory that this user's copy stores hold on this host."""
+    sizes = {}
+    for folder in PROC.glob("[0-9]*/fd"):
+        with contextlib.suppress(OSError):
+            for file in folder.iterdir():
+                with contextlib.suppress(OSError):
+                    if os.readlink(file).startswith(f"/memfd:{COPY_FILE_PREFIX}"):
+                        status = file.stat()
+                        sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def _read_cgroup(name: str, folder: Path, files: _CgroupFiles, host_bytes: int) -> MemoryLimit | None:
