@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.hosts import effects as fx
 from torchtitan_monarch.ft.protocol.hosts import ranks
-from torchtitan_monarch.ft.protocol.hosts.state import Effects, HeldHost, HostsState, LeavingReason, Ranks
+from torchtitan_monarch.ft.protocol.hosts.state import Effects, HeldHost, HostsState, LeavingReason, GroupRanks
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster.effects import RecordEvent
 from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS
@@ -145,7 +145,7 @@ def _hosts_at_fault(s: HostsState, name: str) -> list[tuple[str, str]]:
     return hosts if rank is None else [hosts[rank // s.rules.procs_per_host]]
 
 
-def _find_ended(s: HostsState, name: str) -> Ranks | None:
+def _find_ended(s: HostsState, name: str) -> GroupRanks | None:
     ended = (group.last_ranks for group in s.groups.values())
     return next((each for each in ended if each is not None and each.name == name), None)
 

@@ -8,7 +8,7 @@ standby may take the slot meanwhile, and the new ranks are then the standby.
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.hosts import effects as fx
-from torchtitan_monarch.ft.protocol.hosts.state import BackOff, Effects, HostGroup, HostsState, Ranks
+from torchtitan_monarch.ft.protocol.hosts.state import BackOff, Effects, HostGroup, HostsState, GroupRanks
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS
 
@@ -51,7 +51,7 @@ def _spawn(s: HostsState, group: HostGroup, out: Effects) -> HostsState:
     s, number = s.take_number()
     leases = tuple(group.held)
     hosts = tuple(s.hosts[lease].host for lease in leases)
-    ranks = Ranks(name=f"worker{number}", leases=leases, hosts=hosts, began_at=s.now)
+    ranks = GroupRanks(name=f"worker{number}", leases=leases, hosts=hosts, began_at=s.now)
     out.append(fx.SpawnRanks(ranks.name, leases))
     return s.with_group(group.number, ranks=ranks)
 
@@ -143,7 +143,7 @@ def kill_and_forget(s: HostsState, out: Effects) -> HostsState:
     return s
 
 
-def _forget(s: HostsState, group: HostGroup, ranks: Ranks, failure: Failure, out: Effects) -> HostsState:
+def _forget(s: HostsState, group: HostGroup, ranks: GroupRanks, failure: Failure, out: Effects) -> HostsState:
     out.append(fx.ForgetRanks(ranks.name, failure))
     back_off = group.back_off
     # The roster counts the failures of a replica that had a slot.

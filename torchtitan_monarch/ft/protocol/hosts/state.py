@@ -56,7 +56,7 @@ class HeldHost(Struct, frozen=True, kw_only=True):
     """The host gets no more ranks, and is released once no memory copy on it is needed."""
 
 
-class Ranks(Struct, frozen=True, kw_only=True):
+class GroupRanks(Struct, frozen=True, kw_only=True):
     """These are the processes of one replica or standby, from their spawn until the roster forgets them."""
 
     name: str
@@ -97,8 +97,8 @@ class HostGroup(Struct, frozen=True, kw_only=True):
 
     vacated_at: float = 0.0
 
-    ranks: Ranks | None = None
-    last_ranks: Ranks | None = None
+    ranks: GroupRanks | None = None
+    last_ranks: GroupRanks | None = None
     """The ranks that have ended last, whose failure the roster may count against their hosts."""
 
     back_off: BackOff = BackOff()
@@ -117,7 +117,7 @@ class HostGroup(Struct, frozen=True, kw_only=True):
         return self.leases.count(None)
 
     @property
-    def live_ranks(self) -> Ranks | None:
+    def live_ranks(self) -> GroupRanks | None:
         """The group's ranks, unless they are being ended."""
         return self.ranks if self.ranks is not None and self.ranks.failure is None else None
 
