@@ -19,6 +19,7 @@ RULES = {
     4: "each sample once",
     5: "progress resumes once faults stop",
     6: "commands mean what they say",
+    7: "the job holds the hosts that it needs, and no others",
 }
 
 # The roster learns of a loss at the latest when the pulses have stopped for a while.
@@ -31,7 +32,7 @@ OPERATOR = "operator"
 
 
 class Violation(AssertionError):
-    """A run has broken one of the six rules."""
+    """A run has broken one of the rules."""
 
     def __init__(self, rule, detail):
         super().__init__(f"rule {rule} ({RULES[rule]}): {detail}")

@@ -2,9 +2,10 @@
 
 import itertools
 
-from simulator import checks, hosts, leases, operations, quorums, trainer
+from simulator import checks, fleet, hosts, leases, operations, quorums, trainer
 
 from torchtitan_monarch.errors import EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.hosts.events import HostLost
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -205,7 +206,9 @@ def _lose_host(world, host, fault=None, until=None, cause="host_lost"):
 
 
 def _learn_of_loss(world, _, name):
-    if name in world.leased:
+    if world.host and world.host.fleet:
+        world.later(0.0, fleet.feed, world.host, HostLost(name, "its scheduler says that it is gone"))
+    elif name in world.leased:
         leases.forget(world, world.leased[name])
 
 
@@ -238,6 +241,13 @@ def _notice_host(world, host, fault, until):
         world.is_stop_asked = True
         world.soon(hosts.tell_replica, process, ev.PreemptionNoticed(), channel=("notice", process.name))
     world.later(until - world.now, _lose_host, host, None, None, "preempted")
+
+
+def _spoil_host(world, host, fault, until):
+    """The host fails its probes from now on, and its ranks crash."""
+    host.is_unsound = True
+    if process := world.processes.get(host.process):
+        crash(world, process)
 
 
 def _cut_store(world, host, fault, until):
@@ -284,6 +294,16 @@ def _kill_roster(world, host, until):
     hosts.orphan_all(world)
 
 
+def _withhold_hosts(world, host, until):
+    world.has_no_hosts_until = max(until, world.has_no_hosts_until)
+    return host.fleet is not None
+
+
+def _refuse_hosts(world, host, until):
+    world.refuses_hosts_until = max(until, world.refuses_hosts_until)
+    return host.fleet is not None
+
+
 def _kill_lighthouse(world, host, until):
     if host.url not in world.lighthouses:
         return False
@@ -309,6 +329,7 @@ _OF_LEASED_HOST = {
     "lose_pair": _lose_pair,
     "power_cut": _power_cut,
     "notice_host": _notice_host,
+    "spoil_host": _spoil_host,
     "cut_store": _cut_store,
     "rot": _rot,
     "rot_everywhere": _rot_everywhere,
@@ -318,6 +339,8 @@ _OF_HOST = {
     "pause_roster": _pause_roster,
     "kill_roster": _kill_roster,
     "kill_lighthouse": _kill_lighthouse,
+    "withhold_hosts": _withhold_hosts,
+    "refuse_hosts": _refuse_hosts,
 }
 KINDS = (
     *_OF_PROCESS,

@@ -3,12 +3,14 @@
 from typing import assert_never
 
 from msgspec.structs import replace
-from simulator import checks, collectives, leases, memory_checks, placement, quorums, stores
+from simulator import checks, collectives, fleet, leases, memory_checks, placement, quorums, stores
 from simulator.nodes import Host, Process
 from simulator.world import carries_out
 
 from torchtitan_monarch.errors import EXIT_COMPLETED
 from torchtitan_monarch.ft.protocol import watchdog
+from torchtitan_monarch.ft.protocol.hosts import view
+from torchtitan_monarch.ft.protocol.hosts.events import RosterOrder
 from torchtitan_monarch.ft.protocol.messages import Addresses, Failure
 from torchtitan_monarch.ft.protocol.replica import effects as fx
 from torchtitan_monarch.ft.protocol.replica import events as ev
@@ -47,8 +49,7 @@ def _is_wanted(world, slot):
         return slot < world.size and slot not in taken
     state = world.host.machine
     going = [entry for entry in state.entries.values() if membership.is_going(state, entry)]
-    placed = [process for process in world.processes.values() if process.hosts]
-    return len(placed) < state.size + world.settings.standbys + len(going)
+    return len(world.processes) < state.size + world.settings.standbys + len(going)
 
 
 def start_roster(world, _=None):
@@ -57,6 +58,8 @@ def start_roster(world, _=None):
     rules = replace(world.rules, num_replicas=world.size)
     saved_step = saved.commit.step if saved else None
     world.nodes[name] = world.host = Host(name, new_roster(rules, name, saved_step), world.now)
+    if world.settings.has_fleet:
+        fleet.start(world, world.host)
     _start_lighthouse(world, world.host, None if world.rules.can_restart else "lighthouse")
 
 
@@ -105,21 +108,35 @@ def replace_lighthouse(world, host):
 
 
 def spawn(world, _, slot, job, is_replacement=False):
-    """Start a process, unless launch number `job` is over or has no use for one."""
-    if job != len(world.results) or (world.rules.can_restart and world.host is None):
+    """Start a process, unless launch number `job` is over or has no use for one, or `fleet.py` does that."""
+    if job != len(world.results) or world.settings.has_fleet:
         return
-    if not is_replacement and not _is_wanted(world, slot):
+    if world.rules.can_restart and world.host is None:
         return
-    process = Process(world.new_name("p"))
-    world.nodes[process.name] = world.processes[process.name] = process
+    if is_replacement or _is_wanted(world, slot):
+        start_process(world, world.new_name("p"), placement.find_hosts(world, slot), slot)
+
+
+def start_process(world, name, names_of_hosts, slot=None):
+    process = world.nodes[name] = world.processes[name] = Process(name, hosts=names_of_hosts)
+    for host in names_of_hosts:
+        world.leased[host].process = name
     if not world.rules.can_restart:
         process.slot = slot
         process.wanted = (slot, world.names[slot])
         world.names[slot] += 1
-    placement.place(world, process)
-    quorums.start(world, process.name, process.name)
-    _connect(world, process)
+    quorums.start(world, name, name)
+    if world.settings.has_fleet:
+        process.roster = world.host.name
+    else:
+        _connect(world, process)
     world.later(_BUILD_SECONDS * (1 + world.random()), _build, process)
+
+
+def announce(world, host, name, names_of_hosts):
+    """The driver of the hosts' machine tells the roster of new ranks at once."""
+    world.pulses[name] = (_STARTUP, world.now, world.now)
+    tell(world, host, roster_ev.Arrived(name, {"hosts": list(names_of_hosts)}))
 
 
 def _connect(world, process):
@@ -162,6 +179,8 @@ def die(world, process, failure):
 def _notice_death(world, host, name, failure):
     if not world.are_linked(name, "roster"):
         return world.later(1.0, _notice_death, host, name, failure)
+    if host.fleet:
+        return fleet.on_death(world, host, name, failure)
     tell(world, host, roster_ev.Died(name, failure if failure and failure.data else None))
     world.later(0.1, _notice_gone, host, name, failure, channel=("status", name))
 
@@ -172,13 +191,13 @@ def _notice_gone(world, host, name, failure):
         world.later(0.2, spawn, None, None, len(world.results))
 
 
-def _kill(world, _, name, failure):
+def kill_when_in_reach(world, _, name, failure):
     process = world.processes.get(name)
     if process is None or world.host is None:
         return
     if world.are_linked(name, "roster"):
         return die(world, process, failure)
-    world.later(1.0, _kill, None, name, failure)
+    world.later(1.0, kill_when_in_reach, None, name, failure)
 
 
 @carries_out(fx.End)
@@ -310,9 +329,7 @@ def _carry_out(world, host, effect):
                 memory_checks.on_rolled_back(world)
         case roster_fx.Kill(name, failure):
             if process:
-                _doom(world, process, failure)
-            if failure.cause == "host_lost" and world.settings.copies and world.rules.can_restart:
-                world.later(0.01, _give_up, host, name, failure, channel=("kill", name))
+                doom(world, process, failure)
         case roster_fx.Reply(answer):
             world.emit("answer", {"detail": answer.detail, "exit_status": answer.exit_status})
             world.size = host.machine.size
@@ -322,38 +339,29 @@ def _carry_out(world, host, effect):
         case roster_fx.ReplaceLighthouse():
             world.emit("lighthouse_replaced", {})
             replace_lighthouse(world, host)
-        case roster_fx.ReleaseHosts(name):
-            placement.let_go(
-                world, [host for each in world.vacated if each.name == name for host in each.hosts]
-            )
-        case roster_fx.BarHost(name):
-            placement.let_go(world, [name])
-        case roster_fx.ClearHostFailure():
+        case roster_fx.ClearHostFailure() | roster_fx.ReleaseHosts() | roster_fx.BarHost():
             pass
         case _:
             assert_never(effect)
+    if host.fleet and isinstance(effect, RosterOrder):
+        fleet.feed(world, host, effect)
 
 
-def _doom(world, process, failure):
+def doom(world, process, failure):
     """Under torchrun nothing can kill the process, which ends itself when it gets its orders."""
     checks.on_destroyed(
         world, process, f"and was killed ({failure.cause}: {failure.headline})", memory_checks.can_replace
     )
     process.is_doomed = True
-    if world.rules.can_restart:
-        world.later(0.05, _kill, None, process.name, failure, channel=("kill", process.name))
-
-
-def _give_up(world, host, name, failure):
-    """The controller forgets a replica whose host is lost at once, though its process may live on."""
-    if process := world.processes.get(name):
-        placement.give_up_unreachable(world, process)
-    _notice_gone(world, host, name, failure)
+    if world.rules.can_restart and not world.settings.has_fleet:
+        world.later(0.05, kill_when_in_reach, None, process.name, failure, channel=("kill", process.name))
 
 
 def tick(world, host):
     """Run the real watchdog on the last pulses, and give the roster its tick."""
     host.is_tick_due = False
+    if host.fleet:
+        fleet.tick(world, host)
     stalls = {}
     long_activities = {}
     times = (world.rules.hang_seconds, world.rules.pulse_seconds, world.settings.step_seconds)
@@ -374,17 +382,24 @@ def tick(world, host):
     slow = tuple(process.slot for process in world.processes.values() if process.slow_until > world.now)
     if slow or any(entry.health.slow_since is not None for entry in host.machine.entries.values()):
         tell(world, host, roster_ev.StragglersFound(slow), is_news=False)
-    event = roster_ev.RosterTick(
-        stalls,
-        reachable,
-        long_activities,
-        frozenset(laggards),
-        world.settings.step_seconds,
-        unreachable,
-        **placement.observations(world),
+    event = replace(
+        _facts_of_hosts(world, host),
+        stalls=stalls,
+        absent=reachable,
+        long_activities=long_activities,
+        laggards=frozenset(laggards),
+        step_seconds=world.settings.step_seconds,
+        unreachable=unreachable,
     )
     tell(world, host, event, is_news=False)
     checks.on_roster_tick(world, host)
+
+
+def _facts_of_hosts(world, host):
+    if host.fleet:
+        return view.facts_for_roster(host.fleet)
+    silent_hosts = leases.silent_hosts(world) if world.settings.copies else frozenset()
+    return roster_ev.RosterTick(silent_hosts=silent_hosts)
 
 
 def _find_absentees(world, host):
@@ -427,7 +442,6 @@ def beat(world, _):
     now = world.now
     is_listening = host is not None and host.paused_until <= now
     leases.beat(world)
-    placement.tick(world)
     for process in list(world.processes.values()):
         is_running = process.paused_until <= now
         if is_running and host and process.roster != host.name:

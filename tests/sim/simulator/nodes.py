@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from torchtitan_monarch.ft.protocol.assignments import AssignedRanges, Piece
 from torchtitan_monarch.ft.protocol.hashing import NOT_FINITE
+from torchtitan_monarch.ft.protocol.hosts.state import HostsState
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.protocol.memory import CopyName, RankCopy, SpillResult, StoreOrders
 from torchtitan_monarch.ft.protocol.messages import Orders, Workers
@@ -227,13 +228,25 @@ class LeasedHost(Struct):
     name: str
     rack: str
     process: str | None = None
-    is_leaving: bool = False
     has_notice: bool = False
     is_dead: bool = False
     paused_until: float = 0.0
     heard_at: float = 0.0
     impaired_at: float = float("-inf")
     """The last time that its link to the roster was cut, or lost a message."""
+
+    # Under the hosts' machine
+    has_agent: bool = False
+    is_unsound: bool = False
+    is_unprobed: bool = False
+    is_leaving: bool = False
+    """Its replica has been drained."""
+
+    is_taken_out: bool = False
+    last_place: tuple[str, int] | None = None
+    """The name of the last ranks that were spawned here, and this host's position among theirs."""
+
+    spawned_at: float = 0.0
 
     # The copy store
     own: tuple[Part, ...] = ()
@@ -247,12 +260,10 @@ class LeasedHost(Struct):
 
 
 class Vacancy(NamedTuple):
-    """The process of this name has ended, and the next can start on its hosts."""
+    """Under torchrun a process has ended, and its slot's next can start on its hosts."""
 
-    name: str
-    slot: int | None
+    slot: int
     hosts: tuple[str, ...]
-    since: float
 
 
 class Host(Struct):
@@ -275,6 +286,18 @@ class Host(Struct):
     wait_began_at: float = 0.0
     answer: Answer | None = None
     """The roster's answer to the last request."""
+
+    # The hosts' machine, with its driver and its scheduler
+    fleet: HostsState | None = None
+    fleet_events: tuple = ()
+    is_fleet_tick_due: bool = False
+    fleet_checked_at: float = 0.0
+    fleet_was_right_at: float = 0.0
+    requests: dict[str, int] = {}
+    placed: dict[str, tuple[str, ...]] = {}
+    """The hosts of each replica's ranks, from their spawn until they are forgotten."""
+
+    barred: frozenset[str] = frozenset()
 
 
 class Order(NamedTuple):

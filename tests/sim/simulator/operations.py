@@ -6,7 +6,7 @@ and the server that passes a request on. The roster that answers is the real one
 
 from typing import NamedTuple
 
-from simulator import checks, hosts, storage
+from simulator import checks, fleet, hosts, storage
 from simulator.nodes import Order
 
 from torchtitan_monarch.ft.protocol.roster import events as roster_ev
@@ -57,7 +57,8 @@ def begin(world, host, fault):
 
 def _ask(world, request):
     host = world.host
-    hosts.tell(world, host, roster_ev.RequestReceived(request))
+    supply = fleet.supply(world, host) if host.fleet else roster_ev.HostSupply()
+    hosts.tell(world, host, roster_ev.RequestReceived(request, supply))
     return host.answer
 
 
@@ -75,13 +76,16 @@ def _resize(world, host, fault):
 
 
 def _drain_host(world, host, fault):
-    """Drain the slot's host with this `number`. Only the controller can replace a host."""
-    entries = [entry for entry in host.machine.entries.values() if entry.member]
-    entries = [entry for entry in entries if fault.slot in ("any", "all", entry.member.slot)]
-    if entries and world.rules.can_restart:
-        names = entries[0].hosts
-        _ask(world, DrainRequest(host=names[(fault.number - 1) % len(names)]))
-        world.later(0.2, hosts.spawn, None, None, len(world.results))
+    """Drain the slot's host with this `number` or, for any slot, one of all that the controller holds."""
+    if fault.slot in ("any", "all"):
+        names = list(world.leased)
+        number = int(world.random() * len(names))
+    else:
+        entries = [each for each in host.machine.entries.values() if each.member]
+        names = [name for entry in entries if entry.member.slot == fault.slot for name in entry.hosts]
+        number = fault.number - 1
+    if names and host.fleet:
+        _ask(world, DrainRequest(host=names[number % len(names)]))
 
 
 def _has_no_job(world):

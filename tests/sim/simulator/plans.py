@@ -18,6 +18,7 @@ _KINDS = {
 _OF_HOSTS = {
     "lose_host": 5, "lose_partner": 2, "lose_pair": 1, "power_cut": 2, "notice_host": 3, "cut_store": 3,
     "rot": 3, "rot_everywhere": 2, "crash": 6, "drain_host": 1.5, "nan_commit": 0.3,
+    "spoil_host": 1, "withhold_hosts": 2, "refuse_hosts": 0.5,
 }  # fmt: skip
 _PHASES_FOR_HOSTS = {"": 12, "copying": 5, "restoring": 5, "standby": 1, "closing": 2, "parked": 1}
 _COMMANDS = {"scale": 3, "drain": 3, "save": 2, "rollback": 1.5, "stop_command": 0.3}
@@ -97,7 +98,7 @@ def _with_hosts(settings):
     """Give the job memory copies, and replicas of several ranks."""
     rng = random.Random(f"hosts {settings.seed}")
     is_small = settings.replicas < 5
-    return replace(
+    settings = replace(
         settings,
         copies=True,
         hosts_per_replica=rng.choice([1, 2, 2, 3]) if is_small else 1,
@@ -106,7 +107,11 @@ def _with_hosts(settings):
         racks=rng.choice([0, 0, 2]),
         copy_steps=rng.choice([1, 3, 3, 12]),
         partners=rng.random() < 0.9,
+        queue_seconds=rng.choice([0.3, 0.3, 3.0, 10.0]),
+        max_host_failures=rng.choice([1, 3, 3]),
     )
+    num_hosts = (settings.replicas + settings.standbys) * settings.hosts_per_replica
+    return replace(settings, pool=rng.choice([0, num_hosts + rng.randint(0, 3)]))
 
 
 def _faults_of_hosts(settings, span, longest):

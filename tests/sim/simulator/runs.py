@@ -16,6 +16,7 @@ from torchtitan_monarch.store.events import to_raw
 # A collective's timeout, a save's, and a slot's first rests after it was given up all fit in this.
 QUIET_SECONDS = 400.0
 _COMMITS_TO_PASS = 2
+_SHOWN_FIELDS = ("name", "lease", "leases", "request", "problem", "lighthouse", "url", "is_answered")
 
 
 def new_world(scenario, **options):
@@ -53,6 +54,9 @@ def _require_a_slot_at_rest(world):
         roster = world.host.machine
         waiting = roster.progress.waiting
         is_resting = any(slot.not_before - roster.now > -QUIET_SECONDS / 4 for slot in roster.slots)
+    if world.host and world.host.fleet:
+        back_offs = [group.back_off for group in world.host.fleet.groups.values()]
+        is_resting |= any(each.not_before - roster.now > -QUIET_SECONDS / 4 for each in back_offs)
     if world.num_commands:
         waiting += f"; {world.num_commands} commands have not returned"
     checks.require(is_resting, 5, f"it has not: {waiting}")
@@ -114,7 +118,9 @@ def _describe(trace):
     last_fault_at = 0.0
     for time, who, what in trace:
         words = [word for word in map(_word, what) if word]
-        is_idle = len(words) < (2 if who.startswith("p") else 1)  # A replica's line always has its phase.
+        is_idle = len(words) < (
+            2 if who.startswith(("p", "worker")) else 1
+        )  # A replica's line always has its phase.
         if who == "FAULT" and time > last_fault_at + 1:
             seen = Counter()
             last_fault_at = time
@@ -158,7 +164,7 @@ def _word(thing):
         case fx.LogEvent(event) | roster_fx.RecordEvent(event):
             name, *values = to_raw(event).values()
             return f"{name}({', '.join(repr(value)[:90] for value in values)})"
-    fields = (getattr(thing, name, None) for name in ("name", "problem", "lighthouse", "url", "is_answered"))
+    fields = (getattr(thing, name, None) for name in _SHOWN_FIELDS)
     shown = [str(field) for field in fields if field not in (None, "")]
     if failure := getattr(thing, "failure", None):
         shown.append(failure.cause)

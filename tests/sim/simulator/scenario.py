@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol import data_plan, pacing
 from torchtitan_monarch.ft.protocol.assignments import DataSpec
+from torchtitan_monarch.ft.protocol.hosts.state import HostRules
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.schedule import Schedule
 from torchtitan_monarch.ft.protocol.spans import ENDLESS
@@ -25,6 +26,13 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     spares: int = 0
     """Under the controller, the spare hosts."""
 
+    pool: int = 0
+    """The hosts that the controller's scheduler has in all. With 0 there is no limit."""
+
+    queue_seconds: float = 0.3
+    """The longest that a request for hosts waits, while there are enough."""
+
+    max_host_failures: int = 3
     racks: int = 0
     copies: bool = False
     """The replicas take memory copies, one in `copy_steps` steps at most."""
@@ -81,6 +89,23 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def num_ranks(self):
         return self.hosts_per_replica * self.ranks_per_host
+
+    @property
+    def has_fleet(self):
+        """The real hosts' machine places the processes."""
+        return self.copies and self.host == "controller"
+
+    def host_rules(self):
+        return HostRules(
+            hosts_per_replica=self.hosts_per_replica,
+            procs_per_host=self.ranks_per_host,
+            min_replicas=self.min_replicas,
+            num_standbys=self.standbys,
+            num_spare_hosts=self.spares,
+            max_restarts=self.max_restarts,
+            max_host_failures=self.max_host_failures,
+            outage_seconds=self.outage_seconds,
+        )
 
     def end_of(self, shard):
         """Return where a shard really ends. The shards of a stream differ in length."""

@@ -75,6 +75,10 @@ class World:
         self.cuts = {}
         """When each link from one address to another is mended. `*` is every address."""
 
+        self.has_no_hosts_until = 0.0
+        self.refuses_hosts_until = 0.0
+        """Until then the scheduler keeps requests waiting, or fails them."""
+
         self.noise = {}
         """For each kind of fault of messages: how many more it strikes, and the longest delay."""
 

@@ -8,7 +8,13 @@ from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.hosts import effects as fx
 from torchtitan_monarch.ft.protocol.hosts import ranks
-from torchtitan_monarch.ft.protocol.hosts.state import Effects, HeldHost, HostsState, LeavingReason, GroupRanks
+from torchtitan_monarch.ft.protocol.hosts.state import (
+    Effects,
+    GroupRanks,
+    HeldHost,
+    HostsState,
+    LeavingReason,
+)
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster.effects import RecordEvent
 from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS

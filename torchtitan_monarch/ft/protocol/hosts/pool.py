@@ -29,10 +29,10 @@ class _Gap(NamedTuple):
     is_put_off: bool
     """The group could not start now if it had the hosts."""
 
-    size: int
     is_drain: bool
     """The group's replica trains on until there are other hosts for its drained hosts."""
 
+    size: int
     group: int
 
 
@@ -42,10 +42,10 @@ def _find_gaps(s: HostsState) -> list[_Gap]:
     for group in s.groups_in_use:
         if group.num_vacant:
             is_put_off = s.is_held_back(group) or not are_starts_wanted
-            gaps.append(_Gap(is_put_off, group.num_vacant, False, group.number))
+            gaps.append(_Gap(is_put_off, False, group.num_vacant, group.number))
         elif group.ranks is not None and group.ranks.name in s.roster.partly_drained:
             num_drained = len([host for host in group.ranks.hosts if host in s.drained])
-            gaps.append(_Gap(not s.roster.is_open, num_drained, True, group.number))
+            gaps.append(_Gap(not s.roster.is_open, True, num_drained, group.number))
     return sorted(gaps)
 
 
@@ -115,7 +115,7 @@ def fill_vacancies(s: HostsState, out: Effects) -> HostsState:
     replaceable = set()
     for gap in _find_gaps(s):
         if gap.is_put_off or gap.size > len(ready):
-            break
+            continue
         group = s.groups[gap.group]
         chosen = _choose(s, ready, gap.size)
         ready = [held for held in ready if held not in chosen]

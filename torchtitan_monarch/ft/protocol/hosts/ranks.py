@@ -8,7 +8,7 @@ standby may take the slot meanwhile, and the new ranks are then the standby.
 from msgspec.structs import replace
 
 from torchtitan_monarch.ft.protocol.hosts import effects as fx
-from torchtitan_monarch.ft.protocol.hosts.state import BackOff, Effects, HostGroup, HostsState, GroupRanks
+from torchtitan_monarch.ft.protocol.hosts.state import BackOff, Effects, GroupRanks, HostGroup, HostsState
 from torchtitan_monarch.ft.protocol.messages import Failure
 from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS
 
