@@ -1,12 +1,12 @@
 """The hosts' machine in simulated jobs, and that the simulator catches code that misuses hosts."""
 
 import pytest
+from msgspec.structs import replace
 from simulator import runs
 from simulator.checks import Violation
 from simulator.scenario import Scenario
 
 from torchtitan_monarch.ft.protocol.hosts import losses, pool, view
-from torchtitan_monarch.ft.protocol.hosts.state import HostsState
 
 LONE = "replicas=1 copies=True hosts_per_replica=2 spares=1 sync_steps=1 save_steps=0 quiet_at=40"
 LOST_HOST = f"{LONE}\nlose_host at=10 slot=0 number=1"
@@ -60,11 +60,14 @@ def never_release(monkeypatch):
 
 
 def release_what_is_needed(monkeypatch):
-    monkeypatch.setattr(view, "needed_hosts", lambda roster: frozenset())
+    view_of_roster = view.view_of_roster
+    monkeypatch.setattr(
+        view, "view_of_roster", lambda s: replace(view_of_roster(s), needed_hosts=frozenset())
+    )
 
 
 def use_a_host_twice(monkeypatch):
-    monkeypatch.setattr(HostsState, "free_hosts", property(lambda s: list(s.hosts.values())))
+    monkeypatch.setattr(pool, "_choose", lambda s, ready, count: list(s.hosts.values())[:count])
 
 
 def give_up_the_whole_group(monkeypatch):
