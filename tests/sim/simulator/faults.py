@@ -229,9 +229,20 @@ def _power_cut(world, host, fault, until):
     if process := world.processes.get(host.process):
         _cut_links(world, [process.name], ["*"], "both", until)
         _mend_at(world, until)
-        crash(world, process, cause="host_lost")
+        _pause(world, process, fault, until + 1.0)
+        checks.on_copy_lost(world, process)
+        process.held = None
+        # The controller starts nothing on the replica's other hosts until it knows.
+        world.later(
+            until - world.now if world.rules.can_restart else 0.0, _crash_if_alive, None, process.name
+        )
     if world.rules.can_restart:
         world.later(until - world.now, _learn_of_loss, None, host.name)
+
+
+def _crash_if_alive(world, _, name):
+    if name in world.processes:
+        crash(world, world.processes[name], cause="host_lost")
 
 
 def _notice_host(world, host, fault, until):

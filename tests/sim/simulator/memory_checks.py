@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from simulator.checks import OUTAGE_SLACK_SECONDS, RACE_PULSES, require
+from simulator.checks import OUTAGE_SLACK_SECONDS, require
 
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 
@@ -10,6 +10,7 @@ from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 _IMPAIRED_SECONDS = HOST_SILENCE_SECONDS + 5.0
 # A partner's report of a part may be on its way for this long.
 _REPORT_SECONDS = 4.0
+_TRAINING_SECONDS = HOST_SILENCE_SECONDS - 1.0
 
 
 # What the stores hold
@@ -100,7 +101,8 @@ def on_epoch_ordered(world, start):
     else:
         _require_nothing_newer(world, 0, "the job goes back to disk")
         copy = _newest_dependable(world)
-        is_as_new = copy is not None and copy.commit.step == _saved_step(world)
+        saved = world.storage.checkpoint
+        is_as_new = copy is not None and saved is not None and copy.index == saved.index
         is_needless = is_as_new and copy.index not in world.failed_loads and world.storage.order is None
         require(not is_needless, 2, "the job reads a checkpoint that the stores have whole")
         _give_up_copies_after(world, -1)
@@ -162,8 +164,10 @@ def on_host_released(world, host):
     if not (host.own or host.for_partner):
         return
     before = _newest_dependable(world)
-    if before is None or before.commit.step <= _saved_step(world) or _is_loss_recent(world):
+    if before is None or before.commit.step <= _saved_step(world):
         return
+    if world.host.machine.seated_and_well:
+        return  # If that replica has just died, the roster cannot know it yet.
     after = _newest_dependable(world, without=host)
     live = [process.held for process in world.processes.values() if process.held and not process.is_doomed]
     left = [copy.commit.step for copy in (after, *live) if copy]
@@ -174,12 +178,6 @@ def on_host_released(world, host):
     left += [copy.commit.step for copy in _whole_copies(world, others)]
     is_kept = max(left, default=0) >= before.commit.step or before.index in world.failed_spills
     require(is_kept, 2, f"{host.name} was given back with the only copy of {before.index}")
-
-
-def _is_loss_recent(world):
-    if world.lost_copy_at is None:
-        return False
-    return world.host.machine.now - world.lost_copy_at[1] < RACE_PULSES * world.rules.pulse_seconds
 
 
 def _lately_alive(world):
@@ -229,10 +227,9 @@ def _is_written_off(world, process):
     if not steps:
         return False
     # Such a part shows the roster that the replica has been training since it fell silent.
-    is_training_on = any(
-        part.sealed_at < world.now - _REPORT_SECONDS and world.made_at[part.index] > world.now - 10.0
-        for part in _dependable_parts(world)
-    )
+    reports = [store.report for store in world.host.machine.memory.stores.values()]
+    reported = (part.name.commit_index for report in reports for part in report.own + report.for_partner)
+    is_training_on = any(world.made_at[index] > world.now - _TRAINING_SECONDS for index in reported)
     lost_seconds = (world.host.machine.newest.step - max(steps)) * world.settings.step_seconds
     if is_training_on or lost_seconds > silence + 2 * world.rules.pulse_seconds:
         return False

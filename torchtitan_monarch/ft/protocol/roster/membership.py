@@ -52,13 +52,33 @@ def fill_slots(s: RosterState, out: Effects) -> RosterState:
         return s
     held = {entry.member.slot for entry in s.entries.values() if entry.member}
     vacant = [n for n in range(s.size) if n not in held and s.now >= s.slots[n].not_before]
+    homes = _former_slots(s, spares, held) if vacant and s.memory.stores else {}
     for entry in sorted(spares, key=lambda entry: (entry.status is None, entry.arrived_at)):
         if entry.claim is not None:
             s = _settle_claim(s, entry, entry.claim.member, out)
         elif vacant and s.stop is None and entry.stall is None:
-            number = vacant.pop(0)
-            s = _admit(s, entry, Member(number, s.slots[number].attempt + 1), out)
+            number = _choose_slot(entry, vacant, homes)
+            if number is not None:
+                vacant.remove(number)
+                s = _admit(s, entry, Member(number, s.slots[number].attempt + 1), out)
     return s
+
+
+def _former_slots(s: RosterState, spares: list[ReplicaEntry], held: set[int]) -> dict[str, int]:
+    """Return, by the process's name, the empty slot whose memory copies are on that process's hosts."""
+    by_host = {host: n for n in range(s.size) if n not in held for host in s.slots[n].hosts}
+    return {entry.name: by_host[host] for entry in spares for host in entry.hosts if host in by_host}
+
+
+def _choose_slot(entry: ReplicaEntry, vacant: list[int], homes: dict[str, int]) -> int | None:
+    """Processes that start again together do not swap slots, or each would read the other's hosts."""
+    home = homes.get(entry.name)
+    if home is None:
+        return vacant[0]
+    if home in vacant:
+        return home
+    wanted = set(homes.values())
+    return next((number for number in vacant if number not in wanted), None)
 
 
 def turn_away(s: RosterState, name: str, status: Status, out: Effects) -> None:
@@ -69,7 +89,7 @@ def turn_away(s: RosterState, name: str, status: Status, out: Effects) -> None:
 
 
 def _admit(s: RosterState, entry: ReplicaEntry, member: Member, out: Effects) -> RosterState:
-    s = s.with_slot(member.slot, attempt=member.attempt)
+    s = s.with_slot(member.slot, attempt=member.attempt, hosts=tuple(entry.hosts))
     s = s.with_entry(entry.name, member=member)
     if entry.status is None or entry.status.member is None:  # Otherwise an earlier roster has announced it.
         was_standby = entry.status is not None and entry.claim is None

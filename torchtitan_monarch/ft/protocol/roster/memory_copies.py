@@ -1,8 +1,8 @@
 """The roster hears what each host's copy store holds, and knows which of those copies the job may go on from.
 
-A report costs the roster only that store's parts, and a tick of a healthy job looks at no store. The parts
-are put together into whole copies only when no replica holds the state. Even then the last reports will not
-do, since a store may have overwritten a part, or been lost, since it sent one. So `survey` asks again.
+A report costs the roster only that store's parts, and a tick goes through the stores only if it has news for
+them. The parts are put together into whole copies only when those are needed. The last reports will not do
+then, since a store may have overwritten a part, or been lost, since it sent one. So `survey` asks again.
 """
 
 from collections.abc import Collection
@@ -227,7 +227,9 @@ def usable_copies(s: RosterState) -> list[MemorySource]:
         if source.commit_index in memory.unloadable:
             is_usable = is_unsaved(s, source) and source.commit_index not in memory.abandoned
         else:
-            is_usable = source.step >= (s.saves.saved_step or 0)
+            # A new epoch sets aside the checkpoints of later epochs than its parent's, even of the same step.
+            is_of_earlier_epoch = source.commit_index.epoch < s.saves.saved.epoch
+            is_usable = source.step >= (s.saves.saved_step or 0) and not is_of_earlier_epoch
         if is_usable:
             usable.append(source)
     return usable

@@ -185,6 +185,9 @@ class SlotState(Struct, frozen=True, kw_only=True):
     """A slot outlives its replicas, and keeps the count of their attempts and failures."""
 
     attempt: int = -1
+    hosts: tuple[str, ...] = ()
+    """The hosts of the last attempt."""
+
     failures_in_a_row: int = 0
     step_to_pass: int = -1
     """Only a step beyond this one counts as progress. A job can redo the steps before a crash for ever."""
