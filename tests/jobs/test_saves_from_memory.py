@@ -1,6 +1,5 @@
 """A real job's checkpoints and its spill, which come from its memory copies."""
 
-import json
 import os
 import signal
 
@@ -21,14 +20,6 @@ if is_0_4():
     RECIPE = {"module": "features_recipe", "config": "features"}
 
 
-def without_names_of_job(stored):
-    for key in ("outer.rank0.record", "outer.rank1.record"):
-        record = json.loads(stored[key])
-        record["ledger"]["commit"] |= {"id": "", "lighthouse": ""}
-        stored[key] = record
-    return stored
-
-
 @pytest.mark.main
 def test_a_sharded_replica_saves_the_same_from_memory_and_its_hosts_spill_at_a_stop(new_job):
     def start(**fault_tolerance):
@@ -44,13 +35,13 @@ def test_a_sharded_replica_saves_the_same_from_memory_and_its_hosts_spill_at_a_s
 
     without = start(enable_memory_copies=False)
     assert "is_from_memory" not in without.wait_for("checkpoint", step=4)
-    expected = without_names_of_job(read_everything(without.checkpoint(4)))
+    expected = read_everything(without.checkpoint(4))
     assert any(key.startswith("outer.rank1.local.") for key in expected)
     without.close()
 
     job = start()
     assert job.wait_for("checkpoint", step=4)["is_from_memory"]
-    assert without_names_of_job(read_everything(job.checkpoint(4))) == expected
+    assert read_everything(job.checkpoint(4)) == expected
 
     # No quorum confirms the draft of step 8, so only the two hosts' stores have that commit.
     job.open_gate(7)

@@ -1,5 +1,6 @@
 """Makes, damages and compares what is in a checkpoint folder."""
 
+import json
 import pickle
 
 from torchtitan_monarch.store.schemas import CHECKPOINT_FORMAT, JobLayout, Manifest
@@ -40,7 +41,10 @@ def read_tensors(checkpoint):
 
 
 def read_everything(checkpoint):
-    """Every key as torch's own loader reads it. A tensor is its dtype, its shape and its bytes."""
+    """Every key as torch's own loader reads it. A tensor is its dtype, its shape and its bytes.
+
+    A rank's record loses what differs between two jobs that do the same.
+    """
     import torch
     import torch.distributed.checkpoint as dcp
 
@@ -50,13 +54,16 @@ def read_everything(checkpoint):
         for key, entry in stored.items()
     }
     dcp.load(values, checkpoint_id=checkpoint, no_dist=True)
+    for key in (key for key in stored if key.endswith(".record")):
+        values[key] = json.loads(values[key])
+        values[key]["ledger"]["commit"] |= {"id": "", "lighthouse": ""}
     return {key: bits_of(value) if torch.is_tensor(value) else value for key, value in values.items()}
 
 
 def bits_of(tensor):
     import torch
 
-    return tensor.dtype, tensor.shape, tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return tensor.dtype, tensor.shape, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
 def layout_with(**fields):

@@ -2,12 +2,14 @@
 
 import contextlib
 import queue
+import shutil
 import threading
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from checkpoint_files import bits_of, read_everything
 from copy_stores import FakeRoster, StoreHost, wait_until
 
 from torchtitan_monarch.adapters.pytorch.adapter import ScriptAdapter
@@ -21,10 +23,13 @@ from torchtitan_monarch.ft.methods.part import MemberShare
 from torchtitan_monarch.ft.methods.shared_state import SharedState, with_digests
 from torchtitan_monarch.ft.protocol.ledger import Commit, CommitIndex
 from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS
+from torchtitan_monarch.ft.protocol.replica import events as ev
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state.cursor import Cursor, Position
 from torchtitan_monarch.ft.state.ledger import Ledger, Uncommitted
 from torchtitan_monarch.store.settings import CheckpointSettings
+
+VARIANTS = ["plain", "bfloat16", "unfrozen", "hooks"]
 
 
 class Model(torch.nn.Module):
@@ -58,14 +63,14 @@ class FakeTrainer(ScriptAdapter):
 
 
 class SavingRank:
-    def __init__(self, run_dir, host, method="diloco", model=None, **checkpointing):
+    def __init__(self, run_dir, host, method="diloco", model=None, *, offloads=None, **checkpointing):
         torch.manual_seed(0)
         self.model = model or Model()
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=0.05)
         self.train()
-        settings = FaultToleranceConfig(semi_sync_method=method)
-        self.state = SharedState([self.model], [self.optimizer], torch.device("cpu"), settings)
+        settings = FaultToleranceConfig(semi_sync_method=method, enable_host_offload=offloads)
+        self.state = SharedState([self.model], [self.optimizer], self.model.mask.device, settings)
         self.config = CheckpointSettings(
             run_dir=str(run_dir), folder="checkpoint", is_enabled=True, is_load_only=False, interval=1,
             saves_first_commit=False, num_kept=0, load_step=None, excluded=(), **checkpointing,
@@ -91,7 +96,7 @@ class SavingRank:
         self.taker.start(self.checkpointer.plan_spill, is_required=True)
 
     def train(self):
-        self.model(torch.randn(4, 24).to(self.model.first.weight.dtype)).square().mean().backward()
+        self.model(torch.randn(4, 24).to(self.model.first.weight)).square().mean().backward()
         self.optimizer.step()
         self.model.zero_grad()
 
@@ -153,3 +158,56 @@ def saving_ranks(tmp_path):
             return SavingRank(tmp_path, host, *arguments, **keywords)
 
         yield make
+
+
+def split_on_save(module, state_dict, prefix, metadata):
+    """Puts a view and a new tensor in place of a weight, and derives a third from a weight that stays."""
+    weight = state_dict.pop(f"{prefix}weight")
+    state_dict[f"{prefix}top.weight"] = weight[8:]
+    state_dict[f"{prefix}left.weight"] = weight[:, :5].contiguous()
+    state_dict[f"{prefix}peak"] = state_dict[f"{prefix}bias"].abs().max()
+
+
+def save(rank, *, from_copy):
+    rank.begin_save(from_copy=from_copy)
+    assert isinstance(rank.await_save(), ev.Published), rank.events
+    assert rank.events[-1].is_from_memory == from_copy and rank.events[-1].blocked_seconds > 0
+    stored = read_everything(rank.events[-1].path)
+    shutil.rmtree(rank.events[-1].path)
+    return stored
+
+
+def expected_tensors(rank):
+    """What a checkpoint is to hold, by putting the anchors into the model."""
+    state = rank.state
+    with state.global_weights():
+        expected = {key: bits_of(value) for key, value in rank.model.state_dict().items()}
+    for name, weight in rank.model.named_parameters():
+        for kind, moment in rank.optimizer.state.get(weight, {}).items():
+            expected[f"optimizer.state.{name}.{kind}"] = bits_of(moment)
+    outer = {}
+    for key, piece, live in state.method.stored_slices():
+        piece.within(outer.setdefault(key, piece.empty_weight_on_host())).copy_(live)
+    for piece, anchor, _ in (view for part in state.anchored for view in part.views()):
+        if not torch.equal(piece.weights, anchor.to(piece.weights)):
+            outer[f"outer.rank0.local.{piece.name}"] = piece.weights
+    return expected | {key: bits_of(value) for key, value in outer.items()}
+
+
+def check_same_with_and_without_copy(new_rank, method, variant, device="cpu", offloads=None):
+    model = Model().to(device, torch.bfloat16 if variant == "bfloat16" else torch.float32)
+    if variant == "hooks":
+        model.first.register_state_dict_post_hook(split_on_save)
+    rank = new_rank(method, model, offloads=offloads)
+    if variant == "unfrozen":
+        rank.optimizer.add_param_group({"params": model.frozen.requires_grad_(True).parameters()})
+    rank.commit(1)
+    own_weights = [bits_of(weight) for weight in model.parameters()]
+
+    from_copy = save(rank, from_copy=True)
+    assert from_copy == save(rank, from_copy=False)
+    assert {key: value for key, value in from_copy.items() if isinstance(value, tuple)} == expected_tensors(
+        rank
+    )
+    assert any(key.startswith("outer.rank0.local.") for key in from_copy) == (method != "none")
+    assert [bits_of(weight) for weight in model.parameters()] == own_weights

@@ -1,13 +1,18 @@
 """A checkpoint that is written from a memory copy is the one that is written without."""
 
-import shutil
 import threading
 import weakref
 
 import pytest
-import torch
-from checkpoint_files import bits_of, read_everything
-from saving_rank import Model, saving_ranks
+from checkpoint_files import read_everything
+from saving_rank import (
+    VARIANTS,
+    Model,
+    check_same_with_and_without_copy,
+    expected_tensors,
+    save,
+    saving_ranks,
+)
 
 from torchtitan_monarch.ft.checkpoint import contents, dcp_form
 from torchtitan_monarch.ft.methods import fragment
@@ -41,59 +46,10 @@ def frozen_disk(monkeypatch):
     may_go_on.set()
 
 
-def split_on_save(module, state_dict, prefix, metadata):
-    """Puts a view and a new tensor in place of a weight, and derives a third from a weight that stays."""
-    weight = state_dict.pop(f"{prefix}weight")
-    state_dict[f"{prefix}top.weight"] = weight[8:]
-    state_dict[f"{prefix}left.weight"] = weight[:, :5].contiguous()
-    state_dict[f"{prefix}peak"] = state_dict[f"{prefix}bias"].abs().max()
-
-
-def save(rank, *, from_copy):
-    rank.begin_save(from_copy=from_copy)
-    assert isinstance(rank.await_save(), ev.Published), rank.events
-    assert rank.events[-1].is_from_memory == from_copy and rank.events[-1].blocked_seconds > 0
-    stored = read_everything(rank.events[-1].path)
-    shutil.rmtree(rank.events[-1].path)
-    return stored
-
-
-def expected_tensors(rank):
-    """What a checkpoint is to hold, by putting the anchors into the model."""
-    state = rank.state
-    with state.global_weights():
-        expected = {key: bits_of(value) for key, value in rank.model.state_dict().items()}
-    for name, weight in rank.model.named_parameters():
-        for kind, moment in rank.optimizer.state.get(weight, {}).items():
-            expected[f"optimizer.state.{name}.{kind}"] = bits_of(moment)
-    outer = {}
-    for key, piece, live in state.method.stored_slices():
-        piece.within(outer.setdefault(key, piece.empty_weight_on_host())).copy_(live)
-    for piece, anchor, _ in (view for part in state.anchored for view in part.views()):
-        if not torch.equal(piece.weights, anchor.to(piece.weights)):
-            outer[f"outer.rank0.local.{piece.name}"] = piece.weights
-    return expected | {key: bits_of(value) for key, value in outer.items()}
-
-
-@pytest.mark.parametrize("variant", ["plain", "bfloat16", "unfrozen", "hooks"])
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("method", ["none", "diloco", "local_sgd"])
 def test_it_has_the_same_keys_and_bits_with_and_without_a_copy(new_rank, method, variant):
-    model = Model().to(torch.bfloat16 if variant == "bfloat16" else torch.float32)
-    if variant == "hooks":
-        model.first.register_state_dict_post_hook(lambda *arguments: split_on_save(*arguments))
-    rank = new_rank(method, model)
-    if variant == "unfrozen":
-        rank.optimizer.add_param_group({"params": model.frozen.requires_grad_(True).parameters()})
-    rank.commit(1)
-    own_weights = [bits_of(weight) for weight in model.parameters()]
-
-    from_copy = save(rank, from_copy=True)
-    assert from_copy == save(rank, from_copy=False)
-    assert {key: value for key, value in from_copy.items() if isinstance(value, tuple)} == expected_tensors(
-        rank
-    )
-    assert any(key.startswith("outer.rank0.local.") for key in from_copy) == (method != "none")
-    assert [bits_of(weight) for weight in model.parameters()] == own_weights
+    check_same_with_and_without_copy(new_rank, method, variant)
 
 
 def test_a_save_takes_memory_for_one_tensor_at_a_time(new_rank, monkeypatch):

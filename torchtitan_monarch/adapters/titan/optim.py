@@ -32,6 +32,16 @@ class TitanAverages(WeightAverages):
     def contents(self) -> dict[str, object]:
         return {self.name: self._ema}
 
+    def contents_in_place(self) -> tuple[dict[str, object], dict[str, torch.Tensor]]:
+        """The EMA's own `state_dict()` would bring every offloaded average to the device."""
+        if not self._ema.offload_to_cpu:
+            return super().contents_in_place()
+        weight_of = {id(each): weight for weight, averages in self.by_weight().items() for each in averages}
+        values = super(EMA, self._ema).state_dict()
+        stand_ins = {key: weight_of.get(id(value), value) for key, value in values.items()}
+        offloaded = {f"{self.name}.{key}": value for key, value in values.items() if id(value) in weight_of}
+        return {self.name: stand_ins}, offloaded
+
     def load(self, stored: Collection[str], fill: Callable[[dict[str, object]], None]) -> bool:
         present = self._ema.state_dict()
         found = {key: value for key, value in present.items() if f"{self.name}.{key}" in stored}

@@ -66,7 +66,8 @@ def capture(
         ours[rank_key(ctx.rank, "record")] = record.encode()
         if with_own_work:
             ours |= values.add_own_weights(ctx.rank, compares_now=held is None)
-        return DcpCopy(contents | state.inner.averages.contents() | ours, values.value_of)
+        averages = state.inner.averages.contents() if held is None else values.add_averages()
+        return DcpCopy(contents | averages | ours, values.value_of)
 
     with torch.no_grad():
         return on_each(ranks, copy)
@@ -142,6 +143,13 @@ class _StoredValues:
         for key, pairs in slices.items():
             self._by_key[key] = HostValue([self._host.of(live) for _, live in pairs], torch.float32)
         return {key: pairs[0][0].tensor for key, pairs in slices.items()}
+
+    def add_averages(self) -> Contents:
+        """Return the keys of the weights' averages. Only a memory copy has waited for their last update."""
+        contents, elsewhere = self._state.inner.averages.contents_in_place()
+        for key, average in elsewhere.items():
+            self._by_key[key] = HostValue([self._host.of(average)], average.dtype)
+        return contents
 
     def add_own_weights(self, rank: int, *, compares_now: bool) -> Contents:
         """Return a key for each slice of the replica's own weights, which is stored only if it differs.

@@ -28,6 +28,13 @@ class WeightAverages:
         """Return what a checkpoint holds of the averages."""
         return {}
 
+    def contents_in_place(self) -> tuple[dict[str, object], dict[str, torch.Tensor]]:
+        """Return `contents` without copying an average, and by its key each average that is not in them.
+
+        Under such a key stands the average's weight, which has the shape and the sharding to store.
+        """
+        return self.contents(), {}
+
     def load(self, stored: Collection[str], fill: Callable[[dict[str, object]], None]) -> bool:
         """Have `fill` load the averages whose keys are `stored`. Return whether all of them were."""
         return True
