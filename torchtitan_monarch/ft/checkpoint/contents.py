@@ -194,17 +194,14 @@ def _find_derived(state: SharedState, contents: Contents) -> tuple[list[str], se
         for key, value in contents.items()
         if isinstance(value, torch.Tensor) and not key.endswith("_extra_state")
     }
-    derived = [key for key, place in places.items() if place is None or place not in own]
-    # A rank's shard of a weight may be empty, which says nothing of how the value was made.
-    suspects = [key for key in derived if _has_elements(contents[key])]
-    if not suspects:
-        return [], set()
+    unknown = (key for key, place in places.items() if place is None or place not in own)
+    derived = [key for key in unknown if _has_elements(contents[key])]  # A rank's shard may be empty.
     with_key = set(places.values()) - {None}
     sources = {name for name, weight in anchored.items() if _place_of(weight) not in with_key}
     names = state.model.trained | state.model.averaged | state.model.copied
-    for module in {_module_of(key, names) for key in suspects}:
+    for module in {_module_of(key, names) for key in derived}:
         sources |= {name for name in anchored if name.startswith(module)}
-    return suspects, sources
+    return derived, sources
 
 
 def _has_elements(tensor: torch.Tensor) -> bool:
