@@ -76,8 +76,8 @@ def test_a_lost_host_costs_no_checkpoint_however_torn_the_newest_copy_is(play, l
 
 @each_method
 def test_a_lost_partner_is_replaced(play, method):
-    job = play(method, LONE, "spares=1", "lose_partner at=10 slot=0", "lose_host at=15 slot=0")
-    assert restores(job)[0][1] and steps_lost(job, 15) <= 5
+    job = play(method, LONE, "spares=1 quiet_at=35", "lose_partner at=10 slot=0", "lose_host at=25 slot=0")
+    assert restores(job)[0][1] and steps_lost(job, 25) <= 5
 
 
 @each_launcher
