@@ -45,7 +45,7 @@ _BUFFER_SECONDS = 20.0
 # A copy that has not settled after this long no longer holds the next one back.
 _SETTLE_SECONDS = 120.0
 # On CPUs a due copy is worth this long a wait for the last one to settle.
-_CPU_SETTLE_SECONDS = 1.0
+_CPU_SETTLE_SECONDS = 2.0
 _POLL_SECONDS = 0.001
 
 
