@@ -125,9 +125,10 @@ def test_a_dying_donor_all_at_once_and_the_last_writer(new_job):
         checkpoint={"enable": True, "interval": 40},
     )
     assert job.events("replica_rejoined", replica=0, attempt=1)[0]["donor"] == 2
-    assert len(job.events("job_restarted")) == 1
-    saved = job.events("commit", step=40)[0]["digest"]
-    assert [event["digest"] for event in job.events("restored", step=40)] == [saved] * 3
+    (restarted,) = job.events("job_restarted")
+    assert restarted["is_from_memory"] and 40 < restarted["step"] < 46
+    restored = job.events("restored", step=restarted["step"], is_from_memory=True)
+    assert len(restored) == 3 and len({event["digest"] for event in restored}) == 1
     assert commits[-1].keys() == {0, 1, 2}
     # The next in line writes it, unless the dead writer's replacement has healed before they meet again.
     dead, last = job.events("replica_failed")[-1], job.events("checkpoint")[-1]

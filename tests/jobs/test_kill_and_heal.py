@@ -40,6 +40,7 @@ def test_replica_0_heals_while_the_survivor_goes_on_committing(new_job):
         c.laddr.ip for p in job.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN
     ]
     assert set(listening) == {"127.0.0.1"}
+    job.wait_for("fault_cost")
     kill_at_gate(job, 0, 20)
     job.finish()
 
@@ -50,6 +51,9 @@ def test_replica_0_heals_while_the_survivor_goes_on_committing(new_job):
     assert all(commit["participants"] == [1] for commit in during)
     assert not (job.run_dir / "checkpoint").exists()
     assert "step: " in (job.run_dir / job.events("replica_started")[-1]["log"]).read_text()
+    (said,) = job.events("fault_cost")
+    assert (said["killed_rank"], said["all_replicas"], said["lost_host"]) == ("replica", "memory", "nothing")
+    assert f"note: {said['detail']}" in job.output and "set checkpoint.enable" in said["detail"]
     assert "replica 0" in job.output and "SIGKILL" in job.output
     assert "completed at step 100" in job.output.splitlines()[-1]
 

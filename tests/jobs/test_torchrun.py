@@ -135,12 +135,16 @@ def test_a_replica_under_torchtitan_0_4s_own_entry_point_heals_its_peer(new_job)
     first = job.spawn(words, TORCHFT_LIGHTHOUSE=url)
     second = start_replica(job, url, 1, f"--dump_folder={job.run_dir}")
     job.wait_for("commit", replica=1, step=8)
+    said = job.wait_for("fault_cost")
     second.kill(), second.wait()
     job.open_gate(8)
     second = start_replica(job, url, 1, f"--dump_folder={job.run_dir}")
     assert [first.wait(), second.wait()] == [0, 0], job.output
     assert "titan-copies" not in [process.name() for process in job.processes()]
     assert job.events("replica_rejoined", replica=1, attempt=1, donor=0)
+    # Both replicas are on one host. The lighthouse says it, and so does the replica that records it.
+    assert (said["killed_rank"], said["lost_host"]) == ("replica", "nothing")
+    assert job.output.count(said["detail"]) == 2
     assert audit(job)[-1].keys() == {0, 1}
 
 

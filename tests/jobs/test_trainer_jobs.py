@@ -105,7 +105,7 @@ def test_an_epoch_of_sft_gives_the_held_out_loss_of_the_plain_trainer_at_the_sam
 def test_one_replica_ends_as_the_trainer_does_without_us(new_job, tmp_path):
     """Even through a kill, after which it goes back to a checkpoint."""
     job = new_job(
-        fault_tolerance={"num_replicas": 1},
+        fault_tolerance={"num_replicas": 1, "enable_memory_copies": False},
         checkpoint={"interval": 2},
         chaos={"enable": True, "faults": [fault("kill", 0, 9)]},
     )
@@ -114,6 +114,8 @@ def test_one_replica_ends_as_the_trainer_does_without_us(new_job, tmp_path):
     job.finish()
 
     assert len(job.events("replica_failed")) == 1
+    (said,) = job.events("fault_cost")
+    assert said["killed_rank"] == "checkpoint" and "enable_memory_copies" in said["detail"]
     ours = job.folder / "model"
     torch.testing.assert_close(weights_in(ours), weights_in(plain), rtol=0, atol=0)
     # Steps after the checkpoint are told twice.

@@ -7,8 +7,9 @@ import pytest
 
 from torchtitan_monarch.observe.fault_cost import CopyState, PartnerState, Safeguards, fault_cost
 
-LONE = Safeguards(1, False, "taken", "found", save_steps=500, is_exact=True, launcher="cluster")
+LONE = Safeguards(1, False, "taken", "found", save_steps=500, launcher="cluster")
 SEVERAL = LONE._replace(num_replicas=3, are_replicas_apart=True, partner="no_host")
+TO_PEER = "costs only that replica's uncommitted work."
 TO_MEMORY = "costs the steps since the last memory copy."
 TO_DISK = "costs the steps since the last checkpoint (one every 500 steps)."
 
@@ -52,20 +53,20 @@ TO_DISK = "costs the steps since the last checkpoint (one every 500 steps)."
         (
             SEVERAL,
             "replica replica memory",
-            "A killed rank or a lost host costs only the step under way. "
+            f"A killed rank or a lost host {TO_PEER} "
             f"A kill in every replica at once {TO_MEMORY} The loss of all hosts {TO_DISK}",
         ),
         (
-            SEVERAL._replace(copies="off", is_exact=False),
+            SEVERAL._replace(copies="off"),
             "replica replica checkpoint",
-            "A killed rank or a lost host costs only that replica's round. "
+            f"A killed rank or a lost host {TO_PEER} "
             f"A kill in every replica at once {TO_DISK} "
             "To lose less, unset fault_tolerance.enable_memory_copies.",
         ),
         (
             SEVERAL._replace(launcher="local", save_steps=0),
             "replica nothing memory",
-            f"A killed rank costs only the step under way. A kill in every replica at once {TO_MEMORY} "
+            f"A killed rank {TO_PEER} A kill in every replica at once {TO_MEMORY} "
             "The loss of this machine costs all unsaved work. To lose less, set checkpoint.enable.",
         ),
     ],
@@ -79,7 +80,7 @@ def test_the_statement(job, fallbacks, detail):
 def test_no_job_is_promised_what_it_lacks_and_each_that_could_lose_all_is_told_the_setting():
     facts = [(1, 2), get_args(CopyState), get_args(PartnerState), (0, 9), ("local", "cluster", "torchrun")]
     for size, copies, partner, save_steps, launcher in itertools.product(*facts):
-        said = fault_cost(Safeguards(size, size > 1, copies, partner, save_steps, True, launcher))
+        said = fault_cost(Safeguards(size, size > 1, copies, partner, save_steps, launcher))
         fallbacks = {said.killed_rank, said.lost_host, said.all_replicas}
         assert ("memory" in fallbacks) == ("memory copy" in said.detail) == (copies == "taken")
         assert ("replica" in fallbacks) == (size > 1)

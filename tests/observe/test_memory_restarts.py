@@ -82,6 +82,15 @@ def test_a_copy_that_fails_to_load_leads_on_to_the_disk(tmp_path):
     assert now["findings"] == ["The job went back to a checkpoint or an older copy 1 time."]
 
 
+def test_a_restart_that_is_recorded_before_its_failure_belongs_to_that_failure(tmp_path):
+    run = LoneRun(tmp_path).fail(0, cause="signal").go_on_from_memory(20).round()
+    run.emit("job_restarted", detail="from disk").fail(0)
+    assert [each["effects"] for each in run.status()["incidents"]] == [
+        ["restarting the job: from memory"],
+        ["restarting the job: from disk"],
+    ]
+
+
 @pytest.mark.parametrize("is_loss_known_first", [True, False])
 def test_a_lost_host_is_blamed_alone_and_its_replacement_is_named(tmp_path, is_loss_known_first):
     run = LoneRun(tmp_path)

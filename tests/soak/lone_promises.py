@@ -9,7 +9,6 @@ from jobs import assert_same_weights
 MAX_LOST_STEPS = 5
 # A partner may lack the newest copy, and a corrupt copy gives way to the one before.
 MAX_LOST_STEPS_WITH_A_COPY = 2 * MAX_LOST_STEPS
-DESTROY_A_COPY = ("host_loss", "spare_loss", "corrupt_copy")
 
 
 class Restart(NamedTuple):
@@ -23,15 +22,22 @@ class Restart(NamedTuple):
     """The faults that have destroyed a copy, since the hosts last had the time to make up for one."""
 
 
-def restarts_of(events):
-    committed, struck_at, num_destroyed, rescued = 0, 0, 0, set()
+def restarts_of(events, is_spare_partner):
+    destroying = ["host_loss", "corrupt_copy", *(["spare_loss"] if is_spare_partner else [])]
+    committed, rescued = 0, set()
+    # Until a partner has been there for a few steps, it is as if its copy had been destroyed.
+    has_partner, exposed_at, num_destroyed = not is_spare_partner, 0, 1
     for event in events:
         if event["event"] == "commit":
             committed = event["step"]
-            if committed > struck_at + MAX_LOST_STEPS_WITH_A_COPY:
+            if not has_partner:
+                exposed_at = committed
+            elif committed > exposed_at + MAX_LOST_STEPS_WITH_A_COPY:
                 num_destroyed = 0
-        elif event["event"] == "fault_injected" and event["kind"] in DESTROY_A_COPY:
-            struck_at = committed
+        elif event["event"] == "spare_hosts" and is_spare_partner:
+            has_partner = bool(event["hosts"])
+        elif event["event"] == "fault_injected" and event["kind"] in destroying:
+            exposed_at = committed
             num_destroyed += 1
         elif event["event"] == "checkpoint" and event["is_rescue"]:
             rescued.add(event["step"])
@@ -41,9 +47,9 @@ def restarts_of(events):
             committed = step
 
 
-def check_restarts(job):
+def check_restarts(job, *, is_spare_partner):
     """Only two faults that each destroy a copy may cost more than a few steps. Returns the restarts."""
-    restarts = list(restarts_of(job.events()))
+    restarts = list(restarts_of(job.events(), is_spare_partner))
     for restart in restarts:
         if restart.num_destroyed >= 2:
             continue
@@ -54,13 +60,16 @@ def check_restarts(job):
     return restarts
 
 
-def check_bits(job, new_calm_job, breaks):
+def check_bits(job, new_calm_job, interval, breaks):
     """Train the stretch that had most faults again with none, and compare. Returns its ends and its faults.
 
     No stretch spans one of the steps in `breaks`, at which the job has left a fault-free run's path.
     """
     written = (event["step"] for event in job.events("checkpoint", is_rescue=False))
-    ends = [0, *sorted({step for step in written if job.checkpoint(step).is_dir()})[:-1]]
+    ends = [0, *sorted({step for step in written if step % interval == 0 and job.checkpoint(step).is_dir()})]
+    ends = [
+        step for step in ends if step < job.events("job_finished")[0]["step"]
+    ]  # A stop's sync is its own.
     struck = [event["step"] for event in job.events("fault_injected")]
     num_faults = {
         (first, last): sum(first < step <= last for step in struck)

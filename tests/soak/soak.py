@@ -82,15 +82,15 @@ def scenarios(method):
         ),
         "sharded": Scenario(
             weight=1,
-            interval_seconds=3.0,
-            kinds=LONE_KINDS,
+            interval_seconds=4.0,
+            kinds=(*LONE_KINDS, "nan"),
             phases=lone_phases,
             fault_tolerance={"num_replicas": 1},
             monarch={"hosts_per_replica": 2, "num_spare_hosts": 1},
         ),
         "diloco": Scenario(
             weight=1,
-            interval_seconds=3.0,
+            interval_seconds=4.0,
             kinds=LONE_KINDS,
             phases=lone_phases,
             # A round that a late commit has lengthened would give other weights than a calm run's.
@@ -202,7 +202,7 @@ def check_promises(job, scenario):
         return new_job(job.folder / name, scenario)
 
     if scenario.num_replicas == 1:
-        restarts = lone_promises.check_restarts(job)
+        restarts = lone_promises.check_restarts(job, is_spare_partner=scenario.num_ranks == 1)
         losses = [restart.left - restart.step for restart in restarts if restart.is_from_memory]
         print(
             f"{len(losses)} of {len(restarts)} restarts were from memory, losing {max(losses)} steps at most"
@@ -212,7 +212,7 @@ def check_promises(job, scenario):
             restart.step for restart in restarts if restart.is_from_rescue and not restart.is_from_memory
         ]
         first, last, num_faults = lone_promises.check_bits(
-            job, new_calm_job, [] if scenario.is_exact else rescues
+            job, new_calm_job, SAVE_STEPS, [] if scenario.is_exact else rescues
         )
         print(f"steps {first} to {last} had {num_faults} faults, and gave a fault-free run's bits")
     elif scenario.is_exact:

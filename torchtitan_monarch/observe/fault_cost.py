@@ -28,7 +28,6 @@ class Safeguards(NamedTuple):
     copies: CopyState
     partner: PartnerState
     save_steps: int
-    is_exact: bool
     launcher: Launcher
 
 
@@ -72,7 +71,7 @@ def fault_cost(job: Safeguards) -> FaultCostEvent:
 
 def _costs(job: Safeguards) -> dict[Fallback, str]:
     return {
-        "replica": "only the step under way" if job.is_exact else "only that replica's round",
+        "replica": "only that replica's uncommitted work",
         "memory": "the steps since the last memory copy",
         "checkpoint": f"the steps since the last checkpoint (one every {count(job.save_steps, 'step')})",
         "nothing": "all unsaved work",

@@ -101,6 +101,8 @@ class IncidentTracker:
         self._injected: set[int | None] = set()
         self._host_news: deque[tuple[float, RawEvent]] = deque(maxlen=_MAX_OPEN)
         """The recent losses and replacements of hosts that no failure has matched yet, with their times."""
+        self._early_restart: str | None = None
+        """The line of a restart that was recorded before the failure that caused it."""
 
     def apply(self, event: RawEvent, facts: list[Fact], state: JobState) -> None:
         """Take in an event that `state` has just taken in, with the facts that came of that."""
@@ -114,6 +116,7 @@ class IncidentTracker:
             self._open.clear()
             self._injected.clear()
             self._host_news.clear()
+            self._early_restart = None
         elif schema in (events.HostLostEvent, events.HostReplacedEvent):
             self._host_news.append((state.time, event))
         elif schema in (events.JobResizedEvent, events.ReplicaLeftEvent):
@@ -124,6 +127,8 @@ class IncidentTracker:
                 self._injected.add(None if kind == "lighthouse" else replica)
         elif schema in _SETBACKS and replica is not None:
             self._add(_setback(event, state.slots[replica], state), state)
+        elif schema is events.JobRestartedEvent and not self._open:
+            self._early_restart = describe_event(event)
         elif schema in _EFFECTS:
             self._add_effect(event["event"], replica, describe_event(event) or "")
         for fact in facts:
@@ -159,6 +164,7 @@ class IncidentTracker:
         if slot is None or slot.state != "training":
             return
         self._injected.discard(slot.replica)
+        self._early_restart = None
         for incident in self._open:
             incident.has_commit = True
             incident.absent.discard(slot.replica)
@@ -174,6 +180,9 @@ class IncidentTracker:
             self.all.append(incident)
         self._injected.discard(failure.replica)
         incident.failures.append(failure)
+        if self._early_restart is not None:
+            incident.effects[events.name_of(events.JobRestartedEvent)] = self._early_restart
+            self._early_restart = None
         incident.ended_at = None
         incident.has_commit = False
         if error:

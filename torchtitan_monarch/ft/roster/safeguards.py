@@ -58,7 +58,6 @@ class SafeguardMonitor:
             copies=_find_copies(s, replicas),
             partner=self._find_partner(s, replicas[0]) if len(replicas) == 1 else "no_host",
             save_steps=s.rules.save_steps,
-            is_exact=s.rules.is_per_step,
             launcher=self._launcher,
         )
         statement = fault_cost(safeguards)
