@@ -104,7 +104,7 @@ def _begin_epoch(world, process, base, is_from_memory=False, remote_ranks=()):
     commit = replace(
         base.commit,
         commit_index=CommitIndex(start.epoch, base.index.index),
-        id=f"start of {start.epoch}",
+        id=start.id,
         members=start.members,
         stops=False,
         lighthouse=None,

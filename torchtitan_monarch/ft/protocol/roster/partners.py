@@ -39,6 +39,9 @@ def choose_partners(s: RosterState) -> RosterState:
         return s.with_memory(partners=Partners()) if memory.partners.by_sender else s
 
     [entry] = seated
+    start = s.epochs.start
+    if start is not None and len(start.members) > 1 and entry.status and entry.status.commit_id == start.id:
+        return s  # It is only the first of the founders to have loaded.
     last = memory.partners
     avoided = hosts_to_avoid(s, entry)
     chosen_for = (entry.name, len(memory.stores), memory.gone[-1:], avoided)
