@@ -73,6 +73,16 @@ def test_a_spill_is_a_rescue_of_raw_blocks_that_the_next_epoch_keeps(new_rank, t
     assert found.candidates() == [checkpoint] and not found.fork_at(3, 5, parent_epoch=1).abandoned
 
 
+def test_stores_that_race_publish_once_and_leave_nothing_else(new_rank, monkeypatch):
+    monkeypatch.setattr(spill, "_POLL_SECONDS", 0.001)
+    rank = new_rank()
+    for step in range(1, 5):
+        results = order_each(parts_of(rank, step, num_ranks=6), epoch=1 + step)
+        assert {(each.path, each.problem) for each in results} == {(str(rank.folder / f"step-{step}"), "")}
+        assert not folders.inspect(rank.folder / f"step-{step}", step).find_damage()
+        assert len(names_in(rank.folder)) == step
+
+
 def test_a_flipped_bit_is_never_published_and_leaves_no_draft(new_rank):
     rank = new_rank()
     rank.commit(1)

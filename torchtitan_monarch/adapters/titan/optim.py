@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
-from torchtitan.components.optim import EMA, Optim
+from torchtitan.components.optim import EMA, Optim, OptimizersContainer
 from torchtitan.distributed.cuda_graph import NUM_CUDA_GRAPH_WARMUP_STEPS
 
 from torchtitan_monarch.ft.state import tensors
@@ -37,7 +37,7 @@ class TitanAverages(WeightAverages):
         if not self._ema.offload_to_cpu:
             return super().contents_in_place()
         weight_of = {id(each): weight for weight, averages in self.by_weight().items() for each in averages}
-        values = super(EMA, self._ema).state_dict()
+        values = OptimizersContainer.state_dict(self._ema)
         stand_ins = {key: weight_of.get(id(value), value) for key, value in values.items()}
         offloaded = {f"{self.name}.{key}": value for key, value in values.items() if id(value) in weight_of}
         return {self.name: stand_ins}, offloaded

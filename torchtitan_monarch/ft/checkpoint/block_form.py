@@ -48,7 +48,7 @@ class BlockCopy:
         """Do nothing, since each rank writes all that it holds."""
 
     def write(self, folder: Path) -> WrittenFiles:
-        data = [self._header, *map(_bytes_of, self._tensors)]
+        data: list[bytes | memoryview] = [self._header, *map(_bytes_of, self._tensors)]
         index = msgspec.json.encode(self._index)
         return WrittenFiles(write_blocks(folder, self._rank, data, index, self._record.encode()), [])
 

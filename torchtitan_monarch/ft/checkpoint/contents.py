@@ -78,7 +78,7 @@ class _Place(NamedTuple):
 
     device: torch.device
     address: int
-    count: int
+    num_elements: int
     dtype: torch.dtype
 
 

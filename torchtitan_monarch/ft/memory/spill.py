@@ -14,6 +14,7 @@ A draft that is never completed is removed when the next epoch is claimed. Nothi
 
 import contextlib
 import logging
+import os
 import secrets
 import shutil
 import time
@@ -111,7 +112,8 @@ class _RankFiles:
     def write(self, folder: Path) -> dict[str, str]:
         """Return the files' checksums. A bit that flips before or during the write is found after it."""
         part, description, memory = self.sealed
-        data = [self.plan.header, *(memory[offset : offset + length] for offset, length in self.plan.extents)]
+        data: list[bytes | memoryview] = [self.plan.header]
+        data += (memory[offset : offset + length] for offset, length in self.plan.extents)
         checksums = folders.write_blocks(folder, part.rank, data, self.plan.index, self.record.encode())
         check = in_background("spill check", lambda: layout.verify(memory, description, part.digest))
         while not wait([check], _POLL_SECONDS).done:
@@ -305,8 +307,10 @@ def _receipt_of(draft: Draft, rank: int) -> Path:
 
 
 def _bytes_under(folder: Path) -> int:
+    """Other stores move and remove files and folders meanwhile, which is no error."""
     total = 0
-    for path in folder.glob("*/*"):
-        with contextlib.suppress(FileNotFoundError):  # A store has just moved it.
-            total += path.stat().st_size
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).stat().st_size
     return total
