@@ -87,12 +87,15 @@ class FakeRoster:
         self._server = LinkServer("roster", listener, SECRET, self._loop, lambda _: welcome, self._on_message)
         self._thread = background.start("fake roster", self._run)
 
+    def send(self, host, message):
+        self._loop.post(lambda: self._server.send(host.name, 0, message))
+
     def order(self, host, **fields):
         """Returns the first report that follows the orders."""
         wait_until(lambda: host.name in self.reports)
         self._serial += 1
         orders = StoreOrders(roster="fake", serial=self._serial, **fields)
-        self._loop.post(lambda: self._server.send(host.name, 0, wire.OrdersToStore(orders)))
+        self.send(host, wire.OrdersToStore(orders))
         wait_until(lambda: self.reports[host.name].serial == orders.serial)
         return self.reports[host.name]
 

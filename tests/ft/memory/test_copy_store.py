@@ -19,6 +19,7 @@ from torchtitan_monarch.ft.memory import client, partners, spill, transfer
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, NoRoomError
 from torchtitan_monarch.ft.memory.wire import Footprint, HoldProgress, TransferTerms
 from torchtitan_monarch.ft.protocol.memory import MemorySource, Spill, SpillResult
+from torchtitan_monarch.ft.roster.link.wire import DoNotRestart
 from torchtitan_monarch.ft.state.memory_limits import bytes_in_memory_copies
 
 
@@ -358,6 +359,16 @@ def test_a_store_spills_on_an_order_and_else_only_what_no_roster_or_rank_will_sa
     for each in (host, orderly, spare, needed):
         each.server.store.save_if_roster_is_dead()
     assert written == [[2], [2, 3]]
+
+
+def test_a_store_outlives_its_job_only_while_it_has_ranks(roster, new_host):
+    host = new_host()
+    rank = host.attach().reserve()
+    roster.send(host, DoNotRestart())
+    wait_until(lambda: host.server.store.has_job_ended)
+    assert not host.server.has_outlived_job
+    rank.client.leave(is_saved=False)
+    assert host.server.has_outlived_job
 
 
 def test_a_store_imports_no_torch():

@@ -53,6 +53,11 @@ class CopyStoreServer:
         self._ranks: dict[int, _Caller] = {}
         background.keep_running("copy store", self._keep_accepting)
 
+    @property
+    def has_outlived_job(self) -> bool:
+        """Whether the job has ended, and so have this host's ranks."""
+        return self.store is not None and self.store.has_job_ended and not self._ranks
+
     def warn(self, detail: str) -> None:
         """Have the job record a warning, if the store knows its job."""
         if self.store is not None:

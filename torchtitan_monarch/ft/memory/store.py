@@ -47,6 +47,9 @@ class CopyStore:
     def __init__(self, terms: StoreTerms, budget: MemoryBudget, on_freed: Callable[[str], None]) -> None:
         """`on_freed` is told why the ranks' buffers are gone, and must have the ranks drop theirs."""
         self.terms = terms
+        self.has_job_ended = False
+        """Only a `lighthouse` command says so. A controller ends the store's process instead."""
+
         self._on_freed = on_freed
         self._has_changed = threading.Event()
         self.buffers = BufferTable(terms.job, terms.host, budget, self._has_changed.set)
@@ -193,6 +196,8 @@ class CopyStore:
         if isinstance(message, link.OrdersToStore):
             self._obey(message.orders)
             self._report()
+        elif isinstance(message, link.DoNotRestart):
+            self.has_job_ended = True
         elif isinstance(message, link.Welcome):
             self._report()
 

@@ -233,7 +233,9 @@ class _Job:
             return False
         is_restart = request.is_restart and request.rules.job == state.rules.job
         if state.ending is None:
-            return not state.entries and not is_restart
+            # torchrun counts no restart when a new node joins, but the other nodes' stores show the job.
+            is_in_memory = state.memory.need is not None and request.rules.job == state.rules.job
+            return not (state.entries or is_restart or is_in_memory)
         exit_status = state.ending.result.exit_status
         if exit_status == EXIT_FAILED and request.is_restart and request.run_dir == self._first.run_dir:
             is_restart = True  # A folder that was deleted comes back with a new id.
@@ -271,6 +273,8 @@ class _Job:
     def on_message(self, name: str, rank: int, message: Message) -> None:
         if isinstance(message, ReportOfStore) and message.job == self._first.rules.job:
             self._stores.hear(name, message.report, self.roster.state.now)
+            if self.roster.state.ending is not None:  # Its agent may restart refused ranks for a long time.
+                self._server.send(name, rank, DoNotRestart())
         if not isinstance(message, RelayedRequest):
             self.roster.on_message(name, rank, message)
         elif name in self.roster.state.entries:
@@ -358,7 +362,8 @@ class _Job:
         if state.epoch and not self._may_write_events:
             self._may_write_events = True
             start = state.epochs.start
-            if start is not None and start.copy is None and not self._first.is_restart:
+            is_from_disk = start is not None and start.copy is None and start.memory is None
+            if is_from_disk and not self._first.is_restart:
                 self._put_job_started_first()
         waiting = state.progress.waiting
         if not self._may_write_events and waiting != self._printed_wait:

@@ -114,7 +114,7 @@ def _serve(listener: socket.socket, agent: int) -> None:
 
     server = CopyStoreServer(listener, on_unwanted=end)
     background.on_warning = server.warn
-    while processes.how_ended(processes.ProcessId(agent, 0.0)) is None:
+    while processes.how_ended(processes.ProcessId(agent, 0.0)) is None and not server.has_outlived_job:
         time.sleep(_POLL_SECONDS)
     end()
 

@@ -185,7 +185,7 @@ class RelayedAnswer(Message, frozen=True):
 
 
 class DoNotRestart(Message, frozen=True):
-    """The replica that is about to be ended should not be started again."""
+    """The replica that is about to be ended should not be started again. To a store: the job has ended."""
 
 
 class Ack(Message, frozen=True):
