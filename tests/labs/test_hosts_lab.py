@@ -5,6 +5,7 @@ import time
 
 import psutil
 import pytest
+import spare_drills as drills
 from audit import audit
 from cluster_drills import (
     assert_fenced,
@@ -19,6 +20,7 @@ from cluster_drills import (
 )
 from jobs import CLI, SHORT_ROUNDS
 from lab_network import HOSTS, NODES, Network, address, wait_until
+from operating import command
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 
@@ -73,6 +75,56 @@ def test_a_replica_on_two_hosts_recovers_over_the_configured_interface(network, 
     assert causes(job) == [(1, "signal"), (0, "host_lost")]
     assert_healed_each_time(job, dp_degree=2)
     assert not children(daemons.values())
+
+
+def test_a_lone_replica_takes_a_spare_host_and_goes_on_from_memory(network, new_job):
+    """With `-s`, it prints the recovery times that docs/performance.md has."""
+    for host in NODES:
+        start_daemon(network, host)
+    job = start(network, drills.lone_job(new_job, **on_hosts(NODES)))
+
+    lost = drills.lose_one(job, network, "A killed host", 0, drills.kill_host)
+    start_daemon(network, lost.name)
+
+    silent = drills.lose_one(
+        job, network, "A silent host", 1, lambda host: network.set_link(host.name, "down")
+    )
+    assert is_running(silent.worker.pid), "it ended before the link returned, which proves nothing"
+    network.set_link(silent.name, "up")
+    wait_until(lambda: not is_running(silent.worker.pid), 180)
+    assert not job.events("checkpoint") and not list(job.run_dir.glob("checkpoint/**/step-*"))
+
+    def kill_and_reboot(hosts):
+        drills.kill_host(*hosts)
+        for host in hosts:
+            wait_until(lambda host=host: not is_running(host.daemon.pid))
+            start_daemon(network, host.name)
+
+    drills.lose_both(job, network, kill_and_reboot)
+    drills.let_one_leave(job, network, 0, lambda host: command(job, "drain", "--host", host.name))
+    drills.stop_and_audit(job, network)
+
+
+def test_the_hosts_of_a_killed_controller_save_their_memory_copies_and_free_them(network, new_job):
+    daemons = [start_daemon(network, host, f"--rack=rack-{host}") for host in NODES]
+    job = start(network, drills.lone_job(new_job, **on_hosts(NODES)))
+    hosts = drills.await_cover(job, network)
+    assert [len(drills.memory_copies_in([host.worker])) for host in hosts] == [4, 4]
+
+    # The ranks die too, so only the hosts can save.
+    copied = job.events("memory_copy")[-1]["step"]
+    job.process.send_signal(signal.SIGSTOP)
+    for rank in range(2):
+        job.signal_replica(0, rank=rank)
+    job.process.send_signal(signal.SIGKILL)
+    wait_until(lambda: not children(daemons) and not job.processes(), 180)
+    assert not drills.memory_copies_in(network.processes())
+
+    since = time.time()
+    start(network, job)
+    assert drills.next_event(job, "restored", since)["step"] >= copied > 0
+    drills.train_on(job, 1)
+    drills.stop_and_audit(job, network)
 
 
 def local_addresses(network, host, pid):

@@ -6,6 +6,7 @@ import subprocess
 
 import psutil
 import pytest
+import spare_drills as drills
 from audit import audit
 from cluster_drills import assert_healed_each_time, causes, launch_kill_and_resume, reach_gate
 from jobs import CLI
@@ -38,12 +39,12 @@ def cluster(network):
 def new_cluster_job(cluster, new_job, tmp_path):
     """Only the run folder is on a volume, so the TOML file has to travel with the Job."""
 
-    def make(kubernetes=(), **tables):
+    def make(kubernetes=(), monarch=(), **tables):
         shared = tmp_path / "volume"
         shared.mkdir(exist_ok=True)
         settings = cluster.settings(shared) | dict(kubernetes)
         settings["environment"]["AWKWARD"] = AWKWARD
-        monarch = {"scheduler": "kubernetes", "kubernetes": settings}
+        monarch = {"scheduler": "kubernetes", "kubernetes": settings, **dict(monarch)}
         job = new_job(dump_folder=str(shared / "run"), monarch=monarch, **tables)
         job.run_dir = shared / "run"
         return job
@@ -106,6 +107,18 @@ def test_training_survives_deleted_pods_and_a_container_that_restarts(network, c
     assert [cause for _, cause in causes(job)] == ["preempted", "host_lost", "host_lost"]
     assert_healed_each_time(job)
     assert "completed at step 140" in job.output
+
+
+def test_a_lone_replica_takes_a_spare_pod_and_goes_on_from_memory(network, cluster, submit):
+    cluster.set_gpus(3)
+    job = drills.lone_job(submit)
+
+    drills.lose_one(job, network, "A killed container", 0, drills.kill_host)
+    drills.let_one_leave(
+        job, network, 1, lambda host: cluster.kubectl("delete", "pod", host.name, "--wait=false")
+    )
+    drills.lose_both(job, network, lambda hosts: drills.kill_host(*hosts))
+    drills.stop_and_audit(job, network)
 
 
 def test_the_run_outlives_its_controller_and_its_terminal_and_stops_on_ctrl_c(network, cluster, submit):

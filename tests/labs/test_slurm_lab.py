@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+import spare_drills as drills
 from audit import audit
 from cluster_drills import (
     assert_fenced,
@@ -99,6 +100,52 @@ def test_preemption_the_time_limit_and_a_failed_node_cost_no_committed_work(slur
     assert_healed_each_time(job)
     assert job.events("replica_started", replica=0)[-1]["hosts"] != third["hosts"]
     assert not slurm.queue()
+
+
+def test_a_lone_replica_takes_a_spare_host_and_its_job_outlives_a_node(network, slurm, new_job):
+    job = start(slurm, drills.lone_job(new_job, **on_slurm()))
+    first, second = (host.name for host in drills.await_cover(job, network))
+    own = slurm.job_on(first)
+    assert slurm.job_on(second) == own and len(slurm.queue()) == 2
+
+    def set_node(node, state):
+        slurm.run("scontrol", "update", f"NodeName={node}", f"State={state}", "Reason=test")
+
+    drills.lose_one(job, network, "A node set down", 1, lambda host: set_node(host.name, "DOWN"))
+    assert slurm.job_on(first) == own
+    set_node(second, "RESUME")
+
+    # The replica now spans two jobs, and only the cancelled job's host leaves.
+    others = [host.name for host in drills.await_cover(job, network)]
+    drills.let_one_leave(
+        job, network, 1 - others.index(first), lambda host: slurm.run("scancel", slurm.job_on(host.name))
+    )
+    assert slurm.job_on(first) == own
+
+    drills.lose_both(job, network, lambda hosts: drills.kill_host(*hosts))
+    drills.stop_and_audit(job, network)
+    assert not slurm.queue()
+
+
+def test_a_job_reuses_a_node_that_slurm_cannot_take_back_and_gives_back_the_others(network, slurm, new_job):
+    job = start(slurm, drills.lone_job(new_job, **on_slurm()))
+    first, second = (host.name for host in drills.await_cover(job, network))
+    own = slurm.job_on(first)
+
+    # No other node is free, so the next spare can only be the node that runs the job's script.
+    drills.lose_one(job, network, "A killed daemon", 0, drills.kill_host)
+    hosts = [host.name for host in drills.await_cover(job, network)]
+    assert job.events("spare_hosts")[-1]["hosts"] == [first]
+    assert slurm.job_on(first) == slurm.job_on(second) == own and len(slurm.queue()) == 2
+
+    drills.let_one_leave(job, network, hosts.index(second), lambda _: command(job, "drain", "--host", second))
+    wait_until(lambda: not slurm.queue(f"--nodelist={second}", "--states=RUNNING"))
+    assert slurm.job_on(first) == own
+
+    job.process.send_signal(signal.SIGKILL)
+    wait_until(lambda: not slurm.queue("--states=RUNNING,COMPLETING") and not job.processes(), 180)
+    assert not drills.workers_in(network)
+    audit(job, dp_degree=2)
 
 
 def wait_for_notice(job, count):

@@ -15,8 +15,8 @@ HOST = [sys.executable, "-m", "torchtitan_monarch.launcher.host"]
 ON_THE_CPU = {"GPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1"}
 
 
-def start_daemon(network, host):
-    words = [*network.on(host), *HOST, "--listen", host]
+def start_daemon(network, host, *options):
+    words = [*network.on(host), *HOST, "--listen", host, *options]
     return network.start(f"daemon-{host}", words, env={**os.environ, **ON_THE_CPU})
 
 

@@ -104,3 +104,11 @@ def test_the_8b_configs_load_and_their_memory_sums_follow_from_the_model(monkeyp
     total = (sharded + 2 * parameters + activations + tokens * vocabulary * 8) / 1e9
     stated = re.search(rf"at most +([\d.]+) of {capacity}", files.shipped()[name].read_text())
     assert float(stated[1]) == pytest.approx(total, abs=0.2) and total < 0.85 * capacity
+
+    copies = 2 * (12 + 8) * parameters / 1e9
+    stated = re.search(r"= ([\d.]+) GB of\n# each host", files.shipped()[name].read_text())
+    assert float(stated[1]) == pytest.approx(copies, abs=0.2)
+    if pods := config.monarch.kubernetes.requests:
+        sizes = (pods["memory"], config.monarch.kubernetes.shared_memory)
+        request, shared = (int(size.removesuffix("Gi")) * 2**30 / 1e9 for size in sizes)
+        assert copies + shared < 0.75 * request
