@@ -24,6 +24,7 @@ _CONFIG = {
     "MailProg": "/bin/true",
     "MpiDefault": "none",
     "SelectType": "select/cons_tres",
+    "TopologyPlugin": "topology/tree",
     "GresTypes": "gpu",
     "PreemptType": "preempt/partition_prio",
     "PreemptMode": "CANCEL",
@@ -40,6 +41,7 @@ _CONFIG = {
     "NodeName": "n[1-3] CPUs=2 RealMemory=4000 Gres=gpu:fake:1",
 }
 _PARTITIONS = ("train Default=YES PriorityTier=1 GraceTime=60", "urgent PriorityTier=2")
+_SWITCHES = ("left Nodes=n[1-2]", "right Nodes=n3", "core Switches=left,right")
 
 
 class Slurm:
@@ -55,6 +57,7 @@ class Slurm:
         lines += [f"PartitionName={partition} Nodes=ALL" for partition in _PARTITIONS]
         (state / "etc/slurm.conf").write_text("\n".join(lines) + "\n")
         (state / "etc/gres.conf").write_text("Name=gpu Type=fake File=/dev/null\n")
+        (state / "etc/topology.conf").write_text("".join(f"SwitchName={each}\n" for each in _SWITCHES))
         if release != "bookworm":  # 22.05 has no such plugin, and needs none.
             (state / "etc/cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (state / "key").write_bytes(secrets.token_bytes(128))
