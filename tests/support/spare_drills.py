@@ -13,6 +13,8 @@ from cluster_drills import HOST, is_running
 from lab_network import wait_until
 from operating import ENDLESS_ALONE, command, save
 
+from torchtitan_monarch.ft.memory.parts import FILE_PREFIX
+
 _TWO_HOSTS_AND_A_SPARE = {"hosts_per_replica": 2, "num_spare_hosts": 1}
 # A copy begins only when the last has reached its partner, and the CPU takes one every third step at least.
 _STEPS_FOR_TWO_COPIES = 8
@@ -49,13 +51,13 @@ def training_hosts(network):
 
 
 def memory_copies_in(processes):
-    """The size of each memory file that those processes have open."""
+    """The size of each buffer for memory copies that those processes have open."""
     sizes = {}
     for process in processes:
         with contextlib.suppress(OSError):
             for path in Path(f"/proc/{process.pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if os.readlink(path).startswith("/memfd:"):
+                    if os.readlink(path).startswith(f"/memfd:{FILE_PREFIX}"):
                         sizes[path.stat().st_ino] = path.stat().st_size
     return list(sizes.values())
 
