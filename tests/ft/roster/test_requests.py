@@ -134,6 +134,13 @@ def test_a_drain_can_be_repeated_and_needs_a_host_to_spare(launch):
     assert job.effects == [fx.BarHost("node1")]
 
 
+def test_a_nodes_name_drains_all_its_pods_and_a_pods_name_only_that_pod(launch):
+    job = launch(spares=["node1#2", "node10", "node0#2"])
+    command(job, "drain", "--host", "node1")
+    assert "No replica trains on node0#2" in command(job, "drain", "--host", "node0#2")
+    assert job.host.state.drained_hosts == {"node1", "node1#2", "node0#2"}
+
+
 def test_one_other_host_is_enough_to_drain_a_host_but_not_a_replica(launch):
     job = launch(capacity=4, hosts_per_replica=2, spares=["spare0", "spare1"], num_replicas=1)
     assert "No replica trains on spare1" in command(job, "drain", "--host", "spare1")

@@ -128,6 +128,16 @@ def test_a_pods_rack_is_its_label_or_else_its_node(on_kubernetes, labels):
     assert host.rack == ("r7" if labels else host.host)
 
 
+def test_pods_on_one_node_have_names_of_their_own_and_the_node_is_retired_by_any(on_kubernetes, monkeypatch):
+    monkeypatch.setattr(on_kubernetes, "_lease", lambda connection, node: FakeLease("node"))
+    first, second, third = find(on_kubernetes, "a", 3).result(10)
+    assert (first.host, second.host, third.host) == ("node", "node#2", "node#3")
+    on_kubernetes.release(second)
+    assert pods_of(find(on_kubernetes, "b", 1)) == ["node#2"]
+    assert on_kubernetes.retire(third.host, 0) and "['node']" in str(on_kubernetes._manifest("p")["spec"])
+    assert pods_of(find(on_kubernetes, "c", 1)) == ["node"]
+
+
 def test_a_fixed_pool_knows_what_it_can_spare(cluster_job):
     pool = open_scheduler(cluster_job(scheduler="hosts", hosts={"addresses": ["n1", "n2", "n3"]}))
     assert pool.capacity() == 3 and not pool.retire("n1", 3)

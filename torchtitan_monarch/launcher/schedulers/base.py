@@ -31,7 +31,7 @@ class LeasedHost:
     """The address of the host's Monarch worker."""
 
     host: str
-    """The name that `status` shows and `Scheduler.retire` takes. Two pods on one node have the same."""
+    """The name that `status` shows and `Scheduler.retire` takes. See `ft/protocol/host_names.py`."""
 
     rack: str | None = None
     """Hosts in one rack may fail together. None if the scheduler does not say."""

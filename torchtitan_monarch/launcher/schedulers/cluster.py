@@ -17,6 +17,7 @@ from torchtitan_monarch import background, net
 from torchtitan_monarch.access.secret_files import read_secret, user_secret
 from torchtitan_monarch.config.fitness import Fitness, Needs
 from torchtitan_monarch.errors import ConfigError
+from torchtitan_monarch.ft.protocol.host_names import free_name, node_of
 from torchtitan_monarch.launcher import monarch_access
 from torchtitan_monarch.launcher.job import Job
 from torchtitan_monarch.launcher.schedulers.base import LeasedHost, Placement, Scheduler, lease_name
@@ -113,6 +114,7 @@ class ClusterScheduler(Scheduler):
         self._leases: dict[str, Lease] = {}
         """The lease of each `LeasedHost`, by its name."""
 
+        self._host_names: dict[str, str] = {}
         self._gathered: dict[str, list[Lease]] = {}
         """The leases that each `acquire` has so far, by the request's name."""
 
@@ -185,15 +187,10 @@ class ClusterScheduler(Scheduler):
                 unused = self._gathered.pop(name, [])
             self._end(unused, is_surplus=name in self._cancelled)
             raise
-        by_name = {lease_name(name, index): lease for index, lease in enumerate(leases)}
         with self._lock:
             if self._gathered.pop(name, None) is None:
                 raise RuntimeError("the job has ended")
-            self._leases |= by_name
-        return [
-            LeasedHost(key, lease.worker, lease.host, lease.rack, self._place(lease.num_cores))
-            for key, lease in by_name.items()
-        ]
+            return [self._hold(lease_name(name, index), lease) for index, lease in enumerate(leases)]
 
     def lease_of(self, host: LeasedHost) -> Lease:
         return self._leases[host.name]
@@ -207,16 +204,17 @@ class ClusterScheduler(Scheduler):
 
     def retire(self, host: str, num_hosts_needed: int) -> bool:
         hosts = self._known_hosts()
+        node = node_of(host)
         with self._lock:
-            if hosts is not None and len(hosts - self._retired - {host}) < num_hosts_needed:
+            if hosts is not None and len(hosts - self._retired - {node}) < num_hosts_needed:
                 return False
-            self._retired.add(host)
-            self._unfit.discard(host)
+            self._retired.add(node)
+            self._unfit.discard(node)
         return True
 
     def reinstate(self, host: str) -> None:
         with self._lock:
-            self._retired.discard(host)
+            self._retired.discard(node_of(host))
 
     def why_lost(self, host: LeasedHost) -> str | None:
         if (lease := self._leases.get(host.name)) is None:
@@ -228,6 +226,7 @@ class ClusterScheduler(Scheduler):
     def release(self, host: LeasedHost) -> None:
         with self._lock:
             lease = self._leases.pop(host.name, None)
+            self._host_names.pop(host.name, None)
         if lease is not None:
             self._end([lease], is_surplus=host.is_surplus)
 
@@ -243,6 +242,15 @@ class ClusterScheduler(Scheduler):
         self._give_back_all()
         if self.starts_daemons:
             background.start("secret remover", self._remove_secret).join(_REMOVE_SECONDS)
+
+    def _hold(self, name: str, lease: Lease) -> LeasedHost:
+        """On a retired node a host gets the node's own name, by which the controller knows a drained node."""
+        taken = () if lease.host in self._retired else set(self._host_names.values())
+        self._leases[name] = lease
+        self._host_names[name] = free_name(lease.host, taken)
+        return LeasedHost(
+            name, lease.worker, self._host_names[name], lease.rack, self._place(lease.num_cores)
+        )
 
     def _end(self, leases: list[Lease], *, is_surplus: bool) -> None:
         silent = end_leases(leases)

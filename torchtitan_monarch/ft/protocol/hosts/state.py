@@ -42,7 +42,7 @@ class HeldHost(Struct, frozen=True, kw_only=True):
     """The lease's name, which is never used again."""
 
     host: str
-    """The host's own name. Two pods on one node share it."""
+    """The host's own name, which a later lease may have again."""
 
     request: str
     """Hosts that came by one request stay together if they can, since their scheduler placed them so."""

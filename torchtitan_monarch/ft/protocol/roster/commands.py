@@ -9,6 +9,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from torchtitan_monarch.errors import EXIT_FAILED, EXIT_STOPPED
+from torchtitan_monarch.ft.protocol.host_names import node_of
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT, CommitIndex
 from torchtitan_monarch.ft.protocol.messages import Failure, Status, Unsaved
 from torchtitan_monarch.ft.protocol.roster import effects as fx
@@ -135,15 +136,16 @@ def _on_drain(
 ) -> tuple[RosterState, Answer]:
     live = [entry for entry in s.entries.values() if not entry.is_dying]
     hosts = supply.held.union(*(entry.hosts for entry in live))
+    named = {host for host in hosts if request.host in (host, node_of(host))}
     if request.host is not None:
-        members = [entry for entry in live if entry.member and request.host in entry.hosts]
+        members = [entry for entry in live if entry.member and not named.isdisjoint(entry.hosts)]
     else:
         members = [entry for entry in live if entry.member and entry.member.slot == request.replica]
-    if not members and request.host not in hosts:
+    if not members and not named:
         return s, _explain_nothing_to_drain(s, request, hosts)
 
     effects: Effects = []
-    after = _begin_drain(s, request, members, effects)
+    after = _begin_drain(s, request, named, members, effects)
     needed = _count_hosts_needed(after, supply) + len(after.drained_hosts - s.drained_hosts)
     if after is not s and supply.capacity is not None and supply.capacity < needed:
         return s, cannot(
@@ -156,12 +158,14 @@ def _on_drain(
 
 
 def _begin_drain(
-    s: RosterState, request: DrainRequest, members: list[ReplicaEntry], out: Effects
+    s: RosterState, request: DrainRequest, hosts: set[str], members: list[ReplicaEntry], out: Effects
 ) -> RosterState:
-    if request.host is not None and request.host not in s.drained_hosts:
-        s = replace(s, drained_hosts=s.drained_hosts | {request.host})
-        out.append(fx.BarHost(request.host))
-        out.append(fx.RecordEvent(events.HostDrainedEvent(host=request.host)))
+    """`hosts` are those that the request names. A node's name stands for all the pods on that node."""
+    if request.host is not None:
+        for host in sorted({request.host, *hosts} - s.drained_hosts):
+            s = replace(s, drained_hosts=s.drained_hosts | {host})
+            out.append(fx.BarHost(host))
+            out.append(fx.RecordEvent(events.HostDrainedEvent(host=host)))
     draining = Draining("drain", s.now, is_for_host=request.host is not None)
     for entry in members:
         takes_other_hosts_too = request.host is None and membership.keeps_a_host(s, entry)
