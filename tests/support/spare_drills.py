@@ -13,7 +13,7 @@ from cluster_drills import HOST, is_running
 from lab_network import wait_until
 from operating import ENDLESS_ALONE, command, save
 
-from torchtitan_monarch.ft.memory.parts import FILE_PREFIX
+from torchtitan_monarch.ft.state.memory_limits import COPY_FILE_PREFIX
 
 _TWO_HOSTS_AND_A_SPARE = {"hosts_per_replica": 2, "num_spare_hosts": 1}
 # A copy begins only when the last has reached its partner, and the CPU takes one every third step at least.
@@ -57,7 +57,7 @@ def memory_copies_in(processes):
         with contextlib.suppress(OSError):
             for path in Path(f"/proc/{process.pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if os.readlink(path).startswith(f"/memfd:{FILE_PREFIX}"):
+                    if os.readlink(path).startswith(f"/memfd:{COPY_FILE_PREFIX}"):
                         sizes[path.stat().st_ino] = path.stat().st_size
     return list(sizes.values())
 
