@@ -8,11 +8,10 @@ from audit import audit
 from checkpoint_files import bits_of, read_everything
 from jobs import SHORT_ROUNDS
 from lab_network import wait_until
+from safetensors.torch import load_file
 
+from torchtitan_monarch import cli
 from torchtitan_monarch.adapters.versions import is_0_4
-from torchtitan_monarch.store.exports import OpenCheckpoint
-from torchtitan_monarch.store.folders import inspect
-from torchtitan_monarch.store.tensors import BlockReader
 
 # On TorchTitan 0.4 the recipe has an EMA. On 0.3 a hook splits a fused weight.
 RECIPE = {"module": "checkpoint_recipe", "config": "one_kv_head"}
@@ -21,7 +20,7 @@ if is_0_4():
 
 
 @pytest.mark.main
-def test_a_sharded_replica_saves_the_same_from_memory_and_its_hosts_spill_at_a_stop(new_job):
+def test_a_sharded_replica_saves_the_same_from_memory_and_its_hosts_spill_at_a_stop(new_job, tmp_path):
     def start(**fault_tolerance):
         return new_job(
             base=RECIPE,
@@ -37,7 +36,9 @@ def test_a_sharded_replica_saves_the_same_from_memory_and_its_hosts_spill_at_a_s
     assert "is_from_memory" not in without.wait_for("checkpoint", step=4)
     expected = read_everything(without.checkpoint(4))
     assert any(key.startswith("outer.rank1.local.") for key in expected)
-    without.close()
+    without.open_gate(7)
+    without.open_gate(9)
+    without.finish()
 
     job = start()
     assert job.wait_for("checkpoint", step=4)["is_from_memory"]
@@ -53,9 +54,9 @@ def test_a_sharded_replica_saves_the_same_from_memory_and_its_hosts_spill_at_a_s
     job.finish(75)
     (spilled,) = job.events("checkpoint", is_spill=True)
     assert spilled["path"] == str(job.checkpoint(8)) and sorted(os.listdir(folder)) == ["step-4", "step-8"]
-    with OpenCheckpoint(inspect(job.checkpoint(8), 8)) as opened:
-        stored = BlockReader(opened)
-        assert bits_of(stored.read("norm.weight"))[:2] == expected["norm.weight"][:2]
+    assert cli.main(["export", str(job.run_dir), str(tmp_path / "out")]) == 0
+    exported = load_file(tmp_path / "out" / "model.safetensors")["model.embed_tokens.weight"]
+    assert bits_of(exported) == read_everything(without.checkpoint(8))["tok_embeddings.weight"]
 
     job.open_gate(9)
     job.open_gate("replacement")
