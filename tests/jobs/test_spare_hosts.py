@@ -1,9 +1,11 @@
 """A lone replica on two hosts, which are shares of this machine, with a spare host beside them."""
 
 import json
+import os
+import signal
 
 from audit import audit
-from operating import ENDLESS_ALONE, command, save
+from operating import ENDLESS, command, save
 
 from torchtitan_monarch.launcher import processes
 from torchtitan_monarch.launcher.schedulers import local_record
@@ -32,11 +34,13 @@ def await_restart(job, attempt):
 
 
 def test_a_lone_replica_loses_a_host_has_one_drained_and_then_loses_both(new_job):
-    job = new_job(**ENDLESS_ALONE, monarch={"hosts_per_replica": 2, "num_spare_hosts": 1}).start()
+    hosts = {"hosts_per_replica": 2, "num_spare_hosts": 1}
+    job = new_job(**ENDLESS, fault_tolerance={"num_replicas": 1}, monarch=hosts).start()
     spare = await_spare(job, 0)
     (first, second), _ = await_restart(job, 0)
     saved = save(job)
-    job.wait_for("commit", step=saved + 8)
+    # A copy begins only once the last has reached its partner.
+    job.wait_for("memory_copy", lambda event: event["step"] > saved)
 
     # The host of rank 0 is lost. The other host keeps its lease and its position.
     lost, survivor = workers_of(job)
@@ -46,6 +50,7 @@ def test_a_lone_replica_loses_a_host_has_one_drained_and_then_loses_both(new_job
     (replaced,) = job.events("host_replaced", host=first, replacement=spare, was_spare=True)
     assert [event["host"] for event in job.events("host_lost")] == [first]
     assert [event["cause"] for event in job.events("replica_failed")] == ["host_lost"]
+    assert restored["is_from_memory"] and restored["step"] >= saved
 
     # A drain needs only the new spare, and loses no step.
     next_spare = await_spare(job, replaced["time"])
@@ -55,13 +60,18 @@ def test_a_lone_replica_loses_a_host_has_one_drained_and_then_loses_both(new_job
     assert hosts == [spare, next_spare] and workers_of(job)[0] == kept
     (left,) = job.events("replica_left", reason="drain")
     assert restored["step"] == left["step"] == job.events("commit", attempt=1)[-1]["step"]
+    assert restored["is_from_memory"] and [event["step"] for event in job.events("checkpoint")] == [saved]
     job.wait_for("host_released", host=second)
     processes.wait_for_exit([drained])
 
     # Each host is the other's partner, so now only the disk has the model.
-    for worker in workers_of(job):
+    both = workers_of(job)
+    for worker in both:
+        os.kill(worker.pid, signal.SIGSTOP)
+    for worker in both:
         processes.kill_tree(worker)
-    await_restart(job, 3)
+    _, restored = await_restart(job, 3)
+    assert not restored.get("is_from_memory") and restored["step"] == saved
     command(job, "stop")
     job.finish(75)
     assert not job.events("host_retired") and not job.events("warning")

@@ -68,6 +68,7 @@ def release_what_is_needed(monkeypatch):
 
 def use_a_host_twice(monkeypatch):
     monkeypatch.setattr(pool, "_choose", lambda s, ready, count: list(s.hosts.values())[:count])
+    monkeypatch.setattr(pool, "release_hosts", lambda s, out: s)
 
 
 def give_up_the_whole_group(monkeypatch):

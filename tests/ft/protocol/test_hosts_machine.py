@@ -159,7 +159,7 @@ def test_a_drain_takes_the_host_of_half_a_standby():
     job.lose("node3")
     (name,) = job.settle().running
     job.feed(roster_fx.BarHost("node0"))
-    job.settle(partly_drained=frozenset({name}))
+    job.settle()
     assert view.facts_for_roster(job.state).replaceable == {name}
     job.end(Failure(cause="preempted", detail="it has left"))
     assert job.settle().placed == [["node2", "node1"]]

@@ -29,9 +29,6 @@ class RosterView(Struct, frozen=True, kw_only=True):
     going: frozenset[str] = frozenset()
     """These replicas are to leave with all their hosts, so the job needs as many more groups meanwhile."""
 
-    partly_drained: frozenset[str] = frozenset()
-    """These replicas are to leave, and to start again with other hosts in place of their drained hosts."""
-
     needed_hosts: frozenset[str] = frozenset()
     """These hosts may hold the only copy of the newest state."""
 

@@ -28,7 +28,7 @@ def step(s: HostsState, event: ev.HostsEvent, now: float) -> tuple[HostsState, E
         case ev.AgentStarted(lease, error):
             s = pool.on_agent_started(s, lease, error, out)
         case ev.HostReleased(lease):
-            s = replace(s, releasing=s.releasing - {lease})
+            s = replace(s, releasing={each: until for each, until in s.releasing.items() if each != lease})
         case ev.HostLost(lease, why):
             s = pool.on_lost(s, lease, why, out)
         case ev.NoticeGiven(lease):

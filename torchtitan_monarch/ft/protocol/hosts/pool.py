@@ -21,6 +21,7 @@ from torchtitan_monarch.ft.protocol.roster.membership import SURPLUS
 from torchtitan_monarch.store import events
 
 _DRAINED_HOST_SECONDS = 30.0
+_RELEASE_SECONDS = 2.0
 
 
 class _Gap(NamedTuple):
@@ -40,11 +41,13 @@ def _find_gaps(s: HostsState) -> list[_Gap]:
     gaps = []
     are_starts_wanted = s.num_to_start > 0
     for group in s.groups_in_use:
+        num_drained = 0
+        if s.drained and group.ranks is not None and group.ranks.name not in s.roster.going:
+            num_drained = len([lease for lease in group.held if s.hosts[lease].host in s.drained])
         if group.num_vacant:
             is_put_off = s.is_held_back(group) or not are_starts_wanted
-            gaps.append(_Gap(is_put_off, False, group.num_vacant, group.number))
-        elif group.ranks is not None and group.ranks.name in s.roster.partly_drained:
-            num_drained = len([host for host in group.ranks.hosts if host in s.drained])
+            gaps.append(_Gap(is_put_off, False, group.num_vacant + num_drained, group.number))
+        elif num_drained:
             gaps.append(_Gap(not s.roster.is_open, True, num_drained, group.number))
     return sorted(gaps)
 
@@ -222,7 +225,7 @@ def release_hosts(s: HostsState, out: Effects) -> HostsState:
     for held in unneeded[: max(0, len(free) - num_wanted)]:
         s = s.with_host(held.lease, leaving="surplus")
 
-    num_to_request = num_wanted - len(free) - sum(s.requests.values()) - len(s.releasing)
+    num_to_request = num_wanted - len(free) - sum(s.requests.values()) - _count_awaited_releases(s)
     for held in s.hosts.values():
         may_go = held.leaving is not None and held.phase != "killing" and held.host not in needed
         if may_go or held.leaving == "lost":
@@ -239,7 +242,12 @@ def _release(s: HostsState, held: HeldHost, out: Effects, *, is_awaited: bool) -
     if held.leaving == "drained":
         out.append(RecordEvent(events.HostReleasedEvent(host=held.host)))
     hosts = {lease: each for lease, each in s.hosts.items() if lease != held.lease}
-    return replace(s, hosts=hosts, releasing=s.releasing | {held.lease} if is_awaited else s.releasing)
+    releasing = s.releasing | {held.lease: s.now + _RELEASE_SECONDS} if is_awaited else s.releasing
+    return replace(s, hosts=hosts, releasing=releasing)
+
+
+def _count_awaited_releases(s: HostsState) -> int:
+    return len([until for until in s.releasing.values() if until > s.now])
 
 
 # Asking for hosts.
@@ -293,8 +301,8 @@ def _cancel_requests(s: HostsState, unmatched: Counter[int], out: Effects) -> Ho
 
 
 def _open_requests(s: HostsState, sizes: list[int], out: Effects) -> HostsState:
-    """A request waits for a release that is under way, so that the scheduler can use that host again."""
-    num_releasing = len(s.releasing)
+    """A request waits a moment for a release, so that the scheduler can use that pod or share again."""
+    num_releasing = _count_awaited_releases(s)
     for size in sizes:
         if num_releasing > 0:
             num_releasing -= size

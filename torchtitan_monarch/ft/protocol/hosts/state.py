@@ -138,8 +138,8 @@ class HostsState(Struct, frozen=True, kw_only=True):
     requests: dict[str, int] = {}
     """How many hosts each open request asks for. Its hosts go to whichever group then needs them."""
 
-    releasing: frozenset[str] = frozenset()
-    """The leases that are being given back, and whose hosts the next request may get again."""
+    releasing: dict[str, float] = {}
+    """The leases that are being given back, each with the time until which a request waits for that."""
 
     spare_back_off: BackOff = BackOff()
     """This delays the requests that no group is waiting for."""

@@ -11,7 +11,6 @@ from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 def view_of_roster(roster: RosterState) -> RosterView:
     entries = roster.entries.values()
     leaving = [entry for entry in entries if membership.is_going(roster, entry)]
-    partly_drained = frozenset(entry.name for entry in leaving if membership.keeps_a_host(roster, entry))
     return RosterView(
         size=roster.size,
         num_given_up=roster.num_given_up,
@@ -19,8 +18,7 @@ def view_of_roster(roster: RosterState) -> RosterView:
         has_seats=bool(roster.seated),
         with_slot=frozenset(entry.name for entry in entries if entry.member is not None),
         built=frozenset(entry.name for entry in entries if entry.status is not None),
-        going=frozenset(entry.name for entry in leaving) - partly_drained,
-        partly_drained=partly_drained,
+        going=frozenset(entry.name for entry in leaving if not membership.keeps_a_host(roster, entry)),
         needed_hosts=memory_copies.needed_hosts(roster),
     )
 
