@@ -40,8 +40,8 @@ def _cache_plain_autograd_functions() -> None:
         check_node(node)
         if node.target is not autograd_function_apply:
             return
-        for one_pass in node.args[:2]:
-            for inner in getattr(node.graph.owning_module, one_pass.target).graph.nodes:
+        for one_pass in node.all_input_nodes[:2]:
+            for inner in getattr(node.graph.owning_module, str(one_pass.target)).graph.nodes:
                 if _is_opaque(inner):
                     raise autograd_cache.BypassAOTAutogradCache(f"An autograd function has {inner.target}.")
                 check_node_and_passes(inner)
