@@ -187,8 +187,9 @@ class FaultToleranceConfig:
     does, with up to 4 bytes a parameter on the GPU to hide the copies. True saves those, and is slower."""
 
     enable_memory_copies: bool | None = None
-    """Keep copies of the committed state in host memory, to go on from when no replica holds it. Unset,
-    they are on wherever a host has the memory. With true, a job that has too little does not start."""
+    """Keep [copies of the committed state](memory-copies.md) in host memory, to go on from when no replica
+    holds it. Unset, they are on wherever a host has the memory. With true, a job that has too little does not
+    start."""
 
     outlier_factor: float = 10.0
     """An update is left out when its norm is this many times both the other replicas' and the last

@@ -498,7 +498,7 @@ class ReplicaRuntime:
         self._donor.offer_if_whole()
         self._healer.reset()
         speaks_for_job = self._ranks.rank == 0 and self._link.member == effect.start.members[0]
-        if opened.commit and speaks_for_job:
+        if opened.commit and speaks_for_job and not effect.start.memory:  # This launch has said it before.
             for event in self._method.describe(self._settings, self._context.rules, opened.commit):
                 self._link.emit(event)
         return opened
