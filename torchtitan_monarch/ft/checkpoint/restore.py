@@ -136,18 +136,24 @@ def _restore_from_disk(
 def _restore_from_memory(
     ctx: CheckpointContext, ranks: Ranks, epoch: int, source: MemorySource, load_copy: LoadCopy
 ) -> CopyLoad:
-    """Load a memory copy, unless the run is to be rolled back. This opens no checkpoint's data."""
+    """Load a memory copy, unless the disk has a rollback or a newer step. It opens no checkpoint's data."""
     began_at = time.monotonic()
 
-    def ordered_step() -> int | None:
-        return Lineage(folders_of(ctx.config), ctx.config, epoch).ordered_step
+    def why_disk_comes_first() -> str:
+        found = Lineage(folders_of(ctx.config), ctx.config, epoch)
+        if found.ordered_step is not None:
+            return f"the run is to be rolled back to step {found.ordered_step}"
+        # A writer may die before the roster hears of its checkpoint, as in the final export.
+        for each in found.history:
+            if each.is_own and each.step > source.step and each.epoch >= source.commit_index.epoch:
+                return f"{each.path} is newer"
+        return ""
 
-    rollback_step = _from_first(ranks, lambda: _unless_stalled("rollback", ordered_step))
-    if rollback_step is None:
+    if problem := _from_first(ranks, lambda: _unless_stalled("lineage", why_disk_comes_first)):
+        load = CopyLoad(problem)
+    else:
         with profiler_span("ft::restore::load"):
             load = load_copy(source)
-    else:
-        load = CopyLoad(f"the run is to be rolled back to step {rollback_step}")
     if load.problem:
         detail = f"The memory copy of step {source.step} is not used, because {load.problem}."
         ctx.emit(events.WarningEvent(detail=detail))
