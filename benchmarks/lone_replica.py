@@ -82,9 +82,10 @@ def measure_save(system: System, number: int, period: int) -> Figures:
     )
     times = step_times(run, 0)
     seconds = {step: times[step] - times[before] for before, step in itertools.pairwise(sorted(times))}
+    # Most of the few calm rounds may have a memory copy at one place, which would hide a save's own.
+    choose = statistics.median if period == 1 else min
     usual = [
-        statistics.median(seconds[step] for step in _CALM_STEPS if step % period == place)
-        for place in range(period)
+        choose([seconds[step] for step in _CALM_STEPS if step % period == place]) for place in range(period)
     ]
     delays = [seconds[step] - usual[step % period] for step in range(saved_step, last["step"] + 1)]
     return {
@@ -115,10 +116,11 @@ def measure_kill(system: System, failure: Failure, step_seconds: float) -> Figur
     successor = failure.attempt + 1
     first = await_step(run, 0, successor)
     times = step_times(run, failure.attempt)
-    # Time in a blocking save is no work, so each lost step counts as a usual one.
-    num_lost_steps = max(times) + 1 - first["step"]
+    # The first lost step counts as a usual one, because a blocking save before it is no work.
+    is_a_step_lost = first["step"] in times
+    lost_since = times[first["step"]] - step_seconds if is_a_step_lost else max(times.values())
     figures = {
-        "Work lost to a kill": num_lost_steps * step_seconds + max(0.0, failure.time - max(times.values())),
+        "Work lost to a kill": failure.time - lost_since,
         "From the kill to the next step": first["time"] - failure.time,
     }
     if isinstance(system, Ours):
