@@ -10,6 +10,7 @@ import torch
 
 from torchtitan_monarch import background
 from torchtitan_monarch.ft.memory.client import CopyStoreClient
+from torchtitan_monarch.ft.memory.lanes import hash_rows_on_device
 from torchtitan_monarch.ft.memory.layout import ROW_BYTES, CopyLayout, digests_in
 from torchtitan_monarch.ft.state.digest import hash_rows_on_host
 
@@ -57,11 +58,7 @@ class CopyBuffer:
         rows = self.bytes[: layout.num_bytes - layout.num_bytes % ROW_BYTES]
         if device.type == "cpu" or not len(rows):
             return hash_rows_on_host([rows])
-        from torchtitan_monarch.ft.state.digest_kernel import hash_rows
-
-        hashes = hash_rows([rows], device).view(torch.uint8)
-        torch.cuda.current_stream(device).synchronize()
-        return hashes.cpu().numpy().tobytes()
+        return hash_rows_on_device(rows, device)
 
     def digests(self, layout: CopyLayout, device: torch.device) -> dict[str, str]:
         return digests_in(self.memory, layout, self.hash_rows(layout, device))

@@ -24,8 +24,8 @@ from torchtitan_monarch.ft.state.digest import hash_rows_on_host
 NOT_FINITE = "the state is not finite"
 TORN = "the recipe changed its weights or its optimizer while they were being copied"
 
-# Kernels run at most this much slower beside a copy.
-_SLOWDOWN = 0.01
+# A copy and its reading back slow the kernels beside them, by about this share of the copy's time.
+_SLOWDOWN = 0.04
 
 
 class CopyResult(NamedTuple):

@@ -9,9 +9,12 @@ PIECE_BYTES = 1 << 26
 """A copy of the trainer's own, such as that of a norm, waits for about this much of a memory copy."""
 
 # A stall of up to this long leaves copies frequent enough, and is not worth any device memory.
-_ALLOWED_STALL_SECONDS = 0.025
+_ALLOWED_STALL_SECONDS = 0.02
 # The stash leaves this share of the device's memory free, and at least as much as it takes.
 _FREE_SHARE = 0.1
+
+# The hash kernel takes about as long for this much as for one piece, and holds up the trainer's kernels.
+_WINDOW_BYTES = 8 * PIECE_BYTES
 
 Move = tuple[torch.Tensor, torch.Tensor]
 """A place in host memory, and the values on the device that are to go there."""
@@ -88,9 +91,9 @@ class CopyLanes:
 
     def learn(self, stall_seconds: float, bytes_per_second: float) -> float:
         """Let the stash grow by what the optimizer has waited for. Return the next copy's likely stall."""
-        if stall_seconds <= 2 * _ALLOWED_STALL_SECONDS or not bytes_per_second:
+        if stall_seconds <= _ALLOWED_STALL_SECONDS or not bytes_per_second:
             return stall_seconds
-        late_bytes = int((stall_seconds - _ALLOWED_STALL_SECONDS) * bytes_per_second)
+        late_bytes = int(stall_seconds * bytes_per_second)
         self._wanted_bytes = min(self._stash_bytes + late_bytes, self._spare_bytes())
         return stall_seconds - (self._wanted_bytes - self._stash_bytes) / bytes_per_second
 
@@ -98,3 +101,24 @@ class CopyLanes:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.device)
         free_bytes += self._stash_bytes
         return max(0, int(min(self._most_bytes, free_bytes / 2, free_bytes - _FREE_SHARE * total_bytes)))
+
+
+def hash_rows_on_device(rows: torch.Tensor, device: torch.device) -> bytes:
+    """Return the hash of each row of bytes in host memory, which this thread's stream reads in pieces."""
+    from torchtitan_monarch.ft.state.digest_kernel import hash_rows
+
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    window_bytes = _WINDOW_BYTES if free_bytes > _FREE_SHARE * total_bytes else PIECE_BYTES
+    window = torch.empty(min(window_bytes, len(rows)), dtype=torch.uint8, device=device)
+    tick = torch.zeros(1, device=device)
+    hashes = []
+    for table in rows.split(len(window)):
+        staged = window[: len(table)]
+        for room, piece in zip(staged.split(PIECE_BYTES), table.split(PIECE_BYTES), strict=True):
+            room.copy_(piece, non_blocking=True)
+            tick.add_(1)
+        hashes.append(hash_rows([staged], device).view(torch.uint8))
+    joined = torch.cat(hashes)
+    # A copy to pageable memory would wait inside the driver, where it can hold up other threads' calls.
+    torch.cuda.current_stream(device).synchronize()
+    return joined.cpu().numpy().tobytes()

@@ -5,7 +5,7 @@ from collections import deque
 
 # Copies take at most this share of the time. They take half of it if they are frequent enough even so.
 _MAX_SHARE = 0.01
-_FREQUENT_ENOUGH_SECONDS = 8.0
+_FREQUENT_ENOUGH_SECONDS = 7.0
 _NUM_COSTS = 3
 
 CPU_STEPS = 3
@@ -36,7 +36,7 @@ class CopyPacer:
         cost = statistics.median_low(costs) if costs else 0.0
         relaxed = min(2 * cost / _MAX_SHARE, _FREQUENT_ENOUGH_SECONDS)
         if len(costs) < 2:  # The first copy also loads kernels and maps pages, so its cost says little.
-            return relaxed
+            return min(relaxed, _FREQUENT_ENOUGH_SECONDS / 2)
         return max(cost / _MAX_SHARE, relaxed)
 
     def note_copy(self, step: int, now: float) -> None:

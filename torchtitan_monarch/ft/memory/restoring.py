@@ -34,7 +34,7 @@ from torchtitan_monarch.transport.blocks import CHUNK_BYTES, staging_pool
 T = TypeVar("T")
 
 _WINDOW_BYTES = 1 << 28
-_MAX_THREADS = 12
+_MAX_THREADS = 8
 _DAMAGED = "it does not match its digest"
 
 
