@@ -96,3 +96,12 @@ def test_copies_take_a_hundredth_of_the_time_at_most_and_a_slow_first_one_delays
     assert all(100 * cost <= gap <= longest_gap for gap in gaps[1:])
     pacer.reset()
     assert pacer.is_due(0, now=times[-1])
+
+
+@pytest.mark.parametrize(("cost", "is_due"), [(0.04, True), (0.06, False)])
+def test_a_commit_is_copied_early_if_the_next_would_be_late_and_the_share_allows(cost, is_due):
+    pacer = CopyPacer(max_steps=None)
+    pacer.note_copy(20, now=0.0)
+    for _ in range(2):
+        pacer.note_cost(cost)
+    assert pacer.is_due(40, now=5.0) == is_due

@@ -19,25 +19,34 @@ class CopyPacer:
         """With `max_steps`, a copy is due after so many steps, whatever it costs."""
         self._max_steps = max_steps
         self._last: tuple[int, float] | None = None
+        self._asked_at = 0.0
         self._costs: deque[float] = deque(maxlen=_NUM_COSTS)
 
     def is_due(self, step: int, now: float) -> bool:
-        """Return whether to copy the commit at that step."""
+        """Return whether to copy the commit at that step. Call this once for each commit."""
+        commit_seconds = now - self._asked_at
+        self._asked_at = now
         if self._last is None:
             return True
         last_step, last_at = self._last
         if self._max_steps is not None:
             return step - last_step >= self._max_steps
-        return now - last_at >= self.interval_seconds
+        # Commits may be seconds apart, so take the last one within the interval, if the share allows that.
+        least_seconds, wanted_seconds = self._intervals()
+        return now - last_at >= max(least_seconds, wanted_seconds - commit_seconds)
 
     @property
     def interval_seconds(self) -> float:
+        return max(self._intervals())
+
+    def _intervals(self) -> tuple[float, float]:
+        """Return the shortest time between two copies that their cost allows, and the time to aim for."""
         costs = list(self._costs)
         cost = statistics.median_low(costs) if costs else 0.0
         relaxed = min(2 * cost / _MAX_SHARE, _FREQUENT_ENOUGH_SECONDS)
         if len(costs) < 2:  # The first copy also loads kernels and maps pages, so its cost says little.
-            return min(relaxed, _FREQUENT_ENOUGH_SECONDS / 2)
-        return max(cost / _MAX_SHARE, relaxed)
+            return 0.0, min(relaxed, _FREQUENT_ENOUGH_SECONDS / 2)
+        return cost / _MAX_SHARE, relaxed
 
     def note_copy(self, step: int, now: float) -> None:
         self._last = (step, now)
