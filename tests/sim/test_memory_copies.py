@@ -181,6 +181,14 @@ def test_a_stop_during_a_recovery_spills_the_copy(play, launcher, method):
     assert spills_of(job) == [job.saved.commit.step] == job.values("job_restarted", "step")
 
 
+def test_a_spill_that_finds_a_corrupt_part_takes_the_partners_at_once(play):
+    faults = ["rot at=15 slot=0 phase=copying after=0.9", "crash at=15 phase=copying after=0.91"]
+    job = play(ON_TWO_HOSTS, *faults, "stop at=15 phase=copying after=1.2")
+    [failed] = job.events("checkpoint_failed")
+    [saved] = job.events("checkpoint", step=failed["step"])
+    assert saved["time"] < failed["time"] + 2
+
+
 def test_a_job_that_fails_for_good_spills_the_copy(play):
     job = play(LONE, "max_restarts=1", "crash at=15", "crash at=15 phase=restoring")
     assert job.result.exit_status == 1 and spills_of(job) == job.values("job_restarted", "step")
@@ -292,7 +300,7 @@ def never_spill(monkeypatch):
 
 
 def give_up_on_a_spill_after_one_try(monkeypatch):
-    monkeypatch.setattr(spills, "_is_overdue", lambda s, spilling: bool(spilling.problem))
+    monkeypatch.setattr(spills, "_is_overdue", lambda s, spilling: spilling.has_failed)
 
 
 def take_the_older_copy(monkeypatch):

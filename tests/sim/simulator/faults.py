@@ -220,7 +220,8 @@ def _lose_partner(world, host, fault, until):
 def _lose_pair(world, host, fault, until):
     if _lose_partner(world, host, fault, until) is False:
         return False
-    _lose_host(world, host)
+    if not host.is_dead:  # Under torchrun an agent may end with its replica.
+        _lose_host(world, host)
 
 
 def _power_cut(world, host, fault, until):

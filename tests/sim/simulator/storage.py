@@ -52,10 +52,18 @@ def _load_from_memory(world, process):
     storage = world.storage
     task = process.running_effect.task
     start = process.running_effect.start
-    if start.epoch < storage.epoch or not process.hosts:
+    has_parked = task != process.machine.task  # Its machine will never count what it loads as a copy.
+    if start.epoch < storage.epoch or not process.hosts or has_parked:
         return finish(world, process, ev.EpochOpened(task, None, storage.epoch))
     if storage.order is not None and storage.order.after_epoch < start.epoch:
         return _refuse(world, process, "a rollback is pending", has_written=False)
+    saved = storage.checkpoint
+    if (
+        saved is not None
+        and saved.index > start.memory.commit_index
+        and saved.commit.step > start.memory.step
+    ):
+        return _refuse(world, process, "a checkpoint is newer", has_written=False)
     parts = []
     remote_ranks = []
     for rank, places in enumerate(start.memory.places):

@@ -81,8 +81,8 @@ class Spilling(Struct, frozen=True, kw_only=True):
     began_at: float
     """When the first try was ordered."""
 
-    problem: str = ""
-    """Why the last try that has failed did so."""
+    has_failed: bool = False
+    """Some try has failed, and the run's events have the cause."""
 
     retry_at: float | None = None
     """Set once this try has failed."""

@@ -38,7 +38,7 @@ def secure_last_copy(s: RosterState, out: Effects) -> tuple[RosterState, bool]:
 
     is_overdue = _is_overdue(s, spilling)
     is_unloadable = source.commit_index in s.memory.unloadable
-    if is_unloadable and (is_overdue or (spilling.problem and len(usable) > 1)):
+    if is_unloadable and (is_overdue or (spilling.retry_at is not None and len(usable) > 1)):
         return s.with_memory(abandoned=s.memory.abandoned | {source.commit_index}), True
     return s, bool(necessity) and not is_overdue
 
@@ -67,14 +67,15 @@ def _is_overdue(s: RosterState, spilling: Spilling) -> bool:
     unsaved = s.saves.unsaved
     has_replica_tried = unsaved is not None and unsaved.is_storage and unsaved.step >= s.newest.step
     has_stood_still = s.now - s.progress.committed_at > s.rules.outage_seconds
-    return bool(spilling.problem) and has_replica_tried and has_stood_still
+    return spilling.retry_at is not None and has_replica_tried and has_stood_still
 
 
 def _needs_new_try(s: RosterState, spilling: Spilling, source: MemorySource) -> bool:
+    """A try that has lost a writer, or has found a part corrupt, is followed by another at once."""
     if spilling.source.commit_index != source.commit_index:
         return True
-    if spilling.retry_at is not None:
-        return s.now >= spilling.retry_at
+    if spilling.retry_at is not None and s.now >= spilling.retry_at:
+        return True
     if spilling.source == source:
         return False
     writers = (place for spill in spilling.orders.values() for own in spill.source.places for place in own)
@@ -104,7 +105,7 @@ def _order_spill(s: RosterState, source: MemorySource, reason: str, out: Effects
             for store, places in places_by_store.items()
         },
         began_at=last.began_at if last else s.now,
-        problem=last.problem if last else "",
+        has_failed=last is not None and last.has_failed,
     )
     return s.with_epochs(highest_known=epoch).with_trust(last_epoch=epoch).with_memory(spilling=spilling)
 
@@ -131,10 +132,10 @@ def on_result(s: RosterState, result: SpillResult, out: Effects) -> RosterState:
         return _note_on_disk(s, source).with_memory(spilling=None, need=None)
     if not result.problem or spilling.retry_at is not None:
         return s
-    if not spilling.problem:
+    if not spilling.has_failed:
         failed = events.CheckpointFailedEvent(step=source.step, detail=result.problem)
         out.append(fx.RecordEvent(failed))
-    return s.with_memory(spilling=replace(spilling, problem=result.problem, retry_at=s.now + _RETRY_SECONDS))
+    return s.with_memory(spilling=replace(spilling, has_failed=True, retry_at=s.now + _RETRY_SECONDS))
 
 
 def _note_on_disk(s: RosterState, source: MemorySource) -> RosterState:
