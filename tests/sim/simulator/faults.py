@@ -220,7 +220,7 @@ def _lose_partner(world, host, fault, until):
 def _lose_pair(world, host, fault, until):
     if _lose_partner(world, host, fault, until) is False:
         return False
-    if not host.is_dead:  # Under torchrun an agent may end with its replica.
+    if host.name in world.nodes:  # The first loss may have ended an agent, or the whole job.
         _lose_host(world, host)
 
 
