@@ -79,6 +79,7 @@ def test_a_copy_that_fails_to_load_leads_on_to_the_disk(tmp_path):
     run = LoneRun(tmp_path).fail(0).emit("job_restarted", step=20, is_from_memory=True)
     now = run.emit("job_restarted").emit("restored", replica=0, step=10, path="step-10").status()
     assert (now["step"], now["num_undone_steps"], now["memory_copy_step"]) == (10, 20, None)
+    assert now["num_memory_restarts"] == 0
     assert now["findings"] == ["The job went back to a checkpoint or an older copy 1 time."]
 
 

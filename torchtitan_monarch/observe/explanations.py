@@ -199,7 +199,7 @@ def findings(summary: RunSummary) -> list[str]:
     for host in sorted(state.retired_hosts):
         found.append(f"Host {host} was retired after {count(state.failures_by_host[host], 'failure')}.")
     # Going on from a memory copy costs a few steps, and is as routine as a heal.
-    if times := state.counts[events.name_of(events.JobRestartedEvent)] - state.num_memory_restarts:
+    if times := state.num_other_restarts:
         found.append(f"The job went back to a checkpoint or an older copy {count(times, 'time')}.")
     for schema, sentence in _TROUBLE.items():
         if times := state.counts[events.name_of(schema)]:

@@ -69,6 +69,8 @@ class JobState:
         self.fault_cost = ""
         """What this launch last said that a fault would cost."""
         self.num_memory_restarts = 0
+        """How often the job has gone on from a memory copy. A copy that failed to load does not count."""
+        self.num_other_restarts = 0
         self.num_undone_steps = 0
         """The steps that the job took and then went back on, over all launches."""
         self.unsaved: RawEvent | None = None
@@ -100,6 +102,7 @@ class JobState:
         self._may_rewind = False
         """The job is starting or restarting, and no event has said yet from which step."""
         self._restored_at = 0.0
+        self._is_memory_restart_announced = False
         self._newest_commit: tuple[int, int] | None = None
         """The epoch and index of this launch's newest commit, if its commits have them."""
         self._is_set_aside = False
@@ -281,9 +284,9 @@ class JobState:
     def _on_job_restarted(self, event: RawEvent) -> None:
         step = integer(event, events.JobRestartedEvent.step)
         self._restart(step)
-        if flag(event, events.JobRestartedEvent.is_from_memory):
-            self.num_memory_restarts += 1
-        else:
+        self._is_memory_restart_announced = flag(event, events.JobRestartedEvent.is_from_memory)
+        if not self._is_memory_restart_announced:
+            self.num_other_restarts += 1
             self.memory_copy = None
 
     def _restart(self, step: int | None) -> None:
@@ -296,6 +299,9 @@ class JobState:
         step = integer(event, events.RestoredEvent.step)
         replica = integer(event, RunEvent.replica)
         self._rollback_step = None
+        if self._is_memory_restart_announced and flag(event, events.RestoredEvent.is_from_memory):
+            self._is_memory_restart_announced = False
+            self.num_memory_restarts += 1
         if self._is_set_aside and text(event, events.RestoredEvent.path):
             self.checkpoint_step = step
             self._is_set_aside = False
