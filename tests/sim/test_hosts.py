@@ -71,6 +71,15 @@ def use_a_host_twice(monkeypatch):
     monkeypatch.setattr(pool, "release_hosts", lambda s, out: s)
 
 
+def put_new_hosts_last(monkeypatch):
+    place = pool._place
+
+    def place_in_order(s, group, chosen, out):
+        return place(s, replace(group, leases=(*group.held, *[None] * group.num_vacant)), chosen, out)
+
+    monkeypatch.setattr(pool, "_place", place_in_order)
+
+
 def give_up_the_whole_group(monkeypatch):
     take_out = losses.take_out
 
@@ -89,6 +98,7 @@ def give_up_the_whole_group(monkeypatch):
         (never_release, RETIRED_HOST, "is not given back"),
         (release_what_is_needed, RETIRED_HOST, "given back with the only copy"),
         (use_a_host_twice, f"{LONE} spares=0\nscale at=10 number=2", "still has"),
+        (put_new_hosts_last, LOST_HOST, "has changed its place"),
         (give_up_the_whole_group, LOST_HOST, "is sound, and is given up"),
     ],
 )

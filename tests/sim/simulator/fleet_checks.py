@@ -14,16 +14,16 @@ _SETTLE_SECONDS = 15.0
 
 
 def on_spawn(world, controller, name, names):
-    """Hosts that come from one replica, with none from another, have the same ranks as before."""
+    """A host that has stayed in its group has the same ranks as before."""
     chosen = [world.leased[each] for each in names]
     require(len(set(names)) == world.settings.hosts_per_replica, 7, f"{name} is spawned on {names}")
     for host in chosen:
         require(host.process is None, 7, f"{host.name} gets {name}, and still has {host.process}")
-    used = {position: host.last_place for position, host in enumerate(chosen) if host.last_place}
-    if len({replica for replica, _ in used.values()}) == 1:
-        is_in_place = all(position == last for position, (_, last) in used.items())
-        require(is_in_place, 7, f"the hosts that are left have changed places in {name}")
+    group = controller.fleet.group_running(name).number
     for position, host in enumerate(chosen):
+        is_in_place = host.group != group or host.last_place[1] == position
+        require(is_in_place, 7, f"{host.name} has changed its place in {name}")
+        host.group = group
         host.last_place = (name, position)
         host.spawned_at = world.now
 
@@ -45,9 +45,13 @@ def on_replica_drained(world, order):
 
 def on_hosts_changed(world, controller):
     """Judge each host when the machine takes it out of use, which may be long before its release."""
+    groups = controller.fleet.groups
     for name, held in controller.fleet.hosts.items():
-        if held.leaving is not None and not world.leased[name].is_taken_out:
-            on_taken_out(world, controller, world.leased[name])
+        host = world.leased[name]
+        if host.group not in groups or name not in groups[host.group].leases:
+            host.group = None
+        if held.leaving is not None and not host.is_taken_out:
+            on_taken_out(world, controller, host)
 
 
 def on_taken_out(world, controller, host):

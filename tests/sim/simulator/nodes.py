@@ -246,6 +246,9 @@ class LeasedHost(Struct):
     last_place: tuple[str, int] | None = None
     """The name of the last ranks that were spawned here, and this host's position among theirs."""
 
+    group: int | None = None
+    """The group of those ranks, for as long as the host stays in it."""
+
     spawned_at: float = 0.0
 
     # The copy store
