@@ -11,6 +11,7 @@ from torchtitan_monarch.launcher.controller import spawners
 
 MAX_MEMORY_GROWTH = 1.05
 MAX_NEW_DESCRIPTORS = 4
+BUFFERS_PER_RANK = 4  # Two on its own host, and two on a partner.
 WORKER = "torchtitan_monarch.launcher.host"
 
 
@@ -66,7 +67,7 @@ def _upper_quartile(samples):
     return Sample(*(sorted(column)[3 * len(column) // 4] for column in zip(*samples, strict=True)))
 
 
-def check(samples):
+def check(samples, num_ranks):
     fifth = max(1, len(samples) // 5)  # The first fifth warms up.
     early, late = _upper_quartile(samples[fifth : 2 * fifth] or samples), _upper_quartile(samples[-fifth:])
     print(f"early: {early}\nlate:  {late}")
@@ -75,6 +76,6 @@ def check(samples):
         "a host leaks descriptors"
     )
     assert late.processes <= early.processes + 1, "processes leak"
-    assert 0 < late.memfds <= early.memfds, "memory copies leak, or none is taken"
+    assert 0 < late.memfds <= BUFFERS_PER_RANK * num_ranks, "memory copies leak, or none is taken"
     spawner_growth = max(0, late.spawner_memory - early.spawner_memory)
     assert late.memory + spawner_growth <= early.memory * MAX_MEMORY_GROWTH, "the controller's memory grew"

@@ -236,7 +236,7 @@ def main():
         print(f"== {name}: {count} faults, in {folder}", flush=True)
         job, samples = strike(folder, scenario, options.seed, count)
         check_promises(job, scenario)
-        leaks.check(samples)
+        leaks.check(samples, scenario.num_replicas * scenario.num_ranks)
     print("The soak passed.")
 
 
