@@ -79,7 +79,8 @@ def test_a_host_whose_limit_is_filled_by_shared_memory_says_so_and_trains_on(cgr
 
         job.start(command=controller)
         warning = job.wait_for("warning", lambda event: "too little memory" in event["detail"])["detail"]
-        assert cgroup.folder.name in warning and "as shared memory" in warning and warning in job.output
+        assert cgroup.folder.name in warning and "as shared memory" in warning
+        wait_until(lambda: warning in job.output)
         train_on(job, 10)
         assert not memory_copies_in(network.processes()) and len(job.events("memory_copy")) == num_copies
         assert job.events("fault_cost")[-1]["killed_rank"] == "nothing"

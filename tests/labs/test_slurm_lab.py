@@ -3,6 +3,7 @@
 import shutil
 import signal
 import sys
+import time
 
 import pytest
 import spare_drills as drills
@@ -146,6 +147,17 @@ def test_a_job_reuses_a_node_that_slurm_cannot_take_back_and_gives_back_the_othe
     wait_until(lambda: not slurm.queue("--states=RUNNING,COMPLETING") and not job.processes(), 180)
     assert not drills.workers_in(network)
     audit(job, dp_degree=2)
+
+
+def test_the_other_nodes_save_their_copies_when_slurm_ends_a_job_with_its_first_node(network, slurm, new_job):
+    job = start(slurm, drills.lone_job(new_job, **on_slurm()))
+    first, _ = drills.await_cover(job, network)
+    copied, since = job.events("memory_copy")[-1]["step"], time.time()
+    slurm.run("scontrol", "update", f"NodeName={first.name}", "State=DOWN", "Reason=test")
+    assert drills.next_event(job, "restored", since)["step"] >= copied > 0
+    drills.train_on(job, 1)
+    drills.stop_and_audit(job, network)
+    assert not slurm.queue()
 
 
 def wait_for_notice(job, count):
