@@ -160,6 +160,13 @@ def saving_ranks(tmp_path):
         yield make
 
 
+def quantize(linear):
+    """Wrap the weight as TorchTitan 0.4's MXFP8 and NVFP4 layers do."""
+    from torchtitan.quantization._fsdp_tensor import _ShardedFSDPTensor
+
+    linear.weight = torch.nn.Parameter(_ShardedFSDPTensor(linear.weight.data))
+
+
 def split_on_save(module, state_dict, prefix, metadata):
     """Puts a view and a new tensor in place of a weight, and derives a third from a weight that stays."""
     weight = state_dict.pop(f"{prefix}weight")
@@ -198,6 +205,9 @@ def check_same_with_and_without_copy(new_rank, method, variant, device="cpu", of
     model = Model().to(device, torch.bfloat16 if variant == "bfloat16" else torch.float32)
     if variant == "hooks":
         model.first.register_state_dict_post_hook(split_on_save)
+    if variant == "quantized":
+        quantize(model.first)
+        quantize(model.tied)  # The two parameters then share only their memory.
     rank = new_rank(method, model, offloads=offloads)
     if variant == "unfrozen":
         rank.optimizer.add_param_group({"params": model.frozen.requires_grad_(True).parameters()})

@@ -52,6 +52,12 @@ def test_it_has_the_same_keys_and_bits_with_and_without_a_copy(new_rank, method,
     check_same_with_and_without_copy(new_rank, method, variant)
 
 
+@pytest.mark.titan04
+@pytest.mark.parametrize("method", ["none", "diloco"])
+def test_so_has_a_model_whose_weights_are_wrapped_for_quantization(new_rank, method):
+    check_same_with_and_without_copy(new_rank, method, "quantized")
+
+
 def test_a_save_takes_memory_for_one_tensor_at_a_time(new_rank, monkeypatch):
     copied, assembled, most_alive = [], weakref.WeakValueDictionary(), []
     copy_to_host, assemble = contents._copy_to_host, dcp_form.HostValue.assemble
@@ -69,7 +75,7 @@ def test_a_save_takes_memory_for_one_tensor_at_a_time(new_rank, monkeypatch):
     rank = new_rank("diloco", Model().bfloat16())
     rank.commit(1)
     save(rank, from_copy=True)
-    assert [live.data_ptr() for live in copied] == [rank.model.mask.data_ptr()]
+    assert not copied
     assert len(most_alive) > 5 and max(most_alive) == 1
 
 

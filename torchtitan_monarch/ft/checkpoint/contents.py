@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from torchtitan_monarch.ft.checkpoint.context import CheckpointContext, on_each
 from torchtitan_monarch.ft.checkpoint.dcp_form import DcpCopy, HostValue, have_same_bits
@@ -84,8 +83,7 @@ class _Place(NamedTuple):
 
 def _place_of(tensor: torch.Tensor) -> _Place | None:
     """Return None unless this rank's shard is plain, consecutive bytes."""
-    with torch.no_grad():
-        shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    shard = tensors.shard_of(tensor)
     is_plain = type(shard) in (torch.Tensor, torch.nn.Parameter) and shard.layout == torch.strided
     if not is_plain or shard.is_quantized or not shard.is_contiguous() or not shard.numel():
         return None
@@ -102,6 +100,7 @@ class HostTensors:
 
     def of(self, live: torch.Tensor) -> torch.Tensor:
         """A view of the memory copy has its values only once that copy is complete."""
+        live = tensors.shard_of(live)
         place = _place_of(live)
         if place is None:
             return _copy_to_host(live)
@@ -127,11 +126,11 @@ class _StoredValues:
         self._state = state
         self._host = host
         self._by_key: dict[str, HostValue] = {}
-        self._anchors: dict[_Place | None, list[torch.Tensor]] = {}
-        """For each weight that has anchors, those of its slices, in order."""
+        self._anchors: dict[_Place | None, dict[int, torch.Tensor]] = {}
+        """For each weight that has anchors, those of its slices, by their starts and in order."""
 
         for piece, anchor, _ in sorted(_anchored_slices(state), key=lambda each: each.piece.start):
-            self._anchors.setdefault(_place_of(piece.tensor), []).append(anchor)
+            self._anchors.setdefault(_place_of(piece.tensor), {})[piece.start] = anchor
         self._anchors.pop(None, None)
 
     def add_outer_state(self) -> Contents:
@@ -170,7 +169,7 @@ class _StoredValues:
     def value_of(self, key: str, shard: torch.Tensor) -> HostValue:
         if key in self._by_key:
             return self._by_key[key]
-        slices = self._anchors.get(_place_of(shard), [shard])
+        slices = self._anchors.get(_place_of(shard), {0: shard}).values()
         return HostValue([self._host.of(each) for each in slices], shard.dtype)
 
 
@@ -195,17 +194,13 @@ def _find_derived(state: SharedState, contents: Contents) -> tuple[list[str], se
         if isinstance(value, torch.Tensor) and not key.endswith("_extra_state")
     }
     unknown = (key for key, place in places.items() if place is None or place not in own)
-    derived = [key for key in unknown if _has_elements(contents[key])]  # A rank's shard may be empty.
+    derived = [key for key in unknown if tensors.shard_of(contents[key]).numel()]  # A shard may be empty.
     with_key = set(places.values()) - {None}
     sources = {name for name, weight in anchored.items() if _place_of(weight) not in with_key}
     names = state.model.trained | state.model.averaged | state.model.copied
     for module in {_module_of(key, names) for key in derived}:
         sources |= {name for name in anchored if name.startswith(module)}
     return derived, sources
-
-
-def _has_elements(tensor: torch.Tensor) -> bool:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel() > 0
 
 
 def _module_of(key: str, names: Collection[str]) -> str:

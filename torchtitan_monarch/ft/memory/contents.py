@@ -51,11 +51,11 @@ def list_tensors(state: SharedState) -> LiveTensors:
 
 
 def _own_work(state: SharedState) -> list[torch.Tensor]:
-    """Return what no block has: the weights beside their anchors, and the newest weights' moments."""
+    """Return what no block has: weights beside their anchors, masks, and the newest weights' moments."""
     weights = state.model.averaged
     if state.method.private_state:  # An unfrozen weight is among the inner block's frozen weights.
         weights = state.model.trained | weights
-    flats = [tensors.local(weight) for weight in weights.values()]
+    flats = [tensors.local(weight) for weight in (weights | state.model.unbounded).values()]
     for name in sorted(set(state.all_additions().optimized) - set(state.additions.optimized)):
         flats += state.inner.moments_of(state.trainable.weights[name])
     return flats
@@ -69,12 +69,12 @@ class CopyPlan:
     layout: CopyLayout
     roles: list[Role]
     must_be_finite: list[bool]
-    """A frozen weight may be a mask, with infinities."""
+    """A frozen weight or a buffer may be a mask, with infinities."""
 
     @classmethod
     def of(cls, state: SharedState, live: LiveTensors) -> "CopyPlan":
         model = state.model
-        named = model.trained | model.averaged | model.copied
+        named = model.trained | model.averaged | model.copied | model.unbounded
         roles: dict[int, Role] = {}
         for tensor in named.values():
             is_weight = isinstance(tensor, torch.nn.Parameter)
@@ -82,13 +82,13 @@ class CopyPlan:
         for fragment in state.anchored:
             roles.update((flat.data_ptr(), "anchor") for flat in fragment.shared_buffers())
         still_frozen = model.copied.keys() - state.trainable.changes.switches.keys()
-        constants = {tensors.local(model.copied[name]).data_ptr() for name in still_frozen}
+        masks = {tensors.local(named[name]).data_ptr() for name in (*still_frozen, *model.unbounded)}
         sizes = [(section, flat.nbytes) for section, flat in zip(live.sections, live.flats, strict=True)]
         return cls(
             live.signature,
             lay_out(sizes, meaning=(list(named), [flat.dtype for flat in live.flats])),
             [roles.get(flat.data_ptr(), "moment") for flat in live.flats],
-            [_has_norm(flat) and flat.data_ptr() not in constants for flat in live.flats],
+            [_has_norm(flat) and flat.data_ptr() not in masks for flat in live.flats],
         )
 
 

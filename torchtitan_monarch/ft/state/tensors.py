@@ -11,10 +11,23 @@ from torch.distributed.tensor import DTensor
 from torchtitan_monarch.errors import ConfigError
 
 
+def shard_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that holds this rank's elements.
+
+    A quantized layer may wrap its weight in a tensor that has no memory, and so no address, of its own.
+    """
+    with torch.no_grad():
+        shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if hasattr(shard, "__tensor_flatten__"):
+        first, *others = (getattr(shard, name) for name in shard.__tensor_flatten__()[0])
+        if not others and (first.shape, first.dtype) == (shard.shape, shard.dtype):
+            return shard_of(first)
+    return shard
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return a flat view of this rank's shard. `state_dict()` would be a collective, and may copy."""
-    with torch.no_grad():  # Any operation on the DTensor itself would take several times as long.
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().view(-1)
+    return shard_of(tensor).detach().view(-1)  # Any operation on a DTensor takes several times as long.
 
 
 def reshard(model_parts: Sequence[nn.Module]) -> None:
@@ -98,7 +111,7 @@ class SideStream:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return bool((tensor.to_local() if isinstance(tensor, DTensor) else tensor).float().isfinite().all())
+    return bool(shard_of(tensor).float().isfinite().all())
 
 
 class ModelTensors:
@@ -111,6 +124,8 @@ class ModelTensors:
         """Buffers that training changes, such as an MoE router's bias."""
         self.copied: dict[str, torch.Tensor] = {}
         """Frozen weights and counters, which only a joiner needs."""
+        self.unbounded: dict[str, torch.Tensor] = {}
+        """Buffers that start with infinities, such as masks. No sync has them, for lack of a delta."""
 
         for part in model_parts:
             for name, parameter in part.named_parameters():
@@ -119,10 +134,11 @@ class ModelTensors:
             persistent = set(map(canonical_name, part.state_dict()))
             for name, buffer in part.named_buffers():
                 name = canonical_name(name)
-                # A buffer that starts with infinities is a constant, such as a mask, and has no finite delta.
                 if name in persistent and _is_finite(buffer):
                     kind = self.averaged if buffer.is_floating_point() else self.copied
                     kind[name] = buffer
+                elif name in persistent and buffer.is_contiguous():
+                    self.unbounded[name] = buffer
         for name, tensor in (self.trained | self.averaged | self.copied).items():
             try:
                 local(tensor)
