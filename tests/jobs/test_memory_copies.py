@@ -175,7 +175,7 @@ METHODS = {
 @pytest.mark.parametrize("method", METHODS)
 def test_a_loop_with_random_numbers_batch_norm_and_a_weight_that_it_unfreezes(new_job, method):
     tables = {"fault_tolerance": ALONE | METHODS[method], "monarch": NO_BACKOFF}
-    script = (everyday_loop.__file__, f"--workers={int(method == 'local_sgd')}")
+    script = (everyday_loop.__file__, "--workers=1" if method == "local_sgd" else "--scaled")
     calm = new_job(**tables).launch(*script)
     kills = chaos(fault("kill", 0, everyday_loop.UNFREEZING_STEP + 2), fault("kill", 0, 23))
     job = new_job(chaos=kills, **tables).launch(*script).finish()
@@ -186,13 +186,34 @@ def test_a_loop_with_random_numbers_batch_norm_and_a_weight_that_it_unfreezes(ne
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_a_trainer_with_dropout(new_job):
-    arguments = json.dumps({"max_steps": 14})
-    calm = new_job(fault_tolerance=ALONE).launch(own_trainer.__file__, arguments)
-    job = new_job(fault_tolerance=ALONE, chaos=chaos(fault("kill", 0, 9)))
-    job.launch(own_trainer.__file__, arguments).finish()
+EARLY_STOP = {
+    "max_steps": 30,
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "metric_for_best_model": "loss",
+    "patience": 3,
+}
+TRAINERS = {
+    # The copy of step 8 is taken once the callback has asked for the end, and the last save is struck.
+    "exact": (
+        {"semi_sync_method": "none", "sync_steps": 1},
+        [fault("kill", 0, 6), fault("kill", 0, 8, "save")],
+    ),
+    # The commit of step 8 has been scored, and is not to be scored again at step 10.
+    "diloco": (SHORT_ROUNDS, [fault("kill", 0, 10)]),
+}
+
+
+@pytest.mark.parametrize("method", TRAINERS)
+def test_a_trainer_with_dropout_that_stops_early(new_job, method):
+    settings, faults = TRAINERS[method]
+    tables = {"fault_tolerance": ALONE | settings, "monarch": NO_BACKOFF}
+    script = (own_trainer.__file__, json.dumps(EARLY_STOP))
+    calm = new_job(**tables).launch(*script)
+    job = new_job(chaos=chaos(*faults), **tables).launch(*script).finish()
 
     audit_script(job, per_pass=1)
-    assert_little_was_lost(job, num_restores=1)
+    assert_little_was_lost(job, num_restores=len(faults))
+    assert job.events("commit")[-1]["step"] < EARLY_STOP["max_steps"]
     found, expected = (load_file(each.folder / "model/model.safetensors") for each in (job, calm.finish()))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -37,6 +37,7 @@ from torchtitan_monarch.ft.roster.link.wire import Score, ValidationId
 from torchtitan_monarch.ft.state.averages import WeightAverages
 from torchtitan_monarch.ft.state.backward import Backward
 from torchtitan_monarch.ft.state.cursor import Position
+from torchtitan_monarch.ft.state.extras import Extras
 
 
 class StepDropped(Exception):
@@ -95,6 +96,9 @@ class Session:
         self.ranks = Ranks()
         """The replica's ranks, for small agreements on the training thread."""
 
+        self.extras = Extras()
+        """A framework may add small values here, which a replica gets back with a memory copy."""
+
         self._context = context
         self._settings = settings
         self._may_bypass_optimizer = may_bypass_optimizer
@@ -102,6 +106,7 @@ class Session:
         self._replica: ReplicaRuntime | None = None
         self._gate: OptimizerGate | None = None
         self._wants_end = False
+        self.extras.keep("request to end the job", lambda: self._wants_end, self.request_end)
         self.is_step_unfinished = False
         """A step has begun and has not come to `end_step`. Between two steps, the sync has dropped it."""
 
@@ -152,7 +157,7 @@ class Session:
         """End the warm-up, and build the replica around the framework. This needs no slot yet."""
         adapter.backward = self._backward
         self._adapter = adapter
-        self._replica = ReplicaRuntime(adapter, self._settings, self._context, schedulers)
+        self._replica = ReplicaRuntime(adapter, self._settings, self._context, schedulers, self.extras)
 
     def keep_averages(self, averages: WeightAverages) -> None:
         """Have moving averages of the weights healed and saved. Update them inside `optimizer_step`."""

@@ -7,13 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from copy_stores import FakeRoster, StoreHost, wait_until
+from msgspec.structs import replace
 from saving_rank import Model, SavingRank
 
 from torchtitan_monarch.errors import ConfigError
 from torchtitan_monarch.ft.memory import client, restoring
 from torchtitan_monarch.ft.memory.contents import list_tensors
 from torchtitan_monarch.ft.memory.restoring import CopyLoader
+from torchtitan_monarch.ft.memory.taken import TakenCopy
 from torchtitan_monarch.ft.memory.taking import CopyTaker
+from torchtitan_monarch.ft.protocol.ledger import CommitIndex
 from torchtitan_monarch.ft.protocol.memory import MemorySource
 from torchtitan_monarch.ft.protocol.messages import Start
 from torchtitan_monarch.ft.protocol.replica.effects import OpenEpoch
@@ -103,6 +106,52 @@ def test_only_the_slot_that_took_a_copy_goes_on_with_its_own_work(new_host, tmp_
     assert rank.own_work is None and values_of(rank) != values_of(taker)
     taker.state.restore_committed_weights()
     assert values_of(rank) == values_of(taker)
+
+
+class Remembering(Model):
+    def __init__(self, remembered):
+        super().__init__()
+        self.remembered = remembered
+
+    def get_extra_state(self):
+        return self.remembered
+
+    def set_extra_state(self, remembered):
+        self.remembered = remembered
+
+
+def test_a_copy_has_what_a_checkpoint_has_besides_weights_and_moments(new_host, tmp_path):
+    taker = SavingRank(tmp_path, new_host(), model=Remembering({"count": 7, "peak": torch.tensor(2.5)}))
+    taker.model.mask[0] = 3.0
+    taker.optimizer.state[taker.model.first.bias]["count"] = 5
+    taker.commit(1)
+    rank = SavingRank(tmp_path, new_host(), model=Remembering({}))
+    assert not loader_of(rank).load(source_of(taker)).problem and not rank.events
+    assert rank.model.remembered == {"count": 7, "peak": 2.5}
+    assert rank.model.mask.tolist() == [3.0, -torch.inf, -torch.inf]
+    assert rank.optimizer.state[rank.model.first.bias]["count"] == 5
+
+    # No other object is loaded from another host's bytes, and none fails a replica.
+    for step, unloadable in ((2, SimpleNamespace()), (3, lambda: None)):
+        taker.model.remembered = unloadable
+        taker.commit(step)
+        assert not loader_of(rank).load(source_of(taker)).problem
+        assert "extra state of the model" in rank.events.pop().detail
+
+
+def test_an_urgent_copy_spares_a_held_copy_that_is_still_on_its_way(new_host, tmp_path, monkeypatch):
+    rank = SavingRank(tmp_path, new_host())
+    rank.commit(1)
+    # A GPU's copy is sealed later, by another thread. Here it is sealed only when it is waited for.
+    seal, seals = TakenCopy.seal, []
+    with monkeypatch.context() as patch:
+        patch.setattr(TakenCopy, "seal", lambda *arguments: seals.append(arguments))
+        rank.commit(2)
+    held = rank.taker.hold()
+    held.wait = lambda: seal(*seals.pop())
+    rank.train()
+    rank.taker.take(replace(rank.state.ledger.commit, commit_index=CommitIndex(1, 3), step=3), is_urgent=True)
+    assert held.verify()
 
 
 def test_another_model_or_a_pending_rollback_refuses_the_copy_and_changes_nothing(new_host, tmp_path):

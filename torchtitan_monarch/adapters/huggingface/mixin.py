@@ -4,6 +4,7 @@ The Trainer's own code still takes each step, through `patches/trainer.py`.
 """
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -116,6 +117,14 @@ class TrainerLoop:
         """The epochs whose end the callbacks have heard of, or None until the replica has joined."""
 
         self._evaluated_commit: str | None = None
+        self._is_restored_commit_evaluated = False
+        """A memory copy's commit has a new id once it is restored."""
+
+        self._steps.extras.keep(
+            "record of the last evaluation",
+            lambda: self._evaluated_commit == self._steps.last_commit_id,
+            functools.partial(setattr, self, "_is_restored_commit_evaluated"),
+        )
 
     def run(self) -> None:
         """Train until the job is complete. The call returns in only one replica."""
@@ -148,6 +157,8 @@ class TrainerLoop:
         args = self._trainer.args
         is_first_step = self._steps.step == 1
         self._num_epochs_ended = math.ceil(self._epoch) - 1
+        if self._is_restored_commit_evaluated:
+            self._evaluated_commit = self._steps.last_commit_id
         self._trainer.state.epoch = 0.0 if is_first_step else self._epoch
         is_first_rank_of_job = self._steps.slot == 0 and args.process_index == 0
         if _asks_for_saves(args) and is_first_step and is_first_rank_of_job:

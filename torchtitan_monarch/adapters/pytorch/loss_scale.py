@@ -13,7 +13,7 @@ _MAX_EXPONENT = 127
 
 
 class LossScale:
-    """Keeps a replica's loss scale out of the sync, so that the scale need not be shared, healed or saved.
+    """Keeps a replica's loss scale out of the sync, so that the scale need not be shared or healed.
 
     A replacement begins with another scale than its peers have reached, so scaled gradients cannot be summed.
     And a scaler that skipped a step by itself would leave its replica with other weights than the rest.
@@ -32,6 +32,13 @@ class LossScale:
 
         self._value_at_start = 1.0
         self._is_unscaled = False
+
+    def state(self) -> tuple[float, bool]:
+        """Return what `begin_step` goes on from, besides the scaler's own state."""
+        return self.value, self._is_unscaled
+
+    def restore(self, state: tuple[float, bool]) -> None:
+        self.value, self._is_unscaled = state
 
     def begin_step(self) -> None:
         """Give the scaler its scale again, with any growth that its `update` has made from 1."""

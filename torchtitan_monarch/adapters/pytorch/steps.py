@@ -107,6 +107,7 @@ class ScriptSteps:
         if not dist.is_initialized():
             dist.init_process_group("gloo")
         self._session = Session(job.context, job.settings, may_bypass_optimizer=True)
+        self.extras = self._session.extras
         job.context.on_ranks_met()
         schedule = SeekableSchedule(optimizers, schedulers)
         for optimizer in optimizers:
@@ -194,6 +195,9 @@ class ScriptSteps:
             if len(self._scalers) > 1:
                 raise ConfigError("The loop has several GradScalers, and one set of gradients; use one.")
             self._loss_scale = LossScale(self._scalers[0], self._model, self._session.ranks)
+            self.extras.keep("loss scale", self._loss_scale.state, self._loss_scale.restore)
+        for number, scaler in enumerate(self._scalers):
+            self.extras.keep(f"state of GradScaler {number}", scaler.state_dict, scaler.load_state_dict)
 
     def next_step(self) -> list[range] | None:
         """Return the sample numbers for each pass of the next step. It may wait, heal or save.

@@ -54,6 +54,9 @@ class CopyDescription(Struct, frozen=True, kw_only=True):
     spill_plan: bytes
     """What a store must know to write the part as a checkpoint's files."""
 
+    extras: dict[str, bytes] = {}
+    """The encoded `Extras`."""
+
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 

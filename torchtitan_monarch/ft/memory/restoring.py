@@ -136,8 +136,17 @@ class CopyLoader:
         ledger = replace(part.record.ledger, digests={})
         ledger = with_digests(ledger, state.parts, self._ranks, part.description.digests)
         self._progress.return_to(ledger, part.record.progress if is_own else None)
+        self._load_extras(part)
         state.adopt_ledger(ledger)
         return ""
+
+    def _load_extras(self, part: _Part) -> None:
+        for name in self._state.extras.load(part.description.extras, self._state.device)[:1]:
+            detail = (
+                f"The {name} cannot be restored from a memory copy, and starts afresh. Make it of tensors "
+                "and plain values, or name its classes in torch.serialization.add_safe_globals."
+            )
+            self._job.link.emit(events.WarningEvent(detail=detail))
 
     def _first_usable(
         self, places: Sequence[CopyPlace], use: Callable[[CopyPlace], T]

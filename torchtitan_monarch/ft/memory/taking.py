@@ -181,11 +181,15 @@ class CopyTaker:
         state.before_change(True)
         self._forget_last()
         with profiler_span("ft::copy::take"):
-            # 1. List the tensors. A restore expects optimizer state for every weight in the record.
+            # 1. List the state. A restore expects optimizer state for every weight in the record.
             state.notice_changes()
             state.trainable.create_state()
             live = list_tensors(state)
             plan = self._plan_for(live)
+            # The user's code gives these, and may use a collective. So no rank has left the copy out yet.
+            ledger = replace(state.ledger, commit=commit)
+            record = RankRecord(ledger, self._progress.uncommitted(), state.trainable.changes or None)
+            extras = state.extras.encode()
 
             # 2. Have the store unseal the buffer that the job can do without.
             target = self._open_buffer(store, plan, is_urgent=is_urgent)
@@ -204,7 +208,7 @@ class CopyTaker:
                 if state.is_intact([]):
                     result = copying.copy_on_host(live.flats, plan, destination.buffer)
                 self._job.fault_point("copy", commit.step)
-                self._sealer(store, copy, commit)(result)
+                self._sealer(store, copy, record, extras)(result)
                 self._pacer.note_cost(time.monotonic() - began_at)
                 return
             try:
@@ -213,7 +217,7 @@ class CopyTaker:
                 self._note_failure(copy, repr(error))
                 return
             state.before_change = moving.before_change
-            seal = self._sealer(store, copy, commit)
+            seal = self._sealer(store, copy, record, extras)
             self._job.fault_point("copy", commit.step)
             background.start("copy", functools.partial(self._finish, copy, moving, seal, is_urgent))
 
@@ -277,14 +281,12 @@ class CopyTaker:
             self._note_failure(copy, repr(error))
 
     def _sealer(
-        self, store: CopyStoreClient, copy: TakenCopy, commit: Commit
+        self, store: CopyStoreClient, copy: TakenCopy, record: RankRecord, extras: dict[str, bytes]
     ) -> Callable[[CopyResult], None]:
-        """Note the state that is in no tensor. Return a function that seals the copy, on any thread."""
+        """Return a function that seals the copy, on any thread."""
         state = self._state
         destination = copy.destination
-        assert state.ledger is not None
-        ledger = replace(state.ledger, commit=commit)
-        record = RankRecord(ledger, self._progress.uncommitted(), state.trainable.changes or None)
+        ledger = record.ledger
         shared = tuple(part.name for part in state.parts)
         anchored = {fragment.name for fragment in state.anchored} & ledger.digests.keys()
         lr = state.inner.lr
@@ -306,8 +308,9 @@ class CopyTaker:
                 record=record.encode(),
                 lr=lr,
                 spill_plan=spill_plan,
+                extras=extras,
             ).encode()
-            shared_digest = hash_of((commit.id, [digests[name] for name in shared]))
+            shared_digest = hash_of((ledger.commit.id, [digests[name] for name in shared]))
             part = RankCopy(
                 copy.name, self._ranks.rank, self._ranks.size, part_digest(description), shared_digest
             )
@@ -402,6 +405,8 @@ class CopyTaker:
         self, store: CopyStoreClient, plan: CopyPlan, *, is_urgent: bool
     ) -> tuple[int, CopyBuffer] | None:
         """Return an unsealed buffer with its index, or None if this copy must be left out."""
+        if self._held is not None:
+            self._held.wait()  # Until it is sealed, its buffer looks empty, and would be the one to go.
         buffers = self._buffers_for(store, plan)
         if not self._has_buffer(store, _BUFFER_SECONDS if is_urgent or self._is_on_cpu else 0.0):
             return None

@@ -18,6 +18,7 @@ from torchtitan_monarch.ft.protocol.outer_rule import FIXED_DEFAULTS, OuterSGD
 from torchtitan_monarch.ft.ranks import Ranks
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.digest import PendingDigest
+from torchtitan_monarch.ft.state.extras import Extras
 from torchtitan_monarch.ft.state.inner import InnerState
 from torchtitan_monarch.ft.state.ledger import Ledger
 from torchtitan_monarch.ft.state.trainable import Additions, TrainableWeights, TrainingChanges
@@ -47,6 +48,7 @@ class SharedState:
         gradient_order: Sequence[int] = (),
         schedulers: Sequence[LRScheduler] = (),
         current_step: Callable[[], int] = int,
+        extras: Extras | None = None,
     ) -> None:
         self.device = device
         self.model_parts = model_parts
@@ -54,6 +56,9 @@ class SharedState:
         self.inner = InnerState(optimizers, list(self.model.copied.values()), self.model.device)
         weights = self.model.trained | self.model.frozen
         self.trainable = TrainableWeights(weights, optimizers, schedulers, current_step)
+        self.extras = extras or Extras()
+        self.extras.keep_of_model(model_parts)
+        self.extras.keep_of_optimizers(optimizers, weights)
         local = LocalState(
             device, model_parts, self.model, self.inner, self.trainable, gradient_order, current_step
         )

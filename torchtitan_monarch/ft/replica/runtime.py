@@ -36,6 +36,7 @@ from torchtitan_monarch.ft.replica.interfaces import RankContext, TrainerAdapter
 from torchtitan_monarch.ft.replica.progress import Progress
 from torchtitan_monarch.ft.replica.step_sync import StepSync
 from torchtitan_monarch.ft.replica.sync import FinishCommit, OfferUpdate, SyncRunner
+from torchtitan_monarch.ft.state.extras import Extras
 from torchtitan_monarch.ft.threads import vital_in_background
 from torchtitan_monarch.transport import open_server
 
@@ -74,6 +75,7 @@ class ReplicaRuntime:
         settings: FaultToleranceConfig,
         context: RankContext,
         schedulers: Sequence[LRScheduler],
+        extras: Extras,
     ) -> None:
         """Do all that needs no slot, so that a standby has done it already."""
         self._trainer = trainer
@@ -93,6 +95,7 @@ class ReplicaRuntime:
             trainer.backward.order if trainer.backward else (),
             schedulers,
             lambda: trainer.step,
+            extras,
         )
         state = self.state
         self._method = state.method
