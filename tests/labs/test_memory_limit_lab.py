@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def test_a_host_whose_limit_is_filled_by_shared_memory_says_so_and_trains_on(cgr
         job.start(command=controller)
         warning = job.wait_for("warning", lambda event: "too little memory" in event["detail"])["detail"]
         assert cgroup.folder.name in warning and "as shared memory" in warning
+        assert int(re.search(r"at least (\d+) MB more", warning)[1]) > 50, "the advice leaves no headroom"
         wait_until(lambda: warning in job.output)
         train_on(job, 10)
         assert not memory_copies_in(network.processes()) and len(job.events("memory_copy")) == num_copies

@@ -17,6 +17,9 @@ class Room(NamedTuple):
     """The most that the store may hold, with what it holds already."""
 
     headroom_bytes: int
+    overdrawn_bytes: int
+    """How much of the headroom others have taken, which must be made up before there is any room."""
+
     is_pressed: bool
     """Others have used up most of some limit's headroom, so the store must give memory back."""
 
@@ -39,7 +42,8 @@ class MemoryBudget:
             unused_bytes = limit.free_bytes + held_bytes
             headroom = _headroom(limit, unused_bytes)
             is_pressed = limit.free_bytes < headroom // 3
-            rooms.append(Room(limit, max(0, unused_bytes - headroom), headroom, is_pressed))
+            left = unused_bytes - headroom
+            rooms.append(Room(limit, max(0, left), headroom, max(0, -left), is_pressed))
         tightest = min(rooms, key=lambda room: room.num_bytes)
         return tightest._replace(is_pressed=any(room.is_pressed for room in rooms))
 
@@ -57,7 +61,7 @@ def _fix(limit: MemoryLimit, more: str) -> str:
 def describe_shortage(host: str, purpose: str, wanted_bytes: int, training_bytes: int, room: Room) -> str:
     """Say that the store would hold `wanted_bytes`, and that training is to take `training_bytes` more."""
     limit = room.limit
-    missing = in_units(max(wanted_bytes + training_bytes - room.num_bytes, 1_000_000))
+    missing = in_units(max(wanted_bytes + training_bytes + room.overdrawn_bytes - room.num_bytes, 1_000_000))
     return (
         f"{host} has too little memory for {purpose}: they take {in_units(wanted_bytes)}, and "
         f"{in_units(room.headroom_bytes + training_bytes)} must stay free for training. Of the "
