@@ -5,6 +5,7 @@ import mmap
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from torchtitan_monarch.config.schema import FaultToleranceConfig
 from torchtitan_monarch.ft.memory import layout
@@ -13,7 +14,7 @@ from torchtitan_monarch.ft.memory.contents import AddressBook, CopyPlan, list_te
 from torchtitan_monarch.ft.memory.copying import NOT_FINITE, DeviceRoute, copy_on_host
 from torchtitan_monarch.ft.memory.pacing import CopyPacer
 from torchtitan_monarch.ft.methods.shared_state import SharedState
-from torchtitan_monarch.ft.state import digest
+from torchtitan_monarch.ft.state import digest, tensors
 
 CPU = torch.device("cpu")
 
@@ -72,6 +73,10 @@ def test_a_copy_has_every_weight_and_moment_and_the_pieces_of_a_route_cover_it(c
         found = copied.buffer.bytes[book.offset_of(live) :][: live.nbytes]
         assert torch.equal(found.view(live.dtype), live.view(-1))
     assert book.find(torch.zeros(3)) is None
+
+
+def test_a_tensor_that_waits_for_a_collective_is_not_unwrapped():
+    assert isinstance(tensors.local(AsyncCollectiveTensor(torch.zeros(3))), AsyncCollectiveTensor)
 
 
 def test_only_values_that_are_not_finite_spoil_a_copy(copied):

@@ -18,10 +18,12 @@ def shard_of(tensor: torch.Tensor) -> torch.Tensor:
     """
     with torch.no_grad():
         shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-    if hasattr(shard, "__tensor_flatten__"):
-        first, *others = (getattr(shard, name) for name in shard.__tensor_flatten__()[0])
-        if not others and (first.shape, first.dtype) == (shard.shape, shard.dtype):
-            return shard_of(first)
+    # Other wrappers must stay, as does the one that makes a gradient's reader wait for its collective.
+    if hasattr(shard, "fsdp_pre_all_gather") and hasattr(shard, "__tensor_flatten__"):
+        for name in shard.__tensor_flatten__()[0]:
+            inner = getattr(shard, name)
+            if (inner.shape, inner.dtype) == (shard.shape, shard.dtype):
+                return shard_of(inner)
     return shard
 
 
