@@ -27,10 +27,10 @@ def wait_for_copy(job, attempt):
 def test_under_torchrun_a_rank_goes_on_from_memory_and_the_store_saves_and_ends_with_its_agent(
     new_job, free_address
 ):
-    job = new_job(**ENDLESS_ALONE, monarch={"enable": False}, checkpoint={"enable": True, "interval": 50_000})
+    job = new_job(**ENDLESS_ALONE, monarch={"enable": False})
     address = free_address()
     lighthouse, url = start_lighthouse(job, address)
-    agent = job.spawn([*torchrun(1, "--max-restarts=1"), *CLI[1:], job.config], TORCHFT_LIGHTHOUSE=url)
+    agent = job.spawn([*torchrun(2, "--max-restarts=1"), *CLI[1:], job.config], TORCHFT_LIGHTHOUSE=url)
     copied = wait_for_copy(job, attempt=0)
     (store,) = [process for process in job.processes() if process.name() == "titan-copies"]
     (tcp,), (unix,) = strangers.listeners([store])
@@ -44,8 +44,9 @@ def test_under_torchrun_a_rank_goes_on_from_memory_and_the_store_saves_and_ends_
     restored = job.wait_for("restored", attempt=1)
     assert restored["is_from_memory"] and restored["step"] >= copied and not job.events("checkpoint")
 
+    # Rank 0 is still alive as it leaves the store, so the roster cannot know yet that the copy is needed.
     copied = wait_for_copy(job, attempt=1)
-    job.signal_replica(0)
+    job.signal_replica(0, rank=1)
     assert agent.wait() == 1
     wait_until(lambda: [process.pid for process in job.processes()] == [lighthouse.pid])
     (spill,) = job.events("checkpoint")

@@ -78,6 +78,7 @@ class FakeRoster:
         self.job = uuid.uuid4().hex[:8]
         self.reports = {}
         self.warnings = []
+        self.leaving = set()
         self._serial = 0
         self._loop = EventLoop()
         self._is_closed = threading.Event()
@@ -106,6 +107,8 @@ class FakeRoster:
     def _on_message(self, name, rank, message):
         if isinstance(message, wire.ReportOfStore):
             self.reports[name] = message.report
+            if message.is_leaving:
+                self.leaving.add(name)
         else:
             self.warnings.append(message.detail)
 

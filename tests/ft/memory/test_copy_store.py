@@ -15,6 +15,7 @@ import strangers
 from copy_stores import MB, FakeRoster, StoreHost, contents_of, holders_of, name_of, wait_until
 
 from torchtitan_monarch import net
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.memory import client, partners, spill, transfer
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, NoRoomError
 from torchtitan_monarch.ft.memory.wire import Footprint, HoldProgress, TransferTerms
@@ -361,14 +362,42 @@ def test_a_store_spills_on_an_order_and_else_only_what_no_roster_or_rank_will_sa
     assert written == [[2], [2, 3]]
 
 
-def test_a_store_outlives_its_job_only_while_it_has_ranks(roster, new_host):
+def test_a_store_that_leaves_saves_a_lone_replicas_copy_and_stays_while_it_is_needed(
+    roster, new_host, monkeypatch
+):
+    """The writing itself is a fake here."""
+    written = []
+    monkeypatch.setattr(spill, "write_unsaved", lambda parts, *_: written.append(parts[0].part.name.step))
+    hosts = with_peers, alone, needed = [new_host() for _ in range(3)]
+    for step, host in enumerate(hosts):
+        rank = host.attach().reserve()
+        rank.take_and_settle(step)
+        assert host.server.has_ranks
+        rank.client.leave(is_saved=False)
+        assert not host.server.has_ranks
+    roster.order(alone, partner=new_host().address)
+    for host in (with_peers, alone):
+        host.server.store.save_before_leaving(0.0)
+    assert written == [1]
+
+    roster.order(needed, needed=name_of(2).commit_index)
+    leaving = in_background("leave", lambda: needed.server.store.save_before_leaving(0.0))
+    wait_until(lambda: needed.name in roster.leaving)
+    assert written == [1, 2] and not leaving.done()
+    roster.order(needed)
+    leaving.result()
+
+    roster.send(alone, DoNotRestart())
+    wait_until(lambda: alone.server.has_job_ended)
+
+
+def test_a_store_that_has_run_out_of_threads_serves_the_next_rank(new_host, monkeypatch):
     host = new_host()
-    rank = host.attach().reserve()
-    roster.send(host, DoNotRestart())
-    wait_until(lambda: host.server.store.has_job_ended)
-    assert not host.server.has_outlived_job
-    rank.client.leave(is_saved=False)
-    assert host.server.has_outlived_job
+    with monkeypatch.context() as patch:
+        patch.setattr(host.server, "_admit", lambda sock: (sock.close(), 1 / 0))
+        turned_away = host.attach()
+        wait_until(lambda: turned_away.client.problem)
+    host.attach().reserve()
 
 
 def test_a_store_imports_no_torch():

@@ -144,10 +144,10 @@ class CopyStoreClient:
             return False
         return any(answer.done() for answer in answers) or self._silent_seconds() > ANSWER_SECONDS
 
-    def leave(self, *, is_saved: bool, is_last_start: bool = False) -> None:
+    def leave(self, *, is_saved: bool) -> None:
         """Say that the rank is about to end. Under torchrun, wait while a store that has no more use ends."""
         self._has_left = True
-        wait([self._send(wire.Leave(is_saved, is_last_start)).answer], ANSWER_SECONDS)
+        wait([self._send(wire.Leave(is_saved)).answer], ANSWER_SECONDS)
 
     # Restoring.
 

@@ -40,7 +40,7 @@ class CopyStoreServer:
         budget: MemoryBudget | None = None,
         on_unwanted: Callable[[], None] | None = None,
     ) -> None:
-        """`on_unwanted` is called when the last rank has left, if no other is to come. It need not return."""
+        """`on_unwanted` is called once the last rank has left with its state saved. It need not return."""
         self.store: CopyStore | None = None
         self._listener = listener
         self._budget = budget or MemoryBudget()
@@ -54,9 +54,12 @@ class CopyStoreServer:
         background.keep_running("copy store", self._keep_accepting)
 
     @property
-    def has_outlived_job(self) -> bool:
-        """Whether the job has ended, and so have this host's ranks."""
-        return self.store is not None and self.store.has_job_ended and not self._ranks
+    def has_ranks(self) -> bool:
+        return bool(self._ranks)
+
+    @property
+    def has_job_ended(self) -> bool:
+        return self.store is not None and self.store.has_job_ended
 
     def warn(self, detail: str) -> None:
         """Have the job record a warning, if the store knows its job."""
@@ -72,14 +75,14 @@ class CopyStoreServer:
             self.store.close()
 
     def _keep_accepting(self) -> None:
-        with self._listener:
-            while True:
-                try:
-                    sock = net.accept(self._listener)
-                except OSError:
-                    return
-                if sock is not None:
-                    self._admit(sock)
+        """Any other error leaves the listener open, since the next rank must still find its copies."""
+        while True:
+            try:
+                sock = net.accept(self._listener)
+            except OSError:
+                return self._listener.close()
+            if sock is not None:
+                self._admit(sock)
 
     def _admit(self, sock: socket.socket) -> None:
         if wire.is_trusted(sock):
@@ -136,7 +139,7 @@ class CopyStoreServer:
                 return store.seal(place, request, caller.keep, lambda: caller.answer(number, wire.Granted()))
             case wire.Leave():
                 self._forget(caller, is_orderly=request.is_saved)
-                if request.is_last_start and not self._ranks and self._on_unwanted is not None:
+                if request.is_saved and not self._ranks and self._on_unwanted is not None:
                     self._on_unwanted()
             case _:
                 raise CopyStoreError(f"A rank cannot ask for {type(request).__name__}.")

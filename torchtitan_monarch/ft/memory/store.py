@@ -29,6 +29,8 @@ _REPORT_SECONDS = 1.0
 _MIN_REPORT_SECONDS = 0.25
 _WATCH_SECONDS = 0.5
 _PROBE_SECONDS = 2.0
+# A roster that cannot go on from a copy has it spilled after a minute, and then needs it no more.
+_LINGER_SECONDS = 90.0
 
 
 class CopyStore:
@@ -64,6 +66,7 @@ class CopyStore:
 
         self._orders = StoreOrders()
         self._spill_result: SpillResult | None = None
+        self._is_leaving = False
         self._senders: dict[int, PartSender] = {}
         self._shortages: dict[int, str] = {}
         self._room_bytes = self.buffers.room_for_partner(self.buffers.room())
@@ -234,7 +237,7 @@ class CopyStore:
                 sent_at=time.monotonic(),
                 spill=self._spill_result,
             )
-            self._link.send(link.ReportOfStore(job=self.terms.job, report=report))
+            self._link.send(link.ReportOfStore(job=self.terms.job, report=report, is_leaving=self._is_leaving))
 
     def _keep_reporting(self) -> None:
         while not self._is_closed.wait(_MIN_REPORT_SECONDS):
@@ -306,13 +309,27 @@ class CopyStore:
 
     def save_before_leaving(self, patience_seconds: float) -> None:
         """As `save_if_roster_is_dead`, but a live roster has that long to find that it needs the copies."""
-        if not (self._is_needed or self._unsaved - self._training):
+        if not (self._is_needed or self._unsaved):
             return
-        if self._is_roster_alive():
-            with self._lock:
-                if not self._lock.wait_for(lambda: self._is_needed, patience_seconds):
-                    return
-        self._save_all()
+        if not self._is_roster_alive():
+            return self._save_all()
+        with self._lock:
+            self._lock.wait_for(lambda: self._is_needed, patience_seconds)
+            # Only a lone replica has partners. Its roster may still be waiting for a host that is lost.
+            is_alone = self._orders.partner is not None and not self.has_job_ended
+        if self._is_needed or is_alone:
+            self._save_all()
+        if not self.has_job_ended:
+            self._await_dismissal()
+
+    def _await_dismissal(self) -> None:
+        """The roster knows nothing of that save, so ranks that have joined it meanwhile must read from here."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        with self._lock:
+            self._is_leaving = True
+            self._report()
+            while self._is_needed and self._link.roster is not None and time.monotonic() < deadline:
+                self._lock.wait(_MIN_REPORT_SECONDS / 5)
 
     def _is_roster_alive(self) -> bool:
         """Ask for a handshake, since the link may not have noticed a death yet."""

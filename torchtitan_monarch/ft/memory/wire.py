@@ -131,10 +131,10 @@ class Leave(StoreMessage, frozen=True):
     """The rank is about to end."""
 
     is_saved: bool
-    """Its state is on disk or with another replica, so the store need not write it."""
+    """Its state is on disk or with another replica, so the store need not write it.
 
-    is_last_start: bool
-    """Under torchrun: no rank will take its place. The last rank to say so gets no answer but the hang-up."""
+    Under torchrun the store then ends with its last rank, which gets no answer but the hang-up.
+    """
 
 
 # From a rank, or from another host.

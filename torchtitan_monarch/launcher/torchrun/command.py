@@ -272,6 +272,8 @@ class _Job:
 
     def on_message(self, name: str, rank: int, message: Message) -> None:
         if isinstance(message, ReportOfStore) and message.job == self._first.rules.job:
+            if message.is_leaving and not self.roster.state.entries:
+                return self.roster.remove_store(name)  # The next launch is a new job, which reads the disk.
             self._stores.hear(name, message.report, self.roster.state.now)
             if self.roster.state.ending is not None:  # Its agent may restart refused ranks for a long time.
                 self._server.send(name, rank, DoNotRestart())

@@ -242,8 +242,7 @@ class TorchrunRankContext:
                 self._log.emit(events.JobFinishedEvent(status=end.ending, step=step))
             self._record_end(end)
         if self._copy_store is not None:
-            is_saved = end.ending != "failed"
-            self._copy_store.leave(is_saved=is_saved, is_last_start=is_saved or copy_store.is_last_start())
+            self._copy_store.leave(is_saved=end.ending != "failed")
         if self._request_server is not None:
             self._request_server.close()
         if self._log_copy is not None:

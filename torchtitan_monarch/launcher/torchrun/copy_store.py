@@ -43,13 +43,6 @@ def find_agent() -> int | None:
     return None
 
 
-def is_last_start() -> bool:
-    """Say whether the agent gives up if this rank fails."""
-    limit = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "")
-    count = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-    return limit.isdigit() and count.isdigit() and int(count) >= int(limit)
-
-
 class AgentsStore:
     """This is a rank's way to the store of its agent."""
 
@@ -97,7 +90,7 @@ class AgentsStore:
 
 
 def _serve(listener: socket.socket, agent: int) -> None:
-    """Be the store until the agent or the job has ended. Save first what the job would otherwise lose."""
+    """Be the store until the agent or the job has ended, and so have the ranks. Save what would be lost."""
     for notice in (signal.SIGTERM, signal.SIGUSR1):  # A scheduler may send these to every process.
         signal.signal(notice, signal.SIG_IGN)
     with open("/proc/self/comm", "w") as comm:
@@ -114,7 +107,9 @@ def _serve(listener: socket.socket, agent: int) -> None:
 
     server = CopyStoreServer(listener, on_unwanted=end)
     background.on_warning = server.warn
-    while processes.how_ended(processes.ProcessId(agent, 0.0)) is None and not server.has_outlived_job:
+    while processes.how_ended(processes.ProcessId(agent, 0.0)) is None and not server.has_job_ended:
+        time.sleep(_POLL_SECONDS)
+    while server.has_ranks:  # They may train on without their agent, or take seconds to die with it.
         time.sleep(_POLL_SECONDS)
     end()
 

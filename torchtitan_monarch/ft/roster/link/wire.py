@@ -136,6 +136,8 @@ class ReportOfStore(Message, frozen=True):
 
     job: str
     report: StoreReport
+    is_leaving: bool = False
+    """Under torchrun: the store has saved what it could, and ends as soon as it is dismissed."""
 
 
 class WarningOfStore(Message, frozen=True):
