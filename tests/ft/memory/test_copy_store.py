@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -17,8 +18,9 @@ from copy_stores import MB, FakeRoster, StoreHost, contents_of, holders_of, name
 from torchtitan_monarch import net
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.memory import client, partners, spill, transfer
+from torchtitan_monarch.ft.memory.pacing import CopyPacer
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, NoRoomError
-from torchtitan_monarch.ft.memory.wire import Footprint, HoldProgress, TransferTerms
+from torchtitan_monarch.ft.memory.wire import Footprint, HoldProgress, Settled, TransferTerms
 from torchtitan_monarch.ft.protocol.memory import MemorySource, Spill, SpillResult
 from torchtitan_monarch.ft.roster.link.wire import DoNotRestart
 from torchtitan_monarch.ft.state.memory_limits import bytes_in_memory_copies
@@ -165,6 +167,41 @@ def test_a_part_that_is_overwritten_on_its_way_is_not_sealed(roster, new_host, m
         assert roster.order(partner).for_partner == (first,)
     rank.take_and_settle(4, keep=1)
     assert steps(roster.order(partner).for_partner) == [1, 4]
+
+
+@pytest.mark.parametrize(("num_positions", "rest_seconds"), [(1, 900), (2, 0)])
+def test_a_replica_on_several_hosts_leaves_the_network_to_training_between_transfers(
+    roster, new_host, monkeypatch, num_positions, rest_seconds
+):
+    """The replica has two ranks, and the partner says that a part took 100 s."""
+    host, partner = new_host(), new_host()
+    monkeypatch.setattr(partner.server.store._receiver, "_fetch", lambda *_: Settled(100.0))
+    roster.order(host, partner=partner.address)
+    rank = host.attach(num_positions=num_positions).reserve()
+    began = time.monotonic()
+    rank.take_and_settle(1)
+    until = rank.client.network_rests_until
+    assert began + rest_seconds <= until <= time.monotonic() + rest_seconds
+
+    pacer = CopyPacer(max_steps=None)
+    assert pacer.is_due(1, until - 1, until), "the first copy after a restore does not wait"
+    pacer.note_copy(1, now=until - 100)
+    assert [pacer.is_due(2, now, until) for now in (until - 1, until)] == [False, True]
+
+
+def test_a_partner_that_is_too_slow_to_wait_for_does_not_fill_the_network(roster, new_host, monkeypatch):
+    host, partner = new_host(), new_host()
+    monkeypatch.setattr(partner.server.store._receiver, "_fetch", fake_fetch_that_trickles)
+    monkeypatch.setattr(partners, "network_rest_seconds", lambda *_: 3600.0)
+    roster.order(host, partner=partner.address)
+    rank = host.attach().reserve()
+    part = rank.take(1)
+    wait_until(lambda: partner.server.store._receiver._latest)
+    monkeypatch.setattr(partners, "STALL_SECONDS", 0.0)
+    wait_until(lambda: rank.client.is_settled(part.name))
+    for step in (2, 3):
+        rank.take_and_settle(step, keep=step - 1)
+    wait_until(lambda: host.server.store._senders[0]._not_before > time.monotonic() + 1800)
 
 
 def fake_fetch_that_trickles(channel, request):

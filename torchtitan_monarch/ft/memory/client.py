@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torchtitan_monarch import background
 from torchtitan_monarch.ft.memory import transfer, wire
+from torchtitan_monarch.ft.memory.pacing import network_rest_seconds
 from torchtitan_monarch.ft.memory.parts import (
     CopyStoreError,
     HeldPart,
@@ -71,7 +72,11 @@ class CopyStoreClient:
         self.problem: str | None = None
         """Why this rank can take no more copies. It should drop its buffers, which frees their memory."""
 
+        self.network_rests_until = 0.0
+        """Before this monotonic time, another copy's transfer would take too much of the training network."""
+
         self._place = place
+        self._num_ranks = 0
         self._terms = terms
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
@@ -135,6 +140,7 @@ class CopyStoreClient:
     def seal(self, index: int, part: RankCopy, description: bytes) -> None:
         """Say that the buffer holds the whole part. From now on the part outlives this process."""
         self._held[index] = part
+        self._num_ranks = part.num_ranks
         self._settling[index] = (part.name, self._send(wire.Seal(index, part, description)).answer)
 
     def is_settled(self, name: CopyName) -> bool:
@@ -222,6 +228,10 @@ class CopyStoreClient:
             channel.close()
 
     def _on_answer(self, answer: _Answer) -> None:
+        if isinstance(answer.message, wire.Settled):
+            seconds = answer.message.network_seconds
+            rest_seconds = network_rest_seconds(seconds, self._num_ranks, self._place.num_positions)
+            self.network_rests_until = time.monotonic() + rest_seconds
         with self._lock:
             request = self._requests.pop(answer.message.number, None)
         if request is not None:

@@ -7,9 +7,16 @@ from collections import deque
 _MAX_SHARE = 0.01
 _FREQUENT_ENOUGH_SECONDS = 7.0
 _NUM_COSTS = 3
+# What a transfer costs the replica's collectives cannot be measured, so it gets this share of the time.
+_NETWORK_SHARE = 0.1
 
 CPU_STEPS = 3
 """A job on CPUs is a trial or a test, whose steps may be so short that no share of them would do."""
+
+
+def network_rest_seconds(network_seconds: float, num_ranks: int, num_on_host: int) -> float:
+    """Return how long to leave the network alone after a transfer. A replica on one host does not use it."""
+    return network_seconds * (1 / _NETWORK_SHARE - 1) if num_ranks > num_on_host else 0.0
 
 
 class CopyPacer:
@@ -22,8 +29,11 @@ class CopyPacer:
         self._asked_at = 0.0
         self._costs: deque[float] = deque(maxlen=_NUM_COSTS)
 
-    def is_due(self, step: int, now: float) -> bool:
-        """Return whether to copy the commit at that step. Call this once for each commit."""
+    def is_due(self, step: int, now: float, not_before: float = 0.0) -> bool:
+        """Return whether to copy the commit at that step. Call this once for each commit.
+
+        Until `not_before`, the network rests from the last copy's transfer to a partner.
+        """
         commit_seconds = now - self._asked_at
         self._asked_at = now
         if self._last is None:
@@ -33,7 +43,7 @@ class CopyPacer:
             return step - last_step >= self._max_steps
         # Commits may be seconds apart, so take the last one within the interval, if the share allows that.
         least_seconds, wanted_seconds = self._intervals()
-        return now - last_at >= max(least_seconds, wanted_seconds - commit_seconds)
+        return now >= not_before and now - last_at >= max(least_seconds, wanted_seconds - commit_seconds)
 
     @property
     def interval_seconds(self) -> float:

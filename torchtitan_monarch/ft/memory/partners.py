@@ -13,8 +13,9 @@ from torchtitan_monarch import background
 from torchtitan_monarch.ft.memory import transfer, wire
 from torchtitan_monarch.ft.memory.budget import in_units
 from torchtitan_monarch.ft.memory.buffer_table import BufferTable
+from torchtitan_monarch.ft.memory.pacing import network_rest_seconds
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, HeldPart, NoRoomError
-from torchtitan_monarch.ft.memory.wire import HoldPart, StoreChannel, TransferTerms
+from torchtitan_monarch.ft.memory.wire import HoldPart, Settled, StoreChannel, TransferTerms
 
 STALL_SECONDS = 3.0
 MIN_BYTES_PER_SECOND = 100e6
@@ -25,11 +26,14 @@ _FIRST_RETRY_SECONDS = 0.25
 _LAST_RETRY_SECONDS = 4.0
 _WARN_SECONDS = 20.0
 
+OnSettled = Callable[[Settled], None]
+_UNSENT = Settled()
+
 
 @dataclass(eq=False)
 class _Offer:
     request: HoldPart
-    on_settled: Callable[[], None] | None
+    on_settled: OnSettled | None
 
 
 class PartSender:
@@ -66,7 +70,7 @@ class PartSender:
         if address is None:
             self._settle()
 
-    def offer(self, request: HoldPart, on_settled: Callable[[], None]) -> None:
+    def offer(self, request: HoldPart, on_settled: OnSettled) -> None:
         """Send this part next. `on_settled` is called once, on any thread."""
         self._settle()
         with self._changed:
@@ -82,7 +86,7 @@ class PartSender:
             self._is_closed = True
             self._changed.notify()
 
-    def _settle(self, only: _Offer | None = None) -> None:
+    def _settle(self, only: _Offer | None = None, answer: Settled = _UNSENT) -> None:
         with self._changed:
             offer = self._newest
             if offer is None or only not in (None, offer):
@@ -90,13 +94,14 @@ class PartSender:
             on_settled = offer.on_settled
             offer.on_settled = None
         if on_settled is not None:
-            on_settled()
+            on_settled(answer)
 
     def _keep_sending(self) -> None:
         while (work := self._await_work()) is not None:
             partner, offer = work
+            answer = _UNSENT
             try:
-                self._send(partner, offer)
+                answer = self._send(partner, offer)
             except CopyStoreError as error:
                 if self._is_wanted(partner, offer):
                     self._retry_later(partner, error)
@@ -105,7 +110,7 @@ class PartSender:
                 if partner != self._partner or offer is not self._newest:
                     continue
                 self._is_sent = True
-            self._settle(offer)
+            self._settle(offer, answer)
 
     def _await_work(self) -> tuple[str, _Offer] | None:
         with self._changed:
@@ -124,7 +129,7 @@ class PartSender:
         is_held = any(held.part == offer.request.part for held in self._buffers.sealed(is_own=True))
         return is_held and partner == self._partner and not self._is_closed
 
-    def _send(self, partner: str, offer: _Offer) -> None:
+    def _send(self, partner: str, offer: _Offer) -> Settled:
         """Follow the partner's fetch to its end. One that falls behind goes on, but holds nothing up."""
         began = moved_at = time.monotonic()
         moved_bytes = 0
@@ -133,8 +138,10 @@ class PartSender:
             while self._is_wanted(partner, offer):
                 answer = channel.receive() if channel.is_readable(_POLL_SECONDS) else None
                 now = time.monotonic()
-                if isinstance(answer, wire.Granted):
-                    return self._note_success(partner, now - began, moved_bytes)
+                if isinstance(answer, Settled):
+                    self._note_success(partner, now - began, moved_bytes)
+                    self._rest_if_behind(partner, offer, answer.network_seconds)
+                    return answer
                 if isinstance(answer, wire.Declined):
                     raise answer.error()
                 if isinstance(answer, wire.HoldProgress) and answer.num_bytes > moved_bytes:
@@ -149,6 +156,18 @@ class PartSender:
                     )
                 elif now - began < earned_seconds:
                     self._failing_since = None
+        self._rest_if_behind(partner, offer, moved_at - began)
+        return _UNSENT
+
+    def _rest_if_behind(self, partner: str, offer: _Offer, network_seconds: float) -> None:
+        """A rank does not pace its copies by a partner that is not waited for, so the sender must."""
+        request = offer.request
+        with self._changed:
+            if partner == self._partner and self._failing_since is not None:
+                rest_seconds = network_rest_seconds(
+                    network_seconds, request.part.num_ranks, request.num_positions
+                )
+                self._not_before = time.monotonic() + rest_seconds
 
     def _note_success(self, partner: str, seconds: float, moved_bytes: int) -> None:
         self._retry_seconds = 0.0
@@ -196,14 +215,15 @@ class PartReceiver:
         self._latest: dict[int, HoldPart] = {}
         """A request calls off the one before it at the same position."""
 
-    def hold(self, channel: StoreChannel, request: HoldPart) -> None:
+    def hold(self, channel: StoreChannel, request: HoldPart) -> Settled:
         """Return once the part is sealed here. Raises `OSError`."""
         self._latest[request.position] = request
         with self._turns.setdefault(request.position, threading.Lock()):
-            if all(held.part != request.part for held in self._buffers.sealed(is_own=False)):
-                self._fetch(channel, request)
+            if any(held.part == request.part for held in self._buffers.sealed(is_own=False)):
+                return Settled()
+            return self._fetch(channel, request)
 
-    def _fetch(self, channel: StoreChannel, request: HoldPart) -> None:
+    def _fetch(self, channel: StoreChannel, request: HoldPart) -> Settled:
         part = request.part
         pieces: list[int] = []
 
@@ -222,6 +242,7 @@ class PartReceiver:
         info = transfer.describe(request.sender, part, self._terms)
         buffer = self._buffers.begin_receiving(request, info.num_bytes, on_allocated)
         whole = None
+        began = time.monotonic()
         try:
             assert buffer.file is not None and buffer.mapping is not None
             transfer.fetch(request.sender, part, buffer.mapping, 0, self._terms, is_called_off, pieces.append)
@@ -230,3 +251,4 @@ class PartReceiver:
             whole = HeldPart(part, info.description, buffer.file, info.num_bytes)
         finally:
             self._buffers.end_receiving(buffer, whole)
+        return Settled(time.monotonic() - began)

@@ -1,6 +1,7 @@
 """A copy store's door to its own host: a Unix socket, at which it hands its memory to the ranks."""
 
 import contextlib
+import functools
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -136,7 +137,7 @@ class CopyStoreServer:
                 store.buffers.unseal(place.position, request.index)
                 caller.keep = request.keep
             case wire.Seal():
-                return store.seal(place, request, caller.keep, lambda: caller.answer(number, wire.Granted()))
+                return store.seal(place, request, caller.keep, functools.partial(caller.answer, number))
             case wire.Leave():
                 self._forget(caller, is_orderly=request.is_saved)
                 if request.is_saved and not self._ranks and self._on_unwanted is not None:

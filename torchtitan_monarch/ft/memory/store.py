@@ -13,7 +13,7 @@ from torchtitan_monarch.access.gate import Gate, on_own_thread
 from torchtitan_monarch.ft.memory import transfer, wire
 from torchtitan_monarch.ft.memory.budget import MemoryBudget, describe_pressure
 from torchtitan_monarch.ft.memory.buffer_table import OWN_COPIES, PARTNERS_COPIES, BufferTable, StoreBuffer
-from torchtitan_monarch.ft.memory.partners import PartReceiver, PartSender
+from torchtitan_monarch.ft.memory.partners import OnSettled, PartReceiver, PartSender
 from torchtitan_monarch.ft.memory.parts import CopyStoreError, HeldPart, NoRoomError
 from torchtitan_monarch.ft.memory.wire import RankPlace, StoreChannel, StoreMessage, StoreTerms
 from torchtitan_monarch.ft.protocol.ledger import NO_COMMIT
@@ -129,7 +129,7 @@ class CopyStore:
         return buffers
 
     def seal(
-        self, place: RankPlace, request: wire.Seal, keep: CopyName | None, on_settled: Callable[[], None]
+        self, place: RankPlace, request: wire.Seal, keep: CopyName | None, on_settled: OnSettled
     ) -> None:
         self.buffers.seal(place.position, request.index, request.part, request.description)
         with self._lock:
@@ -171,8 +171,7 @@ class CopyStore:
                 self.buffers.drop(lambda each: each == part)
                 channel.send(wire.Granted())
             case wire.HoldPart():
-                self._receiver.hold(channel, request)
-                channel.send(wire.Granted())
+                channel.send(self._receiver.hold(channel, request))
             case wire.OpenStateServer():
                 channel.send(wire.AddressOfStore(self._open_state_server()))
             case _:
@@ -237,7 +236,9 @@ class CopyStore:
                 sent_at=time.monotonic(),
                 spill=self._spill_result,
             )
-            self._link.send(link.ReportOfStore(job=self.terms.job, report=report, is_leaving=self._is_leaving))
+            self._link.send(
+                link.ReportOfStore(job=self.terms.job, report=report, is_leaving=self._is_leaving)
+            )
 
     def _keep_reporting(self) -> None:
         while not self._is_closed.wait(_MIN_REPORT_SECONDS):
@@ -323,7 +324,7 @@ class CopyStore:
             self._await_dismissal()
 
     def _await_dismissal(self) -> None:
-        """The roster knows nothing of that save, so ranks that have joined it meanwhile must read from here."""
+        """The roster knows nothing of that save, so ranks that have joined it must read from here."""
         deadline = time.monotonic() + _LINGER_SECONDS
         with self._lock:
             self._is_leaving = True

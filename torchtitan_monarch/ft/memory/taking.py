@@ -137,7 +137,7 @@ class CopyTaker:
             return CopyStatus()
         if problem := self._problem():
             return CopyStatus(problem=problem)
-        is_due = self._pacer.is_due(step, time.monotonic())
+        is_due = self._pacer.is_due(step, time.monotonic(), store.network_rests_until)
         deadline = time.monotonic() + (_CPU_SETTLE_SECONDS if is_due and self._is_on_cpu else 0.0)
         while (last := self._fate_of_last(store)) == "pending" and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

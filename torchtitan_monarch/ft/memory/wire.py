@@ -120,7 +120,7 @@ class Unseal(StoreMessage, frozen=True):
 
 
 class Seal(StoreMessage, frozen=True):
-    """The buffer holds this part. The answer comes once the part has settled."""
+    """The buffer holds this part. `Settled` answers, once the next copy need not wait for this one."""
 
     index: int
     part: RankCopy
@@ -165,7 +165,7 @@ class OpenStateServer(StoreMessage, frozen=True):
 
 
 class HoldPart(StoreMessage, frozen=True):
-    """Ask a partner to fetch this part from the sender. It reports its progress until it is done."""
+    """Ask a partner to fetch this part from the sender. It reports its progress, and then `Settled`."""
 
     part: RankCopy
     position: int
@@ -220,10 +220,17 @@ class HoldProgress(StoreMessage, frozen=True):
     num_bytes: int
 
 
+class Settled(StoreMessage, frozen=True):
+    """This answers `Seal` and `HoldPart`."""
+
+    network_seconds: float = 0.0
+    """How long the part's bytes were on their way to the partner. 0 if that is not known."""
+
+
 _MESSAGES: "msgspec.msgpack.Decoder[StoreMessage]" = msgspec.msgpack.Decoder(
     Introduce | Attach | Reserve | ReleaseEmpty | Unseal | Seal | Leave
     | Describe | DiscardPart | ReadBytes | OpenStateServer | HoldPart
-    | Granted | Declined | AddressOfStore | Reserved | Described | HoldProgress
+    | Granted | Declined | AddressOfStore | Reserved | Described | HoldProgress | Settled
 )  # fmt: skip
 
 
