@@ -104,8 +104,9 @@ def test_a_missing_host_is_given_up_and_a_later_epoch_stops_a_spill(new_rank, mo
 
     folders.open_epoch(folders.folders_of(rank.config), 4, "roster")
     assert all("started again" in result.problem for result in order_each(parts, epoch=3))
-    spill.write_unsaved(parts, 1, "roster")
-    assert names_in(rank.folder) == []
+    for held in (parts, parts[:1]):  # A host that was cut off has only its own ranks' parts.
+        spill.write_unsaved(held, 1, "roster")
+        assert names_in(rank.folder) == []
 
 
 def test_it_is_left_out_if_the_disk_has_the_commit_and_goes_to_the_fallback_if_need_be(new_rank, tmp_path):

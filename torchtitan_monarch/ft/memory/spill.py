@@ -47,6 +47,7 @@ PATIENCE_SECONDS = 3 * STALL_SECONDS
 """A store that is done gives the others up once their draft has not grown for this long."""
 
 _POLL_SECONDS = 0.1
+_SUPERSEDED = "the job has started again without this copy"
 
 
 class SealedPart(NamedTuple):
@@ -203,7 +204,7 @@ class _Spill:
         """The commit's own epoch has been claimed by those that opened it, maybe for another roster."""
         is_new = self._epoch > self._name.commit_index.epoch
         if is_new and folders.open_epoch([folder], self._epoch, self._roster) is not None:
-            raise SpillError("the job has started again without this copy")
+            raise SpillError(_SUPERSEDED)
 
     def _save_in(self, folder: CheckpointFolder, awaits_others: bool) -> Path | None:
         name = self._name
@@ -211,6 +212,8 @@ class _Spill:
         draft = Draft.name(folder, name.step, self._epoch, name.slot, token)
         try:
             for rank_files in self._ranks:
+                if folder.epochs.is_over(self._epoch):
+                    raise SupersededError(_SUPERSEDED)
                 self._add_rank(draft, rank_files)
             self._publish_if_whole(draft)
             if awaits_others:
@@ -218,7 +221,7 @@ class _Spill:
         except (OSError, SpillError):
             # With no order, a partner may still bring the rank that has failed here.
             if not self._is_saved(folder):
-                if awaits_others or len(self._ranks) == self._num_ranks:
+                if awaits_others or len(self._ranks) == self._num_ranks or folder.epochs.is_over(self._epoch):
                     draft.discard()
                 raise
         if not self._is_saved(folder):
