@@ -28,7 +28,8 @@ def fake_tree(folder, membership, mounts, cgroups):
 
 
 def v2(limit, used, high="max"):
-    stat = f"anon 1\nfile {7 * GB}\nshmem {4 * GB}\ninactive_file {2 * GB}\nactive_file {GB}"
+    stat = f"anon 1\nfile {7 * GB}\nshmem {4 * GB}\ninactive_file {GB}\nactive_file {GB}"
+    stat += f"\nslab_reclaimable {GB}\nslab_unreclaimable {GB}"
     return {"max": limit, "high": high, "current": used, "stat": stat}
 
 

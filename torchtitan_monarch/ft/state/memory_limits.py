@@ -22,7 +22,7 @@ class MemoryLimit(NamedTuple):
 
     total_bytes: int
     free_bytes: int
-    """Cached files count as free, since the kernel can drop them. Shared memory does not."""
+    """Cached files and their inodes count as free, since the kernel can drop them. Shared memory does not."""
 
     shared_bytes: int
 
@@ -75,7 +75,7 @@ def _read_cgroup(name: str, folder: Path, files: _CgroupFiles, host_bytes: int) 
     if total == host_bytes:
         return None
     prefix = files.stat_prefix
-    cached = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+    cached = sum(stat.get(prefix + key, 0) for key in ("inactive_file", "active_file", "slab_reclaimable"))
     used = int((folder / files.usage).read_text()) - cached
     return MemoryLimit(f"the cgroup {name}", total, max(0, total - used), stat.get(f"{prefix}shmem", 0))
 
