@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from copy_stores import FakeRoster, StoreHost, contents_of, wait_until
 from state_donors import CPU, Donor, joiner, make_block, same
 
 from torchtitan_monarch import transport
+from torchtitan_monarch.ft.memory import client as store_client
+from torchtitan_monarch.ft.memory import partners
 from torchtitan_monarch.rocm import doctor
 from torchtitan_monarch.transport import Block, TransferError, blocks, rdma, verbs, wire
 from torchtitan_monarch.transport.wire import RdmaError
@@ -200,6 +203,29 @@ def test_a_buffer_cannot_be_written(small_chunks, monkeypatch):
             with pytest.raises(RdmaError, match=r"(?i)remote"):
                 read(writer, header, 64)
         assert read(reader, header, 64) == b"\1" * 64
+
+
+def test_a_memory_copy_reaches_a_partner_and_a_new_hosts_rank(small_chunks, monkeypatch):
+    monkeypatch.setattr(store_client, "ANSWER_SECONDS", 60.0)
+    monkeypatch.setattr(partners, "STALL_SECONDS", 60.0)
+    size = 100_001
+    sizes_read = []
+    read_chunk = rdma.RdmaReader.read
+    monkeypatch.setattr(
+        rdma.RdmaReader, "read", lambda *what: (sizes_read.append(what[-1]), read_chunk(*what))
+    )
+    with contextlib.ExitStack() as stack:
+        roster = stack.enter_context(contextlib.closing(FakeRoster()))
+        host, partner = (StoreHost(roster, name, transport="rdma") for name in ("host", "partner"))
+        for each in (host, partner):
+            stack.callback(each.server.close)
+        roster.order(host, partner=partner.address)
+        rank = host.attach().reserve(size)
+        part = rank.take(1)
+        wait_until(lambda: roster.reports[partner.name].for_partner == (part,))
+        window = memoryview(bytearray(size - 7))
+        rank.client.fetch(partner.place_of(part), window, offset=7)
+    assert window == contents_of(part, size)[7:] and sum(sizes_read) == size + len(window)
 
 
 class FakeGpu:

@@ -1,6 +1,7 @@
 """A host's copy store, with real sockets and real shared memory. The roster and the limits are fakes."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 
+import copy_stores
 import psutil
 import pytest
 import strangers
@@ -19,7 +21,7 @@ from torchtitan_monarch import net
 from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.memory import client, partners, spill, transfer
 from torchtitan_monarch.ft.memory.pacing import CopyPacer
-from torchtitan_monarch.ft.memory.parts import CopyStoreError, NoRoomError
+from torchtitan_monarch.ft.memory.parts import CopyStoreError, MemoryFile, NoRoomError
 from torchtitan_monarch.ft.memory.wire import Footprint, HoldProgress, Settled, TransferTerms
 from torchtitan_monarch.ft.protocol.memory import MemorySource, Spill, SpillResult
 from torchtitan_monarch.ft.roster.link.wire import DoNotRestart
@@ -91,6 +93,7 @@ def test_a_partner_holds_the_same_generations_and_any_rank_can_read_them(
 ):
     """With "auto" the hosts are told that they have RDMA. `transport/` finds none, and falls back."""
     monkeypatch.setattr(transfer, "tries_rdma", lambda transport: transport == "auto")
+    monkeypatch.setattr(transfer, "_without_rdma", set())
     size = 40 * MB + 1
     host, partner, spare = (new_host(transport=transport) for _ in range(3))
     rank = host.attach().reserve(size)
@@ -108,6 +111,8 @@ def test_a_partner_holds_the_same_generations_and_any_rank_can_read_them(
     assert not reader.client.is_local(place) and reader.client.describe(place) == (b"step 4", size)
     reader.client.fetch(place, reader.buffers[0])
     assert bytes(reader.buffers[0]) == contents_of(part, size)
+    assert transfer._without_rdma == ({host.address, partner.address} if transport == "auto" else set())
+    transfer._without_rdma.clear()
     window = memoryview(bytearray(1000))
     reader.client.fetch(place, window, offset=size - 1000)
     assert window == contents_of(part, size)[-1000:]
@@ -118,6 +123,16 @@ def test_a_partner_holds_the_same_generations_and_any_rank_can_read_them(
 
     reader.client.discard(place)
     assert steps(roster.order(partner).for_partner) == [2]
+
+
+def test_a_partners_void_parts_leave_their_buffers_to_the_next(roster, new_host):
+    host, spare = new_host(), new_host()
+    roster.order(host, partner=spare.address)
+    rank = host.attach().reserve()
+    names = tuple(rank.take_and_settle(step, keep=step - 1).name for step in (1, 2))
+    assert roster.order(spare, void=names).for_partner == () and spare.held_bytes == 2 * MB
+    spare.attach().reserve()
+    assert spare.held_bytes == 2 * MB
 
 
 def test_a_spare_that_takes_its_partners_place_needs_no_more_memory(roster, new_host):
@@ -339,6 +354,17 @@ def test_a_fork_keeps_no_memory_alive_and_the_last_user_frees_it(roster, new_hos
     rank.client.release()
     del rank, held
     wait_until(lambda: gc.collect() is not None and not holders_of(roster.job, [psutil.Process()]))
+
+
+def test_the_suites_check_finds_a_process_that_keeps_an_ended_jobs_memory(new_job, monkeypatch):
+    job = new_job()
+    monkeypatch.setattr(copy_stores, "has_ended", lambda job: True)
+    monkeypatch.setattr(copy_stores, "wait_until", functools.partial(wait_until, seconds=0))
+    file = MemoryFile.create("leaked")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[file.fd], env=job.environment):
+        wait_until(job.processes)
+        with pytest.raises(AssertionError, match="still false"):
+            copy_stores.assert_no_memory_is_left(job, set(os.listdir("/dev/shm")))
 
 
 def test_a_stranger_can_read_and_write_nothing(roster, new_host):

@@ -171,7 +171,7 @@ class BufferTable:
         if theirs is None or (own is not None and any(buffer.file for buffer in own.buffers)):
             return
         is_busy = any(buffer.is_being_received for buffer in theirs.buffers)
-        if not is_busy and {part.rank for part in theirs.parts if part} == {place.rank}:
+        if not is_busy and {part.rank for part in theirs.parts if part} <= {place.rank}:
             self._own[place.position] = self._for_partner.pop(place.position)
             for buffer in theirs.buffers:
                 buffer.mapping = None
@@ -265,13 +265,11 @@ class BufferTable:
     # Both.
 
     def drop(self, is_useless: Callable[[RankCopy], bool]) -> None:
-        """Forget those parts. A rank keeps its buffers, and a partner's are freed, as it may send no more."""
+        """Forget those parts. Their buffers stay: to free many gigabytes would hold up the next restore."""
         with self._lock:
-            for buffer in _buffers_of(self._own):
+            for buffer in (*_buffers_of(self._own), *_buffers_of(self._for_partner)):
                 if buffer.part is not None and is_useless(buffer.part):
                     buffer.sealed = None
-            for pair in self._for_partner.values():
-                pair.free(lambda buffer: buffer.part is not None and is_useless(buffer.part))
         self._on_change()
 
     def _allocate(

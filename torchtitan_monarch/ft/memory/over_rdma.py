@@ -72,11 +72,12 @@ def fetch(
     terms: TransferTerms,
     cancelled: Callable[[], bool],
     on_progress: Callable[[int], None],
-) -> None:
-    """Do as `transfer.fetch` does, from the state server at that address."""
+) -> str:
+    """Do as `transfer.fetch` does, from the state server at that address. Return "rdma" or "tcp"."""
     block = _block(wire.ReadBytes(part, offset, len(into)), into)
     try:
         client = transport.open_client(server, token=terms.secret, device=_CPU, settings=_settings(terms))
         client.fetch(block, set(), cancelled=cancelled, after_chunk=lambda: on_progress(blocks.CHUNK_BYTES))
     except (ConfigError, TransferError) as error:
         raise CopyStoreError(str(error)) from error
+    return client.transport

@@ -29,6 +29,9 @@ _POLL_SECONDS = 0.1
 _MIN_STREAM_BYTES = 16 << 20
 _BULK_PRIORITY = 2  # Linux's TC_PRIO_BULK: where a NIC's queue has bands, training's packets go first.
 
+_without_rdma: set[str] = set()
+"""The stores that this process could not read over RDMA. To find that out again may take seconds."""
+
 
 def purpose_of(address: str) -> str:
     """Name the store in the handshake. What follows is not signed, so a proof must not be passed on."""
@@ -89,11 +92,13 @@ def fetch(
 
     This thread calls `cancelled` several times a second. Others call `on_progress` with each piece's size.
     """
-    if tries_rdma(terms.transport):
+    if tries_rdma(terms.transport) and address not in _without_rdma:
         from torchtitan_monarch.ft.memory import over_rdma
 
         if server := _find_state_server(address, terms):
-            return over_rdma.fetch(server, part, into, offset, terms, cancelled, on_progress)
+            if over_rdma.fetch(server, part, into, offset, terms, cancelled, on_progress) != "rdma":
+                _without_rdma.add(address)
+            return
     num_streams = max(1, min(terms.num_streams, len(into) // _MIN_STREAM_BYTES))
     span = max(1, -(-len(into) // num_streams))
     is_stopped = threading.Event()
