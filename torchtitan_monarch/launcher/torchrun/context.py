@@ -44,6 +44,7 @@ from torchtitan_monarch.ft.roster.link.wire import (
 )
 from torchtitan_monarch.ft.roster.request_server import RequestServer
 from torchtitan_monarch.ft.settings import rules_of
+from torchtitan_monarch.launcher.patches import agent_store
 from torchtitan_monarch.launcher.start_event import job_started_event
 from torchtitan_monarch.launcher.torchrun import copy_store
 from torchtitan_monarch.launcher.torchrun.peers import ProcessRegistry, has_live_replicas, open_beacon
@@ -189,6 +190,7 @@ class TorchrunRankContext:
         self.token = self._registry.token()
         self._user_secret = user_secret()
         signed_pickles.install(self.token)
+        agent_store.use_fresh_keys()
         self.host = net.choose_address(settings.interface, self._url)
         self.backend = rocm.prepare_worker(None, settings.process_group, None)
         self.link = _Link(self._log)
