@@ -2,7 +2,7 @@
 
 All jobs stay loaded and train in turns, so that a change in the machine's speed falls on each alike. With
 one replica the baseline is one process. With more it is replicated data parallelism. `no_copies` is exact
-mode without memory copies. Those come seconds apart, so to see their cost give a turn 100 steps or more.
+mode without memory copies. One is due as a turn begins, so make a turn a whole number of their intervals.
 
 Targets with one replica: exact mode has 99% of plain's speed, and DiLoCo 98% with 4 more bytes a parameter.
 Memory copies leave 99% of the speed. With two replicas, exact mode has 98% of plain's speed and 2% more
@@ -109,10 +109,13 @@ def main() -> None:
     arguments.add_argument("--model", default="llama3_1b_fast", help="a file of benchmarks/configs")
     arguments.add_argument("--turns", type=int, default=5)
     arguments.add_argument("--steps", type=int, default=20, help="timed in a turn; give whole rounds")
+    arguments.add_argument(
+        "--first-steps", type=int, default=25, help="untimed: they compile, and pin memory"
+    )
     arguments.add_argument("--apart", action="store_true", help="one job after another, if they do not fit")
     options, extra = arguments.parse_known_args()
     flags = ["--base.module=throughput_recipe", "--base.config=recipe", f"--turn_steps={options.steps}"]
-    flags += [long_documents(options.out), *extra]
+    flags += [f"--first_turn_steps={options.first_steps}", long_documents(options.out), *extra]
 
     with contextlib.ExitStack() as stack:
         contenders = {

@@ -13,8 +13,6 @@ import torch
 
 from torchtitan_monarch.adapters.titan.upstream import Trainer, derive
 
-_STEPS_IN_TURN_0 = 3
-
 
 class TakingTurns(Trainer):
     """Turn 0 is the first steps, which compile. Each later turn is one step to settle, and the timed steps.
@@ -27,6 +25,7 @@ class TakingTurns(Trainer):
         turn_folder: str = "."
         """A turn starts when `turn-N` appears here, and each process ends it with a `done-N-PID`."""
 
+        first_turn_steps: int = 3
         turn_steps: int = 20
         times_all_reduce: bool = False
         """Time a bare all-reduce of the gradients after each turn. This is for plain TorchTitan."""
@@ -35,7 +34,7 @@ class TakingTurns(Trainer):
 
     def train_step(self, data_iterator: Iterator[object]) -> None:
         config = self.config
-        steps_since = self.engine.num_completed_steps - _STEPS_IN_TURN_0
+        steps_since = self.engine.num_completed_steps - config.first_turn_steps
         turns_since, place = divmod(steps_since, config.turn_steps + 1)
         if steps_since < 0:
             self._await_turn(0)
