@@ -169,8 +169,9 @@ def test_a_lone_replica_goes_on_from_memory_to_the_weights_of_a_run_with_no_kill
         assert_same_weights(struck.checkpoint(step), calm.checkpoint(step))
 
 
+@pytest.mark.parametrize("reads_back", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"semi_sync_method": "diloco", "enable_host_offload": True}])
-def test_a_copy_beside_a_step_has_the_state_from_before_it_or_says_why_not(settings):
+def test_a_copy_beside_a_step_has_the_state_from_before_it_or_says_why_not(settings, reads_back):
     device = torch.device("cuda", 0)
     model = torch.nn.Sequential(torch.nn.Linear(8191, 8193), torch.nn.BatchNorm1d(8193)).to(device)
     model.register_buffer("queue", torch.zeros(100_001, device=device))
@@ -195,18 +196,18 @@ def test_a_copy_beside_a_step_has_the_state_from_before_it_or_says_why_not(setti
     class SlowLanes(CopyLanes):
         """They begin so late that the step's work comes first, unless it waits."""
 
-        def send(self, moves):
+        def send(self, moves, after):
             for stream in self._streams:
                 with torch.cuda.stream(stream):
                     torch.cuda._sleep(500_000_000)
-            return super().send(moves)
+            super().send(moves, after)
 
     lanes = SlowLanes(device)
 
     def copy_beside(work, at_once=()):
         queued = QueuedWork(device)
         queued.begin()
-        moving = DeviceCopy(live.flats, route, lanes, queued, at_once)
+        moving = DeviceCopy(live.flats, route, lanes, queued, at_once, reads_back=reads_back)
         state.before_change = moving.before_change
         finishing = in_background("copy", lambda: moving.finish(lambda: None, SideStream(device)))
         work()

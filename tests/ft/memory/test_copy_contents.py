@@ -87,7 +87,7 @@ def test_only_values_that_are_not_finite_spoil_a_copy(copied):
     assert copied.copy().problem == NOT_FINITE
 
 
-@pytest.mark.parametrize(("cost", "longest_gap"), [(0.002, 0.7), (0.06, 7.3), (0.5, 50.3)])
+@pytest.mark.parametrize(("cost", "longest_gap"), [(0.002, 0.7), (0.06, 8.3), (0.5, 50.3)])
 def test_copies_take_a_hundredth_of_the_time_at_most_and_a_slow_first_one_delays_none(cost, longest_gap):
     pacer = CopyPacer(max_steps=None)
     times = []
@@ -97,7 +97,7 @@ def test_copies_take_a_hundredth_of_the_time_at_most_and_a_slow_first_one_delays
             pacer.note_cost(cost if times else 3.0)
             times.append(0.2 * step)
     gaps = [later - sooner for sooner, later in itertools.pairwise(times)]
-    assert times[0] == 0 and gaps[0] < 3.8
+    assert times[0] == 0 and gaps[0] < 4.3
     assert all(100 * cost <= gap <= longest_gap for gap in gaps[1:])
     pacer.reset()
     assert pacer.is_due(0, now=times[-1])

@@ -53,15 +53,15 @@ class CopyBuffer:
                 weakref.finalize(self, _unpin, chunk).atexit = False
         return 0
 
-    def hash_rows(self, layout: CopyLayout, device: torch.device) -> bytes:
-        """Return the hash of each row that the layout uses. A GPU reads them back, which spares the GIL."""
-        rows = self.bytes[: layout.num_bytes - layout.num_bytes % ROW_BYTES]
+    def hash_rows(self, offsets: range, device: torch.device) -> bytes:
+        """Return the hash of each whole row there. A GPU reads them back, which spares the GIL."""
+        rows = self.bytes[offsets.start : offsets.stop - len(offsets) % ROW_BYTES]
         if device.type == "cpu" or not len(rows):
             return hash_rows_on_host([rows])
         return hash_rows_on_device(rows, device)
 
     def digests(self, layout: CopyLayout, device: torch.device) -> dict[str, str]:
-        return digests_in(self.memory, layout, self.hash_rows(layout, device))
+        return digests_in(self.memory, layout, self.hash_rows(range(layout.num_bytes), device))
 
 
 def _unpin(chunk: torch.Tensor) -> None:
@@ -87,10 +87,11 @@ class BufferPair:
         """Once pinning has begun, each buffer's result of `CopyBuffer.pin`."""
 
     def pin(self, device: torch.device, first: int, on_error: Callable[[int], None]) -> None:
-        """Begin to pin the buffers, which must be reserved: the one of that index, and then the other."""
-        buffers = self.reserved.result()
+        """Pin the buffers as soon as they are reserved: the one of that index, and then the other."""
+        reserved = self.reserved
 
-        def pin(buffer: CopyBuffer, after: Future[int] | None) -> int:
+        def pin(index: int, after: Future[int] | None) -> int:
+            buffer = reserved.result()[index]
             error = after.result() if after else 0
             buffer.map_pages()
             if not error:
@@ -99,6 +100,6 @@ class BufferPair:
                     on_error(error)
             return error
 
-        sooner = background.in_background("pin", lambda: pin(buffers[first], None))
-        later = background.in_background("pin", lambda: pin(buffers[1 - first], sooner))
+        sooner = background.in_background("pin", lambda: pin(first, None))
+        later = background.in_background("pin", lambda: pin(1 - first, sooner))
         self.pinned = [later, sooner] if first else [sooner, later]

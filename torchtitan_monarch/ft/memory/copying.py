@@ -1,5 +1,6 @@
 """Moves one memory copy's bytes from the live tensors into a buffer, and takes their digests."""
 
+import io
 import math
 import threading
 import time
@@ -16,7 +17,7 @@ from torchtitan_monarch.ft.memory.layout import (
     by_section,
     digest_of,
     digests_in,
-    row_hashes_of,
+    hashes_of_rows,
 )
 from torchtitan_monarch.ft.state import tensors
 from torchtitan_monarch.ft.state.digest import hash_rows_on_host
@@ -24,8 +25,8 @@ from torchtitan_monarch.ft.state.digest import hash_rows_on_host
 NOT_FINITE = "the state is not finite"
 TORN = "the recipe changed its weights or its optimizer while they were being copied"
 
-# A copy and its reading back slow the kernels beside them, by about this share of the copy's time.
-_SLOWDOWN = 0.04
+# While the bus is full, a step's kernels are slower by about this share.
+_SLOWDOWN = 0.1
 
 
 class CopyResult(NamedTuple):
@@ -96,6 +97,14 @@ class DeviceRoute:
                 home = buffer.bytes[start:stop].view(flat.dtype)
                 elements = None if stop - start == extent.num_bytes else slice(first, first + len(home))
                 pieces.append(_Piece(number, elements, home, start >= tail))
+        rows = [
+            (extent.offset, extent.offset + extent.num_bytes)
+            for flat, extent in zip(flats, plan.layout.extents, strict=True)
+            if flat.is_cpu and extent.num_bytes >= ROW_BYTES
+        ]
+        first = min((start for start, _ in rows), default=0)
+        self.host_offsets = range(first - first % PIECE_BYTES, max((end for _, end in rows), default=0))
+        """The stretch of the buffer that has all the rows of tensors in host memory."""
 
 
 def _cut(start: int, end: int, tail: int) -> Iterator[tuple[int, int]]:
@@ -110,11 +119,14 @@ class DeviceCopy:
 
     1. The trainer's stream copies what a pass may change, and all tails. Then the lanes copy the rest.
     2. The trainer's stream hashes the rows, and checks that all is finite. That takes a few milliseconds.
-    3. The next change of the state waits, on the device, until the lanes have read the live tensors.
-    4. On a thread of its own, `finish` copies the tensors that are in host memory, and reads the buffer back.
-       Its rows must have the hashes of 2, or the recipe has changed them under the copy.
+    3. The lanes hash the rows that they have read a second time. The next change of the state waits for that,
+       on the device. If the hashes differ, the recipe has changed the state under the copy.
+    4. On a thread of its own, `finish` copies the tensors that are in host memory, and hashes those.
 
-    The training thread makes the object, which queues 1 and 2. Whichever thread changes the state calls
+    A change that is undone in time escapes 3. So some copies are read back from the buffer instead, which is
+    sure, and keeps the bus full for twice as long.
+
+    The training thread makes the object, which queues 1 to 3. Whichever thread changes the state calls
     `before_change`.
     """
 
@@ -125,6 +137,8 @@ class DeviceCopy:
         lanes: CopyLanes,
         queued: tensors.QueuedWork,
         at_once: Collection[Role],
+        *,
+        reads_back: bool,
     ) -> None:
         """`queued` has begun, and times the trainer's part. The passes wait for the roles `at_once` too."""
         from torchtitan_monarch.ft.state.digest_kernel import hash_rows
@@ -133,6 +147,8 @@ class DeviceCopy:
         self._route = route
         self._lanes = lanes
         self._queued = queued
+        self._reads_back = reads_back
+        self._host_seconds = 0.0
         self._first_wait: torch.cuda.Event | None = None
         self._waited_seconds = 0.0
         self._has_host_moments = threading.Event()
@@ -151,26 +167,35 @@ class DeviceCopy:
             if piece.is_tail or plan.roles[piece.tensor] == "buffer":
                 piece.home.copy_(self._source(piece), non_blocking=True)
         direct = []
+        exposed = set()
         for piece, values in zip(movable[num_stashed:], sources[num_stashed:], strict=True):
             if plan.roles[piece.tensor] in at_once:
                 piece.home.copy_(values, non_blocking=True)
             else:
                 direct.append((piece.home, values))
+                exposed.add(piece.tensor)
         self._direct_bytes = sum(home.nbytes for home, _ in direct)
-        self._began = torch.cuda.Event(enable_timing=True, blocking=True)
-        self._began.record(torch.cuda.current_stream(device))
-        self._read = lanes.send(direct)
-        for room, values in zip(self._stash, sources, strict=False):
-            room.copy_(values)
-        self._copied = lanes.send(
-            [(piece.home, room) for piece, room in zip(movable, self._stash, strict=False)]
-        )
+        self._began = _record_event(device)
 
-        self._hashed = [n for n, flat in enumerate(flats) if not flat.is_cpu and flat.nbytes >= ROW_BYTES]
-        self._row_hashes = hash_rows(_whole_rows([flats[n].view(torch.uint8) for n in self._hashed]), device)
+        # These kernels keep the device busy while the host queues the moves.
+        large = [n for n, flat in enumerate(flats) if not flat.is_cpu and flat.nbytes >= ROW_BYTES]
+        self._hashed = sorted(large, key=lambda number: number not in exposed)
+        tables = _whole_rows([flats[number].view(torch.uint8) for number in self._hashed])
+        self._row_hashes = hash_rows(tables, device)
         checked = [flat for flat, must in zip(flats, plan.must_be_finite, strict=True) if must]
         on_device = [flat for flat in checked if not flat.is_cpu]
         self._norms = [torch.nn.utils.get_total_norm(on_device, math.inf)]
+        for room, values in zip(self._stash, sources, strict=False):
+            room.copy_(values)
+        stashed = _record_event(device)
+
+        lanes.send(direct, self._began)
+        with lanes.behind_moves():
+            self._later_row_hashes = hash_rows([] if reads_back else tables[: len(exposed)], device)
+            self._read = _record_event(device)
+        lanes.send([(piece.home, room) for piece, room in zip(movable, self._stash, strict=False)], stashed)
+        with lanes.behind_moves():
+            self._copied = _record_event(device)
         queued.end()
 
     def before_change(self, changes_anchors: bool) -> None:
@@ -192,6 +217,7 @@ class DeviceCopy:
         """`await_anchors` returns once the commit is written to the anchors that are in host memory."""
         route = self._route
         layout = route.plan.layout
+        device = self._lanes.device
         try:
             self._began.synchronize()  # The device may still have been writing to an offloaded EMA.
             self._copy_from_host(route.host_moments, stream)
@@ -200,7 +226,9 @@ class DeviceCopy:
             self._stash = []
             self._queued.wait()
             await_anchors()
+            began_at = time.monotonic()
             self._copy_from_host(route.host_anchors, stream)
+            self._host_seconds = time.monotonic() - began_at
         finally:
             self._has_host_moments.set()
             self._has_host_anchors.set()
@@ -210,11 +238,20 @@ class DeviceCopy:
         with stream.use():
             if not all(math.isfinite(norm) for norm in self._norms):
                 return CopyResult({}, NOT_FINITE)
-            of_live = self._row_hashes.view(torch.uint8).cpu().numpy().tobytes()
-            of_buffer = route.buffer.hash_rows(layout, self._lanes.device)
-        if b"".join(row_hashes_of(layout.extents[n], of_buffer) for n in self._hashed) != of_live:
-            return CopyResult({}, TORN)
-        return CopyResult(digests_in(route.buffer.memory, layout, of_buffer))
+            of_live = _bytes_of(self._row_hashes)
+            if not of_live.startswith(_bytes_of(self._later_row_hashes)):
+                return CopyResult({}, TORN)
+            offsets = range(layout.num_bytes) if self._reads_back else route.host_offsets
+            hashes = bytearray(hashes_of_rows(0, layout.num_bytes).stop)
+            hashes[hashes_of_rows(offsets.start, len(offsets))] = route.buffer.hash_rows(offsets, device)
+        live_hashes = io.BytesIO(of_live)
+        for number in self._hashed:
+            place = hashes_of_rows(*layout.extents[number][:2])
+            of_tensor = live_hashes.read(place.stop - place.start)
+            if self._reads_back and hashes[place] != of_tensor:
+                return CopyResult({}, TORN)
+            hashes[place] = of_tensor
+        return CopyResult(digests_in(route.buffer.memory, layout, bytes(hashes)))
 
     def learn_cost(self) -> CopyCost:
         """Call this after `finish`. It sizes the next copy's stash."""
@@ -224,7 +261,8 @@ class DeviceCopy:
         reading_seconds = self._began.elapsed_time(self._read) / 1000
         next_stall_seconds = self._lanes.learn(stall_seconds, self._direct_bytes / max(reading_seconds, 1e-6))
         seconds = self._queued.wait() + self._waited_seconds
-        seconds += _SLOWDOWN * self._began.elapsed_time(self._copied) / 1000
+        # Anchors in host memory have crossed the bus twice in that time, and a third time to be hashed.
+        seconds += _SLOWDOWN * (self._began.elapsed_time(self._copied) / 1000 + 1.5 * self._host_seconds)
         return CopyCost(seconds + stall_seconds, self._stash_bytes, seconds + next_stall_seconds)
 
     def _copy_from_host(self, pieces: Sequence[_Piece], stream: tensors.SideStream) -> None:
@@ -245,6 +283,14 @@ class DeviceCopy:
     def _source(self, piece: _Piece) -> torch.Tensor:
         flat = self._flats[piece.tensor]
         return flat if piece.elements is None else flat[piece.elements]
+
+
+def _record_event(device: torch.device) -> torch.cuda.Event:
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True, blocking=True))
+
+
+def _bytes_of(hashes: torch.Tensor) -> bytes:
+    return hashes.view(torch.uint8).cpu().numpy().tobytes() if len(hashes) else b""
 
 
 def _whole_rows(raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -40,9 +41,8 @@ class CopyLanes:
         self._stash_bytes = 0
         self._most_bytes = math.inf
 
-    def send(self, moves: Sequence[Move]) -> torch.cuda.Event:
-        """Queue the moves behind what this thread's stream has queued. Return an event that follows them."""
-        queued = torch.cuda.current_stream(self.device).record_event()
+    def send(self, moves: Sequence[Move], after: torch.cuda.Event) -> None:
+        """Queue the moves, to begin after that event."""
         shares: list[list[Move]] = [[] for _ in self._streams]
         loads = [0] * len(shares)
         for move in moves:
@@ -50,7 +50,7 @@ class CopyLanes:
             shares[lane].append(move)
             loads[lane] += move[0].nbytes
         for stream, tick, share in zip(self._streams, self._ticks, shares, strict=True):
-            stream.wait_event(queued)
+            stream.wait_event(after)
             unbroken_bytes = 0
             with torch.cuda.stream(stream):
                 for home, values in share:
@@ -61,7 +61,10 @@ class CopyLanes:
                         unbroken_bytes = 0
         first, second = self._streams
         first.wait_stream(second)
-        return first.record_event(torch.cuda.Event(enable_timing=True, blocking=True))
+
+    def behind_moves(self) -> AbstractContextManager[object]:
+        """Return a context whose work on the device follows all the moves so far."""
+        return torch.cuda.stream(self._streams[0])
 
     def begin(self, candidates: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Begin a copy, and return room for as many of the first candidates as the stash takes.

@@ -108,15 +108,15 @@ def digests_in(memory: memoryview, layout: CopyLayout, row_hashes: bytes | None 
     digests = {}
     for section, extents in by_section(layout.extents, layout.extents).items():
         views = [memory[each.offset : each.offset + each.num_bytes] for each in extents]
-        known = None if row_hashes is None else [row_hashes_of(each, row_hashes) for each in extents]
+        known = None if row_hashes is None else [row_hashes[hashes_of_rows(*each[:2])] for each in extents]
         digests[section] = digest_of(views, known)
     return digests
 
 
-def row_hashes_of(extent: Extent, row_hashes: bytes) -> bytes:
-    """Return the hashes of a tensor's whole rows, given those of the buffer's."""
-    start = extent.offset // ROW_BYTES * _HASH_BYTES
-    return row_hashes[start : start + extent.num_bytes // ROW_BYTES * _HASH_BYTES]
+def hashes_of_rows(start: int, num_bytes: int) -> slice:
+    """Return where the hashes of the whole rows among these bytes lie, among those of all the rows."""
+    first = start // ROW_BYTES * _HASH_BYTES
+    return slice(first, first + num_bytes // ROW_BYTES * _HASH_BYTES)
 
 
 def by_section(extents: Sequence[Extent], items: Sequence[T]) -> dict[str, list[T]]:

@@ -5,7 +5,7 @@ from collections import deque
 
 # Copies take at most this share of the time. They take half of it if they are frequent enough even so.
 _MAX_SHARE = 0.01
-_FREQUENT_ENOUGH_SECONDS = 7.0
+_FREQUENT_ENOUGH_SECONDS = 8.0
 _NUM_COSTS = 3
 # What a transfer costs the replica's collectives cannot be measured, so it gets this share of the time.
 _NETWORK_SHARE = 0.1

@@ -40,6 +40,7 @@ PlanSpill = Callable[[Callable[[torch.Tensor], int]], bytes]
 
 _CORRUPT = "the state does not match its digests"
 _FAILURES_BEFORE_WARNING = 3
+_COPIES_PER_READING_BACK = 16
 # An urgent copy waits this long for buffers that are not ready yet.
 _BUFFER_SECONDS = 20.0
 # A copy that has not settled after this long no longer holds the next one back.
@@ -262,7 +263,8 @@ class CopyTaker:
             at_once = get_args(Role)
         elif is_urgent:  # There is no second try, and a script may change its weights as a step begins.
             at_once = ("weight",)
-        return DeviceCopy(live.flats, route, lanes, queued, at_once)
+        reads_back = is_urgent or self._num_timed % _COPIES_PER_READING_BACK == 0
+        return DeviceCopy(live.flats, route, lanes, queued, at_once, reads_back=reads_back)
 
     def _finish(
         self, copy: TakenCopy, moving: DeviceCopy, seal: Callable[[CopyResult], None], is_urgent: bool
@@ -383,16 +385,15 @@ class CopyTaker:
     def _has_buffer(self, store: CopyStoreClient, seconds: float) -> bool:
         """Return whether the next copy's buffer is ready, within that time."""
         buffers = self._buffers
-        if buffers is None or not wait([buffers.reserved], seconds).done or buffers.reserved.exception():
+        if buffers is None:
             return False
+        is_reserved = bool(wait([buffers.reserved], seconds).done) and not buffers.reserved.exception()
         if self._lanes is None:
-            return True
+            return is_reserved
         index = store.next_buffer(self._to_keep())
-        if not buffers.pinned:
-            if not (self._may_pin or seconds):
-                return False
+        if not buffers.pinned and (self._may_pin or seconds):
             buffers.pin(self._state.device, index, self._warn_of_pinning)
-        return bool(wait([buffers.pinned[index]], seconds).done)
+        return is_reserved and bool(buffers.pinned and wait([buffers.pinned[index]], seconds).done)
 
     def _warn_of_pinning(self, error: int) -> None:
         detail = (
