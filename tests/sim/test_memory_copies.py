@@ -317,8 +317,9 @@ def prefer_the_disk(monkeypatch):
     )
 
 
-def go_by_old_reports(monkeypatch):
+def wait_for_no_report(monkeypatch):
     monkeypatch.setattr(memory_copies, "_is_awaited", lambda *_: False)
+    monkeypatch.setattr(memory_copies, "_REPORT_SECONDS", 0.0)
 
 
 def trust_a_left_branch(monkeypatch):
@@ -390,7 +391,7 @@ def overlook_the_age_of_the_copy(monkeypatch):
             [LONE, WITH_CHECKPOINTS, "copy_steps=100", "crash at=9"],
             "reads a checkpoint",
         ),
-        (go_by_old_reports, [LONE, "crash at=15"], "the stores have"),
+        (wait_for_no_report, [LONE, "crash at=15"], "the stores have"),
         (
             trust_a_left_branch,
             [LONE, WITH_CHECKPOINTS, "rollback at=14 number=2", "crash at=18 phase=training after=0.3"],

@@ -116,6 +116,27 @@ def test_every_host_is_needed_from_a_death_until_the_stores_have_reported_again(
     assert memory_copies.needed_hosts(job.state) == {"host0", "host1"}
 
 
+@pytest.mark.parametrize("silent_hosts", [frozenset(), frozenset({"host0"})])
+def test_a_store_that_was_cut_off_until_the_death_gets_a_moment_to_report(silent_hosts):
+    job = LoneReplica(1, 1)
+    cut_off = job.reports.pop("host0")
+
+    def wait(seconds):
+        for _ in range(seconds):
+            job.now += 1
+            job.hear_stores()
+            job.feed(ev.RosterTick(silent_hosts=silent_hosts))
+
+    wait(20)
+    job.feed(ev.Gone("ranks", Failure(cause="signal", detail="it was killed")))
+    wait(3)
+    assert job.state.ending is None
+    job.reports["host0"] = cut_off
+    job.hear_stores()
+    job.feed(ev.RosterTick())
+    assert job.state.epochs.announced_copy == COPY.commit_index
+
+
 def test_a_healthy_job_of_a_thousand_hosts_sends_its_stores_nothing():
     job = LoneReplica(1000, num_racks=25)
     assert len(set(job.partners.values())) == 1000

@@ -235,6 +235,9 @@ def _start_ranks(world, controller, name):
 def on_death(world, controller, name, failure):
     """A rank's agent reports its death, unless its host has died too."""
     if failure is not None and all(each in world.nodes for each in controller.placed.get(name, ())):
+        for each in controller.placed.get(name, ()):
+            if _answers(world, each):  # The driver counts any message of an agent as a sign of life.
+                world.leased[each].heard_at = world.now
         feed(world, controller, ev.RankExited(name, failure))
 
 

@@ -72,7 +72,7 @@ def _require_nothing_newer(world, step, how):
     copy = _newest_dependable(world)
     if copy is None or copy.commit.step <= max(step, _saved_step(world)):
         return
-    has_spill_failed = copy.index in world.failed_spills
+    has_spill_failed = any(index >= copy.index for index in world.failed_spills)
     since = world.cannot_save_since
     is_storage_lost = (
         since is not None and world.now - since > world.rules.outage_seconds - OUTAGE_SLACK_SECONDS

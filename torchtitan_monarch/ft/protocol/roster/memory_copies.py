@@ -164,15 +164,19 @@ def survey(s: RosterState) -> RosterState:
     memory = s.memory
     last = memory.survey
     if last.asked_for != s.outbox.settled_serial:
-        last = replace(last, asked_for=s.outbox.settled_serial, serial=memory.serial + 1)
+        last = replace(last, asked_for=s.outbox.settled_serial, asked_at=s.now, serial=memory.serial + 1)
     unheard = [name for name, store in memory.stores.items() if not _is_heard(s, store, last.serial)]
-    if _may_have_missed_stores(s) or any(_is_awaited(s, memory.stores[name]) for name in unheard):
+    if _may_have_missed_stores(s) or any(
+        _is_awaited(s, memory.stores[name], last.asked_at) for name in unheard
+    ):
         return s.with_memory(survey=replace(last, is_complete=False))
 
     based_on = (memory.num_changes, unheard, memory.trust, s.dispute)
     if based_on != last.based_on:
         last = replace(last, whole=whole_copies(s, memory.stores.keys() - unheard), based_on=based_on)
-    return s.with_memory(survey=replace(last, is_complete=True))
+    # The news of a death may be the first sign that a cut link is back. With nothing else, wait for more.
+    is_early = bool(unheard) and not last.whole and s.now - last.asked_at < _REPORT_SECONDS
+    return s.with_memory(survey=replace(last, is_complete=not is_early))
 
 
 def _is_heard(s: RosterState, store: StoreEntry, serial: int) -> bool:
@@ -180,13 +184,16 @@ def _is_heard(s: RosterState, store: StoreEntry, serial: int) -> bool:
     return report.roster == s.id and report.serial >= serial and report.host not in s.observed.silent_hosts
 
 
-def _is_awaited(s: RosterState, store: StoreEntry) -> bool:
+def _is_awaited(s: RosterState, store: StoreEntry, asked_at: float) -> bool:
     """A store that does not answer is taken for lost as a host is: after a silence while others are heard."""
     unanswered_seconds = 0.0 if store.unanswered_since is None else s.now - store.unanswered_since
+    is_silent = store.report.host in s.observed.silent_hosts
+    if not is_silent and s.now - asked_at < _REPORT_SECONDS:
+        return True
     if unanswered_seconds > s.rules.outage_seconds:
         return False
     hearing_seconds = s.now - s.memory.deaf_at
-    if store.report.host in s.observed.silent_hosts:
+    if is_silent:
         return hearing_seconds < _REPORT_SECONDS
     patience = HOST_SILENCE_SECONDS if store.has_parts else _REPORT_SECONDS
     return min(unanswered_seconds, hearing_seconds) < patience

@@ -44,6 +44,7 @@ class Survey(Struct, frozen=True, kw_only=True):
     asked_for: int = -1
     """The `Outbox.settled_serial` when the roster last asked. Each death, excusal and start changes that."""
 
+    asked_at: float = 0.0
     serial: int = 0
     """A report counts if its store had obeyed orders of this serial or a later one."""
 
