@@ -148,7 +148,7 @@ def test_the_doctor_does_not_wait_for_ever_for_the_rest(
     job = cluster_job(scheduler="hosts", hosts={"addresses": addresses})
     assert cluster_doctor.examine_cluster(job, {}, [], as_json=False) == 0
     printed = capsys.readouterr()
-    assert "1 of 2 replicas had no hosts" in printed.out and absent in printed.err
+    assert "1 of 2 replicas and spares had no hosts" in printed.out and absent in printed.err
 
 
 def test_a_slow_host_stands_out_and_a_large_cluster_fits_the_table():
