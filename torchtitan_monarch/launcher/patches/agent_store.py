@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def use_fresh_keys() -> None:
     """
     from torch.distributed.rendezvous import _env_rendezvous_handler, _rendezvous_handlers
 
-    def meet(url: str, **keywords: object) -> "Iterator[tuple[Store, int, int]]":
+    def meet(url: str, **keywords: timedelta) -> "Iterator[tuple[Store, int, int]]":
         store, rank, num_ranks = next(_env_rendezvous_handler(url, **keywords))
         yield fresh_part_of(store, rank, num_ranks), rank, num_ranks
 
@@ -41,11 +42,12 @@ def fresh_part_of(store: "Store", rank: int, num_ranks: int) -> "Store":
         return PrefixStore(prefix, store)
 
     prefix = secrets.token_hex(8)
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    timeout: timedelta = store.timeout  # type: ignore[attr-defined]
+    deadline = time.monotonic() + timeout.total_seconds()
     absent = list(range(1, num_ranks))
     while absent:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"Ranks {absent} have not started within {store.timeout}.")
+            raise TimeoutError(f"Ranks {absent} have not started within {timeout}.")
         for other in absent:
             number = meeting.add(f"asked/{other}", 0)
             meeting.set(f"answer/{other}/{number}", prefix)
