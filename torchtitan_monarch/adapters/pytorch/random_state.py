@@ -1,8 +1,9 @@
 """A script's global random generators, which follow either the data or the slot."""
 
 import array
+import json
 import random
-from typing import NotRequired, TypedDict, cast
+from typing import NotRequired, TypedDict
 
 import numpy
 import torch
@@ -14,8 +15,6 @@ _READING = -1
 _PASS = -2
 _UPDATE = -3
 _STEP = -4
-
-_NumpyState = tuple[str, numpy.ndarray, int, int, float]
 
 
 def seed_all(seed: int) -> None:
@@ -48,7 +47,8 @@ class SavedRandomState(TypedDict):
     cpu: torch.Tensor
     device: torch.Tensor | None
     python: NotRequired[tuple[int, bytes, float | None]]
-    numpy: NotRequired[tuple[str, bytes, int, int, float]]
+    numpy: NotRequired[str]
+    """As JSON, since a script may give NumPy any bit generator, and each has a state of its own shape."""
 
 
 class RandomState:
@@ -104,16 +104,15 @@ class RandomState:
             torch.cuda.default_generators[self._device.index or 0].manual_seed(seed)
 
     def state_dict(self) -> SavedRandomState:
-        """Return the state. It travels with each commit, so words are packed into bytes."""
+        """Return the state. It travels with each commit, so Python's words are packed into bytes."""
         version, words, gauss = random.getstate()
-        kind, keys, position, has_gauss, cached_gauss = cast(_NumpyState, numpy.random.get_state())
         on_device = None if self._device.type == "cpu" else torch.cuda.get_rng_state(self._device)
         return {
             "of": [self._seed, self._device.type],
             "cpu": torch.get_rng_state(),
             "device": on_device,
             "python": (version, array.array("I", words).tobytes(), gauss),
-            "numpy": (kind, keys.tobytes(), position, has_gauss, cached_gauss),
+            "numpy": json.dumps(numpy.random.get_state(legacy=False), default=lambda value: value.tolist()),
         }
 
     def return_to(self, state: SavedRandomState | None, slot: int, num_batches: int) -> None:
@@ -129,10 +128,9 @@ class RandomState:
         if "python" in state:
             version, words, gauss = state["python"]
             random.setstate((version, tuple(array.array("I", words)), gauss))
-            kind, keys, position, has_gauss, cached_gauss = state["numpy"]
-            numpy.random.set_state(
-                (kind, numpy.frombuffer(keys, numpy.uint32), position, has_gauss, cached_gauss)
-            )
+            of_numpy = json.loads(state["numpy"])
+            if of_numpy["bit_generator"] == numpy.random.get_state(legacy=False)["bit_generator"]:
+                numpy.random.set_state(of_numpy)
         torch.set_rng_state(state["cpu"])
         if state["device"] is not None:
             torch.cuda.set_rng_state(state["device"], self._device)
