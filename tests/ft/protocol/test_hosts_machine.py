@@ -165,6 +165,36 @@ def test_a_drain_takes_the_host_of_half_a_standby():
     assert job.settle().placed == [["node2", "node1"]]
 
 
+def test_hosts_with_notice_are_asked_for_as_one_request_while_their_replica_trains():
+    job = FakeDriver(2, hosts_per_replica=2).settle()
+    for job.now, host in [(100.0, "node0"), (101.0, "node1")]:
+        job.feed(ev.NoticeGiven(job.lease_of(host)))
+        assert not job.settle().requests
+    job.now = 102.0
+    assert list(job.settle().requests.values()) == [2]
+    job.pool += ["node2", "node3"]
+    assert job.settle().placed == [["node0", "node1"]] and len(job.leases) == 4
+    job.end(Failure(cause="preempted", detail="it has left"))
+    assert job.settle().placed == [["node2", "node3"]] and len(job.all(fx.AcquireHosts)) == 2
+
+
+def test_a_spare_queues_beside_a_request_for_one_host_and_its_failures_are_its_own():
+    job = FakeDriver(0, num_spare_hosts=1, max_restarts=1).settle()
+    (first,) = job.requests
+    for job.now in (11.0, 12.0, 100.0):
+        (spare,) = job.settle().requests.keys() - {first}
+        del job.requests[spare]
+        job.feed(ev.AcquireFailed(spare, "the quota allows one job"))
+    job.pool.append("node0")
+    assert job.settle().placed == [["node0"]] and not job.all(fx.StopJob)
+
+
+def test_no_spare_splits_a_request_for_several_hosts():
+    job = FakeDriver(1, hosts_per_replica=2, num_spare_hosts=1).settle()
+    job.now = 100.0
+    assert list(job.settle().requests.values()) == [2] and not job.leases
+
+
 def test_only_the_failed_rank_s_host_is_retired_and_it_stays_while_its_copy_is_needed():
     job = FakeDriver(3, hosts_per_replica=2, max_host_failures=2).settle(needed_hosts=frozenset({"node1"}))
     for orders in [[roster_fx.BlameHost], [roster_fx.ClearHostFailure], [roster_fx.BlameHost]]:

@@ -33,7 +33,7 @@ def step(s: HostsState, event: ev.HostsEvent, now: float) -> tuple[HostsState, E
             s = pool.on_lost(s, lease, why, out)
         case ev.NoticeGiven(lease):
             if lease in s.hosts:
-                s = s.with_host(lease, has_notice=True)
+                s = s.with_host(lease, noticed_at=now)
         case ev.HostUnanswered(lease):
             s = losses.on_unanswered(s, lease, out)
         case ev.HostProbed(lease, fault):

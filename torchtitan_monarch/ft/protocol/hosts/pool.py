@@ -22,6 +22,9 @@ from torchtitan_monarch.store import events
 
 _DRAINED_HOST_SECONDS = 30.0
 _RELEASE_SECONDS = 2.0
+# Hosts that get notice together are heard of within this time, and their replacements should be one request.
+_NOTICE_SECONDS = 2.0
+_QUEUED_SECONDS = 10.0
 
 
 class _Gap(NamedTuple):
@@ -30,8 +33,8 @@ class _Gap(NamedTuple):
     is_put_off: bool
     """The group could not start now if it had the hosts."""
 
-    is_drain: bool
-    """The group's replica trains on until there are other hosts for its drained hosts."""
+    is_foreseen: bool
+    """The group's replica still has all its hosts, but some are drained or have notice."""
 
     size: int
     group: int
@@ -41,15 +44,23 @@ def _find_gaps(s: HostsState) -> list[_Gap]:
     gaps = []
     are_starts_wanted = s.num_to_start > 0
     for group in s.groups_in_use:
-        num_drained = 0
-        if s.drained and group.ranks is not None and group.ranks.name not in s.roster.going:
-            num_drained = len([lease for lease in group.held if s.hosts[lease].host in s.drained])
+        num_going = _count_going(s, group)
         if group.num_vacant:
             is_put_off = s.is_held_back(group) or not are_starts_wanted
-            gaps.append(_Gap(is_put_off, False, group.num_vacant + num_drained, group.number))
-        elif num_drained:
-            gaps.append(_Gap(not s.roster.is_open, True, num_drained, group.number))
+            gaps.append(_Gap(is_put_off, False, group.num_vacant + num_going, group.number))
+        elif num_going:
+            gaps.append(_Gap(not s.roster.is_open, True, num_going, group.number))
     return sorted(gaps)
+
+
+def _count_going(s: HostsState, group: HostGroup) -> int:
+    """Count the hosts that the group will lack when its ranks have ended, unless it has a successor."""
+    if group.ranks is None or group.ranks.name in s.roster.going:
+        return 0
+    hosts = [s.hosts[lease] for lease in group.held]
+    notices = [held.noticed_at for held in hosts if held.noticed_at is not None]
+    are_notices_in = bool(notices) and s.now - min(notices) >= _NOTICE_SECONDS
+    return len([held for held in hosts if held.host in s.drained or (are_notices_in and held.has_notice)])
 
 
 # The groups.
@@ -65,7 +76,9 @@ def fit_to_size(s: HostsState, out: Effects) -> HostsState:
     groups = {number: each for number, each in s.groups.items() if each.ranks or not each.is_dismissed}
     for _ in range(num_wanted - len(in_use)):
         s, number = s.take_number()
-        groups[number] = HostGroup(number=number, leases=(None,) * s.rules.hosts_per_replica)
+        groups[number] = HostGroup(
+            number=number, leases=(None,) * s.rules.hosts_per_replica, vacated_at=s.now
+        )
     s = replace(s, groups=groups)
     _stop_if_too_few_can_start(s, out)
     return s
@@ -124,7 +137,7 @@ def fill_vacancies(s: HostsState, out: Effects) -> HostsState:
         ready = [held for held in ready if held not in chosen]
         if group.ranks is None:
             s = _place(s, group, chosen, out)
-        elif gap.is_drain:
+        elif gap.is_foreseen:
             replaceable.add(group.ranks.name)
     return _announce_spares(replace(s, replaceable=frozenset(replaceable)), ready, out)
 
@@ -132,7 +145,7 @@ def fill_vacancies(s: HostsState, out: Effects) -> HostsState:
 def _join_partial_groups(s: HostsState) -> HostsState:
     """Free the hosts of a group that is not whole, if they make another whole. Else both might wait for ever.
 
-    A drain takes such hosts only while every slot has a whole group.
+    A replica that still trains takes such hosts only while every slot has a whole group.
     """
     gaps = _find_gaps(s)
     partial = [s.groups[gap.group] for gap in gaps if s.groups[gap.group].ranks is None]
@@ -150,7 +163,7 @@ def _join_partial_groups(s: HostsState) -> HostsState:
         if gap.size <= num_free:
             num_free -= gap.size
             partial = others
-        elif gap.size <= num_free + len(offered) and not (gap.is_drain and is_short):
+        elif gap.size <= num_free + len(offered) and not (gap.is_foreseen and is_short):
             return _free(s, offered, gap.size - num_free, group)
     return s
 
@@ -262,23 +275,32 @@ def request_hosts(s: HostsState, out: Effects) -> HostsState:
     num_free = len(s.free_hosts)
     unmatched = Counter(s.requests.values())
     may_ask_ahead = s.roster.is_open and s.now >= s.spare_back_off.not_before
-    is_anyone_waiting = False
+    must_spares_wait = False
     sizes = []
     for gap in _find_gaps(s):
         num_lacking = max(0, gap.size - num_free)
         num_free = max(0, num_free - gap.size)
         num_unasked = _match_requests(unmatched, num_lacking)
         if num_lacking and not gap.is_put_off:
-            is_anyone_waiting = True
-            if num_unasked and (may_ask_ahead or not gap.is_drain):
+            must_spares_wait |= not _may_queue_beside(s, s.groups[gap.group], num_lacking)
+            if num_unasked and (may_ask_ahead or not gap.is_foreseen):
                 sizes.append(num_unasked)
 
     num_spares_lacking = max(0, s.rules.num_spare_hosts - num_free)
     num_spares_asked = min(unmatched[1], num_spares_lacking)
     unmatched[1] -= num_spares_asked
-    if may_ask_ahead and not is_anyone_waiting:  # In a fixed pool, a spare could take a replica's host.
+    if may_ask_ahead and not must_spares_wait:
         sizes += [1] * (num_spares_lacking - num_spares_asked)
     return _open_requests(_cancel_requests(s, unmatched, out), sizes, out)
+
+
+def _may_queue_beside(s: HostsState, group: HostGroup, num_lacking: int) -> bool:
+    """Say whether spares may join the queue while this group waits there.
+
+    A replica on one host has no partner until its spare comes, so that should not take a second wait.
+    Whichever host comes first goes to the group. But that host would split a request for several.
+    """
+    return num_lacking == 1 and s.now - group.vacated_at > _QUEUED_SECONDS
 
 
 def _match_requests(unmatched: Counter[int], num_lacking: int) -> int:
@@ -377,6 +399,7 @@ def _back_off(s: HostsState, error: str, out: Effects) -> HostsState:
 
 
 def _find_asker(s: HostsState) -> HostGroup | None:
-    """Return the last in line of the groups that are waiting, unless the free hosts are enough for all."""
-    gaps = [gap for gap in _find_gaps(s) if not gap.is_put_off and not gap.is_drain]
-    return s.groups[gaps[-1].group] if sum(gap.size for gap in gaps) > len(s.free_hosts) else None
+    """Return the last in line of the groups that are waiting, unless enough hosts are free or coming."""
+    gaps = [gap for gap in _find_gaps(s) if not gap.is_put_off and not gap.is_foreseen]
+    num_expected = len(s.free_hosts) + sum(s.requests.values())
+    return s.groups[gaps[-1].group] if sum(gap.size for gap in gaps) > num_expected else None

@@ -51,9 +51,13 @@ class HeldHost(Struct, frozen=True, kw_only=True):
     position: int | None = None
     """The place that the host last had in a group, which says whose memory copies it holds."""
 
-    has_notice: bool = False
+    noticed_at: float | None = None
     leaving: LeavingReason | None = None
     """The host gets no more ranks, and is released once no memory copy on it is needed."""
+
+    @property
+    def has_notice(self) -> bool:
+        return self.noticed_at is not None
 
 
 class GroupRanks(Struct, frozen=True, kw_only=True):
@@ -96,6 +100,7 @@ class HostGroup(Struct, frozen=True, kw_only=True):
     """The host that has left each vacant position."""
 
     vacated_at: float = 0.0
+    """When the group was made, or a host last left it."""
 
     ranks: GroupRanks | None = None
     last_ranks: GroupRanks | None = None
@@ -148,7 +153,7 @@ class HostsState(Struct, frozen=True, kw_only=True):
     """The leases of the spare hosts that are ready, as last announced."""
 
     replaceable: frozenset[str] = frozenset()
-    """The names of the ranks on a drained host for which another host is ready."""
+    """The names of the ranks on a drained or noticed host for which another host is ready."""
 
     records: dict[str, HostRecord] = {}
     """This and the next two are by a host's own name, and so outlive its leases."""
