@@ -6,6 +6,7 @@ import signal
 import time
 
 import psutil
+from operating import ENDLESS_ALONE
 
 from torchtitan_monarch.launcher.controller.spawners import MODULE
 
@@ -62,6 +63,51 @@ def test_a_full_spawner_ends_and_replicas_outlive_a_killed_one(new_job):
     assert len(job.events("replica_failed")) == 3
     kill_and_await_heal(job, 1)
     assert not job.events("job_restarted")
+
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(75)
+
+
+def agent_of(job):
+    """Beside its agent, a host's worker has only its ranks' proxies as children."""
+    (worker,) = (
+        child for child in psutil.Process(job.process.pid).children() if "--lifeline" in child.cmdline()
+    )
+    (agent,) = (child for child in worker.children() if "bootstrap_main" in " ".join(child.cmdline()))
+    return agent
+
+
+def test_a_lone_replica_s_copies_outlive_its_agent_and_its_spawners(new_job):
+    monarch = {"restart_backoff_seconds": 0, "max_host_failures": 10}
+    job = new_job(**ENDLESS_ALONE, base={"module": "small_spawners"}, monarch=monarch)
+    (job.folder / "small_spawners.py").write_text(SMALL_SPAWNERS)
+    job.start()
+
+    def kill_and_await_restore(attempt):
+        job.signal_replica(0)
+        restored = job.wait_for("restored", attempt=attempt)
+        assert restored["is_from_memory"]
+        job.wait_for("commit", lambda commit: commit["tokens"], attempt=attempt)
+        return job.events("replica_started", attempt=attempt)[0]["hosts"]
+
+    job.wait_for("memory_copy")
+    hosts = job.events("replica_started")[0]["hosts"]
+    # The first spawner is full by now, so the host moves to the second.
+    first = agent_of(job)
+    assert kill_and_await_restore(1) == hosts
+    first.wait()
+
+    # Only the agent's successor can see this rank die.
+    agent_of(job).kill()
+    assert kill_and_await_restore(2) == hosts
+    assert [event["cause"] for event in job.events("replica_failed")] == ["signal"] * 2
+    (warning,) = job.events("warning")
+    assert "has been replaced" in warning["detail"]
+
+    for spawner in spawners_of(job):
+        spawner.kill()
+    assert kill_and_await_restore(3) != hosts
+    assert not job.events("checkpoint")
 
     job.process.send_signal(signal.SIGTERM)
     job.finish(75)

@@ -51,6 +51,17 @@ def test_two_half_replicas_go_on_as_one_while_there_are_no_hosts(play):
     assert restarts(job) == [True] and job.commits_between(15, 20)
 
 
+def test_a_store_that_reports_counts_although_its_host_s_agent_is_silent(play, monkeypatch):
+    facts = view.facts_for_roster
+
+    def with_dead_agents(s):
+        return replace(facts(s), silent_hosts=frozenset(held.host for held in s.hosts.values()))
+
+    monkeypatch.setattr(view, "facts_for_roster", with_dead_agents)
+    job = play(LONE, "crash at=25")
+    assert restarts(job) == [True] and job.values("replica_failed", "cause") == ["signal"]
+
+
 def never_join_halves(monkeypatch):
     monkeypatch.setattr(pool, "_join_partial_groups", lambda s: s)
 

@@ -12,6 +12,7 @@ from torchtitan_monarch.launcher import monarch_settings, processes
 monarch_settings.apply()
 import monarch.actor
 from torchtitan_monarch.background import in_background
+from torchtitan_monarch.ft.roster.link.wire import Hello
 from torchtitan_monarch.launcher.controller import spawner_main
 
 spawner_main._STOP_TIMEOUT_SECONDS, spawner_main._ACKNOWLEDGE_SECONDS = 0.5, 0
@@ -21,8 +22,8 @@ for name in "abcd":
     address = f"ipc://@ttm-test-{os.getpid()}-{name}"
     command = [sys.executable, "-m", "torchtitan_monarch.launcher.host", address, "--lifeline"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as host:
-        meshes.spawn_agents(name, [address], "job", "secret", "%s:%d" % controller.getsockname())
-        meshes.await_actors(name)
+        hello = Hello(job="job", name=name, rank=0)
+        meshes.spawn_agent(name, address, hello, "secret", "%s:%d" % controller.getsockname())
         processes.kill_tree(processes.identify(host.pid))
     in_background("offload", lambda: meshes.stop(name)).result()
     meshes.finish()

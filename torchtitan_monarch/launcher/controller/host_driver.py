@@ -1,5 +1,6 @@
 """Runs the hosts' machine, and carries out its effects on the scheduler, on Monarch and on the roster."""
 
+import math
 import re
 from collections import deque
 from concurrent.futures import Future
@@ -27,6 +28,7 @@ from torchtitan_monarch.rocm import DeviceFault, ReleaseWatch
 from torchtitan_monarch.store import events
 
 _MAX_STACKS = 4
+_MISSED_AGENT_SECONDS = 5.0
 
 
 class HostDriver:
@@ -54,6 +56,8 @@ class HostDriver:
                 self.feed(ev.HostLost(lease, why))
             elif agent.leased.has_notice and not self._state.hosts[lease].has_notice:
                 self.feed(ev.NoticeGiven(lease))
+            else:
+                self._keep_agent_running(agent)
         heard = {lease: agent.heard_at for lease, agent in self._agents.items() if agent.heard_at is not None}
         silence = {lease: context.now - heard_at for lease, heard_at in heard.items()}
         self._is_tick_due = False
@@ -149,6 +153,7 @@ class HostDriver:
         agent = self._agents[lease]
         if agent.heard_at is not None:
             agent.heard_at = self._context.now
+            agent.missed_at = None
         if isinstance(message, RankDied):
             failure = Failure(cause="signal", detail=message.detail, rank=message.rank)
             self.feed(ev.RankExited(message.name, failure))
@@ -182,6 +187,29 @@ class HostDriver:
         if error is None:
             agent.heard_at = self._context.now
         self.feed(ev.AgentStarted(agent.leased.name, None if error is None else str(error)))
+
+    def _keep_agent_running(self, agent: HostAgent) -> None:
+        """Replace an agent that is silent while its host's store reports, or no rank's death would be seen.
+
+        There is one try for each silence. If that fails, the machine deals with a silent host.
+        """
+        context = self._context
+        store = context.roster.state.memory.stores.get(store_name(agent.leased.name))
+        if store is None or agent.heard_at is None or store.heard_at <= agent.heard_at:
+            return
+        if agent.missed_at is None:
+            agent.missed_at = store.heard_at
+        elif store.heard_at - agent.missed_at > _MISSED_AGENT_SECONDS:
+            agent.missed_at = math.inf
+            context.loop.offload(agent.restart, partial(self._on_agent_restarted, agent))
+
+    def _on_agent_restarted(self, agent: HostAgent, restarted: Future[None]) -> None:
+        self._stop_if_released(agent)
+        agent.watch_again()
+        error = restarted.exception()
+        outcome = "has been replaced" if error is None else f"cannot be replaced: {error}"
+        detail = f"The agent on {agent.leased.host} has died or is frozen, and {outcome}."
+        self._context.emit(events.WarningEvent(detail=detail))
 
     def _stop_if_released(self, agent: HostAgent) -> None:
         """A thread may have started an agent after its host's release."""

@@ -7,8 +7,10 @@ replica's other hosts need not be attached again.
 import contextlib
 import itertools
 import threading
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple, cast
 
+from torchtitan_monarch.background import in_background
 from torchtitan_monarch.ft.protocol.rules import Rules
 from torchtitan_monarch.ft.protocol.watchdog import HOST_SILENCE_SECONDS
 from torchtitan_monarch.ft.roster.link.wire import Hello
@@ -44,13 +46,21 @@ class HostAgent:
         self.heard_at: float | None = None
         """When the agent was last heard, by the roster's clock. None until it has started."""
 
+        self.missed_at: float | None = None
+        """When the host's copy store was first heard after that."""
+
         self._spawners = spawners
         self._job = job
         self._controller = controller
         self._mesh: _Mesh | None = None
+        self._replaced: Future[None] = Future()
+        """Done once another agent has taken the place of `_mesh`."""
+
+        self._watched: tuple[str, int, list[ProcessId]] | None = None
         self._generations = itertools.count()
         self._replacing = threading.Lock()
-        """Held while the agent is replaced, and by a check, which that would cut short."""
+        self._checking = threading.Lock()
+        """A sound agent is not replaced during a check, since only it knows which processes must exit."""
 
     def start(self) -> None:
         """Wait until ranks can start. Their own wait for the template must be short: `proxy.py` says why."""
@@ -68,11 +78,21 @@ class HostAgent:
         mesh = self._mesh
         if mesh is not None and self._spawners.is_newest(mesh.spawner):
             return mesh
+        with self._checking:
+            return self._replace(mesh)
+
+    def restart(self) -> None:
+        """Replace an agent that has died or is frozen. The ranks run on, and `watch_again` must follow."""
+        self._replace(self._mesh)
+
+    def _replace(self, old: _Mesh | None) -> _Mesh:
         with self._replacing:
-            if self._mesh is mesh or self._mesh is None:
+            if self._mesh is old or self._mesh is None:
                 new = self._spawn()
                 self.stop()
                 self._mesh = new
+                replaced, self._replaced = self._replaced, Future()
+                replaced.set_result(None)
             return self._mesh
 
     def _spawn(self) -> _Mesh:
@@ -88,12 +108,41 @@ class HostAgent:
             on_error.pop_all()
         return _Mesh(name, spawner)
 
+    def watch(self, name: str, first_rank: int, ranks: list[ProcessId]) -> None:
+        """Have the agent report the first death among these ranks. This does not wait."""
+        self._watched = (name, first_rank, ranks)
+        self.watch_again()
+
+    def watch_again(self) -> None:
+        mesh = self._mesh
+        watched = self._watched
+        if mesh is not None and watched is not None:
+            mesh.spawner.tell("broadcast", mesh.name, "watch", *watched)
+
+    def kill(self, ranks: list[ProcessId], *, dumps_stacks: bool) -> list[str]:
+        """Kill these ranks, and return the stacks of each. Raises if the host does not answer."""
+        self._watched = None
+        return cast(list[str], self._call("kill", ranks, dumps_stacks, seconds=_AGENT_TIMEOUT_SECONDS))
+
     def check(self) -> DeviceFault | None:
         """Return what would keep ranks from starting here. Raises if the host does not answer."""
-        with self._replacing:
-            assert self._mesh is not None
-            (fault,) = self._mesh.call("check", self.leased.placement, seconds=_CHECK_TIMEOUT_SECONDS)
+        with self._checking:
+            fault = self._call("check", self.leased.placement, seconds=_CHECK_TIMEOUT_SECONDS)
         return cast(DeviceFault | None, fault)
+
+    def _call(self, endpoint: str, *arguments: object, seconds: float) -> object:
+        """Monarch would wait for a dead agent, so a call goes to its successor as soon as there is one."""
+        replaced = self._replaced
+        mesh = self._mesh
+        assert mesh is not None
+        answer = in_background(endpoint, lambda: mesh.call(endpoint, *arguments, seconds=seconds))
+        wait([cast(Future[None], answer), replaced], return_when=FIRST_COMPLETED)
+        if not answer.done() or answer.exception() is not None:
+            with self._replacing:  # A successor may be starting.
+                is_replaced = replaced.done()
+            if is_replaced:
+                return self._call(endpoint, *arguments, seconds=seconds)
+        return answer.result()[0]
 
     def lose_host(self) -> None:
         if self._mesh is not None:
@@ -117,7 +166,6 @@ class HostRanks:
         self.first_rank = first_rank
         self._spawners = spawners
         self._mesh: _Mesh | None = None
-        self._agent_mesh: _Mesh | None = None
 
     @staticmethod
     def replica_of(mesh_name: str) -> str:
@@ -126,7 +174,7 @@ class HostRanks:
 
     def spawn(self, job: Job, rules: Rules, controller: str) -> None:
         """Spawn the ranks, and wait until each is ready for `start`."""
-        agent = self._agent_mesh = self.agent.on_newest_spawner()
+        agent = self.agent.on_newest_spawner()
         name = f"{self._name}from{self.first_rank}"
         mesh = self._mesh = _Mesh(name, self._spawners.take(name, agent.spawner))
         arguments = (job, rules, self._name, self.first_rank, self.agent.leased.placement, controller)
@@ -137,19 +185,13 @@ class HostRanks:
 
     def start(self, rendezvous: str) -> None:
         """Have the agent report the first death among the ranks, and let them run. This does not wait."""
-        assert self._mesh is not None and self._agent_mesh is not None
-        spawner = self._mesh.spawner
-        watched = (self._name, self.first_rank, self.processes)
-        spawner.tell("broadcast", self._agent_mesh.name, "watch", *watched)
-        spawner.tell("broadcast", self._mesh.name, "start", rendezvous)
+        assert self._mesh is not None
+        self.agent.watch(self._name, self.first_rank, self.processes)
+        self._mesh.spawner.tell("broadcast", self._mesh.name, "start", rendezvous)
 
     def kill(self, *, dumps_stacks: bool) -> dict[int, str]:
         """Kill the ranks, and return the stacks of each by its rank. Raises if the host does not answer."""
-        assert self._agent_mesh is not None
-        (stacks,) = self._agent_mesh.call(
-            "kill", self.processes, dumps_stacks, seconds=_AGENT_TIMEOUT_SECONDS
-        )
-        return dict(enumerate(cast(list[str], stacks), self.first_rank))
+        return dict(enumerate(self.agent.kill(self.processes, dumps_stacks=dumps_stacks), self.first_rank))
 
     def stop(self) -> None:
         if self._mesh is not None:

@@ -43,7 +43,7 @@ def on_report(s: RosterState, name: str, report: StoreReport, out: Effects) -> R
     if last is None or (report.own, report.for_partner) != (last.report.own, last.report.for_partner):
         s = _note_parts(s, report)
 
-    store = StoreEntry(report) if last is None else replace(last, report=report)
+    store = StoreEntry(report, s.now) if last is None else replace(last, report=report, heard_at=s.now)
     store = _with_orders(s, name, store)
     if (report.roster, report.serial) == (s.id, store.orders.serial):
         store = replace(store, unanswered_since=None)
@@ -181,13 +181,18 @@ def survey(s: RosterState) -> RosterState:
 
 def _is_heard(s: RosterState, store: StoreEntry, serial: int) -> bool:
     report = store.report
-    return report.roster == s.id and report.serial >= serial and report.host not in s.observed.silent_hosts
+    return report.roster == s.id and report.serial >= serial and not _is_silent(s, store)
+
+
+def _is_silent(s: RosterState, store: StoreEntry) -> bool:
+    """A host is also silent if only its agent has died. Its store then goes on reporting."""
+    return store.report.host in s.observed.silent_hosts and s.now - store.heard_at > _REPORT_SECONDS
 
 
 def _is_awaited(s: RosterState, store: StoreEntry, asked_at: float) -> bool:
     """A store that does not answer is taken for lost as a host is: after a silence while others are heard."""
     unanswered_seconds = 0.0 if store.unanswered_since is None else s.now - store.unanswered_since
-    is_silent = store.report.host in s.observed.silent_hosts
+    is_silent = _is_silent(s, store)
     if not is_silent and s.now - asked_at < _REPORT_SECONDS:
         return True
     if unanswered_seconds > s.rules.outage_seconds:

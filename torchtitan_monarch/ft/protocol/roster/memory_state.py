@@ -16,6 +16,7 @@ class StoreEntry(Struct, frozen=True):
     """The roster has one entry for each copy store that has reported, until its host is gone."""
 
     report: StoreReport
+    heard_at: float = 0.0
     orders: StoreOrders = StoreOrders()
     unanswered_since: float | None = None
     """Since when the store has had orders that no report shows it to have obeyed."""
