@@ -178,6 +178,14 @@ def test_hosts_with_notice_are_asked_for_as_one_request_while_their_replica_trai
     assert job.settle().placed == [["node2", "node3"]] and len(job.all(fx.AcquireHosts)) == 2
 
 
+def test_hosts_that_are_lost_in_quick_succession_are_asked_for_as_one_request():
+    job = FakeDriver(3, hosts_per_replica=3).settle()
+    for job.now, host in [(100.0, "node0"), (100.1, "node1"), (100.2, "node2")]:
+        assert not job.settle().requests
+        job.lose(host)
+    assert list(job.settle().requests.values()) == [3]
+
+
 def test_a_spare_queues_beside_a_request_for_one_host_and_its_failures_are_its_own():
     job = FakeDriver(0, num_spare_hosts=1, max_restarts=1).settle()
     (first,) = job.requests
@@ -201,12 +209,14 @@ def test_only_the_failed_rank_s_host_is_retired_and_it_stays_while_its_copy_is_n
         job.end(KILLED, *orders)
         assert job.settle().placed == [["node0", "node1"]]
     job.end(KILLED, roster_fx.BlameHost)
+    job.now = 1.0
     assert job.settle().placed == [["node0", "node2"]] and "node1" in job.leases.values()
     assert view.facts_for_roster(job.state).leaving_hosts == {"node1"}
     assert "node1" not in job.settle(needed_hosts=frozenset()).leases.values()
 
     job.now = 600.0
     job.lose("node2")
+    job.now = 601.0
     assert job.settle().placed == [["node0", "node1"]] and job.events("host_reinstated")
     assert job.all(fx.ProbeHost).count(fx.ProbeHost(job.lease_of("node1"))) == 1
 

@@ -22,8 +22,9 @@ from torchtitan_monarch.store import events
 
 _DRAINED_HOST_SECONDS = 30.0
 _RELEASE_SECONDS = 2.0
-# Hosts that get notice together are heard of within this time, and their replacements should be one request.
+# Hosts that go together, as a SLURM job's do, are heard of one by one, and should be replaced by one request.
 _NOTICE_SECONDS = 2.0
+_LOSS_SECONDS = 0.5
 _QUEUED_SECONDS = 10.0
 
 
@@ -282,8 +283,10 @@ def request_hosts(s: HostsState, out: Effects) -> HostsState:
         num_free = max(0, num_free - gap.size)
         num_unasked = _match_requests(unmatched, num_lacking)
         if num_lacking and not gap.is_put_off:
-            must_spares_wait |= not _may_queue_beside(s, s.groups[gap.group], num_lacking)
-            if num_unasked and (may_ask_ahead or not gap.is_foreseen):
+            group = s.groups[gap.group]
+            must_spares_wait |= not _may_queue_beside(s, group, num_lacking)
+            may_lose_more = bool(group.num_vacant and group.held) and s.now - group.vacated_at < _LOSS_SECONDS
+            if num_unasked and not may_lose_more and (may_ask_ahead or not gap.is_foreseen):
                 sizes.append(num_unasked)
 
     num_spares_lacking = max(0, s.rules.num_spare_hosts - num_free)
