@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtitan_monarch.launcher.host import frozen_ranks, proxy
 from torchtitan_monarch.launcher.host.pid_folder import PidFolder
-from torchtitan_monarch.launcher.patches import monarch_internals
+from torchtitan_monarch.launcher.patches import environment, monarch_internals
 
 _PYTHON = "TORCHTITAN_MONARCH_PYTHON"
 _PROXY = "TORCHTITAN_MONARCH_PROXY"
@@ -21,6 +21,7 @@ def worker_environment() -> dict[str, str]:
 
 
 def main() -> None:
+    environment.allow_additions_beside_threads()
     frozen_ranks.begin_record(PidFolder.of(os.environ).add("rank"))
     monarch_internals.become_proc()
 
