@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from itertools import islice
+from unittest import mock
 
 import numpy
+import torch
 import xxhash
 
 from torchtitan_monarch import config_registry
@@ -14,7 +16,8 @@ from torchtitan_monarch.ft.protocol.spans import Span
 
 def audit(job, *flags, dp_degree=1):
     """Returns the commits that the final weights descend from, each as its events by replica."""
-    config = config_registry.load(str(job.config), list(flags))
+    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.bfloat16):  # Some recipes replace it.
+        config = config_registry.load(str(job.config), list(flags))
     commits = lineage(job.events())
     check_samples(commits, Labels(config, dp_degree, job.events("job_started")[0]["num_replicas"]).of)
     return commits
