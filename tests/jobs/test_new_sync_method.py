@@ -71,7 +71,7 @@ def test_a_toy_method_trains_through_a_kill_and_a_profile_names_each_phase(new_j
 
     step = ["wait", "read", "skip_if_idle", "before_last_pass", "reduce", "end", "validate"]
     assert read_phases(job, "step") == step
-    save = ["check", "stage", "write", "await_quorum", "publish", "prune"]
+    save = ["check", "stage", "await_copy", "write", "verify", "await_quorum", "publish", "prune"]
     assert read_phases(job, "save", slots=(0, 1)) == save  # Either replica may be the writer.
     heal = ["fetch", "read_inner_optimizer", "ask_for_ledger", "transfer"]
     healed = read_phases(job, "heal", slots=(1,), attempt=1)
