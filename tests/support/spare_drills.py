@@ -94,7 +94,8 @@ def goes_on_from_memory(job, network, kept, since):
     commit = next_event(job, "commit", restored["time"])
     assert commit["step"] == restored["step"] + 1
     assert kept in training_hosts(network), "the other host has lost its lease"
-    assert 0 < restored["remote_bytes"] <= max(memory_copies_in([kept.worker])), "more than one host's part"
+    remote_bytes = restored.get("remote_bytes", 0)  # There are none if the spare was the lost host's partner.
+    assert remote_bytes <= max(memory_copies_in([kept.worker])), "more than one host's part"
 
     assert next_event(job, "host_replaced", since)["was_spare"]
     before, after = (event["hosts"] for event in job.events("replica_started")[-2:])
