@@ -28,6 +28,8 @@ class Sample(NamedTuple):
     memfds: int
     """The distinct ones that any process has open or mapped."""
 
+    spawners: int
+
     def __str__(self):
         return (
             f"controller {self.memory >> 20} MiB and {self.descriptors} fds, "
@@ -38,17 +40,20 @@ class Sample(NamedTuple):
 
 def take_sample(job):
     controller, processes = psutil.Process(job.process.pid), job.processes()
-    spawner_memory, worker_descriptors, memfds = 0, 0, set()
+    spawner_memory, worker_descriptors, memfds, num_spawners = 0, 0, set(), 0
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             command = process.cmdline()
             if spawners.MODULE in command:
+                num_spawners += 1
                 spawner_memory = max(spawner_memory, process.memory_info().rss)
             elif WORKER in command:
                 worker_descriptors = max(worker_descriptors, process.num_fds())
             memfds |= _memfds_of(process.pid)
     memory, descriptors = controller.memory_info().rss, controller.num_fds()
-    return Sample(memory, descriptors, spawner_memory, worker_descriptors, len(processes), len(memfds))
+    return Sample(
+        memory, descriptors, spawner_memory, worker_descriptors, len(processes), len(memfds), num_spawners
+    )
 
 
 def _memfds_of(pid):
@@ -67,7 +72,17 @@ def _upper_quartile(samples):
     return Sample(*(sorted(column)[3 * len(column) // 4] for column in zip(*samples, strict=True)))
 
 
+def _longer_side_of_first_turnover(samples):
+    """Once the first spawner is full, the job has a second, and each host a few connections more.
+
+    That happens once, since the Lighthouse keeps the first spawner alive, and later ones replace each other.
+    """
+    turnover = next((number for number, sample in enumerate(samples) if sample.spawners > 1), 0)
+    return max(samples[:turnover], samples[turnover:], key=len)
+
+
 def check(samples, num_ranks):
+    samples = _longer_side_of_first_turnover(samples)
     fifth = max(1, len(samples) // 5)  # The first fifth warms up.
     early, late = _upper_quartile(samples[fifth : 2 * fifth] or samples), _upper_quartile(samples[-fifth:])
     print(f"early: {early}\nlate:  {late}")
