@@ -143,7 +143,8 @@ class StoreHost:
             interface=None,
         )
         client.introduce(self.path, terms)
-        wait_until(lambda: name in roster.reports)
+        # A new store may report before its server has it.
+        wait_until(lambda: name in roster.reports and self.server.store is not None)
         self.address = roster.reports[name].address
 
     @property
